@@ -1,0 +1,1 @@
+"""Durable workflows on a BEAM-style actor runtime."""

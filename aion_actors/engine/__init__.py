@@ -1,0 +1,1 @@
+"""The engine: it hosts workflows as processes and records them in a store."""

@@ -1,0 +1,1 @@
+"""One run's history: its stream, what replay has revealed, and what a commit writes."""

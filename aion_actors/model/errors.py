@@ -1,0 +1,175 @@
+"""Every exception the package raises, grouped by who has to act on it."""
+
+from __future__ import annotations
+
+from aion_actors.model.status import Status
+
+
+class AionError(Exception):
+    """Base of every error but `Cancelled` and the built-in `TimeoutError`."""
+
+
+# Authors see these inside a workflow.
+
+
+class Failure(AionError):
+    """Base for business errors. It is never retried, and it arrives as the same class."""
+
+
+class ActivityFailed(Failure):
+    """An activity's last attempt timed out or raised something that is not a `Failure`."""
+
+    activity: str
+    type: str
+    message: str
+    traceback: str
+
+    def __init__(self, activity: str, type: str, message: str, traceback: str = "") -> None:
+        super().__init__(f"activity {activity!r} failed: {type}: {message}")
+        self.activity = activity
+        self.type = type
+        self.message = message
+        self.traceback = traceback
+
+
+class ChildFailed(Failure):
+    """A child or joined run ended badly, and not with a `Failure` of its own."""
+
+    workflow_id: str
+    status: Status
+    message: str
+
+    def __init__(self, workflow_id: str, status: Status, message: str) -> None:
+        super().__init__(f"workflow {workflow_id!r} ended as {status}: {message}")
+        self.workflow_id = workflow_id
+        self.status = status
+        self.message = message
+
+
+class Cancelled(BaseException):
+    """Raised at an await that was cancelled. Clean up if you must, then let it pass."""
+
+
+# Callers see these as refusals.
+
+
+class InvalidValue(AionError, ValueError):
+    """An argument or value was refused. Nothing was recorded."""
+
+
+class WorkflowNotFound(AionError):
+    """No run has that id."""
+
+
+class NotRunning(AionError):
+    """The run has ended."""
+
+
+class IdConflict(AionError):
+    """The id belongs to a run of another type or input."""
+
+
+class TooManySignals(AionError):
+    """The run holds as many unconsumed signals as it may."""
+
+
+class UnknownQuery(AionError):
+    """The run has no query handler of that name."""
+
+
+class QueryFailed(AionError):
+    """The query handler raised, or tried to record something. The run is unharmed."""
+
+
+class WorkflowFailed(AionError):
+    """The run ended without a result. `failure` is the exception that ended it, if one did."""
+
+    def __init__(
+        self, message: str, status: Status = Status.FAILED, failure: BaseException | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.failure = failure
+
+
+class Closed(AionError):
+    """The engine or runtime has been closed."""
+
+
+# Operators see these as stalls and store trouble.
+
+
+class WorkflowStalled(AionError):
+    """The run cannot go on until its code is put right. It has lost nothing."""
+
+    def __init__(self, message: str, reason: str = "", traceback: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.traceback = traceback
+
+
+class NonDeterminism(AionError):
+    """The code does not take the steps that the run's history recorded."""
+
+
+class ForeignAwait(AionError):
+    """A workflow or process awaited something that only asyncio can wait for."""
+
+
+class StoreError(AionError):
+    """The store could not be opened, read or written."""
+
+
+class StoreDamaged(StoreError):
+    """What the store holds cannot be read back."""
+
+
+class StoreConflict(StoreError):
+    """A commit expected another state than the store holds, and wrote nothing."""
+
+
+# Processes.
+
+
+class Exit(AionError):
+    """Raise it in a process to end that process with `reason`."""
+
+    def __init__(self, reason: object = "normal") -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class ProcessExited(AionError):
+    """The process that was called, joined or linked to has ended with `reason`."""
+
+    def __init__(self, message: str, reason: object = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class UnknownName(ProcessExited):
+    """No process is registered under that name. Its reason is ``"noproc"``."""
+
+
+class NameTaken(AionError):
+    """A live process is already registered under that name."""
+
+
+class MailboxFull(AionError):
+    """The receiver's mailbox is at its capacity."""
+
+
+class Deadlock(AionError):
+    """The wait could never end: a cycle of calls, or a blocking call on the scheduler's thread."""
+
+
+OUTCOMES = (
+    Failure,
+    TimeoutError,
+    Cancelled,
+    NotRunning,
+    WorkflowNotFound,
+    IdConflict,
+    TooManySignals,
+)
+"""The exceptions that end a run when they leave its code. Any other is a crash."""

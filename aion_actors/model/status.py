@@ -1,0 +1,26 @@
+"""Where a run stands."""
+
+from __future__ import annotations
+
+import enum
+
+
+class Status(enum.StrEnum):
+    """A run's status. Each member equals its lower-case name as a string."""
+
+    RUNNING = "running"
+    PAUSED = "paused"
+    STALLED = "stalled"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TERMINATED = "terminated"
+    TIMED_OUT = "timed_out"
+
+    @property
+    def ended(self) -> bool:
+        """Whether the run is over."""
+        return self not in OPEN_STATUSES
+
+
+OPEN_STATUSES = frozenset({Status.RUNNING, Status.PAUSED, Status.STALLED})

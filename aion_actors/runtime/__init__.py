@@ -1,0 +1,1 @@
+"""Light processes with pids and mailboxes, and the scheduler that runs them."""

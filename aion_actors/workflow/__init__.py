@@ -1,0 +1,1 @@
+"""What authors touch: workflow and activity definitions, and the context."""

@@ -1,0 +1,1 @@
+"""Plain functions that resolve each of a workflow's steps against its history."""

@@ -1,0 +1,1 @@
+"""Restart policies and the supervisor process."""

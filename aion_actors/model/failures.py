@@ -44,9 +44,8 @@ _ARGS: Any = vars(BaseException)["args"]
 
 def encode_failure(error: BaseException, limits: Limits = DEFAULT_LIMITS) -> bytes:
     """Return the stored form of `error`. What cannot be stored is kept as its shortened repr."""
-    capture = _Capture(limits)
     try:
-        return write(error, _UNLIMITED, "failure", capture)
+        return write(error, _UNLIMITED, "failure", _Capture(limits))
     except InvalidValue:
         return write(_outline(error, limits), _UNLIMITED, "failure")
 
@@ -127,7 +126,10 @@ class _Capture:
                 value = value.plain
             limits = attrs.evolve(self._limits, max_value_bytes=bytes_left)
             try:
-                bytes_left -= len(write(value, limits, "failure", self))
+                data = write(value, limits, "failure", self)
+                # A copy, since the original may lead back to a failure that is still unfinished.
+                value = value if type(value) in LEAVES else load(data)
+                bytes_left -= len(data)
             except InvalidValue:
                 value = brief(value)
                 bytes_left -= len(value)
@@ -180,7 +182,7 @@ def _checked(node: Any) -> Named:
 
 def _find_class(node: Named) -> type[BaseException] | None:
     parts = node.data
-    best: Any = None
+    best = None
     best_score = -1
     for cls in family(_BASES.get(parts["base"], Failure)):
         if cls.__name__ == node.name and _FIXED_MESSAGE not in vars(cls):
@@ -189,7 +191,7 @@ def _find_class(node: Named) -> type[BaseException] | None:
             )
             if score >= best_score:
                 best, best_score = cls, score
-    return best  # type: ignore[no-any-return]
+    return best
 
 
 def _revive(node: Named, strict: bool) -> BaseException:
@@ -224,7 +226,9 @@ def _revive(node: Named, strict: bool) -> BaseException:
     if _message(error) == message:
         return error
     if not known:
-        return _instantiate(cls, [message], {**attributes, **dict.fromkeys(_slots(cls), _UNSET)})
+        # A TimeoutError with an errno would print that in the place of its args.
+        slots = _slots(cls)
+        return _instantiate(cls, [message], {n: v for n, v in attributes.items() if n not in slots})
     texts = [message] if len(args) == 1 else parts["shown"]
     if len(texts) == len(args):
         error = _instantiate(cls, list(map(_shown, args, texts)), attributes)
@@ -303,9 +307,6 @@ class _Annotations:
         return ANY
 
 
-_UNSET = object()
-
-
 def _instantiate(cls: Any, args: list[Any], attributes: dict[str, Any]) -> BaseException:
     error = _allocate(cls, args)
     _ARGS.__set__(error, tuple(args))
@@ -313,7 +314,7 @@ def _instantiate(cls: Any, args: list[Any], attributes: dict[str, Any]) -> BaseE
     for name, value in attributes.items():
         if name not in slots:
             vars(error)[name] = value
-        elif value is not _UNSET:
+        else:
             with contextlib.suppress(AttributeError, TypeError):  # Some built-in ones are fixed.
                 slots[name].__set__(error, value)
     return error

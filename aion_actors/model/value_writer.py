@@ -96,13 +96,14 @@ def write(value: Any, limits: Limits, root: str, substitute: Substitute | None =
 class _Walk:
     """One pass over a value, which gives what msgpack can pack with no hook."""
 
-    __slots__ = ("bytes_left", "limits", "seen", "substitute", "trail")
+    __slots__ = ("bytes_left", "limits", "repeated_bytes", "seen", "substitute", "trail")
 
     def __init__(self, limits: Limits, substitute: Substitute | None) -> None:
         self.limits = limits
         self.substitute = substitute
         # Sizes are underestimated, so this never refuses what the exact check would pass.
         self.bytes_left = limits.max_value_bytes
+        self.repeated_bytes = 0
         # By id: the object (which keeps its id taken), its lowered form, its depth and its size.
         self.seen: dict[int, tuple[Any, Any, int, int | None]] = {}
         # The containers that a misfit has unwound through, one for each step of its path.
@@ -115,10 +116,13 @@ class _Walk:
         elif id(value) in self.seen and depth <= self.seen[id(value)][2]:
             lowered = self._again(value)
         else:
-            before = self.bytes_left
+            left, repeated = self.bytes_left, self.repeated_bytes
             lowered = self._container(value, kind, depth)
-            if before - self.bytes_left >= _REMEMBERED_BYTES:
-                self.seen[id(value)] = (value, lowered, depth, None)
+            size = left - self.bytes_left
+            if size >= _REMEMBERED_BYTES:
+                # What is mostly repeats has a good estimate already, and is costly to measure.
+                known = self.repeated_bytes - repeated > size * 0.9
+                self.seen[id(value)] = (value, lowered, depth, size if known else None)
         if self.bytes_left < 0:
             raise self.too_large()
         return lowered
@@ -142,6 +146,7 @@ class _Walk:
             size = len(pack_native(lowered)) - 1  # Its container has paid for the first byte.
             self.seen[id(value)] = (value, lowered, depth, size)
         self.bytes_left -= size
+        self.repeated_bytes += size
         return lowered
 
     def _container(self, value: Any, kind: type, depth: int) -> Any:
@@ -155,16 +160,18 @@ class _Walk:
             members = self._each(value, value, depth, _member_step)
             return [_SET_TAGS[kind], *sorted(members, key=_new_packer().pack)]
         if kind is FrozenDict:
-            return [_TAGS[codes.RECORD], "", self._map(value, value, depth, _value_step)]
-        if isinstance(value, enum.Enum):
-            self.bytes_left -= 4
-            return [_TAGS[codes.ENUM], short_name(kind), self.lower(value._value_, depth)]
+            return [_TAGS[codes.RECORD], "", self._map(value, dict(value), depth, _value_step)]
         if self.substitute is not None and isinstance(value, BaseException):
             return self.lower(self.substitute(value), depth)
-        record = value if kind is Named else take_apart(value)
+        if isinstance(value, enum.Enum):
+            record: Named | None = Named(codes.ENUM, short_name(kind), value._value_)
+        else:
+            record = value if kind is Named else take_apart(value)
         if record is None:
             raise Misfit(_unsupported(value))
         self.bytes_left -= 4 + len(record.name)
+        if record.code == codes.ENUM:
+            return [_TAGS[codes.ENUM], record.name, self.lower(record.data, depth)]
         fields = self._map(value, record.data, depth, _field_step)
         lowered = [_TAGS[record.code], record.name, fields]
         return [*lowered, record.unset] if record.unset else lowered

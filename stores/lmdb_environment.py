@@ -1,0 +1,239 @@
+"""The one LMDB environment that a process may have on a store: sharing, growth and errors."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import lmdb
+
+from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.stores.lmdb_folder import DATA_FILE, prepare_folder
+from aion_actors.stores.lmdb_tables import TABLE_NAMES, Tables
+from aion_actors.stores.locks import Gate
+
+T = TypeVar("T")
+
+_LIB_VERSION = 0
+_MAX_READERS = 1024
+_MIN_MAP_BYTES = 16 * mmap.PAGESIZE
+_DAMAGE = (
+    lmdb.CorruptedError,
+    lmdb.IncompatibleError,
+    lmdb.InvalidError,
+    lmdb.NotFoundError,
+    lmdb.PageNotFoundError,
+    lmdb.VersionMismatchError,
+)
+
+_shared: dict[tuple[int, int], Environment] = {}
+_shared_guard = threading.Lock()
+
+
+def store_error(folder: Path, verb: str, error: Exception) -> StoreError:
+    """What to tell the user about an error from LMDB or the operating system."""
+    if isinstance(error, _DAMAGE):
+        return StoreDamaged(f"the store at {folder} is damaged ({error}); restore it from a backup")
+    return StoreError(
+        f"cannot {verb} the store at {folder} ({error}); check that it is in a folder "
+        "that this user may write, on a local disk with free space"
+    )
+
+
+def _open_lmdb(path: Path, map_bytes: int, *, in_use: bool = True) -> lmdb.Environment:
+    return lmdb.Environment(
+        os.fspath(path),
+        map_size=map_bytes,
+        subdir=in_use,
+        lock=in_use,
+        create=False,
+        mode=0o666,
+        sync=True,
+        metasync=True,
+        writemap=False,
+        max_dbs=len(TABLE_NAMES),
+        max_readers=_MAX_READERS,
+        # A cached transaction keeps its reader slot, which a forked child would then free.
+        max_spare_txns=0,
+        lib_version=_LIB_VERSION,
+    )
+
+
+def _write_empty_data(path: Path) -> None:
+    with _open_lmdb(path, _MIN_MAP_BYTES, in_use=False) as environment:
+        Tables(environment, create=True)
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = (folder / DATA_FILE).stat()
+    return status.st_dev, status.st_ino
+
+
+class Environment:
+    """Runs transactions. Get one from `attach`, and `detach` once for each time you did."""
+
+    def __init__(self, folder: Path, map_bytes: int) -> None:
+        self.inherited = False
+        """True in a forked child, where no method may be called."""
+        self._folder = folder
+        self._identity = _identity(folder)
+        self._handle_count = 0
+        self._map_bytes = max(map_bytes - map_bytes % mmap.PAGESIZE, _MIN_MAP_BYTES)
+        # Transactions pass the gate together. Whatever unmaps the file does so alone.
+        self._gate = Gate()
+        self._write_lock = threading.Lock()
+        self._new_reads = threading.Lock()
+        self._lmdb: lmdb.Environment
+        self._tables: Tables
+        self._open()
+        self._usable = True
+
+    @classmethod
+    def attach(cls, folder: Path, *, create: bool, map_bytes: int) -> Environment:
+        try:
+            with _shared_guard:
+                prepare_folder(folder, create=create, write_empty_data=_write_empty_data)
+                environment = _shared.get(_identity(folder)) or cls(folder, map_bytes)
+                _shared[environment._identity] = environment
+                environment._handle_count += 1
+                return environment
+        except (lmdb.Error, OSError) as error:
+            raise store_error(folder, "open", error) from error
+
+    def detach(self) -> None:
+        with _shared_guard:
+            self._handle_count -= 1
+            if self._handle_count == 0:
+                with self._gate.alone():
+                    del _shared[self._identity]
+                    self._usable = False
+                    self._lmdb.close()
+
+    def read(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of `Tables` on a snapshot."""
+        with self._new_reads:
+            pass
+        return self._transact(action, arguments, write=False)
+
+    def write(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of `Tables`, perhaps more than once, and commit unless it raises."""
+        with self._write_lock:
+            return self._transact(action, arguments, write=True)
+
+    def _transact(self, action: Callable[..., T], arguments: tuple[Any, ...], write: bool) -> T:
+        try:
+            while True:
+                wanted_bytes = None
+                try:
+                    self._gate.enter()
+                    if self._usable:
+                        return self._attempt(action, arguments, write)
+                except lmdb.MapFullError:
+                    wanted_bytes = 2 * self._map_bytes
+                except lmdb.MapResizedError:
+                    wanted_bytes = 0  # LMDB then takes the size that the other process recorded.
+                except lmdb.ReadersFullError:
+                    if not self._lmdb.reader_check():
+                        raise
+                except lmdb.PanicError:
+                    self._usable = False
+                    raise
+                finally:
+                    self._gate.leave()
+                self._remap(wanted_bytes)
+        except (lmdb.Error, OSError) as error:
+            raise store_error(self._folder, "write" if write else "read", error) from error
+
+    def _attempt(self, action: Callable[..., T], arguments: tuple[Any, ...], write: bool) -> T:
+        """A call of its own, so that the transaction is freed before the gate is left."""
+        with self._lmdb.begin(write=write) as txn:
+            try:
+                return action(self._tables, txn, *arguments)
+            except BaseException:
+                # Aborting a write waits for a moment when no thread is inside LMDB, which never
+                # comes while readers overlap.
+                if write:
+                    with self._new_reads:
+                        txn.abort()
+                raise
+
+    def _remap(self, wanted_bytes: int | None) -> None:
+        with self._gate.alone():
+            if self._handle_count == 0:
+                raise StoreError(f"the store at {self._folder} is closed")
+            if not self._usable:
+                self._reopen()
+            elif wanted_bytes is not None:
+                self._resize(wanted_bytes)
+
+    def _resize(self, wanted_bytes: int) -> None:
+        # LMDB unmaps before it maps, so a failure leaves an environment that must be reopened.
+        self._usable = False
+        try:
+            self._lmdb.set_mapsize(wanted_bytes)
+        except lmdb.Error as error:
+            raise StoreError(
+                f"cannot grow the store at {self._folder} beyond {self._map_bytes} bytes "
+                f"({error}); raise the process's limit on address space (ulimit -v)"
+            ) from error
+        self._map_bytes = self._lmdb.info()["map_size"]
+        self._usable = True
+
+    def _reopen(self) -> None:
+        if _identity(self._folder) != self._identity:
+            raise StoreError(f"the store at {self._folder} has been replaced; open it again")
+        self._lmdb.close()
+        self._open()
+        self._usable = True
+
+    def _open(self) -> None:
+        while True:
+            try:
+                with ExitStack() as on_failure:
+                    self._lmdb = on_failure.enter_context(_open_lmdb(self._folder, self._map_bytes))
+                    self._lmdb.reader_check()
+                    self._tables = Tables(self._lmdb, create=False)
+                    self._map_bytes = self._lmdb.info()["map_size"]
+                    on_failure.pop_all()
+                    return
+            except lmdb.MapResizedError:
+                # Another process is writing. Leave it room, or it could win this race for ever.
+                self._map_bytes = 2 * max(
+                    self._map_bytes, (self._folder / DATA_FILE).stat().st_size
+                )
+
+
+# LMDB refuses to open a store in a child until the inherited environment is closed, and closing
+# it there would abort the parent's transactions. So a fork waits until there are none.
+_held_for_fork = threading.local()
+
+
+def _before_fork() -> None:
+    held = _held_for_fork.locks = ExitStack()
+    held.enter_context(_shared_guard)
+    for environment in _shared.values():
+        held.enter_context(environment._gate.alone())
+
+
+def _after_fork_in_parent() -> None:
+    _held_for_fork.locks.close()
+
+
+def _after_fork_in_child() -> None:
+    with _held_for_fork.locks:
+        while _shared:
+            _, environment = _shared.popitem()
+            environment.inherited = True
+            environment._lmdb.close()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=_after_fork_in_parent,
+    after_in_child=_after_fork_in_child,
+)

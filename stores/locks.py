@@ -1,0 +1,88 @@
+"""The two locks behind an LMDB store: one between processes, and one between threads."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_open_locks: set[FileLock] = set()
+# Held across a fork, so that no child gets a descriptor that is missing from the set.
+_open_locks_guard = threading.RLock()
+
+
+class FileLock:
+    """An exclusive `flock`, which ends with its process.
+
+    The lock belongs to the open file and would live on in any child that had a copy, so the
+    descriptor is closed on exec and after a fork.
+    """
+
+    def __init__(self, path: Path, flags: int) -> None:
+        with _open_locks_guard:
+            self._descriptor = os.open(path, flags | os.O_CLOEXEC, 0o666)
+            _open_locks.add(self)
+
+    def wait(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+
+    def take_if_free(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def close(self) -> None:
+        with _open_locks_guard:
+            if self in _open_locks:
+                _open_locks.remove(self)
+                try:
+                    # A child that has only just been forked still has its copy.
+                    fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                finally:
+                    os.close(self._descriptor)
+
+
+def _drop_inherited_locks() -> None:
+    while _open_locks:
+        os.close(_open_locks.pop()._descriptor)
+    _open_locks_guard.release()
+
+
+os.register_at_fork(
+    before=_open_locks_guard.acquire,
+    after_in_parent=_open_locks_guard.release,
+    after_in_child=_drop_inherited_locks,
+)
+
+
+class Gate:
+    """Lets in any number of threads together, or one alone. One that waits to be alone is next."""
+
+    def __init__(self) -> None:
+        self._entrance = threading.Lock()
+        self._guard = threading.Lock()
+        self._emptied = threading.Condition(self._guard)
+        self._inside: set[int] = set()
+
+    def enter(self) -> None:
+        with self._entrance:
+            self._inside.add(threading.get_ident())
+
+    def leave(self) -> None:
+        """Harmless without `enter`, so that both can sit in a `try` that may be interrupted."""
+        with self._guard:
+            self._inside.discard(threading.get_ident())
+            if self._entrance.locked():
+                self._emptied.notify()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._entrance:
+            with self._guard:
+                self._emptied.wait_for(lambda: not self._inside)
+            yield

@@ -1,0 +1,255 @@
+"""Dirty workers: threads for blocking work and an asyncio loop for async work.
+
+Both are driven from the scheduler's thread, and report back to it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from aion_actors.runtime.threads import Envelope, ServiceThread, is_stop, stop_envelope
+
+if TYPE_CHECKING:
+    from aion_actors.runtime.scheduler import Scheduler
+
+logger = logging.getLogger("aion_actors")
+
+Done = Callable[[Any, BaseException | None], object]
+"""Called on the scheduler's thread with the value, or with the error."""
+
+_QUEUED, _RUNNING, _OVER = range(3)
+
+
+class Work(Protocol):
+    """Something handed to a dirty worker."""
+
+    def abandon(self) -> None:
+        """Stop it if that is possible. `done` may still be called."""
+
+    def withdraw(self) -> bool:
+        """Take it back if it is still queued, and say whether it was."""
+
+
+class ThreadPool:
+    """Up to `size` threads, started as work comes.
+
+    A thread cannot be interrupted, so one whose work is abandoned stops counting towards the size
+    and retires when the work returns, if it ever does.
+    """
+
+    def __init__(self, scheduler: Scheduler, name: str, size: int) -> None:
+        self._scheduler = scheduler
+        self._name = name
+        self._size = size
+        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._unfinished = 0
+
+    def run(self, function: Callable[[], object], done: Done) -> Work:
+        """Call `function` on a thread."""
+        work = _ThreadWork(self, function, done)
+        with self._lock:
+            self._unfinished += 1
+        self._queue.put(Envelope(work))
+        if self._threads < self._size:
+            self._top_up()
+        return work
+
+    def close(self) -> None:
+        """Let each thread end once the work before this is done."""
+        for _ in range(self._threads):
+            self._queue.put(stop_envelope())
+        self._threads = self._size = 0
+
+    def _top_up(self) -> None:
+        if self._threads < min(self._unfinished, self._size):
+            try:
+                _PoolThread(self._name, _SharedInbox(self._queue)).thread.start()
+            except RuntimeError:
+                logger.exception("Could not start another %s thread", self._name)
+            else:
+                self._threads += 1
+
+
+class _ThreadWork:
+    __slots__ = ("_done", "_function", "_pool", "_stage")
+
+    def __init__(self, pool: ThreadPool, function: Callable[[], object], done: Done) -> None:
+        self._pool = pool
+        self._function = function
+        self._done = done
+        self._stage = _QUEUED
+
+    def perform(self) -> bool:
+        """Run on a pool thread, and say whether that thread still belongs to the pool."""
+        pool = self._pool
+        with pool._lock:
+            if self._stage == _OVER:
+                return True
+            self._stage = _RUNNING
+        value, error = None, None
+        try:
+            value = self._function()
+        except BaseException as raised:
+            error = raised
+        stage = self._end()
+        pool._scheduler.post(self._done, value, error)
+        return stage == _RUNNING
+
+    def abandon(self) -> None:
+        if self._end() == _RUNNING and self._pool._threads:
+            self._pool._threads -= 1
+            self._pool._top_up()
+
+    def withdraw(self) -> bool:
+        with self._pool._lock:
+            if self._stage != _QUEUED:
+                return False
+            self._stage = _OVER
+            self._pool._unfinished -= 1
+        return True
+
+    def _end(self) -> int:
+        with self._pool._lock:
+            stage, self._stage = self._stage, _OVER
+            if stage != _OVER:
+                self._pool._unfinished -= 1
+        return stage
+
+
+class _SharedInbox:
+    def __init__(self, shared: queue.SimpleQueue[Envelope[Any]]) -> None:
+        self._shared = shared
+
+    def put(self, envelope: Envelope[Any], /) -> None:
+        self._shared.put(envelope)
+
+    def get(self) -> Envelope[Any]:
+        return self._shared.get()
+
+    def empty(self) -> bool:
+        # A stopping actor throws away what is in its inbox, and this work is the other threads'.
+        return True
+
+
+class _PoolThread(ServiceThread):
+    def on_receive(self, message: _ThreadWork) -> None:
+        if not message.perform():
+            self.retire()
+
+
+class LoopWorker:
+    """One asyncio loop on a thread of its own, started when first needed."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.actor: _LoopThread | None = None
+
+    def run(self, function: Callable[[], Awaitable[object]], done: Done) -> Work:
+        """Await `function()` in a task."""
+        if self.actor is None:
+            self.actor = _LoopThread()
+            self.actor.thread.start()
+        work = _LoopWork(self._scheduler, self.actor, function, done)
+        self._scheduler.call_soon_on(self.actor.tell, work.start)
+        return work
+
+    def close(self, timeout_seconds: float) -> None:
+        """Cancel the tasks, and wait that long at most for them to end."""
+        if self.actor is not None:
+            self.actor.stop()
+            self.actor.thread.join(timeout_seconds)
+
+
+class _LoopWork:
+    __slots__ = ("_actor", "_done", "_function", "_scheduler", "_task")
+
+    _task: asyncio.Task[None]
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        actor: _LoopThread,
+        function: Callable[[], Awaitable[object]],
+        done: Done,
+    ) -> None:
+        self._scheduler = scheduler
+        self._actor = actor
+        self._function = function
+        self._done = done
+
+    def start(self) -> None:
+        self._task = self._actor.loop.create_task(self._perform())
+
+    def abandon(self) -> None:
+        self._scheduler.call_soon_on(self._actor.tell, self._cancel)
+
+    def withdraw(self) -> bool:
+        return False
+
+    def _cancel(self) -> None:
+        self._task.cancel()
+
+    async def _perform(self) -> None:
+        # The loop holds its tasks weakly, and whoever started this one may have let go of it.
+        self._actor.working.add(self)
+        try:
+            value = await self._function()
+        except BaseException as error:
+            self._scheduler.post(self._done, None, error)
+        else:
+            self._scheduler.post(self._done, value, None)
+        self._actor.working.discard(self)
+
+
+class _LoopInbox:
+    """The loop is the inbox: it calls each message in order, and returns to pykka only to stop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._stop: Envelope[Any] | None = None
+
+    def put(self, envelope: Envelope[Any], /) -> None:
+        if is_stop(envelope.message):
+            self._loop.call_soon_threadsafe(self._halt, envelope)
+        else:
+            self._loop.call_soon_threadsafe(envelope.message)
+
+    def get(self) -> Envelope[Any]:
+        while self._stop is None:
+            try:
+                self._loop.run_forever()
+            except BaseException:
+                # asyncio lets SystemExit out of any task, including those that user code made.
+                logger.exception("A task tried to stop the loop that async work shares")
+        return self._stop
+
+    def empty(self) -> bool:
+        return True
+
+    def _halt(self, envelope: Envelope[Any]) -> None:
+        self._stop = envelope
+        self._loop.stop()
+
+
+class _LoopThread(ServiceThread):
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.loop = self._runner.get_loop()
+        self.working: set[_LoopWork] = set()
+        super().__init__("aion-loop", _LoopInbox(self.loop))
+
+    def tell(self, callback: Callable[[], None]) -> None:
+        self.actor_inbox.put(Envelope(callback))
+
+    def on_start(self) -> None:
+        asyncio.set_event_loop(self.loop)
+
+    def on_stop(self) -> None:
+        self._runner.close()

@@ -1,0 +1,151 @@
+"""Links, monitors and exit signals: how one process's end reaches the others."""
+
+from __future__ import annotations
+
+import logging
+import reprlib
+from typing import Any
+
+from aion_actors.model.errors import ProcessExited
+from aion_actors.runtime import mailbox
+from aion_actors.runtime.coroutines import Dropped, discard
+from aion_actors.runtime.messages import Down, Exited, is_reason
+from aion_actors.runtime.replies import Reply
+from aion_actors.runtime.state import NO_MESSAGE, ProcessState, Ref, Stopping
+
+logger = logging.getLogger("aion_actors")
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
+
+
+def link(one: ProcessState, other: ProcessState) -> None:
+    if one is not other:
+        one.tied().links[other] = None
+        other.tied().links[one] = None
+
+
+def unlink(one: ProcessState, other: ProcessState) -> None:
+    if one.ties is not None:
+        one.ties.links.pop(other, None)
+    if other.ties is not None:
+        other.ties.links.pop(one, None)
+
+
+def monitor(watcher: ProcessState, target: ProcessState) -> Ref:
+    ref = Ref(watcher, target)
+    watcher.tied().watching[ref] = None
+    target.tied().monitors[ref] = None
+    return ref
+
+
+def demonitor(ref: Ref) -> None:
+    target, ref._target = ref._target, None
+    if target is not None and target.ties is not None:
+        target.ties.monitors.pop(ref, None)
+    if ref._watcher.ties is not None:
+        ref._watcher.ties.watching.pop(ref, None)
+
+
+def send_exit(target: ProcessState, sender: ProcessState | None, reason: object) -> None:
+    """What `exit(pid, reason)` does."""
+    if is_reason(reason, "kill"):
+        end(target, "killed")
+    elif target is sender and not target.trap_exit:
+        _stop(target, reason)
+    else:
+        _signal(target, sender, reason)
+    if target is sender and not target.alive:
+        raise Dropped
+
+
+def end(state: ProcessState, reason: object) -> None:
+    """Mark the process dead. It is buried between steps, so that no user code runs in here."""
+    if not state.alive:
+        return
+    state.alive = False
+    state.reason = reason
+    state.parked = state.messages = state.skipped = None
+    if state.name is not None:
+        state.scheduler.names.pop(state.name, None)
+    state.scheduler.dying.append(state)
+
+
+def bury(state: ProcessState) -> None:
+    """Unwind a dead process, then tell everyone who depends on it."""
+    coroutine, state.coroutine = state.coroutine, None
+    if coroutine is not None:
+        discard(coroutine)
+    state.scheduler.processes.pop(state, None)
+    state.last_message = NO_MESSAGE
+    ties, state.ties = state.ties, None
+    if ties is not None:
+        for ref in ties.watching:
+            demonitor(ref)
+        for other in ties.links:
+            unlink(other, state)
+            _signal(other, state, state.reason)
+        for ref in ties.monitors:
+            demonitor(ref)
+            mailbox.deliver(ref._watcher, Down(ref, state.pid, state.reason))
+        for reply, is_join in ties.dependents.items():
+            settle_dependent(state, reply, is_join=is_join)
+        for reply in ties.blocked or ():
+            reply.succeed(None)  # A send to a dead process does nothing.
+    # The pid keeps this state; not the other way round, or freeing a result would wait for a
+    # collection of cycles.
+    del state.pid
+
+
+def settle_dependent(state: ProcessState, reply: Reply[Any], *, is_join: bool) -> None:
+    """Answer a join or a call with the end of the process."""
+    if is_join and is_reason(state.reason, "normal"):
+        reply.succeed(state.result)
+        return
+    error = ProcessExited(f"{state.describe()} exited: {brief(state.reason)}", state.reason)
+    if isinstance(state.reason, BaseException):
+        error.__cause__ = state.reason
+    reply.fail(error)
+
+
+def report_crash(state: ProcessState, error: BaseException) -> None:
+    """Log who crashed, on which message and why."""
+    last = "none" if state.last_message is NO_MESSAGE else brief(state.last_message)
+    logger.error(
+        "Process %s crashed: %s; last message: %s; %d waiting",
+        state.describe(),
+        brief(error),
+        last,
+        mailbox.depth(state),
+        exc_info=error,
+    )
+
+
+def brief(value: object) -> str:
+    """A short repr on one line, with nothing in it that a terminal would act on."""
+    text = _brief.repr(value)
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _signal(target: ProcessState, sender: ProcessState | None, reason: object) -> None:
+    if not target.trap_exit:
+        if not is_reason(reason, "normal"):
+            _stop(target, reason)
+    elif target.graceful and sender is (target.ties.parent if target.ties else None):
+        # It finishes the message in hand, and its backlog does not delay the stop.
+        if target.stopping is None:
+            target.stopping = Stopping(reason)
+            target.scheduler.wake(target)
+    else:
+        mailbox.deliver(target, Exited(None if sender is None else sender.pid, reason))
+
+
+def _stop(target: ProcessState, reason: object) -> None:
+    if not target.graceful:
+        end(target, reason)
+    elif target.stopping is None and target.alive:
+        target.stopping = Stopping(reason)
+        if target is target.scheduler.current:
+            raise target.stopping
+        target.interrupt = target.stopping
+        target.scheduler.wake(target)

@@ -1,0 +1,56 @@
+"""The messages that the runtime itself puts in mailboxes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+if TYPE_CHECKING:
+    from aion_actors.runtime.replies import Reply
+    from aion_actors.runtime.state import Pid, Ref
+
+
+@attrs.frozen
+class Exited:
+    """An exit signal, as a process that traps exits sees it. `pid` is None if a thread sent it."""
+
+    pid: Pid | None
+    reason: Any
+
+
+@attrs.frozen
+class Down:
+    """A monitored process has ended. `pid` is the name, if an unknown name was monitored."""
+
+    ref: Ref
+    pid: Pid | str
+    reason: Any
+
+
+@attrs.define(eq=False)
+class Call:
+    """What `call` sends. A `Server` unwraps it; a function process answers with `reply`."""
+
+    message: Any
+    _reply: Reply[Any] = attrs.field(repr=False)
+
+    def reply(self, value: object) -> None:
+        """Answer the caller. Only the first answer counts, and a late one is dropped."""
+        self._reply.succeed(value)
+
+    def fail(self, error: BaseException) -> None:
+        """Answer by raising `error` in the caller."""
+        self._reply.fail(error)
+
+
+@attrs.define
+class Cast:
+    """What `cast` sends. A `Server` unwraps it."""
+
+    message: Any
+
+
+def is_reason(reason: object, word: str) -> bool:
+    """Whether an exit reason is that word. Any value can be a reason, even one with an odd `==`."""
+    return type(reason) is str and reason == word

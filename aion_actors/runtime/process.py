@@ -1,0 +1,352 @@
+"""The context through which a process talks to the rest."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import Closed, InvalidValue, NameTaken, ProcessExited, UnknownName
+from aion_actors.model.limits import check_name
+from aion_actors.runtime import exits, mailbox, requests
+from aion_actors.runtime.coroutines import GIVE_WAY, PARK
+from aion_actors.runtime.messages import Cast, Down, Exited
+from aion_actors.runtime.replies import ProcessReply, Reply
+from aion_actors.runtime.scheduler import Scheduler
+from aion_actors.runtime.server import Server, serve
+from aion_actors.runtime.state import (
+    NO_MESSAGE,
+    RECEIVING,
+    Address,
+    Match,
+    Pid,
+    ProcessState,
+    Ref,
+)
+
+if TYPE_CHECKING:
+    Behaviour = Callable[..., Coroutine[Any, Any, Any]] | type[Server]
+
+T = TypeVar("T")
+
+
+class Process:
+    """A process's first argument. Only that process may use it."""
+
+    __slots__ = ("_scheduler", "_state", "pid")
+
+    def __init__(self, state: ProcessState) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self.pid = state.pid
+
+    def __repr__(self) -> str:
+        return f"<Process {self._state.describe()}>"
+
+    @property
+    def trap_exit(self) -> bool:
+        """Set it to get exit signals as `Exited` messages, rather than die of them."""
+        return self._state.trap_exit
+
+    @trap_exit.setter
+    def trap_exit(self, value: bool) -> None:
+        self._state.trap_exit = value
+
+    def spawn(
+        self,
+        behaviour: Behaviour,
+        *args: object,
+        name: str | None = None,
+        capacity: int | None = None,
+        link: bool = False,
+    ) -> Pid:
+        """Start a process from an async function or a `Server` class."""
+        state = prepare(self._scheduler, behaviour, args, capacity)
+        launch(state, name)
+        if link:
+            if self._state.alive:
+                exits.link(self._state, state)
+                state.tied().parent = self._state
+            else:
+                exits.end(state, self._state.reason)
+        return state.pid
+
+    def send(self, to: Address, message: object) -> None:
+        """Put `message`, uncopied, in a mailbox. Raises `MailboxFull` if there is no room."""
+        scheduler = self._scheduler
+        if type(to) is Pid:
+            # The common case of `mailbox.send`, without its calls.
+            target = to._state
+            messages = target.messages
+            if messages is not None and target.capacity is None and target.scheduler is scheduler:
+                messages.append(message)
+                if target.parked is RECEIVING:
+                    target.parked = None
+                    scheduler.ready.append(target)
+                return
+        mailbox.send(scheduler.resolve(to), message)
+
+    def cast(self, to: Address, message: object) -> None:
+        """Send `message` to a server's `handle_cast`."""
+        self.send(to, Cast(message))
+
+    async def send_wait(self, to: Address, message: object) -> None:
+        """Send `message`, waiting in turn while the mailbox is full."""
+        target, reply = self._scheduler.resolve(to), ProcessReply(self._state)
+        requests.begin_send(reply, target, message)
+        await self._wait_on(target, reply, "send_wait", None)
+
+    async def cast_wait(self, to: Address, message: object) -> None:
+        """Cast `message`, waiting in turn while the mailbox is full."""
+        await self.send_wait(to, Cast(message))
+
+    async def call(self, to: Address, message: object, timeout: Duration | None = 5) -> Any:
+        """Ask a server and return its answer. Raises `ProcessExited` or `TimeoutError`."""
+        seconds = optional_seconds(timeout)
+        target, reply = self._scheduler.resolve(to), ProcessReply(self._state)
+        requests.refuse_cycle(self._state, target)
+        ties = self._state.tied()
+        ties.calling = (target, reply)
+        requests.begin_call(reply, target, message)
+        try:
+            return await self._wait_on(target, reply, "call", seconds)
+        finally:
+            ties.calling = None
+
+    async def join(self, pid: Address, timeout: Duration | None = None) -> Any:
+        """Wait for a process to end, and return its value or raise `ProcessExited`."""
+        seconds = optional_seconds(timeout)
+        target, reply = self._scheduler.resolve(pid), ProcessReply(self._state)
+        requests.refuse_cycle(self._state, target)
+        requests.begin_join(reply, target)
+        return await self._wait_on(target, reply, "join", seconds)
+
+    @types.coroutine
+    def receive(
+        self, match: Match | None = None, timeout: Duration | None = None
+    ) -> Generator[object, None, Any]:
+        """Take the oldest message that fits `match`: a type, a tuple of types or a predicate."""
+        state = self._state
+        if match is not None or timeout is not None or state.skipped or state.capacity:
+            return (yield from self._receive_with_care(match, optional_seconds(timeout)))
+        if state.messages:
+            scheduler = self._scheduler
+            scheduler.budget -= 1
+            if scheduler.budget <= 0:
+                yield GIVE_WAY
+        while not state.messages:
+            state.parked = RECEIVING
+            yield PARK
+        message = state.last_message = state.messages.popleft()
+        return message
+
+    async def sleep(self, duration: Duration) -> None:
+        """Wait that long. Messages that come meanwhile stay in the mailbox."""
+        seconds = to_seconds(duration)
+        await self._park_until(Reply(), "sleep", seconds)
+
+    @overload
+    async def offload(self, function: Callable[..., Awaitable[T]], *args: object) -> T: ...
+    @overload
+    async def offload(self, function: Callable[..., T], *args: object) -> T: ...
+    async def offload(self, function: Callable[..., Any], *args: object) -> Any:
+        """Run a `def` on a thread or an `async def` on an asyncio loop, and return its result."""
+        reply = ProcessReply(self._state)
+
+        def done(value: object, error: BaseException | None) -> None:
+            if error is None:
+                reply.succeed(value)
+            else:
+                reply.fail(error)
+
+        scheduler = self._scheduler
+        worker = scheduler.loop_worker if is_async(function) else scheduler.offload_pool
+        work = worker.run(functools.partial(function, *args), done)
+        try:
+            await self._park_until(reply, "offload", None)
+        finally:
+            if not reply.done:
+                work.abandon()
+        return reply.outcome()
+
+    def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
+        """Send `message` later. The result has `cancel()`."""
+        scheduled = requests.ScheduledSend(self._scheduler, to, message)
+        scheduled._arm(self._scheduler.clock.monotonic() + to_seconds(delay))
+        return scheduled
+
+    def exit(self, pid: Address, reason: object) -> None:
+        """Send an exit signal. The reason ``"kill"`` cannot be trapped."""
+        exits.send_exit(self._scheduler.resolve(pid), self._state, reason)
+
+    def link(self, pid: Address) -> None:
+        """From now on, each of the two gets an exit signal when the other ends."""
+        target = self._scheduler.resolve(pid)
+        if target.alive:
+            if self._state.alive:
+                exits.link(self._state, target)
+        elif self._state.trap_exit:
+            mailbox.deliver(self._state, Exited(pid if isinstance(pid, Pid) else None, "noproc"))
+        else:
+            raise ProcessExited(f"cannot link to {target.describe()}: it has ended", "noproc")
+
+    def unlink(self, pid: Address) -> None:
+        """Remove the link, if there is one."""
+        exits.unlink(self._state, self._scheduler.resolve(pid))
+
+    def monitor(self, pid: Address) -> Ref:
+        """Ask for one `Down` message when that process ends."""
+        try:
+            target = self._scheduler.resolve(pid)
+        except UnknownName:
+            pass
+        else:
+            if target.alive:
+                return exits.monitor(self._state, target)
+        ref = Ref(self._state, None)
+        mailbox.deliver(self._state, Down(ref, pid, "noproc"))
+        return ref
+
+    def demonitor(self, ref: Ref) -> None:
+        """Remove a monitor. A `Down` that has already arrived stays."""
+        if not isinstance(ref, Ref) or ref._watcher is not self._state:
+            raise InvalidValue(f"{exits.brief(ref)} is not one of this process's monitors")
+        exits.demonitor(ref)
+
+    def whereis(self, name: str) -> Pid | None:
+        """The pid registered under `name`."""
+        return whereis(self._scheduler, name)
+
+    def alive(self, pid: Address) -> bool:
+        """Whether the process is running."""
+        return is_alive(self._scheduler, pid)
+
+    def _receive_with_care(
+        self, match: Match | None, seconds: float | None
+    ) -> Generator[object, None, Any]:
+        state, scheduler = self._state, self._scheduler
+        scheduler.budget -= 1
+        if scheduler.budget <= 0:
+            yield GIVE_WAY
+        message = mailbox.take(state, match, resumed=False)
+        if message is NO_MESSAGE and seconds != 0:
+            alarm = None if seconds is None else scheduler.alarms.after(seconds, self._wake)
+            try:
+                while message is NO_MESSAGE and (alarm is None or alarm.callback is not None):
+                    state.parked = RECEIVING
+                    yield PARK
+                    message = mailbox.take(state, match, resumed=True)
+            finally:
+                scheduler.alarms.cancel(alarm)
+        if message is NO_MESSAGE:
+            if not state.alive:
+                yield PARK
+            raise TimeoutError(f"no matching message came within {seconds:g} s")
+        if state.capacity is not None:
+            mailbox.admit_blocked(state)
+        state.last_message = message
+        return message
+
+    async def _wait_on(
+        self, target: ProcessState, reply: Reply[Any], why: str, seconds: float | None
+    ) -> Any:
+        try:
+            await self._park_until(reply, why, seconds)
+        finally:
+            mailbox.withdraw(target, reply)
+        if not reply.done:
+            reply.fail(TimeoutError(f"{why} to {target.describe()} timed out after {seconds:g} s"))
+        return reply.outcome()
+
+    @types.coroutine
+    def _park_until(
+        self, reply: Reply[Any], why: str, seconds: float | None
+    ) -> Generator[object, None, None]:
+        """Return once `reply` is settled or the time is up."""
+        state, scheduler = self._state, self._scheduler
+        if reply.done or seconds == 0:
+            scheduler.budget -= 1
+            if scheduler.budget <= 0 or not reply.done or not state.alive:
+                yield GIVE_WAY
+            return
+        alarm = None if seconds is None else scheduler.alarms.after(seconds, self._wake)
+        try:
+            while not reply.done and (alarm is None or alarm.callback is not None):
+                state.parked = why
+                yield PARK
+        finally:
+            scheduler.alarms.cancel(alarm)
+
+    def _wake(self) -> None:
+        self._scheduler.wake(self._state)
+
+
+def prepare(
+    scheduler: Scheduler, behaviour: Behaviour, args: tuple[object, ...], capacity: int | None
+) -> ProcessState:
+    """Make a process that nothing knows of yet. Any thread may do this."""
+    if capacity is not None and (type(capacity) is not int or capacity < 1):
+        raise InvalidValue(f"capacity must be a whole number of at least 1, not {capacity!r}")
+    label = getattr(behaviour, "__qualname__", None) or type(behaviour).__qualname__
+    state = ProcessState(scheduler, label, capacity)
+    if isinstance(behaviour, type) and issubclass(behaviour, Server):
+        state.graceful = True
+        state.coroutine = serve(Process(state), behaviour, args)
+    elif is_async(behaviour):
+        function: Callable[..., Any] = behaviour
+        try:
+            state.coroutine = function(Process(state), *args)
+        except TypeError as error:
+            raise InvalidValue(f"cannot spawn {label}: {error}") from None
+    else:
+        raise InvalidValue(
+            f"a process is an async function or a Server class, not {exits.brief(behaviour)}"
+        )
+    return state
+
+
+def launch(state: ProcessState, name: str | None) -> None:
+    """Register a prepared process and make it runnable."""
+    scheduler = state.scheduler
+    try:
+        if scheduler.closed:
+            raise Closed("the runtime is closed")
+        if name is not None:
+            name = check_name(name, "a process name")
+            if name in scheduler.names:
+                raise NameTaken(f"{scheduler.names[name].pid!r} is already registered as {name!r}")
+            state.name = name
+            scheduler.names[name] = state
+    except BaseException:
+        if state.coroutine is not None:
+            state.coroutine.close()
+        raise
+    scheduler.processes[state] = None
+    scheduler.ready.append(state)
+
+
+def whereis(scheduler: Scheduler, name: str) -> Pid | None:
+    state = scheduler.names.get(name)
+    return None if state is None else state.pid
+
+
+def is_alive(scheduler: Scheduler, address: Address) -> bool:
+    if isinstance(address, str):
+        return address in scheduler.names
+    return scheduler.resolve(address).alive
+
+
+def is_async(function: object) -> bool:
+    """Whether calling `function` gives a coroutine."""
+    if type(function) is types.FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
+    return inspect.iscoroutinefunction(function) or (
+        callable(function) and inspect.iscoroutinefunction(type(function).__call__)
+    )
+
+
+def optional_seconds(timeout: Duration | None) -> float | None:
+    return None if timeout is None else to_seconds(timeout, "timeout")

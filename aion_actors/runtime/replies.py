@@ -1,0 +1,98 @@
+"""An answer that the scheduler owes to a thread, an asyncio task or a process."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from aion_actors.runtime.scheduler import Scheduler
+    from aion_actors.runtime.state import ProcessState
+
+T = TypeVar("T")
+
+
+class Reply(Generic[T]):
+    """Settled once, on the scheduler's thread. This base class has nobody to tell."""
+
+    __slots__ = ("done", "error", "value")
+
+    value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+
+    def succeed(self, value: T) -> None:
+        if not self.done:
+            self.value = value
+            self.done = True
+            self._notify()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self.error = error
+            self.done = True
+            self._notify()
+
+    def outcome(self) -> T:
+        """Return the value or raise the error."""
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+    def _notify(self) -> None:
+        pass
+
+
+class ThreadReply(Reply[T]):
+    """For a thread that blocks on it."""
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def wait(self, timeout_seconds: float | None) -> bool:
+        """Block until it is settled, and say whether it is."""
+        if timeout_seconds is None:
+            return self._lock.acquire()
+        return self._lock.acquire(timeout=min(timeout_seconds, threading.TIMEOUT_MAX))
+
+    def _notify(self) -> None:
+        self._lock.release()
+
+
+class LoopReply(Reply[T]):
+    """For an asyncio task, which awaits `settled`."""
+
+    __slots__ = ("_scheduler", "settled")
+
+    def __init__(self, scheduler: Scheduler, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self._scheduler = scheduler
+        self.settled: asyncio.Future[None] = loop.create_future()
+
+    def release(self) -> None:
+        """On the loop's thread: let the task go on."""
+        if not self.settled.done():
+            self.settled.set_result(None)
+
+    def _notify(self) -> None:
+        self._scheduler.call_soon_on(self.settled.get_loop().call_soon_threadsafe, self.release)
+
+
+class ProcessReply(Reply[Any]):
+    """For a parked process. It bypasses the mailbox, so no backlog slows it."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, state: ProcessState) -> None:
+        super().__init__()
+        self._state = state
+
+    def _notify(self) -> None:
+        self._state.scheduler.wake(self._state)

@@ -1,0 +1,199 @@
+"""The runtime, as any thread sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import attrs
+
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import Closed, InvalidValue, ProcessExited
+from aion_actors.runtime import exits, mailbox, process, requests
+from aion_actors.runtime.clock import Clock, SystemClock
+from aion_actors.runtime.coroutines import give_way, suspended_frames, user_line
+from aion_actors.runtime.messages import Cast
+from aion_actors.runtime.process import Process, optional_seconds
+from aion_actors.runtime.replies import Reply, ThreadReply
+from aion_actors.runtime.scheduler import Scheduler
+from aion_actors.runtime.state import Address, Pid, ProcessState
+from aion_actors.runtime.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from aion_actors.runtime.process import Behaviour
+
+logger = logging.getLogger("aion_actors")
+
+T = TypeVar("T")
+
+_JOIN_SECONDS = 1.0
+
+
+@attrs.frozen
+class ProcessInfo:
+    """One live process. `waiting` is None while it is runnable, and `location` is a source line."""
+
+    pid: Pid
+    name: str | None
+    label: str
+    mailbox_depth: int
+    waiting: str | None
+    location: str | None
+
+
+class Runtime:
+    """A scheduler thread and the processes on it. Every method is thread-safe."""
+
+    def __init__(self, *, clock: Clock | None = None, offload_threads: int = 32) -> None:
+        if type(offload_threads) is not int or offload_threads < 1:
+            raise InvalidValue(f"offload_threads must be at least 1, not {offload_threads!r}")
+        self._scheduler = Scheduler(clock or SystemClock(), offload_threads)
+        self._watchdog = Watchdog(self._scheduler)
+        self._closing = threading.Lock()
+        self._scheduler.actor.thread.start()
+        self._watchdog.thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def spawn(
+        self,
+        behaviour: Behaviour,
+        *args: object,
+        name: str | None = None,
+        capacity: int | None = None,
+    ) -> Pid:
+        """Start a process from an async function or a `Server` class."""
+        state = process.prepare(self._open(), behaviour, args, capacity)
+        pid = state.pid
+        if name is None:
+            self._scheduler.post(process.launch, state, None)
+        else:
+            self._ask(process.launch, state, name)
+        return pid
+
+    def send(self, to: Address, message: object) -> None:
+        """Put `message`, uncopied, in a mailbox, blocking while that is full."""
+        target = self._open().resolve(to)
+        if target.capacity is None:
+            self._scheduler.post(mailbox.deliver, target, message)
+        else:
+            self._wait_on(target, "send", None, requests.begin_send, message)
+
+    def cast(self, to: Address, message: object) -> None:
+        """Send `message` to a server's `handle_cast`."""
+        self.send(to, Cast(message))
+
+    def call(self, to: Address, message: object, timeout: Duration | None = 5) -> Any:
+        """Ask a server and return its answer. Raises `ProcessExited` or `TimeoutError`."""
+        target = self._open().resolve(to)
+        return self._wait_on(target, "call", timeout, requests.begin_call, message)
+
+    def join(self, pid: Address, timeout: Duration | None = None) -> Any:
+        """Wait for a process to end, and return its value or raise `ProcessExited`."""
+        target = self._scheduler.resolve(pid)
+        if target.alive or target in self._scheduler.processes:
+            return self._wait_on(target, "join", timeout, requests.begin_join)
+        reply: Reply[Any] = Reply()
+        exits.settle_dependent(target, reply, is_join=True)
+        return reply.outcome()
+
+    def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
+        """Send `message` later. The result has `cancel()`."""
+        scheduled = requests.ScheduledSend(self._open(), to, message)
+        self._scheduler.post(scheduled._arm, self._scheduler.clock.monotonic() + to_seconds(delay))
+        return scheduled
+
+    def exit(self, pid: Address, reason: object) -> None:
+        """Send an exit signal. The reason ``"kill"`` cannot be trapped."""
+        self._scheduler.post(exits.send_exit, self._open().resolve(pid), None, reason)
+
+    def whereis(self, name: str) -> Pid | None:
+        """The pid registered under `name`."""
+        return self._ask(process.whereis, self._scheduler, name)
+
+    def alive(self, pid: Address) -> bool:
+        """Whether the process is running."""
+        return not self._scheduler.closed and self._ask(process.is_alive, self._scheduler, pid)
+
+    def processes(self) -> list[ProcessInfo]:
+        """Every live process, oldest first."""
+        return self._ask(lambda: [_inspect(state) for state in self._scheduler.processes])
+
+    def close(self, grace: Duration = 5) -> None:
+        """Send every process ``"shutdown"``, give servers `grace` to terminate, kill the rest."""
+        seconds = to_seconds(grace, "grace")
+        scheduler = self._scheduler
+        scheduler.refuse_to_block("close() from another thread")
+        if not self._closing.acquire(blocking=False):
+            return
+        try:
+            with contextlib.suppress(TimeoutError, ProcessExited):
+                self.join(self.spawn(_wind_up), seconds)
+        finally:
+            scheduler.actor.stop()
+            scheduler.actor.thread.join(_JOIN_SECONDS + len(scheduler.processes) / 10_000)
+            if scheduler.actor.thread.is_alive():
+                logger.warning("The runtime closed while a process still held its scheduler")
+            scheduler.offload_pool.close()
+            scheduler.loop_worker.close(_JOIN_SECONDS)
+            self._watchdog.stop()
+            self._watchdog.thread.join(_JOIN_SECONDS)
+
+    def _open(self) -> Scheduler:
+        if self._scheduler.closed:
+            raise Closed("the runtime is closed")
+        return self._scheduler
+
+    def _ask(self, function: Callable[..., T], *args: object) -> T:
+        """Call `function` on the scheduler's thread, after all that this thread has posted."""
+        if self._scheduler.on_own_thread():
+            return function(*args)
+        reply: ThreadReply[T] = ThreadReply()
+        self._scheduler.request(lambda reply: reply.succeed(function(*args)), reply)
+        reply.wait(None)
+        return reply.outcome()
+
+    def _wait_on(
+        self,
+        target: ProcessState,
+        why: str,
+        timeout: Duration | None,
+        begin: Callable[..., None],
+        *args: object,
+    ) -> Any:
+        seconds = optional_seconds(timeout)
+        self._scheduler.refuse_to_block(f"the process's own ctx.{why}()")
+        reply: ThreadReply[Any] = ThreadReply()
+        self._scheduler.request(begin, reply, target, *args)
+        try:
+            if not reply.wait(seconds):
+                raise TimeoutError(f"{why} to {target.describe()} timed out after {seconds:g} s")
+        finally:
+            self._scheduler.post(mailbox.withdraw, target, reply)
+        return reply.outcome()
+
+
+def _inspect(state: ProcessState) -> ProcessInfo:
+    location = user_line(list(suspended_frames(state.coroutine)))
+    return ProcessInfo(
+        state.pid, state.name, state.label, mailbox.depth(state), state.parked, location
+    )
+
+
+async def _wind_up(ctx: Process) -> None:
+    others = [state.pid for state in ctx._scheduler.processes if state is not ctx._state]
+    for pid in reversed(others):
+        exits.send_exit(pid._state, None, "shutdown")
+    # A function that traps exits need never end, so it gets one go at the message and no grace.
+    await give_way()
+    for pid in others:
+        if pid._state.graceful:
+            with contextlib.suppress(ProcessExited):
+                await ctx.join(pid)

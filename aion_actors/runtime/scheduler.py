@@ -1,0 +1,264 @@
+"""The loop that runs every process, first come first served, on one thread."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from aion_actors.model.errors import Closed, Deadlock, Exit, InvalidValue, UnknownName
+from aion_actors.runtime import exits
+from aion_actors.runtime.alarms import Alarms
+from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.coroutines import (
+    GIVE_WAY,
+    PARK,
+    Dropped,
+    explain_missing_loop,
+    foreign_await,
+)
+from aion_actors.runtime.dirty import LoopWorker, ThreadPool
+from aion_actors.runtime.replies import Reply
+from aion_actors.runtime.state import Address, Pid, ProcessState, Stopping
+from aion_actors.runtime.threads import Envelope, ServiceThread
+
+logger = logging.getLogger("aion_actors")
+
+REDUCTIONS = 2000
+"""How many waits a process may have resolved at once before it must give way."""
+
+_STEPS_PER_SLICE = 128
+_JOBS_PER_SLICE = 256
+
+_ADVICE = {
+    "sleep": "`await ctx.sleep(seconds)`",
+    "to_thread": "`await ctx.offload(function, *args)`",
+    "create_task": "`ctx.spawn(function, *args)`",
+    "": "`await ctx.offload(function, *args)`, which runs an async function on a loop,",
+}
+
+Job = tuple[Callable[..., object], tuple[Any, ...], Reply[Any] | None]
+Waker = Callable[[Callable[[], None]], object]
+
+
+class Scheduler:
+    """Owns all process state. Other threads may call `post`, and nothing else."""
+
+    def __init__(self, clock: Clock, offload_threads: int) -> None:
+        self.clock = clock
+        self.alarms = Alarms(clock)
+        self.ready: deque[ProcessState] = deque()
+        self.dying: deque[ProcessState] = deque()
+        self.processes: dict[ProcessState, None] = {}
+        self.names: dict[str, ProcessState] = {}
+        self.current: ProcessState | None = None
+        self.budget = REDUCTIONS
+        self.slices = 0
+        self.closed = False
+        self.offload_pool = ThreadPool(self, "aion-offload", offload_threads)
+        self.loop_worker = LoopWorker(self)
+        # What a host, such as an engine, offers its processes as `ctx.client`.
+        self.client: Any = None
+        self._outbound: dict[Waker, list[Callable[[], None]]] = {}
+        self._closing_lock = threading.RLock()
+        self._inbox = _Inbox(self)
+        self.actor = _SchedulerThread(self, self._inbox)
+        clock.on_jump(lambda: self.post(_nothing))
+
+    def post(self, function: Callable[..., object], *args: object) -> None:
+        """From any thread: have `function` called between steps, unless this has closed."""
+        if not self.closed:
+            self._inbox.put(Envelope((function, args, None)))
+
+    def request(self, function: Callable[..., object], reply: Reply[Any], *args: object) -> None:
+        """Like `post`, with `reply` as the first argument. Whatever is raised fails `reply`."""
+        self._inbox.put(Envelope((function, (reply, *args), reply)))
+        if self.closed:
+            self._refuse_posted()
+
+    def on_own_thread(self) -> bool:
+        return threading.current_thread() is self.actor.thread
+
+    def refuse_to_block(self, instead: str) -> None:
+        """Raise if the caller is about to wait for the thread that it is running on."""
+        if self.on_own_thread():
+            raise Deadlock(f"a blocking call would stop every process; use {instead}")
+
+    def resolve(self, address: Address) -> ProcessState:
+        """The process at a pid or a registered name."""
+        if type(address) is Pid:
+            if address._state.scheduler is not self:
+                raise InvalidValue(f"{address!r} belongs to another runtime")
+            return address._state
+        if not isinstance(address, str):
+            raise InvalidValue(f"expected a pid or a name, not {exits.brief(address)}")
+        state = self.names.get(address)
+        if state is None:
+            raise UnknownName(f"no process is registered as {address!r}", "noproc")
+        return state
+
+    def wake(self, state: ProcessState) -> None:
+        if state.parked is not None:
+            state.parked = None
+            self.ready.append(state)
+
+    def call_soon_on(self, waker: Waker, callback: Callable[[], None]) -> None:
+        """Have `callback` called on an asyncio loop, which `waker` hands a function to.
+
+        Waking a loop gives up the GIL, so it is done once a slice for all that has gathered.
+        """
+        self._outbound.setdefault(waker, []).append(callback)
+
+    def run_job(self, job: Job) -> None:
+        function, args, reply = job
+        try:
+            function(*args)
+        except BaseException as error:
+            if reply is None:
+                logger.exception("The scheduler could not run %r", function)
+            else:
+                reply.fail(error)
+        if self.dying:
+            self._bury()
+
+    def run_slice(self) -> None:
+        """Ring what is due, then run processes for a while."""
+        self.slices += 1
+        if self.alarms.heap:
+            while (callback := self.alarms.take_due()) is not None:
+                self.run_job((callback, (), None))
+        ready, dying = self.ready, self.dying
+        for _ in range(_STEPS_PER_SLICE):
+            if not ready:
+                break
+            state = self.current = ready.popleft()
+            coroutine = state.coroutine
+            if coroutine is None:
+                continue
+            self.budget = REDUCTIONS
+            try:
+                if state.interrupt is None:
+                    yielded = coroutine.send(None)
+                else:
+                    interrupt, state.interrupt = state.interrupt, None
+                    yielded = coroutine.throw(interrupt)
+            except BaseException as error:
+                self._finish(state, error)
+            else:
+                if yielded is GIVE_WAY:
+                    ready.append(state)
+                    if self.budget <= 0:
+                        break
+                elif yielded is not PARK:
+                    self._crash(state, foreign_await(coroutine, _ADVICE))
+            if dying:
+                self._bury()
+        self._bury()
+        if self._outbound:
+            self._flush()
+
+    def shut_down(self) -> None:
+        """Kill what is left and refuse further requests."""
+        while self.processes:
+            for state in list(self.processes):
+                exits.end(state, "killed")
+            self._bury()
+        self.closed = True
+        self._refuse_posted()
+
+    def _finish(self, state: ProcessState, error: BaseException) -> None:
+        state.coroutine = None
+        if type(error) is StopIteration:
+            state.result = error.value
+            exits.end(state, "normal")
+        elif isinstance(error, Exit | Stopping):
+            exits.end(state, error.reason)
+        elif state.alive or not isinstance(error, Dropped):
+            self._crash(state, explain_missing_loop(error, _ADVICE))
+
+    def _crash(self, state: ProcessState, error: BaseException) -> None:
+        exits.report_crash(state, error)
+        exits.end(state, error)
+
+    def _bury(self) -> None:
+        self.current = None
+        while self.dying:
+            exits.bury(self.dying.popleft())
+
+    def _flush(self) -> None:
+        outbound, self._outbound = self._outbound, {}
+        for waker, callbacks in outbound.items():
+            # A loop that has closed has nobody left to tell.
+            with contextlib.suppress(RuntimeError):
+                waker(_calling_each(callbacks))
+
+    def _refuse_posted(self) -> None:
+        # The scheduler's thread is gone or going, so late callers do this for themselves.
+        with self._closing_lock:
+            for message in self._inbox.drain():
+                if type(message) is tuple and message[2] is not None:
+                    message[2].fail(Closed("the runtime is closed"))
+            self._flush()
+
+
+class _Inbox:
+    """The scheduler's inbox. While pykka waits on it for a message, the processes run."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
+        self._taken = 0
+
+    def put(self, envelope: Envelope[Any], /) -> None:
+        self._queue.put(envelope)
+
+    def empty(self) -> bool:
+        return self._scheduler.closed or self._queue.empty()
+
+    def get(self) -> Envelope[Any]:
+        scheduler, waiting = self._scheduler, self._queue
+        while True:
+            if self._taken < _JOBS_PER_SLICE and not waiting.empty():
+                self._taken += 1
+                return waiting.get_nowait()
+            self._taken = 0
+            scheduler.run_slice()
+            if not scheduler.ready and waiting.empty():
+                heap = scheduler.alarms.heap
+                timeout = scheduler.clock.real_seconds_until(heap[0][0]) if heap else None
+                with contextlib.suppress(queue.Empty):
+                    return waiting.get(timeout=timeout)
+
+    def drain(self) -> list[Any]:
+        messages = []
+        while not self._queue.empty():
+            messages.append(self._queue.get_nowait().message)
+        return messages
+
+
+class _SchedulerThread(ServiceThread):
+    def __init__(self, scheduler: Scheduler, inbox: _Inbox) -> None:
+        super().__init__("aion-scheduler", inbox)
+        self._scheduler = scheduler
+
+    def on_receive(self, message: Job) -> None:
+        self._scheduler.run_job(message)
+
+    def on_stop(self) -> None:
+        self._scheduler.shut_down()
+
+
+def _calling_each(callbacks: list[Callable[[], None]]) -> Callable[[], None]:
+    def call_each() -> None:
+        for callback in callbacks:
+            callback()
+
+    return call_each
+
+
+def _nothing() -> None:
+    pass

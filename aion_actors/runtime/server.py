@@ -1,0 +1,83 @@
+"""The server behaviour: a generic loop around a few callbacks."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from aion_actors.model.errors import Exit
+from aion_actors.runtime import exits, mailbox
+from aion_actors.runtime.coroutines import Dropped, park
+from aion_actors.runtime.messages import Call, Cast
+from aion_actors.runtime.state import RECEIVING, Stopping
+
+if TYPE_CHECKING:
+    from aion_actors.runtime.process import Process
+
+logger = logging.getLogger("aion_actors")
+
+
+class Server:
+    """A process that handles one message at a time. Subclass it and `spawn` the class.
+
+    `init` gets the arguments given to `spawn`. A callback that raises ends the server.
+    """
+
+    if TYPE_CHECKING:
+        # Each subclass chooses its own parameters.
+        async def init(self, ctx: Process, *args: Any, **kwargs: Any) -> None: ...
+
+    else:
+
+        async def init(self, ctx):
+            """Set up. No message is handled before this returns."""
+
+    async def handle_call(self, ctx: Process, message: Any) -> Any:
+        """Return the answer to a `call`."""
+        raise NotImplementedError(f"{type(self).__name__} got a call, and has no handle_call")
+
+    async def handle_cast(self, ctx: Process, message: Any) -> None:
+        """Act on a `cast`."""
+        raise NotImplementedError(f"{type(self).__name__} got a cast, and has no handle_cast")
+
+    async def handle_info(self, ctx: Process, message: Any) -> None:
+        """Act on any other message: a plain `send`, a `Down` or an `Exited`."""
+        logger.warning("%s has no handle_info for %s", ctx._state.describe(), exits.brief(message))
+
+    async def terminate(self, ctx: Process, reason: Any) -> None:
+        """Clean up. Once `init` has returned, this runs on every end but a kill."""
+
+
+async def serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> None:
+    """Run a server until something ends it."""
+    state = ctx._state
+    server = kind()
+    await server.init(ctx, *args)
+    try:
+        await _handle_messages(ctx, server)
+    except Dropped:
+        raise
+    except BaseException as error:
+        reason = error.reason if isinstance(error, Exit | Stopping) else error
+        if state.alive:
+            # From here on, only a kill interrupts it.
+            state.stopping = state.stopping or Stopping(reason)
+            await server.terminate(ctx, reason)
+        raise
+
+
+async def _handle_messages(ctx: Process, server: Server) -> None:
+    state = ctx._state
+    while True:
+        while state.stopping is None and not (state.messages or mailbox.depth(state)):
+            state.parked = RECEIVING
+            await park()
+        if state.stopping is not None:
+            raise state.stopping
+        message = await ctx.receive()
+        if type(message) is Call:
+            message.reply(await server.handle_call(ctx, message.message))
+        elif type(message) is Cast:
+            await server.handle_cast(ctx, message.message)
+        else:
+            await server.handle_info(ctx, message)

@@ -1,0 +1,144 @@
+"""What a process is made of, and the pid that names it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Final
+
+if TYPE_CHECKING:
+    from aion_actors.runtime.replies import Reply
+    from aion_actors.runtime.scheduler import Scheduler
+
+RECEIVING: Final = "receive"
+
+# One series for all runtimes in this interpreter, so that no two pids ever print alike.
+_numbers = itertools.count(1)
+
+
+class Pid:
+    """A process's address. It is never reused, and it keeps the process's result."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, state: ProcessState) -> None:
+        self._state = state
+
+    def __repr__(self) -> str:
+        return f"<pid {self._state.number}>"
+
+    def __deepcopy__(self, memo: object) -> Pid:
+        return self
+
+    def __copy__(self) -> Pid:
+        return self
+
+
+class Ref:
+    """One monitor. It is equal only to itself."""
+
+    __slots__ = ("_target", "_watcher")
+
+    def __init__(self, watcher: ProcessState, target: ProcessState | None) -> None:
+        self._watcher = watcher
+        self._target = target
+
+    def __repr__(self) -> str:
+        return f"<ref {id(self):x}>"
+
+
+class Ties:
+    """A process's connections to others. Many have none, so this is made on first use.
+
+    The dicts are ordered sets: signals go out in the order the ties were made.
+    """
+
+    __slots__ = ("blocked", "calling", "dependents", "links", "monitors", "parent", "watching")
+
+    def __init__(self) -> None:
+        self.links: dict[ProcessState, None] = {}
+        self.monitors: dict[Ref, None] = {}
+        self.watching: dict[Ref, None] = {}
+        self.parent: ProcessState | None = None
+        # Calls and joins that this process's end must settle; True marks a join.
+        self.dependents: dict[Reply[Any], bool] = {}
+        # Messages waiting for room, by who waits; True if getting in is all that is waited for.
+        self.blocked: OrderedDict[Reply[Any], tuple[object, bool]] | None = None
+        self.calling: tuple[ProcessState, Reply[Any]] | None = None
+
+
+class ProcessState:
+    """Everything the scheduler knows of one process. Only its thread may change this."""
+
+    __slots__ = (
+        "alive",
+        "capacity",
+        "coroutine",
+        "graceful",
+        "interrupt",
+        "label",
+        "last_message",
+        "messages",
+        "name",
+        "number",
+        "parked",
+        "pid",
+        "reason",
+        "result",
+        "scheduler",
+        "skipped",
+        "skipped_by",
+        "stopping",
+        "ties",
+        "trap_exit",
+    )
+
+    def __init__(self, scheduler: Scheduler, label: str, capacity: int | None) -> None:
+        self.scheduler = scheduler
+        self.number = next(_numbers)
+        self.pid = Pid(self)
+        self.label = label
+        self.name: str | None = None
+        # None once the process has been buried, which follows `alive` turning false.
+        self.coroutine: Coroutine[Any, Any, Any] | None = None
+        self.alive = True
+        self.parked: str | None = None
+        self.interrupt: BaseException | None = None
+        self.trap_exit = False
+        # A graceful process is asked to stop, not dropped, by any exit signal but a kill.
+        self.graceful = False
+        self.stopping: Stopping | None = None
+        self.capacity = capacity
+        self.messages: deque[Any] | None = None
+        # Messages older than all of `messages`, none of which matches `skipped_by`.
+        self.skipped: deque[Any] | None = None
+        self.skipped_by: Match | None = None
+        self.last_message: object = NO_MESSAGE
+        self.ties: Ties | None = None
+        self.reason: object = None
+        self.result: object = None
+
+    def tied(self) -> Ties:
+        """The process's ties, made now if it had none."""
+        if self.ties is None:
+            self.ties = Ties()
+        return self.ties
+
+    def describe(self) -> str:
+        """How logs and errors refer to the process."""
+        return f"<pid {self.number}> ({self.label if self.name is None else repr(self.name)})"
+
+
+class Stopping(BaseException):
+    """Raised in a graceful process to make it wind up and end with `reason`."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+Match = type | tuple[type, ...] | Callable[[Any], object]
+Address = Pid | str
+
+NO_MESSAGE: Final = object()

@@ -1,0 +1,220 @@
+"""The activity service. It owns every attempt, so a workflow's crash never repeats one."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from aion_actors.engine.attempt import Attempt, Verdict
+from aion_actors.engine.service import Service
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.errors import StoreError
+from aion_actors.nif.activity import ActivityStep
+from aion_actors.nif.context import ProcessContext
+from aion_actors.runtime.coroutines import give_way
+from aion_actors.runtime.dirty import ThreadPool
+from aion_actors.runtime.replies import Reply
+from aion_actors.workflow.activity import Activity
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+_RESULTS_PER_SLICE = 500
+
+
+class Activities(Service):
+    """Starts, cancels and forgets attempts only once the batch that says so is durable."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self._node = node
+        self._pool = ThreadPool(node.scheduler, "aion-activity", node.settings.activity_threads)
+        self._attempts: dict[str, dict[int, Attempt]] = {}
+        self._finished: deque[Attempt] = deque()
+        # What the open batch says of attempts.
+        self._unstarted: dict[Attempt, None] = {}
+        self._cancelling: dict[Attempt, None] = {}
+        self._recording: list[Attempt] = []
+        self._suspended = False
+        self._running = 0
+        self._drained: Reply[None] | None = None
+
+    def offer(self, stream: Stream, ordinal: int, process: ProcessContext) -> None:
+        """See that an open activity has an attempt, with the code that `process` knows for it."""
+        step = process.steps.get(ordinal)
+        if not isinstance(step, ActivityStep) or not isinstance(step.job, Activity):
+            return
+        wanted = process.history.ledger.activities.get(ordinal)
+        attempt = self._find(stream.workflow_id, ordinal)
+        if wanted is None:
+            return
+        if attempt is None:
+            if self._drained is not None:
+                return
+            attempt = self._add(stream, ordinal, wanted.attempt)
+        elif hasattr(attempt, "_activity"):
+            return
+        attempt._activity, attempt._command, attempt._seed = step.job, wanted.command, process.seed
+        if attempt not in self._unstarted:
+            self._dispatch(attempt)
+
+    def retry_due(self, stream: Stream, ordinal: int, number: int) -> None:
+        """A backoff is over. If the run is asleep, the attempt waits for a replay to offer code."""
+        self._add(stream, ordinal, number)
+        stream.busy = True
+        resident = self._node.residency.residents.get(stream.workflow_id)
+        if resident is None:
+            self._node.residency.wake(stream)
+        elif resident.execution is not None:
+            self.offer(stream, ordinal, resident.execution.process)
+
+    def cancel(self, workflow_id: str, ordinal: int) -> None:
+        attempt = self._find(workflow_id, ordinal)
+        if attempt is not None:
+            self._cancelling[attempt] = None
+
+    def cancel_all(self, workflow_id: str) -> None:
+        for attempt in self._attempts.get(workflow_id, {}).values():
+            self._cancelling[attempt] = None
+
+    def began(self, attempt: Attempt, at: float) -> None:
+        """An attempt with a timeout has left the queue."""
+        seconds = attempt._activity.timeout_seconds
+        if attempt._work is not None and seconds is not None:
+            timed_out = functools.partial(self._timed_out, attempt, seconds)
+            attempt._alarm = self._node.scheduler.alarms.at(at + seconds, timed_out)
+
+    def committed(self) -> None:
+        cancelling, self._cancelling = self._cancelling, {}
+        starting, self._unstarted = self._unstarted, {}
+        for attempt in cancelling:
+            self._remove(attempt)
+            attempt.cancelled = True
+            self._stop(attempt)
+        for attempt in starting:
+            if hasattr(attempt, "_activity") and not attempt.cancelled:
+                self._dispatch(attempt)
+        self._recording = []
+
+    def rolled_back(self) -> None:
+        """Keep results whose record was lost, and record them when the store is back."""
+        for attempt in self._unstarted:
+            self._remove(attempt)
+        for attempt in self._recording:
+            self._attempts.setdefault(attempt.workflow_id, {})[attempt._ordinal] = attempt
+        self._finished.extendleft(reversed(self._recording))
+        self._unstarted, self._cancelling, self._recording = {}, {}, []
+        self._suspended = True
+
+    def resume(self) -> None:
+        self._suspended = False
+        self.ring()
+
+    def drain(self, reply: Reply[None]) -> None:
+        """Start nothing more, and settle `reply` when no attempt is running."""
+        self._drained = reply
+        for attempts in self._attempts.values():
+            for attempt in attempts.values():
+                if attempt._work is not None and attempt._work.withdraw():
+                    self._release(attempt)
+        self.ring()
+
+    def close(self) -> None:
+        """Record what has finished. The rest run again at the next start."""
+        self._record(len(self._finished))
+        for attempts in self._attempts.values():
+            for attempt in attempts.values():
+                attempt.cancelled = True
+                self._stop(attempt)
+        self._pool.close()
+
+    async def work(self) -> None:
+        while self._finished and not self._suspended:
+            self._record(_RESULTS_PER_SLICE)
+            if self._finished:
+                await give_way()
+        if self._drained is not None and not self._running:
+            self._drained.succeed(None)
+
+    def _record(self, count: int) -> None:
+        node = self._node
+        while count and self._finished:
+            count -= 1
+            attempt = self._finished.popleft()
+            verdict = attempt._verdict
+            if verdict is None or self._find(attempt.workflow_id, attempt._ordinal) is not attempt:
+                continue
+            self._remove(attempt)
+            self._recording.append(attempt)
+            if attempt in self._cancelling:
+                continue
+            try:
+                stream = node.journal.find(attempt.workflow_id)
+            except StoreError as error:
+                node.commits.abort(error)
+                return
+            if stream is None:
+                continue
+            if isinstance(verdict, events.Arrival):
+                node.lifecycle.arrive(stream, verdict)
+            else:
+                node.journal.append(stream, verdict)
+
+    def _find(self, workflow_id: str, ordinal: int) -> Attempt | None:
+        attempts = self._attempts.get(workflow_id)
+        return None if attempts is None else attempts.get(ordinal)
+
+    def _add(self, stream: Stream, ordinal: int, number: int) -> Attempt:
+        self._node.journal.append(stream, events.ActivityStarted(ordinal, number))
+        attempt = Attempt(self._node, stream.workflow_id, ordinal, number)
+        self._attempts.setdefault(stream.workflow_id, {})[ordinal] = attempt
+        self._unstarted[attempt] = None
+        return attempt
+
+    def _remove(self, attempt: Attempt) -> None:
+        attempts = self._attempts.get(attempt.workflow_id)
+        if attempts is not None and attempts.get(attempt._ordinal) is attempt:
+            del attempts[attempt._ordinal]
+            if not attempts:
+                del self._attempts[attempt.workflow_id]
+
+    def _dispatch(self, attempt: Attempt) -> None:
+        if self._drained is not None:
+            return
+        self._running += 1
+        done = functools.partial(self._done, attempt)
+        if attempt._activity.is_async:
+            attempt._work = self._node.scheduler.loop_worker.run(attempt._await, done)
+        else:
+            attempt._work = self._pool.run(attempt._call, done)
+
+    def _done(self, attempt: Attempt, verdict: Any, error: BaseException | None) -> None:
+        # Without work, it has timed out or been cancelled, and this is its late result.
+        if attempt._work is not None:
+            self._release(attempt)
+            self._finish(attempt, verdict if error is None else attempt._raised(error))
+
+    def _timed_out(self, attempt: Attempt, seconds: float) -> None:
+        attempt.cancelled = True
+        self._stop(attempt)
+        error = TimeoutError(f"attempt {attempt.attempt} timed out after {seconds:g} s")
+        self._finish(attempt, attempt._raised(error, timed_out=True))
+
+    def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
+        attempt._verdict = verdict
+        self._finished.append(attempt)
+        self.ring()
+
+    def _stop(self, attempt: Attempt) -> None:
+        if attempt._work is not None:
+            attempt._work.abandon()
+            self._release(attempt)
+            if self._drained is not None:
+                self.ring()
+
+    def _release(self, attempt: Attempt) -> None:
+        attempt._work = None
+        self._running -= 1
+        self._node.scheduler.alarms.cancel(attempt._alarm)

@@ -1,0 +1,103 @@
+"""Group commit, and everything that has to wait for it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from aion_actors.engine.service import Service
+from aion_actors.model.errors import StoreError
+from aion_actors.runtime.coroutines import give_way
+from aion_actors.runtime.replies import Reply
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
+
+# An arrival takes a round to reach its run and a round to reach a child, so this many let one
+# commit carry a cause with its effects, without letting a busy run hold the commit up.
+_GATHERING_ROUNDS = 4
+
+
+class Commits(Service):
+    """Commits the journal's batch on the scheduler's thread, once the runnable work is in it.
+
+    LMDB gives up the GIL at every put. A writer thread would wait for it back each time behind a
+    busy scheduler, which costs far more than the scheduler's waiting for the sync.
+    """
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self._node = node
+        self._replies: list[tuple[Reply[Any], object, BaseException | None]] = []
+        self._effects: list[Callable[[], object]] = []
+
+    def answer(self, reply: Reply[Any], value: object, error: BaseException | None = None) -> None:
+        """Settle `reply` once all that it may depend on is durable. A refusal waits too."""
+        if self._node.journal.dirty:
+            self._replies.append((reply, value, error))
+        elif error is None:
+            reply.succeed(value)
+        else:
+            reply.fail(error)
+
+    def after(self, effect: Callable[[], object]) -> None:
+        """Call `effect` once the batch is durable, and never if the batch is lost."""
+        if self._node.journal.dirty:
+            self._effects.append(effect)
+        else:
+            effect()
+
+    async def work(self) -> None:
+        journal, ready = self._node.journal, self._node.scheduler.ready
+        for _ in range(_GATHERING_ROUNDS):
+            if not ready or not journal.dirty:
+                break
+            changes = journal.changes
+            await give_way()
+            if journal.changes == changes:
+                break
+        self.commit()
+
+    def commit(self) -> None:
+        node = self._node
+        if not node.journal.dirty:
+            return
+        try:
+            batch = node.journal.commit()
+        except Exception as error:
+            self.abort(error)
+            return
+        replies, self._replies = self._replies, []
+        effects, self._effects = self._effects, []
+        node.recovery.committed()
+        node.activities.committed()
+        node.timers.committed(batch.earliest_due)
+        for reply, value, problem in replies:
+            self.answer(reply, value, problem)
+        for effect in effects:
+            effect()
+
+    def abort(self, cause: Exception) -> StoreError:
+        """Give up the batch: fail its callers, and drop the processes that ran ahead of it."""
+        node = self._node
+        lost = node.journal.roll_back()
+        replies, self._replies, self._effects = self._replies, [], []
+        message = f"nothing was recorded, because the store failed: {cause}"
+        for reply, _, _ in replies:
+            reply.fail(_store_error(message, cause))
+        for stream in lost:
+            node.residency.drop(stream.workflow_id)
+            node.queries.refuse(stream.workflow_id, lambda: _store_error(message, cause))
+        node.activities.rolled_back()
+        node.timers.suspend()
+        node.recovery.failed(cause, [stream.workflow_id for stream in lost])
+        return _store_error(message, cause)
+
+
+def _store_error(message: str, cause: Exception) -> StoreError:
+    error = type(cause)(message) if isinstance(cause, StoreError) else StoreError(message)
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,115 @@
+"""Opening and closing an engine."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any, Self, Unpack
+
+from aion_actors.engine.gateway import BlockingGateway, LoopGateway, finish
+from aion_actors.engine.lifespan import Lifespan, LifespanFactory
+from aion_actors.engine.node import Node
+from aion_actors.engine.registry import Registry
+from aion_actors.engine.settings import SettingValues, check_settings
+from aion_actors.engine.verbs import AsyncVerbs, Verbs
+from aion_actors.model.errors import InvalidValue, StoreError
+from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.runtime import Runtime
+from aion_actors.stores.contract import Store
+from aion_actors.stores.opening import open_store
+from aion_actors.workflow.definition import WorkflowCode
+
+logger = logging.getLogger("aion_actors")
+
+# How long a step of closing that should be instant may take before we go on without it.
+_CLOSING_SECONDS = 5.0
+
+
+class Engine(Verbs):
+    """Runs workflows over a store: a folder's path, or ``":memory:"``.
+
+    It is running once it is made, and carries on every run that the store holds. Use it in
+    ``with`` or ``async with``, or call `close`.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Store,
+        workflows: Iterable[WorkflowCode[Any]] = (),
+        lifespan: LifespanFactory | None = None,
+        *,
+        clock: Clock | None = None,
+        **settings: Unpack[SettingValues],
+    ) -> None:
+        checked = check_settings(settings)
+        registry = Registry(workflows, checked.limits)
+        if lifespan is not None and not callable(lifespan):
+            raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
+        self._closing = threading.Lock()
+        self._pid = os.getpid()
+        with contextlib.ExitStack() as stack:
+            opened = store if isinstance(store, Store) else open_store(store)
+            stack.callback(opened.close)
+            epochs = _acquire(opened, store)
+            self.runtime = Runtime(clock=clock)
+            stack.callback(self.runtime.close, checked.shutdown_grace)
+            node = self._node = Node(self.runtime._scheduler, opened, epochs, registry, checked)
+            self._gateway = BlockingGateway(node)
+            super().__init__(self._gateway)
+            self.aio = node.async_client = AsyncVerbs(LoopGateway(node))
+            node.client = Verbs(self._gateway)
+            if lifespan is not None:
+                held = Lifespan(node.scheduler, lifespan)
+                node.deps = held.enter()
+                stack.callback(held.exit, max(checked.shutdown_grace, _CLOSING_SECONDS))
+            stack.callback(self._stop_node)
+            finish(self._gateway.ask(node.open))
+            self._resources = stack.pop_all()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def close(self) -> None:
+        """Stop, giving running activities `shutdown_grace` to finish. No run is cancelled."""
+        if os.getpid() != self._pid:
+            return
+        self._node.scheduler.refuse_to_block("close() from another thread")
+        with self._closing:
+            atexit.unregister(self.close)
+            self._resources.close()
+
+    def _stop_node(self) -> None:
+        node, ask = self._node, self._gateway.ask
+        try:
+            with contextlib.suppress(TimeoutError):
+                finish(ask(node.drain, timeout_seconds=node.settings.shutdown_grace))
+        finally:
+            try:
+                finish(ask(node.close, timeout_seconds=_CLOSING_SECONDS))
+            except TimeoutError:
+                logger.warning("The engine is closing while something holds its scheduler")
+
+
+def _acquire(store: Store, location: object) -> dict[int, int]:
+    epochs = {}
+    for shard in range(store.shard_count):
+        epoch = store.acquire(shard)
+        if epoch is None:
+            raise StoreError(f"another engine is running on {location}; close that one first")
+        epochs[shard] = epoch
+    return epochs

@@ -1,0 +1,137 @@
+"""The parts of a running engine, and the requests that callers make of them.
+
+All of it lives on the scheduler's thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from aion_actors.engine.activities import Activities
+from aion_actors.engine.commits import Commits
+from aion_actors.engine.lifecycle import Lifecycle
+from aion_actors.engine.queries import Queries
+from aion_actors.engine.recovery import Recovery
+from aion_actors.engine.registry import Registry
+from aion_actors.engine.residency import Residency
+from aion_actors.engine.results import Results
+from aion_actors.engine.settings import Settings
+from aion_actors.engine.timers import Timers
+from aion_actors.history.journal import Journal
+from aion_actors.history.stream import Stream
+from aion_actors.model.errors import AionError, Closed, StoreError
+from aion_actors.model.ids import IdSource
+from aion_actors.runtime import process
+from aion_actors.runtime.replies import Reply
+from aion_actors.runtime.scheduler import Scheduler
+from aion_actors.stores.contract import Store
+from aion_actors.workflow.definition import Definition
+
+Request = Callable[..., None]
+"""Called with a reply and the caller's arguments. It arranges for the reply, or raises."""
+
+
+class RunIdentity(NamedTuple):
+    workflow_id: str
+    run_id: str
+    workflow_type: str
+    version: int
+
+    @classmethod
+    def of(cls, stream: Stream) -> RunIdentity:
+        return cls(stream.workflow_id, stream.run_id, stream.workflow_type, stream.version)
+
+
+class Node:
+    """The owner of a store's shards."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        store: Store,
+        epochs: dict[int, int],
+        registry: Registry,
+        settings: Settings,
+    ) -> None:
+        self.scheduler = scheduler
+        self.shards = list(epochs)
+        self.registry = registry
+        self.settings = settings
+        self.now_microseconds = scheduler.clock.wall_microseconds
+        self.ids = IdSource()
+        self.closed = False
+        # What activities are given.
+        self.deps: Any = None
+        self.client: Any = None
+        self.async_client: Any = None
+
+        self.commits = Commits(self)
+        self.journal = Journal(
+            store, epochs, settings.limits, self.now_microseconds, self.commits.ring
+        )
+        self.lifecycle = Lifecycle(self)
+        self.activities = Activities(self)
+        self.timers = Timers(self)
+        self.residency = Residency(self)
+        self.queries = Queries(self)
+        self.results = Results(self)
+        self.recovery = Recovery(self)
+
+    def handle(self, reply: Reply[Any], request: Request, *args: object) -> None:
+        """Make a caller's request. However it goes, the caller is answered."""
+        if self.closed:
+            reply.fail(Closed("the engine is closed"))
+            return
+        try:
+            request(reply, *args)
+        except Exception as error:
+            if isinstance(error, AionError) and not isinstance(error, StoreError):
+                self.commits.answer(reply, None, error)
+            else:
+                # It may have left half of its changes in the batch.
+                reply.fail(self.commits.abort(error))
+
+    def open(self, reply: Reply[None]) -> None:
+        services = {
+            "commits": self.commits,
+            "activities": self.activities,
+            "timers": self.timers,
+            "residency": self.residency,
+        }
+        for name, service in services.items():
+            process.launch(process.prepare(self.scheduler, service.run, (), None), f"aion.{name}")
+        self.recovery.start_up()
+        self.commits.answer(reply, None)
+
+    def start(
+        self, reply: Reply[Any], definition: Definition, runs: Sequence[tuple[str | None, bytes]]
+    ) -> None:
+        name, version, start = definition.name, definition.version, self.lifecycle.start
+        started = [RunIdentity.of(start(id, name, version, data)[0]) for id, data in runs]
+        self.commits.answer(reply, started)
+
+    def signal(self, reply: Reply[None], workflow_id: str, name: str, payload_data: bytes) -> None:
+        def record(reply: Reply[None]) -> None:
+            self.lifecycle.signal(workflow_id, name, payload_data, None)
+            self.commits.answer(reply, None)
+
+        self.timers.in_order(lambda: self.handle(reply, record))
+
+    def terminate(self, reply: Reply[None], workflow_id: str, reason: str | None) -> None:
+        self.lifecycle.terminate(workflow_id, reason)
+        self.commits.answer(reply, None)
+
+    def drain(self, reply: Reply[None]) -> None:
+        """The first step of closing: start no more attempts, and wait for those that run."""
+        self.timers.close()
+        self.activities.drain(reply)
+
+    def close(self, reply: Reply[None]) -> None:
+        self.closed = True
+        self.residency.close()
+        self.activities.close()
+        self.commits.commit()
+        self.queries.close()
+        self.results.close()
+        reply.succeed(None)

@@ -1,0 +1,89 @@
+"""Queries on their way to a run's process. They wait here, so they outlive any one process."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from aion_actors.engine.lifecycle import not_running
+from aion_actors.engine.results import stalled_error
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.errors import Closed
+from aion_actors.model.status import Status
+from aion_actors.nif import query_pump
+from aion_actors.runtime.replies import Reply
+from aion_actors.workflow.execution import Execution
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+
+@attrs.define(eq=False)
+class Query:
+    reply: Reply[Any]
+    name: str
+    input_data: bytes
+    allow_ended: bool
+    after_seq: int
+
+
+class Queries:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.waiting: dict[str, deque[Query]] = {}
+
+    def ask(
+        self, reply: Reply[Any], workflow_id: str, name: str, input_data: bytes, allow_ended: bool
+    ) -> None:
+        node = self._node
+        stream = node.lifecycle.stream(workflow_id)
+        if stream.status is Status.STALLED:
+            note = node.journal.event_at(stream, stream.status_seq)
+            if isinstance(note, events.WorkflowStalled):
+                raise stalled_error(workflow_id, note)
+        query = Query(reply, name, input_data, allow_ended, stream.last_arrival)
+        self.waiting.setdefault(workflow_id, deque()).append(query)
+        if stream.status.ended:
+            self.run_ended(stream)
+        else:
+            node.residency.wake(stream)
+
+    def serve(self, workflow_id: str, execution: Execution) -> None:
+        """Answer those whose arrivals the execution has seen."""
+        queries = self.waiting[workflow_id]
+        tag, served = query_pump.pump(
+            execution.process, queries, lambda query: execution.answer(query.name, query.input_data)
+        )
+        if not queries:
+            del self.waiting[workflow_id]
+        for query, (outcome, value) in served if tag == "ok" else ():
+            error = value.error if outcome == "error" else None
+            self._node.commits.answer(query.reply, value, error)
+
+    def run_ended(self, stream: Stream) -> None:
+        """Refuse those that needed it running. The rest get the state that it ended in."""
+        allowed: deque[Query] = deque()
+        for query in self.waiting.pop(stream.workflow_id, ()):
+            if query.allow_ended and stream.mark:
+                query.after_seq = stream.mark
+                allowed.append(query)
+            else:
+                self._node.commits.answer(query.reply, None, not_running(stream))
+        if allowed:
+            self.waiting[stream.workflow_id] = allowed
+            self._node.residency.wake(stream)
+
+    def run_stalled(self, stream: Stream, note: events.WorkflowStalled) -> None:
+        self.refuse(stream.workflow_id, lambda: stalled_error(stream.workflow_id, note))
+
+    def refuse(self, workflow_id: str, error: Callable[[], BaseException]) -> None:
+        for query in self.waiting.pop(workflow_id, ()):
+            self._node.commits.answer(query.reply, None, error())
+
+    def close(self) -> None:
+        for workflow_id in list(self.waiting):
+            self.refuse(workflow_id, lambda: Closed("the engine closed before it could answer"))

@@ -1,0 +1,96 @@
+"""Picking work up again: at start-up, and after the store has failed."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from aion_actors.history import rows
+from aion_actors.model import events
+from aion_actors.model.errors import StoreError
+from aion_actors.model.status import Status
+from aion_actors.runtime.alarms import Alarm
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
+
+_FIRST_DELAY_SECONDS = 0.05
+_LONGEST_DELAY_SECONDS = 2.0
+_COUNTED_RUNS = 1000
+
+
+class Recovery:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._dropped: dict[str, None] = {}
+        self._failures = 0
+        self._alarm: Alarm | None = None
+
+    def start_up(self) -> None:
+        """Queue the runs that have work to do, and try the stalled ones again.
+
+        A parked run is not looked at: a row in the timer index or a caller will wake it.
+        """
+        node = self._node
+        for prefix, status, workflow_id in rows.index_partitions(node.journal.store):
+            if not status.ended:
+                self._check_partition(prefix, status, workflow_id)
+        for shard in node.shards:
+            work = rows.each_with_prefix(node.journal.store, rows.shard_prefix(rows.WORK, shard))
+            node.residency.enqueue(value.decode() for _, value in work)
+
+    def failed(self, cause: Exception, workflow_ids: Iterable[str]) -> None:
+        """A batch has been lost. Its runs are replayed after a pause that grows with each loss."""
+        if not self._failures:
+            logger.error(
+                "The store failed, and the engine will keep trying it: %s",
+                cause,
+                exc_info=None if isinstance(cause, StoreError) else cause,
+            )
+        self._dropped.update(dict.fromkeys(workflow_ids))
+        if self._alarm is None:
+            delay = _FIRST_DELAY_SECONDS * 2 ** min(self._failures, 10)
+            alarms = self._node.scheduler.alarms
+            self._alarm = alarms.after(min(delay, _LONGEST_DELAY_SECONDS), self._try_again)
+        self._failures += 1
+
+    def committed(self) -> None:
+        if self._failures and self._alarm is None:
+            self._failures = 0
+            logger.warning("The store works again")
+
+    def _try_again(self) -> None:
+        self._alarm = None
+        dropped, self._dropped = self._dropped, {}
+        self._node.residency.enqueue(dropped)
+        self._node.activities.resume()
+        self._node.timers.resume()
+
+    def _check_partition(self, prefix: bytes, status: Status, workflow_id: str) -> None:
+        journal = self._node.journal
+        sample = journal.find(workflow_id)
+        if sample is None:
+            return
+        members = rows.each_with_prefix(journal.store, prefix)
+        if self._node.registry.find(sample.workflow_type, sample.version) is None:
+            count = sum(1 for _ in itertools.islice(members, _COUNTED_RUNS))
+            logger.warning(
+                "Workflow %r version %d is not loaded, and has %s %s run(s), such as %r. They are "
+                "kept, and go on when an engine starts with that workflow",
+                sample.workflow_type,
+                sample.version,
+                count if count < _COUNTED_RUNS else f"at least {count}",
+                status,
+                workflow_id,
+            )
+        elif status is Status.STALLED:
+            for _, value in members:
+                if (stream := journal.find(value.decode())) is not None:
+                    journal.append(stream, events.WorkflowRevived())
+                    # Its crash may have come on replay, with no turn left to take.
+                    stream.busy = True
+                    self._node.residency.enqueue([stream.workflow_id])

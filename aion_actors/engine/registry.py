@@ -1,0 +1,44 @@
+"""The workflow code that one engine has loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import Limits
+from aion_actors.workflow.definition import Definition, definition_of
+
+
+class Registry:
+    """Definitions by name and version. It is the `Host` of every workflow's context."""
+
+    def __init__(self, workflows: Iterable[object], limits: Limits) -> None:
+        self.limits = limits
+        self._loaded: dict[tuple[str, int], Definition] = {}
+        self._routed: dict[str, Definition] = {}
+        if not isinstance(workflows, Iterable) or isinstance(workflows, str):
+            raise InvalidValue(f"workflows must be a list of workflows, not {workflows!r}")
+        for code in workflows:
+            self._load(definition_of(code))
+
+    def find(self, name: str, version: int) -> Definition | None:
+        return self._loaded.get((name, version))
+
+    def routed(self, name: str) -> Definition:
+        """The version that new runs take."""
+        definition = self._routed.get(name)
+        if definition is None:
+            raise InvalidValue(
+                f"workflow {name!r} is not loaded; add it to the engine's workflows=[...]"
+            )
+        return definition
+
+    def _load(self, definition: Definition) -> None:
+        name, version = definition.name, definition.version
+        if self._loaded.setdefault((name, version), definition) is not definition:
+            raise InvalidValue(
+                f"two workflows are named {name!r} with version {version}; "
+                "give one of them another name= or version="
+            )
+        if name not in self._routed or self._routed[name].version < version:
+            self._routed[name] = definition

@@ -1,0 +1,191 @@
+"""Which runs have a process. Memory is a cache: any other run is replayed when it is needed."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from aion_actors.engine.resident import Resident
+from aion_actors.engine.service import Service
+from aion_actors.history.stream import Stream
+from aion_actors.model.errors import StoreError
+from aion_actors.model.status import Status
+from aion_actors.runtime import exits, process
+from aion_actors.runtime.alarms import Alarm
+from aion_actors.runtime.coroutines import give_way
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+# A run that waits for an activity is likely to be needed again soon, so others queue this long
+# for its place rather than cost it a replay.
+_PATIENCE_SECONDS = 0.25
+
+# A long history is dear to replay: it is passed over once for every so many events.
+_EVENTS_PER_CREDIT = 64
+_PASSES_PER_EVICTION = 8
+
+_ADMISSIONS_PER_SLICE = 200
+
+
+class Residency(Service):
+    """Admits runs up to `max_resident`, and hibernates those that are idle."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self._node = node
+        self.residents: dict[str, Resident] = {}
+        # Idle residents, longest idle first: those with attempts under way, and the rest.
+        self._working: OrderedDict[Resident, None] = OrderedDict()
+        self._parked: OrderedDict[Resident, None] = OrderedDict()
+        self._queue: OrderedDict[str, None] = OrderedDict()
+        self._alarm: Alarm | None = None
+        self._alarm_due = 0.0
+        self._closed = False
+
+    def wake(self, stream: Stream) -> None:
+        """Have the run look at its history and its queries."""
+        resident = self.residents.get(stream.workflow_id)
+        if resident is not None:
+            self._parked.pop(resident, None)
+            self._working.pop(resident, None)
+            resident.ring()
+        elif not self._needs_process(stream):
+            pass
+        elif not self._queue and len(self.residents) < self._node.settings.max_resident:
+            self._admit(stream)
+        else:
+            self.enqueue([stream.workflow_id])
+
+    def enqueue(self, workflow_ids: Iterable[str]) -> None:
+        """Wake these runs, in order, as there is room."""
+        for workflow_id in workflow_ids:
+            self._queue[workflow_id] = None
+        self.ring()
+
+    def idle(self, resident: Resident) -> None:
+        """The resident has nothing more to do for now."""
+        stream, settings = resident.stream, self._node.settings
+        now = resident.idle_since = self._node.scheduler.clock.monotonic()
+        resident.credit = (stream.last_seq - stream.run_start) // _EVENTS_PER_CREDIT
+        busy = stream.history is not None and stream.history.ledger.busy
+        (self._working if busy else self._parked)[resident] = None
+        if self._queue:
+            self.ring()
+        elif self._alarm is None:
+            self._ring_at(now + settings.hibernate_after)
+
+    def drop(self, workflow_id: str) -> None:
+        """End the run's process, if it has one, to no effect on the run."""
+        resident = self.residents.get(workflow_id)
+        if resident is not None:
+            self._forget(resident)
+            exits.end(resident.pid._state, "shutdown")
+
+    def left(self, resident: Resident) -> None:
+        """The resident's process has ended. Unless we dropped it, its work may be unfinished."""
+        stream = resident.stream
+        if self.residents.get(stream.workflow_id) is resident:
+            self._forget(resident)
+            if self._needs_process(stream):
+                self.enqueue([stream.workflow_id])
+
+    def close(self) -> None:
+        self._closed = True
+        for workflow_id in list(self.residents):
+            self.drop(workflow_id)
+
+    async def work(self) -> None:
+        while self._admit_queued():
+            await give_way()
+        while self._hibernate_idle():
+            await give_way()
+
+    def _admit_queued(self) -> bool:
+        """Admit some, and say whether there may be room for more."""
+        node = self._node
+        for _ in range(_ADMISSIONS_PER_SLICE):
+            if not self._queue:
+                return False
+            workflow_id = next(iter(self._queue))
+            if workflow_id not in self.residents:
+                if len(self.residents) >= node.settings.max_resident and not self._evict():
+                    return False
+                try:
+                    stream = node.journal.find(workflow_id)
+                except StoreError as error:
+                    stream = None
+                    node.recovery.failed(error, [workflow_id])
+                if stream is not None and self._needs_process(stream):
+                    self._admit(stream)
+            del self._queue[workflow_id]
+        return True
+
+    def _evict(self) -> bool:
+        """Hibernate one idle resident, if any will do."""
+        if self._parked:
+            for _ in range(_PASSES_PER_EVICTION):
+                resident = next(iter(self._parked))
+                if not resident.credit:
+                    break
+                resident.credit -= 1
+                self._parked.move_to_end(resident)
+            # Runs that are working will be done, or fair game, in a moment.
+            if not resident.credit or not self._working:
+                self.drop(resident.stream.workflow_id)
+                return True
+        if self._working:
+            resident = next(iter(self._working))
+            due = resident.idle_since + _PATIENCE_SECONDS
+            if self._node.scheduler.clock.real_seconds_until(due):
+                self._ring_at(due)
+                return False
+            self.drop(resident.stream.workflow_id)
+            return True
+        return False
+
+    def _hibernate_idle(self) -> bool:
+        """Hibernate some that have been idle too long, and say whether there may be more."""
+        node, dropped = self._node, 0
+        now = node.scheduler.clock.monotonic()
+        for idle in (self._parked, self._working):
+            while idle:
+                resident = next(iter(idle))
+                due = resident.idle_since + node.settings.hibernate_after
+                if due > now + 1e-6:
+                    self._ring_at(due)
+                    break
+                self.drop(resident.stream.workflow_id)
+                dropped += 1
+                if dropped == _ADMISSIONS_PER_SLICE:
+                    return True
+        return False
+
+    def _ring_at(self, due: float) -> None:
+        alarms = self._node.scheduler.alarms
+        if self._alarm is None or due < self._alarm_due:
+            alarms.cancel(self._alarm)
+            self._alarm, self._alarm_due = alarms.at(due, self._alarm_rang), due
+
+    def _alarm_rang(self) -> None:
+        self._alarm = None
+        self.ring()
+
+    def _needs_process(self, stream: Stream) -> bool:
+        asked = stream.workflow_id in self._node.queries.waiting
+        return not self._closed and (stream.has_work or (asked and stream.status != Status.STALLED))
+
+    def _admit(self, stream: Stream) -> None:
+        node = self._node
+        node.journal.pin(stream)
+        resident = self.residents[stream.workflow_id] = Resident(node, stream)
+        process.launch(resident.pid._state, None)
+
+    def _forget(self, resident: Resident) -> None:
+        del self.residents[resident.stream.workflow_id]
+        self._parked.pop(resident, None)
+        self._working.pop(resident, None)
+        self._node.journal.unpin(resident.stream)
+        if self._queue:
+            self.ring()

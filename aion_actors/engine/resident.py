@@ -1,0 +1,176 @@
+"""The process of one run: it loads the history, then takes a turn for each arrival."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+from aion_actors.engine.lifecycle import explain_crash
+from aion_actors.engine.turn_commit import commit_turn
+from aion_actors.history.run_history import RunHistory
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.errors import AionError, StoreDamaged, StoreError
+from aion_actors.nif.context import REDUCTIONS, ProcessContext
+from aion_actors.runtime import mailbox
+from aion_actors.runtime.coroutines import GIVE_WAY, Dropped
+from aion_actors.runtime.process import Process, prepare
+from aion_actors.workflow.execution import Execution
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+_WAKE = "wake"
+
+# A turn that has given way this often may never end, so queries stop waiting for it to.
+_LONG_TURN_SLICES = 500
+
+
+class CannotRun(AionError):
+    """The run is to stall for this reason, which is no fault of its code."""
+
+
+class Resident:
+    """A run that has a process."""
+
+    __slots__ = ("_node", "_rung", "credit", "execution", "idle_since", "pid", "stream")
+
+    def __init__(self, node: Node, stream: Stream) -> None:
+        self._node = node
+        self._rung = True
+        self.stream = stream
+        self.execution: Execution | None = None
+        self.idle_since = 0.0
+        self.credit = 0
+        state = prepare(node.scheduler, self.run, (), None)
+        state.label = f"workflow {stream.workflow_id!r}"
+        self.pid = state.pid
+
+    def ring(self) -> None:
+        """Send the process a wake marker, unless it will look at its history anyway."""
+        if not self._rung:
+            self._rung = True
+            mailbox.deliver(self.pid._state, _WAKE)
+
+    async def run(self, ctx: Process) -> None:
+        node, stream = self._node, self.stream
+        try:
+            execution = self.execution = await self._begin()
+            if stream.mark:
+                await self._replay(execution)
+            while not stream.status.ended:
+                await self._catch_up(execution)
+                if execution.ended:
+                    node.queries.run_ended(stream)
+                    break
+                self._serve_queries(execution)
+                self._rung = False
+                node.residency.idle(self)
+                while not self._rung:
+                    await ctx.receive()
+            self._serve_queries(execution)
+        except Dropped:
+            raise
+        except BaseException as error:
+            self._crashed(error)
+        finally:
+            if self.execution is not None:
+                self.execution.close()
+            node.residency.left(self)
+
+    @types.coroutine
+    def _begin(self) -> Generator[object, None, Execution]:
+        node, stream = self._node, self.stream
+        definition = node.registry.find(stream.workflow_type, stream.version)
+        if definition is None:
+            raise CannotRun(
+                f"workflow {stream.workflow_type!r} version {stream.version} is not loaded. "
+                "Restart the engine with it in workflows=[...], or terminate the run"
+            )
+        history = RunHistory(stream.mark)
+        try:
+            for count, page in enumerate(node.journal.pages(stream)):
+                history.load(page)
+                if count and page and page[-1].seq < stream.committed_seq:
+                    yield self._give_way()
+        except StoreDamaged as error:
+            raise CannotRun(f"{error}. Restore the store from a backup, or terminate it") from error
+        except StoreError as error:
+            self._store_failed(error)
+        stream.history = history
+        started = history.arrivals[0]
+        if not isinstance(started, events.WorkflowStarted):
+            raise CannotRun("its history does not begin with its start. Terminate the run")
+        process = ProcessContext(
+            stream.workflow_id,
+            started.seed,
+            history,
+            node.now_microseconds,
+            check_arguments=node.settings.check_arguments,
+        )
+        return Execution(definition, started, process, node.registry)
+
+    @types.coroutine
+    def _replay(self, execution: Execution) -> Generator[object, None, None]:
+        """Take the turns that were taken before, then see that each open activity is attempted."""
+        node, stream, process = self._node, self.stream, execution.process
+        arrivals, ledger = process.history.arrivals, process.history.ledger
+        while arrivals and arrivals[0].seq <= process.history.mark and not execution.ended:
+            yield from self._turn(execution)
+        if not stream.status.ended:
+            for ordinal in [each for each in ledger.activities if each not in ledger.due]:
+                node.activities.offer(stream, ordinal, process)
+            if stream.busy != ledger.busy:
+                node.journal.touch(stream)
+
+    @types.coroutine
+    def _catch_up(self, execution: Execution) -> Generator[object, None, None]:
+        node, stream, process = self._node, self.stream, execution.process
+        arrivals, max_events = process.history.arrivals, node.settings.limits.max_events
+        while arrivals and not execution.ended:
+            self._serve_queries(execution)
+            if stream.last_seq - stream.run_start + 1 >= max_events:
+                raise CannotRun(
+                    f"its history has reached {max_events} events. Restart the engine with a "
+                    "higher max_events, or terminate the run; split such work among children"
+                )
+            yield from self._turn(execution)
+            try:
+                commit_turn(node, stream, process)
+            except Exception as error:
+                self._store_failed(error)
+
+    def _turn(self, execution: Execution) -> Generator[object, None, None]:
+        process = execution.process
+        if process.budget <= 0:
+            process.budget = REDUCTIONS
+            yield self._give_way()
+        for slices, _ in enumerate(execution.take_turn()):
+            yield self._give_way()
+            if slices >= _LONG_TURN_SLICES:
+                self._serve_queries(execution)
+
+    def _serve_queries(self, execution: Execution) -> None:
+        queries = self._node.queries
+        if self.stream.workflow_id in queries.waiting:
+            queries.serve(self.stream.workflow_id, execution)
+
+    def _give_way(self) -> object:
+        self._node.scheduler.budget = 0
+        return GIVE_WAY
+
+    def _store_failed(self, error: Exception) -> None:
+        node = self._node
+        node.commits.abort(error)
+        node.recovery.failed(error, [self.stream.workflow_id])
+        node.residency.drop(self.stream.workflow_id)
+        raise Dropped
+
+    def _crashed(self, error: BaseException) -> None:
+        node, stream = self._node, self.stream
+        reason, trace = (str(error), "") if type(error) is CannotRun else explain_crash(error)
+        if stream.status.ended:
+            node.queries.run_stalled(stream, events.WorkflowStalled(reason, trace))
+        else:
+            node.lifecycle.stall(stream, reason, trace)

@@ -1,0 +1,75 @@
+"""The engine's settings."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypedDict
+
+import attrs
+
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import Limits
+
+
+class SettingValues(TypedDict, total=False):
+    """The keywords that `Engine` takes as settings."""
+
+    max_resident: int
+    hibernate_after: Duration
+    activity_threads: int
+    shutdown_grace: Duration
+    check_arguments: bool
+    max_value_bytes: int
+    max_value_depth: int
+    warn_events: int
+    max_events: int
+    max_pending_signals: int
+
+
+@attrs.frozen
+class Settings:
+    """Checked settings. Durations are in seconds."""
+
+    max_resident: int = 10_000
+    hibernate_after: float = 60.0
+    activity_threads: int = 32
+    shutdown_grace: float = 10.0
+    check_arguments: bool = True
+    limits: Limits = attrs.Factory(Limits)
+
+
+# Past these the store could not hold a value, or the decoder's stack could not read it back.
+_CEILINGS = {"max_value_bytes": 1024**3, "max_value_depth": 200, "max_events": 2**31}
+
+
+def check_settings(values: Mapping[str, object]) -> Settings:
+    """Raise `InvalidValue` for an unknown setting or a bad value."""
+    checked = {key: _check(key, value) for key, value in values.items()}
+    limits = {key: checked.pop(key) for key in attrs.fields_dict(Limits) if key in checked}
+    return Settings(limits=Limits(**limits), **checked)  # type: ignore[arg-type]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A hint to end an error about `word` with."""
+    known = sorted(choices)
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(known)}"
+
+
+def _check(key: str, value: object) -> object:
+    if key not in SettingValues.__annotations__:
+        raise InvalidValue(
+            f"there is no setting {key!r}; {nearest(key, SettingValues.__annotations__)}"
+        )
+    if key in ("hibernate_after", "shutdown_grace"):
+        return to_seconds(value, key)  # type: ignore[arg-type]
+    if key == "check_arguments":
+        if type(value) is not bool:
+            raise InvalidValue(f"{key} must be true or false, not {value!r}")
+    elif type(value) is not int or value < 1:
+        raise InvalidValue(f"{key} must be a whole number from 1, not {value!r}")
+    elif value > _CEILINGS.get(key, value):
+        raise InvalidValue(f"{key} can be at most {_CEILINGS[key]}, not {value}")
+    return value

@@ -1,0 +1,121 @@
+"""The timer service. It reads the store's timer index, and holds only the next due time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from aion_actors.engine.service import Service
+from aion_actors.history import rows
+from aion_actors.history.chunks import unpack
+from aion_actors.model import events
+from aion_actors.model.errors import StoreError
+from aion_actors.runtime.alarms import Alarm
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+_TIMERS_PER_COMMIT = 1000
+
+
+class Timers(Service):
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self._node = node
+        # No committed timer is due before this; None if there is none.
+        self._next_due: int | None = 0
+        self._alarm: Alarm | None = None
+        self._behind: deque[tuple[int, Callable[[], None]]] = deque()
+        self._suspended = False
+        self._closed = False
+
+    def in_order(self, record: Callable[[], None]) -> None:
+        """Call `record` once the timers that are due by now have fired.
+
+        So a signal never beats a deadline that passed before it, however long we were down.
+        """
+        now = self._node.now_microseconds()
+        overdue = self._next_due is not None and self._next_due <= now
+        if (overdue or self._behind) and not self._suspended and not self._closed:
+            self._behind.append((now, record))
+            self.ring()
+        else:
+            record()
+
+    def committed(self, earliest_due: int | None) -> None:
+        if earliest_due is not None and (self._next_due is None or earliest_due < self._next_due):
+            self._next_due = earliest_due
+            self.ring()
+
+    def suspend(self) -> None:
+        """The store has failed: what was fired in the lost batch is due again."""
+        self._suspended, self._next_due = True, 0
+        self.ring()
+
+    def resume(self) -> None:
+        self._suspended = False
+        self.ring()
+
+    def close(self) -> None:
+        self._closed = True
+        self._release(None)
+
+    async def work(self) -> None:
+        node = self._node
+        clock, alarms = node.scheduler.clock, node.scheduler.alarms
+        alarms.cancel(self._alarm)
+        if self._suspended or self._closed:
+            self._release(None)
+            return
+        # In this order, a clock that jumps between the readings makes the alarm early, not late.
+        monotonic, now = clock.monotonic(), node.now_microseconds()
+        try:
+            if self._next_due is not None and self._next_due <= now:
+                self._next_due = self._fire_due(now)
+        except StoreError as error:
+            node.commits.abort(error)
+            return
+        due = self._next_due
+        if due is not None and due <= now:
+            self._release(due)
+            node.commits.after(self.ring)
+            return
+        self._release(None)
+        if due is not None:
+            seconds = min((due - now) / 1e6, clock.recheck_seconds)
+            self._alarm = alarms.at(monotonic + seconds, self.ring)
+
+    def _fire_due(self, now: int) -> int | None:
+        """Fire a page of timers, and return when the first of the rest is due."""
+        journal = self._node.journal
+        upcoming = []
+        for shard in self._node.shards:
+            prefix = rows.shard_prefix(rows.TIMERS, shard)
+            boundary = prefix + (now + 1).to_bytes(8, "big")
+            page = journal.store.scan(prefix, boundary, _TIMERS_PER_COMMIT)
+            for key, value in page:
+                if key not in journal.batch.rows:
+                    self._fire(key, value)
+            if len(page) < _TIMERS_PER_COMMIT:
+                page = journal.store.scan(boundary, rows.after_prefix(prefix), 1)
+            if page:
+                upcoming.append(rows.read_timer_key(page[-1][0])[0])
+        return min(upcoming, default=None)
+
+    def _fire(self, key: bytes, value: bytes) -> None:
+        node = self._node
+        workflow_id, run_id, attempt = unpack(value)
+        _, ordinal = rows.read_timer_key(key)
+        node.journal.put(key, None)
+        stream = node.journal.find(workflow_id)
+        if stream is None or stream.run_id != run_id or stream.status.ended:
+            return
+        if attempt:
+            node.activities.retry_due(stream, ordinal, attempt)
+        else:
+            node.lifecycle.arrive(stream, events.TimerFired(ordinal))
+
+    def _release(self, before: int | None) -> None:
+        while self._behind and (before is None or self._behind[0][0] < before):
+            self._behind.popleft()[1]()

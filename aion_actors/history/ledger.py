@@ -1,0 +1,67 @@
+"""The steps of a run that are still open, going by all that is recorded, revealed or not."""
+
+from __future__ import annotations
+
+import attrs
+
+from aion_actors.model import events
+from aion_actors.model.events import Event
+
+_CLOSES_ITS_ORDINAL = {events.ActivityCompleted, events.ActivityFailed, events.TimerFired}
+_CLOSES_ITS_TARGET = {events.ActivityCancelled, events.TimerCancelled, events.WithTimeoutCompleted}
+
+
+@attrs.define
+class OpenActivity:
+    """An activity without a result. `attempt` is the one that runs now or comes next."""
+
+    command: events.ActivityScheduled
+    attempt: int = 1
+
+
+class Ledger:
+    """Open activities, and the due times of open timers and retries, by ordinal."""
+
+    __slots__ = ("activities", "backing_off", "due")
+
+    def __init__(self) -> None:
+        self.activities: dict[int, OpenActivity] = {}
+        self.due: dict[int, int] = {}
+        self.backing_off = 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether an attempt should be running now."""
+        return len(self.activities) > self.backing_off
+
+    def apply(self, event: Event) -> tuple[int, int] | None:
+        """Take in the next event; return the ordinal and due time of a deadline that it ends."""
+        kind = type(event)
+        if type(event) is events.ActivityScheduled:
+            self.activities[event.ordinal] = OpenActivity(event)
+        elif type(event) is events.ActivityStarted:
+            return self._clear_deadline(event.ordinal) if self.backing_off else None
+        elif kind in _CLOSES_ITS_ORDINAL:
+            return self._close(event.ordinal)  # type: ignore[attr-defined]
+        elif kind in _CLOSES_ITS_TARGET:
+            return self._close(event.target)  # type: ignore[attr-defined]
+        elif type(event) is events.TimerStarted:
+            self.due[event.ordinal] = event.due_microseconds
+        elif type(event) is events.ActivityAttemptFailed and event.ordinal in self.activities:
+            self.activities[event.ordinal].attempt = event.attempt + 1
+            self.due[event.ordinal] = event.due_microseconds
+            self.backing_off += 1
+        return None
+
+    def _close(self, ordinal: int) -> tuple[int, int] | None:
+        ended = self._clear_deadline(ordinal) if self.due else None
+        self.activities.pop(ordinal, None)
+        return ended
+
+    def _clear_deadline(self, ordinal: int) -> tuple[int, int] | None:
+        due = self.due.pop(ordinal, None)
+        if due is None:
+            return None
+        if ordinal in self.activities:
+            self.backing_off -= 1
+        return ordinal, due

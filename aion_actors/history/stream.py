@@ -1,0 +1,106 @@
+"""The end of one workflow id's stream: all that is known of it without reading its events."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from aion_actors.history import rows
+from aion_actors.history.chunks import unpack
+from aion_actors.history.run_history import RunHistory
+from aion_actors.model import events
+from aion_actors.model.errors import StoreDamaged
+from aion_actors.model.events import Event, StepAddress
+from aion_actors.model.status import Status
+from aion_actors.stores.contract import Store
+
+STATUS_AFTER: dict[type[Event], Status] = {
+    events.WorkflowCompleted: Status.COMPLETED,
+    events.WorkflowFailed: Status.FAILED,
+    events.WorkflowCancelled: Status.CANCELLED,
+    events.WorkflowTerminated: Status.TERMINATED,
+    events.WorkflowStalled: Status.STALLED,
+    events.WorkflowRevived: Status.RUNNING,
+}
+
+
+@attrs.define(eq=False)
+class Stream:
+    """The fields from `status` to `parent` are stored, in this order, as the head's summary."""
+
+    workflow_id: str
+    key: bytes
+    last_seq: int
+
+    status: Status
+    workflow_type: str
+    version: int
+    run_id: str
+    run_start: int
+    """The number of the current run's `WorkflowStarted`."""
+    status_seq: int = 0
+    """The number of the event that set the status."""
+    mark: int = 0
+    """The last arrival whose turn has been taken."""
+    last_arrival: int = 0
+    last_microseconds: int = 0
+    pending_signals: int = 0
+    busy: bool = False
+    """Whether an attempt may have to be started. Too often true costs a replay, and no more."""
+    joined: bool = False
+    """Whether any run has joined this one."""
+    parent: StepAddress | None = None
+
+    shard: int = attrs.field(default=0, init=False)
+    tail: list[Event] = attrs.field(factory=list, init=False)
+    """Events that are not committed yet."""
+    history: RunHistory | None = attrs.field(default=None, init=False)
+    """Set while a process follows the stream; it is given each event as that is appended."""
+    pinned: bool = attrs.field(default=False, init=False)
+    stored_index: bytes | None = attrs.field(default=None, init=False)
+    stored_work: bool = attrs.field(default=False, init=False)
+
+    @property
+    def committed_seq(self) -> int:
+        return self.last_seq - len(self.tail)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the run would get nowhere if nobody woke it."""
+        return self.status is Status.RUNNING and (self.busy or self.mark < self.last_arrival)
+
+    def index_prefix(self) -> bytes:
+        return rows.index_prefix(self.workflow_type, self.version, self.status)
+
+    def summary(self) -> tuple[Any, ...]:
+        return (
+            rows.STATUS_CODES[self.status],
+            self.workflow_type,
+            self.version,
+            self.run_id,
+            self.run_start,
+            self.status_seq,
+            self.mark,
+            self.last_arrival,
+            self.last_microseconds,
+            self.pending_signals,
+            self.busy,
+            self.joined,
+            self.parent,
+        )
+
+
+def read_stream(store: Store, workflow_id: str) -> Stream | None:
+    """The id's stream as last committed. Any thread may call this."""
+    head = store.head(workflow_id)
+    if head is None:
+        return None
+    try:
+        status, *rest = unpack(head.summary)
+        stream = Stream(workflow_id, head.stream, head.last_seq, rows.STATUSES[status], *rest)
+    except (LookupError, TypeError, ValueError) as error:
+        raise StoreDamaged(f"the record of workflow {workflow_id!r} cannot be decoded") from error
+    stream.stored_index = stream.index_prefix()
+    stream.stored_work = stream.has_work
+    return stream

@@ -1,0 +1,98 @@
+"""Defining activities."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+import tenacity
+
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import check_name
+from aion_actors.model.signatures import Signature
+from aion_actors.runtime.process import is_async
+from aion_actors.workflow.namespaces import defining_namespace
+from aion_actors.workflow.retry import Retry, RetryPolicy
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class ActivityOptions(TypedDict, total=False):
+    """What `@activity(...)` and `Activity.options(...)` accept."""
+
+    name: str | None
+    retry: Retry | tenacity.BaseRetrying | None
+    timeout: Duration | None
+
+
+class Activity(Generic[P, R_co]):
+    """A function that workflows run through `ctx.run`. Calling it calls the function."""
+
+    def __init__(
+        self, function: Callable[P, R_co], options: ActivityOptions, signature: Signature
+    ) -> None:
+        if unknown := sorted(set(options) - set(ActivityOptions.__annotations__)):
+            known = ", ".join(ActivityOptions.__annotations__)
+            raise InvalidValue(f"an activity has no option {unknown[0]!r}; it has {known}")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.signature = signature
+        self.name = _name(function, options)
+        self.is_async = is_async(function)
+        retry, timeout = options.get("retry"), options.get("timeout")
+        self.retry = None if retry is None else RetryPolicy(retry)
+        self.timeout_seconds = None if timeout is None else to_seconds(timeout, "timeout")
+        self._options = options
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<activity {self.name}>"
+
+    def options(self, **options: Unpack[ActivityOptions]) -> Activity[P, R_co]:
+        """A variant with some options changed."""
+        return Activity(self.function, {**self._options, **options}, self.signature)
+
+
+@overload
+def activity(function: Callable[P, R], /, **options: Unpack[ActivityOptions]) -> Activity[P, R]: ...
+@overload
+def activity(
+    name: str = ..., /, **options: Unpack[ActivityOptions]
+) -> Callable[[Callable[P, R]], Activity[P, R]]: ...
+def activity(function: Any = None, /, **options: Unpack[ActivityOptions]) -> Any:
+    """Make an activity of a `def`, which runs on a thread, or an `async def`, on an asyncio loop.
+
+    It gets one attempt and no timeout unless `retry` and `timeout` say otherwise. `timeout` is per
+    attempt, and leaves out time spent queueing.
+    """
+    namespace = defining_namespace()
+    if isinstance(function, str):
+        function, options["name"] = None, function
+    if function is None:
+        return lambda function: _define(function, options, namespace)
+    return _define(function, options, namespace)
+
+
+def _define(
+    function: Callable[P, R], options: ActivityOptions, namespace: Mapping[str, Any] | None
+) -> Activity[P, R]:
+    if not callable(function):
+        raise InvalidValue(f"an activity is made of a function, not {function!r}")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidValue(f"{function.__name__} is a generator, and an activity returns one value")
+    signature = Signature(function, _name(function, options), namespace=namespace)
+    return Activity(function, options, signature)
+
+
+def _name(function: object, options: ActivityOptions) -> str:
+    name = options.get("name")
+    if name is None and not hasattr(function, "__name__"):
+        raise InvalidValue(f"{function!r} has no name of its own; give the activity a name=")
+    return check_name(getattr(function, "__name__", "") if name is None else name, "activity name")

@@ -1,0 +1,267 @@
+"""The context that a workflow's code is given: its only way to reach the world."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import random
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from datetime import datetime
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+
+from aion_actors.model.codec import decode, encode
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import Limits, check_name
+from aion_actors.model.shapes import reader
+from aion_actors.model.signatures import Signature
+from aion_actors.model.times import to_microseconds
+from aion_actors.nif import activity as activities
+from aion_actors.nif import child, condition, determinism, signal, timer
+from aion_actors.nif.context import ProcessContext
+from aion_actors.runtime.process import optional_seconds
+from aion_actors.workflow import combinators, handles
+from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.definition import (
+    Definition,
+    WorkflowCode,
+    check_query_handler,
+    definition_of,
+)
+from aion_actors.workflow.handles import Awaited, ChildHandle, Handle, started
+from aion_actors.workflow.replay_safe import RunLogger, RunRandom, Timeout
+
+P = ParamSpec("P")
+T = TypeVar("T")
+T1 = TypeVar("T1")
+T2 = TypeVar("T2")
+T3 = TypeVar("T3")
+T4 = TypeVar("T4")
+Item = TypeVar("Item")
+
+
+class Host(Protocol):
+    """What a context needs of the engine."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def routed(self, name: str) -> Definition:
+        """The version that new runs of a type take. Raises `InvalidValue` if none is loaded."""
+
+
+class Context:
+    """A workflow's first argument. Every call on it is recorded, or the same on every replay."""
+
+    def __init__(self, process: ProcessContext, run_id: str, host: Host) -> None:
+        self.workflow_id = process.workflow_id
+        self.run_id = run_id
+        self._process = process
+        self._host = host
+        self._queries: dict[str, tuple[Callable[..., Any], Signature]] = {}
+
+    @overload
+    def run(
+        self, activity: Activity[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Handle[T]: ...
+    @overload
+    def run(self, activity: Activity[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Handle[T]: ...
+    def run(self, activity: Activity[..., Any], /, *args: Any, **kwargs: Any) -> Handle[Any]:
+        """Start an activity now. Await the handle for its result."""
+        if not isinstance(activity, Activity):
+            raise InvalidValue(
+                f"{activity!r} is not an activity: decorate a function with @aion.activity and "
+                "pass it uncalled, or start a workflow with ctx.spawn"
+            )
+        process, signature = self._process, activity.signature
+        input_data = signature.pack(args, kwargs, self._host.limits)
+        step = started(process, activities.schedule(process, activity.name, input_data, activity))
+        return handles.ActivityHandle(process, step, signature.read_result)
+
+    def sleep(self, duration: Duration) -> Handle[None]:
+        """Wait that long, across restarts, holding no thread."""
+        return self.timer(duration)
+
+    def timer(self, when: Duration | datetime, name: str | None = None) -> Handle[None]:
+        """Start a durable timer that is due after a duration, or at an aware datetime."""
+        process = self._process
+        name = None if name is None else check_name(name, "timer name")
+        if isinstance(when, datetime):
+            outcome = timer.start_at(process, to_microseconds(when), name)
+        else:
+            outcome = timer.start(process, to_seconds(when), name)
+        return handles.TimerHandle(process, started(process, outcome))
+
+    @overload
+    def receive(self, name: str, type: type[T], timeout: Duration | None = None) -> Awaited[T]: ...
+    @overload
+    def receive(
+        self, name: str, type: Any = Any, timeout: Duration | None = None
+    ) -> Awaited[Any]: ...
+    def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Awaited[Any]:
+        """The next signal of that name, however early it came; else `TimeoutError`.
+
+        A payload that does not fit `type` is skipped with a warning.
+        """
+        process = self._may_wait()
+        name = check_name(name, "signal name")
+        wish = signal.Receive(process, name, reader(type), optional_seconds(timeout))
+        return handles.Receipt(process, wish)
+
+    def signal(self, workflow_id: str, name: str, payload: object = None) -> Awaited[None]:
+        """Send a signal, exactly once. Awaiting it may raise `WorkflowNotFound` or `NotRunning`."""
+        process = self._process
+        outcome = signal.send(
+            process,
+            check_name(workflow_id, "workflow id"),
+            check_name(name, "signal name"),
+            encode(payload, self._host.limits),
+        )
+        return handles.Delivery(process, started(process, outcome))
+
+    def spawn(
+        self, workflow: WorkflowCode[T], /, *args: Any, id: str | None = None
+    ) -> ChildHandle[T]:
+        """Start a child workflow now. Await the handle for its result."""
+        process, definition = self._process, definition_of(workflow)
+        input_data = definition.signature.pack(args, {}, self._host.limits)
+        workflow_id = None if id is None else check_name(id, "workflow id")
+        version = definition.version
+        if process.live and process.refusal() is None:
+            try:
+                version = self._host.routed(definition.name).version
+            except InvalidValue as error:
+                process.halt(error)
+        outcome = child.spawn(process, definition.name, version, input_data, workflow_id)
+        read = definition.signature.read_result
+        return ChildHandle(process, started(process, outcome), read, self.signal)
+
+    def join(self, workflow_id: str) -> ChildHandle[Any]:
+        """Await any run by its id, for its result as plain data."""
+        process = self._process
+        outcome = child.join(process, check_name(workflow_id, "workflow id"))
+        return ChildHandle(process, started(process, outcome), decode, self.signal)
+
+    def timeout(self, duration: Duration | None) -> Timeout:
+        """A scope that raises `TimeoutError` if it is not left in time.
+
+        It cancels the activity, timer or task being awaited, never a child.
+        """
+        return Timeout(self._may_wait(), optional_seconds(duration))
+
+    # fmt: off
+    @overload
+    def gather(self, a: Awaitable[T1], b: Awaitable[T2], /, *,
+               return_exceptions: Literal[False] = False,
+               ) -> Coroutine[Any, Any, tuple[T1, T2]]: ...
+    @overload
+    def gather(self, a: Awaitable[T1], b: Awaitable[T2], c: Awaitable[T3], /, *,
+               return_exceptions: Literal[False] = False,
+               ) -> Coroutine[Any, Any, tuple[T1, T2, T3]]: ...
+    @overload
+    def gather(self, a: Awaitable[T1], b: Awaitable[T2], c: Awaitable[T3], d: Awaitable[T4], /, *,
+               return_exceptions: Literal[False] = False,
+               ) -> Coroutine[Any, Any, tuple[T1, T2, T3, T4]]: ...
+    @overload
+    def gather(self, *awaitables: Awaitable[T], return_exceptions: Literal[False] = False,
+               ) -> Coroutine[Any, Any, tuple[T, ...]]: ...
+    @overload
+    def gather(self, *awaitables: Awaitable[T], return_exceptions: bool,
+               ) -> Coroutine[Any, Any, tuple[T | BaseException, ...]]: ...
+    # fmt: on
+    def gather(
+        self, *awaitables: Awaitable[Any], return_exceptions: bool = False
+    ) -> Coroutine[Any, Any, tuple[Any, ...]]:
+        """The results of handles and coroutines, in order. The first failure cancels the rest."""
+        return combinators.gather(self._may_wait(), awaitables, return_exceptions)
+
+    def race(self, *awaitables: Awaitable[T]) -> Coroutine[Any, Any, tuple[int, T]]:
+        """``(index, value)`` of the first to settle. The rest are cancelled as by a timeout."""
+        return combinators.race(self._may_wait(), awaitables)
+
+    # fmt: off
+    @overload
+    def map(self, target: Activity[[Item], Coroutine[Any, Any, T]], items: Iterable[Item],
+            limit: int | None = None, return_exceptions: Literal[False] = False,
+            on_result: Callable[[int, T], object] | None = None,
+            ) -> Coroutine[Any, Any, list[T]]: ...
+    @overload
+    def map(self, target: Activity[[Item], T] | WorkflowCode[T], items: Iterable[Item],
+            limit: int | None = None, return_exceptions: Literal[False] = False,
+            on_result: Callable[[int, T], object] | None = None,
+            ) -> Coroutine[Any, Any, list[T]]: ...
+    @overload
+    def map(self, target: Activity[[Item], Any] | WorkflowCode[Any], items: Iterable[Item],
+            limit: int | None = None, return_exceptions: bool = False,
+            on_result: Callable[[int, Any], object] | None = None,
+            ) -> Coroutine[Any, Any, list[Any]]: ...
+    # fmt: on
+    def map(
+        self,
+        target: Any,
+        items: Iterable[Any],
+        limit: int | None = None,
+        return_exceptions: bool = False,
+        on_result: combinators.OnResult | None = None,
+    ) -> Coroutine[Any, Any, list[Any]]:
+        """Run an activity or child workflow for each item, at most `limit` at a time.
+
+        The results are in input order. ``on_result(index, result)`` is called as each comes in.
+        """
+        start: Callable[[Any], Awaited[Any]]
+        if isinstance(target, Activity):
+            start = functools.partial(self.run, target)
+        else:
+            definition_of(target)
+            start = functools.partial(self.spawn, target)
+        process = self._may_wait()
+        return combinators.fan_out(process, start, items, limit, return_exceptions, on_result)
+
+    def task(self, coroutine: Awaitable[T]) -> Handle[T]:
+        """Run a coroutine as a concurrent branch of this run. It is dropped when the run ends."""
+        if not inspect.isawaitable(coroutine):
+            raise InvalidValue(f"ctx.task takes a coroutine, such as f(), not {coroutine!r}")
+        return combinators.as_task(self._process, coroutine)
+
+    def wait_until(self, predicate: Callable[[], object]) -> Awaited[None]:
+        """Wait until a function of the run's own state is true."""
+        if not callable(predicate) or inspect.iscoroutinefunction(predicate):
+            raise InvalidValue(f"wait_until takes a plain function, not {predicate!r}")
+        process = self._may_wait()
+        return handles.Until(process, condition.Condition(process, predicate))
+
+    def on_query(self, name: str, handler: Callable[..., Any]) -> None:
+        """Answer queries of that name with `handler`, which may only read."""
+        self._may_wait()
+        check_query_handler(handler)
+        name = check_name(name, "query name")
+        self._queries[name] = (handler, Signature(handler, f"query {name}"))
+
+    def now(self) -> datetime:
+        """The time, in UTC, of the last thing that happened to the run."""
+        moment: datetime = determinism.now(self._process)[1]
+        return moment
+
+    def uuid(self) -> uuid.UUID:
+        """A random UUID that is the same on replay."""
+        value: uuid.UUID = started(self._process, determinism.uuid(self._process))
+        return value
+
+    @functools.cached_property
+    def random(self) -> random.Random:
+        """A generator that gives the same values on replay."""
+        return RunRandom(self._process)
+
+    @functools.cached_property
+    def log(self) -> logging.LoggerAdapter[logging.Logger]:
+        """A logger that is silent on replay."""
+        return RunLogger(self._process, self.run_id)
+
+    def _may_wait(self) -> ProcessContext:
+        # A query handler cannot await, so it is told here rather than handed something useless.
+        process = self._process
+        if process.read_only is not None and (refusal := process.refusal()):
+            raise handles.exception_for(refusal[1])
+        return process

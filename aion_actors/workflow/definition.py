@@ -1,0 +1,151 @@
+"""Defining workflows, as functions or as classes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, overload
+
+import attrs
+
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import check_name
+from aion_actors.model.signatures import Signature
+from aion_actors.runtime.process import is_async
+from aion_actors.workflow.namespaces import defining_namespace
+
+if TYPE_CHECKING:
+    from aion_actors.workflow.context import Context
+
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+F = TypeVar("F", bound=Callable[..., Any])
+
+_QUERY_MARK = "_aion_query"
+_MAX_VERSION = 2**31 - 1
+
+
+@attrs.frozen(eq=False)
+class Definition:
+    """All that the engine needs of one version of a workflow type."""
+
+    name: str
+    version: int
+    signature: Signature
+    function: Callable[..., Coroutine[Any, Any, Any]]
+    owner: type[Workflow] | None = None
+    """The class whose instance `function` and the queries are methods of."""
+    queries: Mapping[str, Signature] = attrs.Factory(dict)
+
+
+class Workflow:
+    """Base of class workflows: define ``async def run(self, ctx, *args)``.
+
+    Each run, and each replay of it, gets a new instance, made without arguments. The class takes
+    the options of `@workflow` as keywords: ``class Checkout(Workflow, version=2)``.
+    """
+
+    _aion_definition: ClassVar[Definition | None] = None
+
+    def __init_subclass__(cls, *, name: str | None = None, version: int = 1) -> None:
+        super().__init_subclass__()
+        run = getattr(cls, "run", None)
+        if run is None:
+            return  # A base class for others.
+        namespace = defining_namespace()
+        name = cls.__name__ if name is None else name
+        queries = {
+            key: Signature(method, f"query {key}", skip=1, namespace=namespace)
+            for key in dir(cls)
+            if inspect.isfunction(method := inspect.getattr_static(cls, key))
+            and getattr(method, _QUERY_MARK, False)
+        }
+        signature = _signature(run, name, version, 2, namespace)
+        cls._aion_definition = Definition(name, version, signature, run, cls, queries)
+
+
+class WorkflowFunction(Generic[R_co]):
+    """What `@workflow` makes. Calling it runs the code inline, as part of the caller's run."""
+
+    def __init__(self, definition: Definition) -> None:
+        functools.update_wrapper(self, definition.function, updated=())
+        self._aion_definition = definition
+
+    def __call__(self, ctx: Context, *args: Any) -> Coroutine[Any, Any, R_co]:
+        return self._aion_definition.function(ctx, *args)
+
+    def __repr__(self) -> str:
+        return f"<workflow {self._aion_definition.name}>"
+
+
+class _Runs(Protocol[R_co]):
+    def run(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, R_co]: ...
+
+
+WorkflowCode = WorkflowFunction[R] | type[_Runs[R]]
+"""A decorated function or a `Workflow` class whose result is an `R`."""
+
+
+@overload
+def workflow(function: Callable[..., Coroutine[Any, Any, R]], /) -> WorkflowFunction[R]: ...
+@overload
+def workflow(
+    function: str | None = None, /, *, name: str | None = None, version: int = 1
+) -> Callable[[Callable[..., Coroutine[Any, Any, R]]], WorkflowFunction[R]]: ...
+def workflow(function: Any = None, /, *, name: str | None = None, version: int = 1) -> Any:
+    """Make a workflow of ``async def f(ctx, *args)``. Its name defaults to the function's."""
+    namespace = defining_namespace()
+    if isinstance(function, str):
+        function, name = None, function
+
+    def define(function: Callable[..., Coroutine[Any, Any, R]]) -> WorkflowFunction[R]:
+        if isinstance(function, type):
+            raise InvalidValue(f"make {function.__name__} a subclass of aion.Workflow instead")
+        own_name = getattr(function, "__name__", "") if name is None else name
+        signature = _signature(function, own_name, version, 1, namespace)
+        return WorkflowFunction(Definition(own_name, version, signature, function))
+
+    return define if function is None else define(function)
+
+
+def query(method: F) -> F:
+    """Mark a plain method of a `Workflow` as a read-only view of the run's state."""
+    check_query_handler(method)
+    setattr(method, _QUERY_MARK, True)
+    return method
+
+
+def check_query_handler(handler: object) -> None:
+    if not callable(handler) or is_async(handler):
+        raise InvalidValue(f"a query handler is a plain def that does not wait, not {handler!r}")
+
+
+def definition_of(code: object) -> Definition:
+    """The definition behind a decorated function or a `Workflow` class."""
+    definition = getattr(code, "_aion_definition", None)
+    if isinstance(definition, Definition) and not isinstance(code, Workflow):
+        return definition
+    raise InvalidValue(
+        f"{code!r} is not a workflow: decorate an async function with @aion.workflow, or pass a "
+        "subclass of aion.Workflow that has a run method"
+    )
+
+
+def _signature(
+    function: Callable[..., Any],
+    name: str,
+    version: int,
+    skip: int,
+    namespace: Mapping[str, Any] | None,
+) -> Signature:
+    if not is_async(function):
+        raise InvalidValue(f"workflow {name!r} must be an async def")
+    check_name(name, "workflow name")
+    if type(version) is not int or not 1 <= version <= _MAX_VERSION:
+        raise InvalidValue(f"the version of {name!r} must be a whole number from 1: {version!r}")
+    try:
+        inspect.signature(function).bind_partial(*[None] * skip)
+    except TypeError:
+        raise InvalidValue(f"workflow {name!r} must take ctx as its first argument") from None
+    return Signature(function, name, skip=skip, namespace=namespace)

@@ -1,0 +1,105 @@
+"""One pass of a workflow's code over its history, a turn at a time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Generator
+from typing import Any
+
+from aion_actors.model import events
+from aion_actors.model.codec import encode
+from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, UnknownQuery
+from aion_actors.model.failures import encode_failure
+from aion_actors.model.signatures import Signature
+from aion_actors.nif import task, turns
+from aion_actors.nif.context import ProcessContext
+from aion_actors.runtime.exits import brief
+from aion_actors.workflow.context import Context, Host
+from aion_actors.workflow.definition import Definition
+
+logger = logging.getLogger("aion_actors")
+
+
+class Execution:
+    """The code of one run, with the state that it has built up. It knows no store or scheduler."""
+
+    __slots__ = ("_context", "_definition", "_host", "_instance", "_main", "ended", "process")
+
+    def __init__(
+        self,
+        definition: Definition,
+        started: events.WorkflowStarted,
+        process: ProcessContext,
+        host: Host,
+    ) -> None:
+        self.process = process
+        self.ended = False
+        self._definition = definition
+        self._host = host
+        self._context = Context(process, started.run_id, host)
+        args, _ = definition.signature.unpack(started.input_data)
+        if definition.owner is None:
+            self._instance = None
+            coroutine = definition.function(self._context, *args)
+        else:
+            self._instance = definition.owner()
+            coroutine = definition.function(self._instance, self._context, *args)
+        self._main = task.begin(process, coroutine)
+
+    def take_turn(self) -> Generator[None, None, None]:
+        """Reveal the next arrival and run until all is parked, yielding to give way.
+
+        A live turn leaves its steps in ``process.commands``. Whatever is raised is a crash.
+        """
+        process = self.process
+        turns.reveal(process)
+        yield from turns.run_branches(process, self._main)
+        if self._main.tick is not None:
+            self._finish()
+        turns.check_complete(process, self._main)
+
+    def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
+        """Run a query handler. Returns its encoded result, and what rebuilds that."""
+        handler, signature = self._handler(name)
+        args, kwargs = signature.unpack(input_data)
+        try:
+            return encode(handler(*args, **kwargs), self._host.limits), signature.read_result
+        except BaseException as error:
+            raise QueryFailed(f"query {name!r} failed: {brief(error)}") from error
+
+    def close(self) -> None:
+        self.process.close()
+        self._context._queries.clear()
+
+    def _handler(self, name: str) -> tuple[Callable[..., Any], Signature]:
+        found = self._context._queries.get(name)
+        if found is not None:
+            return found
+        signature = self._definition.queries.get(name)
+        if signature is not None:
+            return getattr(self._instance, name), signature
+        known = ", ".join(sorted({*self._context._queries, *self._definition.queries})) or "none"
+        raise UnknownQuery(f"{self._definition.name} has no query {name!r}; it has: {known}")
+
+    def _finish(self) -> None:
+        process, main, limits = self.process, self._main, self._host.limits
+        position = (process.turn, process.next_ordinal)
+        command: events.Command
+        if main.error is None:
+            try:
+                command = events.WorkflowCompleted(*position, encode(main.value, limits))
+            except InvalidValue as error:
+                raise InvalidValue(f"the workflow's result cannot be stored: {error}") from None
+        elif isinstance(main.error, Cancelled):
+            command = events.WorkflowCancelled(*position, str(main.error) or None)
+        else:
+            command = events.WorkflowFailed(*position, encode_failure(main.error, limits))
+        process.issue(command)
+        self.ended = True
+        for branch in process.unheeded if process.live else ():
+            if branch is not main:
+                logger.warning(
+                    "Workflow %r ended without awaiting a task that had failed: %s",
+                    process.workflow_id,
+                    brief(branch.error),
+                )

@@ -1,0 +1,193 @@
+"""The awaitables that `Context` hands out: they turn NIF outcomes into values and exceptions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from aion_actors.model import events
+from aion_actors.model.errors import AionError, Cancelled, InvalidValue, QueryFailed
+from aion_actors.model.failures import decode_failure
+from aion_actors.nif import activity, child, condition, outcomes, signal, task, timer, waiting
+from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.outcomes import Outcome
+from aion_actors.nif.sources import Branch, Source, Step
+from aion_actors.runtime.coroutines import Dropped
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+def exception_for(reason: object) -> BaseException:
+    """What a NIF's error means to workflow code."""
+    match reason:
+        case outcomes.Interrupted():
+            return Cancelled("the wait was cancelled or timed out")
+        case outcomes.StepCancelled():
+            return Cancelled("the step that was awaited had been cancelled")
+        case outcomes.TimedOut():
+            return TimeoutError("no signal came in time")
+        case outcomes.ReadOnly(what):
+            return QueryFailed(f"{what} may only read: it cannot record, wait or draw a value")
+        case outcomes.BadArgument(problem):
+            return InvalidValue(problem)
+        case outcomes.UnknownStep() | outcomes.OutsideTurn():
+            return InvalidValue("a context and its handles work only in their own run's code")
+        case outcomes.Gone():
+            return Dropped()
+        case _:
+            return AionError(f"a wait was resumed out of turn: {reason!r}")
+
+
+def started(ctx: ProcessContext, outcome: Outcome) -> Any:
+    """What a NIF has started.
+
+    A process that is being dropped gets a step that never settles. Raising instead would let a
+    loop that catches everything spin without ever reaching an await.
+    """
+    if outcome[0] == "ok":
+        return outcome[1]
+    if type(outcome[1]) is outcomes.Gone:
+        return Step(ctx, events.ChildWorkflowJoined(0, 0, "dropped"))
+    raise exception_for(outcome[1])
+
+
+class Awaited(Generic[T_co]):
+    """Anything a workflow can await, or pass to `gather` and `race`."""
+
+    __slots__ = ("_ctx", "_source")
+
+    _nif: Callable[[ProcessContext, Any], Outcome]
+
+    def __init__(self, ctx: ProcessContext, source: Source) -> None:
+        self._ctx = ctx
+        self._source = source
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self._unwrap((yield from waiting.call(self._ctx, self._nif, self._source)))
+
+    def _unwrap(self, outcome: Outcome) -> T_co:
+        if outcome[0] == "error":
+            raise exception_for(outcome[1])
+        value: T_co = self._value(outcome[1])
+        return value
+
+    def _value(self, resolved: Any) -> Any:
+        return resolved
+
+
+class Receipt(Awaited[T_co]):
+    __slots__ = ()
+    _nif = staticmethod(signal.receive)
+
+
+class Until(Awaited[None]):
+    __slots__ = ()
+    _nif = staticmethod(condition.wait_until)
+
+
+class Delivery(Awaited[None]):
+    __slots__ = ()
+    _nif = staticmethod(signal.await_delivery)
+
+    def _value(self, resolved: events.Answer) -> None:
+        if isinstance(resolved, events.SignalRefused):
+            raise decode_failure(resolved.failure_data, strict=False)
+
+
+class Handle(Awaited[T_co]):
+    """An activity, timer or task that has been started. It can be awaited more than once."""
+
+    __slots__ = ()
+
+    def done(self) -> bool:
+        """Whether awaiting it would not wait."""
+        return self._source.tick is not None
+
+    def cancel(self) -> bool:
+        """Cancel it, and say whether it was still open. Awaiting it then raises `Cancelled`."""
+        return started(self._ctx, task.cancel(self._ctx, self._source)) is True
+
+
+class TimerHandle(Handle[None]):
+    __slots__ = ()
+    _nif = staticmethod(timer.await_fired)
+
+    def _value(self, resolved: events.TimerFired) -> None:
+        return None
+
+
+class ActivityHandle(Handle[T_co]):
+    __slots__ = ("_read",)
+    _nif = staticmethod(activity.await_result)
+
+    def __init__(self, ctx: ProcessContext, source: Source, read: Callable[[bytes], Any]) -> None:
+        self._ctx = ctx
+        self._source = source
+        self._read = read
+
+    def _value(self, resolved: events.Answer) -> Any:
+        return _result(self._ctx, resolved, self._read)
+
+
+class TaskHandle(Handle[T_co]):
+    __slots__ = ()
+    _nif = staticmethod(task.await_end)
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        outcome = yield from waiting.call(self._ctx, task.await_end, self._branch)
+        if type(outcome[1]) is outcomes.Interrupted:
+            # The task has been cancelled in turn, and gets to clean up before we unwind.
+            yield from waiting.call(self._ctx, task.await_end, self._branch)
+        return self._unwrap(outcome)
+
+    @property
+    def _branch(self) -> Branch:
+        return self._source  # type: ignore[return-value]
+
+    def _value(self, resolved: Branch) -> Any:
+        if resolved.error is not None:
+            raise resolved.error
+        return resolved.value
+
+
+class ChildHandle(Awaited[T_co]):
+    """Another run. Awaiting it gives its result; a wait that times out leaves it running."""
+
+    __slots__ = ("_read", "_signal", "id")
+    _nif = staticmethod(child.await_child)
+
+    def __init__(
+        self,
+        ctx: ProcessContext,
+        step: child.ChildStep,
+        read: Callable[[bytes], Any],
+        send: Callable[[str, str, object], Awaited[None]],
+    ) -> None:
+        super().__init__(ctx, step)
+        self.id = step.command.workflow_id
+        self._read = read
+        self._signal = send
+
+    def done(self) -> bool:
+        """Whether awaiting it would not wait."""
+        return self._source.tick is not None
+
+    def signal(self, name: str, payload: object = None) -> Awaited[None]:
+        """Send it a signal, as `Context.signal` does."""
+        return self._signal(self.id, name, payload)
+
+    def _value(self, resolved: events.Answer) -> Any:
+        return _result(self._ctx, resolved, self._read)
+
+
+def _result(ctx: ProcessContext, answer: Any, read: Callable[[bytes], Any]) -> Any:
+    try:
+        if hasattr(answer, "result_data"):
+            return read(answer.result_data)
+        failure = decode_failure(answer.failure_data, strict=True)
+    except InvalidValue as error:
+        # Were the code to catch this, its path would depend on which classes are loaded.
+        ctx.halt(InvalidValue(f"the outcome of step {answer.ordinal} cannot be rebuilt: {error}"))
+        raise Dropped from None
+    raise failure

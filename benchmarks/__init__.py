@@ -1,0 +1,1 @@
+"""Speed measurements, through the public API with default settings."""

@@ -1,0 +1,56 @@
+"""Child workflows, and joining any run by its id."""
+
+from __future__ import annotations
+
+from aion_actors.model import events
+from aion_actors.model.ids import child_id
+from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.outcomes import Outcome
+from aion_actors.nif.sources import Step
+from aion_actors.nif.waiting import wait
+
+
+class ChildStep(Step):
+    """Abandoning it does nothing: the child runs on, and can be awaited again."""
+
+    __slots__ = ()
+
+    command: events.ChildWorkflowStarted | events.ChildWorkflowJoined
+
+
+def spawn(
+    ctx: ProcessContext,
+    workflow_type: str,
+    version: int,
+    input_data: bytes,
+    workflow_id: str | None = None,
+) -> Outcome:
+    """Start a child with this turn's commit. Gives its step."""
+    if refusal := ctx.refusal():
+        return refusal
+    ordinal = ctx.next_ordinal
+    if workflow_id is None:
+        workflow_id = child_id(ctx.workflow_id, ctx.seed, ordinal)
+    return _open(
+        ctx,
+        events.ChildWorkflowStarted(
+            ctx.turn, ordinal, workflow_id, workflow_type, version, input_data
+        ),
+    )
+
+
+def join(ctx: ProcessContext, workflow_id: str) -> Outcome:
+    """Ask to be told how a run ends. Gives the step."""
+    return ctx.refusal() or _open(
+        ctx, events.ChildWorkflowJoined(ctx.turn, ctx.next_ordinal, workflow_id)
+    )
+
+
+def await_child(ctx: ProcessContext, step: Step) -> Outcome:
+    """Gives the arrival that tells how the run ended, however that was, or the refusal."""
+    return wait(ctx, step, ChildStep)
+
+
+def _open(ctx: ProcessContext, command: events.Command) -> Outcome:
+    step = ctx.steps[command.ordinal] = ChildStep(ctx, ctx.issue(command))
+    return ("ok", step)

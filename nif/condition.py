@@ -1,0 +1,55 @@
+"""Waiting on the run's own state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.outcomes import DONE, Outcome
+from aion_actors.nif.sources import Source, Watcher
+from aion_actors.nif.waiting import wait
+
+
+class Condition(Source):
+    """Settled whenever its predicate is true. A predicate that raises halts the process."""
+
+    __slots__ = ("_predicate",)
+
+    def __init__(self, ctx: ProcessContext, predicate: Callable[[], object]) -> None:
+        super().__init__(ctx)
+        self._predicate = predicate
+
+    def poll(self, ctx: ProcessContext) -> int | None:
+        ctx.read_only = "a wait_until predicate"
+        try:
+            return ctx.tick if self._predicate() else None
+        except BaseException as error:
+            ctx.halt(error)
+            return None
+        finally:
+            ctx.read_only = None
+
+    def take(self, ctx: ProcessContext) -> Outcome:
+        return DONE
+
+    def watch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+        super().watch(ctx, watcher)
+        ctx.conditions[self] = None
+
+    def unwatch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+        super().unwatch(ctx, watcher)
+        if not self.watchers:
+            ctx.conditions.pop(self, None)
+
+
+def wait_until(ctx: ProcessContext, condition: Condition) -> Outcome:
+    """Gives None at a moment when the predicate is true."""
+    return wait(ctx, condition, Condition)
+
+
+def wake_satisfied(ctx: ProcessContext) -> bool:
+    """Once all branches are parked: wake those whose predicates hold, and say if there are any."""
+    for condition in ctx.conditions:
+        if condition.poll(ctx) is not None:
+            condition.announce(ctx)
+    return bool(ctx.mailbox) and not ctx.gone

@@ -1,0 +1,203 @@
+"""The state that every NIF works on: what one process has seen and done of one run."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from aion_actors.history import resolver
+from aion_actors.history.run_history import RunHistory
+from aion_actors.model import events
+from aion_actors.model.errors import NonDeterminism
+from aion_actors.model.events import Command
+from aion_actors.nif.outcomes import SUSPENDED, Gone, Outcome, OutsideTurn, ReadOnly
+from aion_actors.nif.sources import Branch, Source, Step
+from aion_actors.runtime.coroutines import discard, running_frames, user_line
+
+if TYPE_CHECKING:
+    from aion_actors.nif.condition import Condition
+
+C = TypeVar("C", bound=Command)
+
+REDUCTIONS = 400
+"""How many turns and waits a run gets through before it lets other processes go."""
+
+
+class SignalQueue:
+    """The revealed, unconsumed signals of one name with their ticks, and the receives in line."""
+
+    __slots__ = ("receivers", "signals")
+
+    def __init__(self) -> None:
+        self.signals: deque[tuple[int, events.SignalReceived]] = deque()
+        self.receivers: OrderedDict[Source, None] = OrderedDict()
+
+
+class ProcessContext:
+    """One run, as far as it has been revealed. It touches neither a thread nor a store."""
+
+    __slots__ = (
+        "__weakref__",
+        "branch",
+        "branches",
+        "budget",
+        "check_arguments",
+        "clock",
+        "commands",
+        "conditions",
+        "consumed_signals",
+        "fault",
+        "gone",
+        "history",
+        "live",
+        "mailbox",
+        "next_ordinal",
+        "now_microseconds",
+        "read_only",
+        "seed",
+        "signals",
+        "steps",
+        "tick",
+        "turn",
+        "unheeded",
+        "uuids",
+        "workflow_id",
+    )
+
+    def __init__(
+        self,
+        workflow_id: str,
+        seed: bytes,
+        history: RunHistory,
+        clock: Callable[[], int],
+        *,
+        check_arguments: bool = True,
+    ) -> None:
+        self.workflow_id = workflow_id
+        self.seed = seed
+        self.history = history
+        # Read only in a live turn, to fix a due time that is then recorded.
+        self.clock = clock
+        self.check_arguments = check_arguments
+
+        self.turn = 0
+        self.live = False
+        self.now_microseconds = 0
+        self.commands: list[Command] = []
+        self.consumed_signals = 0
+
+        self.tick = 0
+        self.next_ordinal = 1
+        self.uuids = 0
+        self.steps: dict[int, Step] = {}
+        self.signals: dict[str, SignalQueue] = {}
+        self.conditions: dict[Condition, None] = {}
+
+        self.branch: Branch | None = None
+        self.branches: dict[Branch, None] = {}
+        # Tasks that ended with a failure that nobody has awaited.
+        self.unheeded: dict[Branch, None] = {}
+        # Wake markers, in order. Each stands for the branch that is to run.
+        self.mailbox: deque[Branch] = deque()
+        self.budget = REDUCTIONS
+
+        self.read_only: str | None = None
+        self.gone = False
+        self.fault: BaseException | None = None
+
+    def refusal(self) -> Outcome | None:
+        """Why a call that records, waits or draws a value cannot be made now, if it cannot."""
+        if self.read_only is not None:
+            return ("error", ReadOnly(self.read_only))
+        if self.gone:
+            return ("error", Gone())
+        if self.branch is None:
+            return ("error", OutsideTurn())
+        return None
+
+    def request_suspend(self, source: Source) -> Outcome:
+        """Pin the running branch to `source`, and park it until a wake marker comes."""
+        branch = self.branch
+        if branch is not None and branch.pin is None:
+            branch.pin = source
+            source.watch(self, branch)
+        return SUSPENDED
+
+    def wake(self, branch: Branch, *, first: bool = False) -> None:
+        """Put the branch's wake marker in the mailbox, unless it is there."""
+        if not branch.woken:
+            branch.woken = True
+            if first:
+                self.mailbox.appendleft(branch)
+            else:
+                self.mailbox.append(branch)
+
+    def issue(self, command: C) -> C:
+        """Take a step, which is built with `turn` and `next_ordinal`.
+
+        Live, it is kept for the turn's commit. On replay the recorded step is returned in its
+        place; if that is another step, the process halts.
+        """
+        self.next_ordinal += 1
+        if self.live:
+            self.commands.append(command)
+            return command
+        recorded = self.expected()
+        if recorded is None:
+            self.diverge(self._unexpected(command))
+            return command
+        problem = resolver.difference(recorded, command, check_arguments=self.check_arguments)
+        if problem is not None:
+            self.diverge(f"at step {command.ordinal}, {problem}")
+            return command
+        if self.history.commands:
+            self.history.commands.popleft()
+        return recorded  # type: ignore[return-value]  # The resolver found them of one type.
+
+    def expected(self) -> Command | None:
+        """The next step that was recorded for this turn."""
+        commands = self.history.commands
+        return commands[0] if commands and commands[0].turn <= self.turn else None
+
+    def settle(self, step: Step, answer: events.Answer | None) -> None:
+        """Close an open step, with its answer or as cancelled."""
+        del self.steps[step.command.ordinal]
+        self.tick += 1
+        step.tick, step.answer = self.tick, answer
+        if step.watchers:
+            step.announce(self)
+
+    def diverge(self, problem: str, place: str | None = None) -> None:
+        """Halt because the code has left its history."""
+        place = place or user_line(running_frames(sys._getframe()))
+        self.halt(NonDeterminism(f"{problem} ({place})" if place else problem))
+
+    def halt(self, fault: BaseException) -> None:
+        """Stop the run for something that its code must not see, and so could not handle."""
+        if not self.gone:
+            self.fault, self.gone = fault, True
+
+    def close(self) -> None:
+        """Drop every branch. Their `finally` blocks run, to no effect."""
+        self.gone = True
+        branches, self.branches = self.branches, {}
+        for branch in reversed(branches):
+            discard(branch.coroutine)
+            branch.pin = None
+        # These refer back to the context, and would leave it to the cycle collector.
+        self.steps.clear()
+        self.signals.clear()
+        self.conditions.clear()
+        self.unheeded.clear()
+        self.mailbox.clear()
+        self.branch = self.fault = None
+
+    def _unexpected(self, command: Command) -> str:
+        commands = self.history.commands
+        later = f", and then {resolver.describe(commands[0])}" if commands else ""
+        return (
+            f"at step {command.ordinal}, history has a wait{later}, "
+            f"but the code took {resolver.describe(command)}"
+        )

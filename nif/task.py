@@ -1,0 +1,42 @@
+"""Branches: start one, await its end, and cancel one or a step."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine
+from typing import Any
+
+from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.outcomes import Outcome, UnknownStep
+from aion_actors.nif.sources import Branch, Source
+from aion_actors.nif.waiting import wait
+
+
+def start(ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> Outcome:
+    """Run `coroutine` as a branch, after those that are already due. Gives the branch."""
+    if refusal := ctx.refusal():
+        coroutine.close()
+        return refusal
+    return ("ok", begin(ctx, coroutine))
+
+
+def await_end(ctx: ProcessContext, branch: Branch) -> Outcome:
+    """Gives the branch once it has its `value` or `error`."""
+    return wait(ctx, branch, Branch)
+
+
+def cancel(ctx: ProcessContext, source: Source) -> Outcome:
+    """Cancel an activity, a timer or a branch. Gives whether it was still open."""
+    if refusal := ctx.refusal():
+        return refusal
+    if source.owner is not ctx:
+        return ("error", UnknownStep())
+    was_open = source.tick is None
+    source.abandon(ctx)
+    return ("ok", was_open)
+
+
+def begin(ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> Branch:
+    branch = Branch(ctx, coroutine)
+    ctx.branches[branch] = None
+    ctx.wake(branch)
+    return branch

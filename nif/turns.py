@@ -1,0 +1,116 @@
+"""A turn: reveal one arrival, then run the branches, in order, until all are parked."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+from aion_actors.history import resolver
+from aion_actors.model import events
+from aion_actors.model.errors import OUTCOMES, Cancelled
+from aion_actors.nif import condition, signal
+from aion_actors.nif.context import REDUCTIONS, ProcessContext
+from aion_actors.nif.sources import Branch
+from aion_actors.runtime.coroutines import (
+    GIVE_WAY,
+    PARK,
+    explain_missing_loop,
+    foreign_await,
+    suspended_frames,
+    user_line,
+)
+
+_ADVICE = {
+    "sleep": "`await ctx.sleep(duration)`",
+    "to_thread": "`await ctx.run(activity, *args)`",
+    "gather": "`await ctx.gather(...)`",
+    "wait": "`await ctx.gather(...)` or `await ctx.race(...)`",
+    "wait_for": "`async with ctx.timeout(duration)`",
+    "timeout": "`async with ctx.timeout(duration)`",
+    "create_task": "`ctx.task(coroutine)`",
+    "ensure_future": "`ctx.task(coroutine)`",
+    "": "`await ctx.run(activity, *args)` for I/O, or `await ctx.wait_until(predicate)`,",
+}
+
+
+def reveal(ctx: ProcessContext) -> None:
+    """Begin the turn of the next arrival."""
+    arrival = ctx.history.arrivals.popleft()
+    ctx.turn = arrival.seq
+    ctx.live = arrival.seq > ctx.history.mark
+    ctx.now_microseconds = arrival.recorded_microseconds
+    ctx.consumed_signals = 0
+    ctx.budget -= 1
+    if ctx.commands:
+        ctx.commands = []
+    if isinstance(arrival, events.Answer):
+        # A step that was cancelled is no longer open, and what comes for it is ignored.
+        step = ctx.steps.get(arrival.ordinal)
+        if step is not None:
+            ctx.settle(step, arrival)
+    elif isinstance(arrival, events.SignalReceived):
+        signal.arrive(ctx, arrival)
+
+
+def run_branches(ctx: ProcessContext, main: Branch) -> Generator[None, None, None]:
+    """Finish the turn, yielding wherever other processes should have a go.
+
+    A crash in any branch, or a fault, is raised from here.
+    """
+    mailbox = ctx.mailbox
+    while main.tick is None and (mailbox or (ctx.conditions and condition.wake_satisfied(ctx))):
+        branch = mailbox.popleft()
+        if not branch.woken:
+            continue
+        branch.woken = False
+        while _resume(ctx, branch):
+            ctx.budget = REDUCTIONS
+            yield
+    if ctx.fault is not None:
+        raise ctx.fault
+
+
+def check_complete(ctx: ProcessContext, main: Branch) -> None:
+    """At the end of a turn: raise if it has not taken exactly the steps recorded for it."""
+    if not ctx.live and (missing := ctx.expected()) is not None:
+        parked = user_line(list(suspended_frames(main.coroutine)))
+        ctx.diverge(
+            f"at step {missing.ordinal}, history has {resolver.describe(missing)}, "
+            "but the code is waiting for something else",
+            parked,
+        )
+    if ctx.fault is not None:
+        raise ctx.fault
+
+
+def _resume(ctx: ProcessContext, branch: Branch) -> bool:
+    """Run the branch as far as it goes, and say whether it only gave way."""
+    if branch.tick is not None:
+        return False
+    ctx.branch = branch
+    yielded = PARK
+    try:
+        yielded = branch.coroutine.send(None)
+    except StopIteration as stop:
+        branch.value = stop.value
+        _end(ctx, branch)
+    except OUTCOMES as error:
+        branch.error = error
+        if not isinstance(error, Cancelled):
+            ctx.unheeded[branch] = None
+        _end(ctx, branch)
+    except BaseException as error:
+        ctx.halt(explain_missing_loop(error, _ADVICE))
+    ctx.branch = None
+    if yielded is not PARK and yielded is not GIVE_WAY:
+        ctx.halt(foreign_await(branch.coroutine, _ADVICE))
+    if ctx.fault is not None:
+        raise ctx.fault
+    return yielded is GIVE_WAY
+
+
+def _end(ctx: ProcessContext, branch: Branch) -> None:
+    del ctx.branches[branch]
+    ctx.tick += 1
+    branch.tick = ctx.tick
+    # Its awaiter goes next, so that a race is settled before a loser can consume anything.
+    branch.announce(ctx, first=True)

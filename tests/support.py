@@ -1,0 +1,32 @@
+"""Ways of waiting on a condition, and of looking at histories, that many tests share."""
+
+import time
+
+PATIENCE_SECONDS = 30
+
+
+def wait_for(condition):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    pause = 0.0005
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"{condition!r} never became true")
+        time.sleep(pause)
+        pause = min(pause * 2, 0.05)
+    return value
+
+
+def kinds(run):
+    """The class names of the run's committed events."""
+    return [type(event).__name__ for event in run.history()]
+
+
+def events_of(run, kind):
+    return [event for event in run.history() if isinstance(event, kind)]
+
+
+def wait_for_event(run, kind, count=1):
+    """Wait until `count` events of the class are committed, and return the last of those."""
+    wait_for(lambda: len(events_of(run, kind)) >= count)
+    return events_of(run, kind)[count - 1]

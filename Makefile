@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: test demo lint docs bench wheel clean
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest $(ARGS)
+
+demo: $(VENV)/.has-package
+	$(BIN)/aion demo $(FOLDER)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-dev
+	$(BIN)/python -m sphinx -q -W -b html docs docs/_build
+
+bench: $(VENV)/.has-package
+	$(BIN)/python -m benchmarks.core $(ARGS)
+
+wheel: $(VENV)/.has-dev
+	rm -rf build dist
+	$(BIN)/python -m build --quiet
+
+clean:
+	rm -rf $(VENV) build dist docs/_build *.egg-info
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-package: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
+	touch $@
+
+$(VENV)/.has-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[$*]'
+	touch $@

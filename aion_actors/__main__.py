@@ -1,0 +1,5 @@
+"""``python -m aion_actors`` is the aion command."""
+
+from aion_actors.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""aion demo: a job that is killed halfway and loses nothing."""

@@ -1,0 +1,4 @@
+project = "aion-actors"
+html_theme = "alabaster"
+highlight_language = "python"
+exclude_patterns = ["_build"]

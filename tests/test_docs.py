@@ -1,0 +1,56 @@
+"""The manual's examples run, and print what the manual says.
+
+A page's ``python`` blocks are programs. One that begins with ``# name.py`` is saved under that name,
+as is a ``toml`` block, for later blocks to use; any other is run, and must print the ``text`` block
+that follows it. Each ``$ python`` line of a ``console`` block must print the lines below it.
+"""
+
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import aion_actors as aion
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
+BLOCK = re.compile(r"^\.\. code-block:: (\w+)\n\n((?:(?: {4}.*)?\n)+)", re.MULTILINE)
+
+
+def blocks(page):
+    found = BLOCK.findall(page.read_text())
+    return [(language, textwrap.dedent(body).strip() + "\n") for language, body in found]
+
+
+def output_of(arguments, folder):
+    command = [sys.executable, "-W", "error", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode <= 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_examples_print_what_the_page_says(page, tmp_path):
+    remaining, checked = iter(blocks(page)), 0
+    for language, body in remaining:
+        if named := re.match(r"# (\w+\.(?:py|toml))\n", body):
+            (tmp_path / named[1]).write_text(body)
+        elif language == "python":
+            (tmp_path / "example.py").write_text(body)
+            assert ("text", output_of(["example.py"], tmp_path)) == next(remaining)
+            checked += 1
+        elif language == "console":
+            for command, expected in re.findall(r"^\$ python (.*)\n((?:[^$].*\n)*)", body, re.M):
+                assert output_of(shlex.split(command), tmp_path) == expected
+                checked += 1
+    assert checked
+
+
+def test_the_manual_lists_every_event():
+    manual = (ROOT / "docs" / "engine.rst").read_text()
+    bases = {"Event", "Command", "Arrival", "Answer", "Family"}
+    assert {name for name in aion.events.__all__ if f"``{name}``" not in manual} == bases

@@ -1,8 +1,8 @@
 """The manual's examples run, and print what the manual says.
 
-A page's ``python`` blocks are programs. One that begins with ``# name.py`` is saved under that name,
-as is a ``toml`` block, for later blocks to use; any other is run, and must print the ``text`` block
-that follows it. Each ``$ python`` line of a ``console`` block must print the lines below it.
+A block that begins with ``# name.py`` or ``# name.toml`` is saved under that name for later blocks
+to use. Any other ``python`` block is run, and must print the ``text`` block that follows it. Each
+``$ python`` line of a ``console`` block must print the lines below it.
 """
 
 import re

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from aion_actors.runtime.clock import Clock
 
-# Sums of floats can land a hair past the instant that a manual clock is moved to.
-_TOLERANCE_SECONDS = 1e-7
+# A manual clock rounds to microseconds, so it can stop up to half of one short of a deadline.
+# A whole one would ring an alarm that is set for the next microsecond.
+_TOLERANCE_SECONDS = 6e-7
 
 
 class Alarm:

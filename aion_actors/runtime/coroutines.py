@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import logging
+import sys
 import traceback
 import types
 from collections.abc import Coroutine, Generator, Iterator, Mapping
@@ -25,6 +26,7 @@ _OUR_FOLDERS = tuple(
     f"{folder}/"
     for folder in (_PACKAGE, *((_PACKAGE / name).resolve() for name in ("nif", "supervision")))
 )
+_STANDARD_LIBRARY = (str(Path(traceback.__file__).parent), "<frozen ")
 _UNWIND_TRIES = 200
 _NO_LOOP = ("no running event loop", "There is no current event loop")
 
@@ -80,11 +82,15 @@ def running_frames(frame: types.FrameType | None) -> list[types.FrameType]:
 
 
 def user_line(frames: list[types.FrameType]) -> str | None:
-    """The innermost place among `frames` that is neither this package's nor asyncio's."""
-    for frame in reversed(frames):
-        if not frame.f_code.co_filename.startswith(_OUR_FOLDERS) and not _is_asyncio(frame):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
-    return None
+    """The innermost place among `frames` that is neither this package's nor Python's own.
+
+    An installed library's is given only if there is no other: the call into it is what can change.
+    """
+    theirs = [frame for frame in reversed(frames) if not _is_ours_or_pythons(frame)]
+    if not theirs:
+        return None
+    frame = min(theirs, key=lambda frame: "site-packages" in frame.f_code.co_filename)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
 
 
 def foreign_await(coroutine: object, advice: Mapping[str, str]) -> ForeignAwait:
@@ -94,11 +100,18 @@ def foreign_await(coroutine: object, advice: Mapping[str, str]) -> ForeignAwait:
 
 def explain_missing_loop(error: BaseException, advice: Mapping[str, str]) -> BaseException:
     """Turn asyncio's complaint that it has no loop into advice; leave any other error alone."""
-    if type(error) is not RuntimeError or not str(error).startswith(_NO_LOOP):
+    if not _misses_a_loop(error):
         return error
     explained = _foreign([frame for frame, _ in traceback.walk_tb(error.__traceback__)], advice)
     explained.__cause__ = error
     return explained
+
+
+def _misses_a_loop(error: BaseException) -> bool:
+    if type(error) is AttributeError:
+        # In Python 3.11, asyncio's locks and queues use the loop without checking for one.
+        return error.name == "create_future" and error.obj is None
+    return type(error) is RuntimeError and str(error).startswith(_NO_LOOP)
 
 
 def _foreign(frames: list[types.FrameType], advice: Mapping[str, str]) -> ForeignAwait:
@@ -110,6 +123,14 @@ def _foreign(frames: list[types.FrameType], advice: Mapping[str, str]) -> Foreig
     return ForeignAwait(
         f"{what} needs an asyncio loop, and this code does not run on one"
         f"{f' ({place})' if place else ''}; use {advice[name if known else '']} instead"
+    )
+
+
+def _is_ours_or_pythons(frame: types.FrameType) -> bool:
+    file = frame.f_code.co_filename
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return file.startswith(_OUR_FOLDERS) or (
+        package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
     )
 
 

@@ -9,10 +9,11 @@ import asyncio
 import logging
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aion_actors.runtime.threads import Envelope, ServiceThread, is_stop, stop_envelope
+from aion_actors.runtime.threads import Envelope, ServiceThread, forget, is_stop, stop_envelope
 
 if TYPE_CHECKING:
     from aion_actors.runtime.scheduler import Scheduler
@@ -50,6 +51,7 @@ class ThreadPool:
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
+        self._members: set[threading.Thread] = set()
 
     def run(self, function: Callable[[], object], done: Done) -> Work:
         """Call `function` on a thread."""
@@ -67,18 +69,28 @@ class ThreadPool:
             self._queue.put(stop_envelope())
         self._threads = self._size = 0
 
+    def join(self, timeout_seconds: float) -> None:
+        """After `close`, wait that long at most for the threads, but not for abandoned work."""
+        deadline = time.monotonic() + timeout_seconds
+        for thread in list(self._members):
+            thread.join(max(deadline - time.monotonic(), 0))
+
     def _top_up(self) -> None:
         if self._threads < min(self._unfinished, self._size):
+            thread = _PoolThread(self._name, _SharedInbox(self._queue)).thread
             try:
-                _PoolThread(self._name, _SharedInbox(self._queue)).thread.start()
+                thread.start()
             except RuntimeError:
                 logger.exception("Could not start another %s thread", self._name)
             else:
                 self._threads += 1
+                self._members.add(thread)
 
 
 class _ThreadWork:
-    __slots__ = ("_done", "_function", "_pool", "_stage")
+    __slots__ = ("_done", "_function", "_pool", "_stage", "_thread")
+
+    _thread: threading.Thread
 
     def __init__(self, pool: ThreadPool, function: Callable[[], object], done: Done) -> None:
         self._pool = pool
@@ -93,6 +105,7 @@ class _ThreadWork:
             if self._stage == _OVER:
                 return True
             self._stage = _RUNNING
+            self._thread = threading.current_thread()
         value, error = None, None
         try:
             value = self._function()
@@ -105,6 +118,7 @@ class _ThreadWork:
     def abandon(self) -> None:
         if self._end() == _RUNNING and self._pool._threads:
             self._pool._threads -= 1
+            self._pool._members.discard(self._thread)
             self._pool._top_up()
 
     def withdraw(self) -> bool:
@@ -126,12 +140,15 @@ class _ThreadWork:
 class _SharedInbox:
     def __init__(self, shared: queue.SimpleQueue[Envelope[Any]]) -> None:
         self._shared = shared
+        self._last: Envelope[Any] = Envelope(None)
 
     def put(self, envelope: Envelope[Any], /) -> None:
         self._shared.put(envelope)
 
     def get(self) -> Envelope[Any]:
-        return self._shared.get()
+        forget(self._last)
+        self._last = self._shared.get()
+        return self._last
 
     def empty(self) -> bool:
         # A stopping actor throws away what is in its inbox, and this work is the other threads'.

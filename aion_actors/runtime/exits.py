@@ -59,6 +59,18 @@ def send_exit(target: ProcessState, sender: ProcessState | None, reason: object)
         raise Dropped
 
 
+def send_shutdown(target: ProcessState) -> None:
+    """What closing the runtime does to each process."""
+    sender = None
+    if target.graceful and target.ties is not None:
+        # A server that traps exits obeys only its parent. A parent that is itself winding up will
+        # stop it in good order; for any other, speak in its name.
+        parent = target.ties.parent
+        if parent is not None and not (parent.graceful and parent in target.ties.links):
+            sender = parent
+    _signal(target, sender, "shutdown")
+
+
 def end(state: ProcessState, reason: object) -> None:
     """Mark the process dead. It is buried between steps, so that no user code runs in here."""
     if not state.alive:
@@ -123,7 +135,11 @@ def report_crash(state: ProcessState, error: BaseException) -> None:
 
 def brief(value: object) -> str:
     """A short repr on one line, with nothing in it that a terminal would act on."""
-    text = _brief.repr(value)
+    try:
+        text = _brief.repr(value)
+    except BaseException:
+        # This runs between steps, where an error would end the scheduler's thread.
+        text = f"<{type(value).__name__}>"
     return text if text.isprintable() else repr(text)[1:-1]
 
 

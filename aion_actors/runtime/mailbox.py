@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_origin
 
 from aion_actors.model.errors import InvalidValue, MailboxFull
 from aion_actors.runtime.replies import Reply
@@ -127,12 +127,24 @@ def _forget_skipped(state: ProcessState) -> None:
 
 
 def _predicate(match: Match) -> Callable[[Any], object]:
+    if type(match) is types.FunctionType:
+        return match
     if isinstance(match, _TYPE_MATCHES):
         kinds = match
-        return lambda message: isinstance(message, kinds)
-    if not callable(match):
-        raise InvalidValue(f"match must be a type, a tuple of types or a predicate, not {match!r}")
-    return match
+        if isinstance(kinds, type) or _suits_isinstance(kinds):
+            return lambda message: isinstance(message, kinds)
+    # The likes of `list[int]` can be called, but are not meant as predicates.
+    elif callable(match) and get_origin(match) is None:
+        return match
+    raise InvalidValue(f"match must be a type, a tuple of types or a predicate, not {match!r}")
+
+
+def _suits_isinstance(kinds: Any) -> bool:
+    try:
+        isinstance(NO_MESSAGE, kinds)
+    except TypeError:
+        return False
+    return True
 
 
 def _is_full(state: ProcessState) -> bool:

@@ -9,10 +9,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from aion_actors.model.durations import Duration, to_seconds
-from aion_actors.model.errors import Closed, InvalidValue, NameTaken, ProcessExited, UnknownName
+from aion_actors.model.errors import (
+    Closed,
+    Deadlock,
+    InvalidValue,
+    NameTaken,
+    ProcessExited,
+    UnknownName,
+)
 from aion_actors.model.limits import check_name
 from aion_actors.runtime import exits, mailbox, requests
-from aion_actors.runtime.coroutines import GIVE_WAY, PARK
+from aion_actors.runtime.coroutines import GIVE_WAY, PARK, park
 from aion_actors.runtime.messages import Cast, Down, Exited
 from aion_actors.runtime.replies import ProcessReply, Reply
 from aion_actors.runtime.scheduler import Scheduler
@@ -95,8 +102,13 @@ class Process:
 
     async def send_wait(self, to: Address, message: object) -> None:
         """Send `message`, waiting in turn while the mailbox is full."""
+        if not self._state.alive:
+            await park()
         target, reply = self._scheduler.resolve(to), ProcessReply(self._state)
         requests.begin_send(reply, target, message)
+        if target is self._state and not reply.done:
+            mailbox.withdraw(target, reply)
+            raise Deadlock(f"{target.describe()} would wait for room in its own mailbox")
         await self._wait_on(target, reply, "send_wait", None)
 
     async def cast_wait(self, to: Address, message: object) -> None:
@@ -105,6 +117,9 @@ class Process:
 
     async def call(self, to: Address, message: object, timeout: Duration | None = 5) -> Any:
         """Ask a server and return its answer. Raises `ProcessExited` or `TimeoutError`."""
+        if not self._state.alive:
+            # It is being unwound, maybe through a loop that swallows that, and may start nothing.
+            await park()
         seconds = optional_seconds(timeout)
         target, reply = self._scheduler.resolve(to), ProcessReply(self._state)
         requests.refuse_cycle(self._state, target)
@@ -122,7 +137,13 @@ class Process:
         target, reply = self._scheduler.resolve(pid), ProcessReply(self._state)
         requests.refuse_cycle(self._state, target)
         requests.begin_join(reply, target)
-        return await self._wait_on(target, reply, "join", seconds)
+        ties = self._state.tied()
+        # With a timeout this may be a poll, between which the process answers calls.
+        ties.calling = (target, reply) if seconds is None else None
+        try:
+            return await self._wait_on(target, reply, "join", seconds)
+        finally:
+            ties.calling = None
 
     @types.coroutine
     def receive(
@@ -154,6 +175,12 @@ class Process:
     async def offload(self, function: Callable[..., T], *args: object) -> T: ...
     async def offload(self, function: Callable[..., Any], *args: object) -> Any:
         """Run a `def` on a thread or an `async def` on an asyncio loop, and return its result."""
+        if not self._state.alive:
+            await park()
+        if not callable(function):
+            raise InvalidValue(
+                f"offload takes a function and its arguments, not {exits.brief(function)}"
+            )
         reply = ProcessReply(self._state)
 
         def done(value: object, error: BaseException | None) -> None:
@@ -170,7 +197,11 @@ class Process:
         finally:
             if not reply.done:
                 work.abandon()
-        return reply.outcome()
+        result = reply.outcome()
+        if worker is scheduler.offload_pool and inspect.iscoroutine(result):
+            # A lambda or a plain decorator hid an async function.
+            return await self.offload(_awaited, result)
+        return result
 
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
         """Send `message` later. The result has `cancel()`."""
@@ -311,6 +342,8 @@ def prepare(
 def launch(state: ProcessState, name: str | None) -> None:
     """Register a prepared process and make it runnable."""
     scheduler = state.scheduler
+    if not state.alive:
+        return  # Its pid was handed out, and killed, while this was still queued.
     try:
         if scheduler.closed:
             raise Closed("the runtime is closed")
@@ -329,6 +362,8 @@ def launch(state: ProcessState, name: str | None) -> None:
 
 
 def whereis(scheduler: Scheduler, name: str) -> Pid | None:
+    if not isinstance(name, str):
+        raise InvalidValue(f"expected a name, not {exits.brief(name)}")
     state = scheduler.names.get(name)
     return None if state is None else state.pid
 
@@ -346,6 +381,10 @@ def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or (
         callable(function) and inspect.iscoroutinefunction(type(function).__call__)
     )
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable
 
 
 def optional_seconds(timeout: Duration | None) -> float | None:

@@ -24,7 +24,7 @@ def begin_call(reply: Reply[Any], target: ProcessState, message: object) -> None
 
 def begin_join(reply: Reply[Any], target: ProcessState) -> None:
     """Settle `reply` when the target has ended."""
-    if target in target.scheduler.processes:
+    if target.alive or target in target.scheduler.processes:
         target.tied().dependents[reply] = True
     else:
         exits.settle_dependent(target, reply, is_join=True)
@@ -42,6 +42,8 @@ def refuse_cycle(caller: ProcessState, target: ProcessState) -> None:
         calling = target.ties.calling if target.ties is not None else None
         if calling is None or calling[1].done:
             return
+        if not target.alive or target.interrupt is not None:
+            return  # It has been stopped, and is about to be taken out of that call.
         target = calling[0]
         chain.append(target)
     raise Deadlock("a cycle of calls: " + " -> ".join(state.describe() for state in chain))

@@ -50,6 +50,8 @@ class Runtime:
     def __init__(self, *, clock: Clock | None = None, offload_threads: int = 32) -> None:
         if type(offload_threads) is not int or offload_threads < 1:
             raise InvalidValue(f"offload_threads must be at least 1, not {offload_threads!r}")
+        if clock is not None and not isinstance(clock, Clock):
+            raise InvalidValue(f"clock must be an instance of Clock, not {exits.brief(clock)}")
         self._scheduler = Scheduler(clock or SystemClock(), offload_threads)
         self._watchdog = Watchdog(self._scheduler)
         self._closing = threading.Lock()
@@ -73,9 +75,13 @@ class Runtime:
         state = process.prepare(self._open(), behaviour, args, capacity)
         pid = state.pid
         if name is None:
-            self._scheduler.post(process.launch, state, None)
+            self._scheduler.request(_Launch.perform, _Launch(state))
         else:
-            self._ask(process.launch, state, name)
+            try:
+                self._ask(process.launch, state, name)
+            except Closed:
+                _never_launched(state)
+                raise
         return pid
 
     def send(self, to: Address, message: object) -> None:
@@ -142,6 +148,7 @@ class Runtime:
             if scheduler.actor.thread.is_alive():
                 logger.warning("The runtime closed while a process still held its scheduler")
             scheduler.offload_pool.close()
+            scheduler.offload_pool.join(_JOIN_SECONDS)
             scheduler.loop_worker.close(_JOIN_SECONDS)
             self._watchdog.stop()
             self._watchdog.thread.join(_JOIN_SECONDS)
@@ -180,6 +187,29 @@ class Runtime:
         return reply.outcome()
 
 
+class _Launch(Reply[None]):
+    """A spawn that nobody waits for. It is settled only if the runtime closes first."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, state: ProcessState) -> None:
+        super().__init__()
+        self._state = state
+
+    def perform(self) -> None:
+        process.launch(self._state, None)
+
+    def _notify(self) -> None:
+        _never_launched(self._state)
+
+
+def _never_launched(state: ProcessState) -> None:
+    if state.coroutine is not None:
+        state.coroutine.close()
+        state.reason = "killed"
+        state.alive = False
+
+
 def _inspect(state: ProcessState) -> ProcessInfo:
     location = user_line(list(suspended_frames(state.coroutine)))
     return ProcessInfo(
@@ -190,7 +220,7 @@ def _inspect(state: ProcessState) -> ProcessInfo:
 async def _wind_up(ctx: Process) -> None:
     others = [state.pid for state in ctx._scheduler.processes if state is not ctx._state]
     for pid in reversed(others):
-        exits.send_exit(pid._state, None, "shutdown")
+        exits.send_shutdown(pid._state)
     # A function that traps exits need never end, so it gets one go at the message and no grace.
     await give_way()
     for pid in others:

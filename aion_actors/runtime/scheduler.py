@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aion_actors.model.errors import Closed, Deadlock, Exit, InvalidValue, UnknownName
@@ -24,7 +25,7 @@ from aion_actors.runtime.coroutines import (
 from aion_actors.runtime.dirty import LoopWorker, ThreadPool
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.state import Address, Pid, ProcessState, Stopping
-from aion_actors.runtime.threads import Envelope, ServiceThread
+from aion_actors.runtime.threads import Envelope, ServiceThread, forget
 
 logger = logging.getLogger("aion_actors")
 
@@ -34,7 +35,7 @@ REDUCTIONS = 2000
 _STEPS_PER_SLICE = 128
 _JOBS_PER_SLICE = 256
 
-_ADVICE = {
+ADVICE = {
     "sleep": "`await ctx.sleep(seconds)`",
     "to_thread": "`await ctx.offload(function, *args)`",
     "create_task": "`ctx.spawn(function, *args)`",
@@ -144,8 +145,7 @@ class Scheduler:
                 if state.interrupt is None:
                     yielded = coroutine.send(None)
                 else:
-                    interrupt, state.interrupt = state.interrupt, None
-                    yielded = coroutine.throw(interrupt)
+                    yielded = _interrupt(state, coroutine)
             except BaseException as error:
                 self._finish(state, error)
             else:
@@ -154,7 +154,9 @@ class Scheduler:
                     if self.budget <= 0:
                         break
                 elif yielded is not PARK:
-                    self._crash(state, foreign_await(coroutine, _ADVICE))
+                    # Raised at the await, so that a server still gets to terminate.
+                    state.interrupt = foreign_await(coroutine, ADVICE)
+                    ready.append(state)
             if dying:
                 self._bury()
         self._bury()
@@ -178,16 +180,16 @@ class Scheduler:
         elif isinstance(error, Exit | Stopping):
             exits.end(state, error.reason)
         elif state.alive or not isinstance(error, Dropped):
-            self._crash(state, explain_missing_loop(error, _ADVICE))
-
-    def _crash(self, state: ProcessState, error: BaseException) -> None:
-        exits.report_crash(state, error)
-        exits.end(state, error)
+            error = explain_missing_loop(error, ADVICE)
+            exits.report_crash(state, error)
+            exits.end(state, error)
 
     def _bury(self) -> None:
-        self.current = None
         while self.dying:
-            exits.bury(self.dying.popleft())
+            # Its `finally` blocks run now, and the watchdog must know whose they are.
+            state = self.current = self.dying.popleft()
+            exits.bury(state)
+        self.current = None
 
     def _flush(self) -> None:
         outbound, self._outbound = self._outbound, {}
@@ -212,6 +214,7 @@ class _Inbox:
         self._scheduler = scheduler
         self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
         self._taken = 0
+        self._last: Envelope[Any] = Envelope(None)
 
     def put(self, envelope: Envelope[Any], /) -> None:
         self._queue.put(envelope)
@@ -224,14 +227,17 @@ class _Inbox:
         while True:
             if self._taken < _JOBS_PER_SLICE and not waiting.empty():
                 self._taken += 1
-                return waiting.get_nowait()
+                self._last = waiting.get_nowait()
+                return self._last
             self._taken = 0
+            forget(self._last)
             scheduler.run_slice()
             if not scheduler.ready and waiting.empty():
                 heap = scheduler.alarms.heap
                 timeout = scheduler.clock.real_seconds_until(heap[0][0]) if heap else None
                 with contextlib.suppress(queue.Empty):
-                    return waiting.get(timeout=timeout)
+                    self._last = waiting.get(timeout=timeout)
+                    return self._last
 
     def drain(self) -> list[Any]:
         messages = []
@@ -250,6 +256,19 @@ class _SchedulerThread(ServiceThread):
 
     def on_stop(self) -> None:
         self._scheduler.shut_down()
+
+
+def _interrupt(state: ProcessState, coroutine: Coroutine[Any, Any, Any]) -> object:
+    """Raise the process's interrupt in it, and return what it yields next."""
+    yielded = None
+    if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+        # Whether a server gets `init` and `terminate` must not depend on how soon it was stopped.
+        yielded = coroutine.send(None)
+    interrupt, state.interrupt = state.interrupt, None
+    if interrupt is None:
+        return yielded
+    state.parked = None
+    return coroutine.throw(interrupt)
 
 
 def _calling_each(callbacks: list[Callable[[], None]]) -> Callable[[], None]:

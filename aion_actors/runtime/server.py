@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from aion_actors.model.errors import Exit
 from aion_actors.runtime import exits, mailbox
-from aion_actors.runtime.coroutines import Dropped, park
+from aion_actors.runtime.coroutines import Dropped, explain_missing_loop, park
 from aion_actors.runtime.messages import Call, Cast
+from aion_actors.runtime.scheduler import ADVICE
 from aion_actors.runtime.state import RECEIVING, Stopping
 
 if TYPE_CHECKING:
@@ -53,16 +54,21 @@ async def serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> N
     state = ctx._state
     server = kind()
     await server.init(ctx, *args)
+    # A stop that came before the first step is now the loop's to act on.
+    state.interrupt = None
     try:
         await _handle_messages(ctx, server)
     except Dropped:
         raise
     except BaseException as error:
-        reason = error.reason if isinstance(error, Exit | Stopping) else error
+        ending = explain_missing_loop(error, ADVICE)
+        reason = ending.reason if isinstance(ending, Exit | Stopping) else ending
         if state.alive:
             # From here on, only a kill interrupts it.
             state.stopping = state.stopping or Stopping(reason)
             await server.terminate(ctx, reason)
+        if ending is not error:
+            raise ending from error
         raise
 
 

@@ -13,7 +13,7 @@ from pykka._actor import ActorInbox
 from pykka._envelope import Envelope
 from pykka.messages import _ActorStop
 
-__all__ = ["Envelope", "ServiceThread", "is_stop", "stop_envelope"]
+__all__ = ["Envelope", "ServiceThread", "forget", "is_stop", "stop_envelope"]
 
 
 class ServiceThread(pykka.ThreadingActor):
@@ -36,6 +36,11 @@ class ServiceThread(pykka.ThreadingActor):
 def stop_envelope() -> Envelope[Any]:
     """What stops the actor that takes it from an inbox."""
     return Envelope(_ActorStop())
+
+
+def forget(envelope: Envelope[Any]) -> None:
+    """Let go of a message that has been handled. pykka holds its envelope until the next comes."""
+    envelope.message = None
 
 
 def is_stop(message: object) -> bool:

@@ -92,7 +92,7 @@ class Commits(Service):
             node.residency.drop(stream.workflow_id)
             node.queries.refuse(stream.workflow_id, lambda: _store_error(message, cause))
         node.activities.rolled_back()
-        node.timers.suspend()
+        node.timers.suspend(lambda: _store_error(message, cause))
         node.recovery.failed(cause, [stream.workflow_id for stream in lost])
         return _store_error(message, cause)
 

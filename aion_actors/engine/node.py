@@ -116,7 +116,7 @@ class Node:
             self.lifecycle.signal(workflow_id, name, payload_data, None)
             self.commits.answer(reply, None)
 
-        self.timers.in_order(lambda: self.handle(reply, record))
+        self.timers.in_order(reply, record)
 
     def terminate(self, reply: Reply[None], workflow_id: str, reason: str | None) -> None:
         self.lifecycle.terminate(workflow_id, reason)
@@ -124,11 +124,11 @@ class Node:
 
     def drain(self, reply: Reply[None]) -> None:
         """The first step of closing: start no more attempts, and wait for those that run."""
-        self.timers.close()
         self.activities.drain(reply)
 
     def close(self, reply: Reply[None]) -> None:
         self.closed = True
+        self.timers.close()
         self.residency.close()
         self.activities.close()
         self.commits.commit()

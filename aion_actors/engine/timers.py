@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.service import Service
 from aion_actors.history import rows
@@ -12,9 +12,10 @@ from aion_actors.history.chunks import unpack
 from aion_actors.model import events
 from aion_actors.model.errors import StoreError
 from aion_actors.runtime.alarms import Alarm
+from aion_actors.runtime.replies import Reply
 
 if TYPE_CHECKING:
-    from aion_actors.engine.node import Node
+    from aion_actors.engine.node import Node, Request
 
 _TIMERS_PER_COMMIT = 1000
 
@@ -26,32 +27,36 @@ class Timers(Service):
         # No committed timer is due before this; None if there is none.
         self._next_due: int | None = 0
         self._alarm: Alarm | None = None
-        self._behind: deque[tuple[int, Callable[[], None]]] = deque()
+        self._behind: deque[tuple[int, Reply[Any], Request]] = deque()
         self._suspended = False
         self._closed = False
 
-    def in_order(self, record: Callable[[], None]) -> None:
-        """Call `record` once the timers that are due by now have fired.
+    def in_order(self, reply: Reply[Any], request: Request) -> None:
+        """Make `request` once the timers that are due by now have fired.
 
         So a signal never beats a deadline that passed before it, however long we were down.
         """
         now = self._node.now_microseconds()
         overdue = self._next_due is not None and self._next_due <= now
-        if (overdue or self._behind) and not self._suspended and not self._closed:
-            self._behind.append((now, record))
+        if overdue or self._behind:
+            self._behind.append((now, reply, request))
             self.ring()
         else:
-            record()
+            request(reply)
 
     def committed(self, earliest_due: int | None) -> None:
         if earliest_due is not None and (self._next_due is None or earliest_due < self._next_due):
             self._next_due = earliest_due
             self.ring()
 
-    def suspend(self) -> None:
-        """The store has failed: what was fired in the lost batch is due again."""
+    def suspend(self, error: Callable[[], StoreError]) -> None:
+        """The store has failed: what was fired in the lost batch is due again.
+
+        Until `resume`, timers fire only to make way for a caller.
+        """
         self._suspended, self._next_due = True, 0
-        self.ring()
+        while self._behind:
+            self._behind.popleft()[1].fail(error())
 
     def resume(self) -> None:
         self._suspended = False
@@ -65,8 +70,7 @@ class Timers(Service):
         node = self._node
         clock, alarms = node.scheduler.clock, node.scheduler.alarms
         alarms.cancel(self._alarm)
-        if self._suspended or self._closed:
-            self._release(None)
+        if self._closed or (self._suspended and not self._behind):
             return
         # In this order, a clock that jumps between the readings makes the alarm early, not late.
         monotonic, now = clock.monotonic(), node.now_microseconds()
@@ -118,4 +122,5 @@ class Timers(Service):
 
     def _release(self, before: int | None) -> None:
         while self._behind and (before is None or self._behind[0][0] < before):
-            self._behind.popleft()[1]()
+            _, reply, request = self._behind.popleft()
+            self._node.handle(reply, request)

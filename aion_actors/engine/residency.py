@@ -40,6 +40,8 @@ class Residency(Service):
         self._working: OrderedDict[Resident, None] = OrderedDict()
         self._parked: OrderedDict[Resident, None] = OrderedDict()
         self._queue: OrderedDict[str, None] = OrderedDict()
+        # Since when the queue has stood still for the sake of working residents.
+        self._held_since: float | None = None
         self._alarm: Alarm | None = None
         self._alarm_due = 0.0
         self._closed = False
@@ -120,6 +122,7 @@ class Residency(Service):
                 if stream is not None and self._needs_process(stream):
                     self._admit(stream)
             del self._queue[workflow_id]
+            self._held_since = None
         return True
 
     def _evict(self) -> bool:
@@ -137,8 +140,12 @@ class Residency(Service):
                 return True
         if self._working:
             resident = next(iter(self._working))
-            due = resident.idle_since + _PATIENCE_SECONDS
-            if self._node.scheduler.clock.real_seconds_until(due):
+            clock = self._node.scheduler.clock
+            if self._held_since is None:
+                self._held_since = clock.monotonic()
+            # A run of short activities is never idle for long, and would keep its place for ever.
+            due = min(resident.idle_since, self._held_since) + _PATIENCE_SECONDS
+            if clock.real_seconds_until(due):
                 self._ring_at(due)
                 return False
             self.drop(resident.stream.workflow_id)

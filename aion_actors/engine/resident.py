@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _WAKE = "wake"
 
-# A turn that has given way this often may never end, so queries stop waiting for it to.
+# A live turn that has given way this often may never end, so queries stop waiting for it to.
 _LONG_TURN_SLICES = 500
 
 
@@ -148,7 +148,7 @@ class Resident:
             yield self._give_way()
         for slices, _ in enumerate(execution.take_turn()):
             yield self._give_way()
-            if slices >= _LONG_TURN_SLICES:
+            if slices >= _LONG_TURN_SLICES and process.live:
                 self._serve_queries(execution)
 
     def _serve_queries(self, execution: Execution) -> None:

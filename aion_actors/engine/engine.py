@@ -50,12 +50,13 @@ class Engine(Verbs):
         registry = Registry(workflows, checked.limits)
         if lifespan is not None and not callable(lifespan):
             raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
+        if not isinstance(store, str | os.PathLike | Store):
+            raise InvalidValue(f"store must be a path or ':memory:', not {type(store).__name__}")
         self._closing = threading.Lock()
         self._pid = os.getpid()
         with contextlib.ExitStack() as stack:
-            opened = store if isinstance(store, Store) else open_store(store)
+            opened, epochs = _take_over(store)
             stack.callback(opened.close)
-            epochs = _acquire(opened, store)
             self.runtime = Runtime(clock=clock)
             stack.callback(self.runtime.close, checked.shutdown_grace)
             node = self._node = Node(self.runtime._scheduler, opened, epochs, registry, checked)
@@ -105,11 +106,19 @@ class Engine(Verbs):
                 logger.warning("The engine is closing while something holds its scheduler")
 
 
-def _acquire(store: Store, location: object) -> dict[int, int]:
+def _take_over(location: str | os.PathLike[str] | Store) -> tuple[Store, dict[int, int]]:
+    """The store, which is now ours to close, and the epoch of each of its shards."""
+    store = location if isinstance(location, Store) else open_store(location)
     epochs = {}
-    for shard in range(store.shard_count):
-        epoch = store.acquire(shard)
-        if epoch is None:
-            raise StoreError(f"another engine is running on {location}; close that one first")
-        epochs[shard] = epoch
-    return epochs
+    with contextlib.ExitStack() as undo:
+        # One that we were handed may be the very one that the other engine is using.
+        if store is not location:
+            undo.callback(store.close)
+        for shard in range(store.shard_count):
+            epoch = store.acquire(shard)
+            if epoch is None:
+                raise StoreError(f"another engine is running on {location}; close that one first")
+            undo.callback(store.release, shard)
+            epochs[shard] = epoch
+        undo.pop_all()
+    return store, epochs

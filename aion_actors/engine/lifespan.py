@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -46,6 +47,8 @@ class Lifespan:
     async def _hold(self) -> None:
         manager = self._factory()
         if not isinstance(manager, AbstractAsyncContextManager):
+            if inspect.iscoroutine(manager):
+                manager.close()
             raise InvalidValue(
                 "lifespan must return an async context manager; decorate it with "
                 "@contextlib.asynccontextmanager"

@@ -1,0 +1,119 @@
+import copy
+
+import pytest
+
+import aion_actors as aion
+from aion_actors import events
+from aion_actors.history.chunks import events_of, new_packer, read_page, rows_of
+from aion_actors.stores.contract import Append, Chunk, Commit
+from aion_actors.stores.memory import MemoryStore
+
+STREAM = bytes(16)
+
+# Stores hold these bytes, so none may change. Keywords make a reordering of fields show.
+GOLDEN = {
+    "91980109a17402a172c40173c4016993a170a17103": events.WorkflowStarted(
+        workflow_type="t", version=2, run_id="r", seed=b"s", input_data=b"i", parent=("p", "q", 3)
+    ),
+    "919502090102c40172": events.WorkflowCompleted(turn=1, ordinal=2, result_data=b"r"),
+    "919503090102c40166": events.WorkflowFailed(turn=1, ordinal=2, failure_data=b"f"),
+    "919504090102a172": events.WorkflowCancelled(turn=1, ordinal=2, reason="r"),
+    "91930509c0": events.WorkflowTerminated(reason=None),
+    "91940609a172a174": events.WorkflowStalled(reason="r", traceback="t"),
+    "91920709": events.WorkflowRevived(),
+    "91961e090102a16ec40169": events.ActivityScheduled(
+        turn=1, ordinal=2, name="n", input_data=b"i"
+    ),
+    "91941f090203": events.ActivityStarted(ordinal=2, attempt=3),
+    "919620090203c4016604": events.ActivityAttemptFailed(
+        ordinal=2, attempt=3, failure_data=b"f", due_microseconds=4
+    ),
+    "9194210902c40172": events.ActivityCompleted(ordinal=2, result_data=b"r"),
+    "9194220902c40166": events.ActivityFailed(ordinal=2, failure_data=b"f"),
+    "91952309010203": events.ActivityCancelled(turn=1, ordinal=2, target=3),
+    "919732090102a16e04c3": events.TimerStarted(
+        turn=1, ordinal=2, name="n", due_microseconds=4, is_timeout=True
+    ),
+    "9193330902": events.TimerFired(ordinal=2),
+    "91953409010203": events.TimerCancelled(turn=1, ordinal=2, target=3),
+    "91963509010203c2": events.WithTimeoutCompleted(turn=1, ordinal=2, target=3, timed_out=False),
+    "91953c09a16ec40170a173": events.SignalReceived(name="n", payload_data=b"p", sender="s"),
+    "91973d090102a16e03a170": events.SignalSkipped(
+        turn=1, ordinal=2, name="n", signal_seq=3, problem="p"
+    ),
+    "91973e090102a177a16ec40170": events.SignalSent(
+        turn=1, ordinal=2, workflow_id="w", name="n", payload_data=b"p"
+    ),
+    "91933f0902": events.SignalDelivered(ordinal=2),
+    "9194400902c40166": events.SignalRefused(ordinal=2, failure_data=b"f"),
+    "919850090102a177a17403c40169": events.ChildWorkflowStarted(
+        turn=1, ordinal=2, workflow_id="w", workflow_type="t", version=3, input_data=b"i"
+    ),
+    "919551090102a177": events.ChildWorkflowJoined(turn=1, ordinal=2, workflow_id="w"),
+    "9194520902c40166": events.ChildWorkflowRefused(ordinal=2, failure_data=b"f"),
+    "9195530902a177c40172": events.ChildWorkflowCompleted(
+        ordinal=2, workflow_id="w", result_data=b"r"
+    ),
+    "9195540902a177c40166": events.ChildWorkflowFailed(
+        ordinal=2, workflow_id="w", failure_data=b"f"
+    ),
+    "9195550902a177c40166": events.ChildWorkflowCancelled(
+        ordinal=2, workflow_id="w", failure_data=b"f"
+    ),
+}
+
+
+def packed(*chunk_events):
+    return new_packer()(rows_of(list(chunk_events)))
+
+
+def test_every_event_class_has_golden_bytes():
+    classes = {getattr(events, name) for name in events.__all__}
+    concrete = {kind for kind in classes if hasattr(kind, "family")}
+    assert {type(event) for event in GOLDEN.values()} == concrete
+
+
+@pytest.mark.parametrize("text", GOLDEN, ids=lambda text: type(GOLDEN[text]).__name__)
+def test_an_event_is_written_as_and_read_from_its_golden_bytes(text):
+    event = copy.copy(GOLDEN[text])
+    event.seq, event.recorded_microseconds = 7, 9
+    assert packed(event).hex() == text
+    assert events_of(Chunk(7, bytes.fromhex(text))) == [event]
+
+
+def test_text_with_a_lone_surrogate_comes_back():
+    (event,) = events_of(Chunk(1, packed(events.WorkflowTerminated("\udcff"))))
+    assert event.reason == "\udcff"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "c1", "9193", "01", "9101", "91927f00", "91923300"],
+    ids=["empty", "no msgpack", "cut short", "no list", "no row", "unknown code", "field missing"],
+)
+def test_a_chunk_that_cannot_be_decoded_is_reported_as_damage(text):
+    with pytest.raises(aion.StoreDamaged):
+        events_of(Chunk(1, bytes.fromhex(text)))
+
+
+def store_with(*chunks):
+    """A store whose one stream has a chunk for each ``(last_seq, ordinals)``."""
+    store, expected = MemoryStore(), 0
+    for last_seq, ordinals in chunks:
+        data = packed(*map(events.TimerFired, ordinals))
+        store.commit(Commit(appends=[Append("id", STREAM, expected, last_seq, data, b"")]))
+        expected = last_seq
+    return store
+
+
+def test_a_page_begins_at_the_event_asked_for_and_ends_with_a_chunk():
+    store = store_with((3, [1, 2, 3]), (5, [4, 5]))
+    page = read_page(store, STREAM, 2)
+    assert [(event.seq, event.ordinal) for event in page] == [(2, 2), (3, 3), (4, 4), (5, 5)]
+    assert [event.seq for event in read_page(store, STREAM, 2, max_bytes=1)] == [2, 3]
+
+
+@pytest.mark.parametrize("from_seq", [1, 3, 6])
+def test_missing_events_are_reported_as_damage(from_seq):
+    with pytest.raises(aion.StoreDamaged, match="lacks events"):
+        read_page(store_with((2, [1, 2]), (5, [4, 5])), STREAM, from_seq)

@@ -151,7 +151,9 @@ class Activities(Service):
             if attempt in self._cancelling:
                 continue
             try:
-                stream = node.journal.find(attempt.workflow_id)
+                stream = node.journal.find_open(attempt.workflow_id)
+                if stream is not None and verdict.seq and not self._still_wanted(stream, attempt):
+                    continue
             except StoreError as error:
                 node.commits.abort(error)
                 return
@@ -161,6 +163,11 @@ class Activities(Service):
                 node.lifecycle.arrive(stream, verdict)
             else:
                 node.journal.append(stream, verdict)
+
+    def _still_wanted(self, stream: Stream, attempt: Attempt) -> bool:
+        """For a verdict that was in a failed commit, which may have reached the disk even so."""
+        wanted = self._node.journal.ledger_of(stream).activities.get(attempt._ordinal)
+        return wanted is not None and wanted.attempt == attempt.attempt
 
     def _find(self, workflow_id: str, ordinal: int) -> Attempt | None:
         attempts = self._attempts.get(workflow_id)

@@ -23,6 +23,7 @@ from aion_actors.model.errors import (
 from aion_actors.model.events import Event, StepAddress
 from aion_actors.model.failures import describe_failure, encode_failure
 from aion_actors.model.status import Status
+from aion_actors.model.text import printable
 from aion_actors.runtime.exits import brief
 
 if TYPE_CHECKING:
@@ -109,8 +110,8 @@ class Lifecycle:
         if stream.joined:
             waiting += journal.take_joiners(stream)
         for workflow_id, run_id, ordinal in waiting:
-            other = journal.find(workflow_id)
-            if other is not None and other.run_id == run_id and not other.status.ended:
+            other = journal.find_open(workflow_id)
+            if other is not None and other.run_id == run_id:
                 self.arrive(other, self._tidings(stream, ending, ordinal))
         node.results.publish(stream, ending)
 
@@ -191,10 +192,3 @@ def format_traceback(error: BaseException) -> str:
     """The traceback, with the middle cut out of a very long one."""
     text = "".join(traceback.format_exception(error))
     return text if len(text) <= 20_000 else f"{text[:10_000]}\n...\n{text[-10_000:]}"
-
-
-def printable(text: str) -> str:
-    """`text` with line breaks and terminal controls spelt out."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

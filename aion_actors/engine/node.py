@@ -83,10 +83,11 @@ class Node:
         if self.closed:
             reply.fail(Closed("the engine is closed"))
             return
+        changes = self.journal.changes
         try:
             request(reply, *args)
         except Exception as error:
-            if isinstance(error, AionError) and not isinstance(error, StoreError):
+            if isinstance(error, AionError) and self.journal.changes == changes:
                 self.commits.answer(reply, None, error)
             else:
                 # It may have left half of its changes in the batch.

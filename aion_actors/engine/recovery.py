@@ -72,7 +72,7 @@ class Recovery:
 
     def _check_partition(self, prefix: bytes, status: Status, workflow_id: str) -> None:
         journal = self._node.journal
-        sample = journal.find(workflow_id)
+        sample = journal.find_open(workflow_id)
         if sample is None:
             return
         members = rows.each_with_prefix(journal.store, prefix)
@@ -89,7 +89,7 @@ class Recovery:
             )
         elif status is Status.STALLED:
             for _, value in members:
-                if (stream := journal.find(value.decode())) is not None:
+                if (stream := journal.find_open(value.decode())) is not None:
                     journal.append(stream, events.WorkflowRevived())
                     # Its crash may have come on replay, with no turn left to take.
                     stream.busy = True

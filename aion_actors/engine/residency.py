@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from aion_actors.engine.resident import Resident
 from aion_actors.engine.service import Service
 from aion_actors.history.stream import Stream
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.model.status import Status
 from aion_actors.runtime import exits, process
 from aion_actors.runtime.alarms import Alarm
@@ -17,6 +18,8 @@ from aion_actors.runtime.coroutines import give_way
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
 
 # A run that waits for an activity is likely to be needed again soon, so others queue this long
 # for its place rather than cost it a replay.
@@ -116,6 +119,9 @@ class Residency(Service):
                     return False
                 try:
                     stream = node.journal.find(workflow_id)
+                except StoreDamaged as error:
+                    stream = None
+                    logger.error("Workflow %r cannot go on: %s", workflow_id, error)
                 except StoreError as error:
                     stream = None
                     node.recovery.failed(error, [workflow_id])

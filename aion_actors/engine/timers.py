@@ -112,8 +112,8 @@ class Timers(Service):
         workflow_id, run_id, attempt = unpack(value)
         _, ordinal = rows.read_timer_key(key)
         node.journal.put(key, None)
-        stream = node.journal.find(workflow_id)
-        if stream is None or stream.run_id != run_id or stream.status.ended:
+        stream = node.journal.find_open(workflow_id)
+        if stream is None or stream.run_id != run_id:
             return
         if attempt:
             node.activities.retry_due(stream, ordinal, attempt)

@@ -10,6 +10,7 @@ from aion_actors.history.chunks import new_packer, read_page, rows_of, unpack
 from aion_actors.history.ledger import Ledger
 from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream
 from aion_actors.model import events
+from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Arrival, Event, StepAddress
 from aion_actors.model.ids import shard_of
 from aion_actors.model.limits import Limits
@@ -67,6 +68,18 @@ class Journal:
             if stream is not None:
                 stream.shard = shard_of(workflow_id, self.store.shard_count)
         return stream
+
+    def find_open(self, workflow_id: str) -> Stream | None:
+        """The id's stream, to add an arrival to; None if its run has ended or cannot be read.
+
+        One damaged record must not hold up the timers and results of every other run.
+        """
+        try:
+            stream = self.find(workflow_id)
+        except StoreDamaged as error:
+            logger.error("Workflow %r cannot go on: %s", workflow_id, error)
+            return None
+        return None if stream is None or stream.status.ended else stream
 
     def create(self, workflow_id: str, key: bytes, started: events.WorkflowStarted) -> Stream:
         """Begin the stream of an id that has none."""
@@ -134,6 +147,7 @@ class Journal:
 
     def put(self, key: bytes, value: bytes | None) -> None:
         """Write a row, or delete it if `value` is None."""
+        self.changes += 1
         if not self.batch.rows:
             self._on_change()
         self.batch.rows[key] = value

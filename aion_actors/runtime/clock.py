@@ -76,8 +76,8 @@ class ManualClock(Clock):
     def wall_microseconds(self) -> int:
         return self._start + self._elapsed
 
-    def real_seconds_until(self, due: float) -> None:
-        return None
+    def real_seconds_until(self, due: float) -> float | None:
+        return 0.0 if due <= self.monotonic() else None
 
     def on_jump(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)

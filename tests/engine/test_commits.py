@@ -198,3 +198,37 @@ def test_an_ended_run_leaves_no_timer_work_or_joiner_row(open_watched, gate, end
     wait_for(lambda: run.status().ended)
     assert not store.keys(rows.TIMERS, rows.WORK, rows.JOINERS)
     assert len(store.keys(rows.INDEX)) == 2
+
+
+def test_a_commit_that_lands_but_reports_failure_records_its_result_once(open_watched, gate):
+    hold = aion.activity(lambda: gate.wait() or "once")
+
+    @aion.workflow
+    async def two_steps(ctx):
+        return await ctx.run(hold), await ctx.receive("go")
+
+    engine, store = open_watched(two_steps)
+    run = engine.start(two_steps)
+    gate.reached()
+    store.fails = lambda commit: not store.failures and not store.real.commit(commit)
+    gate.open()
+    wait_for(lambda: store.failures and run.pid)
+    run.signal("go", 1)
+    assert run.result() == ("once", 1)
+    assert len(gate.arrivals) == len(events_of(run, events.ActivityCompleted)) == 1
+
+
+def test_one_damaged_record_holds_up_no_other_run(open_watched, clock, caplog):
+    engine, store = open_watched(deadline, clock=clock, hibernate_after=0)
+    for run in (engine.start(deadline, 1, id="damaged"), engine.start(deadline, 2, id="sound")):
+        wait_for_event(run, events.TimerStarted)
+    damaged = engine.get("damaged")
+    wait_for(lambda: damaged.pid is None)
+    head = store.real.head
+    store.head = lambda id: head(id)._replace(summary=b"\xc1") if id == "damaged" else head(id)
+    clock.advance(2)
+    with pytest.raises(aion.StoreDamaged):
+        damaged.signal("go")
+    engine.get("sound").signal("go", "signal")
+    assert engine.get("sound").result() == "late signal"
+    assert "Workflow 'damaged' cannot go on" in caplog.text

@@ -77,14 +77,14 @@ class Group(Source):
                 self._take(ctx, member, tick)
 
     def _take_earliest(self, ctx: ProcessContext, members: list[_Member]) -> None:
-        while members:
-            ticks = [(member.source.poll(ctx), member.index) for member in members]
+        # Polling them all would let a loser skip, as unfit, a signal that it has no claim to.
+        while True:
+            ticks = [(member.source.peek(ctx), member.index) for member in members]
             settled = [(tick, index) for tick, index in ticks if tick is not None]
             if not settled:
                 break
             tick, index = min(settled)
-            # A later member may have skipped, as unfit, the very signal that this one saw.
-            if self._members[index].source.poll(ctx) == tick:
+            if self._members[index].source.confirm(ctx):
                 self._take(ctx, self._members[index], tick)
                 return
         for member in members:

@@ -11,6 +11,9 @@ import attrs
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import Gone, Outcome, ReadOnly
 
+IN_QUERY = "a query handler"
+"""What `ProcessContext.read_only` is while queries are served."""
+
 
 class Query(Protocol):
     @property
@@ -36,7 +39,7 @@ def pump(ctx: ProcessContext, queries: deque[Q], handle: Callable[[Q], object]) 
     if ctx.gone:
         return ("error", Gone())
     served: list[tuple[Q, Outcome]] = []
-    ctx.read_only = "a query handler"
+    ctx.read_only = IN_QUERY
     while queries and queries[0].after_seq <= ctx.turn:
         query = queries.popleft()
         try:

@@ -26,7 +26,7 @@ class Receive(Source):
     `read` turns a payload into the value, or raises `InvalidValue` if it does not fit.
     """
 
-    __slots__ = ("_deadline", "_outcome", "_seen", "name", "read", "timeout_seconds")
+    __slots__ = ("_deadline", "_outcome", "name", "read", "timeout_seconds")
 
     def __init__(
         self,
@@ -40,22 +40,31 @@ class Receive(Source):
         self.read = read
         self.timeout_seconds = timeout_seconds
         self._deadline: timer.TimerStep | None = None
-        self._seen: events.SignalReceived | None = None
         self._outcome: Outcome = ("error", TimedOut())
 
     def poll(self, ctx: ProcessContext) -> int | None:
+        while (tick := self.peek(ctx)) is not None and not self.confirm(ctx):
+            pass
+        return tick
+
+    def peek(self, ctx: ProcessContext) -> int | None:
         if self.tick is not None:
             return self.tick
         if self._deadline is not None and self._deadline.tick is not None:
             return self._deadline.tick
         queue = ctx.signals.get(self.name)
-        while queue is not None and queue.signals and not ctx.gone:
-            tick, signal = queue.signals[0]
-            if signal is self._seen or self._fits(ctx, signal):
-                return tick
-            queue.signals.popleft()
-            ctx.consumed_signals += 1
-        return None
+        return queue.signals[0][0] if queue is not None and queue.signals and not ctx.gone else None
+
+    def confirm(self, ctx: ProcessContext) -> bool:
+        deadline = self._deadline
+        if self.tick is not None or (deadline is not None and deadline.tick is not None):
+            return True
+        signals = ctx.signals[self.name].signals
+        if self._fits(ctx, signals[0][1]):
+            return True
+        signals.popleft()
+        ctx.consumed_signals += 1
+        return False
 
     def take(self, ctx: ProcessContext) -> Outcome:
         if self.tick is None:
@@ -106,7 +115,7 @@ class Receive(Source):
             problem = recorded.problem
         else:
             try:
-                self._outcome, self._seen = ("ok", self.read(signal.payload_data)), signal
+                self._outcome = ("ok", self.read(signal.payload_data))
                 return True
             except InvalidValue as error:
                 problem = str(error)

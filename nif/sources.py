@@ -32,8 +32,16 @@ class Source:
         self.watchers: dict[Watcher, None] = {}
 
     def poll(self, ctx: ProcessContext) -> int | None:
-        """When it settled, if it has. This consumes nothing."""
+        """When it settled, if it has. This consumes nothing but signals that do not fit."""
         return self.tick
+
+    def peek(self, ctx: ProcessContext) -> int | None:
+        """The earliest that `poll` could say, found without consuming or recording anything."""
+        return self.poll(ctx)
+
+    def confirm(self, ctx: ProcessContext) -> bool:
+        """Whether what `peek` has just seen settles it. If not, that is out of the way now."""
+        return True
 
     def take(self, ctx: ProcessContext) -> Outcome:
         """Its outcome. `poll` has just said that there is one."""

@@ -23,7 +23,7 @@ class Scope:
 
 def enter(ctx: ProcessContext, seconds: float) -> Outcome:
     """Open a scope around what the running branch does next. Gives the scope."""
-    if not seconds >= 0:
+    if not timer.is_duration(seconds):
         return ("error", BadArgument(f"a timeout cannot last {seconds!r} seconds"))
     if (refusal := ctx.refusal()) or ctx.branch is None:
         return refusal or ("error", OutsideTurn())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from aion_actors.model import events
+from aion_actors.model.durations import MAX_SECONDS
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import BadArgument, Outcome
 from aion_actors.nif.sources import Step
@@ -20,7 +21,7 @@ class TimerStep(Step):
 
 def start(ctx: ProcessContext, seconds: float, name: str | None = None) -> Outcome:
     """Start a timer that is due `seconds` after the live turn. Gives its step."""
-    if not seconds >= 0:
+    if not is_duration(seconds):
         return ("error", BadArgument(f"a timer cannot last {seconds!r} seconds"))
     return ctx.refusal() or ("ok", begin(ctx, due_after(ctx, seconds), name, is_timeout=False))
 
@@ -33,6 +34,10 @@ def start_at(ctx: ProcessContext, due_microseconds: int, name: str | None = None
 def await_fired(ctx: ProcessContext, step: Step) -> Outcome:
     """Gives `TimerFired`."""
     return wait(ctx, step, TimerStep)
+
+
+def is_duration(seconds: object) -> bool:
+    return isinstance(seconds, (float, int)) and 0 <= seconds <= MAX_SECONDS
 
 
 def due_after(ctx: ProcessContext, seconds: float) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 from aion_actors.history import resolver
 from aion_actors.model import events
-from aion_actors.model.errors import OUTCOMES, Cancelled
+from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue
 from aion_actors.nif import condition, signal
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.nif.sources import Branch
@@ -101,11 +101,23 @@ def _resume(ctx: ProcessContext, branch: Branch) -> bool:
     except BaseException as error:
         ctx.halt(explain_missing_loop(error, _ADVICE))
     ctx.branch = None
-    if yielded is not PARK and yielded is not GIVE_WAY:
+    if yielded is PARK:
+        if branch.pin is None and branch.tick is None and not ctx.gone:
+            ctx.halt(_stranded(branch))
+    elif yielded is not GIVE_WAY:
         ctx.halt(foreign_await(branch.coroutine, _ADVICE))
     if ctx.fault is not None:
         raise ctx.fault
     return yielded is GIVE_WAY
+
+
+def _stranded(branch: Branch) -> InvalidValue:
+    """The error for a branch that has parked where nothing of this run's will wake it."""
+    place = user_line(list(suspended_frames(branch.coroutine)))
+    return InvalidValue(
+        f"a context and its handles work only in their own run's code ({place}); "
+        "do not keep them in a global or on a class"
+    )
 
 
 def _end(ctx: ProcessContext, branch: Branch) -> None:

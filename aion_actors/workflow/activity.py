@@ -83,6 +83,8 @@ def activity(function: Any = None, /, **options: Unpack[ActivityOptions]) -> Any
 def _define(
     function: Callable[P, R], options: ActivityOptions, namespace: Mapping[str, Any] | None
 ) -> Activity[P, R]:
+    if isinstance(function, Activity):
+        return function.options(**options)
     if not callable(function):
         raise InvalidValue(f"an activity is made of a function, not {function!r}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from aion_actors.model.errors import OUTCOMES, InvalidValue
+from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue
 from aion_actors.nif import collect, outcomes, task, waiting
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.sources import Branch
 from aion_actors.runtime.coroutines import give_way
+from aion_actors.runtime.process import is_async
 from aion_actors.workflow.handles import Awaited, TaskHandle, exception_for, started
 
 OnResult = Callable[[int, Any], object]
@@ -47,11 +48,15 @@ async def fan_out(
         raise InvalidValue(
             "map refuses a set, whose order differs between runs; pass sorted(items)"
         )
+    try:
+        members = map(start, items)
+    except TypeError:
+        raise InvalidValue(f"map takes a collection of items, not {type(items).__name__}") from None
     if limit is not None and (type(limit) is not int or limit < 1):
         raise InvalidValue(f"limit must be a whole number from 1, not {limit!r}")
-    if on_result is not None and inspect.iscoroutinefunction(on_result):
+    if on_result is not None and (not callable(on_result) or is_async(on_result)):
         raise InvalidValue("on_result must be a plain function: it is called, not awaited")
-    return await _collect(ctx, map(start, items), limit, return_exceptions, on_result)
+    return await _collect(ctx, members, limit, return_exceptions, on_result)
 
 
 async def _collect(
@@ -84,7 +89,8 @@ async def _collect(
                 results[index] = error
             if on_result is not None:
                 on_result(index, results[index])
-    except OUTCOMES:
+    except (Exception, Cancelled):
+        # Not only outcomes: the code may catch what `on_result` or a refused item raises.
         await _wind_down(ctx, group)
         raise
 

@@ -8,7 +8,7 @@ import logging
 import random
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from aion_actors.model.codec import decode, encode
@@ -107,6 +107,8 @@ class Context:
         """
         process = self._may_wait()
         name = check_name(name, "signal name")
+        if isinstance(type, (str, int, float, timedelta)):
+            raise InvalidValue(f"{type!r} is not a type; for a deadline, pass it as timeout=")
         wish = signal.Receive(process, name, reader(type), optional_seconds(timeout))
         return handles.Receipt(process, wish)
 
@@ -151,7 +153,12 @@ class Context:
         """
         return Timeout(self._may_wait(), optional_seconds(duration))
 
+    # No two of these take the same call: a coroutine's type has Any in it, and then mypy would
+    # give Any rather than choose.
     # fmt: off
+    @overload
+    def gather(self, a: Awaitable[T1], /, *, return_exceptions: Literal[False] = False,
+               ) -> Coroutine[Any, Any, tuple[T1]]: ...
     @overload
     def gather(self, a: Awaitable[T1], b: Awaitable[T2], /, *,
                return_exceptions: Literal[False] = False,
@@ -165,7 +172,8 @@ class Context:
                return_exceptions: Literal[False] = False,
                ) -> Coroutine[Any, Any, tuple[T1, T2, T3, T4]]: ...
     @overload
-    def gather(self, *awaitables: Awaitable[T], return_exceptions: Literal[False] = False,
+    def gather(self, a: Awaitable[T], b: Awaitable[T], c: Awaitable[T], d: Awaitable[T],
+               e: Awaitable[T], /, *more: Awaitable[T], return_exceptions: Literal[False] = False,
                ) -> Coroutine[Any, Any, tuple[T, ...]]: ...
     @overload
     def gather(self, *awaitables: Awaitable[T], return_exceptions: bool,

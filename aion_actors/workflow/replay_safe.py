@@ -9,7 +9,7 @@ from typing import Any
 
 from aion_actors.model.errors import Cancelled
 from aion_actors.model.ids import random_seed
-from aion_actors.nif import determinism, timeout
+from aion_actors.nif import determinism, query_pump, timeout
 from aion_actors.nif.context import ProcessContext
 from aion_actors.workflow.handles import started
 
@@ -25,10 +25,16 @@ class RunRandom(random.Random):
 
     def __init__(self, ctx: ProcessContext) -> None:
         self._ctx = ctx
-        super().__init__(random_seed(ctx.seed))
+        # Not `__init__`, which calls our `seed`: a query may be the first to touch the generator.
+        super().seed(random_seed(ctx.seed))
 
     def seed(self, a: Any = None, version: int = 2) -> None:
+        started(self._ctx, determinism.draw(self._ctx))
         super().seed(random_seed(self._ctx.seed) if a is None else a, version)
+
+    def setstate(self, state: tuple[Any, ...]) -> None:
+        started(self._ctx, determinism.draw(self._ctx))
+        super().setstate(state)
 
     def random(self) -> float:
         started(self._ctx, determinism.draw(self._ctx))
@@ -61,7 +67,7 @@ class RunLogger(logging.LoggerAdapter[logging.Logger]):
 
     def isEnabledFor(self, level: int) -> bool:
         ctx = self._ctx
-        speaking = ctx.live or (ctx.branch is None and ctx.read_only is not None)
+        speaking = ctx.live or ctx.read_only == query_pump.IN_QUERY
         return speaking and not ctx.gone and super().isEnabledFor(level)
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:

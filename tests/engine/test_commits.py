@@ -200,19 +200,22 @@ def test_an_ended_run_leaves_no_timer_work_or_joiner_row(open_watched, gate, end
     assert len(store.keys(rows.INDEX)) == 2
 
 
-def test_a_commit_that_lands_but_reports_failure_records_its_result_once(open_watched, gate):
+def test_a_commit_that_lands_but_reports_failure_records_its_result_once(open_watched, gate, clock):
     hold = aion.activity(lambda: gate.wait() or "once")
 
     @aion.workflow
     async def two_steps(ctx):
         return await ctx.run(hold), await ctx.receive("go")
 
-    engine, store = open_watched(two_steps)
+    engine, store = open_watched(two_steps, clock=clock)
     run = engine.start(two_steps)
     gate.reached()
     store.fails = lambda commit: not store.failures and not store.real.commit(commit)
     gate.open()
-    wait_for(lambda: store.failures and run.pid)
+    wait_for(lambda: store.failures)
+    run.signal("answered only after the failure has been dealt with")
+    clock.advance(5)
+    run.signal("committed with whatever the engine records again")
     run.signal("go", 1)
     assert run.result() == ("once", 1)
     assert len(gate.arrivals) == len(events_of(run, events.ActivityCompleted)) == 1

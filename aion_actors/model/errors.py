@@ -46,6 +46,20 @@ class ChildFailed(Failure):
         self.message = message
 
 
+class WorkflowCrashed(Failure):
+    """What a run fails with when it crashes and its restart policy says to fail it."""
+
+    type: str
+    message: str
+    traceback: str
+
+    def __init__(self, type: str, message: str, traceback: str = "") -> None:
+        super().__init__(f"{type}: {message}")
+        self.type = type
+        self.message = message
+        self.traceback = traceback
+
+
 class Cancelled(BaseException):
     """Raised at an await that was cancelled. Clean up if you must, then let it pass."""
 
@@ -112,6 +126,14 @@ class NonDeterminism(AionError):
     """The code does not take the steps that the run's history recorded."""
 
 
+class CannotRun(AionError):
+    """A run is to stall, whatever its restart policy: it lacks something that can be supplied."""
+
+
+class ConfigError(AionError):
+    """The config file cannot be used. Nothing has been started."""
+
+
 class ForeignAwait(AionError):
     """A workflow or process awaited something that only asyncio can wait for."""
 
@@ -161,6 +183,23 @@ class MailboxFull(AionError):
 
 class Deadlock(AionError):
     """The wait could never end: a cycle of calls, or a blocking call on the scheduler's thread."""
+
+
+class ChildStartError(AionError):
+    """A supervisor's child, `child_id`, ended with `reason` before it had started."""
+
+    def __init__(self, message: str, child_id: str = "", reason: object = None) -> None:
+        super().__init__(message)
+        self.child_id = child_id
+        self.reason = reason
+
+
+class BusError(AionError):
+    """The event was not handled: it has no handler, the handler raised, or the bus stopped."""
+
+
+class BusFull(BusError):
+    """The bus is at its capacity, and the event was not taken."""
 
 
 OUTCOMES = (

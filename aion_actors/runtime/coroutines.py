@@ -28,7 +28,7 @@ _OUR_FOLDERS = tuple(
 )
 _STANDARD_LIBRARY = (str(Path(traceback.__file__).parent), "<frozen ")
 _UNWIND_TRIES = 200
-_NO_LOOP = ("no running event loop", "There is no current event loop")
+_NO_LOOP = ("no running event loop", "There is no current event loop", "await wasn't used with")
 
 
 class Dropped(BaseException):

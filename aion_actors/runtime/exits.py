@@ -60,15 +60,17 @@ def send_exit(target: ProcessState, sender: ProcessState | None, reason: object)
 
 
 def send_shutdown(target: ProcessState) -> None:
-    """What closing the runtime does to each process."""
-    sender = None
-    if target.graceful and target.ties is not None:
-        # A server that traps exits obeys only its parent. A parent that is itself winding up will
-        # stop it in good order; for any other, speak in its name.
-        parent = target.ties.parent
-        if parent is not None and not (parent.graceful and parent in target.ties.links):
-            sender = parent
+    """What closing the runtime does to a process."""
+    # A server that traps exits obeys only its parent, so this speaks in the parent's name.
+    sender = target.ties.parent if target.graceful and target.ties is not None else None
     _signal(target, sender, "shutdown")
+
+
+def ask_to_stop(server: ProcessState, reason: object) -> None:
+    """Have a server finish the message in hand and stop. Its backlog does not delay that."""
+    if server.stopping is None:
+        server.stopping = Stopping(reason)
+        server.scheduler.wake(server)
 
 
 def end(state: ProcessState, reason: object) -> None:
@@ -79,7 +81,7 @@ def end(state: ProcessState, reason: object) -> None:
     state.reason = reason
     state.parked = state.messages = state.skipped = None
     if state.name is not None:
-        state.scheduler.names.pop(state.name, None)
+        state.scheduler.names.remove(state.name)
     state.scheduler.dying.append(state)
 
 
@@ -148,10 +150,7 @@ def _signal(target: ProcessState, sender: ProcessState | None, reason: object) -
         if not is_reason(reason, "normal"):
             _stop(target, reason)
     elif target.graceful and sender is (target.ties.parent if target.ties else None):
-        # It finishes the message in hand, and its backlog does not delay the stop.
-        if target.stopping is None:
-            target.stopping = Stopping(reason)
-            target.scheduler.wake(target)
+        ask_to_stop(target, reason)
     else:
         mailbox.deliver(target, Exited(None if sender is None else sender.pid, reason))
 

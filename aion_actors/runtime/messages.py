@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -49,6 +50,20 @@ class Cast:
     """What `cast` sends. A `Server` unwraps it."""
 
     message: Any
+
+
+@attrs.frozen
+class Invoke:
+    """Inside a call or cast: has a server await `function(server)`, in place of its handler."""
+
+    function: Callable[[Any], Awaitable[Any]]
+
+
+@attrs.frozen
+class Refusal:
+    """Returned from `handle_call`: has `error` raised in the caller, and the server lives on."""
+
+    error: BaseException
 
 
 def is_reason(reason: object, word: str) -> bool:

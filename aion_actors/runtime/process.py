@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import (
+    AionError,
     Closed,
     Deadlock,
     InvalidValue,
-    NameTaken,
     ProcessExited,
     UnknownName,
 )
-from aion_actors.model.limits import check_name
 from aion_actors.runtime import exits, mailbox, requests
 from aion_actors.runtime.coroutines import GIVE_WAY, PARK, park
 from aion_actors.runtime.messages import Cast, Down, Exited
@@ -61,6 +60,13 @@ class Process:
     @trap_exit.setter
     def trap_exit(self, value: bool) -> None:
         self._state.trap_exit = value
+
+    @property
+    def client(self) -> Any:
+        """The verbs of the engine that hosts this process, as awaitables."""
+        if self._scheduler.client is None:
+            raise AionError("ctx.client needs an engine: spawn the process on engine.runtime")
+        return self._scheduler.client
 
     def spawn(
         self,
@@ -249,7 +255,11 @@ class Process:
 
     def whereis(self, name: str) -> Pid | None:
         """The pid registered under `name`."""
-        return whereis(self._scheduler, name)
+        return self._scheduler.names.whereis(name)
+
+    def members(self, group: str) -> list[Pid]:
+        """The live pids registered as ``group.0``, ``group.1`` and so on."""
+        return self._scheduler.names.members(group)
 
     def alive(self, pid: Address) -> bool:
         """Whether the process is running."""
@@ -348,11 +358,7 @@ def launch(state: ProcessState, name: str | None) -> None:
         if scheduler.closed:
             raise Closed("the runtime is closed")
         if name is not None:
-            name = check_name(name, "a process name")
-            if name in scheduler.names:
-                raise NameTaken(f"{scheduler.names[name].pid!r} is already registered as {name!r}")
-            state.name = name
-            scheduler.names[name] = state
+            scheduler.names.add(name, state)
     except BaseException:
         if state.coroutine is not None:
             state.coroutine.close()
@@ -361,16 +367,9 @@ def launch(state: ProcessState, name: str | None) -> None:
     scheduler.ready.append(state)
 
 
-def whereis(scheduler: Scheduler, name: str) -> Pid | None:
-    if not isinstance(name, str):
-        raise InvalidValue(f"expected a name, not {exits.brief(name)}")
-    state = scheduler.names.get(name)
-    return None if state is None else state.pid
-
-
 def is_alive(scheduler: Scheduler, address: Address) -> bool:
     if isinstance(address, str):
-        return address in scheduler.names
+        return scheduler.names.get(address) is not None
     return scheduler.resolve(address).alive
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -44,6 +45,19 @@ class Reply(Generic[T]):
 
     def _notify(self) -> None:
         pass
+
+
+class CallbackReply(Reply[Any]):
+    """Calls a function, which must not raise, however it is settled."""
+
+    __slots__ = ("_callback",)
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def _notify(self) -> None:
+        self._callback()
 
 
 class ThreadReply(Reply[T]):

@@ -30,6 +30,17 @@ def begin_join(reply: Reply[Any], target: ProcessState) -> None:
         exits.settle_dependent(target, reply, is_join=True)
 
 
+def begin_init_wait(reply: Reply[Any], target: ProcessState) -> None:
+    """Settle `reply` when a server's `init` has returned, and fail it if the server ends first."""
+    if not target.alive:
+        exits.settle_dependent(target, reply, is_join=False)
+    elif (ties := target.tied()).initialised:
+        reply.succeed(None)
+    else:
+        ties.dependents[reply] = False
+        ties.awaiting_init += (reply,)
+
+
 def begin_send(reply: Reply[None], target: ProcessState, message: object) -> None:
     """Settle `reply` once the message is in the target's mailbox."""
     mailbox.send_when_room(target, message, reply, acknowledge=True)

@@ -9,15 +9,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import attrs
+import pykka
 
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import Closed, InvalidValue, ProcessExited
 from aion_actors.runtime import exits, mailbox, process, requests
+from aion_actors.runtime.actor_ref import actor_ref
 from aion_actors.runtime.clock import Clock, SystemClock
 from aion_actors.runtime.coroutines import give_way, suspended_frames, user_line
 from aion_actors.runtime.messages import Cast
 from aion_actors.runtime.process import Process, optional_seconds
-from aion_actors.runtime.replies import Reply, ThreadReply
+from aion_actors.runtime.replies import CallbackReply, Reply, ThreadReply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.state import Address, Pid, ProcessState
 from aion_actors.runtime.watchdog import Watchdog
@@ -75,7 +77,9 @@ class Runtime:
         state = process.prepare(self._open(), behaviour, args, capacity)
         pid = state.pid
         if name is None:
-            self._scheduler.request(_Launch.perform, _Launch(state))
+            # Nobody waits for this, and it is settled only if the runtime closes first.
+            refused = CallbackReply(lambda: _never_launched(state))
+            self._scheduler.request(lambda _: process.launch(state, None), refused)
         else:
             try:
                 self._ask(process.launch, state, name)
@@ -122,7 +126,19 @@ class Runtime:
 
     def whereis(self, name: str) -> Pid | None:
         """The pid registered under `name`."""
-        return self._ask(process.whereis, self._scheduler, name)
+        return self._ask(self._scheduler.names.whereis, name)
+
+    def members(self, group: str) -> list[Pid]:
+        """The live pids registered as ``group.0``, ``group.1`` and so on."""
+        return self._ask(self._scheduler.names.members, group)
+
+    def ref(self, pid: Address) -> pykka.ActorRef[Any]:
+        """A pykka ref for the process. For a server, this first waits for its `init`."""
+        target = self._open().resolve(pid)
+        if target.graceful and not self._scheduler.on_own_thread():
+            with contextlib.suppress(ProcessExited):
+                self._wait_on(target, "ref", None, requests.begin_init_wait)
+        return self._ask(actor_ref, target)
 
     def alive(self, pid: Address) -> bool:
         """Whether the process is running."""
@@ -187,22 +203,6 @@ class Runtime:
         return reply.outcome()
 
 
-class _Launch(Reply[None]):
-    """A spawn that nobody waits for. It is settled only if the runtime closes first."""
-
-    __slots__ = ("_state",)
-
-    def __init__(self, state: ProcessState) -> None:
-        super().__init__()
-        self._state = state
-
-    def perform(self) -> None:
-        process.launch(self._state, None)
-
-    def _notify(self) -> None:
-        _never_launched(self._state)
-
-
 def _never_launched(state: ProcessState) -> None:
     if state.coroutine is not None:
         state.coroutine.close()
@@ -218,12 +218,28 @@ def _inspect(state: ProcessState) -> ProcessInfo:
 
 
 async def _wind_up(ctx: Process) -> None:
-    others = [state.pid for state in ctx._scheduler.processes if state is not ctx._state]
-    for pid in reversed(others):
-        exits.send_shutdown(pid._state)
-    # A function that traps exits need never end, so it gets one go at the message and no grace.
-    await give_way()
-    for pid in others:
-        if pid._state.graceful:
-            with contextlib.suppress(ProcessExited):
-                await ctx.join(pid)
+    """Stop everything, parents first: a server gets to stop its own children in good order."""
+    told = {ctx._state}
+    while pids := [
+        state.pid
+        for state in ctx._scheduler.processes
+        if state not in told and not _has_server_parent(state)
+    ]:
+        for pid in reversed(pids):
+            told.add(pid._state)
+            exits.send_shutdown(pid._state)
+        # A function that traps exits need never end, so it gets one go at the message and no grace.
+        await give_way()
+        for pid in pids:
+            if pid._state.graceful:
+                with contextlib.suppress(ProcessExited):
+                    await ctx.join(pid)
+
+
+def _has_server_parent(state: ProcessState) -> bool:
+    ties = state.ties
+    return (
+        ties is not None
+        and ties.parent in ties.links
+        and bool(ties.parent and ties.parent.graceful)
+    )

@@ -23,6 +23,7 @@ from aion_actors.runtime.coroutines import (
     foreign_await,
 )
 from aion_actors.runtime.dirty import LoopWorker, ThreadPool
+from aion_actors.runtime.names import Names
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.state import Address, Pid, ProcessState, Stopping
 from aion_actors.runtime.threads import Envelope, ServiceThread, forget
@@ -42,6 +43,8 @@ ADVICE = {
     "": "`await ctx.offload(function, *args)`, which runs an async function on a loop,",
 }
 
+_this_thread = threading.local()
+
 Job = tuple[Callable[..., object], tuple[Any, ...], Reply[Any] | None]
 Waker = Callable[[Callable[[], None]], object]
 
@@ -55,7 +58,7 @@ class Scheduler:
         self.ready: deque[ProcessState] = deque()
         self.dying: deque[ProcessState] = deque()
         self.processes: dict[ProcessState, None] = {}
-        self.names: dict[str, ProcessState] = {}
+        self.names = Names()
         self.current: ProcessState | None = None
         self.budget = REDUCTIONS
         self.slices = 0
@@ -207,6 +210,11 @@ class Scheduler:
             self._flush()
 
 
+def running_scheduler() -> Scheduler | None:
+    """The scheduler whose thread this is, if it is one's."""
+    return getattr(_this_thread, "scheduler", None)
+
+
 class _Inbox:
     """The scheduler's inbox. While pykka waits on it for a message, the processes run."""
 
@@ -250,6 +258,9 @@ class _SchedulerThread(ServiceThread):
     def __init__(self, scheduler: Scheduler, inbox: _Inbox) -> None:
         super().__init__("aion-scheduler", inbox)
         self._scheduler = scheduler
+
+    def on_start(self) -> None:
+        _this_thread.scheduler = self._scheduler
 
     def on_receive(self, message: Job) -> None:
         self._scheduler.run_job(message)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from aion_actors.model.errors import Exit
 from aion_actors.runtime import exits, mailbox
 from aion_actors.runtime.coroutines import Dropped, explain_missing_loop, park
-from aion_actors.runtime.messages import Call, Cast
+from aion_actors.runtime.messages import Call, Cast, Invoke, Refusal
 from aion_actors.runtime.scheduler import ADVICE
 from aion_actors.runtime.state import RECEIVING, Stopping
 
@@ -52,8 +52,13 @@ class Server:
 async def serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> None:
     """Run a server until something ends it."""
     state = ctx._state
-    server = kind()
+    ties = state.tied()
+    server = ties.server = kind()
     await server.init(ctx, *args)
+    ties.initialised = True
+    for reply in ties.awaiting_init:
+        mailbox.withdraw(state, reply)
+        reply.succeed(None)
     # A stop that came before the first step is now the loop's to act on.
     state.interrupt = None
     try:
@@ -81,9 +86,27 @@ async def _handle_messages(ctx: Process, server: Server) -> None:
         if state.stopping is not None:
             raise state.stopping
         message = await ctx.receive()
-        if type(message) is Call:
-            message.reply(await server.handle_call(ctx, message.message))
-        elif type(message) is Cast:
-            await server.handle_cast(ctx, message.message)
-        else:
+        kind = type(message)
+        if kind is not Call and kind is not Cast:
             await server.handle_info(ctx, message)
+        elif type(message.message) is Invoke:
+            await _invoke(server, message)
+        elif kind is Cast:
+            await server.handle_cast(ctx, message.message)
+        elif type(answer := await server.handle_call(ctx, message.message)) is Refusal:
+            message.fail(answer.error)
+        else:
+            message.reply(answer)
+
+
+async def _invoke(server: Server, message: Call | Cast) -> None:
+    """As with pykka's proxies, an error goes to the caller; only without one is it a crash."""
+    try:
+        value = await message.message.function(server)
+    except Exception as error:
+        if isinstance(message, Cast) or isinstance(error, Exit):
+            raise
+        message.fail(error)
+    else:
+        if isinstance(message, Call):
+            message.reply(value)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Final
 
 if TYPE_CHECKING:
+    import pykka
+
     from aion_actors.runtime.replies import Reply
     from aion_actors.runtime.scheduler import Scheduler
 
@@ -54,7 +56,19 @@ class Ties:
     The dicts are ordered sets: signals go out in the order the ties were made.
     """
 
-    __slots__ = ("blocked", "calling", "dependents", "links", "monitors", "parent", "watching")
+    __slots__ = (
+        "actor_ref",
+        "awaiting_init",
+        "blocked",
+        "calling",
+        "dependents",
+        "initialised",
+        "links",
+        "monitors",
+        "parent",
+        "server",
+        "watching",
+    )
 
     def __init__(self) -> None:
         self.links: dict[ProcessState, None] = {}
@@ -66,6 +80,11 @@ class Ties:
         # Messages waiting for room, by who waits; True if getting in is all that is waited for.
         self.blocked: OrderedDict[Reply[Any], tuple[object, bool]] | None = None
         self.calling: tuple[ProcessState, Reply[Any]] | None = None
+        self.actor_ref: pykka.ActorRef[Any] | None = None
+        # A server's instance, whether its `init` has returned, and who waits for that.
+        self.server: object = None
+        self.initialised = False
+        self.awaiting_init: tuple[Reply[Any], ...] = ()
 
 
 class ProcessState:

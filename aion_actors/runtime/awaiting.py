@@ -1,0 +1,34 @@
+"""Awaiting a thread's future, from an asyncio task or from a process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from concurrent.futures import Future
+from typing import Any
+
+from aion_actors.runtime.coroutines import park
+from aion_actors.runtime.replies import ProcessReply
+from aion_actors.runtime.scheduler import running_scheduler
+
+
+async def until_done(future: Future[Any]) -> None:
+    """Return once `future` is done. Giving up on the wait leaves the future alone."""
+    if future.done():
+        return
+    scheduler = running_scheduler()
+    if scheduler is not None and (state := scheduler.current) is not None:
+        reply = ProcessReply(state)
+        future.add_done_callback(lambda _: scheduler.post(reply.succeed, None))
+        while not reply.done:
+            state.parked = "future"
+            await park()
+        return
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def tell(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(done.set)
+
+    future.add_done_callback(tell)
+    await done.wait()

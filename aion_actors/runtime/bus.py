@@ -1,0 +1,233 @@
+"""The event bus: outside events go to handlers one at a time, in order, and none is dropped."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Self
+
+from aion_actors.model.choices import whole_number
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import BusError, Deadlock, InvalidValue
+from aion_actors.model.limits import check_name
+from aion_actors.runtime.awaiting import until_done
+from aion_actors.runtime.bus_queue import BusEvent, BusQueue, Entry
+from aion_actors.runtime.exits import brief
+from aion_actors.runtime.process import optional_seconds
+from aion_actors.runtime.scheduler import running_scheduler
+from aion_actors.runtime.threads import ServiceThread
+
+logger = logging.getLogger("aion_actors")
+
+Handler = Callable[[BusEvent], Any]
+Meta = Mapping[str, Any] | None
+
+
+class Ack:
+    """What became of one event. Await it in asyncio code or in a process, or call `get`."""
+
+    __slots__ = ("_entry", "_thread")
+
+    def __init__(self, entry: Entry, thread: threading.Thread) -> None:
+        self._entry = entry
+        self._thread = thread
+
+    def done(self) -> bool:
+        return self._entry.handled.done()
+
+    def get(self, timeout: Duration | None = 30) -> Any:
+        """The handler's value. Raises `BusError` if there was no handler or it raised."""
+        seconds = optional_seconds(timeout)
+        if not self.done():
+            self._refuse_in_handler()
+            if running_scheduler() is not None:
+                raise Deadlock("ack.get() would stop every process; use `await ack`")
+        try:
+            return self._entry.handled.result(seconds)
+        except TimeoutError:
+            kind = self._entry.event.kind
+            raise TimeoutError(f"event {kind!r} was not handled within {seconds:g} s") from None
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self.done():
+            self._refuse_in_handler()
+        yield from until_done(self._entry.handled).__await__()
+        return self._entry.handled.result()
+
+    def _refuse_in_handler(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise Deadlock("a handler cannot wait for an event that is queued behind its own")
+
+
+class EventBus:
+    """Register handlers, then `start` it or use it in ``with``. Every method is thread-safe.
+
+    `capacity` counts the events that are queued, not the one being handled.
+    """
+
+    def __init__(self, capacity: int = 64) -> None:
+        self._queue = BusQueue(whole_number(capacity, "capacity"))
+        self._actor = _BusThread(self._queue)
+        self._lock = threading.Lock()
+        self._started = False
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @property
+    def depth(self) -> int:
+        """How many events are queued."""
+        return len(self._queue)
+
+    def on(self, kind: str, handler: Handler) -> None:
+        """Handle events of that kind with a function, plain or async. The last one given wins."""
+        self._register(check_name(kind, "an event's kind"), handler)
+
+    def on_any(self, handler: Handler) -> None:
+        """Handle the events whose kind has no handler of its own."""
+        self._register(None, handler)
+
+    def start(self) -> Self:
+        """Begin handling events, first those that were emitted before."""
+        with self._lock:
+            if self._started:
+                raise BusError("a bus can be started only once")
+            self._started = True
+            self._actor.thread.start()
+        return self
+
+    def emit(self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None) -> Ack:
+        """Queue an event, blocking while the bus is full.
+
+        A handler or a process must not block, so there it raises `BusFull` instead.
+        """
+        entry = _entry(kind, payload, id, meta)
+        wait = not self._in_handler() and running_scheduler() is None
+        admitted = self._queue.offer(entry, wait=wait)
+        if admitted is not None:
+            try:
+                admitted.result()
+            finally:
+                self._queue.withdraw(entry)
+        return Ack(entry, self._actor.thread)
+
+    async def emit_wait(
+        self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None
+    ) -> Ack:
+        """`emit` for asyncio code and processes: it waits for room without blocking."""
+        entry = _entry(kind, payload, id, meta)
+        admitted = self._queue.offer(entry, wait=not self._in_handler())
+        if admitted is not None:
+            try:
+                await until_done(admitted)
+            finally:
+                self._queue.withdraw(entry)
+            admitted.result()
+        return Ack(entry, self._actor.thread)
+
+    def try_emit(self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None) -> Ack:
+        """Queue an event, or raise `BusFull`."""
+        entry = _entry(kind, payload, id, meta)
+        self._queue.offer(entry, wait=False)
+        return Ack(entry, self._actor.thread)
+
+    def stop(self, grace: Duration = 1) -> None:
+        """Refuse new events, fail the queued ones, and give the running handler `grace`.
+
+        It returns by then whatever the handler does. An async one is cancelled.
+        """
+        seconds = to_seconds(grace, "grace")
+        with self._lock:
+            self._started = True
+            self._queue.close()
+        if not self._actor.thread.is_alive() or self._in_handler():
+            return
+        self._actor.thread.join(min(seconds, threading.TIMEOUT_MAX))
+        entry = self._queue.running
+        if entry is not None:
+            problem = f"the bus stopped while it was handling event {entry.event.kind!r}"
+            _settle(entry.handled, None, BusError(problem))
+            self._actor.cancel()
+
+    def _in_handler(self) -> bool:
+        return threading.current_thread() is self._actor.thread
+
+    def _register(self, kind: str | None, handler: Handler) -> None:
+        if not callable(handler):
+            raise InvalidValue(f"a handler is a function of one event, not {brief(handler)}")
+        with self._lock:
+            if self._started:
+                raise BusError("handlers must be registered before the bus is started")
+            if kind in self._actor.handlers:
+                what = "fallback handler" if kind is None else f"handler for {kind!r}"
+                logger.warning("The bus's %s has been replaced", what)
+            self._actor.handlers[kind] = handler
+
+
+class _BusThread(ServiceThread):
+    def __init__(self, queue: BusQueue) -> None:
+        super().__init__("aion-bus", queue)
+        self.handlers: dict[str | None, Handler] = {}
+        # One loop for all async handlers, so that they can share what is bound to a loop.
+        self._runner = asyncio.Runner()
+        self._task: asyncio.Task[Any] | None = None
+
+    def on_receive(self, message: Entry) -> None:
+        event = message.event
+        handler = self.handlers.get(event.kind, self.handlers.get(None))
+        if handler is None:
+            logger.warning("The bus has no handler for event %r", event.kind)
+            _settle(message.handled, None, BusError(f"no handler for event {event.kind!r}"))
+            return
+        try:
+            value = handler(event)
+            if inspect.isawaitable(value) and not isinstance(value, Ack):
+                value = self._runner.run(self._finish(value))
+        except BaseException as error:
+            if not message.handled.done():
+                logger.error("The handler of event %r failed", event.kind, exc_info=error)
+            nack = BusError(f"the handler of event {event.kind!r} raised {brief(error)}")
+            nack.__cause__ = error
+            _settle(message.handled, None, nack)
+        else:
+            _settle(message.handled, value, None)
+
+    def on_stop(self) -> None:
+        self._runner.close()
+
+    def cancel(self) -> None:
+        """From another thread: cancel the async handler that is running, if one is."""
+        task = self._task
+        if task is not None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+    async def _finish(self, awaitable: Awaitable[Any]) -> Any:
+        self._task = asyncio.current_task()
+        try:
+            return await awaitable
+        finally:
+            self._task = None
+
+
+def _entry(kind: str, payload: Any, id: Any, meta: Meta) -> Entry:
+    if meta is not None and not isinstance(meta, Mapping):
+        raise InvalidValue(f"meta must be a mapping, not {brief(meta)}")
+    return Entry(BusEvent(check_name(kind, "an event's kind"), id, payload, meta or {}))
+
+
+def _settle(future: Future[Any], value: object, error: BaseException | None) -> None:
+    # `stop` and a handler that outlasts it may both get here.
+    with contextlib.suppress(InvalidStateError):
+        if error is None:
+            future.set_result(value)
+        else:
+            future.set_exception(error)

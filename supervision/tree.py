@@ -1,0 +1,123 @@
+"""A handle on a running supervisor, and the runtime that can start one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import ChildStartError, Closed, InvalidValue, ProcessExited
+from aion_actors.runtime import exits, requests
+from aion_actors.runtime import runtime as base
+from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.exits import brief
+from aion_actors.runtime.messages import Invoke
+from aion_actors.runtime.replies import CallbackReply
+from aion_actors.runtime.state import Address, Pid
+from aion_actors.supervision.specs import Child, Supervisor
+from aion_actors.supervision.supervisor import SupervisorServer
+
+T = TypeVar("T")
+
+
+class Tree:
+    """A running supervisor. Its calls block, so a process makes them through ``ctx.offload``.
+
+    Each raises `ProcessExited` once the supervisor has ended.
+    """
+
+    def __init__(self, runtime: base.Runtime, pid: Pid) -> None:
+        self._runtime = runtime
+        self.pid = pid
+
+    def __repr__(self) -> str:
+        return f"<Tree {self.pid._state.describe()}>"
+
+    def children(self) -> dict[str, Pid | None]:
+        """Each child's pid by its id, in start order; None for one that is down."""
+        return self._invoke(lambda supervisor: supervisor.children())
+
+    def start_child(self, child: Child) -> Pid:
+        """Add a child after the others, and start it. One that fails to start is not kept."""
+        return self._invoke(lambda supervisor: supervisor.start_child(child))
+
+    def terminate_child(self, id: str) -> None:
+        """Stop a child, with no restart. Its spec is kept, unless it is temporary or dynamic."""
+        self._invoke(lambda supervisor: supervisor.terminate_child(id))
+
+    def restart_child(self, id: str) -> Pid:
+        """Start a child that is down."""
+        return self._invoke(lambda supervisor: supervisor.restart_child(id))
+
+    def delete_child(self, id: str) -> None:
+        """Drop the spec of a child that is down."""
+        self._invoke(lambda supervisor: supervisor.delete_child(id))
+
+    def stop(self, timeout: Duration | None = None) -> None:
+        """Stop the children in reverse, then the supervisor. Stopping twice is harmless."""
+        scheduler, state = self._runtime._scheduler, self.pid._state
+        scheduler.refuse_to_block("`await ctx.offload(tree.stop)`")
+        scheduler.post(exits.ask_to_stop, state, "shutdown")
+        with contextlib.suppress(ProcessExited):
+            self._runtime.join(self.pid, timeout)
+
+    def _invoke(self, call: Callable[[SupervisorServer], Awaitable[T]]) -> T:
+        self._runtime._scheduler.refuse_to_block("`await ctx.offload(tree.method, ...)`")
+        value: T = self._runtime.call(self.pid, Invoke(call), timeout=None)
+        return value
+
+
+class Runtime(base.Runtime):
+    """A scheduler thread, the processes on it and their supervisors. It is thread-safe."""
+
+    def __init__(self, *, clock: Clock | None = None, offload_threads: int = 32) -> None:
+        super().__init__(clock=clock, offload_threads=offload_threads)
+        # The trees that `supervise` has started, with how long each can take to stop.
+        self._trees: dict[Tree, float] = {}
+
+    def close(self, grace: Duration = 5) -> None:
+        """Stop the trees in reverse, each in its own good order, and then every other process."""
+        seconds = to_seconds(grace, "grace")
+        self._scheduler.refuse_to_block("close() from another thread")
+        try:
+            self._stop_trees(seconds)
+        finally:
+            super().close(seconds)
+
+    def supervise(self, supervisor: Supervisor, name: str | None = None) -> Tree:
+        """Start a tree, and return once all its children have started.
+
+        If one fails to, those before it are stopped and `ChildStartError` names it.
+        """
+        if not isinstance(supervisor, Supervisor):
+            raise InvalidValue(f"supervise takes an aion.Supervisor, not {brief(supervisor)}")
+        self._scheduler.refuse_to_block("`await ctx.offload(runtime.supervise, supervisor)`")
+        pid = self.spawn(SupervisorServer, supervisor, name=name)
+        try:
+            self._wait_on(pid._state, "supervise", None, requests.begin_init_wait)
+        except ProcessExited as exited:
+            if isinstance(exited.reason, ChildStartError):
+                raise exited.reason from exited.reason.__cause__
+            raise
+        tree = Tree(self, pid)
+        self._trees[tree] = supervisor.stop_seconds()
+        ended = CallbackReply(lambda: self._trees.pop(tree, None))
+        self._scheduler.request(requests.begin_join, ended, pid._state)
+        return tree
+
+    def tree(self, supervisor: Address) -> Tree:
+        """The handle on a running supervisor, by its pid or name: a nested one, for instance."""
+
+        def find() -> Pid:
+            state = self._scheduler.resolve(supervisor)
+            if not isinstance(state.ties and state.ties.server, SupervisorServer):
+                raise InvalidValue(f"{state.describe()} is not a running supervisor")
+            return state.pid
+
+        return Tree(self, self._ask(find))
+
+    def _stop_trees(self, grace_seconds: float) -> None:
+        for tree, seconds in reversed(list(self._trees.items())):
+            with contextlib.suppress(TimeoutError, Closed):
+                tree.stop(seconds + grace_seconds)

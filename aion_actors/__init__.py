@@ -6,9 +6,13 @@ from aion_actors.engine.run import AsyncRun, Run
 from aion_actors.model.errors import (
     ActivityFailed,
     AionError,
+    BusError,
+    BusFull,
     Cancelled,
     ChildFailed,
+    ChildStartError,
     Closed,
+    ConfigError,
     Deadlock,
     Exit,
     Failure,
@@ -26,17 +30,22 @@ from aion_actors.model.errors import (
     TooManySignals,
     UnknownName,
     UnknownQuery,
+    WorkflowCrashed,
     WorkflowFailed,
     WorkflowNotFound,
     WorkflowStalled,
 )
 from aion_actors.model.status import Status
+from aion_actors.runtime.bus import Ack, EventBus
+from aion_actors.runtime.bus_queue import BusEvent
 from aion_actors.runtime.clock import Clock, ManualClock
 from aion_actors.runtime.messages import Call, Cast, Down, Exited
 from aion_actors.runtime.process import Process
-from aion_actors.runtime.runtime import ProcessInfo, Runtime
+from aion_actors.runtime.runtime import ProcessInfo
 from aion_actors.runtime.server import Server
 from aion_actors.runtime.state import Pid, Ref
+from aion_actors.supervision.specs import Child, Supervisor
+from aion_actors.supervision.tree import Runtime, Tree
 from aion_actors.workflow.activity import Activity, activity
 from aion_actors.workflow.context import Context
 from aion_actors.workflow.current import ActivityContext, current_activity
@@ -45,22 +54,30 @@ from aion_actors.workflow.handles import ChildHandle, Handle
 from aion_actors.workflow.retry import Retry
 
 __all__ = [
+    "Ack",
     "Activity",
     "ActivityContext",
     "ActivityFailed",
     "AionError",
     "AsyncRun",
+    "BusError",
+    "BusEvent",
+    "BusFull",
     "Call",
     "Cancelled",
     "Cast",
+    "Child",
     "ChildFailed",
     "ChildHandle",
+    "ChildStartError",
     "Clock",
     "Closed",
+    "ConfigError",
     "Context",
     "Deadlock",
     "Down",
     "Engine",
+    "EventBus",
     "Exit",
     "Exited",
     "Failure",
@@ -86,10 +103,13 @@ __all__ = [
     "Status",
     "StoreDamaged",
     "StoreError",
+    "Supervisor",
     "TooManySignals",
+    "Tree",
     "UnknownName",
     "UnknownQuery",
     "Workflow",
+    "WorkflowCrashed",
     "WorkflowFailed",
     "WorkflowNotFound",
     "WorkflowStalled",

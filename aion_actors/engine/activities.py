@@ -7,6 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.attempt import Attempt, Verdict
+from aion_actors.engine.policies import ActivityOverrides
 from aion_actors.engine.service import Service
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -31,6 +32,7 @@ class Activities(Service):
         super().__init__()
         self._node = node
         self._pool = ThreadPool(node.scheduler, "aion-activity", node.settings.activity_threads)
+        self._overrides = ActivityOverrides(node.config.activities)
         self._attempts: dict[str, dict[int, Attempt]] = {}
         self._finished: deque[Attempt] = deque()
         # What the open batch says of attempts.
@@ -56,7 +58,8 @@ class Activities(Service):
             attempt = self._add(stream, ordinal, wanted.attempt)
         elif hasattr(attempt, "_activity"):
             return
-        attempt._activity, attempt._command, attempt._seed = step.job, wanted.command, process.seed
+        attempt._activity = self._overrides.apply(step.job)
+        attempt._command, attempt._seed = wanted.command, process.seed
         if attempt not in self._unstarted:
             self._dispatch(attempt)
 

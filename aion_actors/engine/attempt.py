@@ -6,7 +6,7 @@ import contextvars
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine.lifecycle import format_traceback
+from aion_actors.engine.crashes import format_traceback, message_of
 from aion_actors.model import events
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import ActivityFailed, Failure, InvalidValue
@@ -65,7 +65,7 @@ class Attempt:
 
     @property
     def client(self) -> Any:
-        return self._node.async_client if self._activity.is_async else self._node.client
+        return self._node.scheduler.client if self._activity.is_async else self._node.client
 
     @property
     def deps(self) -> Any:
@@ -134,7 +134,9 @@ class Attempt:
             except Exception as broken_policy:
                 error = broken_policy
         trace = "" if timed_out else format_traceback(error)
-        return self._failed(ActivityFailed(name, type(error).__name__, _text(error), trace), delay)
+        return self._failed(
+            ActivityFailed(name, type(error).__name__, message_of(error), trace), delay
+        )
 
     def _failed(self, failure: Failure, delay_seconds: float | None) -> Verdict:
         failure_data = encode_failure(failure, self._node.settings.limits)
@@ -145,10 +147,3 @@ class Attempt:
 
     def _elapsed_seconds(self) -> float:
         return max(self._node.now_microseconds() - self._command.recorded_microseconds, 0) / 1e6
-
-
-def _text(error: BaseException) -> str:
-    try:
-        return str(error)[:10_000]
-    except Exception:
-        return brief(error)

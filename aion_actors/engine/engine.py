@@ -11,17 +11,21 @@ import threading
 from collections.abc import Iterable
 from typing import Any, Self, Unpack
 
-from aion_actors.engine.gateway import BlockingGateway, LoopGateway, finish
+from aion_actors.engine.config.loading import Config, load_config
+from aion_actors.engine.gateway import AwaitingGateway, BlockingGateway, finish
 from aion_actors.engine.lifespan import Lifespan, LifespanFactory
 from aion_actors.engine.node import Node
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.settings import SettingValues, check_settings
+from aion_actors.engine.tree import TREES, configured_child
 from aion_actors.engine.verbs import AsyncVerbs, Verbs
-from aion_actors.model.errors import InvalidValue, StoreError
+from aion_actors.model.errors import AionError, InvalidValue, StoreError
 from aion_actors.runtime.clock import Clock
-from aion_actors.runtime.runtime import Runtime
+from aion_actors.runtime.messages import Invoke
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import open_store
+from aion_actors.supervision.specs import Child
+from aion_actors.supervision.tree import Runtime, Tree
 from aion_actors.workflow.definition import WorkflowCode
 
 logger = logging.getLogger("aion_actors")
@@ -52,24 +56,53 @@ class Engine(Verbs):
             raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
         if not isinstance(store, str | os.PathLike | Store):
             raise InvalidValue(f"store must be a path or ':memory:', not {type(store).__name__}")
+        self._open(Config(store, registry, checked, lifespan), clock)
+
+    @classmethod
+    def from_config(
+        cls, path: str | os.PathLike[str] = "aion.toml", *, clock: Clock | None = None
+    ) -> Self:
+        """Open the engine that a config file describes, with its supervision trees.
+
+        A bad file raises `ConfigError` before anything has started.
+        """
+        engine = cls.__new__(cls)
+        engine._open(load_config(path), clock)
+        return engine
+
+    @property
+    def trees(self) -> Tree:
+        """The supervisor whose children are the trees of the config file."""
+        return self.runtime.tree(TREES)
+
+    def _open(self, config: Config, clock: Clock | None) -> None:
+        grace = config.settings.shutdown_grace
         self._closing = threading.Lock()
         self._pid = os.getpid()
         with contextlib.ExitStack() as stack:
-            opened, epochs = _take_over(store)
-            stack.callback(opened.close)
+            store, epochs = _take_over(config.store)
+            stack.callback(store.close)
             self.runtime = Runtime(clock=clock)
-            stack.callback(self.runtime.close, checked.shutdown_grace)
-            node = self._node = Node(self.runtime._scheduler, opened, epochs, registry, checked)
+            stack.callback(self.runtime.close, grace)
+            node = self._node = Node(self.runtime._scheduler, store, epochs, config)
             self._gateway = BlockingGateway(node)
             super().__init__(self._gateway)
-            self.aio = node.async_client = AsyncVerbs(LoopGateway(node))
+            self.aio = node.scheduler.client = AsyncVerbs(AwaitingGateway(node))
             node.client = Verbs(self._gateway)
-            if lifespan is not None:
-                held = Lifespan(node.scheduler, lifespan)
+            if config.lifespan is not None:
+                held = Lifespan(node.scheduler, config.lifespan)
                 node.deps = held.enter()
-                stack.callback(held.exit, max(checked.shutdown_grace, _CLOSING_SECONDS))
+                stack.callback(held.exit, max(grace, _CLOSING_SECONDS))
             stack.callback(self._stop_node)
+            finish(self._gateway.ask(node.tree.start))
             finish(self._gateway.ask(node.open))
+            # The users' trees stop first, while they can still use the engine.
+            for name, tree in config.trees.items():
+                child = configured_child(name, tree)
+                self.trees.start_child(child)
+                node.tree.configured.append(child)
+                stack.callback(self._stop_configured, child)
+            stack.callback(self.runtime._stop_trees, grace)
             self._resources = stack.pop_all()
         atexit.register(self.close)
 
@@ -93,6 +126,12 @@ class Engine(Verbs):
         with self._closing:
             atexit.unregister(self.close)
             self._resources.close()
+
+    def _stop_configured(self, child: Child) -> None:
+        seconds = child.start.stop_seconds() + max(self._node.settings.shutdown_grace, 1.0)
+        stop = Invoke(lambda trees: trees.terminate_child(child.id))
+        with contextlib.suppress(TimeoutError, AionError):
+            self.runtime.call(TREES, stop, seconds)
 
     def _stop_node(self) -> None:
         node, ask = self._node, self._gateway.ask

@@ -13,14 +13,17 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from aion_actors.engine.node import Node, Request
-from aion_actors.model.errors import Closed
-from aion_actors.runtime.replies import LoopReply, Reply, ThreadReply
+from aion_actors.engine.tree import TypeSupervisor
+from aion_actors.model.errors import Closed, Deadlock
+from aion_actors.runtime.coroutines import give_way
+from aion_actors.runtime.process import Process
+from aion_actors.runtime.replies import LoopReply, ProcessReply, Reply, ThreadReply
 from aion_actors.stores.contract import Store
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_FROM_A_WORKFLOW = "the workflow's ctx, or call the engine from an activity"
+_INSTEAD = "ctx.client in a process; in a workflow, its own ctx or an activity"
 
 
 class Gateway(abc.ABC):
@@ -43,7 +46,6 @@ class Gateway(abc.ABC):
     ) -> Any:
         """Make a request and return its answer. `withdraw` is called if we stop waiting."""
         node = self.node
-        node.scheduler.refuse_to_block(_FROM_A_WORKFLOW)
         reply = self._new_reply()
         node.scheduler.request(node.handle, reply, request, *args)
         try:
@@ -71,28 +73,39 @@ class BlockingGateway(Gateway):
         pass
 
     def _new_reply(self) -> Reply[Any]:
+        self.node.scheduler.refuse_to_block(_INSTEAD)
         return ThreadReply()
 
     async def _wait(self, reply: ThreadReply[Any], timeout_seconds: float | None) -> None:
         reply.wait(timeout_seconds)
 
 
-class LoopGateway(Gateway):
+class AwaitingGateway(Gateway):
+    """For an asyncio task on any loop, or one of the engine's own processes."""
+
     async def pause(self) -> None:
-        await asyncio.sleep(0)
+        await (give_way() if self.node.scheduler.on_own_thread() else asyncio.sleep(0))
 
     def _new_reply(self) -> Reply[Any]:
-        return LoopReply(self.node.scheduler, asyncio.get_running_loop())
+        scheduler = self.node.scheduler
+        if not scheduler.on_own_thread() or (state := scheduler.current) is None:
+            return LoopReply(scheduler, asyncio.get_running_loop())
+        parent = state.ties and state.ties.parent
+        if parent and parent.ties and isinstance(parent.ties.server, TypeSupervisor):
+            raise Deadlock(f"a workflow cannot call the engine; use {_INSTEAD}")
+        return ProcessReply(state)
 
-    async def _wait(self, reply: LoopReply[Any], timeout_seconds: float | None) -> None:
-        if timeout_seconds is None:
+    async def _wait(self, reply: Any, timeout_seconds: float | None) -> None:
+        if type(reply) is ProcessReply:
+            await Process(reply._state)._park_until(reply, "client", timeout_seconds)
+        elif timeout_seconds is None:
             await reply.settled
-            return
-        deadline = reply.settled.get_loop().call_later(timeout_seconds, reply.release)
-        try:
-            await reply.settled
-        finally:
-            deadline.cancel()
+        else:
+            deadline = reply.settled.get_loop().call_later(timeout_seconds, reply.release)
+            try:
+                await reply.settled
+            finally:
+                deadline.cancel()
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:

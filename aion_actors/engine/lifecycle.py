@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import traceback
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.crashes import explain_crash, message_of
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import same_value
@@ -14,17 +14,15 @@ from aion_actors.model.errors import (
     ChildFailed,
     Failure,
     IdConflict,
-    NonDeterminism,
     NotRunning,
     StoreDamaged,
     TooManySignals,
+    WorkflowCrashed,
     WorkflowNotFound,
 )
 from aion_actors.model.events import Event, StepAddress
 from aion_actors.model.failures import describe_failure, encode_failure
 from aion_actors.model.status import Status
-from aion_actors.model.text import printable
-from aion_actors.runtime.exits import brief
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -115,20 +113,32 @@ class Lifecycle:
                 self.arrive(other, self._tidings(stream, ending, ordinal))
         node.results.publish(stream, ending)
 
-    def stall(self, stream: Stream, reason: str, trace: str = "") -> None:
-        """Set a run aside, with all its history, until somebody has put its code right."""
-        node, note = self._node, events.WorkflowStalled(reason, trace)
-        self._journal.append(stream, note)
-        node.results.publish(stream, note)
+    def stall(self, stream: Stream, error: BaseException) -> None:
+        """Set a run aside, with all its history, until somebody has put its code right.
+
+        A run that has ended was only being replayed for queries, and only those are refused.
+        """
+        node, note = self._node, events.WorkflowStalled(*explain_crash(error))
+        if not stream.status.ended:
+            self._journal.append(stream, note)
+            node.results.publish(stream, note)
+            self._report(stream, f"has stalled: {note.reason}", note.traceback)
         node.queries.run_stalled(stream, note)
-        node.commits.after(
-            lambda: logger.error(
-                "Workflow %r (%s) has stalled: %s%s",
-                stream.workflow_id,
-                stream.workflow_type,
-                reason,
-                "".join(f"\n  {line}" for line in trace.splitlines()),
-            )
+
+    def fail(self, stream: Stream, error: BaseException) -> None:
+        """End a run for its crash. No turn takes this step, so its turn and ordinal are 0."""
+        _, trace = explain_crash(error)
+        failure = WorkflowCrashed(type(error).__name__, message_of(error), trace)
+        failure_data = encode_failure(failure, self._node.settings.limits)
+        self.end(stream, events.WorkflowFailed(0, 0, failure_data))
+        self._node.queries.run_ended(stream)
+        self._report(stream, "has crashed, and its policy is to fail it", trace)
+
+    def _report(self, stream: Stream, what: str, trace: str) -> None:
+        indented = "".join(f"\n  {line}" for line in trace.splitlines())
+        workflow = (stream.workflow_id, stream.workflow_type)
+        self._node.commits.after(
+            lambda: logger.error("Workflow %r (%s) %s%s", *workflow, what, indented)
         )
 
     def _check_same(self, stream: Stream, workflow_type: str, input_data: bytes) -> None:
@@ -149,7 +159,8 @@ class Lifecycle:
         if isinstance(ending, events.WorkflowCompleted):
             return events.ChildWorkflowCompleted(ordinal, workflow_id, ending.result_data)
         if isinstance(ending, events.WorkflowFailed):
-            if isinstance(ending.failure, Failure):
+            # A crash is no business error of the child's, so it is not raised as one.
+            if ending.ordinal and isinstance(ending.failure, Failure):
                 return events.ChildWorkflowFailed(ordinal, workflow_id, ending.failure_data)
             message = describe_failure(ending.failure_data)
         else:
@@ -167,28 +178,3 @@ def not_found(workflow_id: str) -> WorkflowNotFound:
 
 def not_running(stream: Stream) -> NotRunning:
     return NotRunning(f"workflow {stream.workflow_id!r} has ended as {stream.status}")
-
-
-def explain_crash(error: BaseException) -> tuple[str, str]:
-    """The reason, which says what to do, and the traceback for a run that crashed."""
-    if isinstance(error, NonDeterminism):
-        return (
-            f"its code no longer fits its history: {error}. Restore the code that this run began "
-            "with and restart the engine, or terminate the run; give changed code a new version=",
-            "",
-        )
-    try:
-        what = f"{type(error).__name__}: {error}"
-    except Exception:
-        what = brief(error)
-    return (
-        f"{printable(what[:2000])}. Nothing is lost: fix the cause and restart the engine, or "
-        "terminate the run",
-        "\n".join(map(printable, format_traceback(error).split("\n"))),
-    )
-
-
-def format_traceback(error: BaseException) -> str:
-    """The traceback, with the middle cut out of a very long one."""
-    text = "".join(traceback.format_exception(error))
-    return text if len(text) <= 20_000 else f"{text[:10_000]}\n...\n{text[-10_000:]}"

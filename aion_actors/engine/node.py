@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 from aion_actors.engine.activities import Activities
 from aion_actors.engine.commits import Commits
+from aion_actors.engine.config.loading import Config
 from aion_actors.engine.lifecycle import Lifecycle
+from aion_actors.engine.policies import CrashPolicy
 from aion_actors.engine.queries import Queries
 from aion_actors.engine.recovery import Recovery
-from aion_actors.engine.registry import Registry
 from aion_actors.engine.residency import Residency
 from aion_actors.engine.results import Results
-from aion_actors.engine.settings import Settings
 from aion_actors.engine.timers import Timers
+from aion_actors.engine.tree import EngineTree
 from aion_actors.history.journal import Journal
 from aion_actors.history.stream import Stream
-from aion_actors.model.errors import AionError, Closed, StoreError
+from aion_actors.model.errors import AionError, Closed
 from aion_actors.model.ids import IdSource
-from aion_actors.runtime import process
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.stores.contract import Store
@@ -47,24 +47,19 @@ class Node:
     """The owner of a store's shards."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        store: Store,
-        epochs: dict[int, int],
-        registry: Registry,
-        settings: Settings,
+        self, scheduler: Scheduler, store: Store, epochs: dict[int, int], config: Config
     ) -> None:
         self.scheduler = scheduler
         self.shards = list(epochs)
-        self.registry = registry
-        self.settings = settings
+        self.config = config
+        self.registry = config.registry
+        settings = self.settings = config.settings
         self.now_microseconds = scheduler.clock.wall_microseconds
         self.ids = IdSource()
         self.closed = False
         # What activities are given.
         self.deps: Any = None
         self.client: Any = None
-        self.async_client: Any = None
 
         self.commits = Commits(self)
         self.journal = Journal(
@@ -77,6 +72,7 @@ class Node:
         self.queries = Queries(self)
         self.results = Results(self)
         self.recovery = Recovery(self)
+        self.tree = EngineTree(self)
 
     def handle(self, reply: Reply[Any], request: Request, *args: object) -> None:
         """Make a caller's request. However it goes, the caller is answered."""
@@ -93,15 +89,10 @@ class Node:
                 # It may have left half of its changes in the batch.
                 reply.fail(self.commits.abort(error))
 
+    def policy(self, workflow_type: str) -> CrashPolicy:
+        return self.config.policies.get(workflow_type, self.config.default_policy)
+
     def open(self, reply: Reply[None]) -> None:
-        services = {
-            "commits": self.commits,
-            "activities": self.activities,
-            "timers": self.timers,
-            "residency": self.residency,
-        }
-        for name, service in services.items():
-            process.launch(process.prepare(self.scheduler, service.run, (), None), f"aion.{name}")
         self.recovery.start_up()
         self.commits.answer(reply, None)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.limits import Limits
 from aion_actors.workflow.definition import Definition, definition_of
 
@@ -21,8 +21,19 @@ class Registry:
         for code in workflows:
             self._load(definition_of(code))
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._routed.keys()
+
     def find(self, name: str, version: int) -> Definition | None:
         return self._loaded.get((name, version))
+
+    def loaded(self, name: str, version: int) -> Definition:
+        """The code of an existing run. Raises `CannotRun` if it is not loaded."""
+        definition = self.find(name, version)
+        if definition is None:
+            raise not_loaded(name, version)
+        return definition
 
     def routed(self, name: str) -> Definition:
         """The version that new runs take."""
@@ -42,3 +53,10 @@ class Registry:
             )
         if name not in self._routed or self._routed[name].version < version:
             self._routed[name] = definition
+
+
+def not_loaded(name: str, version: int) -> CannotRun:
+    return CannotRun(
+        f"workflow {name!r} version {version} is not loaded. "
+        "Restart the engine with it in workflows=[...], or terminate the run"
+    )

@@ -7,14 +7,16 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.registry import not_loaded
 from aion_actors.engine.resident import Resident
 from aion_actors.engine.service import Service
 from aion_actors.history.stream import Stream
-from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.model.errors import ProcessExited, StoreDamaged, StoreError
 from aion_actors.model.status import Status
-from aion_actors.runtime import exits, process
+from aion_actors.runtime import exits
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.coroutines import give_way
+from aion_actors.supervision.supervisor import SupervisorServer
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -39,6 +41,9 @@ class Residency(Service):
         super().__init__()
         self._node = node
         self.residents: dict[str, Resident] = {}
+        self._supervisors: dict[str, SupervisorServer] = {}
+        # Runs that were woken while their type's supervisor was down.
+        self._unsupervised: dict[str, dict[str, None]] = {}
         # Idle residents, longest idle first: those with attempts under way, and the rest.
         self._working: OrderedDict[Resident, None] = OrderedDict()
         self._parked: OrderedDict[Resident, None] = OrderedDict()
@@ -86,15 +91,41 @@ class Residency(Service):
         resident = self.residents.get(workflow_id)
         if resident is not None:
             self._forget(resident)
-            exits.end(resident.pid._state, "shutdown")
+            if resident.slot.pid is not None:
+                exits.end(resident.slot.pid._state, "shutdown")
 
     def left(self, resident: Resident) -> None:
-        """The resident's process has ended. Unless we dropped it, its work may be unfinished."""
+        """The resident's process is about to return: its run has ended or stalled."""
         stream = resident.stream
         if self.residents.get(stream.workflow_id) is resident:
             self._forget(resident)
             if self._needs_process(stream):
                 self.enqueue([stream.workflow_id])
+
+    def gave_up(self, workflow_id: str, reason: object) -> None:
+        """The run has crashed more often than its type's policy allows."""
+        node, resident = self._node, self.residents[workflow_id]
+        stream = resident.stream
+        if not isinstance(reason, BaseException):
+            reason = ProcessExited(f"its process exited: {exits.brief(reason)}", reason)
+        try:
+            if node.policy(stream.workflow_type).fails and not stream.status.ended:
+                node.lifecycle.fail(stream, reason)
+            else:
+                node.lifecycle.stall(stream, reason)
+        except StoreError as error:
+            node.commits.abort(error)
+            node.recovery.failed(error, [workflow_id])
+        self.left(resident)
+
+    def supervisor_started(self, workflow_type: str, supervisor: SupervisorServer) -> None:
+        """A type has a new supervisor. The runs of the one before it went down with it."""
+        former = self._supervisors.get(workflow_type)
+        self._supervisors[workflow_type] = supervisor
+        lost = [id for id, each in self.residents.items() if each.supervisor is former]
+        for workflow_id in lost:
+            self.drop(workflow_id)
+        self.enqueue([*lost, *self._unsupervised.pop(workflow_type, ())])
 
     def close(self) -> None:
         self._closed = True
@@ -190,13 +221,19 @@ class Residency(Service):
         return not self._closed and (stream.has_work or (asked and stream.status != Status.STALLED))
 
     def _admit(self, stream: Stream) -> None:
-        node = self._node
-        node.journal.pin(stream)
-        resident = self.residents[stream.workflow_id] = Resident(node, stream)
-        process.launch(resident.pid._state, None)
+        node, workflow_type = self._node, stream.workflow_type
+        supervisor = self._supervisors.get(workflow_type)
+        if supervisor is not None and supervisor.running:
+            node.journal.pin(stream)
+            self.residents[stream.workflow_id] = Resident(node, stream, supervisor)
+        elif workflow_type in node.registry.names:
+            self._unsupervised.setdefault(workflow_type, {})[stream.workflow_id] = None
+        else:
+            node.lifecycle.stall(stream, not_loaded(workflow_type, stream.version))
 
     def _forget(self, resident: Resident) -> None:
         del self.residents[resident.stream.workflow_id]
+        resident.supervisor.disown(resident.slot)
         self._parked.pop(resident, None)
         self._working.pop(resident, None)
         self._node.journal.unpin(resident.stream)

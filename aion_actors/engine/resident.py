@@ -6,16 +6,17 @@ import types
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
-from aion_actors.engine.lifecycle import explain_crash
 from aion_actors.engine.turn_commit import commit_turn
 from aion_actors.history.run_history import RunHistory
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import AionError, StoreDamaged, StoreError
+from aion_actors.model.errors import CannotRun, Exit, NonDeterminism, StoreDamaged, StoreError
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.runtime import mailbox
 from aion_actors.runtime.coroutines import GIVE_WAY, Dropped
-from aion_actors.runtime.process import Process, prepare
+from aion_actors.runtime.process import Process
+from aion_actors.supervision.specs import Child
+from aion_actors.supervision.supervisor import SupervisorServer
 from aion_actors.workflow.execution import Execution
 
 if TYPE_CHECKING:
@@ -27,34 +28,42 @@ _WAKE = "wake"
 _LONG_TURN_SLICES = 500
 
 
-class CannotRun(AionError):
-    """The run is to stall for this reason, which is no fault of its code."""
-
-
 class Resident:
-    """A run that has a process."""
+    """A run that has a place under its type's supervisor. It outlasts restarts of its process."""
 
-    __slots__ = ("_node", "_rung", "credit", "execution", "idle_since", "pid", "stream")
+    __slots__ = (
+        "_node",
+        "_rung",
+        "credit",
+        "execution",
+        "idle_since",
+        "slot",
+        "stream",
+        "supervisor",
+    )
 
-    def __init__(self, node: Node, stream: Stream) -> None:
+    def __init__(self, node: Node, stream: Stream, supervisor: SupervisorServer) -> None:
         self._node = node
         self._rung = True
         self.stream = stream
         self.execution: Execution | None = None
         self.idle_since = 0.0
         self.credit = 0
-        state = prepare(node.scheduler, self.run, (), None)
-        state.label = f"workflow {stream.workflow_id!r}"
-        self.pid = state.pid
+        self.supervisor = supervisor
+        self.slot = supervisor.adopt(_CHILD, stream.workflow_id, (self,))
 
     def ring(self) -> None:
         """Send the process a wake marker, unless it will look at its history anyway."""
-        if not self._rung:
+        if not self._rung and self.slot.pid is not None:
             self._rung = True
-            mailbox.deliver(self.pid._state, _WAKE)
+            mailbox.deliver(self.slot.pid._state, _WAKE)
 
     async def run(self, ctx: Process) -> None:
+        """One life of the process. Each begins with a replay."""
         node, stream = self._node, self.stream
+        ctx._state.label = f"workflow {stream.workflow_id!r}"
+        self._rung = True
+        node.residency.wake(stream)
         try:
             execution = self.execution = await self._begin()
             if stream.mark:
@@ -73,21 +82,25 @@ class Resident:
         except Dropped:
             raise
         except BaseException as error:
-            self._crashed(error)
+            if not stream.status.ended and not isinstance(error, CannotRun | NonDeterminism):
+                # Its supervisor reports this, and its type's policy decides.
+                raise Exit(error) from None
+            node.lifecycle.stall(stream, error)
         finally:
-            if self.execution is not None:
-                self.execution.close()
-            node.residency.left(self)
+            self._let_go()
+        node.residency.left(self)
+
+    def _let_go(self) -> None:
+        execution, self.execution = self.execution, None
+        if execution is not None:
+            if self.stream.history is execution.process.history:
+                self.stream.detach_history()
+            execution.close()
 
     @types.coroutine
     def _begin(self) -> Generator[object, None, Execution]:
         node, stream = self._node, self.stream
-        definition = node.registry.find(stream.workflow_type, stream.version)
-        if definition is None:
-            raise CannotRun(
-                f"workflow {stream.workflow_type!r} version {stream.version} is not loaded. "
-                "Restart the engine with it in workflows=[...], or terminate the run"
-            )
+        definition = node.registry.loaded(stream.workflow_type, stream.version)
         history = RunHistory(stream.mark)
         try:
             for count, page in enumerate(node.journal.pages(stream)):
@@ -98,7 +111,6 @@ class Resident:
             raise CannotRun(f"{error}. Restore the store from a backup, or terminate it") from error
         except StoreError as error:
             self._store_failed(error)
-        stream.history = history
         started = history.arrivals[0]
         if not isinstance(started, events.WorkflowStarted):
             raise CannotRun("its history does not begin with its start. Terminate the run")
@@ -109,7 +121,9 @@ class Resident:
             node.now_microseconds,
             check_arguments=node.settings.check_arguments,
         )
-        return Execution(definition, started, process, node.registry)
+        execution = Execution(definition, started, process, node.registry)
+        stream.history = history
+        return execution
 
     @types.coroutine
     def _replay(self, execution: Execution) -> Generator[object, None, None]:
@@ -140,6 +154,8 @@ class Resident:
                 commit_turn(node, stream, process)
             except Exception as error:
                 self._store_failed(error)
+            if self.slot.restarts:
+                self.slot.start_over()
 
     def _turn(self, execution: Execution) -> Generator[object, None, None]:
         process = execution.process
@@ -167,10 +183,10 @@ class Resident:
         node.residency.drop(self.stream.workflow_id)
         raise Dropped
 
-    def _crashed(self, error: BaseException) -> None:
-        node, stream = self._node, self.stream
-        reason, trace = (str(error), "") if type(error) is CannotRun else explain_crash(error)
-        if stream.status.ended:
-            node.queries.run_stalled(stream, events.WorkflowStalled(reason, trace))
-        else:
-            node.lifecycle.stall(stream, reason, trace)
+
+async def _run(ctx: Process, resident: Resident) -> None:
+    await resident.run(ctx)
+
+
+# Permanent, so that no exit signal strands a run. One that is done leaves its supervisor first.
+_CHILD = Child("run", _run, shutdown="brutal_kill")

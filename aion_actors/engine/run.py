@@ -49,7 +49,7 @@ class _Identified:
     def pid(self) -> Pid | None:
         """The run's process; None while it has none, as when it hibernates or has ended."""
         resident = self._gateway.node.residency.residents.get(self.id)
-        return None if resident is None else resident.pid
+        return None if resident is None else resident.slot.pid
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r} of {self._identity.workflow_type}>"

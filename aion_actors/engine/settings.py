@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable, Mapping
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 import attrs
 
+from aion_actors.model.choices import boolean, nearest, whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import Limits
@@ -46,30 +46,17 @@ _CEILINGS = {"max_value_bytes": 1024**3, "max_value_depth": 200, "max_events": 2
 
 def check_settings(values: Mapping[str, object]) -> Settings:
     """Raise `InvalidValue` for an unknown setting or a bad value."""
-    checked = {key: _check(key, value) for key, value in values.items()}
+    checked = {key: check_setting(key, value) for key, value in values.items()}
     limits = {key: checked.pop(key) for key in attrs.fields_dict(Limits) if key in checked}
     return Settings(limits=Limits(**limits), **checked)  # type: ignore[arg-type]
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A hint to end an error about `word` with."""
-    known = sorted(choices)
-    close = difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"the choices are {', '.join(known)}"
-
-
-def _check(key: str, value: object) -> object:
+def check_setting(key: str, value: Any) -> object:
     if key not in SettingValues.__annotations__:
-        raise InvalidValue(
-            f"there is no setting {key!r}; {nearest(key, SettingValues.__annotations__)}"
-        )
+        hint = nearest(key, SettingValues.__annotations__)
+        raise InvalidValue(f"there is no setting {key!r}; {hint}")
     if key in ("hibernate_after", "shutdown_grace"):
-        return to_seconds(value, key)  # type: ignore[arg-type]
+        return to_seconds(value, key)
     if key == "check_arguments":
-        if type(value) is not bool:
-            raise InvalidValue(f"{key} must be true or false, not {value!r}")
-    elif type(value) is not int or value < 1:
-        raise InvalidValue(f"{key} must be a whole number from 1, not {value!r}")
-    elif value > _CEILINGS.get(key, value):
-        raise InvalidValue(f"{key} can be at most {_CEILINGS[key]}, not {value}")
-    return value
+        return boolean(value, key)
+    return whole_number(value, key, most=_CEILINGS.get(key))

@@ -176,9 +176,8 @@ class Journal:
         self._streams[stream.workflow_id] = stream
 
     def unpin(self, stream: Stream) -> None:
-        if stream.history is not None:
-            stream.busy = stream.history.ledger.busy
-        stream.pinned, stream.history = False, None
+        stream.detach_history()
+        stream.pinned = False
         workflow_id = stream.workflow_id
         if workflow_id not in self.batch.streams and self._streams.get(workflow_id) is stream:
             del self._streams[workflow_id]

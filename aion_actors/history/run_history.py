@@ -31,7 +31,7 @@ class RunHistory:
             self.ledger.apply(event)
             if isinstance(event, Arrival):
                 self.arrivals.append(event)
-            elif isinstance(event, Command):
+            elif isinstance(event, Command) and event.ordinal:  # 0 is the engine's, not the code's.
                 if self.commands is None:
                     self.commands = deque()
                 self.commands.append(event)

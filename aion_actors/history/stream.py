@@ -70,6 +70,11 @@ class Stream:
         """Whether the run would get nowhere if nobody woke it."""
         return self.status is Status.RUNNING and (self.busy or self.mark < self.last_arrival)
 
+    def detach_history(self) -> None:
+        """No process follows the stream any more."""
+        if self.history is not None:
+            self.busy, self.history = self.history.ledger.busy, None
+
     def index_prefix(self) -> bytes:
         return rows.index_prefix(self.workflow_type, self.version, self.status)
 

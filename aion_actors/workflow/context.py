@@ -13,7 +13,7 @@ from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration, to_seconds
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.limits import Limits, check_name
 from aion_actors.model.shapes import reader
 from aion_actors.model.signatures import Signature
@@ -135,7 +135,7 @@ class Context:
             try:
                 version = self._host.routed(definition.name).version
             except InvalidValue as error:
-                process.halt(error)
+                process.halt(CannotRun(f"it spawns a child, but {error} and restart the engine"))
         outcome = child.spawn(process, definition.name, version, input_data, workflow_id)
         read = definition.signature.read_result
         return ChildHandle(process, started(process, outcome), read, self.signal)

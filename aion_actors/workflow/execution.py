@@ -16,6 +16,7 @@ from aion_actors.nif.context import ProcessContext
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.context import Context, Host
 from aion_actors.workflow.definition import Definition
+from aion_actors.workflow.handles import cannot_rebuild
 
 logger = logging.getLogger("aion_actors")
 
@@ -37,7 +38,10 @@ class Execution:
         self._definition = definition
         self._host = host
         self._context = Context(process, started.run_id, host)
-        args, _ = definition.signature.unpack(started.input_data)
+        try:
+            args, _ = definition.signature.unpack(started.input_data)
+        except InvalidValue as error:
+            raise cannot_rebuild("its arguments", error) from None
         if definition.owner is None:
             self._instance = None
             coroutine = definition.function(self._context, *args)

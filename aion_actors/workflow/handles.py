@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from aion_actors.model import events
-from aion_actors.model.errors import AionError, Cancelled, InvalidValue, QueryFailed
+from aion_actors.model.errors import AionError, Cancelled, CannotRun, InvalidValue, QueryFailed
 from aion_actors.model.failures import decode_failure
 from aion_actors.nif import activity, child, condition, outcomes, signal, task, timer, waiting
 from aion_actors.nif.context import ProcessContext
@@ -181,6 +181,13 @@ class ChildHandle(Awaited[T_co]):
         return _result(self._ctx, resolved, self._read)
 
 
+def cannot_rebuild(what: str, error: InvalidValue) -> CannotRun:
+    return CannotRun(
+        f"{what} cannot be rebuilt: {error}. Nothing is lost: make the code fit what is stored "
+        "and restart the engine, or terminate the run"
+    )
+
+
 def _result(ctx: ProcessContext, answer: Any, read: Callable[[bytes], Any]) -> Any:
     try:
         if hasattr(answer, "result_data"):
@@ -188,6 +195,6 @@ def _result(ctx: ProcessContext, answer: Any, read: Callable[[bytes], Any]) -> A
         failure = decode_failure(answer.failure_data, strict=True)
     except InvalidValue as error:
         # Were the code to catch this, its path would depend on which classes are loaded.
-        ctx.halt(InvalidValue(f"the outcome of step {answer.ordinal} cannot be rebuilt: {error}"))
+        ctx.halt(cannot_rebuild(f"the outcome of step {answer.ordinal}", error))
         raise Dropped from None
     raise failure

@@ -1,0 +1,133 @@
+"""From aion.toml to all that an engine is opened with, checked before anything starts."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from aion_actors.engine.config import imports
+from aion_actors.engine.config.tables import Table, items, read_file, text
+from aion_actors.engine.config.trees import read_trees
+from aion_actors.engine.lifespan import LifespanFactory
+from aion_actors.engine.policies import ActivityOverride, CrashPolicy
+from aion_actors.engine.registry import Registry
+from aion_actors.engine.settings import Settings, SettingValues, check_setting, check_settings
+from aion_actors.model.choices import boolean, choose, nearest, whole_number
+from aion_actors.model.durations import to_seconds
+from aion_actors.model.errors import InvalidValue
+from aion_actors.stores.contract import Store
+from aion_actors.supervision.specs import Supervisor
+from aion_actors.workflow.retry import Retry
+
+_TOP_KEYS = ("store", "modules", "engine", "workflows", "activities", "supervisors")
+
+_duration = functools.partial(to_seconds, what="it")
+_POLICY_CHECKS: dict[str, Any] = {
+    "restart": lambda value: choose(value, ("transient", "temporary"), "it"),
+    "max_restarts": lambda value: whole_number(value, "it", least=0),
+    "backoff": _duration,
+    "give_up": lambda value: choose(value, ("stall", "fail"), "it"),
+}
+_RETRY_CHECKS: dict[str, Any] = {
+    "attempts": lambda value: whole_number(value, "it"),
+    "initial": _duration,
+    "factor": lambda value: Retry(1, factor=value).factor,
+    "max_delay": _duration,
+    "jitter": lambda value: boolean(value, "it"),
+}
+
+
+@attrs.frozen
+class Config:
+    """All that an engine is opened with."""
+
+    store: str | os.PathLike[str] | Store
+    registry: Registry
+    settings: Settings
+    lifespan: LifespanFactory | None = None
+    default_policy: CrashPolicy = attrs.Factory(CrashPolicy)
+    policies: Mapping[str, CrashPolicy] = attrs.Factory(dict)
+    activities: Mapping[str, ActivityOverride] = attrs.Factory(dict)
+    trees: Mapping[str, Supervisor] = attrs.Factory(dict)
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    """Read the file and import what it names. Raises `ConfigError`."""
+    file = Path(path).expanduser().absolute()
+    top = read_file(file, _TOP_KEYS)
+    store = _store(top)
+    engine = top.table("engine", ("lifespan", *SettingValues.__annotations__))
+    checks = {key: functools.partial(check_setting, key) for key in SettingValues.__annotations__}
+    settings = check_settings(engine.read(**checks))
+    importer = imports.Importer(file.parent)
+    with top.checking("modules"):
+        modules = [importer.module(name) for name in items(top.values.get("modules", []))]
+        registry = Registry(imports.workflows_in(modules), settings.limits)
+    lifespan = engine.read(lifespan=lambda value: _lifespan(importer.attribute(value)))
+    default_policy, policies = _policies(top.table("workflows"), registry)
+    trees = read_trees(top.table("supervisors"), importer)
+    activities = _activities(top.table("activities"))
+    return Config(
+        store,
+        registry,
+        settings,
+        lifespan.get("lifespan"),
+        default_policy,
+        policies,
+        activities,
+        trees,
+    )
+
+
+def _store(top: Table) -> str | Path:
+    given: str | None = top.read(store=text).get("store")
+    if override := os.environ.get("AION_STORE"):
+        return override
+    if given is None:
+        raise top.error("store", 'is missing; give a folder, as in store = "shop.aion"')
+    if given == ":memory:" or "://" in given:
+        return given
+    return top.file.parent / os.path.expanduser(given)  # noqa: PTH111  # Path raises for ~nobody.
+
+
+def _lifespan(factory: Any) -> LifespanFactory:
+    if not callable(factory) or inspect.isasyncgenfunction(factory):
+        raise InvalidValue("must name a function with @contextlib.asynccontextmanager")
+    return factory  # type: ignore[no-any-return]
+
+
+def _policies(section: Table, registry: Registry) -> tuple[CrashPolicy, dict[str, CrashPolicy]]:
+    default, given = CrashPolicy(), {}
+    for name in section.values:
+        values = section.table(name, _POLICY_CHECKS).read(**_POLICY_CHECKS)
+        if name == "default" or (name.lower() == "default" and name not in registry.names):
+            default = CrashPolicy(**values)
+        elif name in registry.names:
+            given[name] = values
+        else:
+            hint = nearest(name, ["default", *registry.names])
+            raise section.error(name, f"the modules have no workflow of that name; {hint}")
+    return default, {name: attrs.evolve(default, **values) for name, values in given.items()}
+
+
+def _activities(section: Table) -> dict[str, ActivityOverride]:
+    known = imports.loaded_activities() if section.values else {}
+    overrides = {}
+    for name in section.values:
+        table = section.table(name, ("retry", "timeout"))
+        if name not in known:
+            hint = nearest(name, known)
+            raise section.error(name, f"no imported module has an activity of that name; {hint}")
+        values = table.read(timeout=_duration)
+        if "retry" in table.values:
+            values["retry"] = table.table("retry", _RETRY_CHECKS).read(**_RETRY_CHECKS)
+        overrides[name] = ActivityOverride(**values)
+        with table.checking("retry"):
+            overrides[name].apply(known[name])
+    return overrides

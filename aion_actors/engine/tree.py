@@ -1,0 +1,138 @@
+"""The engine's own supervision tree.
+
+::
+
+    aion.engine ── aion.services ── commits, activities, timers, residency
+                ── aion.workflows ── one supervisor for each type ── its runs
+                ── aion.trees ── each tree of the config file
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from aion_actors.model.errors import ChildStartError
+from aion_actors.model.limits import MAX_NAME_BYTES
+from aion_actors.runtime import process, requests
+from aion_actors.runtime.exits import brief
+from aion_actors.runtime.messages import is_reason
+from aion_actors.runtime.process import Process
+from aion_actors.runtime.replies import CallbackReply, Reply
+from aion_actors.supervision.specs import Child, Supervisor
+from aion_actors.supervision.supervisor import SupervisorServer
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
+
+TREES = "aion.trees"
+
+# Our own processes lose nothing by a restart, so only a tight loop of crashes is given up on.
+_MAX_RESTARTS = 1000
+_WITHIN_SECONDS = 1.0
+_ROOT_DELAY_SECONDS = 1.0
+
+
+class _ConfiguredTrees(SupervisorServer):
+    """Each tree has a budget of its own here, so no trouble of theirs reaches the workflows."""
+
+    async def init(self, ctx: Process, started: list[Child]) -> None:  # type: ignore[override]
+        await super().init(ctx, Supervisor(max_restarts=3, on_give_up=_report_down))
+        # There are some only if this supervisor has been restarted.
+        for child in started:
+            try:
+                await self.start_child(child)
+            except ChildStartError as error:
+                _report_down(child.id, error)
+
+    def left_down(self, child: Child, reason: object) -> None:
+        # One with an auto_shutdown may simply have finished. If it gave up, it has said so.
+        finishes = getattr(child.start, "auto_shutdown", "never") != "never"
+        _report_down(child.id, reason, logging.WARNING if finishes else logging.CRITICAL)
+
+
+def _report_down(name: str, reason: object, level: int = logging.CRITICAL) -> None:
+    logger.log(
+        level,
+        "The configured tree %r has exited (%s) and stays down. Workflows carry on. Start it "
+        "again with engine.trees.restart_child(%r), or restart the engine",
+        name,
+        brief(reason),
+        name,
+    )
+
+
+class TypeSupervisor(SupervisorServer):
+    """The supervisor of one workflow type's runs."""
+
+    async def init(self, ctx: Process, node: Node, workflow_type: str) -> None:  # type: ignore[override]
+        policy = node.policy(workflow_type)
+        await super().init(ctx, policy.supervisor(node.residency.gave_up))
+        node.residency.supervisor_started(workflow_type, self)
+
+
+class EngineTree:
+    """Starts the root, and starts it again should it end while the engine is open."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.configured: list[Child] = []
+
+    def start(self, started: Reply[None] | None = None) -> None:
+        node = self._node
+        if node.closed:
+            return
+        trees = Child(
+            "trees", _ConfiguredTrees, (self.configured,), shutdown="infinity", name=TREES
+        )
+        root = _patient([self._services(), self._workflows(), trees])
+        state = process.prepare(node.scheduler, SupervisorServer, (root,), None)
+        process.launch(state, "aion.engine")
+        requests.begin_join(CallbackReply(lambda: self._ended(state.reason)), state)
+        if started is not None:
+            requests.begin_init_wait(started, state)
+
+    def _ended(self, reason: object) -> None:
+        node = self._node
+        if node.closed:
+            return
+        logger.critical("The engine's root supervisor exited (%s); restarting it", brief(reason))
+        delay = 0.0 if is_reason(reason, "killed") else _ROOT_DELAY_SECONDS
+        node.scheduler.alarms.after(delay, self.start)
+
+    def _services(self) -> Child:
+        node = self._node
+        services = {
+            "commits": node.commits,
+            "activities": node.activities,
+            "timers": node.timers,
+            "residency": node.residency,
+        }
+        children = [Child(id, each.run, name=f"aion.{id}") for id, each in services.items()]
+        return Child("services", _patient(children), name="aion.services")
+
+    def _workflows(self) -> Child:
+        children = []
+        for workflow_type in self._node.registry.names:
+            name = f"aion.workflows.{workflow_type}"
+            children.append(
+                Child(
+                    workflow_type,
+                    TypeSupervisor,
+                    args=(self._node, workflow_type),
+                    shutdown="infinity",
+                    name=name if len(name.encode()) <= MAX_NAME_BYTES else None,
+                )
+            )
+        return Child("workflows", _patient(children), name="aion.workflows")
+
+
+def configured_child(name: str, tree: Supervisor) -> Child:
+    """Transient: one that is killed comes back, and one that gives up takes nothing with it."""
+    return Child(name, tree, restart="transient", name=name)
+
+
+def _patient(children: list[Child]) -> Supervisor:
+    return Supervisor(children, max_restarts=_MAX_RESTARTS, within=_WITHIN_SECONDS)

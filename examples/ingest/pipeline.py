@@ -1,0 +1,86 @@
+"""Files of orders, one JSON object a line: reader -> pool of workers -> bus -> workflows.
+
+None of these processes is durable, and none needs to be. A file stays in the inbox until all its
+orders have been acknowledged, and starting a workflow again under the same id does nothing. So any
+of them can die at any moment, and each order still gets exactly one run.
+"""
+
+import json
+import logging
+from pathlib import Path
+
+from orders import Order, fulfil
+
+import aion_actors as aion
+
+logger = logging.getLogger("ingest")
+
+HERE = Path(__file__).parent
+
+
+class Intake(aion.Server):
+    """Owns the bus, which turns events into workflows one at a time."""
+
+    async def init(self, ctx: aion.Process) -> None:
+        client = ctx.client
+
+        async def start_order(event: aion.BusEvent) -> str:
+            order = Order(**event.payload)
+            return (await client.start(fulfil, order, id=f"order-{order.id}")).id
+
+        self.bus = aion.EventBus(capacity=16)
+        self.bus.on("order", start_order)
+        self.bus.start()
+
+    async def handle_call(self, ctx: aion.Process, message: str) -> aion.EventBus:
+        return self.bus
+
+    async def terminate(self, ctx: aion.Process, reason: object) -> None:
+        await ctx.offload(self.bus.stop)
+
+
+class Worker(aion.Server):
+    """Answers a file's path once every order in it has its workflow, with the lines that cannot."""
+
+    async def init(self, ctx: aion.Process) -> None:
+        self.bus = await ctx.call("ingest.intake", "bus")
+
+    async def handle_call(self, ctx: aion.Process, path: Path) -> list[bytes]:
+        rejected = []
+        for line in filter(bytes.strip, (await ctx.offload(path.read_bytes)).splitlines()):
+            try:
+                ack = await self.bus.emit_wait("order", json.loads(line))
+                await ack
+            except ValueError:
+                rejected.append(line)
+            except aion.BusError as error:
+                if not isinstance(error.__cause__, TypeError | aion.InvalidValue | aion.IdConflict):
+                    raise  # Not the line's fault: crash, and the file will be tried again.
+                rejected.append(line)
+        return rejected
+
+
+async def reader(ctx: aion.Process, folder: str) -> None:
+    """Shares the inbox's files among the workers that are alive."""
+    inbox = HERE / folder
+    while True:
+        paths = await ctx.offload(lambda: sorted(inbox.glob("*.jsonl")))
+        jobs = [
+            ctx.spawn(hand_over, worker, path, link=True)
+            for worker, path in zip(ctx.members("pool.worker"), paths, strict=False)
+        ]
+        for job in jobs:
+            await ctx.join(job)
+        if not jobs:
+            await ctx.sleep("50ms")
+
+
+async def hand_over(ctx: aion.Process, worker: aion.Pid, path: Path) -> None:
+    try:
+        rejected = await ctx.call(worker, path, timeout=None)
+    except aion.ProcessExited:
+        return  # Its supervisor replaces the worker, and the file is still there.
+    if rejected:
+        logger.warning("%r has %d bad line(s)", path.name, len(rejected))
+        await ctx.offload(path.with_suffix(".rejected").write_bytes, b"\n".join(rejected) + b"\n")
+    await ctx.offload(path.rename, path.with_suffix(".done"))

@@ -48,7 +48,7 @@ class Ack:
             if running_scheduler() is not None:
                 raise Deadlock("ack.get() would stop every process; use `await ack`")
         try:
-            return self._entry.handled.result(seconds)
+            return self._entry.handled.result(seconds and min(seconds, threading.TIMEOUT_MAX))
         except TimeoutError:
             kind = self._entry.event.kind
             raise TimeoutError(f"event {kind!r} was not handled within {seconds:g} s") from None
@@ -178,7 +178,8 @@ class _BusThread(ServiceThread):
         self.handlers: dict[str | None, Handler] = {}
         # One loop for all async handlers, so that they can share what is bound to a loop.
         self._runner = asyncio.Runner()
-        self._task: asyncio.Task[Any] | None = None
+        self._task: asyncio.Future[Any] | None = None
+        self._cancelled = False
 
     def on_receive(self, message: Entry) -> None:
         event = message.event
@@ -190,10 +191,10 @@ class _BusThread(ServiceThread):
         try:
             value = handler(event)
             if inspect.isawaitable(value) and not isinstance(value, Ack):
-                value = self._runner.run(self._finish(value))
+                value = self._finish(value)
         except BaseException as error:
             if not message.handled.done():
-                logger.error("The handler of event %r failed", event.kind, exc_info=error)
+                logger.exception("The handler of event %r failed", event.kind)
             nack = BusError(f"the handler of event {event.kind!r} raised {brief(error)}")
             nack.__cause__ = error
             _settle(message.handled, None, nack)
@@ -201,21 +202,31 @@ class _BusThread(ServiceThread):
             _settle(message.handled, value, None)
 
     def on_stop(self) -> None:
-        self._runner.close()
+        # This runs the tasks that handlers left behind, and their SystemExit must not reach pykka.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            self._runner.close()
 
     def cancel(self) -> None:
-        """From another thread: cancel the async handler that is running, if one is."""
+        """From another thread: cancel the async handler that is running, or is about to."""
+        self._cancelled = True
         task = self._task
         if task is not None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    async def _finish(self, awaitable: Awaitable[Any]) -> Any:
-        self._task = asyncio.current_task()
-        try:
-            return await awaitable
-        finally:
-            self._task = None
+    def _finish(self, awaitable: Awaitable[Any]) -> Any:
+        loop = self._runner.get_loop()
+        task = self._task = asyncio.ensure_future(awaitable, loop=loop)
+        if self._cancelled:
+            task.cancel()
+        task.add_done_callback(lambda _: loop.stop())
+        # These two break out of the loop from any task. To leave the handler unfinished then
+        # would be to resume it in the middle of the next one.
+        while not task.done():
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+        self._task = None
+        return task.result()
 
 
 def _entry(kind: str, payload: Any, id: Any, meta: Meta) -> Entry:

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from aion_actors.model.errors import BusError, BusFull
-from aion_actors.runtime.threads import Envelope, stop_envelope
+from aion_actors.runtime.threads import Envelope, forget, stop_envelope
 
 
 @attrs.frozen
@@ -39,7 +39,13 @@ class BusQueue:
         self._queued: deque[Entry] = deque()
         self._waiting: OrderedDict[Entry, Future[None]] = OrderedDict()
         self._closed = False
-        self.running: Entry | None = None
+        self._taken: Envelope[Any] = Envelope(None)
+
+    @property
+    def running(self) -> Entry | None:
+        """The entry that the bus's thread has in hand."""
+        entry: Entry | None = self._taken.message
+        return entry
 
     def __len__(self) -> int:
         return len(self._queued)
@@ -78,19 +84,19 @@ class BusQueue:
 
     def get(self) -> Envelope[Any]:
         with self._changed:
-            self.running = None
+            forget(self._taken)
             self._changed.wait_for(lambda: self._queued or self._closed)
             if self._closed:
                 return stop_envelope()
-            self.running = self._queued.popleft()
+            self._taken = Envelope(self._queued.popleft())
             if self._waiting:
                 entry, admitted = self._waiting.popitem(last=False)
                 self._queued.append(entry)
                 admitted.set_result(None)
-            return Envelope(self.running)
+            return self._taken
 
     def put(self, envelope: Envelope[Any], /) -> None:
-        self.offer(envelope.message, wait=False)
+        raise TypeError("events come in by `offer`, and a stop by `close`")
 
     def empty(self) -> bool:
         return not self._queued

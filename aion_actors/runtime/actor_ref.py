@@ -11,38 +11,61 @@ from typing import Any
 import pykka
 from pykka import messages
 
-from aion_actors.model.errors import Exit, ProcessExited
+from aion_actors.model.errors import Deadlock, Exit, ProcessExited
 from aion_actors.runtime import mailbox, process, requests
 from aion_actors.runtime.hosted_actor import HostedActor
 from aion_actors.runtime.messages import Cast, Invoke
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import CallbackReply, Reply, ThreadReply
+from aion_actors.runtime.scheduler import running_scheduler
 from aion_actors.runtime.server import Server
 from aion_actors.runtime.state import NO_MESSAGE, RECEIVING, Pid, ProcessState
-from aion_actors.runtime.threads import Envelope, is_stop, threadless_ref
+from aion_actors.runtime.threads import Envelope, Threadless, is_stop
 
 _STOP_SECONDS = 5.0
+_POLL_SECONDS = 0.005
 _PROXY_MESSAGES = (messages.ProxyCall, messages.ProxyGetAttr, messages.ProxySetAttr)
 
 
 def actor_ref(state: ProcessState) -> pykka.ActorRef[Any]:
     """On the scheduler's thread: the process's one ref. For a hosted actor, the actor's own."""
-    server = state.ties.server if state.ties is not None else None
+    server = _proxied(state)
     if isinstance(server, HostedActor) and hasattr(server, "actor"):
         return server.actor.ref
+    if state.ties is not None and state.ties.actor_ref is not None and state.alive:
+        return state.ties.actor_ref
     stopped = threading.Event()
-    if not state.alive:
-        stopped.set()
-        return threadless_ref(_Inbox(state), stopped, _Opaque())
-    ties = state.tied()
-    if ties.actor_ref is None:
+    ref = LightProcess(_Inbox(state), stopped).ref(functools.partial(_proxied, state))
+    if state.alive:
         requests.begin_join(CallbackReply(stopped.set), state)
-        ties.actor_ref = threadless_ref(_Inbox(state), stopped, server or _Opaque())
-    return ties.actor_ref
+        state.tied().actor_ref = ref
+    else:
+        stopped.set()
+    return ref
 
 
-class _Opaque:
-    """What a proxy of a function process sees: no attributes."""
+def _proxied(state: ProcessState) -> object:
+    """The server. A function process has none, so its proxy sees no attributes."""
+    ties = state.ties
+    return object() if ties is None or ties.server is None else ties.server
+
+
+class _Future(pykka.ThreadingFuture[Any]):
+    def get(self, *, timeout: float | None = None) -> Any:
+        if running_scheduler() is None:
+            return super().get(timeout=timeout)
+        try:
+            return super().get(timeout=0)
+        except pykka.Timeout:
+            raise Deadlock(
+                "waiting on a pykka ref would stop every process; use `await ctx.call(...)`"
+            ) from None
+
+
+class LightProcess(Threadless):
+    """What a ref to a process gives as its `actor_class`."""
+
+    future_class = _Future
 
 
 class _Asked(Reply[Any]):
@@ -78,6 +101,8 @@ class _Inbox:
         state, message, future = self._state, envelope.message, envelope.reply_to
         scheduler = state.scheduler
         if isinstance(message, _PROXY_MESSAGES):
+            if not state.graceful:
+                raise AttributeError(f"{state.describe()} is a function, and has no attributes")
             message = Invoke(functools.partial(_by_proxy, message))
         if is_stop(message):
             ended = Reply[Any]() if future is None else _Asked(state, future, is_stop=True)
@@ -132,7 +157,7 @@ async def _stop_function(ctx: Process, pid: Pid) -> None:
     while state.alive and state.parked is not RECEIVING and clock.monotonic() < deadline:
         if state.last_message is NO_MESSAGE and not mailbox.depth(state):
             break
-        await ctx.sleep(0.001)
+        await ctx.sleep(_POLL_SECONDS)
     ctx.exit(pid, "shutdown")
     with contextlib.suppress(ProcessExited, TimeoutError):
         await ctx.join(pid, _STOP_SECONDS)

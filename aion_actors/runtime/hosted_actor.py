@@ -28,16 +28,20 @@ class HostedActor(Server):
         self.actor = WatchedActor(await ctx.offload(kind, *args), self._thread_ended)
         # After a kill there is no `terminate` to stop the actor.
         requests.begin_join(CallbackReply(self.actor.halt), ctx._state)
+        # Ahead of a stop from `on_start`, so that such a start always counts as a good one.
+        self._ask(self.actor.PING)
         self.actor.start()
-        await self._ask(self.actor.PING)
+        await self._answer()
 
     async def handle_call(self, ctx: Process, message: Any) -> Any:
-        answer = await self._ask(message)
+        self._ask(message)
+        answer = await self._answer()
         return answer.value if answer.error is None else Refusal(answer.error)
 
     async def handle_cast(self, ctx: Process, message: Any) -> None:
         self.actor.tell(message)
-        await self._ask(self.actor.PING)
+        self._ask(self.actor.PING)
+        await self._answer()
 
     handle_info = handle_cast
 
@@ -45,19 +49,23 @@ class HostedActor(Server):
         self.actor.stop()
         await ctx._park_until(self._ended, "stopping its actor", None)
 
-    async def _ask(self, message: object) -> Reply[Any]:
-        reply, post = ProcessReply(self._ctx._state), self._ctx._scheduler.post
+    def _ask(self, message: object) -> None:
+        reply = self._reply = ProcessReply(self._ctx._state)
+        post = self._ctx._scheduler.post
 
         def answered(value: object, error: BaseException | None) -> None:
             if error is None:
                 post(reply.succeed, value)
-            elif self.actor.ref.is_alive():
+            elif self.actor.ref.is_alive():  # Otherwise `_follow` gives the real reason.
                 post(reply.fail, error)
 
-        # If the actor ends without an answer, its end is raised in here.
         self.actor.ask(message, answered)
-        await self._ctx._park_until(reply, "its actor", None)
-        return reply
+
+    async def _answer(self) -> Reply[Any]:
+        await self._ctx._park_until(self._reply, "its actor", None)
+        if isinstance(self._reply.error, Stopping):
+            raise self._reply.error
+        return self._reply
 
     def _thread_ended(self, error: BaseException | None) -> None:
         self._ctx._scheduler.post(self._follow, "normal" if error is None else error)
@@ -68,5 +76,6 @@ class HostedActor(Server):
         if state.alive and state.stopping is None:
             if isinstance(reason, BaseException):
                 exits.report_crash(state, reason)
-            state.stopping = state.interrupt = Stopping(reason)
-            state.scheduler.wake(state)
+            # Not an interrupt, which would lose an answer that the actor gave before it ended.
+            exits.ask_to_stop(state, reason)
+            self._reply.fail(Stopping(reason))

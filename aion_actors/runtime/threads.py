@@ -6,7 +6,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import pykka
 from pykka._actor import ActorInbox
@@ -16,11 +16,11 @@ from pykka.messages import ProxyGetAttr, _ActorStop
 __all__ = [
     "Envelope",
     "ServiceThread",
+    "Threadless",
     "WatchedActor",
     "forget",
     "is_stop",
     "stop_envelope",
-    "threadless_ref",
 ]
 
 
@@ -51,37 +51,17 @@ class WatchedActor:
         self, actor: pykka.ThreadingActor, on_end: Callable[[BaseException | None], None]
     ) -> None:
         self.ref = actor.actor_ref
-        self._actor = actor
+        self._actor: Any = actor
         self._on_end = on_end
         self._error: BaseException | None = None
-        self._halted = False
+        self._took_stop = False
 
     def start(self) -> None:
-        actor: Any = self._actor
-        loop, handle_failure = actor._actor_loop, actor._handle_failure
-
-        def note_failure(kind: object, error: BaseException | None, trace: object) -> None:
-            self._error = self._error or error
-            handle_failure(kind, error, trace)
-
-        def watched_loop() -> None:
-            try:
-                loop()
-                if self._halted and self._error is None and not stopped:
-                    actor._stop()
-            except BaseException as error:
-                note_failure(type(error), error, error.__traceback__)
-            finally:
-                self._on_end(self._error)
-
-        def note_stop() -> None:
-            stopped.append(True)
-            stop()
-
-        stopped: list[bool] = []
-        stop = actor._stop
-        actor._actor_loop, actor._handle_failure = watched_loop, note_failure
-        actor._stop = note_stop
+        actor = self._actor
+        # These shadow the methods of the actor's class, which each of them goes on to call.
+        actor._actor_loop = self._loop
+        actor._handle_receive = self._receive
+        actor._handle_failure = self._fail
         pykka.ActorRegistry.register(self.ref)
         actor._start_actor_loop()
 
@@ -99,10 +79,37 @@ class WatchedActor:
     def halt(self) -> None:
         """Have it stop after the message in hand: as near to a kill as a thread can come."""
         if self.ref.is_alive():
-            self._halted = True
             pykka.ActorRegistry.unregister(self.ref)
             self._actor.actor_stopped.set()
             self.stop()
+
+    def _loop(self) -> None:
+        actor = self._actor
+        try:
+            type(actor)._actor_loop(actor)
+            if self._error is None and not self._took_stop:
+                actor._stop()  # It was halted, and still holds whatever `on_stop` releases.
+        except BaseException:
+            self._fail(*sys.exc_info())
+            actor._actor_loop_teardown()
+        finally:
+            self._on_end(self._error)
+
+    def _receive(self, message: object) -> Any:
+        self._took_stop = is_stop(message)
+        try:
+            return type(self._actor)._handle_receive(self._actor, message)
+        except Exception:
+            raise
+        except BaseException as error:
+            # Left to pykka, this would stop every other actor and never answer the asker.
+            self._fail(*sys.exc_info())
+            raise pykka.ActorDeadError(f"{self.ref} raised {type(error).__name__}") from error
+
+    def _fail(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._error is None:
+            self._error = error
+        type(self._actor)._handle_failure(self._actor, kind, error, trace)
 
 
 class _CallbackFuture(pykka.Future[Any]):
@@ -117,25 +124,25 @@ class _CallbackFuture(pykka.Future[Any]):
         self._callback(None, (exc_info or sys.exc_info())[1])
 
 
-class LightProcess:
-    """What a ref to a process gives as its `actor_class`."""
+class Threadless:
+    """All that a ref needs of an actor. The subclass is what the ref gives as `actor_class`."""
 
-    _create_future = pykka.ThreadingFuture
+    future_class: ClassVar[type[pykka.Future[Any]]] = pykka.ThreadingFuture
 
     def __init__(self, inbox: ActorInbox, stopped: threading.Event) -> None:
         self.actor_urn = uuid.uuid4().urn
         self.actor_inbox = inbox
         self.actor_stopped = stopped
 
+    def ref(self, proxied: Callable[[], object]) -> pykka.ActorRef[Any]:
+        """A ref whose proxies have the attributes of what `proxied` returns."""
+        ref: pykka.ActorRef[Any] = pykka.ActorRef(cast("Any", self))
+        ref._actor_weakref = cast("Any", proxied)
+        return ref
 
-def threadless_ref(
-    inbox: ActorInbox, stopped: threading.Event, proxied: object
-) -> pykka.ActorRef[Any]:
-    """A ref that puts its messages in `inbox`, and whose proxy has the attributes of `proxied`."""
-    stand_in: Any = LightProcess(inbox, stopped)
-    ref: Any = pykka.ActorRef(stand_in)
-    ref._actor_weakref = lambda: proxied
-    return ref  # type: ignore[no-any-return]
+    @classmethod
+    def _create_future(cls) -> pykka.Future[Any]:
+        return cls.future_class()
 
 
 def stop_envelope() -> Envelope[Any]:

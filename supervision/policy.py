@@ -45,9 +45,14 @@ def decide(
         if recent_restarts >= spec.max_restarts:
             return Decision(Action.GIVE_UP)
         return Decision(Action.RESTART, restart_group(spec.strategy, ids, id))
-    if child.significant and (spec.auto_shutdown == "any_significant" or not other_significant):
+    if finishes(spec, child, other_significant=other_significant):
         return Decision(Action.FINISH)
     return Decision(Action.KEEP if keeps_spec(spec, child) else Action.FORGET)
+
+
+def finishes(spec: Supervisor, child: Child, *, other_significant: bool) -> bool:
+    """Whether the supervisor ends if this child is left down."""
+    return child.significant and (spec.auto_shutdown == "any_significant" or not other_significant)
 
 
 def needs_restart(restart: str, reason: object) -> bool:

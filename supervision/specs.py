@@ -107,7 +107,8 @@ class Supervisor:
 
     With more than `max_restarts` restarts `within` that time, the supervisor stops its children
     and exits. Given `on_give_up`, each child has such a budget of its own instead, and one that
-    spends it is left down and reported as ``on_give_up(child_id, reason)``.
+    spends it is reported as ``on_give_up(child_id, reason)`` and left down, until `restart_child`
+    or a restart of its group.
 
     `backoff` is the delay before a child's restart, doubling with each further crash up to
     `max_backoff`; or a tenacity wait strategy. It starts over for a child that ran for `within`.
@@ -167,4 +168,5 @@ class Supervisor:
         if self.backoff is None or isinstance(self.backoff, tenacity.wait.wait_base):
             return self.backoff
         first = to_seconds(self.backoff, "backoff")
-        return tenacity.wait_exponential(first, max(cap, first))
+        # Once its exponent overflows tenacity gives the cap, even for a multiplier of 0.
+        return tenacity.wait_exponential(first, max(cap, first)) if first else None

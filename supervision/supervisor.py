@@ -14,11 +14,11 @@ from aion_actors.runtime import mailbox, requests
 from aion_actors.runtime.coroutines import give_way, park
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.hosted_actor import HostedActor
-from aion_actors.runtime.messages import Exited, Refusal
+from aion_actors.runtime.messages import Exited, Refusal, is_reason
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import ProcessReply
 from aion_actors.runtime.server import Server
-from aion_actors.runtime.state import Pid, Stopping
+from aion_actors.runtime.state import Pid, ProcessState, Stopping
 from aion_actors.supervision import policy
 from aion_actors.supervision.policy import Action
 from aion_actors.supervision.specs import Child, Supervisor
@@ -68,6 +68,8 @@ class SupervisorServer(Server):
         self._slots: dict[str, Slot] = {}
         self._by_pid: dict[Pid, Slot] = {}
         self._restarts: deque[float] = deque()
+        # Every significant child that is up or due a restart, and some that no longer are.
+        self._significant: dict[Slot, None] = {}
         try:
             for child in spec.children:
                 await self._start(self._add(child, child.id, child.args))
@@ -83,7 +85,9 @@ class SupervisorServer(Server):
 
     async def handle_info(self, ctx: Process, message: Any) -> None:
         if type(message) is Exited:
-            if message.pid is not None and (slot := self._by_pid.pop(message.pid, None)):
+            pid = message.pid
+            # A child that is alive has only sent an exit signal, and must not be lost sight of.
+            if pid is not None and not pid._state.alive and (slot := self._by_pid.pop(pid, None)):
                 slot.pid = None
                 await self._ended(slot, message.reason)
         elif type(message) is _Restart:
@@ -109,7 +113,7 @@ class SupervisorServer(Server):
         try:
             return await self._start(slot)
         except ChildStartError:
-            del self._slots[child.id]
+            self._drop(slot)
             raise
 
     async def terminate_child(self, id: str) -> None:
@@ -117,7 +121,7 @@ class SupervisorServer(Server):
         slot.pending = None
         await self._stop(slot)
         if not policy.keeps_spec(self.spec, slot.child):
-            del self._slots[id]
+            self._drop(slot)
 
     async def restart_child(self, id: str) -> Pid:
         slot = self._stopped_slot(id)
@@ -125,7 +129,7 @@ class SupervisorServer(Server):
         return await self._start(slot)
 
     async def delete_child(self, id: str) -> None:
-        del self._slots[self._stopped_slot(id).id]
+        self._drop(self._stopped_slot(id))
 
     def adopt(self, template: Child, id: str, args: tuple[Any, ...]) -> Slot:
         """Start a function child without a message, from anywhere on the scheduler's thread."""
@@ -135,8 +139,7 @@ class SupervisorServer(Server):
 
     def disown(self, slot: Slot) -> None:
         """Forget a child, likewise. It is for the caller to see that its process ends."""
-        if self._slots.get(slot.id) is slot:
-            del self._slots[slot.id]
+        self._drop(slot)
         slot.pending, slot.args = None, ()
         if slot.pid is not None:
             self._ctx.unlink(slot.pid)
@@ -175,7 +178,7 @@ class SupervisorServer(Server):
             self._give_up(slot, reason)
         else:
             if action is Action.FORGET:
-                del self._slots[slot.id]
+                self._drop(slot)
             self.left_down(child, reason)
 
     async def _plan_restart(self, ended: Slot, reason: object, group: list[Slot]) -> None:
@@ -194,7 +197,9 @@ class SupervisorServer(Server):
             await self._stop(slot)
             slot.pending = restart
             if slot.child.restart == "temporary":
-                del self._slots[slot.id]
+                self._drop(slot)
+            elif slot.child.significant:
+                self._significant[slot] = None
         if delay:
             self._ctx._scheduler.alarms.after(delay, lambda: self._tell_self(restart))
         else:
@@ -230,17 +235,20 @@ class SupervisorServer(Server):
             )
             raise Exit("shutdown")
         if not policy.keeps_spec(spec, slot.child):
-            del self._slots[slot.id]
+            self._drop(slot)
         try:
             spec.on_give_up(slot.id, reason)
         except Exception:
             logger.exception("on_give_up failed for child %r", slot.id)
+        if policy.finishes(spec, slot.child, other_significant=self._has_significant()):
+            raise Exit("shutdown")
 
     async def _start(self, slot: Slot) -> Pid:
         """Return once the child is up: a server past `init`, a function at its first wait."""
         slot.pending = None
         try:
             await self._clear_name(slot.child)
+            self._heed_stop()
             pid = self._spawn(slot)
         except AionError as error:
             raise _start_error(slot.child, error) from error
@@ -251,16 +259,22 @@ class SupervisorServer(Server):
         requests.begin_init_wait(reply, pid._state)
         # As a call would, so that an `init` that calls its supervisor is refused and not stuck.
         state.tied().calling = (pid._state, reply)
-        while not reply.done:
-            if state.stopping is not None:
-                raise state.stopping
-            state.parked = "starting a child"
-            await park()
+        await self._wait_to_start(reply)
         if reply.error is not None:
             del self._by_pid[pid]
             slot.pid = None
             raise _start_error(slot.child, pid._state.reason)
         return pid
+
+    async def _wait_to_start(self, reply: ProcessReply) -> None:
+        while not reply.done:
+            self._heed_stop()
+            self._ctx._state.parked = "starting a child"
+            await park()
+
+    def _heed_stop(self) -> None:
+        if self._ctx._state.stopping is not None:
+            raise self._ctx._state.stopping
 
     def _spawn(self, slot: Slot) -> Pid:
         child = slot.child
@@ -274,14 +288,21 @@ class SupervisorServer(Server):
             behaviour, *args, name=child.name, capacity=child.capacity, link=True
         )
         self._by_pid[pid] = slot
+        if child.significant:
+            self._significant[slot] = None
         return pid
 
     async def _clear_name(self, child: Child) -> None:
         """A supervisor that was killed can leave a child behind, still holding its name."""
-        holder = None if child.name is None else self._ctx.whereis(child.name)
-        ties = None if holder is None else holder._state.ties
-        if holder is not None and ties is not None and ties.parent and not ties.parent.alive:
-            await stop_together(self._ctx, [(holder, child.shutdown_seconds())])
+        names = self._ctx._scheduler.names
+        while child.name and (holder := names.get(child.name)) and (orphan := _orphan_of(holder)):
+            if is_supervisor(orphan):
+                # It is already stopping its children, in their order and within their limits.
+                reply = ProcessReply(self._ctx._state)
+                requests.begin_join(reply, orphan)
+                await self._wait_to_start(reply)
+            else:
+                await stop_together(self._ctx, [(orphan.pid, child.shutdown_seconds())])
 
     async def _stop(self, *slots: Slot) -> None:
         running = [(slot.pid, slot.child.shutdown_seconds()) for slot in slots if slot.pid]
@@ -295,15 +316,23 @@ class SupervisorServer(Server):
         mailbox.deliver(self._ctx._state, restart)
 
     def _has_significant(self) -> bool:
-        return any(
-            slot.child.significant and (slot.pid or slot.pending) for slot in self._slots.values()
-        )
+        while self._significant:
+            slot, _ = self._significant.popitem()
+            if slot.pid or slot.pending:
+                self._significant[slot] = None
+                return True
+        return False
 
     def _add(self, child: Child, id: str, args: tuple[Any, ...]) -> Slot:
         if id in self._slots:
             raise InvalidValue(f"the supervisor already has a child with the id {id!r}")
         slot = self._slots[id] = Slot(child, id, args)
         return slot
+
+    def _drop(self, slot: Slot) -> None:
+        if self._slots.get(slot.id) is slot:
+            del self._slots[slot.id]
+            self._significant.pop(slot, None)
 
     def _slot(self, id: str) -> Slot:
         slot = self._slots.get(id) if isinstance(id, str) else None
@@ -317,6 +346,23 @@ class SupervisorServer(Server):
             doing = "running" if slot.pid is not None else "about to be restarted"
             raise InvalidValue(f"child {id!r} is {doing}; call terminate_child first")
         return slot
+
+
+def is_supervisor(state: ProcessState) -> bool:
+    return state.ties is not None and isinstance(state.ties.server, SupervisorServer)
+
+
+def _orphan_of(state: ProcessState) -> ProcessState | None:
+    """The process, or the supervisor above it, whose own supervisor has been killed."""
+    while state.ties is not None and (parent := state.ties.parent) is not None:
+        if not parent.alive:
+            # The dead keep no server, so this is as much as shows that it was a supervisor.
+            supervised = parent.graceful and parent.trap_exit
+            return state if supervised and is_reason(parent.reason, "killed") else None
+        if not is_supervisor(parent):
+            break
+        state = parent
+    return None
 
 
 def _start_error(child: Child, reason: object) -> ChildStartError:

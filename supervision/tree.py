@@ -8,15 +8,15 @@ from typing import TypeVar
 
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import ChildStartError, Closed, InvalidValue, ProcessExited
-from aion_actors.runtime import exits, requests
+from aion_actors.runtime import exits, process, requests
 from aion_actors.runtime import runtime as base
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.messages import Invoke
-from aion_actors.runtime.replies import CallbackReply
-from aion_actors.runtime.state import Address, Pid
+from aion_actors.runtime.replies import CallbackReply, Reply
+from aion_actors.runtime.state import Address, Pid, ProcessState
 from aion_actors.supervision.specs import Child, Supervisor
-from aion_actors.supervision.supervisor import SupervisorServer
+from aion_actors.supervision.supervisor import SupervisorServer, is_supervisor
 
 T = TypeVar("T")
 
@@ -58,9 +58,10 @@ class Tree:
         """Stop the children in reverse, then the supervisor. Stopping twice is harmless."""
         scheduler, state = self._runtime._scheduler, self.pid._state
         scheduler.refuse_to_block("`await ctx.offload(tree.stop)`")
+        seconds = process.optional_seconds(timeout)
         scheduler.post(exits.ask_to_stop, state, "shutdown")
         with contextlib.suppress(ProcessExited):
-            self._runtime.join(self.pid, timeout)
+            self._runtime.join(self.pid, seconds)
 
     def _invoke(self, call: Callable[[SupervisorServer], Awaitable[T]]) -> T:
         self._runtime._scheduler.refuse_to_block("`await ctx.offload(tree.method, ...)`")
@@ -93,29 +94,44 @@ class Runtime(base.Runtime):
         if not isinstance(supervisor, Supervisor):
             raise InvalidValue(f"supervise takes an aion.Supervisor, not {brief(supervisor)}")
         self._scheduler.refuse_to_block("`await ctx.offload(runtime.supervise, supervisor)`")
-        pid = self.spawn(SupervisorServer, supervisor, name=name)
+        state = process.prepare(self._open(), SupervisorServer, (supervisor,), None)
+        tree, seconds = Tree(self, state.pid), supervisor.stop_seconds()
+
+        def start(started: Reply[None], state: ProcessState) -> None:
+            # In one job, or a tree that starts and soon ends could look like one that never did.
+            process.launch(state, name)
+            requests.begin_init_wait(started, state)
+            self._trees[tree] = seconds
+            requests.begin_join(CallbackReply(lambda: self._trees.pop(tree)), state)
+
         try:
-            self._wait_on(pid._state, "supervise", None, requests.begin_init_wait)
+            self._wait_on(state, "supervise", None, start)
+        except Closed:
+            base._never_launched(state)
+            raise
         except ProcessExited as exited:
             if isinstance(exited.reason, ChildStartError):
                 raise exited.reason from exited.reason.__cause__
             raise
-        tree = Tree(self, pid)
-        self._trees[tree] = supervisor.stop_seconds()
-        ended = CallbackReply(lambda: self._trees.pop(tree, None))
-        self._scheduler.request(requests.begin_join, ended, pid._state)
         return tree
 
     def tree(self, supervisor: Address) -> Tree:
         """The handle on a running supervisor, by its pid or name: a nested one, for instance."""
 
-        def find() -> Pid:
-            state = self._scheduler.resolve(supervisor)
-            if not isinstance(state.ties and state.ties.server, SupervisorServer):
-                raise InvalidValue(f"{state.describe()} is not a running supervisor")
-            return state.pid
+        can_wait = not self._scheduler.on_own_thread()
 
-        return Tree(self, self._ask(find))
+        def find() -> Pid | None:
+            state = self._scheduler.resolve(supervisor)
+            if is_supervisor(state):
+                return state.pid
+            instantiated = state.ties is not None and state.ties.server is not None
+            if can_wait and state.alive and state.graceful and not instantiated:
+                return None  # Its first step, which is queued, will tell.
+            raise InvalidValue(f"{state.describe()} is not a running supervisor")
+
+        while (pid := self._ask(find)) is None:
+            pass
+        return Tree(self, pid)
 
     def _stop_trees(self, grace_seconds: float) -> None:
         for tree, seconds in reversed(list(self._trees.items())):

@@ -9,7 +9,6 @@ from typing import Any
 
 import attrs
 
-from aion_actors.model.errors import InvalidValue
 from aion_actors.supervision.specs import Supervisor
 from aion_actors.workflow.activity import Activity, ActivityOptions
 from aion_actors.workflow.retry import Retry
@@ -47,18 +46,21 @@ class ActivityOverride:
     retry: Mapping[str, Any] | None = None
     timeout: float | None = None
 
+    def retry_for(self, activity: Activity[..., Any]) -> Retry | None:
+        """None if the table leaves its retries alone, or only adjusts some that it lacks."""
+        if self.retry is None:
+            return None
+        own = activity._options.get("retry")
+        if isinstance(own, Retry):
+            return attrs.evolve(own, **self.retry)
+        return Retry(**self.retry) if "attempts" in self.retry else None
+
     def apply(self, activity: Activity[..., Any]) -> Activity[..., Any]:
         options: ActivityOptions = {}
         if self.timeout is not None:
             options["timeout"] = self.timeout
-        if self.retry is not None:
-            own = activity._options.get("retry")
-            if isinstance(own, Retry):
-                options["retry"] = attrs.evolve(own, **self.retry)
-            elif "attempts" in self.retry:
-                options["retry"] = Retry(**self.retry)
-            else:
-                raise InvalidValue("retry needs attempts, since the decorator gives no aion.Retry")
+        if retry := self.retry_for(activity):
+            options["retry"] = retry
         return activity.options(**options)
 
 
@@ -76,10 +78,5 @@ class ActivityOverrides:
             return activity
         applied = self._applied.get(activity)
         if applied is None:
-            try:
-                applied = override.apply(activity)
-            except InvalidValue:
-                # A variant that has no retries of its own, for a table that only adjusts them.
-                applied = attrs.evolve(override, retry=None).apply(activity)
-            self._applied[activity] = applied
+            applied = self._applied[activity] = override.apply(activity)
         return applied

@@ -6,6 +6,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,14 +23,14 @@ class Importer:
 
     def __init__(self, folder: Path) -> None:
         self._folder = str(folder)
-        if self._folder not in sys.path:
-            sys.path.insert(0, self._folder)
+        sys.path[:] = [self._folder, *(each for each in sys.path if each != self._folder)]
         importlib.invalidate_caches()
 
     def module(self, value: object) -> ModuleType:
         name = text(value)
         if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
             raise InvalidValue(f"{name!r} is not a module's name, such as 'shop.workflows'")
+        self._refuse_shadowed(name.partition(".")[0])
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
@@ -54,6 +55,18 @@ class Importer:
             found = getattr(found, name)
         return found
 
+    def _refuse_shadowed(self, name: str) -> None:
+        """Python would hand back the module it already has, and never look in the folder."""
+        ours = PathFinder.find_spec(name, [self._folder])
+        if name not in sys.modules or ours is None or ours.origin is None:
+            return
+        theirs = getattr(sys.modules[name], "__file__", None)
+        if theirs is None or Path(theirs).resolve() != Path(ours.origin).resolve():
+            raise InvalidValue(
+                f"{ours.origin} cannot be imported, because another module named {name!r} "
+                f"already is ({theirs or 'built in'}); rename it"
+            )
+
     def _siblings(self, missing: str) -> list[str]:
         parent, dot, _ = missing.rpartition(".")
         paths = getattr(sys.modules.get(parent), "__path__", []) if dot else [self._folder]
@@ -62,21 +75,27 @@ class Importer:
 
 def workflows_in(modules: Iterable[ModuleType]) -> list[Any]:
     """The workflows that the modules define or import."""
+    # `isinstance` would ask a lazy proxy, such as a framework's settings, to load itself.
     return [
         value
         for module in modules
         for value in vars(module).values()
         if type(value) is WorkflowFunction
-        or (isinstance(value, type) and issubclass(value, Workflow) and value._aion_definition)
+        or (
+            issubclass(type(value), type) and issubclass(value, Workflow) and value._aion_definition
+        )
     ]
 
 
-def loaded_activities() -> dict[str, Activity[..., Any]]:
-    """The activities at the top level of any imported module, since they need no registration."""
-    return {
-        value.name: value
-        for module in list(sys.modules.values())
-        if issubclass(type(module), ModuleType)
-        for value in list(object.__getattribute__(module, "__dict__").values())
-        if type(value) is Activity
-    }
+def loaded_activities() -> dict[str, list[Activity[..., Any]]]:
+    """The activities at the top level of any imported module, since they need no registration.
+
+    Variants made with `options` share a name.
+    """
+    found: dict[str, list[Activity[..., Any]]] = {}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            for value in list(object.__getattribute__(module, "__dict__").values()):
+                if type(value) is Activity:
+                    found.setdefault(value.name, []).append(value)
+    return found

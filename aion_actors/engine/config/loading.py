@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -59,7 +60,9 @@ class Config:
 
 def load_config(path: str | os.PathLike[str]) -> Config:
     """Read the file and import what it names. Raises `ConfigError`."""
-    file = Path(path).expanduser().absolute()
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidValue(f"the config file must be a path, not {type(path).__name__}")
+    file = _expand_user(path).absolute()
     top = read_file(file, _TOP_KEYS)
     store = _store(top)
     engine = top.table("engine", ("lifespan", *SettingValues.__annotations__))
@@ -91,28 +94,49 @@ def _store(top: Table) -> str | Path:
         return override
     if given is None:
         raise top.error("store", 'is missing; give a folder, as in store = "shop.aion"')
-    if given == ":memory:" or "://" in given:
+    if given == ":memory:":
         return given
-    return top.file.parent / os.path.expanduser(given)  # noqa: PTH111  # Path raises for ~nobody.
+    if "://" in given:
+        raise top.error("store", 'cannot be a URL; give a folder, or ":memory:"')
+    if any(character < " " for character in given):
+        problem = f"{given!r} has a control character; put a path with backslashes in single quotes"
+        raise top.error("store", problem)
+    return top.file.parent / _expand_user(given)
+
+
+def _expand_user(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  # Path raises for ~nobody.
 
 
 def _lifespan(factory: Any) -> LifespanFactory:
-    if not callable(factory) or inspect.isasyncgenfunction(factory):
-        raise InvalidValue("must name a function with @contextlib.asynccontextmanager")
+    if (
+        not callable(factory)
+        or inspect.isasyncgenfunction(factory)
+        or inspect.iscoroutinefunction(factory)
+        or inspect.isgeneratorfunction(inspect.unwrap(factory))
+    ):
+        raise InvalidValue("must name an async function with @contextlib.asynccontextmanager")
+    try:
+        # A class that is written in C may have no signature.
+        with contextlib.suppress(ValueError):
+            inspect.signature(factory).bind()
+    except TypeError as error:
+        raise InvalidValue(f"must name a function of no arguments: {error}") from None
     return factory  # type: ignore[no-any-return]
 
 
 def _policies(section: Table, registry: Registry) -> tuple[CrashPolicy, dict[str, CrashPolicy]]:
-    default, given = CrashPolicy(), {}
+    given: dict[str, dict[str, Any]] = {}
     for name in section.values:
         values = section.table(name, _POLICY_CHECKS).read(**_POLICY_CHECKS)
-        if name == "default" or (name.lower() == "default" and name not in registry.names):
-            default = CrashPolicy(**values)
-        elif name in registry.names:
-            given[name] = values
-        else:
+        if name not in registry.names and name.lower() != "default":
             hint = nearest(name, ["default", *registry.names])
             raise section.error(name, f"the modules have no workflow of that name; {hint}")
+        key = name if name in registry.names else "default"
+        if key in given:
+            raise section.error(name, "is given twice")
+        given[key] = values
+    default = CrashPolicy(**given.pop("default", {}))
     return default, {name: attrs.evolve(default, **values) for name, values in given.items()}
 
 
@@ -128,6 +152,6 @@ def _activities(section: Table) -> dict[str, ActivityOverride]:
         if "retry" in table.values:
             values["retry"] = table.table("retry", _RETRY_CHECKS).read(**_RETRY_CHECKS)
         overrides[name] = ActivityOverride(**values)
-        with table.checking("retry"):
-            overrides[name].apply(known[name])
+        if "retry" in values and not any(map(overrides[name].retry_for, known[name])):
+            raise table.error("retry", "needs attempts, since the decorator gives no aion.Retry")
     return overrides

@@ -7,19 +7,19 @@ import json
 import re
 import reprlib
 import tomllib
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from aion_actors.model.choices import nearest, normalise
 from aion_actors.model.errors import ConfigError, InvalidValue
 from aion_actors.model.text import printable
 
-T = TypeVar("T")
-
 MAX_FILE_BYTES = 1024 * 1024
 
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_POSITION = re.compile(r"at line (\d+), column (\d+)")
 
 
 class Table:
@@ -32,12 +32,14 @@ class Table:
         self.where = where
         if not isinstance(values, dict):
             raise self.error(None, f"must be a table, not {reprlib.repr(values)}")
-        self.values: dict[str, Any] = values if keys is None else {}
-        for key, value in values.items() if keys is not None else ():
-            if keys is not None and normalise(key) not in keys:
+        self.values: dict[str, Any] = {}
+        for key, value in values.items():
+            name = key if keys is None else normalise(key)
+            if keys is not None and name not in keys:
                 raise self.error(key, f"unknown key; {nearest(key, keys)}")
-            if self.values.setdefault(normalise(key), value) is not value:
+            if name in self.values:
                 raise self.error(key, "is given twice")
+            self.values[name] = value
 
     def error(self, key: str | None, problem: str) -> ConfigError:
         place = self.where if key is None else self._path(key)
@@ -82,15 +84,28 @@ def read_file(file: Path, keys: Collection[str]) -> Table:
         with file.open("rb") as opened:
             data = opened.read(MAX_FILE_BYTES + 1)
         if len(data) <= MAX_FILE_BYTES:
-            return Table(file, "", tomllib.loads(data.decode("utf-8-sig")), keys)
+            source = data.decode("utf-8-sig")
+            return Table(file, "", tomllib.loads(source), keys)
         problem = f"is larger than {MAX_FILE_BYTES} bytes"
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except UnicodeDecodeError:
         problem = "is not UTF-8 text; save it as UTF-8"
+    except tomllib.TOMLDecodeError as error:
+        problem = f"is not valid TOML: {error}{_culprit(source, error)}"
     except (ValueError, RecursionError) as error:
-        problem = f"is not valid TOML: {error}"
+        problem = f"cannot be read: {error}"
     raise ConfigError(printable(f"{file}: {problem}"))
+
+
+def _culprit(source: str, error: tomllib.TOMLDecodeError) -> str:
+    """The character at fault, if an editor may not show it for what it is."""
+    if position := _POSITION.search(str(error)):
+        line, column = map(int, position.groups())
+        found = source.replace("\r\n", "\n").split("\n")[line - 1][column - 1 : column]
+        if not (found.isascii() and found.isprintable()):
+            return f", where it has {unicodedata.name(found, repr(found))}"
+    return ""
 
 
 def text(value: object) -> str:

@@ -43,7 +43,8 @@ class _ConfiguredTrees(SupervisorServer):
         # There are some only if this supervisor has been restarted.
         for child in started:
             try:
-                await self.start_child(child)
+                # Unlike `start_child`, this keeps one that fails, so it can be restarted.
+                await self._start(self._add(child, child.id, child.args))
             except ChildStartError as error:
                 _report_down(child.id, error)
 

@@ -37,8 +37,10 @@ def main() -> None:
                 engine.runtime.exit(random.choice(workers), "kill")
                 kills += 1
             time.sleep(0.05)
-            if not any(INBOX.glob("*.jsonl")):
+            if not any(path.is_file() for path in INBOX.glob("*.jsonl")):
                 break
+            if engine.runtime.whereis("ingest") is None:
+                raise SystemExit("The pipeline has given up; its files are still in the inbox")
         results = [engine.get(f"order-{id}").result() for id in ids]
     print(f"{len(results)} orders fulfilled, through {kills} kills")
 

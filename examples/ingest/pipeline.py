@@ -24,9 +24,14 @@ class Intake(aion.Server):
     async def init(self, ctx: aion.Process) -> None:
         client = ctx.client
 
-        async def start_order(event: aion.BusEvent) -> str:
-            order = Order(**event.payload)
-            return (await client.start(fulfil, order, id=f"order-{order.id}")).id
+        async def start_order(event: aion.BusEvent) -> str | None:
+            """Returns why the order is refused. Any other trouble is not the order's fault."""
+            order = event.payload
+            try:
+                await client.start(fulfil, order, id=f"order-{order.id}")
+            except (aion.InvalidValue, aion.IdConflict) as error:
+                return str(error)
+            return None
 
         self.bus = aion.EventBus(capacity=16)
         self.bus.on("order", start_order)
@@ -47,24 +52,28 @@ class Worker(aion.Server):
 
     async def handle_call(self, ctx: aion.Process, path: Path) -> list[bytes]:
         rejected = []
-        for line in filter(bytes.strip, (await ctx.offload(path.read_bytes)).splitlines()):
-            try:
-                ack = await self.bus.emit_wait("order", json.loads(line))
-                await ack
-            except ValueError:
-                rejected.append(line)
-            except aion.BusError as error:
-                if not isinstance(error.__cause__, TypeError | aion.InvalidValue | aion.IdConflict):
-                    raise  # Not the line's fault: crash, and the file will be tried again.
+        for number, line in enumerate((await ctx.offload(path.read_bytes)).splitlines(), 1):
+            if line.strip() and (problem := await self.submit(line)):
+                logger.warning("%r, line %d, is rejected: %s", path.name, number, problem)
                 rejected.append(line)
         return rejected
+
+    async def submit(self, line: bytes) -> str | None:
+        try:
+            order = Order(**json.loads(line))
+        except (ValueError, TypeError, RecursionError) as error:
+            return f"it is not a JSON object with id, item and quantity ({error})"
+        # A BusError crashes the worker, and the file is tried again.
+        ack = await self.bus.emit_wait("order", order)
+        problem: str | None = await ack
+        return problem
 
 
 async def reader(ctx: aion.Process, folder: str) -> None:
     """Shares the inbox's files among the workers that are alive."""
     inbox = HERE / folder
     while True:
-        paths = await ctx.offload(lambda: sorted(inbox.glob("*.jsonl")))
+        paths = await ctx.offload(lambda: sorted(filter(Path.is_file, inbox.glob("*.jsonl"))))
         jobs = [
             ctx.spawn(hand_over, worker, path, link=True)
             for worker, path in zip(ctx.members("pool.worker"), paths, strict=False)
@@ -81,6 +90,5 @@ async def hand_over(ctx: aion.Process, worker: aion.Pid, path: Path) -> None:
     except aion.ProcessExited:
         return  # Its supervisor replaces the worker, and the file is still there.
     if rejected:
-        logger.warning("%r has %d bad line(s)", path.name, len(rejected))
         await ctx.offload(path.with_suffix(".rejected").write_bytes, b"\n".join(rejected) + b"\n")
     await ctx.offload(path.rename, path.with_suffix(".done"))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections import OrderedDict
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.pool import SHORT_HISTORY_EVENTS, Pool
 from aion_actors.engine.registry import not_loaded
 from aion_actors.engine.resident import Resident
 from aion_actors.engine.service import Service
@@ -23,19 +24,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("aion_actors")
 
-# A run that waits for an activity is likely to be needed again soon, so others queue this long
-# for its place rather than cost it a replay.
-_PATIENCE_SECONDS = 0.25
-
-# A long history is dear to replay: it is passed over once for every so many events.
-_EVENTS_PER_CREDIT = 64
-_PASSES_PER_EVICTION = 8
-
 _ADMISSIONS_PER_SLICE = 200
 
 
 class Residency(Service):
-    """Admits runs up to `max_resident`, and hibernates those that are idle."""
+    """Admits runs up to `max_resident`, and hibernates those that are idle.
+
+    Runs with long histories cannot take every place. Otherwise each short child of theirs would
+    evict a parent, and cost that parent's whole replay.
+    """
 
     def __init__(self, node: Node) -> None:
         super().__init__()
@@ -44,12 +41,9 @@ class Residency(Service):
         self._supervisors: dict[str, SupervisorServer] = {}
         # Runs that were woken while their type's supervisor was down.
         self._unsupervised: dict[str, dict[str, None]] = {}
-        # Idle residents, longest idle first: those with attempts under way, and the rest.
-        self._working: OrderedDict[Resident, None] = OrderedDict()
-        self._parked: OrderedDict[Resident, None] = OrderedDict()
-        self._queue: OrderedDict[str, None] = OrderedDict()
-        # Since when the queue has stood still for the sake of working residents.
-        self._held_since: float | None = None
+        self._short, self._long = Pool(), Pool()
+        self._places = node.settings.max_resident
+        self._long_places = self._places - math.ceil(self._places / 8)
         self._alarm: Alarm | None = None
         self._alarm_due = 0.0
         self._closed = False
@@ -58,33 +52,38 @@ class Residency(Service):
         """Have the run look at its history and its queries."""
         resident = self.residents.get(stream.workflow_id)
         if resident is not None:
-            self._parked.pop(resident, None)
-            self._working.pop(resident, None)
+            resident.pool.stir(resident)
             resident.ring()
-        elif not self._needs_process(stream):
-            pass
-        elif not self._queue and len(self.residents) < self._node.settings.max_resident:
-            self._admit(stream)
-        else:
-            self.enqueue([stream.workflow_id])
+        elif self._needs_process(stream):
+            pool = self._pool_for(stream)
+            if pool.queue or self._in_the_way(pool) or self._node.timers.catching_up:
+                pool.queue[stream.workflow_id] = None
+                self.ring()
+            else:
+                self._admit(stream, pool)
 
     def enqueue(self, workflow_ids: Iterable[str]) -> None:
         """Wake these runs, in order, as there is room."""
         for workflow_id in workflow_ids:
-            self._queue[workflow_id] = None
+            self._short.queue[workflow_id] = None
         self.ring()
 
     def idle(self, resident: Resident) -> None:
         """The resident has nothing more to do for now."""
-        stream, settings = resident.stream, self._node.settings
+        stream, long = resident.stream, self._long
         now = resident.idle_since = self._node.scheduler.clock.monotonic()
-        resident.credit = (stream.last_seq - stream.run_start) // _EVENTS_PER_CREDIT
-        busy = stream.history is not None and stream.history.ledger.busy
-        (self._working if busy else self._parked)[resident] = None
-        if self._queue:
+        pool = self._pool_for(stream)
+        if pool is not resident.pool and (pool is not long or long.size < self._long_places):
+            resident.pool.size -= 1
+            resident.pool = pool
+            pool.size += 1
+        ledger = stream.history and stream.history.ledger
+        busy = ledger and (ledger.busy or (ledger.children and resident.pool is long))
+        (resident.pool.working if busy else resident.pool.parked)[resident] = None
+        if self._short.queue or long.queue:
             self.ring()
         elif self._alarm is None:
-            self._ring_at(now + settings.hibernate_after)
+            self._ring_at(now + self._node.settings.hibernate_after)
 
     def drop(self, workflow_id: str) -> None:
         """End the run's process, if it has one, to no effect on the run."""
@@ -133,67 +132,67 @@ class Residency(Service):
             self.drop(workflow_id)
 
     async def work(self) -> None:
-        while self._admit_queued():
+        while self._admit_queued(self._short) | self._admit_queued(self._long):
             await give_way()
         while self._hibernate_idle():
             await give_way()
 
-    def _admit_queued(self) -> bool:
+    def _pool_for(self, stream: Stream) -> Pool:
+        is_long = stream.event_count >= SHORT_HISTORY_EVENTS and self._long_places
+        return self._long if is_long else self._short
+
+    def _in_the_way(self, pool: Pool) -> Pool | None:
+        """The pool that must give up a resident before `pool` can take one."""
+        if pool is self._long and pool.size >= self._long_places:
+            return pool
+        return self._short if len(self.residents) >= self._places else None
+
+    def _admit_queued(self, pool: Pool) -> bool:
         """Admit some, and say whether there may be room for more."""
-        node = self._node
         for _ in range(_ADMISSIONS_PER_SLICE):
-            if not self._queue:
+            if not pool.queue or self._node.timers.catching_up:
                 return False
-            workflow_id = next(iter(self._queue))
-            if workflow_id not in self.residents:
-                if len(self.residents) >= node.settings.max_resident and not self._evict():
-                    return False
-                try:
-                    stream = node.journal.find(workflow_id)
-                except StoreDamaged as error:
-                    stream = None
-                    logger.error("Workflow %r cannot go on: %s", workflow_id, error)
-                except StoreError as error:
-                    stream = None
-                    node.recovery.failed(error, [workflow_id])
-                if stream is not None and self._needs_process(stream):
-                    self._admit(stream)
-            del self._queue[workflow_id]
-            self._held_since = None
+            workflow_id = next(iter(pool.queue))
+            full = self._in_the_way(pool)
+            victim = None if full is None else self._victim(full)
+            if full is not None and victim is None:
+                return False
+            stream = None if workflow_id in self.residents else self._find(workflow_id)
+            if stream is None or not self._needs_process(stream):
+                pass
+            elif pool is self._short and self._pool_for(stream) is self._long:
+                self._long.queue[workflow_id] = None
+            else:
+                if victim is not None:
+                    self.drop(victim.stream.workflow_id)
+                self._admit(stream, pool)
+            del pool.queue[workflow_id]
+            (full or pool).held_since = None
         return True
 
-    def _evict(self) -> bool:
-        """Hibernate one idle resident, if any will do."""
-        if self._parked:
-            for _ in range(_PASSES_PER_EVICTION):
-                resident = next(iter(self._parked))
-                if not resident.credit:
-                    break
-                resident.credit -= 1
-                self._parked.move_to_end(resident)
-            # Runs that are working will be done, or fair game, in a moment.
-            if not resident.credit or not self._working:
-                self.drop(resident.stream.workflow_id)
-                return True
-        if self._working:
-            resident = next(iter(self._working))
-            clock = self._node.scheduler.clock
-            if self._held_since is None:
-                self._held_since = clock.monotonic()
-            # A run of short activities is never idle for long, and would keep its place for ever.
-            due = min(resident.idle_since, self._held_since) + _PATIENCE_SECONDS
-            if clock.real_seconds_until(due):
-                self._ring_at(due)
-                return False
-            self.drop(resident.stream.workflow_id)
-            return True
-        return False
+    def _find(self, workflow_id: str) -> Stream | None:
+        try:
+            return self._node.journal.find(workflow_id)
+        except StoreDamaged as error:
+            logger.error("Workflow %r cannot go on: %s", workflow_id, error)
+        except StoreError as error:
+            self._node.recovery.failed(error, [workflow_id])
+        return None
+
+    def _victim(self, pool: Pool) -> Resident | None:
+        """An idle resident that may be evicted now. If one soon may be, we are rung then."""
+        clock = self._node.scheduler.clock
+        resident, due = pool.victim(clock.monotonic()) or (None, 0.0)
+        if resident is not None and clock.real_seconds_until(due):
+            self._ring_at(due)
+            return None
+        return resident
 
     def _hibernate_idle(self) -> bool:
         """Hibernate some that have been idle too long, and say whether there may be more."""
-        node, dropped = self._node, 0
+        node, dropped, pools = self._node, 0, (self._short, self._long)
         now = node.scheduler.clock.monotonic()
-        for idle in (self._parked, self._working):
+        for idle in (each for pool in pools for each in (pool.parked, pool.working)):
             while idle:
                 resident = next(iter(idle))
                 due = resident.idle_since + node.settings.hibernate_after
@@ -220,12 +219,13 @@ class Residency(Service):
         asked = stream.workflow_id in self._node.queries.waiting
         return not self._closed and (stream.has_work or (asked and stream.status != Status.STALLED))
 
-    def _admit(self, stream: Stream) -> None:
+    def _admit(self, stream: Stream, pool: Pool) -> None:
         node, workflow_type = self._node, stream.workflow_type
         supervisor = self._supervisors.get(workflow_type)
         if supervisor is not None and supervisor.running:
             node.journal.pin(stream)
-            self.residents[stream.workflow_id] = Resident(node, stream, supervisor)
+            self.residents[stream.workflow_id] = Resident(node, stream, supervisor, pool)
+            pool.size += 1
         elif workflow_type in node.registry.names:
             self._unsupervised.setdefault(workflow_type, {})[stream.workflow_id] = None
         else:
@@ -234,8 +234,8 @@ class Residency(Service):
     def _forget(self, resident: Resident) -> None:
         del self.residents[resident.stream.workflow_id]
         resident.supervisor.disown(resident.slot)
-        self._parked.pop(resident, None)
-        self._working.pop(resident, None)
+        resident.pool.stir(resident)
+        resident.pool.size -= 1
         self._node.journal.unpin(resident.stream)
-        if self._queue:
+        if self._short.queue or self._long.queue:
             self.ring()

@@ -6,6 +6,7 @@ import types
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.pool import Pool
 from aion_actors.engine.turn_commit import commit_turn
 from aion_actors.history.run_history import RunHistory
 from aion_actors.history.stream import Stream
@@ -34,21 +35,23 @@ class Resident:
     __slots__ = (
         "_node",
         "_rung",
-        "credit",
         "execution",
         "idle_since",
+        "pool",
         "slot",
         "stream",
         "supervisor",
     )
 
-    def __init__(self, node: Node, stream: Stream, supervisor: SupervisorServer) -> None:
+    def __init__(
+        self, node: Node, stream: Stream, supervisor: SupervisorServer, pool: Pool
+    ) -> None:
         self._node = node
         self._rung = True
         self.stream = stream
         self.execution: Execution | None = None
         self.idle_since = 0.0
-        self.credit = 0
+        self.pool = pool
         self.supervisor = supervisor
         self.slot = supervisor.adopt(_CHILD, stream.workflow_id, (self,))
 
@@ -144,12 +147,12 @@ class Resident:
         arrivals, max_events = process.history.arrivals, node.settings.limits.max_events
         while arrivals and not execution.ended:
             self._serve_queries(execution)
-            if stream.last_seq - stream.run_start + 1 >= max_events:
+            yield from self._turn(execution)
+            if stream.event_count + len(process.commands) > max_events:
                 raise CannotRun(
                     f"its history has reached {max_events} events. Restart the engine with a "
                     "higher max_events, or terminate the run; split such work among children"
                 )
-            yield from self._turn(execution)
             try:
                 commit_turn(node, stream, process)
             except Exception as error:

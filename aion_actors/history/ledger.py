@@ -7,7 +7,6 @@ import attrs
 from aion_actors.model import events
 from aion_actors.model.events import Event
 
-_CLOSES_ITS_ORDINAL = {events.ActivityCompleted, events.ActivityFailed, events.TimerFired}
 _CLOSES_ITS_TARGET = {events.ActivityCancelled, events.TimerCancelled, events.WithTimeoutCompleted}
 
 
@@ -20,12 +19,13 @@ class OpenActivity:
 
 
 class Ledger:
-    """Open activities, and the due times of open timers and retries, by ordinal."""
+    """Open activities and children, and the due times of open timers and retries, by ordinal."""
 
-    __slots__ = ("activities", "backing_off", "due")
+    __slots__ = ("activities", "backing_off", "children", "due")
 
     def __init__(self) -> None:
         self.activities: dict[int, OpenActivity] = {}
+        self.children: dict[int, str] = {}
         self.due: dict[int, int] = {}
         self.backing_off = 0
 
@@ -41,10 +41,12 @@ class Ledger:
             self.activities[event.ordinal] = OpenActivity(event)
         elif type(event) is events.ActivityStarted:
             return self._clear_deadline(event.ordinal) if self.backing_off else None
-        elif kind in _CLOSES_ITS_ORDINAL:
-            return self._close(event.ordinal)  # type: ignore[attr-defined]
+        elif isinstance(event, events.Answer):
+            return self._close(event.ordinal)
         elif kind in _CLOSES_ITS_TARGET:
             return self._close(event.target)  # type: ignore[attr-defined]
+        elif type(event) is events.ChildWorkflowStarted:
+            self.children[event.ordinal] = event.workflow_id
         elif type(event) is events.TimerStarted:
             self.due[event.ordinal] = event.due_microseconds
         elif type(event) is events.ActivityAttemptFailed and event.ordinal in self.activities:
@@ -55,7 +57,8 @@ class Ledger:
 
     def _close(self, ordinal: int) -> tuple[int, int] | None:
         ended = self._clear_deadline(ordinal) if self.due else None
-        self.activities.pop(ordinal, None)
+        if self.activities.pop(ordinal, None) is None:
+            self.children.pop(ordinal, None)
         return ended
 
     def _clear_deadline(self, ordinal: int) -> tuple[int, int] | None:

@@ -66,6 +66,11 @@ class Stream:
         return self.last_seq - len(self.tail)
 
     @property
+    def event_count(self) -> int:
+        """How many events the current run has."""
+        return self.last_seq - self.run_start + 1
+
+    @property
     def has_work(self) -> bool:
         """Whether the run would get nowhere if nobody woke it."""
         return self.status is Status.RUNNING and (self.busy or self.mark < self.last_arrival)

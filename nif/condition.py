@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
 
 from aion_actors.nif.context import ProcessContext
@@ -13,16 +14,17 @@ from aion_actors.nif.waiting import wait
 class Condition(Source):
     """Settled whenever its predicate is true. A predicate that raises halts the process."""
 
-    __slots__ = ("_predicate",)
+    __slots__ = ("_context", "_predicate")
 
     def __init__(self, ctx: ProcessContext, predicate: Callable[[], object]) -> None:
         super().__init__(ctx)
         self._predicate = predicate
+        self._context = contextvars.copy_context()
 
     def poll(self, ctx: ProcessContext) -> int | None:
         ctx.read_only = "a wait_until predicate"
         try:
-            return ctx.tick if self._predicate() else None
+            return ctx.tick if self._context.run(self._predicate) else None
         except BaseException as error:
             ctx.halt(error)
             return None

@@ -184,7 +184,7 @@ class ProcessContext:
         self.gone = True
         branches, self.branches = self.branches, {}
         for branch in reversed(branches):
-            discard(branch.coroutine)
+            branch.context.run(discard, branch.coroutine)
             branch.pin = None
         # These refer back to the context, and would leave it to the cycle collector.
         self.steps.clear()

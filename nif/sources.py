@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -81,11 +82,14 @@ class Step(Source):
 class Branch(Source):
     """One line of control in a run: its main coroutine, or a task."""
 
-    __slots__ = ("cancels", "coroutine", "error", "interrupts", "pin", "value", "woken")
+    __slots__ = ("cancels", "context", "coroutine", "error", "interrupts", "pin", "value", "woken")
 
     def __init__(self, ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> None:
         super().__init__(ctx)
         self.coroutine = coroutine
+        # Context variables are the run's own, so they are the same on replay. As in asyncio, a
+        # task begins with a copy of its creator's.
+        self.context = contextvars.Context() if ctx.branch is None else contextvars.copy_context()
         # What it is parked on. A NIF that is entered again must be given the same.
         self.pin: Source | None = None
         # Whether its wake marker is in the run's mailbox.

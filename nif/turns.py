@@ -89,7 +89,7 @@ def _resume(ctx: ProcessContext, branch: Branch) -> bool:
     ctx.branch = branch
     yielded = PARK
     try:
-        yielded = branch.coroutine.send(None)
+        yielded = branch.context.run(branch.coroutine.send, None)
     except StopIteration as stop:
         branch.value = stop.value
         _end(ctx, branch)

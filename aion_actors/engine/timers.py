@@ -30,6 +30,10 @@ class Timers(Service):
         self._behind: deque[tuple[int, Reply[Any], Request]] = deque()
         self._suspended = False
         self._closed = False
+        self._started_at = node.now_microseconds()
+        # Until the deadlines that passed while no engine was up are recorded, no run is woken:
+        # what it did to another run could otherwise beat one of them.
+        self.catching_up = True
 
     def in_order(self, reply: Reply[Any], request: Request) -> None:
         """Make `request` once the timers that are due by now have fired.
@@ -81,6 +85,9 @@ class Timers(Service):
             node.commits.abort(error)
             return
         due = self._next_due
+        if self.catching_up and (due is None or due > min(self._started_at, now)):
+            self.catching_up = False
+            node.residency.ring()
         if due is not None and due <= now:
             self._release(due)
             node.commits.after(self.ring)

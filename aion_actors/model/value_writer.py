@@ -288,4 +288,6 @@ def _unsupported(value: Any) -> str:
     for base in type(value).__mro__:
         if base in _STORABLE:
             return f"{problem}; convert it to a plain {base.__name__}"
+    if type(value).__module__.startswith("pydantic"):
+        return f"{problem}; declare the field as str, or as another type that can be"
     return f"{problem}; use plain data, a dataclass, an attrs class or a pydantic model"

@@ -7,6 +7,7 @@ import reprlib
 from typing import Any
 
 from aion_actors.model.errors import ProcessExited
+from aion_actors.model.logs import escape_traceback
 from aion_actors.runtime import mailbox
 from aion_actors.runtime.coroutines import Dropped, discard
 from aion_actors.runtime.messages import Down, Exited, is_reason
@@ -14,6 +15,7 @@ from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.state import NO_MESSAGE, ProcessState, Ref, Stopping
 
 logger = logging.getLogger("aion_actors")
+logger.addFilter(escape_traceback)
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
@@ -89,7 +91,7 @@ def bury(state: ProcessState) -> None:
     """Unwind a dead process, then tell everyone who depends on it."""
     coroutine, state.coroutine = state.coroutine, None
     if coroutine is not None:
-        discard(coroutine)
+        state.context.run(discard, coroutine)
     state.scheduler.processes.pop(state, None)
     state.last_message = NO_MESSAGE
     ties, state.ties = state.ties, None

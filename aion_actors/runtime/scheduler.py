@@ -146,9 +146,9 @@ class Scheduler:
             self.budget = REDUCTIONS
             try:
                 if state.interrupt is None:
-                    yielded = coroutine.send(None)
+                    yielded = state.context.run(coroutine.send, None)
                 else:
-                    yielded = _interrupt(state, coroutine)
+                    yielded = state.context.run(_interrupt, state, coroutine)
             except BaseException as error:
                 self._finish(state, error)
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Coroutine
@@ -93,6 +94,7 @@ class ProcessState:
     __slots__ = (
         "alive",
         "capacity",
+        "context",
         "coroutine",
         "graceful",
         "interrupt",
@@ -121,6 +123,8 @@ class ProcessState:
         self.name: str | None = None
         # None once the process has been buried, which follows `alive` turning false.
         self.coroutine: Coroutine[Any, Any, Any] | None = None
+        # Its own context variables: all processes share the thread's otherwise.
+        self.context = contextvars.Context()
         self.alive = True
         self.parked: str | None = None
         self.interrupt: BaseException | None = None

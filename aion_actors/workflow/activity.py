@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
@@ -51,6 +52,17 @@ class Activity(Generic[P, R_co]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
         return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Activity[..., R_co]:
+        """As a method, it is bound to the object that the workflow's code takes it from."""
+        if instance is None:
+            return self
+        bound = types.MethodType(self.function, instance)
+        return Activity(bound, self._options, self._method_signature)
+
+    @functools.cached_property
+    def _method_signature(self) -> Signature:
+        return Signature(self.function, self.name, skip=1, namespace=self.signature._namespace)
 
     def __repr__(self) -> str:
         return f"<activity {self.name}>"

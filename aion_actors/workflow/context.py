@@ -133,9 +133,15 @@ class Context:
         version = definition.version
         if process.live and process.refusal() is None:
             try:
-                version = self._host.routed(definition.name).version
+                routed = self._host.routed(definition.name)
+                if routed is not definition:
+                    routed.signature.pack(args, {}, self._host.limits)
+                version = routed.version
             except InvalidValue as error:
-                process.halt(CannotRun(f"it spawns a child, but {error} and restart the engine"))
+                problem = (
+                    f"it cannot start its child: {error}. Put that right and restart the engine"
+                )
+                process.halt(CannotRun(problem))
         outcome = child.spawn(process, definition.name, version, input_data, workflow_id)
         read = definition.signature.read_result
         return ChildHandle(process, started(process, outcome), read, self.signal)

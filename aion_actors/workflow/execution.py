@@ -67,7 +67,8 @@ class Execution:
         handler, signature = self._handler(name)
         args, kwargs = signature.unpack(input_data)
         try:
-            return encode(handler(*args, **kwargs), self._host.limits), signature.read_result
+            value = self._main.context.copy().run(handler, *args, **kwargs)
+            return encode(value, self._host.limits), signature.read_result
         except BaseException as error:
             raise QueryFailed(f"query {name!r} failed: {brief(error)}") from error
 

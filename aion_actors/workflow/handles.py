@@ -36,7 +36,10 @@ def exception_for(reason: object) -> BaseException:
         case outcomes.Gone():
             return Dropped()
         case _:
-            return AionError(f"a wait was resumed out of turn: {reason!r}")
+            return AionError(
+                "an earlier wait of this branch was left unfinished. An async generator whose "
+                "`finally` awaits does that when its loop is left early: use contextlib.aclosing"
+            )
 
 
 def started(ctx: ProcessContext, outcome: Outcome) -> Any:

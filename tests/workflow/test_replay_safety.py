@@ -101,6 +101,8 @@ async def in_asyncio_timeout(ctx, future):
         await ctx.receive("go")
 
 
+# From Python 3.13, asyncio.gather leaves a coroutine of its own behind when it finds no loop.
+@pytest.mark.filterwarnings("ignore:coroutine '.*_wrap_awaitable' was never awaited")
 @pytest.mark.parametrize(
     ("foreign", "advice"),
     [

@@ -1,8 +1,14 @@
 """Durable workflows on a BEAM-style actor runtime."""
 
 from aion_actors import events
+from aion_actors.engine.blocking_run import Run
+from aion_actors.engine.describe import Description, Wait
 from aion_actors.engine.engine import Engine
-from aion_actors.engine.run import AsyncRun, Run
+from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
+from aion_actors.engine.run import AsyncRun
+from aion_actors.engine.schedules.record import ScheduleInfo
+from aion_actors.engine.subscriptions import Lagged, Subscription
+from aion_actors.history.search import Contains, Range
 from aion_actors.model.errors import (
     ActivityFailed,
     AionError,
@@ -25,11 +31,17 @@ from aion_actors.model.errors import (
     NotRunning,
     ProcessExited,
     QueryFailed,
+    RetryAfter,
+    RetryRefused,
+    ScheduleNotFound,
+    StillRunning,
     StoreDamaged,
     StoreError,
     TooManySignals,
+    UndoFailed,
     UnknownName,
     UnknownQuery,
+    UnknownUpdate,
     WorkflowCrashed,
     WorkflowFailed,
     WorkflowNotFound,
@@ -49,7 +61,8 @@ from aion_actors.supervision.tree import Runtime, Tree
 from aion_actors.workflow.activity import Activity, activity
 from aion_actors.workflow.context import Context
 from aion_actors.workflow.current import ActivityContext, current_activity
-from aion_actors.workflow.definition import Workflow, query, workflow
+from aion_actors.workflow.definition import Workflow, query, update, workflow
+from aion_actors.workflow.entity import Entity
 from aion_actors.workflow.handles import ChildHandle, Handle
 from aion_actors.workflow.retry import Retry
 
@@ -59,6 +72,7 @@ __all__ = [
     "ActivityContext",
     "ActivityFailed",
     "AionError",
+    "AsyncEntityHandle",
     "AsyncRun",
     "BusError",
     "BusEvent",
@@ -73,10 +87,14 @@ __all__ = [
     "Clock",
     "Closed",
     "ConfigError",
+    "Contains",
     "Context",
     "Deadlock",
+    "Description",
     "Down",
     "Engine",
+    "Entity",
+    "EntityHandle",
     "EventBus",
     "Exit",
     "Exited",
@@ -85,6 +103,7 @@ __all__ = [
     "Handle",
     "IdConflict",
     "InvalidValue",
+    "Lagged",
     "MailboxFull",
     "ManualClock",
     "NameTaken",
@@ -95,19 +114,29 @@ __all__ = [
     "ProcessExited",
     "ProcessInfo",
     "QueryFailed",
+    "Range",
     "Ref",
     "Retry",
+    "RetryAfter",
+    "RetryRefused",
     "Run",
     "Runtime",
+    "ScheduleInfo",
+    "ScheduleNotFound",
     "Server",
     "Status",
+    "StillRunning",
     "StoreDamaged",
     "StoreError",
+    "Subscription",
     "Supervisor",
     "TooManySignals",
     "Tree",
+    "UndoFailed",
     "UnknownName",
     "UnknownQuery",
+    "UnknownUpdate",
+    "Wait",
     "Workflow",
     "WorkflowCrashed",
     "WorkflowFailed",
@@ -117,5 +146,6 @@ __all__ = [
     "current_activity",
     "events",
     "query",
+    "update",
     "workflow",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from aion_actors.model import events
 from aion_actors.model.ids import child_id
 from aion_actors.nif.context import ProcessContext
-from aion_actors.nif.outcomes import Outcome
+from aion_actors.nif.outcomes import Outcome, UnknownStep
 from aion_actors.nif.sources import Step
 from aion_actors.nif.waiting import wait
 
@@ -24,6 +24,7 @@ def spawn(
     version: int,
     input_data: bytes,
     workflow_id: str | None = None,
+    on_parent_close: str = "cancel",
 ) -> Outcome:
     """Start a child with this turn's commit. Gives its step."""
     if refusal := ctx.refusal():
@@ -34,7 +35,7 @@ def spawn(
     return _open(
         ctx,
         events.ChildWorkflowStarted(
-            ctx.turn, ordinal, workflow_id, workflow_type, version, input_data
+            ctx.turn, ordinal, workflow_id, workflow_type, version, input_data, on_parent_close
         ),
     )
 
@@ -49,6 +50,20 @@ def join(ctx: ProcessContext, workflow_id: str) -> Outcome:
 def await_child(ctx: ProcessContext, step: Step) -> Outcome:
     """Gives the arrival that tells how the run ended, however that was, or the refusal."""
     return wait(ctx, step, ChildStep)
+
+
+def cancel(ctx: ProcessContext, step: object) -> Outcome:
+    """Ask the run to cancel, and ignore how it ends. Gives whether the step was still open."""
+    if refusal := ctx.refusal():
+        return refusal
+    if not isinstance(step, ChildStep) or step.owner is not ctx:
+        return ("error", UnknownStep())
+    was_open = step.tick is None
+    if was_open:
+        target, child = step.command.ordinal, step.command.child_id
+        ctx.issue(events.ChildWorkflowCancelRequested(ctx.turn, ctx.next_ordinal, target, child))
+        ctx.settle(step, None)
+    return ("ok", was_open)
 
 
 def _open(ctx: ProcessContext, command: events.Command) -> Outcome:

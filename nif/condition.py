@@ -14,10 +14,11 @@ from aion_actors.nif.waiting import wait
 class Condition(Source):
     """Settled whenever its predicate is true. A predicate that raises halts the process."""
 
-    __slots__ = ("_context", "_predicate")
+    __slots__ = ("_context", "_predicate", "since")
 
     def __init__(self, ctx: ProcessContext, predicate: Callable[[], object]) -> None:
         super().__init__(ctx)
+        self.since = ctx.now_microseconds
         self._predicate = predicate
         self._context = contextvars.copy_context()
 

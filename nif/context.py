@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from aion_actors.history import resolver
-from aion_actors.history.run_history import RunHistory
+from aion_actors.history.rewind import EFFECTS
+from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.model import events
 from aion_actors.model.errors import NonDeterminism
 from aion_actors.model.events import Command
 from aion_actors.nif.outcomes import SUSPENDED, Gone, Outcome, OutsideTurn, ReadOnly
 from aion_actors.nif.sources import Branch, Source, Step
+from aion_actors.nif.trails import Trail, Trails
 from aion_actors.runtime.coroutines import discard, running_frames, user_line
 
 if TYPE_CHECKING:
@@ -30,8 +32,8 @@ class SignalQueue:
 
     __slots__ = ("receivers", "signals")
 
-    def __init__(self) -> None:
-        self.signals: deque[tuple[int, events.SignalReceived]] = deque()
+    def __init__(self, signals: deque[tuple[int, Queued]] | None = None) -> None:
+        self.signals = deque() if signals is None else signals
         self.receivers: OrderedDict[Source, None] = OrderedDict()
 
 
@@ -40,6 +42,7 @@ class ProcessContext:
 
     __slots__ = (
         "__weakref__",
+        "backlog_taken",
         "branch",
         "branches",
         "budget",
@@ -49,18 +52,25 @@ class ProcessContext:
         "conditions",
         "consumed_signals",
         "fault",
+        "first_turn",
         "gone",
         "history",
         "live",
         "mailbox",
+        "main",
         "next_ordinal",
         "now_microseconds",
+        "patches",
         "read_only",
         "seed",
+        "shields",
         "signals",
+        "size_bytes",
         "steps",
         "tick",
+        "trails",
         "turn",
+        "turns",
         "unheeded",
         "uuids",
         "workflow_id",
@@ -92,10 +102,21 @@ class ProcessContext:
         self.next_ordinal = 1
         self.uuids = 0
         self.steps: dict[int, Step] = {}
-        self.signals: dict[str, SignalQueue] = {}
+        self.signals = {name: SignalQueue(queued) for name, queued in history.backlog.items()}
+        history.backlog = {}
+        self.first_turn = history.arrivals[0].seq if history.arrivals else 0
+        # The numbers of those that earlier runs left and this one has consumed.
+        self.backlog_taken: list[int] = []
+        self.patches: dict[str, bool] = {}
+        # How much history has been revealed.
+        self.turns = self.size_bytes = 0
+        self.trails: Trails | None = None
         self.conditions: dict[Condition, None] = {}
 
+        self.main: Branch | None = None
         self.branch: Branch | None = None
+        # How many branches are undoing a saga. The run does not end before they have.
+        self.shields = 0
         self.branches: dict[Branch, None] = {}
         # Tasks that ended with a failure that nobody has awaited.
         self.unheeded: dict[Branch, None] = {}
@@ -141,6 +162,9 @@ class ProcessContext:
         place; if that is another step, the process halts.
         """
         self.next_ordinal += 1
+        self.size_bytes += len(getattr(command, "input_data", b""))
+        if (unwinding := sys.exception()) is not None and isinstance(command, EFFECTS):
+            self.trail(unwinding).cleaned_up = True
         if self.live:
             self.commands.append(command)
             return command
@@ -155,6 +179,24 @@ class ProcessContext:
         if self.history.commands:
             self.history.commands.popleft()
         return recorded  # type: ignore[return-value]  # The resolver found them of one type.
+
+    def note(self, command: Command) -> None:
+        """Record, in a live turn, a command with the ordinal 0."""
+        if self.live:
+            self.commands.append(command)
+
+    def consume(self, queue: SignalQueue) -> tuple[int, Queued]:
+        """Take the first of a queue, with its tick."""
+        first = queue.signals.popleft()
+        self.consumed_signals += 1
+        if first[1].seq < self.first_turn:
+            self.backlog_taken.append(first[1].seq)
+        return first
+
+    def trail(self, error: BaseException) -> Trail:
+        if self.trails is None:
+            self.trails = Trails()
+        return self.trails.of(error)
 
     def expected(self) -> Command | None:
         """The next step that was recorded for this turn."""
@@ -192,7 +234,7 @@ class ProcessContext:
         self.conditions.clear()
         self.unheeded.clear()
         self.mailbox.clear()
-        self.branch = self.fault = None
+        self.main = self.branch = self.fault = self.trails = None
 
     def _unexpected(self, command: Command) -> str:
         commands = self.history.commands

@@ -48,7 +48,9 @@ class BadArgument:
 
 @attrs.frozen
 class Interrupted:
-    """A timeout or a cancellation cut the wait short."""
+    """A timeout or a cancellation cut the wait short. `reason` is a cancel request's."""
+
+    reason: str | None = None
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
+from aion_actors.history.run_history import Queued, queue_name
 from aion_actors.model import events
 from aion_actors.model.errors import InvalidValue
 from aion_actors.nif import timer
@@ -26,7 +27,7 @@ class Receive(Source):
     `read` turns a payload into the value, or raises `InvalidValue` if it does not fit.
     """
 
-    __slots__ = ("_deadline", "_outcome", "name", "read", "timeout_seconds")
+    __slots__ = ("_deadline", "_outcome", "name", "read", "since", "timeout_seconds")
 
     def __init__(
         self,
@@ -59,11 +60,10 @@ class Receive(Source):
         deadline = self._deadline
         if self.tick is not None or (deadline is not None and deadline.tick is not None):
             return True
-        signals = ctx.signals[self.name].signals
-        if self._fits(ctx, signals[0][1]):
+        queue = ctx.signals[self.name]
+        if self._fits(ctx, queue.signals[0][1]):
             return True
-        signals.popleft()
-        ctx.consumed_signals += 1
+        ctx.consume(queue)
         return False
 
     def take(self, ctx: ProcessContext) -> Outcome:
@@ -71,8 +71,7 @@ class Receive(Source):
             if self._deadline is not None and self._deadline.tick is not None:
                 self.tick, self._outcome = self._deadline.tick, ("error", TimedOut())
             else:
-                self.tick = ctx.signals[self.name].signals.popleft()[0]
-                ctx.consumed_signals += 1
+                self.tick = ctx.consume(ctx.signals[self.name])[0]
             self._leave_line(ctx)
             if len(self.watchers) > 1:
                 self.announce(ctx)
@@ -80,6 +79,7 @@ class Receive(Source):
 
     def watch(self, ctx: ProcessContext, watcher: Watcher) -> None:
         if not self.watchers:
+            self.since = ctx.now_microseconds
             _queue(ctx, self.name).receivers[self] = None
             if self.timeout_seconds is not None:
                 due = timer.due_after(ctx, self.timeout_seconds)
@@ -108,7 +108,10 @@ class Receive(Source):
             elif not queue.receivers:
                 del ctx.signals[self.name]
 
-    def _fits(self, ctx: ProcessContext, signal: events.SignalReceived) -> bool:
+    def _fits(self, ctx: ProcessContext, signal: Queued) -> bool:
+        if isinstance(signal, events.UpdateRequested):
+            self._outcome = ("ok", signal)
+            return True
         # A skip stands on replay even if the type has since changed and the payload now fits.
         recorded = None if ctx.live else ctx.expected()
         if isinstance(recorded, events.SignalSkipped) and recorded.signal_seq == signal.seq:
@@ -150,10 +153,9 @@ def await_delivery(ctx: ProcessContext, step: Step) -> Outcome:
     return wait(ctx, step, SendStep)
 
 
-def arrive(ctx: ProcessContext, signal: events.SignalReceived) -> None:
-    """Reveal a signal."""
-    ctx.tick += 1
-    queue = _queue(ctx, signal.name)
+def arrive(ctx: ProcessContext, signal: Queued) -> None:
+    """Reveal a signal, or an update."""
+    queue = _queue(ctx, queue_name(signal))
     queue.signals.append((ctx.tick, signal))
     _offer(ctx, queue)
 

@@ -82,7 +82,17 @@ class Step(Source):
 class Branch(Source):
     """One line of control in a run: its main coroutine, or a task."""
 
-    __slots__ = ("cancels", "context", "coroutine", "error", "interrupts", "pin", "value", "woken")
+    __slots__ = (
+        "cancels",
+        "context",
+        "coroutine",
+        "error",
+        "interrupts",
+        "pin",
+        "shields",
+        "value",
+        "woken",
+    )
 
     def __init__(self, ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> None:
         super().__init__(ctx)
@@ -97,6 +107,8 @@ class Branch(Source):
         # Causes yet to be raised in it as `Cancelled`, and how many raised are still unwinding.
         self.interrupts: list[object] = []
         self.cancels = 0
+        # While above zero, interrupts are held back.
+        self.shields = 0
         self.value: object = None
         self.error: BaseException | None = None
 

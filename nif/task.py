@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from aion_actors.nif.context import ProcessContext
-from aion_actors.nif.outcomes import Outcome, UnknownStep
+from aion_actors.nif.outcomes import DONE, Outcome, UnknownStep
 from aion_actors.nif.sources import Branch, Source
 from aion_actors.nif.waiting import wait
 
@@ -40,3 +40,12 @@ def begin(ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> Branch:
     ctx.branches[branch] = None
     ctx.wake(branch)
     return branch
+
+
+def shield(ctx: ProcessContext, change: int) -> Outcome:
+    """With 1, hold back the running branch's interrupts, and the run's end; with -1, let go."""
+    if (refusal := ctx.refusal()) or ctx.branch is None:
+        return refusal or DONE
+    ctx.branch.shields += change
+    ctx.shields += change
+    return DONE

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 from aion_actors.history import resolver
+from aion_actors.history.run_history import tick_of
 from aion_actors.model import events
 from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue
 from aion_actors.nif import condition, signal
@@ -40,24 +41,45 @@ def reveal(ctx: ProcessContext) -> None:
     ctx.now_microseconds = arrival.recorded_microseconds
     ctx.consumed_signals = 0
     ctx.budget -= 1
+    ctx.tick = tick_of(arrival)
+    ctx.turns += 1
     if ctx.commands:
         ctx.commands = []
     if isinstance(arrival, events.Answer):
         # A step that was cancelled is no longer open, and what comes for it is ignored.
         step = ctx.steps.get(arrival.ordinal)
+        ctx.size_bytes += len(getattr(arrival, "result_data", b""))
         if step is not None:
             ctx.settle(step, arrival)
     elif isinstance(arrival, events.SignalReceived):
+        ctx.size_bytes += len(arrival.payload_data)
         signal.arrive(ctx, arrival)
+    elif isinstance(arrival, events.UpdateRequested):
+        ctx.size_bytes += len(arrival.input_data)
+        signal.arrive(ctx, arrival)
+    elif ctx.main is not None:
+        if isinstance(arrival, events.WorkflowCancelRequested):
+            ctx.main.interrupt(ctx, arrival)
+        elif isinstance(arrival, events.WorkflowStarted) and arrival.cancel is not None:
+            ctx.main.interrupt(ctx, events.WorkflowCancelRequested(*arrival.cancel))
 
 
-def run_branches(ctx: ProcessContext, main: Branch) -> Generator[None, None, None]:
+def run_branches(
+    ctx: ProcessContext, main: Branch, begin_update: Callable[[], bool] | None = None
+) -> Generator[None, None, None]:
     """Finish the turn, yielding wherever other processes should have a go.
 
+    Whenever all are parked, `begin_update` may add a branch, and says whether it has.
     A crash in any branch, or a fault, is raised from here.
     """
     mailbox = ctx.mailbox
-    while main.tick is None and (mailbox or (ctx.conditions and condition.wake_satisfied(ctx))):
+    while (main.tick is None or ctx.shields) and not ctx.gone:
+        if not (
+            mailbox
+            or (ctx.conditions and condition.wake_satisfied(ctx))
+            or (begin_update is not None and begin_update())
+        ):
+            break
         branch = mailbox.popleft()
         if not branch.woken:
             continue

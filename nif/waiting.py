@@ -25,10 +25,13 @@ def wait(ctx: ProcessContext, source: object, kind: type[Source]) -> Outcome:
     branch.woken = False
     if branch.pin is not None and branch.pin is not source:
         return ("error", PinMismatch())
-    interrupted = bool(branch.interrupts)
+    interrupted = bool(branch.interrupts) and not branch.shields
     if not interrupted and source.poll(ctx) is None:
         return ctx.request_suspend(source)
-    outcome: Outcome = ("error", Interrupted()) if interrupted else source.take(ctx)
+    if interrupted:
+        outcome: Outcome = ("error", Interrupted(getattr(branch.interrupts[0], "reason", None)))
+    else:
+        outcome = source.take(ctx)
     if branch.pin is not None:
         branch.pin = None
         source.unwatch(ctx, branch)

@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import ChildStartError, Closed, InvalidValue, ProcessExited
-from aion_actors.runtime import exits, process, requests
-from aion_actors.runtime import runtime as base
+from aion_actors.runtime import exits, process, requests, runtime as base
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.messages import Invoke

@@ -7,11 +7,15 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.attempt import Attempt, Verdict
+from aion_actors.engine.gates import Gate
+from aion_actors.engine.heartbeats import Heartbeats
 from aion_actors.engine.policies import ActivityOverrides
+from aion_actors.engine.process_executor import ProcessExecutor
 from aion_actors.engine.service import Service
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import StoreError
+from aion_actors.model.status import Status
 from aion_actors.nif.activity import ActivityStep
 from aion_actors.nif.context import ProcessContext
 from aion_actors.runtime.coroutines import give_way
@@ -33,6 +37,11 @@ class Activities(Service):
         self._node = node
         self._pool = ThreadPool(node.scheduler, "aion-activity", node.settings.activity_threads)
         self._overrides = ActivityOverrides(node.config.activities)
+        self._executor = ProcessExecutor(node.settings.limits)
+        self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
+        self._gates: dict[str, Gate] = {}
+        self.heartbeats = Heartbeats(node)
+        # By run id and ordinal.
         self._attempts: dict[str, dict[int, Attempt]] = {}
         self._finished: deque[Attempt] = deque()
         # What the open batch says of attempts.
@@ -49,7 +58,7 @@ class Activities(Service):
         if not isinstance(step, ActivityStep) or not isinstance(step.job, Activity):
             return
         wanted = process.history.ledger.activities.get(ordinal)
-        attempt = self._find(stream.workflow_id, ordinal)
+        attempt = self._find(stream.run_id, ordinal)
         if wanted is None:
             return
         if attempt is None:
@@ -70,24 +79,33 @@ class Activities(Service):
         resident = self._node.residency.residents.get(stream.workflow_id)
         if resident is None:
             self._node.residency.wake(stream)
-        elif resident.execution is not None:
+        elif resident.execution is not None and stream.status is Status.RUNNING:
             self.offer(stream, ordinal, resident.execution.process)
 
-    def cancel(self, workflow_id: str, ordinal: int) -> None:
-        attempt = self._find(workflow_id, ordinal)
+    def is_wanted(self, attempt: Attempt) -> bool:
+        current = self._find(attempt._run_id, attempt._ordinal)
+        return current is attempt and attempt not in self._cancelling
+
+    def cancel(self, stream: Stream, ordinal: int) -> None:
+        self.heartbeats.clear(stream, ordinal)
+        attempt = self._find(stream.run_id, ordinal)
         if attempt is not None:
             self._cancelling[attempt] = None
 
-    def cancel_all(self, workflow_id: str) -> None:
-        for attempt in self._attempts.get(workflow_id, {}).values():
+    def cancel_all(self, run_id: str) -> None:
+        for attempt in self._attempts.get(run_id, {}).values():
             self._cancelling[attempt] = None
 
     def began(self, attempt: Attempt, at: float) -> None:
-        """An attempt with a timeout has left the queue."""
+        """An attempt with a timeout of either kind has left the queue."""
         seconds = attempt._activity.timeout_seconds
         if attempt._work is not None and seconds is not None:
-            timed_out = functools.partial(self._timed_out, attempt, seconds)
+            timed_out = functools.partial(
+                self._timed_out, attempt, f"timed out after {seconds:g} s"
+            )
             attempt._alarm = self._node.scheduler.alarms.at(at + seconds, timed_out)
+        if attempt._work is not None and attempt._activity.heartbeat_seconds is not None:
+            self._check_heartbeat(attempt, attempt._activity.heartbeat_seconds)
 
     def committed(self) -> None:
         cancelling, self._cancelling = self._cancelling, {}
@@ -95,6 +113,8 @@ class Activities(Service):
         for attempt in cancelling:
             self._remove(attempt)
             attempt.cancelled = True
+        # Only now, or the place of one would be given to the next, only to be taken away.
+        for attempt in cancelling:
             self._stop(attempt)
         for attempt in starting:
             if hasattr(attempt, "_activity") and not attempt.cancelled:
@@ -106,7 +126,7 @@ class Activities(Service):
         for attempt in self._unstarted:
             self._remove(attempt)
         for attempt in self._recording:
-            self._attempts.setdefault(attempt.workflow_id, {})[attempt._ordinal] = attempt
+            self._attempts.setdefault(attempt._run_id, {})[attempt._ordinal] = attempt
         self._finished.extendleft(reversed(self._recording))
         self._unstarted, self._cancelling, self._recording = {}, {}, []
         self._suspended = True
@@ -118,6 +138,8 @@ class Activities(Service):
     def drain(self, reply: Reply[None]) -> None:
         """Start nothing more, and settle `reply` when no attempt is running."""
         self._drained = reply
+        for gate in self._gates.values():
+            gate.close()
         for attempts in self._attempts.values():
             for attempt in attempts.values():
                 if attempt._work is not None and attempt._work.withdraw():
@@ -127,11 +149,14 @@ class Activities(Service):
     def close(self) -> None:
         """Record what has finished. The rest run again at the next start."""
         self._record(len(self._finished))
+        self.heartbeats.save_changed()
         for attempts in self._attempts.values():
             for attempt in attempts.values():
                 attempt.cancelled = True
                 self._stop(attempt)
         self._pool.close()
+        self._drivers.close()
+        self._executor.close()
 
     async def work(self) -> None:
         while self._finished and not self._suspended:
@@ -147,7 +172,7 @@ class Activities(Service):
             count -= 1
             attempt = self._finished.popleft()
             verdict = attempt._verdict
-            if verdict is None or self._find(attempt.workflow_id, attempt._ordinal) is not attempt:
+            if verdict is None or self._find(attempt._run_id, attempt._ordinal) is not attempt:
                 continue
             self._remove(attempt)
             self._recording.append(attempt)
@@ -163,8 +188,10 @@ class Activities(Service):
             if stream is None:
                 continue
             if isinstance(verdict, events.Arrival):
+                self.heartbeats.clear(stream, attempt._ordinal)
                 node.lifecycle.arrive(stream, verdict)
             else:
+                self.heartbeats.save(stream, attempt)
                 node.journal.append(stream, verdict)
 
     def _still_wanted(self, stream: Stream, attempt: Attempt) -> bool:
@@ -172,30 +199,43 @@ class Activities(Service):
         wanted = self._node.journal.ledger_of(stream).activities.get(attempt._ordinal)
         return wanted is not None and wanted.attempt == attempt.attempt
 
-    def _find(self, workflow_id: str, ordinal: int) -> Attempt | None:
-        attempts = self._attempts.get(workflow_id)
+    def _find(self, run_id: str, ordinal: int) -> Attempt | None:
+        attempts = self._attempts.get(run_id)
         return None if attempts is None else attempts.get(ordinal)
 
     def _add(self, stream: Stream, ordinal: int, number: int) -> Attempt:
         self._node.journal.append(stream, events.ActivityStarted(ordinal, number))
-        attempt = Attempt(self._node, stream.workflow_id, ordinal, number)
-        self._attempts.setdefault(stream.workflow_id, {})[ordinal] = attempt
+        attempt = Attempt(self._node, stream, ordinal, number)
+        self.heartbeats.load(stream, attempt)
+        self._attempts.setdefault(stream.run_id, {})[ordinal] = attempt
         self._unstarted[attempt] = None
         return attempt
 
     def _remove(self, attempt: Attempt) -> None:
-        attempts = self._attempts.get(attempt.workflow_id)
+        attempts = self._attempts.get(attempt._run_id)
         if attempts is not None and attempts.get(attempt._ordinal) is attempt:
             del attempts[attempt._ordinal]
             if not attempts:
-                del self._attempts[attempt.workflow_id]
+                del self._attempts[attempt._run_id]
 
     def _dispatch(self, attempt: Attempt) -> None:
+        activity = attempt._activity
         if self._drained is not None:
             return
+        if activity.concurrency is None and activity.rate is None:
+            self._start(attempt)
+            return
+        if activity.name not in self._gates:
+            self._gates[activity.name] = Gate(self._node.scheduler, self._start)
+        self._gates[activity.name].enter(attempt)
+
+    def _start(self, attempt: Attempt) -> None:
         self._running += 1
         done = functools.partial(self._done, attempt)
-        if attempt._activity.is_async:
+        if attempt._activity.executor == "process":
+            call = functools.partial(attempt._call_in_worker, self._executor)
+            attempt._work = self._drivers.run(call, done)
+        elif attempt._activity.is_async:
             attempt._work = self._node.scheduler.loop_worker.run(attempt._await, done)
         else:
             attempt._work = self._pool.run(attempt._call, done)
@@ -206,10 +246,18 @@ class Activities(Service):
             self._release(attempt)
             self._finish(attempt, verdict if error is None else attempt._raised(error))
 
-    def _timed_out(self, attempt: Attempt, seconds: float) -> None:
+    def _check_heartbeat(self, attempt: Attempt, seconds: float) -> None:
+        scheduler, due = self._node.scheduler, attempt._beat_at + seconds
+        if due <= scheduler.clock.monotonic() + 1e-6:
+            self._timed_out(attempt, f"gave no heartbeat for {seconds:g} s")
+        else:
+            check = functools.partial(self._check_heartbeat, attempt, seconds)
+            attempt._heartbeat_alarm = scheduler.alarms.at(due, check)
+
+    def _timed_out(self, attempt: Attempt, how: str) -> None:
         attempt.cancelled = True
         self._stop(attempt)
-        error = TimeoutError(f"attempt {attempt.attempt} timed out after {seconds:g} s")
+        error = TimeoutError(f"attempt {attempt.attempt} {how}")
         self._finish(attempt, attempt._raised(error, timed_out=True))
 
     def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
@@ -228,3 +276,6 @@ class Activities(Service):
         attempt._work = None
         self._running -= 1
         self._node.scheduler.alarms.cancel(attempt._alarm)
+        self._node.scheduler.alarms.cancel(attempt._heartbeat_alarm)
+        if self._gates and (gate := self._gates.get(attempt._activity.name)) is not None:
+            gate.leave(attempt)

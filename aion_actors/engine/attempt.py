@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextvars
-import inspect
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.crashes import format_traceback, message_of
+from aion_actors.engine.process_executor import ProcessExecutor, RemoteError, WorkerDied
+from aion_actors.engine.process_worker import Refused, arguments, stored_result
+from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.codec import encode
-from aion_actors.model.errors import ActivityFailed, Failure, InvalidValue
+from aion_actors.model.codec import decode, encode
+from aion_actors.model.durations import to_seconds
+from aion_actors.model.errors import ActivityFailed, Failure, RetryAfter
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.ids import idempotency_key
 from aion_actors.runtime.alarms import Alarm
@@ -24,19 +27,20 @@ if TYPE_CHECKING:
 Verdict = events.ActivityCompleted | events.ActivityFailed | events.ActivityAttemptFailed
 
 
-class _Refused(Exception):
-    """The arguments or the result do not fit. Another attempt would fare no better."""
-
-
 class Attempt:
     """Its public properties are what `current_activity()` offers."""
 
     __slots__ = (
         "_activity",
         "_alarm",
+        "_beat_at",
         "_command",
+        "_details",
+        "_heartbeat_alarm",
         "_node",
         "_ordinal",
+        "_run_id",
+        "_saving",
         "_seed",
         "_verdict",
         "_work",
@@ -49,8 +53,14 @@ class Attempt:
     _command: events.ActivityScheduled
     _seed: bytes
 
-    def __init__(self, node: Node, workflow_id: str, ordinal: int, attempt: int) -> None:
-        self.workflow_id = workflow_id
+    def __init__(self, node: Node, stream: Stream, ordinal: int, attempt: int) -> None:
+        self.workflow_id = stream.workflow_id
+        self._run_id = stream.run_id
+        # The latest heartbeat's details and time, and whether the scheduler is to store them.
+        self._details: bytes | None = None
+        self._beat_at = 0.0
+        self._saving = False
+        self._heartbeat_alarm: Alarm | None = None
         self.attempt = attempt
         self.cancelled = False
         self._node = node
@@ -70,6 +80,38 @@ class Attempt:
     @property
     def deps(self) -> Any:
         return self._node.deps
+
+    @property
+    def last_heartbeat(self) -> Any:
+        return None if self._details is None else decode(self._details)
+
+    def heartbeat(self, details: Any = None) -> None:
+        self._beat(None if details is None else encode(details, self._node.settings.limits))
+
+    def _beat(self, details: bytes | None) -> None:
+        scheduler = self._node.scheduler
+        self._beat_at = scheduler.clock.monotonic()
+        if details is not None and not self.cancelled:
+            self._details = details
+            if not self._saving:
+                self._saving = True
+                scheduler.post(self._node.activities.heartbeats.changed, self)
+
+    def _began(self) -> None:
+        activity, node = self._activity, self._node
+        if activity.timeout_seconds is not None or activity.heartbeat_seconds is not None:
+            self._beat_at = node.scheduler.clock.monotonic()
+            node.scheduler.post(node.activities.began, self, self._beat_at)
+
+    def _call_in_worker(self, executor: ProcessExecutor) -> Verdict:
+        try:
+            result_data = executor.run(self)
+            policy = self._activity.retry
+            judged = policy is not None and policy.judges_results
+            value = self._activity.signature.read_result(result_data) if judged else None
+            return self._returned(value, result_data)
+        except BaseException as error:
+            return self._raised(error)
 
     def _call(self) -> Verdict:
         """On a pool thread, in a context of its own so that nothing leaks to the next attempt."""
@@ -93,15 +135,10 @@ class Attempt:
 
     def _enter(self) -> tuple[Any, dict[str, Any]]:
         current.running.set(self)
-        if self._activity.timeout_seconds is not None:
-            node = self._node
-            node.scheduler.post(node.activities.began, self, node.scheduler.clock.monotonic())
-        try:
-            return self._activity.signature.unpack(self._command.input_data)
-        except InvalidValue as error:
-            raise _Refused(f"its arguments cannot be rebuilt: {error}") from None
+        self._began()
+        return arguments(self._activity.signature, self._command.input_data)
 
-    def _returned(self, value: object) -> Verdict:
+    def _returned(self, value: object, result_data: bytes | None = None) -> Verdict:
         policy = self._activity.retry
         if policy is not None and policy.judges_results:
             state = policy.state(self.attempt, self._elapsed_seconds(), value, None)
@@ -109,34 +146,31 @@ class Attempt:
                 message = f"its retry policy rejected the result {brief(value)}"
                 failure = ActivityFailed(self._activity.name, "RetryError", message)
                 return self._failed(failure, policy.delay_seconds(state))
-        try:
-            return events.ActivityCompleted(
-                self._ordinal, encode(value, self._node.settings.limits)
-            )
-        except InvalidValue as error:
-            if inspect.iscoroutine(value):
-                value.close()
-                raise _Refused("it returned a coroutine; make it an async def") from None
-            raise _Refused(f"its result cannot be stored: {error}") from None
+        result_data = result_data or stored_result(value, self._node.settings.limits)
+        return events.ActivityCompleted(self._ordinal, result_data)
 
     def _raised(self, error: BaseException, *, timed_out: bool = False) -> Verdict:
         name, policy = self._activity.name, self._activity.retry
         if isinstance(error, Failure):
             return self._failed(error, None)
-        if type(error) is _Refused:
+        if type(error) is Refused:
             return self._failed(ActivityFailed(name, "InvalidValue", str(error)), None)
+        kind, trace = type(error).__name__, "" if timed_out else format_traceback(error)
+        message = message_of(error)
+        if type(error) is RemoteError:
+            kind, trace, error = error.kind, error.trace, error.error or error
         delay = None
         if policy is not None:
             try:
                 state = policy.state(self.attempt, self._elapsed_seconds(), None, error)
-                if timed_out or policy.rejects(state):
+                if timed_out or isinstance(error, RetryAfter | WorkerDied) or policy.rejects(state):
                     delay = policy.delay_seconds(state)
-            except Exception as broken_policy:
-                error = broken_policy
-        trace = "" if timed_out else format_traceback(error)
-        return self._failed(
-            ActivityFailed(name, type(error).__name__, message_of(error), trace), delay
-        )
+                if delay is not None and isinstance(error, RetryAfter):
+                    delay = to_seconds(error.delay, "RetryAfter's delay")
+            except Exception as broken:
+                kind, message, delay = type(broken).__name__, message_of(broken), None
+                trace = format_traceback(broken)
+        return self._failed(ActivityFailed(name, kind, message, trace), delay)
 
     def _failed(self, failure: Failure, delay_seconds: float | None) -> Verdict:
         failure_data = encode_failure(failure, self._node.settings.limits)

@@ -61,17 +61,22 @@ class Commits(Service):
                 break
         self.commit()
 
-    def commit(self) -> None:
+    def flush(self) -> None:
+        """Commit now, from outside any turn, or raise `StoreError`."""
+        if (error := self.commit()) is not None:
+            raise error
+
+    def commit(self) -> StoreError | None:
         node = self._node
         if not node.journal.dirty:
-            return
+            return None
         try:
             batch = node.journal.commit()
         except Exception as error:
-            self.abort(error)
-            return
+            return self.abort(error)
         replies, self._replies = self._replies, []
         effects, self._effects = self._effects, []
+        node.subscriptions.publish(batch.tails)
         node.recovery.committed()
         node.activities.committed()
         node.timers.committed(batch.earliest_due)
@@ -79,6 +84,7 @@ class Commits(Service):
             self.answer(reply, value, problem)
         for effect in effects:
             effect()
+        return None
 
     def abort(self, cause: Exception) -> StoreError:
         """Give up the batch: fail its callers, and drop the processes that ran ahead of it."""
@@ -91,6 +97,7 @@ class Commits(Service):
         for stream in lost:
             node.residency.drop(stream.workflow_id)
             node.queries.refuse(stream.workflow_id, lambda: _store_error(message, cause))
+            node.updates.rolled_back(stream, lambda: _store_error(message, cause))
         node.activities.rolled_back()
         node.timers.suspend(lambda: _store_error(message, cause))
         node.recovery.failed(cause, [stream.workflow_id for stream in lost])

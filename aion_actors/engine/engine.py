@@ -27,6 +27,7 @@ from aion_actors.stores.opening import open_store
 from aion_actors.supervision.specs import Child
 from aion_actors.supervision.tree import Runtime, Tree
 from aion_actors.workflow.definition import WorkflowCode
+from aion_actors.workflow.entity import Entity
 
 logger = logging.getLogger("aion_actors")
 
@@ -44,7 +45,7 @@ class Engine(Verbs):
     def __init__(
         self,
         store: str | os.PathLike[str] | Store,
-        workflows: Iterable[WorkflowCode[Any]] = (),
+        workflows: Iterable[WorkflowCode[Any] | type[Entity]] = (),
         lifespan: LifespanFactory | None = None,
         *,
         clock: Clock | None = None,

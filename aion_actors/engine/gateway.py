@@ -57,6 +57,20 @@ class Gateway(abc.ABC):
             raise TimeoutError(f"no answer came within {timeout_seconds:g} s")
         return reply.outcome()
 
+    async def do(self, change: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `change` on the scheduler's thread, and return its value once that is durable."""
+        value: T = await self.ask(self.node.perform, functools.partial(change, *args, **kwargs))
+        return value
+
+    async def do_in_order(
+        self, change: Callable[P, None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """`do`, for an arrival: it is recorded after any deadline that has passed."""
+        node = self.node
+        await self.ask(
+            node.timers.in_order, node.perform, functools.partial(change, *args, **kwargs)
+        )
+
     @abc.abstractmethod
     async def pause(self) -> None:
         """Called between the pages of a long job."""

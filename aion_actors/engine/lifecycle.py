@@ -1,33 +1,37 @@
-"""What can happen to a run from outside its code: it starts, is signalled, stalls and ends."""
+"""What can happen to an open run from outside its code."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from aion_actors.engine.crashes import explain_crash, message_of
+from aion_actors.engine.crashes import explain_crash
+from aion_actors.history import rows
+from aion_actors.history.attributes import update_attributes
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import same_value
 from aion_actors.model.errors import (
-    ChildFailed,
-    Failure,
     IdConflict,
     NotRunning,
     StoreDamaged,
     TooManySignals,
-    WorkflowCrashed,
     WorkflowNotFound,
 )
-from aion_actors.model.events import Event, StepAddress
-from aion_actors.model.failures import describe_failure, encode_failure
+from aion_actors.model.events import StepAddress
 from aion_actors.model.status import Status
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 logger = logging.getLogger("aion_actors")
+
+
+class StartOptions(NamedTuple):
+    parent: StepAddress | None = None
+    schedule: str | None = None
+    timeout_seconds: float | None = None
+    attributes_data: bytes | None = None
 
 
 class Lifecycle:
@@ -55,121 +59,137 @@ class Lifecycle:
         workflow_type: str,
         version: int,
         input_data: bytes,
-        parent: StepAddress | None = None,
+        options: StartOptions,
     ) -> tuple[Stream, bool]:
         """The id's run, and whether it is new."""
-        node = self._node
-        if workflow_id is not None and (existing := self._journal.find(workflow_id)) is not None:
+        node, journal = self._node, self._journal
+        if workflow_id is not None and (existing := journal.find(workflow_id)) is not None:
             self._check_same(existing, workflow_type, input_data)
             return existing, False
+        seconds = options.timeout_seconds
+        if seconds is None and (definition := node.registry.find(workflow_type, version)):
+            seconds = definition.timeout_seconds
         key, run_id, seed = node.ids.new_run(node.now_microseconds())
-        started = events.WorkflowStarted(workflow_type, version, run_id, seed, input_data, parent)
-        stream = self._journal.create(workflow_id or run_id, key, started)
+        stream = journal.create(workflow_id or run_id, key, workflow_type, run_id)
+        started = events.WorkflowStarted(
+            workflow_type,
+            version,
+            run_id,
+            seed,
+            input_data,
+            options.parent,
+            None if seconds is None else round(seconds * 1e6),
+            options.schedule,
+            node.settings.continue_after_events,
+        )
+        journal.begin_run(stream, started)
+        if options.attributes_data is not None:
+            given = events.SearchAttributesUpdated(0, 0, options.attributes_data)
+            journal.append(stream, given)
+            update_attributes(journal, stream, given.attributes)
         node.residency.wake(stream)
         return stream, True
 
-    def signal(self, workflow_id: str, name: str, payload_data: bytes, sender: str | None) -> None:
-        stream = self.open_stream(workflow_id)
+    def signal(
+        self,
+        workflow_id: str,
+        name: str,
+        payload_data: bytes,
+        sender: str | None,
+        key: str | None = None,
+    ) -> None:
+        stream = self.stream(workflow_id)
+        key_row = None if key is None else rows.owned_key(stream.key, rows.SIGNAL_KEY, key)
+        if key_row is not None and self._journal.row(key_row) is not None:
+            return
+        self.queue(stream, events.SignalReceived(name, payload_data, sender))
+        if key_row is not None:
+            self._journal.put(key_row, b"")
+
+    def queue(self, stream: Stream, message: events.Arrival) -> None:
+        """Add a signal or an update, if the run can take one."""
+        if stream.status.ended:
+            raise not_running(stream)
         if stream.pending_signals >= self._node.settings.limits.max_pending_signals:
             raise TooManySignals(
-                f"workflow {workflow_id!r} has {stream.pending_signals} signals that it has not "
-                "received (max_pending_signals); send again when it has caught up"
+                f"workflow {stream.workflow_id!r} has {stream.pending_signals} signals that it has "
+                "not received (max_pending_signals); send again when it has caught up"
             )
-        self.arrive(stream, events.SignalReceived(name, payload_data, sender))
+        self.arrive(stream, message)
 
     def arrive(self, stream: Stream, arrival: events.Arrival) -> None:
         self._journal.append(stream, arrival)
         self._node.residency.wake(stream)
 
-    def join(self, target: Stream, joiner: Stream, ordinal: int) -> None:
-        """Answer a step of `joiner` with the end of `target`, now or when that comes."""
-        if target.status.ended:
-            ending = self._journal.event_at(target, target.status_seq)
-            self.arrive(joiner, self._tidings(target, ending, ordinal))
-        else:
-            self._journal.add_joiner(target, joiner, ordinal)
+    def answer(self, address: StepAddress, answer: events.Answer) -> bool:
+        """Give a step of another run its answer, and say whether that run was still open."""
+        other = self._journal.find_open(address[0])
+        if other is None or other.run_id != address[1]:
+            return False
+        self.arrive(other, answer)
+        return True
 
-    def terminate(self, workflow_id: str, reason: str | None) -> None:
-        stream = self.open_stream(workflow_id)
-        self.end(stream, events.WorkflowTerminated(reason))
-        self._node.residency.drop(workflow_id)
-        self._node.queries.run_ended(stream)
+    def cancel(self, stream: Stream, reason: str | None) -> None:
+        if stream.cancel_requested:
+            return
+        if stream.status.ended:
+            raise not_running(stream)
+        stream.cancel_requested = True
+        self.arrive(stream, events.WorkflowCancelRequested(reason))
 
-    def end(self, stream: Stream, ending: Event) -> None:
-        """Record a run's end, release what it held, and tell those who wait for it."""
-        node, journal = self._node, self._journal
-        # A history that cannot be read can still be ended. Its timers are dropped as they fall due.
-        with contextlib.suppress(StoreDamaged):
-            for ordinal, due in journal.ledger_of(stream).due.items():
-                journal.clear_deadline(stream, ordinal, due)
-        journal.append(stream, ending)
-        node.activities.cancel_all(stream.workflow_id)
-        waiting = [] if stream.parent is None else [stream.parent]
-        if stream.joined:
-            waiting += journal.take_joiners(stream)
-        for workflow_id, run_id, ordinal in waiting:
-            other = journal.find_open(workflow_id)
-            if other is not None and other.run_id == run_id:
-                self.arrive(other, self._tidings(stream, ending, ordinal))
-        node.results.publish(stream, ending)
+    def pause(self, stream: Stream) -> None:
+        if stream.status is not Status.PAUSED:
+            self._journal.append(stream, events.WorkflowPaused())
+            self._node.residency.drop(stream.workflow_id)
+            self._node.queries.run_stopped(stream)
+
+    def resume(self, stream: Stream) -> None:
+        if stream.status is Status.PAUSED:
+            self.carry_on(stream, events.WorkflowResumed())
+
+    def carry_on(self, stream: Stream, note: events.Event) -> None:
+        """Record what makes a run `running` again, and replay it."""
+        self._node.residency.drop(stream.workflow_id)
+        self._journal.append(stream, note)
+        # There may be no turn to take, but attempts to start, or a replay that is to be tried.
+        stream.busy = True
+        self._node.residency.wake(stream)
 
     def stall(self, stream: Stream, error: BaseException) -> None:
         """Set a run aside, with all its history, until somebody has put its code right.
 
-        A run that has ended was only being replayed for queries, and only those are refused.
+        One that is not running was only being replayed for queries, and only those are refused.
         """
         node, note = self._node, events.WorkflowStalled(*explain_crash(error))
-        if not stream.status.ended:
+        if stream.status is Status.RUNNING:
             self._journal.append(stream, note)
             node.results.publish(stream, note)
-            self._report(stream, f"has stalled: {note.reason}", note.traceback)
+            node.updates.run_stalled(stream, note)
+            self.report(stream, f"has stalled: {note.reason}", note.traceback)
         node.queries.run_stalled(stream, note)
 
-    def fail(self, stream: Stream, error: BaseException) -> None:
-        """End a run for its crash. No turn takes this step, so its turn and ordinal are 0."""
-        _, trace = explain_crash(error)
-        failure = WorkflowCrashed(type(error).__name__, message_of(error), trace)
-        failure_data = encode_failure(failure, self._node.settings.limits)
-        self.end(stream, events.WorkflowFailed(0, 0, failure_data))
-        self._node.queries.run_ended(stream)
-        self._report(stream, "has crashed, and its policy is to fail it", trace)
-
-    def _report(self, stream: Stream, what: str, trace: str) -> None:
+    def report(self, stream: Stream, what: str, trace: str) -> None:
         indented = "".join(f"\n  {line}" for line in trace.splitlines())
         workflow = (stream.workflow_id, stream.workflow_type)
         self._node.commits.after(
             lambda: logger.error("Workflow %r (%s) %s%s", *workflow, what, indented)
         )
 
+    def started(self, stream: Stream) -> events.WorkflowStarted:
+        started = self._journal.event_at(stream, stream.run_start)
+        if not isinstance(started, events.WorkflowStarted):
+            raise StoreDamaged(f"workflow {stream.workflow_id!r} does not begin with its start")
+        return started
+
     def _check_same(self, stream: Stream, workflow_type: str, input_data: bytes) -> None:
         if stream.workflow_type != workflow_type:
             difference = f"is a {stream.workflow_type!r}, not a {workflow_type!r}"
         else:
-            started = self._journal.event_at(stream, stream.run_start)
-            if isinstance(started, events.WorkflowStarted) and same_value(
-                started.input_data, input_data
-            ):
+            first = self._journal.row(rows.owned_key(stream.key, rows.FIRST_INPUT))
+            if same_value(first or self.started(stream).input_data, input_data):
                 return
             difference = "was started with other arguments"
         raise IdConflict(f"workflow {stream.workflow_id!r} exists and {difference}")
-
-    def _tidings(self, stream: Stream, ending: Event, ordinal: int) -> events.Answer:
-        """A run's end, as the step that waits for it learns of it."""
-        workflow_id = stream.workflow_id
-        if isinstance(ending, events.WorkflowCompleted):
-            return events.ChildWorkflowCompleted(ordinal, workflow_id, ending.result_data)
-        if isinstance(ending, events.WorkflowFailed):
-            # A crash is no business error of the child's, so it is not raised as one.
-            if ending.ordinal and isinstance(ending.failure, Failure):
-                return events.ChildWorkflowFailed(ordinal, workflow_id, ending.failure_data)
-            message = describe_failure(ending.failure_data)
-        else:
-            message = getattr(ending, "reason", None) or "no reason was given"
-        failure = ChildFailed(workflow_id, stream.status, message)
-        failure_data = encode_failure(failure, self._node.settings.limits)
-        if stream.status is Status.CANCELLED:
-            return events.ChildWorkflowCancelled(ordinal, workflow_id, failure_data)
-        return events.ChildWorkflowFailed(ordinal, workflow_id, failure_data)
 
 
 def not_found(workflow_id: str) -> WorkflowNotFound:

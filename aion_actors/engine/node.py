@@ -11,17 +11,23 @@ from typing import Any, NamedTuple
 from aion_actors.engine.activities import Activities
 from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
-from aion_actors.engine.lifecycle import Lifecycle
-from aion_actors.engine.policies import CrashPolicy
+from aion_actors.engine.endings import Endings
+from aion_actors.engine.lifecycle import Lifecycle, StartOptions
+from aion_actors.engine.policies import WorkflowPolicy
 from aion_actors.engine.queries import Queries
 from aion_actors.engine.recovery import Recovery
 from aion_actors.engine.residency import Residency
 from aion_actors.engine.results import Results
+from aion_actors.engine.retention import Retention
+from aion_actors.engine.schedules.service import Schedules
+from aion_actors.engine.subscriptions import Subscriptions
 from aion_actors.engine.timers import Timers
 from aion_actors.engine.tree import EngineTree
+from aion_actors.engine.updates import Updates
+from aion_actors.engine.versions import restore_routes
 from aion_actors.history.journal import Journal
 from aion_actors.history.stream import Stream
-from aion_actors.model.errors import AionError, Closed
+from aion_actors.model.errors import AionError, Closed, InvalidValue
 from aion_actors.model.ids import IdSource
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
@@ -37,10 +43,13 @@ class RunIdentity(NamedTuple):
     run_id: str
     workflow_type: str
     version: int
+    stream: bytes
 
     @classmethod
     def of(cls, stream: Stream) -> RunIdentity:
-        return cls(stream.workflow_id, stream.run_id, stream.workflow_type, stream.version)
+        return cls(
+            stream.workflow_id, stream.run_id, stream.workflow_type, stream.version, stream.key
+        )
 
 
 class Node:
@@ -66,6 +75,11 @@ class Node:
             store, epochs, settings.limits, self.now_microseconds, self.commits.ring
         )
         self.lifecycle = Lifecycle(self)
+        self.endings = Endings(self)
+        self.updates = Updates(self)
+        self.schedules = Schedules(self)
+        self.retention = Retention(self)
+        self.subscriptions = Subscriptions()
         self.activities = Activities(self)
         self.timers = Timers(self)
         self.residency = Residency(self)
@@ -83,36 +97,42 @@ class Node:
         try:
             request(reply, *args)
         except Exception as error:
-            if isinstance(error, AionError) and self.journal.changes == changes:
+            unchanged = self.journal.changes == changes or not self.journal.dirty
+            if isinstance(error, AionError) and unchanged:
                 self.commits.answer(reply, None, error)
             else:
                 # It may have left half of its changes in the batch.
                 reply.fail(self.commits.abort(error))
 
-    def policy(self, workflow_type: str) -> CrashPolicy:
+    def policy(self, workflow_type: str) -> WorkflowPolicy:
         return self.config.policies.get(workflow_type, self.config.default_policy)
 
     def open(self, reply: Reply[None]) -> None:
+        restore_routes(self)
         self.recovery.start_up()
+        for workflow_type in self.registry.names:
+            self.retention.watch(workflow_type)
+        if self.config.schedules is not None:
+            self.schedules.reconcile(self.config.schedules)
+        self.timers.resume()
         self.commits.answer(reply, None)
+
+    def perform(self, reply: Reply[Any], change: Callable[[], object]) -> None:
+        """The request that makes a change, and answers with its value."""
+        self.commits.answer(reply, change())
 
     def start(
-        self, reply: Reply[Any], definition: Definition, runs: Sequence[tuple[str | None, bytes]]
+        self,
+        reply: Reply[Any],
+        definition: Definition,
+        runs: Sequence[tuple[str | None, bytes]],
+        options: StartOptions,
     ) -> None:
         name, version, start = definition.name, definition.version, self.lifecycle.start
-        started = [RunIdentity.of(start(id, name, version, data)[0]) for id, data in runs]
+        if self.registry.find(name, version) is None:
+            raise InvalidValue(f"version {version} of workflow {name!r} has just been unloaded")
+        started = [RunIdentity.of(start(id, name, version, data, options)[0]) for id, data in runs]
         self.commits.answer(reply, started)
-
-    def signal(self, reply: Reply[None], workflow_id: str, name: str, payload_data: bytes) -> None:
-        def record(reply: Reply[None]) -> None:
-            self.lifecycle.signal(workflow_id, name, payload_data, None)
-            self.commits.answer(reply, None)
-
-        self.timers.in_order(reply, record)
-
-    def terminate(self, reply: Reply[None], workflow_id: str, reason: str | None) -> None:
-        self.lifecycle.terminate(workflow_id, reason)
-        self.commits.answer(reply, None)
 
     def drain(self, reply: Reply[None]) -> None:
         """The first step of closing: start no more attempts, and wait for those that run."""
@@ -126,4 +146,6 @@ class Node:
         self.commits.commit()
         self.queries.close()
         self.results.close()
+        self.updates.close()
+        self.subscriptions.close()
         reply.succeed(None)

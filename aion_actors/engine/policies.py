@@ -1,4 +1,4 @@
-"""What a config file can say about a workflow type's crashes and an activity's attempts."""
+"""What a config file can say about a workflow type's runs and an activity's attempts."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from typing import Any
 import attrs
 
 from aion_actors.supervision.specs import Supervisor
-from aion_actors.workflow.activity import Activity, ActivityOptions
+from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.retry import Retry
 
 
 @attrs.frozen
-class CrashPolicy:
+class WorkflowPolicy:
     """A ``[workflows.*]`` table."""
 
     restart: str = "transient"
     max_restarts: int = 3
     backoff: float | None = None
     give_up: str = "stall"
+    retention: float | None = None
 
     @property
     def fails(self) -> bool:
@@ -44,7 +45,7 @@ class ActivityOverride:
     """An ``[activities.*]`` table. `retry` has only the keys that the file gives."""
 
     retry: Mapping[str, Any] | None = None
-    timeout: float | None = None
+    others: Mapping[str, Any] = attrs.Factory(dict)
 
     def retry_for(self, activity: Activity[..., Any]) -> Retry | None:
         """None if the table leaves its retries alone, or only adjusts some that it lacks."""
@@ -56,9 +57,7 @@ class ActivityOverride:
         return Retry(**self.retry) if "attempts" in self.retry else None
 
     def apply(self, activity: Activity[..., Any]) -> Activity[..., Any]:
-        options: ActivityOptions = {}
-        if self.timeout is not None:
-            options["timeout"] = self.timeout
+        options = dict(self.others)
         if retry := self.retry_for(activity):
             options["retry"] = retry
         return activity.options(**options)

@@ -12,7 +12,7 @@ from aion_actors.engine.lifecycle import not_running
 from aion_actors.engine.results import stalled_error
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import Closed
+from aion_actors.model.errors import Closed, QueryFailed
 from aion_actors.model.status import Status
 from aion_actors.nif import query_pump
 from aion_actors.runtime.replies import Reply
@@ -47,10 +47,10 @@ class Queries:
                 raise stalled_error(workflow_id, note)
         query = Query(reply, name, input_data, allow_ended, stream.last_arrival)
         self.waiting.setdefault(workflow_id, deque()).append(query)
-        if stream.status.ended:
-            self.run_ended(stream)
-        else:
+        if stream.status is Status.RUNNING:
             node.residency.wake(stream)
+        else:
+            self.run_stopped(stream)
 
     def serve(self, workflow_id: str, execution: Execution) -> None:
         """Answer those whose arrivals the execution has seen."""
@@ -64,15 +64,22 @@ class Queries:
             error = value.error if outcome == "error" else None
             self._node.commits.answer(query.reply, value, error)
 
-    def run_ended(self, stream: Stream) -> None:
-        """Refuse those that needed it running. The rest get the state that it ended in."""
+    def run_rewound(self, stream: Stream) -> None:
+        for query in self.waiting.get(stream.workflow_id, ()):
+            query.after_seq = min(query.after_seq, stream.last_arrival)
+
+    def run_stopped(self, stream: Stream) -> None:
+        """The run has ended or is paused. Those that allow it get the state that it stopped in."""
         allowed: deque[Query] = deque()
         for query in self.waiting.pop(stream.workflow_id, ()):
-            if query.allow_ended and stream.mark:
+            if stream.mark and (query.allow_ended or not stream.status.ended):
                 query.after_seq = stream.mark
                 allowed.append(query)
-            else:
+            elif stream.status.ended:
                 self._node.commits.answer(query.reply, None, not_running(stream))
+            else:
+                problem = f"workflow {stream.workflow_id!r} was paused before its first step"
+                self._node.commits.answer(query.reply, None, QueryFailed(problem))
         if allowed:
             self.waiting[stream.workflow_id] = allowed
             self._node.residency.wake(stream)

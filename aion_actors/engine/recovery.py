@@ -36,12 +36,22 @@ class Recovery:
         A parked run is not looked at: a row in the timer index or a caller will wake it.
         """
         node = self._node
-        for prefix, status, workflow_id in rows.index_partitions(node.journal.store):
+        for prefix, workflow_id in rows.partitions(node.journal.store, rows.INDEX):
+            _, status = rows.read_index_prefix(prefix)
             if not status.ended:
                 self._check_partition(prefix, status, workflow_id)
         for shard in node.shards:
             work = rows.each_with_prefix(node.journal.store, rows.shard_prefix(rows.WORK, shard))
             node.residency.enqueue(value.decode() for _, value in work)
+
+    def revive(self, index_prefix: bytes) -> None:
+        """Try again the stalled runs of one type and version."""
+        journal = self._node.journal
+        stored = (value.decode() for _, value in rows.each_with_prefix(journal.store, index_prefix))
+        for workflow_id in [*stored, *journal.batch.streams]:
+            stream = journal.find_open(workflow_id)
+            if stream is not None and stream.index_prefix() == index_prefix:
+                self._node.lifecycle.carry_on(stream, events.WorkflowRevived())
 
     def failed(self, cause: Exception, workflow_ids: Iterable[str]) -> None:
         """A batch has been lost. Its runs are replayed after a pause that grows with each loss."""
@@ -88,9 +98,4 @@ class Recovery:
                 workflow_id,
             )
         elif status is Status.STALLED:
-            for _, value in members:
-                if (stream := journal.find_open(value.decode())) is not None:
-                    journal.append(stream, events.WorkflowRevived())
-                    # Its crash may have come on replay, with no turn left to take.
-                    stream.busy = True
-                    self._node.residency.enqueue([stream.workflow_id])
+            self.revive(prefix)

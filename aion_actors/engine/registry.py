@@ -16,10 +16,11 @@ class Registry:
         self.limits = limits
         self._loaded: dict[tuple[str, int], Definition] = {}
         self._routed: dict[str, Definition] = {}
+        self.routes: dict[str, int] = {}
         if not isinstance(workflows, Iterable) or isinstance(workflows, str):
             raise InvalidValue(f"workflows must be a list of workflows, not {workflows!r}")
         for code in workflows:
-            self._load(definition_of(code))
+            self.load(definition_of(code, entity=True))
 
     @property
     def names(self) -> Collection[str]:
@@ -44,15 +45,39 @@ class Registry:
             )
         return definition
 
-    def _load(self, definition: Definition) -> None:
+    def startable(self, workflow: object) -> Definition:
+        """The routed version of a workflow that a caller gives as its code or its name."""
+        name = workflow if isinstance(workflow, str) else definition_of(workflow).name
+        definition = self.routed(name)
+        return definition_of(definition.owner) if definition.is_entity else definition
+
+    def route(self, name: str, version: int | None) -> None:
+        if version is None:
+            self.routes.pop(name, None)
+        else:
+            self.routes[name] = version
+        self._choose(name)
+
+    def unload(self, name: str, version: int) -> None:
+        del self._loaded[name, version]
+        self._choose(name)
+
+    def load(self, definition: Definition) -> None:
         name, version = definition.name, definition.version
         if self._loaded.setdefault((name, version), definition) is not definition:
             raise InvalidValue(
                 f"two workflows are named {name!r} with version {version}; "
                 "give one of them another name= or version="
             )
-        if name not in self._routed or self._routed[name].version < version:
-            self._routed[name] = definition
+        self._choose(name)
+
+    def _choose(self, name: str) -> None:
+        versions = [version for each, version in self._loaded if each == name]
+        if not versions:
+            self._routed.pop(name, None)
+            return
+        routed = self.routes.get(name)
+        self._routed[name] = self._loaded[name, routed if routed in versions else max(versions)]
 
 
 def not_loaded(name: str, version: int) -> CannotRun:

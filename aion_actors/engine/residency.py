@@ -108,8 +108,8 @@ class Residency(Service):
         if not isinstance(reason, BaseException):
             reason = ProcessExited(f"its process exited: {exits.brief(reason)}", reason)
         try:
-            if node.policy(stream.workflow_type).fails and not stream.status.ended:
-                node.lifecycle.fail(stream, reason)
+            if node.policy(stream.workflow_type).fails and stream.status is Status.RUNNING:
+                node.endings.fail(stream, reason)
             else:
                 node.lifecycle.stall(stream, reason)
         except StoreError as error:

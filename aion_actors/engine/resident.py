@@ -7,14 +7,16 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 from aion_actors.engine.pool import Pool
+from aion_actors.engine.rollover import stored_backlog
 from aion_actors.engine.turn_commit import commit_turn
-from aion_actors.history.run_history import RunHistory
+from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import CannotRun, Exit, NonDeterminism, StoreDamaged, StoreError
+from aion_actors.model.status import Status
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.runtime import mailbox
-from aion_actors.runtime.coroutines import GIVE_WAY, Dropped
+from aion_actors.runtime.coroutines import GIVE_WAY, Dropped, give_way
 from aion_actors.runtime.process import Process
 from aion_actors.supervision.specs import Child
 from aion_actors.supervision.supervisor import SupervisorServer
@@ -68,14 +70,21 @@ class Resident:
         self._rung = True
         node.residency.wake(stream)
         try:
-            execution = self.execution = await self._begin()
+            execution = self._execute(await self._load())
             if stream.mark:
                 await self._replay(execution)
-            while not stream.status.ended:
+            while stream.status is Status.RUNNING:
                 await self._catch_up(execution)
-                if execution.ended:
-                    node.queries.run_ended(stream)
+                if stream.status.ended:
+                    node.queries.run_stopped(stream)
                     break
+                if execution.ended and stream.history is not None:
+                    history = stream.history
+                    self._let_go()
+                    execution = self._execute(history)
+                    # Each run has a budget of its own, so a chain of short ones needs this.
+                    await give_way()
+                    continue
                 self._serve_queries(execution)
                 self._rung = False
                 node.residency.idle(self)
@@ -85,7 +94,9 @@ class Resident:
         except Dropped:
             raise
         except BaseException as error:
-            if not stream.status.ended and not isinstance(error, CannotRun | NonDeterminism):
+            if stream.status is Status.RUNNING and not isinstance(
+                error, CannotRun | NonDeterminism
+            ):
                 # Its supervisor reports this, and its type's policy decides.
                 raise Exit(error) from None
             node.lifecycle.stall(stream, error)
@@ -101,19 +112,28 @@ class Resident:
             execution.close()
 
     @types.coroutine
-    def _begin(self) -> Generator[object, None, Execution]:
+    def _load(self) -> Generator[object, None, RunHistory]:
         node, stream = self._node, self.stream
-        definition = node.registry.loaded(stream.workflow_type, stream.version)
         history = RunHistory(stream.mark)
         try:
             for count, page in enumerate(node.journal.pages(stream)):
                 history.load(page)
                 if count and page and page[-1].seq < stream.committed_seq:
                     yield self._give_way()
+            if history.arrivals and getattr(history.arrivals[0], "has_backlog", False):
+                for message in stored_backlog(node, stream):
+                    history.add_to_backlog(message)
         except StoreDamaged as error:
             raise CannotRun(f"{error}. Restore the store from a backup, or terminate it") from error
         except StoreError as error:
             self._store_failed(error)
+        return history
+
+    def _execute(self, history: RunHistory) -> Execution:
+        node, stream = self._node, self.stream
+        # Should this fail, nothing follows the stream.
+        stream.history = None
+        definition = node.registry.loaded(stream.workflow_type, stream.version)
         started = history.arrivals[0]
         if not isinstance(started, events.WorkflowStarted):
             raise CannotRun("its history does not begin with its start. Terminate the run")
@@ -124,7 +144,7 @@ class Resident:
             node.now_microseconds,
             check_arguments=node.settings.check_arguments,
         )
-        execution = Execution(definition, started, process, node.registry)
+        execution = self.execution = Execution(definition, started, process, node.registry)
         stream.history = history
         return execution
 
@@ -135,7 +155,13 @@ class Resident:
         arrivals, ledger = process.history.arrivals, process.history.ledger
         while arrivals and arrivals[0].seq <= process.history.mark and not execution.ended:
             yield from self._turn(execution)
-        if not stream.status.ended:
+        if stream.status is Status.RUNNING:
+            if stream.retry_seq:
+                # How many the turns that the retry kept had consumed is known only now.
+                queued = sum(isinstance(each, Queued) for each in arrivals)
+                stream.pending_signals = queued + sum(
+                    len(q.signals) for q in process.signals.values()
+                )
             for ordinal in [each for each in ledger.activities if each not in ledger.due]:
                 node.activities.offer(stream, ordinal, process)
             if stream.busy != ledger.busy:
@@ -151,7 +177,7 @@ class Resident:
             if stream.event_count + len(process.commands) > max_events:
                 raise CannotRun(
                     f"its history has reached {max_events} events. Restart the engine with a "
-                    "higher max_events, or terminate the run; split such work among children"
+                    "higher max_events, or terminate the run; use continue_as_new"
                 )
             try:
                 commit_turn(node, stream, process)

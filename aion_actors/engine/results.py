@@ -18,22 +18,22 @@ if TYPE_CHECKING:
 
 
 class Results:
-    """Each reply is settled with the event that ended or stalled the run."""
+    """Each reply is settled with the event that ended or stalled the run, and its version."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._waiting: dict[str, dict[Reply[Event], None]] = {}
+        self._waiting: dict[str, dict[Reply[Any], None]] = {}
 
-    def wait(self, reply: Reply[Event], workflow_id: str) -> None:
+    def wait(self, reply: Reply[Any], workflow_id: str) -> None:
         node = self._node
         stream = node.lifecycle.stream(workflow_id)
         settled = stream.status.ended or stream.status is Status.STALLED
         if settled and stream.status_seq <= stream.committed_seq:
-            reply.succeed(node.journal.event_at(stream, stream.status_seq))
+            reply.succeed((node.journal.event_at(stream, stream.status_seq), stream.version))
         else:
             self._waiting.setdefault(workflow_id, {})[reply] = None
 
-    def withdraw(self, reply: Reply[Event], workflow_id: str) -> None:
+    def withdraw(self, reply: Reply[Any], workflow_id: str) -> None:
         replies = self._waiting.get(workflow_id)
         if replies is not None:
             replies.pop(reply, None)
@@ -45,7 +45,7 @@ class Results:
 
         def tell() -> None:
             for reply in self._waiting.pop(stream.workflow_id, ()):
-                reply.succeed(event)
+                reply.succeed((event, stream.version))
 
         self._node.commits.after(tell)
 
@@ -67,6 +67,8 @@ def result_of(workflow_id: str, event: Event, read: Callable[[bytes], Any]) -> A
         failure = event.failure
         message = f"workflow {workflow_id!r} failed: {describe_failure(event.failure_data)}"
         raise WorkflowFailed(message, status, failure) from failure
+    if status is Status.TIMED_OUT:
+        raise WorkflowFailed(f"workflow {workflow_id!r} timed out: its run_timeout passed", status)
     reason = getattr(event, "reason", None)
     raise WorkflowFailed(
         f"workflow {workflow_id!r} was {status}{f': {reason}' if reason else ''}", status

@@ -1,39 +1,60 @@
-"""Handles on a run."""
+"""The verbs on a run, as coroutines."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar, overload
+import contextlib
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import Any, Generic, Self, TypeVar, overload
 
-from aion_actors.engine.gateway import Gateway, blocking, finish
-from aion_actors.engine.lifecycle import not_found
+from aion_actors.engine.describe import Description, Wait, explanation, open_steps
+from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.node import RunIdentity
+from aion_actors.engine.reading import closed_run, current_stream, event_at, read_events
+from aion_actors.engine.registry import not_loaded
 from aion_actors.engine.results import result_of
-from aion_actors.history.chunks import read_page
-from aion_actors.history.stream import Stream, read_stream
+from aion_actors.engine.retries import retry
+from aion_actors.engine.updates import Update
+from aion_actors.history import rows
+from aion_actors.history.attributes import read_attributes
+from aion_actors.history.stream import STATUS_AFTER, Stream
+from aion_actors.model.choices import whole_number
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration
-from aion_actors.model.errors import InvalidValue
-from aion_actors.model.events import Event
+from aion_actors.model.errors import (
+    InvalidValue,
+    NotRunning,
+    QueryFailed,
+    WorkflowNotFound,
+    WorkflowStalled,
+)
+from aion_actors.model.events import Event, WorkflowStarted, WorkflowTerminated
+from aion_actors.model.failures import decode_failure
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import pack_call
 from aion_actors.model.status import Status
+from aion_actors.model.times import to_datetime
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.runtime.state import Pid
+from aion_actors.workflow.definition import Definition
+from aion_actors.workflow.execution import WAITS_QUERY
 
 R_co = TypeVar("R_co", covariant=True)
 T = TypeVar("T")
 
 _MAX_REASON_CHARACTERS = 10_000
+_SETS_STATUS = {WorkflowStarted, *STATUS_AFTER}
 
 
-class _Identified:
+class Identified:
     """What both kinds of handle know without asking."""
 
-    __slots__ = ("_gateway", "_identity")
+    __slots__ = ("_gateway", "_identity", "_pinned")
 
-    def __init__(self, gateway: Gateway, identity: RunIdentity) -> None:
+    def __init__(self, gateway: Gateway, identity: RunIdentity, *, pinned: bool = False) -> None:
         self._gateway = gateway
+        # Asked for by its run id, it does not follow the workflow id past a retry.
+        self._pinned = pinned
         self._identity = identity
 
     @property
@@ -46,6 +67,25 @@ class _Identified:
         return self._identity.run_id
 
     @property
+    def workflow_type(self) -> str:
+        return self._identity.workflow_type
+
+    @property
+    def version(self) -> int:
+        return self._identity.version
+
+    @property
+    def started_at(self) -> datetime:
+        """When the id's first run began."""
+        return to_datetime(int.from_bytes(self._identity.stream[:8], "big"))
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The search attributes as last committed."""
+        key = rows.owned_key(self._identity.stream, rows.ATTRIBUTES)
+        return read_attributes(rows.read_row(self._gateway.store, key))
+
+    @property
     def pid(self) -> Pid | None:
         """The run's process; None while it has none, as when it hibernates or has ended."""
         resident = self._gateway.node.residency.residents.get(self.id)
@@ -55,22 +95,59 @@ class _Identified:
         return f"<{type(self).__name__} {self.id!r} of {self._identity.workflow_type}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identified) and self._identity == other._identity
+        return isinstance(other, Identified) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.id)
 
 
-class AsyncRun(_Identified, Generic[R_co]):
+class AsyncRun(Identified, Generic[R_co]):
     """A run, for asyncio code. It has the methods of `Run`, as coroutines."""
 
     __slots__ = ()
 
-    async def signal(self, name: str, payload: object = None) -> None:
-        """Deliver a signal durably. Raises `NotRunning` if the run has ended."""
+    async def signal(self, name: str, payload: object = None, key: str | None = None) -> None:
+        """Deliver a signal durably. Raises `NotRunning` if the run has ended.
+
+        One with a `key` that the id has had before succeeds, even then, and is not delivered again.
+        """
         node = self._gateway.node
-        payload_data = encode(payload, node.settings.limits)
-        await self._gateway.ask(node.signal, self.id, check_name(name, "signal name"), payload_data)
+        await self._gateway.do_in_order(
+            node.lifecycle.signal,
+            self.id,
+            check_name(name, "signal name"),
+            encode(payload, node.settings.limits),
+            None,
+            _checked_key(key),
+        )
+
+    @overload
+    async def update(
+        self,
+        name: Callable[..., Awaitable[T]],
+        *args: Any,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    async def update(
+        self, name: str, *args: Any, key: str | None = None, timeout: Duration | None = None
+    ) -> Any: ...
+    async def update(
+        self, name: Any, *args: Any, key: str | None = None, timeout: Duration | None = None
+    ) -> Any:
+        """Call an `@update` method, by its name or itself, and return its value.
+
+        Its `Failure` is raised here. A repeated `key` gets the first call's outcome. One that
+        times out stays recorded, and is still handled.
+        """
+        stream, registry = self._stream(), self._gateway.node.registry
+        definition = registry.find(stream.workflow_type, stream.version)
+        if definition is None:
+            problem = str(not_loaded(stream.workflow_type, stream.version))
+            raise WorkflowStalled(problem, problem)
+        name = check_name(getattr(name, "__name__", name), "update name")
+        return await send_update(self._gateway, self.id, definition, name, args, key, timeout)
 
     @overload
     async def query(
@@ -108,86 +185,169 @@ class AsyncRun(_Identified, Generic[R_co]):
         return read(result_data)
 
     async def result(self, timeout: Duration | None = None) -> R_co:
-        """Wait for the result. Raises `WorkflowFailed`, `WorkflowStalled` or `TimeoutError`."""
-        node, identity = self._gateway.node, self._identity
-        seconds = optional_seconds(timeout)
+        """Wait for the result, through any continue-as-new.
+
+        Raises `WorkflowFailed`, `WorkflowStalled` or `TimeoutError`.
+        """
+        node, seconds = self._gateway.node, optional_seconds(timeout)
+        event, version = self._own_ending(), self.version
         try:
-            event = await self._gateway.ask(
-                node.results.wait, self.id, timeout_seconds=seconds, withdraw=node.results.withdraw
-            )
+            if event is None:
+                event, version = await self._gateway.ask(
+                    node.results.wait,
+                    self.id,
+                    timeout_seconds=seconds,
+                    withdraw=node.results.withdraw,
+                )
         except TimeoutError:
             # A short timeout may pass before the scheduler has so much as seen the request.
             stream = self._stream()
             if not stream.status.ended and stream.status is not Status.STALLED:
-                raise TimeoutError(
-                    f"workflow {self.id!r} did not end within {seconds:g} s"
-                ) from None
-            event = read_page(self._gateway.store, stream.key, stream.status_seq)[0]
-        definition = node.registry.find(identity.workflow_type, identity.version)
+                problem = f"workflow {self.id!r} did not end within {seconds:g} s"
+                raise TimeoutError(problem) from None
+            event, version = (
+                event_at(self._gateway.store, stream, stream.status_seq),
+                stream.version,
+            )
+        definition = node.registry.find(self.workflow_type, version)
         read = decode if definition is None else definition.signature.read_result
         result: R_co = result_of(self.id, event, read)
         return result
 
     async def status(self) -> Status:
         """The status as last committed."""
-        return self._stream().status
+        ending = self._own_ending()
+        return self._stream().status if ending is None else STATUS_AFTER[type(ending)]
 
     async def history(self) -> list[Event]:
-        """The committed events, oldest first."""
+        """This run's committed events, oldest first. If they are gone, the id's current run's."""
+        return await read_events(self._gateway, self._stream(), self.run_id)
+
+    async def describe(self) -> Description:
+        """Where the id's current run stands: what it waits for, and since when."""
+        gateway, waits = self._gateway, []
+        # Only its code knows which signals it wants. If that cannot say, history has the rest.
+        with contextlib.suppress(NotRunning, QueryFailed, WorkflowStalled, TimeoutError):
+            ask = (self.id, WAITS_QUERY, b"", False)
+            data, _ = await gateway.ask(gateway.node.queries.ask, *ask, timeout_seconds=10)
+            waits = [Wait(kind, name, to_datetime(since)) for kind, name, since in decode(data)]
         stream = self._stream()
-        history: list[Event] = []
-        while (seq := stream.run_start + len(history)) <= stream.last_seq:
-            history += read_page(self._gateway.store, stream.key, seq)
-            await self._gateway.pause()
-        return history
+        history = await read_events(gateway, stream, None)
+        changed = next(each for each in reversed(history) if type(each) in _SETS_STATUS)
+
+        def heartbeat(ordinal: int) -> Any:
+            row = rows.read_row(gateway.store, rows.owned_key(stream.key, rows.HEARTBEAT, ordinal))
+            return None if row is None else decode(row)
+
+        return Description(
+            *RunIdentity.of(stream)[:4],
+            stream.status,
+            self.started_at,
+            changed.recorded_at,
+            [] if stream.status.ended else open_steps(history, heartbeat) + waits,
+            self.attributes,
+            stream.pending_signals,
+            len(history),
+            stream.cancel_requested,
+            *explanation(changed),
+        )
+
+    async def cancel(self, reason: str | None = None) -> None:
+        """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
+        lifecycle, reason = self._gateway.node.lifecycle, _checked_reason(reason)
+        await self._gateway.do_in_order(lambda: lifecycle.cancel(lifecycle.stream(self.id), reason))
 
     async def terminate(self, reason: str | None = None) -> None:
         """End the run at once, without running any of its code."""
-        if reason is not None and (
-            not isinstance(reason, str) or len(reason) > _MAX_REASON_CHARACTERS
-        ):
-            raise InvalidValue(f"reason must be a str of up to {_MAX_REASON_CHARACTERS} characters")
-        await self._gateway.ask(self._gateway.node.terminate, self.id, reason)
+        node, ending = self._gateway.node, WorkflowTerminated(_checked_reason(reason))
+        await self._gateway.do(
+            lambda: node.endings.impose(node.lifecycle.open_stream(self.id), ending)
+        )
+
+    async def pause(self) -> None:
+        """Run none of its code until `resume`. What arrives meanwhile is recorded."""
+        lifecycle = self._gateway.node.lifecycle
+        await self._gateway.do(lambda: lifecycle.pause(lifecycle.open_stream(self.id)))
+
+    async def resume(self) -> None:
+        lifecycle = self._gateway.node.lifecycle
+        await self._gateway.do(lambda: lifecycle.resume(lifecycle.open_stream(self.id)))
+
+    async def retry(self, from_seq: int | None = None) -> Self:
+        """Revive a stalled run, or follow a failed one with a run that inherits its work.
+
+        With `from_seq`, the events from that number on are abandoned. This handle, which is
+        returned, then stands for the new run. Raises `RetryRefused` with the reason.
+        """
+        node = self._gateway.node
+        from_seq = None if from_seq is None else whole_number(from_seq, "from_seq")
+        self._identity = await self._gateway.do(
+            lambda: RunIdentity.of(retry(node, self.id, from_seq))
+        )
+        return self
+
+    async def delete(self) -> None:
+        """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
+        await self._gateway.do(self._gateway.node.retention.delete, self.id)
 
     def _stream(self) -> Stream:
-        stream = read_stream(self._gateway.store, self.id)
-        if stream is None:
-            raise not_found(self.id)
-        return stream
+        return current_stream(self._gateway.store, self.id)
+
+    def _own_ending(self) -> Event | None:
+        """For a run that was asked for by its run id and has been retried: how it had ended."""
+        if not self._pinned:
+            return None
+        store, stream = self._gateway.store, self._stream()
+        span = closed_run(store, stream, self.run_id)
+        last = None if span is None else event_at(store, stream, span[1])
+        return last if type(last) in STATUS_AFTER else None
 
 
-class Run(_Identified, Generic[R_co]):
-    """A run. Each call blocks until what it does is durable, and any thread may make it."""
+def find_run(gateway: Gateway, workflow_id: str, run_id: str | None = None) -> AsyncRun[Any]:
+    stream = current_stream(gateway.store, check_name(workflow_id, "workflow id"))
+    identity = RunIdentity.of(stream)
+    if run_id is not None and run_id != stream.run_id:
+        span = closed_run(gateway.store, stream, check_name(run_id, "run id"))
+        if span is None:
+            raise WorkflowNotFound(f"workflow {workflow_id!r} has no run {run_id!r}")
+        version = getattr(event_at(gateway.store, stream, span[0]), "version", stream.version)
+        identity = identity._replace(run_id=run_id, version=version)
+    return AsyncRun(gateway, identity, pinned=run_id is not None)
 
-    __slots__ = ("_verbs",)
 
-    def __init__(self, verbs: AsyncRun[R_co]) -> None:
-        super().__init__(verbs._gateway, verbs._identity)
-        self._verbs = verbs
+async def send_update(
+    gateway: Gateway,
+    workflow_id: str,
+    definition: Definition,
+    name: str,
+    args: tuple[Any, ...],
+    key: str | None,
+    timeout: Duration | None,
+    entity: tuple[str, bytes] | None = None,
+) -> Any:
+    node, signature = gateway.node, definition.update(name)
+    waits = entity is None or name == "handle_call"
+    input_data = signature.pack(args, {}, node.settings.limits)
+    update = Update(workflow_id, name, input_data, _checked_key(key), waits, entity)
+    outcome = await gateway.ask(
+        node.timers.in_order,
+        node.updates.request,
+        update,
+        timeout_seconds=optional_seconds(timeout),
+    )
+    if not waits:
+        return None
+    failed, data = outcome
+    if failed:
+        raise decode_failure(data, strict=False)
+    return signature.read_result(data)
 
-    signal = blocking(AsyncRun.signal)
-    status = blocking(AsyncRun.status)
-    history = blocking(AsyncRun.history)
-    terminate = blocking(AsyncRun.terminate)
 
-    # `blocking` would lose the result's type in these two.
+def _checked_key(key: str | None) -> str | None:
+    return None if key is None else check_name(key, "a deduplication key")
 
-    def result(self, timeout: Duration | None = None) -> R_co:
-        """Wait for the result. Raises `WorkflowFailed`, `WorkflowStalled` or `TimeoutError`."""
-        return finish(self._verbs.result(timeout))
 
-    @overload
-    def query(
-        self,
-        name: Callable[..., T],
-        *args: Any,
-        timeout: Duration | None = 10,
-        allow_ended: bool = False,
-    ) -> T: ...
-    @overload
-    def query(
-        self, name: str, *args: Any, timeout: Duration | None = 10, allow_ended: bool = False
-    ) -> Any: ...
-    def query(self, name: Any, *args: Any, **options: Any) -> Any:
-        """Ask the run about its state, as `AsyncRun.query` does."""
-        return finish(self._verbs.query(name, *args, **options))
+def _checked_reason(reason: str | None) -> str | None:
+    if reason is not None and (not isinstance(reason, str) or len(reason) > _MAX_REASON_CHARACTERS):
+        raise InvalidValue(f"reason must be a str of up to {_MAX_REASON_CHARACTERS} characters")
+    return reason

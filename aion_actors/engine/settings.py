@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
@@ -19,6 +20,8 @@ class SettingValues(TypedDict, total=False):
     max_resident: int
     hibernate_after: Duration
     activity_threads: int
+    activity_processes: int
+    continue_after_events: int
     shutdown_grace: Duration
     check_arguments: bool
     max_value_bytes: int
@@ -35,13 +38,20 @@ class Settings:
     max_resident: int = 10_000
     hibernate_after: float = 60.0
     activity_threads: int = 32
+    activity_processes: int = attrs.Factory(lambda: os.cpu_count() or 1)
+    continue_after_events: int = 10_000
     shutdown_grace: float = 10.0
     check_arguments: bool = True
     limits: Limits = attrs.Factory(Limits)
 
 
 # Past these the store could not hold a value, or the decoder's stack could not read it back.
-_CEILINGS = {"max_value_bytes": 1024**3, "max_value_depth": 200, "max_events": 2**31}
+_CEILINGS = {
+    "max_value_bytes": 1024**3,
+    "max_value_depth": 200,
+    "max_events": 2**31,
+    "continue_after_events": 2**31,
+}
 
 
 def check_settings(values: Mapping[str, object]) -> Settings:

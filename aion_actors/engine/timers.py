@@ -27,15 +27,16 @@ class Timers(Service):
         # No committed timer is due before this; None if there is none.
         self._next_due: int | None = 0
         self._alarm: Alarm | None = None
-        self._behind: deque[tuple[int, Reply[Any], Request]] = deque()
-        self._suspended = False
+        self._behind: deque[tuple[int, Reply[Any], Request, tuple[object, ...]]] = deque()
+        # Until the engine has opened, as after the store has failed.
+        self._suspended = True
         self._closed = False
         self._started_at = node.now_microseconds()
         # Until the deadlines that passed while no engine was up are recorded, no run is woken:
         # what it did to another run could otherwise beat one of them.
         self.catching_up = True
 
-    def in_order(self, reply: Reply[Any], request: Request) -> None:
+    def in_order(self, reply: Reply[Any], request: Request, *args: object) -> None:
         """Make `request` once the timers that are due by now have fired.
 
         So a signal never beats a deadline that passed before it, however long we were down.
@@ -43,10 +44,10 @@ class Timers(Service):
         now = self._node.now_microseconds()
         overdue = self._next_due is not None and self._next_due <= now
         if overdue or self._behind:
-            self._behind.append((now, reply, request))
+            self._behind.append((now, reply, request, args))
             self.ring()
         else:
-            request(reply)
+            request(reply, *args)
 
     def committed(self, earliest_due: int | None) -> None:
         if earliest_due is not None and (self._next_due is None or earliest_due < self._next_due):
@@ -122,12 +123,16 @@ class Timers(Service):
         stream = node.journal.find_open(workflow_id)
         if stream is None or stream.run_id != run_id:
             return
-        if attempt:
+        if not stream.workflow_type:
+            node.schedules.tick(stream)
+        elif not ordinal:
+            node.endings.impose(stream, events.WorkflowTimedOut())
+        elif attempt:
             node.activities.retry_due(stream, ordinal, attempt)
         else:
             node.lifecycle.arrive(stream, events.TimerFired(ordinal))
 
     def _release(self, before: int | None) -> None:
         while self._behind and (before is None or self._behind[0][0] < before):
-            _, reply, request = self._behind.popleft()
-            self._node.handle(reply, request)
+            _, reply, request, args = self._behind.popleft()
+            self._node.handle(reply, request, *args)

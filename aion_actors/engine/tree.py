@@ -2,7 +2,7 @@
 
 ::
 
-    aion.engine ── aion.services ── commits, activities, timers, residency
+    aion.engine ── aion.services ── commits, activities, timers, residency, retention
                 ── aion.workflows ── one supervisor for each type ── its runs
                 ── aion.trees ── each tree of the config file
 """
@@ -10,13 +10,13 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aion_actors.model.errors import ChildStartError
 from aion_actors.model.limits import MAX_NAME_BYTES
-from aion_actors.runtime import process, requests
+from aion_actors.runtime import mailbox, process, requests
 from aion_actors.runtime.exits import brief
-from aion_actors.runtime.messages import is_reason
+from aion_actors.runtime.messages import Cast, is_reason
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import CallbackReply, Reply
 from aion_actors.supervision.specs import Child, Supervisor
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("aion_actors")
 
 TREES = "aion.trees"
+_TYPES = "aion.workflows"
 
 # Our own processes lose nothing by a restart, so only a tight loop of crashes is given up on.
 _MAX_RESTARTS = 1000
@@ -74,6 +75,32 @@ class TypeSupervisor(SupervisorServer):
         node.residency.supervisor_started(workflow_type, self)
 
 
+class _TypeSupervisors(SupervisorServer):
+    """One child for each loaded type. A cast names a type that has been loaded since."""
+
+    async def init(self, ctx: Process, node: Node) -> None:  # type: ignore[override]
+        self._node = node
+        await super().init(ctx, _patient([self._child(each) for each in node.registry.names]))
+
+    async def handle_cast(self, ctx: Process, message: Any) -> None:
+        if (
+            isinstance(message, str)
+            and message in self._node.registry.names
+            and message not in self._slots
+        ):
+            await self.start_child(self._child(message))
+
+    def _child(self, workflow_type: str) -> Child:
+        name = f"{_TYPES}.{workflow_type}"
+        return Child(
+            workflow_type,
+            TypeSupervisor,
+            args=(self._node, workflow_type),
+            shutdown="infinity",
+            name=name if len(name.encode()) <= MAX_NAME_BYTES else None,
+        )
+
+
 class EngineTree:
     """Starts the root, and starts it again should it end while the engine is open."""
 
@@ -110,24 +137,19 @@ class EngineTree:
             "activities": node.activities,
             "timers": node.timers,
             "residency": node.residency,
+            "retention": node.retention,
         }
         children = [Child(id, each.run, name=f"aion.{id}") for id, each in services.items()]
         return Child("services", _patient(children), name="aion.services")
 
     def _workflows(self) -> Child:
-        children = []
-        for workflow_type in self._node.registry.names:
-            name = f"aion.workflows.{workflow_type}"
-            children.append(
-                Child(
-                    workflow_type,
-                    TypeSupervisor,
-                    args=(self._node, workflow_type),
-                    shutdown="infinity",
-                    name=name if len(name.encode()) <= MAX_NAME_BYTES else None,
-                )
-            )
-        return Child("workflows", _patient(children), name="aion.workflows")
+        return Child("workflows", _TypeSupervisors, (self._node,), shutdown="infinity", name=_TYPES)
+
+    def supervise_type(self, workflow_type: str) -> None:
+        """See that a newly loaded type gets its supervisor. Its runs wait until it has."""
+        state = self._node.scheduler.names.get(_TYPES)
+        if state is not None:
+            mailbox.deliver(state, Cast(workflow_type))
 
 
 def configured_child(name: str, tree: Supervisor) -> Child:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from aion_actors.engine.lifecycle import StartOptions
+from aion_actors.engine.rollover import roll_over
+from aion_actors.history.attributes import update_attributes
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
+from aion_actors.model.codec import encode
 from aion_actors.model.errors import IdConflict, NotRunning, TooManySignals, WorkflowNotFound
 from aion_actors.model.failures import encode_failure
 from aion_actors.nif.context import ProcessContext
@@ -16,6 +21,10 @@ if TYPE_CHECKING:
 
 _ENDINGS = (events.WorkflowCompleted, events.WorkflowFailed, events.WorkflowCancelled)
 _REFUSALS = (IdConflict, NotRunning, TooManySignals, WorkflowNotFound)
+_REFUSED_AS: dict[type, Callable[[int, bytes], events.Answer]] = {
+    events.SignalSent: events.SignalRefused,
+    events.EntityMessageSent: events.EntityFailed,
+}
 
 
 def commit_turn(node: Node, stream: Stream, process: ProcessContext) -> None:
@@ -25,66 +34,100 @@ def commit_turn(node: Node, stream: Stream, process: ProcessContext) -> None:
     stream.mark = process.turn
     stream.pending_signals -= process.consumed_signals
     for command in process.commands:
-        kind = type(command)
-        if kind in _ENDINGS:
-            node.lifecycle.end(stream, command)
-            continue
-        journal.append(stream, command)
-        effect = _EFFECTS.get(kind)
-        if effect is not None:
-            try:
-                effect(node, stream, command, process)
-            except _REFUSALS as refusal:
-                failure_data = encode_failure(refusal, node.settings.limits)
-                if kind is events.SignalSent:
-                    journal.append(stream, events.SignalRefused(command.ordinal, failure_data))
-                else:
-                    refused = events.ChildWorkflowRefused(command.ordinal, failure_data)
-                    journal.append(stream, refused)
+        if type(command) is events.ActivityScheduled:
+            journal.append(stream, command)
+            node.activities.offer(stream, command.ordinal, process)
+        elif isinstance(command, _ENDINGS):
+            node.endings.end(stream, command)
+        elif type(command) is events.WorkflowContinuedAsNew:
+            roll_over(node, stream, command, process)
+        else:
+            journal.append(stream, command)
+            perform(node, stream, command)
 
 
-def _schedule(
-    node: Node, stream: Stream, command: events.ActivityScheduled, process: ProcessContext
-) -> None:
-    # One that the same turn has cancelled is never started.
-    if command.ordinal in process.steps:
-        node.activities.offer(stream, command.ordinal, process)
+def perform(node: Node, stream: Stream, command: events.Command) -> None:
+    """Do what a recorded command asks. A refusal comes back as its answer."""
+    effect = _EFFECTS.get(type(command))
+    if effect is not None:
+        try:
+            effect(node, stream, command)
+        except _REFUSALS as refusal:
+            refused = _REFUSED_AS.get(type(command), events.ChildWorkflowRefused)
+            failure_data = encode_failure(refusal, node.settings.limits)
+            node.journal.append(stream, refused(command.ordinal, failure_data))
 
 
-def _cancel(node: Node, stream: Stream, command: events.ActivityCancelled, _: object) -> None:
-    node.activities.cancel(stream.workflow_id, command.target)
+def _cancel_activity(node: Node, stream: Stream, command: events.ActivityCancelled) -> None:
+    node.activities.cancel(stream, command.target)
 
 
-def _send(node: Node, stream: Stream, command: events.SignalSent, _: object) -> None:
+def _send(node: Node, stream: Stream, command: events.SignalSent) -> None:
     sender = stream.workflow_id
-    node.lifecycle.signal(command.workflow_id, command.name, command.payload_data, sender)
+    node.lifecycle.signal(command.target_id, command.name, command.payload_data, sender)
     node.journal.append(stream, events.SignalDelivered(command.ordinal))
 
 
-def _spawn(node: Node, stream: Stream, command: events.ChildWorkflowStarted, _: object) -> None:
+def _spawn(node: Node, stream: Stream, command: events.ChildWorkflowStarted) -> None:
     child, is_new = node.lifecycle.start(
-        command.workflow_id,
+        command.child_id,
         command.workflow_type,
         command.version,
         command.input_data,
-        parent=(stream.workflow_id, stream.run_id, command.ordinal),
+        StartOptions((stream.workflow_id, stream.run_id, command.ordinal)),
     )
     if child is stream:
         raise IdConflict(f"workflow {stream.workflow_id!r} cannot be its own child")
     if not is_new:
-        node.lifecycle.join(child, stream, command.ordinal)
+        node.endings.join(child, stream, command.ordinal)
 
 
-def _join(node: Node, stream: Stream, command: events.ChildWorkflowJoined, _: object) -> None:
-    if command.workflow_id == stream.workflow_id:
+def _join(node: Node, stream: Stream, command: events.ChildWorkflowJoined) -> None:
+    if command.child_id == stream.workflow_id:
         raise IdConflict(f"workflow {stream.workflow_id!r} cannot wait for its own end")
-    node.lifecycle.join(node.lifecycle.stream(command.workflow_id), stream, command.ordinal)
+    node.endings.join(node.lifecycle.stream(command.child_id), stream, command.ordinal)
 
 
-_EFFECTS: dict[type, Callable[[Node, Stream, Any, ProcessContext], None]] = {
-    events.ActivityScheduled: _schedule,
-    events.ActivityCancelled: _cancel,
+def _cancel_child(node: Node, stream: Stream, command: events.ChildWorkflowCancelRequested) -> None:
+    # A step that has its answer, unrevealed as yet, may have been refused the id of a stranger.
+    arrivals = stream.history.arrivals if stream.history is not None else ()
+    if not any(
+        type(each) is events.ChildWorkflowRefused and each.ordinal == command.target
+        for each in arrivals
+    ):
+        with contextlib.suppress(NotRunning, WorkflowNotFound):
+            node.lifecycle.cancel(node.lifecycle.stream(command.child_id), None)
+
+
+def _message(node: Node, stream: Stream, command: events.EntityMessageSent) -> None:
+    is_call = command.name == "handle_call"
+    if is_call and command.target_id == stream.workflow_id:
+        raise IdConflict(f"entity {stream.workflow_id!r} cannot wait for a call to itself")
+    entity = node.updates.entity(command.target_id, command.workflow_type, command.key_data)
+    caller = (stream.workflow_id, stream.run_id, command.ordinal) if is_call else None
+    request = events.UpdateRequested(command.name, command.input_data, None, caller)
+    node.lifecycle.queue(entity, request)
+    if caller is None:
+        node.journal.append(stream, events.EntityAnswered(command.ordinal, encode(None)))
+    else:
+        node.journal.add_joiner(entity, caller)
+
+
+def _update_done(node: Node, stream: Stream, command: events.UpdateCompleted) -> None:
+    node.updates.completed(stream, command)
+
+
+def _set_attributes(node: Node, stream: Stream, command: events.SearchAttributesUpdated) -> None:
+    update_attributes(node.journal, stream, command.attributes)
+
+
+_EFFECTS: dict[type, Callable[[Node, Stream, Any], None]] = {
+    events.ActivityCancelled: _cancel_activity,
     events.SignalSent: _send,
     events.ChildWorkflowStarted: _spawn,
     events.ChildWorkflowJoined: _join,
+    events.ChildWorkflowCancelRequested: _cancel_child,
+    events.EntityMessageSent: _message,
+    events.UpdateCompleted: _update_done,
+    events.SearchAttributesUpdated: _set_attributes,
 }

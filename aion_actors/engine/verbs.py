@@ -1,22 +1,40 @@
-"""Starting and finding runs."""
+"""The engine's verbs: starting, finding and following runs, and changing its code."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, TypeVar, overload
+import builtins
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from aion_actors.engine.gateway import Gateway, finish
-from aion_actors.engine.lifecycle import not_found
-from aion_actors.engine.node import RunIdentity
-from aion_actors.engine.run import AsyncRun, Run
-from aion_actors.history.stream import read_stream
-from aion_actors.model.errors import InvalidValue, WorkflowNotFound
+from aion_actors.engine import versions
+from aion_actors.engine.blocking_run import Run
+from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
+from aion_actors.engine.gateway import Gateway, blocking, finish
+from aion_actors.engine.lifecycle import StartOptions
+from aion_actors.engine.listing import ROWS_PER_PAUSE, Filters, Listing, matching_ids
+from aion_actors.engine.run import AsyncRun, find_run
+from aion_actors.engine.schedules.verbs import AsyncSchedules, Schedules
+from aion_actors.engine.subscriptions import Subscription
+from aion_actors.history.attributes import encode_attributes
+from aion_actors.model.choices import choose, whole_number
+from aion_actors.model.durations import Duration
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.events import Family
 from aion_actors.model.limits import check_name
-from aion_actors.workflow.definition import Definition, WorkflowCode, definition_of
+from aion_actors.workflow.definition import WorkflowCode, definition_of, timeout_seconds
+from aion_actors.workflow.entity import Entity, Key
 
 R = TypeVar("R")
 
 _STARTS_PER_REQUEST = 1000
+
+
+class RunOptions(TypedDict, total=False):
+    """What `start` takes as keywords."""
+
+    id: str | None
+    attributes: Mapping[str, Any] | None
+    run_timeout: Duration | None
 
 
 class AsyncVerbs:
@@ -24,40 +42,60 @@ class AsyncVerbs:
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self.schedules = AsyncSchedules(gateway)
 
     @overload
     async def start(
-        self, workflow: WorkflowCode[R], /, *args: Any, id: str | None = None
+        self, workflow: WorkflowCode[R], /, *args: Any, **options: Unpack[RunOptions]
     ) -> AsyncRun[R]: ...
     @overload
-    async def start(self, workflow: str, /, *args: Any, id: str | None = None) -> AsyncRun[Any]: ...
-    async def start(self, workflow: Any, /, *args: Any, id: str | None = None) -> AsyncRun[Any]:
+    async def start(
+        self, workflow: str, /, *args: Any, **options: Unpack[RunOptions]
+    ) -> AsyncRun[Any]: ...
+    async def start(
+        self, workflow: Any, /, *args: Any, **options: Unpack[RunOptions]
+    ) -> AsyncRun[Any]:
         """Start a run, durably.
 
         The same `id`, type and arguments give the existing run, so a start can be repeated safely;
         any other use of a taken id raises `IdConflict`.
         """
-        gateway, definition = self._gateway, self._routed(workflow)
+        gateway, node = self._gateway, self._gateway.node
+        definition = node.registry.startable(workflow)
+        for key in options:
+            if key not in RunOptions.__annotations__:
+                raise InvalidValue(
+                    f"start has no option {key!r}, and a workflow's arguments are positional"
+                )
+        id, attributes = options.get("id"), options.get("attributes")
         workflow_id = None if id is None else check_name(id, "workflow id")
-        input_data = definition.signature.pack(args, {}, gateway.node.settings.limits)
-        started = await gateway.ask(gateway.node.start, definition, ((workflow_id, input_data),))
+        input_data = definition.signature.pack(args, {}, node.settings.limits)
+        checked = StartOptions(
+            timeout_seconds=timeout_seconds(options.get("run_timeout")),
+            attributes_data=None if attributes is None else encode_attributes(attributes),
+        )
+        started = await gateway.ask(node.start, definition, ((workflow_id, input_data),), checked)
         return AsyncRun(gateway, started[0])
 
     @overload
     async def start_many(
         self, workflow: WorkflowCode[R], inputs: Iterable[Any]
-    ) -> list[AsyncRun[R]]: ...
+    ) -> builtins.list[AsyncRun[R]]: ...
     @overload
-    async def start_many(self, workflow: str, inputs: Iterable[Any]) -> list[AsyncRun[Any]]: ...
-    async def start_many(self, workflow: Any, inputs: Iterable[Any]) -> list[AsyncRun[Any]]:
+    async def start_many(
+        self, workflow: str, inputs: Iterable[Any]
+    ) -> builtins.list[AsyncRun[Any]]: ...
+    async def start_many(
+        self, workflow: Any, inputs: Iterable[Any]
+    ) -> builtins.list[AsyncRun[Any]]:
         """Start one run for each item, which is its only argument, sharing commits.
 
         If any item is refused, none is started.
         """
-        gateway, definition = self._gateway, self._routed(workflow)
+        gateway, definition = self._gateway, self._gateway.node.registry.startable(workflow)
         if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
             raise InvalidValue(f"inputs must be a collection of items, not {type(inputs).__name__}")
-        packed: list[tuple[None, bytes]] = []
+        packed: builtins.list[tuple[None, bytes]] = []
         for index, item in enumerate(inputs):
             try:
                 data = definition.signature.pack((item,), {}, gateway.node.settings.limits)
@@ -66,26 +104,68 @@ class AsyncVerbs:
             packed.append((None, data))
             if len(packed) % _STARTS_PER_REQUEST == 0:
                 await gateway.pause()
-        runs: list[AsyncRun[Any]] = []
+        runs: builtins.list[AsyncRun[Any]] = []
         for offset in range(0, len(packed), _STARTS_PER_REQUEST):
             part = packed[offset : offset + _STARTS_PER_REQUEST]
-            started = await gateway.ask(gateway.node.start, definition, part)
+            started = await gateway.ask(gateway.node.start, definition, part, StartOptions())
             runs += [AsyncRun(gateway, identity) for identity in started]
         return runs
 
     async def get(self, id: str, run_id: str | None = None) -> AsyncRun[Any]:
-        """The run with that workflow id, else `WorkflowNotFound`."""
-        workflow_id = check_name(id, "workflow id")
-        stream = read_stream(self._gateway.store, workflow_id)
-        if stream is None:
-            raise not_found(workflow_id)
-        if run_id is not None and run_id != stream.run_id:
-            raise WorkflowNotFound(f"workflow {workflow_id!r} has no run {run_id!r}")
-        return AsyncRun(self._gateway, RunIdentity.of(stream))
+        """The id's current run, or an earlier one by its run id; else `WorkflowNotFound`."""
+        return find_run(self._gateway, id, run_id)
 
-    def _routed(self, workflow: object) -> Definition:
-        name = workflow if isinstance(workflow, str) else definition_of(workflow).name
-        return self._gateway.node.registry.routed(name)
+    def entity(self, cls: type[Entity], key: Key) -> AsyncEntityHandle:
+        """A handle on the entity with that key."""
+        return AsyncEntityHandle(self._gateway, cls, key)
+
+    def list(self, type: object = None, **filters: Unpack[Filters]) -> Listing:
+        """The runs that pass the filters, newest first, read lazily from the indexes."""
+        return Listing(self._gateway, matching_ids(self._gateway, type, filters))
+
+    async def count(self, type: object = None, **filters: Unpack[Filters]) -> int:
+        """How many runs `list` would give."""
+        total = 0
+        for total, _ in enumerate(matching_ids(self._gateway, type, filters), 1):
+            if total % ROWS_PER_PAUSE == 0:
+                await self._gateway.pause()
+        return total
+
+    def subscribe(
+        self,
+        workflow_id: str | None = None,
+        run_id: str | None = None,
+        family: str | Iterable[str] | None = None,
+        capacity: int = 1024,
+    ) -> Subscription:
+        """The events that are committed from now on. A slow reader gets `Lagged`."""
+        names = [family] if isinstance(family, str) or not isinstance(family, Iterable) else family
+        subscription = Subscription(
+            None if run_id is None else check_name(run_id, "run id"),
+            None
+            if family is None
+            else frozenset(Family(choose(each, set(Family), "family")) for each in names),
+            whole_number(capacity, "capacity", most=2**31),
+        )
+        id = None if workflow_id is None else check_name(workflow_id, "workflow id")
+        self._gateway.node.subscriptions.add(id, subscription)
+        return subscription
+
+    async def load(self, workflow: WorkflowCode[Any] | type[Entity]) -> None:
+        """Add a workflow or a version of one. Its stalled runs are tried again."""
+        definition = definition_of(workflow, entity=True)
+        await self._gateway.do(versions.load, self._gateway.node, definition)
+
+    async def route(self, name: str, version: int | None) -> None:
+        """Have new runs take that version, across restarts too; with None, the highest again."""
+        checked = None if version is None else whole_number(version, "version")
+        name = check_name(name, "a workflow's name")
+        await self._gateway.do(versions.route, self._gateway.node, name, checked)
+
+    async def unload(self, name: str, version: int) -> None:
+        """Drop a version's code. Raises `StillRunning` if an open run uses it."""
+        name, version = check_name(name, "a workflow's name"), whole_number(version, "version")
+        await self._gateway.do(versions.unload, self._gateway.node, name, version)
 
 
 class Verbs:
@@ -93,23 +173,42 @@ class Verbs:
 
     def __init__(self, gateway: Gateway) -> None:
         self._verbs = AsyncVerbs(gateway)
+        self.schedules = Schedules(self._verbs.schedules)
+        self.subscribe = self._verbs.subscribe
 
     @overload
-    def start(self, workflow: WorkflowCode[R], /, *args: Any, id: str | None = None) -> Run[R]: ...
+    def start(
+        self, workflow: WorkflowCode[R], /, *args: Any, **options: Unpack[RunOptions]
+    ) -> Run[R]: ...
     @overload
-    def start(self, workflow: str, /, *args: Any, id: str | None = None) -> Run[Any]: ...
+    def start(self, workflow: str, /, *args: Any, **options: Unpack[RunOptions]) -> Run[Any]: ...
     def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:
         """Start a run, durably, as `AsyncVerbs.start` does."""
         return Run(finish(self._verbs.start(workflow, *args, **options)))
 
     @overload
-    def start_many(self, workflow: WorkflowCode[R], inputs: Iterable[Any]) -> list[Run[R]]: ...
+    def start_many(
+        self, workflow: WorkflowCode[R], inputs: Iterable[Any]
+    ) -> builtins.list[Run[R]]: ...
     @overload
-    def start_many(self, workflow: str, inputs: Iterable[Any]) -> list[Run[Any]]: ...
-    def start_many(self, workflow: Any, inputs: Iterable[Any]) -> list[Run[Any]]:
+    def start_many(self, workflow: str, inputs: Iterable[Any]) -> builtins.list[Run[Any]]: ...
+    def start_many(self, workflow: Any, inputs: Iterable[Any]) -> builtins.list[Run[Any]]:
         """Start one run for each item, as `AsyncVerbs.start_many` does."""
         return [Run(run) for run in finish(self._verbs.start_many(workflow, inputs))]
 
     def get(self, id: str, run_id: str | None = None) -> Run[Any]:
         """The run with that workflow id, else `WorkflowNotFound`."""
         return Run(finish(self._verbs.get(id, run_id)))
+
+    def entity(self, cls: type[Entity], key: Key) -> EntityHandle:
+        """A handle on the entity with that key."""
+        return EntityHandle(self._verbs.entity(cls, key))
+
+    def list(self, type: object = None, **filters: Unpack[Filters]) -> Iterator[Run[Any]]:
+        """The runs that pass the filters, newest first, read lazily from the indexes."""
+        return map(Run, self._verbs.list(type, **filters).runs())
+
+    count = blocking(AsyncVerbs.count)
+    load = blocking(AsyncVerbs.load)
+    route = blocking(AsyncVerbs.route)
+    unload = blocking(AsyncVerbs.unload)

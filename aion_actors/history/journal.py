@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from aion_actors.history import rows
 from aion_actors.history.chunks import new_packer, read_page, rows_of, unpack
 from aion_actors.history.ledger import Ledger
+from aion_actors.history.rewind import without_abandoned
 from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream
 from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
@@ -20,15 +21,22 @@ from aion_actors.stores.contract import Append, Commit, Store
 logger = logging.getLogger("aion_actors")
 
 
+_QUEUED = (events.SignalReceived, events.UpdateRequested)
+
+
 class Batch:
     """What the next commit will write."""
 
-    __slots__ = ("earliest_due", "joiners", "rows", "streams")
+    __slots__ = ("earliest_due", "joiners", "removed", "rows", "streams", "tails", "trims")
 
     def __init__(self) -> None:
         self.streams: dict[str, Stream] = {}
         self.rows: dict[bytes, bytes | None] = {}
-        self.joiners: dict[bytes, list[tuple[bytes, StepAddress]]] = {}
+        self.joiners: dict[bytes, dict[bytes, StepAddress]] = {}
+        self.removed: dict[str, None] = {}
+        self.trims: dict[bytes, int] = {}
+        # Once it is committed: the events that it added to each stream.
+        self.tails: list[list[Event]] = []
         self.earliest_due: int | None = None
 
 
@@ -54,7 +62,7 @@ class Journal:
         self._now = now_microseconds
         self._on_change = on_change
         self._streams: dict[str, Stream] = {}
-        self._pack = new_packer()
+        self.pack = new_packer()
 
     @property
     def dirty(self) -> bool:
@@ -63,7 +71,7 @@ class Journal:
     def find(self, workflow_id: str) -> Stream | None:
         """The id's stream. Unless it is then changed or pinned, do not keep it."""
         stream = self._streams.get(workflow_id)
-        if stream is None:
+        if stream is None and workflow_id not in self.batch.removed:
             stream = read_stream(self.store, workflow_id)
             if stream is not None:
                 stream.shard = shard_of(workflow_id, self.store.shard_count)
@@ -81,23 +89,45 @@ class Journal:
             return None
         return None if stream is None or stream.status.ended else stream
 
-    def create(self, workflow_id: str, key: bytes, started: events.WorkflowStarted) -> Stream:
-        """Begin the stream of an id that has none."""
-        stream = Stream(
-            workflow_id,
-            key,
-            0,
-            Status.RUNNING,
-            started.workflow_type,
-            started.version,
-            started.run_id,
-            run_start=1,
-            status_seq=1,
-            parent=started.parent,
-        )
+    def create(self, workflow_id: str, key: bytes, workflow_type: str, run_id: str) -> Stream:
+        """The stream of an id that has none. A schedule's has no type, and is in no index."""
+        stream = Stream(workflow_id, key, 0, Status.RUNNING, workflow_type, 0, run_id, 1)
         stream.shard = shard_of(workflow_id, self.store.shard_count)
-        self.append(stream, started)
+        if workflow_type:
+            self.put(rows.type_key(workflow_type, key), workflow_id.encode())
         return stream
+
+    def begin_run(self, stream: Stream, started: events.WorkflowStarted) -> None:
+        stream.version, stream.run_id = started.version, started.run_id
+        stream.parent, stream.schedule = started.parent, started.schedule
+        stream.run_start = stream.status_seq = stream.last_seq + 1
+        stream.mark = stream.retry_seq = 0
+        stream.cancel_requested = started.cancel is not None
+        self.append(stream, started)
+        if started.timeout_microseconds is not None:
+            self.set_deadline(stream, 0, stream.last_microseconds + started.timeout_microseconds)
+
+    def close_run(self, stream: Stream) -> None:
+        """Keep what is needed to find the current run, which another is about to follow."""
+        record = (stream.first_seq, stream.last_seq, stream.last_microseconds)
+        self.put(rows.owned_key(stream.key, rows.CLOSED_RUN, stream.run_id), self.pack(record))
+        self.mark_ended(stream)
+
+    def mark_ended(self, stream: Stream) -> None:
+        """Enter the current run, as of its last event, in the index that retention reads."""
+        self.put(stream.ended_key(), self.pack((stream.workflow_id, stream.run_id)))
+
+    def trim(self, stream: Stream, before_seq: int) -> None:
+        """Let the store drop the events before that one."""
+        self.batch.trims[stream.key] = before_seq
+        self.touch(stream)
+
+    def remove(self, stream: Stream) -> None:
+        """Free the id of a stream that is neither in the batch nor pinned. Its rows stay."""
+        self.batch.removed[stream.workflow_id] = None
+        # A row also makes the batch one that will be committed.
+        self.put(rows.type_key(stream.workflow_type, stream.key), None)
+        self.put(stream.index_prefix() + stream.key, None)
 
     def touch(self, stream: Stream) -> None:
         """Have the stream's head written by the next commit."""
@@ -116,20 +146,21 @@ class Journal:
         if now > stream.last_microseconds:
             stream.last_microseconds = now
         event.recorded_microseconds = stream.last_microseconds
+        event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
         stream.tail.append(event)
         history = stream.history
         if isinstance(event, Arrival):
             stream.last_arrival = seq
-            if type(event) is events.SignalReceived:
+            if isinstance(event, _QUEUED):
                 stream.pending_signals += 1
             if history is not None:
                 history.arrivals.append(event)
         elif type(event) in STATUS_AFTER:
             stream.status, stream.status_seq = STATUS_AFTER[type(event)], seq
         elif type(event) is events.TimerStarted:
-            self._set_deadline(stream, event.ordinal, event.due_microseconds, attempt=0)
+            self.set_deadline(stream, event.ordinal, event.due_microseconds)
         elif type(event) is events.ActivityAttemptFailed:
-            self._set_deadline(stream, event.ordinal, event.due_microseconds, event.attempt + 1)
+            self.set_deadline(stream, event.ordinal, event.due_microseconds, event.attempt + 1)
         if history is not None:
             ended = history.ledger.apply(event)
             if ended is not None:
@@ -137,10 +168,17 @@ class Journal:
         if seq - stream.run_start + 1 == self._warn_events:
             logger.warning(
                 "Workflow %r has %d events (warn_events), and each wake-up replays them all; "
-                "split its work among child workflows",
+                "use ctx.continue_as_new, or child workflows",
                 stream.workflow_id,
                 self._warn_events,
             )
+
+    def set_deadline(self, stream: Stream, ordinal: int, due: int, attempt: int = 0) -> None:
+        batch = self.batch
+        key = rows.timer_key(stream.shard, due, stream.key, ordinal)
+        self.put(key, self.pack((stream.workflow_id, stream.run_id, attempt)))
+        if batch.earliest_due is None or due < batch.earliest_due:
+            batch.earliest_due = due
 
     def clear_deadline(self, stream: Stream, ordinal: int, due: int) -> None:
         self.put(rows.timer_key(stream.shard, due, stream.key, ordinal), None)
@@ -152,23 +190,38 @@ class Journal:
             self._on_change()
         self.batch.rows[key] = value
 
-    def add_joiner(self, target: Stream, joiner: Stream, ordinal: int) -> None:
-        """Remember that a step of `joiner` waits for the end of `target`."""
-        key = rows.joiner_key(target.key, joiner.key, joiner.run_start, ordinal)
-        address = (joiner.workflow_id, joiner.run_id, ordinal)
-        self.put(key, self._pack(address))
-        self.batch.joiners.setdefault(target.key, []).append((key, address))
+    def row(self, key: bytes) -> bytes | None:
+        changed = self.batch.rows
+        return changed[key] if key in changed else rows.read_row(self.store, key)
+
+    def rows_under(self, prefix: bytes) -> list[tuple[bytes, bytes]]:
+        """In order. This looks through the whole batch, so it is not for every step."""
+        found: dict[bytes, bytes | None] = dict(rows.each_with_prefix(self.store, prefix))
+        found.update((key, row) for key, row in self.batch.rows.items() if key.startswith(prefix))
+        return sorted((key, row) for key, row in found.items() if row is not None)
+
+    def add_joiner(self, target: Stream, address: StepAddress) -> None:
+        """Remember that a step waits for the end of `target`."""
+        key = rows.joiner_key(target.key, *address[1:])
+        self.put(key, self.pack(address))
+        self.batch.joiners.setdefault(target.key, {})[key] = address
         target.joined = True
         self.touch(target)
+
+    def remove_joiner(self, target: Stream, address: StepAddress) -> None:
+        self.put(rows.joiner_key(target.key, *address[1:]), None)
 
     def take_joiners(self, target: Stream) -> list[StepAddress]:
         """Forget and return the steps that wait for the end of `target`."""
         stored = rows.each_with_prefix(self.store, rows.JOINERS + target.key)
-        joiners = [(key, unpack(value)) for key, value in stored]
-        joiners += self.batch.joiners.pop(target.key, ())
-        for key, _ in joiners:
+        joiners = {key: unpack(value) for key, value in stored}
+        joiners.update(self.batch.joiners.pop(target.key, ()))
+        waiting = [
+            each for key, each in joiners.items() if self.batch.rows.get(key, b"") is not None
+        ]
+        for key in joiners:
             self.put(key, None)
-        return [address for _, address in joiners]
+        return waiting
 
     def pin(self, stream: Stream) -> None:
         """Keep the stream in memory for a process."""
@@ -183,13 +236,17 @@ class Journal:
             del self._streams[workflow_id]
 
     def pages(self, stream: Stream) -> Iterator[list[Event]]:
-        """The current run's events. Commits may happen between pages, but not after the last."""
+        """The current run's events, with what it inherits from a run that it retries.
+
+        Commits may happen between pages, but not after the last.
+        """
+        retried = self.event_at(stream, stream.retry_seq) if stream.retry_seq else None
         seq = stream.run_start
         while seq <= stream.committed_seq:
             page = read_page(self.store, stream.key, seq)
             seq = page[-1].seq + 1
-            yield page
-        yield stream.tail[seq - stream.committed_seq - 1 :]
+            yield without_abandoned(page, retried)
+        yield without_abandoned(stream.tail[seq - stream.committed_seq - 1 :], retried)
 
     def event_at(self, stream: Stream, seq: int) -> Event:
         if seq > stream.committed_seq:
@@ -210,9 +267,11 @@ class Journal:
         """Make the batch durable, and begin another. If this raises, call `roll_back`."""
         batch = self.batch
         appends = [self._seal(stream, batch.rows) for stream in batch.streams.values()]
-        self.store.commit(Commit(epochs=self._epochs, appends=appends, rows=batch.rows))
+        trims = list(batch.trims.items())
+        self.store.commit(Commit(self._epochs, list(batch.removed), appends, trims, batch.rows))
         self.batch = Batch()
         for workflow_id, stream in batch.streams.items():
+            batch.tails.append(stream.tail)
             stream.tail = []
             if not stream.pinned:
                 del self._streams[workflow_id]
@@ -225,13 +284,6 @@ class Journal:
             del self._streams[workflow_id]
         return list(batch.streams.values())
 
-    def _set_deadline(self, stream: Stream, ordinal: int, due: int, attempt: int) -> None:
-        batch = self.batch
-        key = rows.timer_key(stream.shard, due, stream.key, ordinal)
-        self.put(key, self._pack((stream.workflow_id, stream.run_id, attempt)))
-        if batch.earliest_due is None or due < batch.earliest_due:
-            batch.earliest_due = due
-
     def _seal(self, stream: Stream, changed: dict[bytes, bytes | None]) -> Append:
         if stream.history is not None:
             stream.busy = stream.history.ledger.busy
@@ -240,7 +292,7 @@ class Journal:
             value = stream.workflow_id.encode() if stream.stored_work else None
             changed[rows.work_key(stream.shard, stream.key)] = value
         index = stream.index_prefix()
-        if index != stream.stored_index:
+        if index != stream.stored_index and stream.workflow_type:
             if stream.stored_index is not None:
                 changed[stream.stored_index + stream.key] = None
             changed[index + stream.key] = stream.workflow_id.encode()
@@ -251,6 +303,6 @@ class Journal:
             stream.key,
             stream.last_seq - len(tail),
             stream.last_seq,
-            self._pack(rows_of(tail)) if tail else b"",
-            self._pack(stream.summary()),
+            self.pack(rows_of(tail)) if tail else b"",
+            self.pack(stream.summary()),
         )

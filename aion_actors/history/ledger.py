@@ -25,7 +25,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.activities: dict[int, OpenActivity] = {}
-        self.children: dict[int, str] = {}
+        # Each child's id and parent-close policy. Those of an earlier run are below zero.
+        self.children: dict[int, tuple[str, str]] = {}
         self.due: dict[int, int] = {}
         self.backing_off = 0
 
@@ -46,7 +47,14 @@ class Ledger:
         elif kind in _CLOSES_ITS_TARGET:
             return self._close(event.target)  # type: ignore[attr-defined]
         elif type(event) is events.ChildWorkflowStarted:
-            self.children[event.ordinal] = event.workflow_id
+            self.children[event.ordinal] = (event.child_id, event.on_parent_close)
+        elif type(event) is events.WorkflowStarted:
+            if event.timeout_microseconds is not None:
+                self.due[0] = event.recorded_microseconds + event.timeout_microseconds
+            for index, child in enumerate(event.children, 1):
+                self.children[-index] = child
+        elif type(event) is events.WorkflowRetried:
+            self.due.update(event.deadlines)
         elif type(event) is events.TimerStarted:
             self.due[event.ordinal] = event.due_microseconds
         elif type(event) is events.ActivityAttemptFailed and event.ordinal in self.activities:

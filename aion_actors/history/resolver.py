@@ -40,18 +40,28 @@ def describe(command: Command) -> str:
             return "a timeout"
         case events.TimerStarted():
             return "a timer" if command.name is None else f"timer {command.name!r}"
-        case events.ActivityCancelled() | events.TimerCancelled():
+        case (
+            events.ActivityCancelled()
+            | events.TimerCancelled()
+            | events.ChildWorkflowCancelRequested()
+        ):
             return f"the cancellation of step {command.target}"
         case events.WithTimeoutCompleted():
             return f"the end of the timeout of step {command.target}"
         case events.SignalSent():
-            return f"signal {command.name!r} to {command.workflow_id!r}"
+            return f"signal {command.name!r} to {command.target_id!r}"
         case events.SignalSkipped():
             return f"the skipping of signal {command.name!r} ({command.problem})"
         case events.ChildWorkflowStarted():
             return f"child workflow {command.workflow_type!r}"
         case events.ChildWorkflowJoined():
-            return f"a join of {command.workflow_id!r}"
+            return f"a join of {command.child_id!r}"
+        case events.EntityMessageSent():
+            return f"a message to entity {command.target_id!r}"
+        case events.UpdateCompleted():
+            return f"the end of the update at event {command.request_seq}"
+        case events.WorkflowContinuedAsNew():
+            return "continue_as_new"
         case events.WorkflowCompleted():
             return "the workflow's return"
         case _:
@@ -60,7 +70,7 @@ def describe(command: Command) -> str:
 
 def _identity(command: Command) -> object:
     match command:
-        case events.ActivityScheduled() | events.SignalSent():
+        case events.ActivityScheduled() | events.SignalSent() | events.EntityMessageSent():
             return command.name
         case events.TimerStarted():
             return command.name, command.is_timeout
@@ -68,14 +78,22 @@ def _identity(command: Command) -> object:
             return command.workflow_type
         case events.ActivityCancelled() | events.TimerCancelled() | events.WithTimeoutCompleted():
             return command.target
+        case events.ChildWorkflowCancelRequested():
+            return command.target
         case events.SignalSkipped():
             return command.signal_seq
+        case events.UpdateCompleted():
+            return command.request_seq
         case _:
             return None
 
 
+def _other_id(command: Command) -> str | None:
+    return getattr(command, "child_id", None) or getattr(command, "target_id", None)
+
+
 def _differing_argument(recorded: Command, actual: Command) -> tuple[str, object, object] | None:
-    was_id, now_id = getattr(recorded, "workflow_id", None), getattr(actual, "workflow_id", None)
+    was_id, now_id = _other_id(recorded), _other_id(actual)
     if was_id != now_id:
         return "the workflow id", was_id, now_id
     if isinstance(recorded, events.SignalSent) and isinstance(actual, events.SignalSent):

@@ -17,6 +17,28 @@ TIMERS = b"T"
 WORK = b"W"
 INDEX = b"I"
 JOINERS = b"J"
+RUNS_OF_TYPE = b"L"
+ATTRIBUTE_INDEX = b"A"
+ENDED = b"E"
+OWNED = b"O"
+SCHEDULES = b"S"
+ROUTES = b"V"
+
+# The kinds of row in OWNED, which last as long as their stream.
+ATTRIBUTES = b"a"
+"""The search attributes, as a value."""
+BACKLOG = b"b"
+"""By its number: a signal or update that a run left unconsumed, as a chunk of one event."""
+HEARTBEAT = b"h"
+"""By ordinal: an open activity's latest details, as a value."""
+FIRST_INPUT = b"i"
+"""The first run's input, once another run has followed it."""
+CLOSED_RUN = b"r"
+"""By run id: ``[first event, last event, time of its end]`` of a run that another has followed."""
+SIGNAL_KEY = b"s"
+"""By deduplication key: nothing."""
+UPDATE_KEY = b"u"
+"""By deduplication key: ``[request's number]``, then ``[number, failed, data]``."""
 
 # A status is stored as its position here, so a new one goes last.
 STATUSES = (
@@ -32,11 +54,15 @@ STATUSES = (
 STATUS_CODES = {status: code for code, status in enumerate(STATUSES)}
 
 _TIMER = struct.Struct(">cHQ16sI")
+_ENDED = struct.Struct(">Q16sQ")
 _PAGE_ROWS = 500
 
 
 def timer_key(shard: int, due_microseconds: int, stream: bytes, ordinal: int) -> bytes:
-    """A pending timer or retry: ``[workflow_id, run_id, attempt]``, with attempt 0 for a timer."""
+    """A deadline: ``[workflow_id, run_id, attempt]``, where the attempt is 0 unless it is a retry.
+
+    The ordinal 0 is the stream's own deadline: a run's timeout, or a schedule's next tick.
+    """
     return _TIMER.pack(TIMERS, shard, due_microseconds, stream, ordinal)
 
 
@@ -56,15 +82,39 @@ def work_key(shard: int, stream: bytes) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
+def name_hash(name: str) -> bytes:
+    return blake2b(name.encode(), digest_size=8).digest()
+
+
+def type_key(workflow_type: str, stream: bytes) -> bytes:
+    """A run by type alone. It never moves, so a listing cannot miss it. Its value is the id."""
+    return RUNS_OF_TYPE + name_hash(workflow_type) + stream
+
+
+def ended_key(workflow_type: str, ended_microseconds: int, stream: bytes, seq: int) -> bytes:
+    """A run by type and the time of its end, which is event `seq`: ``[workflow_id, run_id]``."""
+    return ENDED + name_hash(workflow_type) + _ENDED.pack(ended_microseconds, stream, seq)
+
+
+def read_ended_key(key: bytes) -> int:
+    """The time of the run's end."""
+    return int(_ENDED.unpack(key[-_ENDED.size :])[0])
+
+
+def owned_key(stream: bytes, kind: bytes, which: int | str = "") -> bytes:
+    rest = which.to_bytes(8, "big") if isinstance(which, int) else which.encode()
+    return OWNED + stream + kind + rest
+
+
+@functools.lru_cache(maxsize=1024)
 def index_prefix(workflow_type: str, version: int, status: Status) -> bytes:
     """With a stream key after it: a run by type, version and status. Its value is the id."""
-    name = blake2b(workflow_type.encode(), digest_size=8).digest()
-    return INDEX + name + struct.pack(">IB", version, STATUS_CODES[status])
+    return INDEX + name_hash(workflow_type) + struct.pack(">IB", version, STATUS_CODES[status])
 
 
-def joiner_key(target: bytes, joiner: bytes, run_start: int, ordinal: int) -> bytes:
+def joiner_key(target: bytes, run_id: str, ordinal: int) -> bytes:
     """A step that waits for the end of the `target` stream. Its value is the step's address."""
-    return JOINERS + target + joiner + struct.pack(">QI", run_start, ordinal)
+    return JOINERS + target + run_id.encode() + ordinal.to_bytes(4, "big")
 
 
 def after_prefix(prefix: bytes) -> bytes:
@@ -81,11 +131,21 @@ def each_with_prefix(store: Store, prefix: bytes) -> Iterator[tuple[bytes, bytes
         start = page[-1][0] + b"\0"
 
 
-def index_partitions(store: Store) -> Iterator[tuple[bytes, Status, str]]:
-    """Each index prefix that has runs, with its status and one of its ids: one seek apiece."""
-    start, stop = INDEX, after_prefix(INDEX)
+def read_row(store: Store, key: bytes) -> bytes | None:
+    found = store.scan(key, key + b"\0", 1)
+    return found[0][1] if found else None
+
+
+def partitions(store: Store, under: bytes) -> Iterator[tuple[bytes, str]]:
+    """Of keys that end in a stream key: each prefix in use, and one of its ids. A seek apiece."""
+    start, stop = under, after_prefix(under)
     while page := store.scan(start, stop, 1):
         key, value = page[0]
         prefix = key[:-STREAM_KEY_BYTES]
-        yield prefix, STATUSES[prefix[-1]], value.decode()
+        yield prefix, value.decode()
         start = after_prefix(prefix)
+
+
+def read_index_prefix(prefix: bytes) -> tuple[int, Status]:
+    """The version and the status."""
+    return int.from_bytes(prefix[-5:-1], "big"), STATUSES[prefix[-1]]

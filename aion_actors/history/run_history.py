@@ -6,7 +6,33 @@ from collections import deque
 from collections.abc import Iterable
 
 from aion_actors.history.ledger import Ledger
-from aion_actors.model.events import Arrival, Command, Event
+from aion_actors.model.events import (
+    Arrival,
+    Command,
+    Event,
+    PatchMarked,
+    SignalReceived,
+    UpdateRequested,
+)
+
+Queued = SignalReceived | UpdateRequested
+
+UPDATES = "\0"
+"""The name of the queue that updates wait in. No signal can have it."""
+
+
+def queue_name(arrival: Queued) -> str:
+    return arrival.name if isinstance(arrival, SignalReceived) else UPDATES
+
+
+def tick_of(arrival: Arrival) -> int:
+    """When it was revealed, with room to count what happens within its turn."""
+    return arrival.seq << 32
+
+
+def seq_of(tick: int) -> int:
+    """The number of the arrival in whose turn that tick was."""
+    return tick >> 32
 
 
 class RunHistory:
@@ -15,7 +41,7 @@ class RunHistory:
     Both are dropped as they are used, so a long run holds no more than its open steps.
     """
 
-    __slots__ = ("arrivals", "commands", "ledger", "mark")
+    __slots__ = ("arrivals", "backlog", "commands", "ledger", "mark", "patches")
 
     def __init__(self, mark: int) -> None:
         # The last arrival whose turn was committed. Turns up to it are replay.
@@ -24,6 +50,16 @@ class RunHistory:
         # Empty for a new run, and a deque is large beside a parked run.
         self.commands: deque[Command] | None = None
         self.ledger = Ledger()
+        # The turn in which each patch was marked.
+        self.patches: dict[str, int] = {}
+        # What earlier runs left unconsumed, by queue. It counts as revealed from the start.
+        self.backlog: dict[str, deque[tuple[int, Queued]]] = {}
+
+    def add_to_backlog(self, arrival: Queued) -> None:
+        name = queue_name(arrival)
+        if name not in self.backlog:
+            self.backlog[name] = deque()
+        self.backlog[name].append((tick_of(arrival), arrival))
 
     def load(self, recorded: Iterable[Event]) -> None:
         """Take in events that were recorded before this process began."""
@@ -31,7 +67,9 @@ class RunHistory:
             self.ledger.apply(event)
             if isinstance(event, Arrival):
                 self.arrivals.append(event)
-            elif isinstance(event, Command) and event.ordinal:  # 0 is the engine's, not the code's.
+            elif type(event) is PatchMarked:
+                self.patches.setdefault(event.name, event.turn)
+            elif isinstance(event, Command) and event.ordinal:
                 if self.commands is None:
                     self.commands = deque()
                 self.commands.append(event)

@@ -22,12 +22,16 @@ STATUS_AFTER: dict[type[Event], Status] = {
     events.WorkflowTerminated: Status.TERMINATED,
     events.WorkflowStalled: Status.STALLED,
     events.WorkflowRevived: Status.RUNNING,
+    events.WorkflowTimedOut: Status.TIMED_OUT,
+    events.WorkflowPaused: Status.PAUSED,
+    events.WorkflowResumed: Status.RUNNING,
+    events.WorkflowRetried: Status.RUNNING,
 }
 
 
 @attrs.define(eq=False)
 class Stream:
-    """The fields from `status` to `parent` are stored, in this order, as the head's summary."""
+    """The fields from `status` to `heartbeats` are stored, in this order, as the head's summary."""
 
     workflow_id: str
     key: bytes
@@ -38,7 +42,7 @@ class Stream:
     version: int
     run_id: str
     run_start: int
-    """The number of the current run's `WorkflowStarted`."""
+    """The number of the `WorkflowStarted` that the current run replays from."""
     status_seq: int = 0
     """The number of the event that set the status."""
     mark: int = 0
@@ -51,6 +55,14 @@ class Stream:
     joined: bool = False
     """Whether any run has joined this one."""
     parent: StepAddress | None = None
+    schedule: str | None = None
+    retry_seq: int = 0
+    """The number of the current run's `WorkflowRetried`, if it began with one."""
+    cancel_requested: bool = False
+    parent_told: bool = False
+    """Whether the run's end has been recorded by its parent."""
+    heartbeats: bool = False
+    """Whether the run may have heartbeat rows."""
 
     shard: int = attrs.field(default=0, init=False)
     tail: list[Event] = attrs.field(factory=list, init=False)
@@ -75,6 +87,11 @@ class Stream:
         """Whether the run would get nowhere if nobody woke it."""
         return self.status is Status.RUNNING and (self.busy or self.mark < self.last_arrival)
 
+    @property
+    def first_seq(self) -> int:
+        """The number of the first event that is the current run's own."""
+        return self.retry_seq or self.run_start
+
     def detach_history(self) -> None:
         """No process follows the stream any more."""
         if self.history is not None:
@@ -82,6 +99,9 @@ class Stream:
 
     def index_prefix(self) -> bytes:
         return rows.index_prefix(self.workflow_type, self.version, self.status)
+
+    def ended_key(self) -> bytes:
+        return rows.ended_key(self.workflow_type, self.last_microseconds, self.key, self.last_seq)
 
     def summary(self) -> tuple[Any, ...]:
         return (
@@ -98,6 +118,11 @@ class Stream:
             self.busy,
             self.joined,
             self.parent,
+            self.schedule,
+            self.retry_seq,
+            self.cancel_requested,
+            self.parent_told,
+            self.heartbeats,
         )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
+
 from aion_actors.model.status import Status
 
 
@@ -60,6 +62,26 @@ class WorkflowCrashed(Failure):
         self.traceback = traceback
 
 
+class UndoFailed(Failure):
+    """A saga unwound because of `cause`, and some undo steps failed with `errors`."""
+
+    def __init__(self, cause: BaseException, errors: list[BaseException]) -> None:
+        super().__init__(f"{len(errors)} undo step(s) failed after {cause!r}; first: {errors[0]}")
+        self.cause = cause
+        self.errors = errors
+
+
+class RetryAfter(AionError):
+    """Raise it in an activity to set the delay before its next attempt: a duration."""
+
+    def __init__(self, delay: float | timedelta | str) -> None:
+        super().__init__(f"asked to be retried after {delay!r}")
+        self.delay = delay
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.delay,)
+
+
 class Cancelled(BaseException):
     """Raised at an await that was cancelled. Clean up if you must, then let it pass."""
 
@@ -89,6 +111,22 @@ class TooManySignals(AionError):
 
 class UnknownQuery(AionError):
     """The run has no query handler of that name."""
+
+
+class UnknownUpdate(UnknownQuery):
+    """The run has no update handler of that name."""
+
+
+class StillRunning(AionError):
+    """The run, or a run of that version, has not ended."""
+
+
+class RetryRefused(AionError):
+    """The run cannot be retried as asked. The message says why."""
+
+
+class ScheduleNotFound(AionError):
+    """No schedule has that name."""
 
 
 class QueryFailed(AionError):

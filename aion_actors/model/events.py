@@ -1,125 +1,32 @@
-"""The events of a history.
-
-An event is a *command* (what the code did), an *arrival* (what the world did) or a *note* (for
-people; never shown to the code). Values are held encoded, in fields that end in ``_data``, so
-reading a history needs none of the user's classes; the properties decode them to plain data.
-
-The order of each class's fields is the stored format. A new field goes last, with a default.
-"""
+"""The events of a history. The order of each class's fields is the stored format."""
 
 from __future__ import annotations
 
-import enum
-from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
 
 from aion_actors.model.codec import decode
+from aion_actors.model.event_bases import (
+    Answer as Answer,
+    Arrival as Arrival,
+    Command as Command,
+    Event as Event,
+    Family as Family,
+    HasDue,
+    HasFailure,
+    HasInput,
+    HasPayload,
+    HasResult,
+    StepAddress as StepAddress,
+)
 from aion_actors.model.failures import decode_failure
-from aion_actors.model.signatures import unpack_call
-from aion_actors.model.times import to_datetime
-
-
-class Family(enum.StrEnum):
-    """What an event is about."""
-
-    WORKFLOW = "workflow"
-    ACTIVITY = "activity"
-    TIMER = "timer"
-    SIGNAL = "signal"
-    CHILD = "child"
 
 
 @attrs.define
-class Event:
-    """One entry of a stream, numbered `seq` from 1."""
+class WorkflowStarted(Arrival, HasInput):
+    """The fields from `children` on are what a run inherits from the one that continued as it."""
 
-    family: ClassVar[Family]
-
-    seq: int = attrs.field(default=0, init=False)
-    recorded_microseconds: int = attrs.field(default=0, init=False, repr=False)
-
-    @property
-    def recorded_at(self) -> datetime:
-        return to_datetime(self.recorded_microseconds)
-
-
-@attrs.define
-class Command(Event):
-    """The run's `ordinal`-th step, taken in the turn that revealed the arrival numbered `turn`."""
-
-    turn: int
-    ordinal: int
-
-
-@attrs.define
-class Arrival(Event):
-    """Something that the code gets to see, in a turn of its own."""
-
-
-@attrs.define
-class Answer(Arrival):
-    """An arrival that settles the step with that `ordinal`."""
-
-    ordinal: int
-
-
-class _Input:
-    __slots__ = ()
-    input_data: bytes
-
-    @property
-    def args(self) -> tuple[Any, ...]:
-        return tuple(unpack_call(self.input_data)[0])
-
-    @property
-    def kwargs(self) -> dict[str, Any]:
-        return unpack_call(self.input_data)[1]
-
-
-class _Result:
-    __slots__ = ()
-    result_data: bytes
-
-    @property
-    def result(self) -> Any:
-        return decode(self.result_data)
-
-
-class _Payload:
-    __slots__ = ()
-    payload_data: bytes
-
-    @property
-    def payload(self) -> Any:
-        return decode(self.payload_data)
-
-
-class _Failure:
-    __slots__ = ()
-    failure_data: bytes
-
-    @property
-    def failure(self) -> BaseException:
-        return decode_failure(self.failure_data, strict=False)
-
-
-class _Due:
-    __slots__ = ()
-    due_microseconds: int
-
-    @property
-    def due_at(self) -> datetime:
-        return to_datetime(self.due_microseconds)
-
-
-StepAddress = tuple[str, str, int]
-"""A step of another run: its workflow id, run id and ordinal."""
-
-
-@attrs.define
-class WorkflowStarted(Arrival, _Input):
     family = Family.WORKFLOW
     workflow_type: str
     version: int
@@ -127,18 +34,31 @@ class WorkflowStarted(Arrival, _Input):
     seed: bytes = attrs.field(repr=False)
     input_data: bytes
     parent: StepAddress | None
+    timeout_microseconds: int | None = None
+    schedule: str | None = None
+    continue_after_events: int = 10_000
+    children: tuple[tuple[str, str], ...] = ()
+    """The id and the parent-close policy of each child that was still running."""
+    has_backlog: bool = False
+    cancel: tuple[str | None] | None = None
+    """The reason of a cancel that had not been raised yet."""
 
 
 @attrs.define
-class WorkflowCompleted(Command, _Result):
+class WorkflowCompleted(Command, HasResult):
     family = Family.WORKFLOW
     result_data: bytes
 
 
 @attrs.define
-class WorkflowFailed(Command, _Failure):
+class WorkflowFailed(Command, HasFailure):
+    """`cause_seq` numbers the arrival that the failure came of, if it came of one."""
+
     family = Family.WORKFLOW
     failure_data: bytes
+    cause_seq: int | None = None
+    cleaned_up: bool = False
+    """Whether the code took steps while the failure was on its way out."""
 
 
 @attrs.define
@@ -147,6 +67,62 @@ class WorkflowCancelled(Command):
 
     family = Family.WORKFLOW
     reason: str | None
+
+
+@attrs.define
+class WorkflowCancelRequested(Arrival):
+    family = Family.WORKFLOW
+    reason: str | None
+
+
+@attrs.define
+class WorkflowContinuedAsNew(Command, HasInput):
+    family = Family.WORKFLOW
+    input_data: bytes
+
+
+@attrs.define
+class WorkflowTimedOut(Event):
+    family = Family.WORKFLOW
+
+
+@attrs.define
+class WorkflowPaused(Event):
+    family = Family.WORKFLOW
+
+
+@attrs.define
+class WorkflowResumed(Event):
+    family = Family.WORKFLOW
+
+
+@attrs.define
+class WorkflowRetried(Event):
+    """Begins a run that takes over the events of the one before, less those abandoned."""
+
+    family = Family.WORKFLOW
+    run_id: str
+    abandoned: tuple[tuple[int, int], ...]
+    """Ranges of event numbers, both ends included."""
+    deadlines: tuple[tuple[int, int], ...]
+    """The ordinal and the due time of each open timer. The ordinal 0 is the run's timeout."""
+
+
+@attrs.define
+class PatchMarked(Command):
+    family = Family.WORKFLOW
+    name: str
+
+
+@attrs.define
+class SearchAttributesUpdated(Command):
+    family = Family.WORKFLOW
+    attributes_data: bytes
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Those that changed, with None for those that were removed."""
+        return dict(decode(self.attributes_data))
 
 
 @attrs.define
@@ -170,7 +146,7 @@ class WorkflowRevived(Event):
 
 
 @attrs.define
-class ActivityScheduled(Command, _Input):
+class ActivityScheduled(Command, HasInput):
     family = Family.ACTIVITY
     name: str
     input_data: bytes
@@ -186,7 +162,7 @@ class ActivityStarted(Event):
 
 
 @attrs.define
-class ActivityAttemptFailed(Event, _Failure, _Due):
+class ActivityAttemptFailed(Event, HasFailure, HasDue):
     """An attempt failed, and the next is due at `due_at`."""
 
     family = Family.ACTIVITY
@@ -197,13 +173,13 @@ class ActivityAttemptFailed(Event, _Failure, _Due):
 
 
 @attrs.define
-class ActivityCompleted(Answer, _Result):
+class ActivityCompleted(Answer, HasResult):
     family = Family.ACTIVITY
     result_data: bytes
 
 
 @attrs.define
-class ActivityFailed(Answer, _Failure):
+class ActivityFailed(Answer, HasFailure):
     family = Family.ACTIVITY
     failure_data: bytes
 
@@ -217,7 +193,7 @@ class ActivityCancelled(Command):
 
 
 @attrs.define
-class TimerStarted(Command, _Due):
+class TimerStarted(Command, HasDue):
     """`is_timeout` marks the deadline of a timeout scope or a receive."""
 
     family = Family.TIMER
@@ -247,7 +223,7 @@ class WithTimeoutCompleted(Command):
 
 
 @attrs.define
-class SignalReceived(Arrival, _Payload):
+class SignalReceived(Arrival, HasPayload):
     """`sender` is the id of the workflow that sent it, if one did."""
 
     family = Family.SIGNAL
@@ -267,9 +243,9 @@ class SignalSkipped(Command):
 
 
 @attrs.define
-class SignalSent(Command, _Payload):
+class SignalSent(Command, HasPayload):
     family = Family.SIGNAL
-    workflow_id: str
+    target_id: str
     name: str
     payload_data: bytes
 
@@ -280,18 +256,26 @@ class SignalDelivered(Answer):
 
 
 @attrs.define
-class SignalRefused(Answer, _Failure):
+class SignalRefused(Answer, HasFailure):
     family = Family.SIGNAL
     failure_data: bytes
 
 
 @attrs.define
-class ChildWorkflowStarted(Command, _Input):
+class ChildWorkflowStarted(Command, HasInput):
     family = Family.CHILD
-    workflow_id: str
+    child_id: str
     workflow_type: str
     version: int
     input_data: bytes
+    on_parent_close: str = "cancel"
+
+
+@attrs.define
+class ChildWorkflowCancelRequested(Command):
+    family = Family.CHILD
+    target: int
+    child_id: str
 
 
 @attrs.define
@@ -299,11 +283,11 @@ class ChildWorkflowJoined(Command):
     """The code began to wait for a run by its id."""
 
     family = Family.CHILD
-    workflow_id: str
+    child_id: str
 
 
 @attrs.define
-class ChildWorkflowRefused(Answer, _Failure):
+class ChildWorkflowRefused(Answer, HasFailure):
     """A spawn found its id taken, or a join found no such id."""
 
     family = Family.CHILD
@@ -311,21 +295,115 @@ class ChildWorkflowRefused(Answer, _Failure):
 
 
 @attrs.define
-class ChildWorkflowCompleted(Answer, _Result):
+class ChildWorkflowCompleted(Answer, HasResult):
     family = Family.CHILD
-    workflow_id: str
+    child_id: str
     result_data: bytes
 
 
 @attrs.define
-class ChildWorkflowFailed(Answer, _Failure):
+class ChildWorkflowFailed(Answer, HasFailure):
     family = Family.CHILD
-    workflow_id: str
+    child_id: str
     failure_data: bytes
 
 
 @attrs.define
-class ChildWorkflowCancelled(Answer, _Failure):
+class ChildWorkflowCancelled(Answer, HasFailure):
     family = Family.CHILD
-    workflow_id: str
+    child_id: str
     failure_data: bytes
+
+
+@attrs.define
+class UpdateRequested(Arrival, HasInput):
+    """An update, or a message to an entity. `caller` is the step that waits for it, if one does."""
+
+    family = Family.UPDATE
+    name: str
+    input_data: bytes
+    key: str | None = None
+    caller: StepAddress | None = None
+
+
+@attrs.define
+class UpdateCompleted(Command):
+    """The end of the update numbered `request_seq`. `data` is a failure if it `failed`."""
+
+    family = Family.UPDATE
+    request_seq: int
+    failed: bool
+    data: bytes
+    key: str | None
+    caller: StepAddress | None
+
+    @property
+    def outcome(self) -> Any:
+        return decode_failure(self.data, strict=False) if self.failed else decode(self.data)
+
+
+@attrs.define
+class EntityMessageSent(Command, HasInput):
+    """`name` is the handler's: ``handle_call`` or ``handle_cast``."""
+
+    family = Family.UPDATE
+    target_id: str
+    workflow_type: str
+    key_data: bytes
+    name: str
+    input_data: bytes
+
+
+@attrs.define
+class EntityAnswered(Answer, HasResult):
+    """A call's result, or word that a cast was accepted."""
+
+    family = Family.UPDATE
+    result_data: bytes
+
+
+@attrs.define
+class EntityFailed(Answer, HasFailure):
+    family = Family.UPDATE
+    failure_data: bytes
+
+
+@attrs.define
+class ScheduleEvent(Event):
+    """These are in a stream of the schedule's own."""
+
+    family = Family.SCHEDULE
+    name: str
+
+
+@attrs.define
+class ScheduleCreated(ScheduleEvent):
+    pass
+
+
+@attrs.define
+class ScheduleUpdated(ScheduleEvent):
+    pass
+
+
+@attrs.define
+class SchedulePaused(ScheduleEvent):
+    pass
+
+
+@attrs.define
+class ScheduleResumed(ScheduleEvent):
+    pass
+
+
+@attrs.define
+class ScheduleDeleted(ScheduleEvent):
+    pass
+
+
+@attrs.define
+class ScheduleTriggered(ScheduleEvent, HasDue):
+    """`started_id` is the id of the tick's run; None if the overlap policy skipped the tick."""
+
+    due_microseconds: int
+    started_id: str | None

@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import tenacity
 
+from aion_actors.model.choices import choose, whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import check_name
@@ -23,12 +24,19 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 
+EXECUTORS = ("thread", "process")
+
+
 class ActivityOptions(TypedDict, total=False):
     """What `@activity(...)` and `Activity.options(...)` accept."""
 
     name: str | None
     retry: Retry | tenacity.BaseRetrying | None
     timeout: Duration | None
+    heartbeat: Duration | None
+    executor: str
+    concurrency: int | None
+    rate: str | None
 
 
 class Activity(Generic[P, R_co]):
@@ -48,6 +56,18 @@ class Activity(Generic[P, R_co]):
         retry, timeout = options.get("retry"), options.get("timeout")
         self.retry = None if retry is None else RetryPolicy(retry)
         self.timeout_seconds = None if timeout is None else to_seconds(timeout, "timeout")
+        heartbeat, concurrency = options.get("heartbeat"), options.get("concurrency")
+        self.heartbeat_seconds = None if heartbeat is None else to_seconds(heartbeat, "heartbeat")
+        self.concurrency = None if concurrency is None else whole_number(concurrency, "concurrency")
+        self.rate = None if (rate := options.get("rate")) is None else parse_rate(rate)
+        self.executor = choose(options.get("executor", "thread"), EXECUTORS, "executor")
+        if self.executor == "process" and (
+            not inspect.isfunction(function) or "<" in function.__qualname__
+        ):
+            raise InvalidValue(
+                f"activity {self.name!r} runs in another process, which has to import it: "
+                "make it a function at the top level of a module"
+            )
         self._options = options
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
@@ -103,6 +123,17 @@ def _define(
         raise InvalidValue(f"{function.__name__} is a generator, and an activity returns one value")
     signature = Signature(function, _name(function, options), namespace=namespace)
     return Activity(function, options, signature)
+
+
+def parse_rate(rate: object) -> tuple[int, float]:
+    """How many attempts, in how many seconds."""
+    count, _, period = rate.partition("/") if isinstance(rate, str) else ("", "", "")
+    count, period = count.strip(), period.strip()
+    if count.isascii() and count.isdigit() and len(count) < 10 and int(count) and period:
+        seconds = to_seconds(f"1{period}" if period[0].isalpha() else period, "a rate's period")
+        if seconds:
+            return int(count), seconds
+    raise InvalidValue(f"a rate is written as '100/1m' or '5/s', not {rate!r}")
 
 
 def _name(function: object, options: ActivityOptions) -> str:

@@ -9,18 +9,29 @@ import random
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
+from aion_actors.history.attributes import encode_attributes
+from aion_actors.model.choices import choose
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue
+from aion_actors.model.events import WorkflowStarted
 from aion_actors.model.limits import Limits, check_name
 from aion_actors.model.shapes import reader
-from aion_actors.model.signatures import Signature
+from aion_actors.model.signatures import Signature, pack_call
 from aion_actors.model.times import to_microseconds
-from aion_actors.nif import activity as activities
-from aion_actors.nif import child, condition, determinism, signal, timer
+from aion_actors.nif import (
+    activity as activities,
+    child,
+    condition,
+    determinism,
+    run as run_steps,
+    signal,
+    timer,
+)
 from aion_actors.nif.context import ProcessContext
+from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.workflow import combinators, handles
 from aion_actors.workflow.activity import Activity
@@ -30,8 +41,11 @@ from aion_actors.workflow.definition import (
     check_query_handler,
     definition_of,
 )
+from aion_actors.workflow.entity import Entity, Key, address
+from aion_actors.workflow.entity_ref import EntityRef
 from aion_actors.workflow.handles import Awaited, ChildHandle, Handle, started
 from aion_actors.workflow.replay_safe import RunLogger, RunRandom, Timeout
+from aion_actors.workflow.saga import Saga
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,9 +69,13 @@ class Host(Protocol):
 class Context:
     """A workflow's first argument. Every call on it is recorded, or the same on every replay."""
 
-    def __init__(self, process: ProcessContext, run_id: str, host: Host) -> None:
+    def __init__(
+        self, process: ProcessContext, definition: Definition, start: WorkflowStarted, host: Host
+    ) -> None:
         self.workflow_id = process.workflow_id
-        self.run_id = run_id
+        self.run_id = start.run_id
+        self._continue_after_events = start.continue_after_events
+        self._definition = definition
         self._process = process
         self._host = host
         self._queries: dict[str, tuple[Callable[..., Any], Signature]] = {}
@@ -70,15 +88,7 @@ class Context:
     def run(self, activity: Activity[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Handle[T]: ...
     def run(self, activity: Activity[..., Any], /, *args: Any, **kwargs: Any) -> Handle[Any]:
         """Start an activity now. Await the handle for its result."""
-        if not isinstance(activity, Activity):
-            raise InvalidValue(
-                f"{activity!r} is not an activity: decorate a function with @aion.activity and "
-                "pass it uncalled, or start a workflow with ctx.spawn"
-            )
-        process, signature = self._process, activity.signature
-        input_data = signature.pack(args, kwargs, self._host.limits)
-        step = started(process, activities.schedule(process, activity.name, input_data, activity))
-        return handles.ActivityHandle(process, step, signature.read_result)
+        return self._schedule(activity, self._pack(activity, args, kwargs))
 
     def sleep(self, duration: Duration) -> Handle[None]:
         """Wait that long, across restarts, holding no thread."""
@@ -124,27 +134,62 @@ class Context:
         return handles.Delivery(process, started(process, outcome))
 
     def spawn(
-        self, workflow: WorkflowCode[T], /, *args: Any, id: str | None = None
+        self,
+        workflow: WorkflowCode[T],
+        /,
+        *args: Any,
+        id: str | None = None,
+        on_parent_close: str = "cancel",
     ) -> ChildHandle[T]:
-        """Start a child workflow now. Await the handle for its result."""
+        """Start a child workflow now. Await the handle for its result.
+
+        If this run ends first, the child gets a ``"cancel"`` or a ``"terminate"``, or is left
+        alone with ``"abandon"``.
+        """
         process, definition = self._process, definition_of(workflow)
         input_data = definition.signature.pack(args, {}, self._host.limits)
         workflow_id = None if id is None else check_name(id, "workflow id")
-        version = definition.version
-        if process.live and process.refusal() is None:
-            try:
-                routed = self._host.routed(definition.name)
-                if routed is not definition:
-                    routed.signature.pack(args, {}, self._host.limits)
-                version = routed.version
-            except InvalidValue as error:
-                problem = (
-                    f"it cannot start its child: {error}. Put that right and restart the engine"
-                )
-                process.halt(CannotRun(problem))
-        outcome = child.spawn(process, definition.name, version, input_data, workflow_id)
+        policy = choose(on_parent_close, ("cancel", "terminate", "abandon"), "on_parent_close")
+        version = self._routed(definition, args, "start its child").version
+        outcome = child.spawn(process, definition.name, version, input_data, workflow_id, policy)
         read = definition.signature.read_result
         return ChildHandle(process, started(process, outcome), read, self.signal)
+
+    def entity(self, cls: type[Entity], key: Key) -> EntityRef:
+        """A handle on an entity, with `call` and `cast`. Its first message creates it."""
+        return EntityRef(self, *address(cls, key))
+
+    def saga(self) -> Saga:
+        """A block whose ``undo`` steps run in reverse if a failure or a cancel leaves it."""
+
+        def prepare(activity: Any, args: Any, kwargs: Any) -> Callable[[], Handle[Any]]:
+            return functools.partial(self._schedule, activity, self._pack(activity, args, kwargs))
+
+        return Saga(self._may_wait(), prepare)
+
+    def continue_as_new(self, *args: Any) -> NoReturn:
+        """End this run, and start the id's next with these arguments and an empty history.
+
+        Unconsumed signals, updates not yet begun and running children carry over. Activities,
+        timers and tasks are cancelled, and no `finally` block has any effect.
+        """
+        if self._definition.is_entity:
+            raise InvalidValue("an entity takes its own snapshots, and cannot continue as new")
+        self._continue(*args)
+
+    @property
+    def should_continue_as_new(self) -> bool:
+        """Whether the history has grown long or large."""
+        return bool(run_steps.is_long(self._process, self._continue_after_events)[1])
+
+    def patched(self, name: str) -> bool:
+        """False for a run that had passed this point before the call was added; else true."""
+        outcome = run_steps.patched(self._process, check_name(name, "a patch's name"))
+        return started(self._process, outcome) is True
+
+    def set_attributes(self, **values: Any) -> None:
+        """Change the run's search attributes. None removes one."""
+        started(self._process, run_steps.set_attributes(self._process, encode_attributes(values)))
 
     def join(self, workflow_id: str) -> ChildHandle[Any]:
         """Await any run by its id, for its result as plain data."""
@@ -279,3 +324,46 @@ class Context:
         if process.read_only is not None and (refusal := process.refusal()):
             raise handles.exception_for(refusal[1])
         return process
+
+    def _pack(self, activity: Activity[..., Any], args: Any, kwargs: Any) -> bytes:
+        if not isinstance(activity, Activity):
+            raise InvalidValue(
+                f"{activity!r} is not an activity: decorate a function with @aion.activity and "
+                "pass it uncalled, or start a workflow with ctx.spawn"
+            )
+        return activity.signature.pack(args, kwargs, self._host.limits)
+
+    def _schedule(self, activity: Activity[..., Any], input_data: bytes) -> Handle[Any]:
+        process = self._process
+        step = started(process, activities.schedule(process, activity.name, input_data, activity))
+        return handles.ActivityHandle(process, step, activity.signature.read_result)
+
+    def _routed(
+        self,
+        definition: Definition,
+        args: tuple[Any, ...] | None,
+        what: str,
+        *,
+        checked: bool = True,
+    ) -> Definition:
+        """The version that a new run takes. If there is none that fits, this run stalls.
+
+        The code is not told, since what is loaded can differ on replay.
+        """
+        process = self._process
+        if process.live and process.refusal() is None:
+            try:
+                routed = self._host.routed(definition.name)
+                if args is not None and (routed is not definition or not checked):
+                    routed.signature.pack(args, {}, self._host.limits)
+                return routed
+            except InvalidValue as error:
+                process.halt(CannotRun(f"it cannot {what}: {error}. Put that right, and retry it"))
+        return definition
+
+    def _continue(self, *args: Any) -> NoReturn:
+        process = self._may_wait()
+        input_data = pack_call(args, {}, self._host.limits)
+        self._routed(self._definition, args, "continue as new", checked=False)
+        started(process, run_steps.continue_as_new(process, input_data))
+        raise Dropped

@@ -28,6 +28,13 @@ class ActivityContext(Protocol):
         """Whether the result is no longer wanted. Long work should check it, and stop."""
 
     @property
+    def last_heartbeat(self) -> Any:
+        """The latest details that this or an earlier attempt gave, as plain data; else None."""
+
+    def heartbeat(self, details: Any = None) -> None:
+        """Say that the attempt is alive. Details, if given, are kept for a later attempt."""
+
+    @property
     def client(self) -> Any:
         """The engine's verbs: blocking in a `def` activity, coroutines in an `async def`."""
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, ove
 
 import attrs
 
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import InvalidValue, UnknownUpdate
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.process import is_async
@@ -23,6 +24,7 @@ R_co = TypeVar("R_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 
 _QUERY_MARK = "_aion_query"
+_UPDATE_MARK = "_aion_update"
 _MAX_VERSION = 2**31 - 1
 
 
@@ -34,9 +36,19 @@ class Definition:
     version: int
     signature: Signature
     function: Callable[..., Coroutine[Any, Any, Any]]
-    owner: type[Workflow] | None = None
+    owner: type | None = None
     """The class whose instance `function` and the queries are methods of."""
     queries: Mapping[str, Signature] = attrs.Factory(dict)
+    updates: Mapping[str, Signature] = attrs.Factory(dict)
+    timeout_seconds: float | None = None
+    is_entity: bool = False
+
+    def update(self, name: str) -> Signature:
+        """The signature of an update handler, or of an entity's. Raises `UnknownUpdate`."""
+        if name not in self.updates:
+            known = ", ".join(sorted(self.updates)) or "none"
+            raise UnknownUpdate(f"{self.name} has no handler {name!r}; it has: {known}")
+        return self.updates[name]
 
 
 class Workflow:
@@ -48,21 +60,52 @@ class Workflow:
 
     _aion_definition: ClassVar[Definition | None] = None
 
-    def __init_subclass__(cls, *, name: str | None = None, version: int = 1) -> None:
+    def __init_subclass__(
+        cls, *, name: str | None = None, version: int = 1, run_timeout: Duration | None = None
+    ) -> None:
         super().__init_subclass__()
-        run = getattr(cls, "run", None)
-        if run is None:
-            return  # A base class for others.
-        namespace = defining_namespace()
-        name = cls.__name__ if name is None else name
-        queries = {
-            key: Signature(method, f"query {key}", skip=1, namespace=namespace)
+        # One without `run` is a base class for others.
+        if (run := getattr(cls, "run", None)) is not None:
+            namespace = defining_namespace()
+            cls._aion_definition = define_class(cls, run, name, version, run_timeout, namespace)
+
+
+def define_class(
+    cls: type,
+    run: Callable[..., Any],
+    name: str | None,
+    version: int,
+    run_timeout: Duration | None,
+    namespace: Mapping[str, Any] | None,
+    entity_handlers: Mapping[str, Signature] | None = None,
+) -> Definition:
+    def marked(mark: str, what: str, skip: int) -> dict[str, Signature]:
+        return {
+            key: Signature(method, f"{what} {key}", skip=skip, namespace=namespace)
             for key in dir(cls)
-            if inspect.isfunction(method := inspect.getattr_static(cls, key))
-            and getattr(method, _QUERY_MARK, False)
+            if inspect.isfunction(method := inspect.getattr_static(cls, key, None))
+            and getattr(method, mark, False)
         }
-        signature = _signature(run, name, version, 2, namespace)
-        cls._aion_definition = Definition(name, version, signature, run, cls, queries)
+
+    name = cls.__name__ if name is None else name
+    updates = marked(_UPDATE_MARK, "update", 2)
+    if entity_handlers is not None and updates:
+        raise InvalidValue(f"entity {name!r} cannot have an @update; use handle_call")
+    return Definition(
+        name,
+        version,
+        _signature(run, name, version, 2, namespace),
+        run,
+        cls,
+        marked(_QUERY_MARK, "query", 1),
+        updates if entity_handlers is None else entity_handlers,
+        timeout_seconds(run_timeout),
+        is_entity=entity_handlers is not None,
+    )
+
+
+def timeout_seconds(run_timeout: Duration | None) -> float | None:
+    return None if run_timeout is None else to_seconds(run_timeout, "run_timeout")
 
 
 class WorkflowFunction(Generic[R_co]):
@@ -91,9 +134,21 @@ WorkflowCode = WorkflowFunction[R] | type[_Runs[R]]
 def workflow(function: Callable[..., Coroutine[Any, Any, R]], /) -> WorkflowFunction[R]: ...
 @overload
 def workflow(
-    function: str | None = None, /, *, name: str | None = None, version: int = 1
+    function: str | None = None,
+    /,
+    *,
+    name: str | None = None,
+    version: int = 1,
+    run_timeout: Duration | None = None,
 ) -> Callable[[Callable[..., Coroutine[Any, Any, R]]], WorkflowFunction[R]]: ...
-def workflow(function: Any = None, /, *, name: str | None = None, version: int = 1) -> Any:
+def workflow(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    version: int = 1,
+    run_timeout: Duration | None = None,
+) -> Any:
     """Make a workflow of ``async def f(ctx, *args)``. Its name defaults to the function's."""
     namespace = defining_namespace()
     if isinstance(function, str):
@@ -104,7 +159,10 @@ def workflow(function: Any = None, /, *, name: str | None = None, version: int =
             raise InvalidValue(f"make {function.__name__} a subclass of aion.Workflow instead")
         own_name = getattr(function, "__name__", "") if name is None else name
         signature = _signature(function, own_name, version, 1, namespace)
-        return WorkflowFunction(Definition(own_name, version, signature, function))
+        seconds = timeout_seconds(run_timeout)
+        return WorkflowFunction(
+            Definition(own_name, version, signature, function, timeout_seconds=seconds)
+        )
 
     return define if function is None else define(function)
 
@@ -116,15 +174,25 @@ def query(method: F) -> F:
     return method
 
 
+def update(method: F) -> F:
+    """Mark ``async def method(self, ctx, *args)`` as a recorded call that may change the state."""
+    if not is_async(method):
+        raise InvalidValue(f"an update handler is an async def that takes ctx, not {method!r}")
+    setattr(method, _UPDATE_MARK, True)
+    return method
+
+
 def check_query_handler(handler: object) -> None:
     if not callable(handler) or is_async(handler):
         raise InvalidValue(f"a query handler is a plain def that does not wait, not {handler!r}")
 
 
-def definition_of(code: object) -> Definition:
-    """The definition behind a decorated function or a `Workflow` class."""
+def definition_of(code: object, *, entity: bool = False) -> Definition:
+    """The definition behind a decorated function or a class. `entity` allows an entity's."""
     definition = getattr(code, "_aion_definition", None)
-    if isinstance(definition, Definition) and not isinstance(code, Workflow):
+    if isinstance(definition, Definition) and isinstance(code, type | WorkflowFunction):
+        if definition.is_entity and not entity:
+            raise InvalidValue(f"{definition.name} is an entity: send it a message, with entity()")
         return definition
     raise InvalidValue(
         f"{code!r} is not a workflow: decorate an async function with @aion.workflow, or pass a "

@@ -6,19 +6,27 @@ import logging
 from collections.abc import Callable, Generator
 from typing import Any
 
+from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
-from aion_actors.model.codec import encode
+from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, UnknownQuery
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
-from aion_actors.nif import task, turns
+from aion_actors.nif import task, turns, update
 from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.signal import Receive
+from aion_actors.nif.trails import Trails
 from aion_actors.runtime.exits import brief
+from aion_actors.workflow import updates
 from aion_actors.workflow.context import Context, Host
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.handles import cannot_rebuild
 
 logger = logging.getLogger("aion_actors")
+
+
+WAITS_QUERY = "\0waits"
+"""What `describe` asks. No user's query can have this name."""
 
 
 class Execution:
@@ -37,7 +45,7 @@ class Execution:
         self.ended = False
         self._definition = definition
         self._host = host
-        self._context = Context(process, started.run_id, host)
+        self._context = Context(process, definition, started, host)
         try:
             args, _ = definition.signature.unpack(started.input_data)
         except InvalidValue as error:
@@ -48,7 +56,7 @@ class Execution:
         else:
             self._instance = definition.owner()
             coroutine = definition.function(self._instance, self._context, *args)
-        self._main = task.begin(process, coroutine)
+        self._main = process.main = task.begin(process, coroutine)
 
     def take_turn(self) -> Generator[None, None, None]:
         """Reveal the next arrival and run until all is parked, yielding to give way.
@@ -57,13 +65,18 @@ class Execution:
         """
         process = self.process
         turns.reveal(process)
-        yield from turns.run_branches(process, self._main)
-        if self._main.tick is not None:
+        begin_update = None if self._definition.is_entity else self._begin_update
+        yield from turns.run_branches(process, self._main, begin_update)
+        if process.gone:
+            self.ended = True  # It has continued as new: a fault would have been raised.
+        elif self._main.tick is not None and not process.shields:
             self._finish()
         turns.check_complete(process, self._main)
 
     def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
         """Run a query handler. Returns its encoded result, and what rebuilds that."""
+        if name == WAITS_QUERY:
+            return encode(self._waits()), decode
         handler, signature = self._handler(name)
         args, kwargs = signature.unpack(input_data)
         try:
@@ -75,6 +88,30 @@ class Execution:
     def close(self) -> None:
         self.process.close()
         self._context._queries.clear()
+
+    def _begin_update(self) -> bool:
+        process = self.process
+        request = update.take_next(process) if self._main.tick is None else None
+        if request is None:
+            return False
+        signature = self._definition.updates.get(request.name)
+
+        def handler(*args: Any) -> Any:
+            return getattr(self._instance, request.name)(self._context, *args)
+
+        task.begin(process, updates.handle(process, request, handler, signature, self._host.limits))
+        return True
+
+    def _waits(self) -> list[tuple[str, str | None, int]]:
+        """The kind, the name and the start of each wait that history has no command for."""
+        process = self.process
+        waits: list[tuple[str, str | None, int]] = [
+            ("message", None, wish.since) if name == UPDATES else ("signal", name, wish.since)
+            for name, queue in process.signals.items()
+            for wish in queue.receivers
+            if isinstance(wish, Receive)
+        ]
+        return waits + [("condition", None, each.since) for each in process.conditions]
 
     def _handler(self, name: str) -> tuple[Callable[..., Any], Signature]:
         found = self._context._queries.get(name)
@@ -98,7 +135,11 @@ class Execution:
         elif isinstance(main.error, Cancelled):
             command = events.WorkflowCancelled(*position, str(main.error) or None)
         else:
-            command = events.WorkflowFailed(*position, encode_failure(main.error, limits))
+            trail = (process.trails or Trails()).follow(main.error)
+            failure_data = encode_failure(main.error, limits)
+            command = events.WorkflowFailed(
+                *position, failure_data, trail.cause_seq, trail.cleaned_up
+            )
         process.issue(command)
         self.ended = True
         for branch in process.unheeded if process.live else ():

@@ -5,10 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
+from aion_actors.history.run_history import seq_of
 from aion_actors.model import events
-from aion_actors.model.errors import AionError, Cancelled, CannotRun, InvalidValue, QueryFailed
+from aion_actors.model.errors import (
+    AionError,
+    Cancelled,
+    CannotRun,
+    InvalidValue,
+    NotRunning,
+    QueryFailed,
+)
 from aion_actors.model.failures import decode_failure
-from aion_actors.nif import activity, child, condition, outcomes, signal, task, timer, waiting
+from aion_actors.nif import (
+    activity,
+    child,
+    condition,
+    outcomes,
+    signal,
+    task,
+    timer,
+    update,
+    waiting,
+)
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import Outcome
 from aion_actors.nif.sources import Branch, Source, Step
@@ -21,8 +39,10 @@ T_co = TypeVar("T_co", covariant=True)
 def exception_for(reason: object) -> BaseException:
     """What a NIF's error means to workflow code."""
     match reason:
-        case outcomes.Interrupted():
-            return Cancelled("the wait was cancelled or timed out")
+        case outcomes.Interrupted(None):
+            return Cancelled()
+        case outcomes.Interrupted(why):
+            return Cancelled(why)
         case outcomes.StepCancelled():
             return Cancelled("the step that was awaited had been cancelled")
         case outcomes.TimedOut():
@@ -83,6 +103,11 @@ class Receipt(Awaited[T_co]):
     __slots__ = ()
     _nif = staticmethod(signal.receive)
 
+    def _unwrap(self, outcome: Outcome) -> T_co:
+        if type(outcome[1]) is outcomes.TimedOut:
+            raise blamed(self._ctx, exception_for(outcome[1]), seq_of(self._source.tick or 0))
+        return super()._unwrap(outcome)
+
 
 class Until(Awaited[None]):
     __slots__ = ()
@@ -95,7 +120,8 @@ class Delivery(Awaited[None]):
 
     def _value(self, resolved: events.Answer) -> None:
         if isinstance(resolved, events.SignalRefused):
-            raise decode_failure(resolved.failure_data, strict=False)
+            failure = decode_failure(resolved.failure_data, strict=False)
+            raise blamed(self._ctx, failure, resolved.seq)
 
 
 class Handle(Awaited[T_co]):
@@ -168,7 +194,7 @@ class ChildHandle(Awaited[T_co]):
         send: Callable[[str, str, object], Awaited[None]],
     ) -> None:
         super().__init__(ctx, step)
-        self.id = step.command.workflow_id
+        self.id = step.command.child_id
         self._read = read
         self._signal = send
 
@@ -176,12 +202,34 @@ class ChildHandle(Awaited[T_co]):
         """Whether awaiting it would not wait."""
         return self._source.tick is not None
 
+    def cancel(self) -> bool:
+        """Ask it to cancel, and say whether it was still open.
+
+        Awaiting this handle then raises `Cancelled`. To wait for its clean-up, join its id.
+        """
+        return started(self._ctx, child.cancel(self._ctx, self._source)) is True
+
     def signal(self, name: str, payload: object = None) -> Awaited[None]:
         """Send it a signal, as `Context.signal` does."""
         return self._signal(self.id, name, payload)
 
     def _value(self, resolved: events.Answer) -> Any:
         return _result(self._ctx, resolved, self._read)
+
+
+class EntityAnswer(Awaited[T_co]):
+    __slots__ = ("_read",)
+    _nif = staticmethod(update.await_answer)
+
+    def __init__(self, ctx: ProcessContext, source: Source, read: Callable[[bytes], Any]) -> None:
+        super().__init__(ctx, source)
+        self._read = read
+
+    def _value(self, resolved: Any) -> Any:
+        if isinstance(resolved, events.EntityAnswered | events.EntityFailed):
+            return _result(self._ctx, resolved, self._read)
+        error = NotRunning(f"entity {resolved.child_id!r} ended before it answered")
+        raise blamed(self._ctx, error, resolved.seq)
 
 
 def cannot_rebuild(what: str, error: InvalidValue) -> CannotRun:
@@ -200,4 +248,10 @@ def _result(ctx: ProcessContext, answer: Any, read: Callable[[bytes], Any]) -> A
         # Were the code to catch this, its path would depend on which classes are loaded.
         ctx.halt(cannot_rebuild(f"the outcome of step {answer.ordinal}", error))
         raise Dropped from None
-    raise failure
+    raise blamed(ctx, failure, answer.seq)
+
+
+def blamed(ctx: ProcessContext, error: BaseException, arrival_seq: int) -> BaseException:
+    """`error`, with a note of the arrival that it was made of."""
+    ctx.trail(error).cause_seq = arrival_seq
+    return error

@@ -7,11 +7,12 @@ import random
 from collections.abc import MutableSequence
 from typing import Any
 
+from aion_actors.history.run_history import seq_of
 from aion_actors.model.errors import Cancelled
 from aion_actors.model.ids import random_seed
 from aion_actors.nif import determinism, query_pump, timeout
 from aion_actors.nif.context import ProcessContext
-from aion_actors.workflow.handles import started
+from aion_actors.workflow.handles import blamed, started
 
 _logger = logging.getLogger("aion_actors.workflow")
 
@@ -95,4 +96,5 @@ class Timeout:
             return
         expired = started(self._ctx, timeout.leave(self._ctx, scope))
         if expired is True and isinstance(error, Cancelled):
-            raise TimeoutError(f"timed out after {self._seconds:g} s") from error
+            timed_out = TimeoutError(f"timed out after {self._seconds:g} s")
+            raise blamed(self._ctx, timed_out, seq_of(scope.deadline.tick or 0)) from error

@@ -42,23 +42,21 @@ GOLDEN = {
         turn=1, ordinal=2, name="n", signal_seq=3, problem="p"
     ),
     "91973e090102a177a16ec40170": events.SignalSent(
-        turn=1, ordinal=2, workflow_id="w", name="n", payload_data=b"p"
+        turn=1, ordinal=2, target_id="w", name="n", payload_data=b"p"
     ),
     "91933f0902": events.SignalDelivered(ordinal=2),
     "9194400902c40166": events.SignalRefused(ordinal=2, failure_data=b"f"),
     "919850090102a177a17403c40169": events.ChildWorkflowStarted(
-        turn=1, ordinal=2, workflow_id="w", workflow_type="t", version=3, input_data=b"i"
+        turn=1, ordinal=2, child_id="w", workflow_type="t", version=3, input_data=b"i"
     ),
-    "919551090102a177": events.ChildWorkflowJoined(turn=1, ordinal=2, workflow_id="w"),
+    "919551090102a177": events.ChildWorkflowJoined(turn=1, ordinal=2, child_id="w"),
     "9194520902c40166": events.ChildWorkflowRefused(ordinal=2, failure_data=b"f"),
     "9195530902a177c40172": events.ChildWorkflowCompleted(
-        ordinal=2, workflow_id="w", result_data=b"r"
+        ordinal=2, child_id="w", result_data=b"r"
     ),
-    "9195540902a177c40166": events.ChildWorkflowFailed(
-        ordinal=2, workflow_id="w", failure_data=b"f"
-    ),
+    "9195540902a177c40166": events.ChildWorkflowFailed(ordinal=2, child_id="w", failure_data=b"f"),
     "9195550902a177c40166": events.ChildWorkflowCancelled(
-        ordinal=2, workflow_id="w", failure_data=b"f"
+        ordinal=2, child_id="w", failure_data=b"f"
     ),
 }
 

@@ -16,8 +16,7 @@ from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from aion_actors.model.codec import decode, encode, same_value
 from aion_actors.model.errors import InvalidValue

@@ -16,6 +16,7 @@ from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.definition import Workflow, WorkflowFunction
+from aion_actors.workflow.entity import Entity
 
 
 class Importer:
@@ -82,7 +83,9 @@ def workflows_in(modules: Iterable[ModuleType]) -> list[Any]:
         for value in vars(module).values()
         if type(value) is WorkflowFunction
         or (
-            issubclass(type(value), type) and issubclass(value, Workflow) and value._aion_definition
+            issubclass(type(value), type)
+            and issubclass(value, Workflow | Entity)
+            and value._aion_definition
         )
     ]
 

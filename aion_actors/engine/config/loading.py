@@ -16,17 +16,19 @@ from aion_actors.engine.config import imports
 from aion_actors.engine.config.tables import Table, items, read_file, text
 from aion_actors.engine.config.trees import read_trees
 from aion_actors.engine.lifespan import LifespanFactory
-from aion_actors.engine.policies import ActivityOverride, CrashPolicy
+from aion_actors.engine.policies import ActivityOverride, WorkflowPolicy
 from aion_actors.engine.registry import Registry
+from aion_actors.engine.schedules.record import OPTION_CHECKS, Spec, check_schedule_name
 from aion_actors.engine.settings import Settings, SettingValues, check_setting, check_settings
 from aion_actors.model.choices import boolean, choose, nearest, whole_number
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.stores.contract import Store
 from aion_actors.supervision.specs import Supervisor
+from aion_actors.workflow.activity import EXECUTORS, parse_rate
 from aion_actors.workflow.retry import Retry
 
-_TOP_KEYS = ("store", "modules", "engine", "workflows", "activities", "supervisors")
+_TOP_KEYS = ("store", "modules", "engine", "workflows", "activities", "supervisors", "schedules")
 
 _duration = functools.partial(to_seconds, what="it")
 _POLICY_CHECKS: dict[str, Any] = {
@@ -34,6 +36,14 @@ _POLICY_CHECKS: dict[str, Any] = {
     "max_restarts": lambda value: whole_number(value, "it", least=0),
     "backoff": _duration,
     "give_up": lambda value: choose(value, ("stall", "fail"), "it"),
+    "retention": _duration,
+}
+_ACTIVITY_CHECKS: dict[str, Any] = {
+    "timeout": _duration,
+    "heartbeat": _duration,
+    "executor": lambda value: choose(value, EXECUTORS, "it"),
+    "concurrency": lambda value: whole_number(value, "it"),
+    "rate": lambda value: parse_rate(value) and value,
 }
 _RETRY_CHECKS: dict[str, Any] = {
     "attempts": lambda value: whole_number(value, "it"),
@@ -52,10 +62,12 @@ class Config:
     registry: Registry
     settings: Settings
     lifespan: LifespanFactory | None = None
-    default_policy: CrashPolicy = attrs.Factory(CrashPolicy)
-    policies: Mapping[str, CrashPolicy] = attrs.Factory(dict)
+    default_policy: WorkflowPolicy = attrs.Factory(WorkflowPolicy)
+    policies: Mapping[str, WorkflowPolicy] = attrs.Factory(dict)
     activities: Mapping[str, ActivityOverride] = attrs.Factory(dict)
     trees: Mapping[str, Supervisor] = attrs.Factory(dict)
+    schedules: Mapping[str, Spec] | None = None
+    """None without a file, and then the schedules that a file once made are left alone."""
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -85,6 +97,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         policies,
         activities,
         trees,
+        _schedules(top.table("schedules"), registry),
     )
 
 
@@ -125,7 +138,9 @@ def _lifespan(factory: Any) -> LifespanFactory:
     return factory  # type: ignore[no-any-return]
 
 
-def _policies(section: Table, registry: Registry) -> tuple[CrashPolicy, dict[str, CrashPolicy]]:
+def _policies(
+    section: Table, registry: Registry
+) -> tuple[WorkflowPolicy, dict[str, WorkflowPolicy]]:
     given: dict[str, dict[str, Any]] = {}
     for name in section.values:
         values = section.table(name, _POLICY_CHECKS).read(**_POLICY_CHECKS)
@@ -136,7 +151,7 @@ def _policies(section: Table, registry: Registry) -> tuple[CrashPolicy, dict[str
         if key in given:
             raise section.error(name, "is given twice")
         given[key] = values
-    default = CrashPolicy(**given.pop("default", {}))
+    default = WorkflowPolicy(**given.pop("default", {}))
     return default, {name: attrs.evolve(default, **values) for name, values in given.items()}
 
 
@@ -144,14 +159,37 @@ def _activities(section: Table) -> dict[str, ActivityOverride]:
     known = imports.loaded_activities() if section.values else {}
     overrides = {}
     for name in section.values:
-        table = section.table(name, ("retry", "timeout"))
+        table = section.table(name, ("retry", *_ACTIVITY_CHECKS))
         if name not in known:
             hint = nearest(name, known)
             raise section.error(name, f"no imported module has an activity of that name; {hint}")
-        values = table.read(timeout=_duration)
+        values: dict[str, Any] = {"others": table.read(**_ACTIVITY_CHECKS)}
         if "retry" in table.values:
             values["retry"] = table.table("retry", _RETRY_CHECKS).read(**_RETRY_CHECKS)
         overrides[name] = ActivityOverride(**values)
         if "retry" in values and not any(map(overrides[name].retry_for, known[name])):
             raise table.error("retry", "needs attempts, since the decorator gives no aion.Retry")
+        with table.checking("executor"):
+            for activity in known[name]:
+                overrides[name].apply(activity)
     return overrides
+
+
+def _schedules(section: Table, registry: Registry) -> dict[str, Spec]:
+    specs = {}
+    for name in section.values:
+        table = section.table(name, ("workflow", "args", *OPTION_CHECKS))
+        given = table.read(workflow=text, args=items)
+        options = table.read(**OPTION_CHECKS)
+        if "workflow" not in given:
+            raise table.error("workflow", "is missing")
+        if given["workflow"] not in registry.names:
+            hint = nearest(given["workflow"], registry.names)
+            raise table.error("workflow", f"the modules have no workflow of that name; {hint}")
+        with table.checking("workflow"):
+            definition = registry.startable(given["workflow"])
+        with table.checking("args"):
+            input_data = definition.signature.pack(given.get("args", ()), {}, registry.limits)
+        with table.checking(None):
+            specs[check_schedule_name(name)] = Spec(definition.name, input_data, **options)
+    return specs

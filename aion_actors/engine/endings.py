@@ -1,0 +1,132 @@
+"""The end of a run: what it releases, whom it tells, and what becomes of its children."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from aion_actors.engine.crashes import explain_crash, message_of
+from aion_actors.history import rows
+from aion_actors.history.ledger import Ledger
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.errors import ChildFailed, Failure, StoreDamaged, WorkflowCrashed
+from aion_actors.model.events import Event
+from aion_actors.model.failures import describe_failure, encode_failure
+from aion_actors.model.status import Status
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+
+class Endings:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._journal = node.journal
+
+    def end(self, stream: Stream, ending: Event) -> None:
+        """Record the end that a run's own turn has come to."""
+        # A queue and not recursion, since terminations can run down a chain of any length.
+        orphans = deque([(stream.workflow_id, self._end_one(stream, ending))])
+        while orphans:
+            parent_id, children = orphans.popleft()
+            reason = f"its parent {parent_id!r} ended"
+            for child, policy in self.running_children(parent_id, children):
+                if policy == "cancel":
+                    self._node.lifecycle.cancel(child, reason)
+                elif policy == "terminate":
+                    left = self._end_one(child, events.WorkflowTerminated(reason))
+                    self._stop_process(child)
+                    orphans.append((child.workflow_id, left))
+
+    def impose(self, stream: Stream, ending: Event) -> None:
+        """End a run without running its code."""
+        self.end(stream, ending)
+        self._stop_process(stream)
+
+    def fail(self, stream: Stream, error: BaseException) -> None:
+        """End a run for its crash. No turn takes this step, so its turn and ordinal are 0."""
+        _, trace = explain_crash(error)
+        failure = WorkflowCrashed(type(error).__name__, message_of(error), trace)
+        failure_data = encode_failure(failure, self._node.settings.limits)
+        self.impose(stream, events.WorkflowFailed(0, 0, failure_data))
+        self._node.lifecycle.report(stream, "has crashed, and its policy is to fail it", trace)
+
+    def join(self, target: Stream, joiner: Stream, ordinal: int) -> None:
+        """Answer a step of `joiner` with the end of `target`, now or when that comes."""
+        if target.status.ended:
+            ending = self._journal.event_at(target, target.status_seq)
+            self._node.lifecycle.arrive(joiner, self._tidings(target, ending, ordinal))
+        else:
+            self._journal.add_joiner(target, (joiner.workflow_id, joiner.run_id, ordinal))
+
+    def release(self, stream: Stream) -> Ledger:
+        """Cancel the current run's timers and attempts, and return its open steps."""
+        journal = self._journal
+        try:
+            ledger = journal.ledger_of(stream)
+        except StoreDamaged:
+            # It can still be ended. Its timers are dropped as they fall due.
+            ledger = Ledger()
+        for ordinal, due in ledger.due.items():
+            journal.clear_deadline(stream, ordinal, due)
+        self._node.activities.cancel_all(stream.run_id)
+        if stream.heartbeats:
+            stream.heartbeats = False
+            for ordinal in ledger.activities:
+                journal.put(rows.owned_key(stream.key, rows.HEARTBEAT, ordinal), None)
+        return ledger
+
+    def running_children(
+        self, parent_id: str, children: Iterable[tuple[str, str]]
+    ) -> Iterator[tuple[Stream, str]]:
+        """Those that the policy applies to. A run that a spawn only attached to is not its own."""
+        for child_id, policy in children:
+            child = None if policy == "abandon" else self._journal.find_open(child_id)
+            if child is not None and child.parent is not None and child.parent[0] == parent_id:
+                yield child, policy
+
+    def _end_one(self, stream: Stream, ending: Event) -> list[tuple[str, str]]:
+        node, journal = self._node, self._journal
+        children = self.release(stream).children
+        journal.append(stream, ending)
+        journal.mark_ended(stream)
+        if stream.parent is not None:
+            tidings = self._tidings(stream, ending, stream.parent[2])
+            stream.parent_told = node.lifecycle.answer(stream.parent, tidings)
+        for address in journal.take_joiners(stream) if stream.joined else ():
+            told = node.lifecycle.answer(address, self._tidings(stream, ending, address[2]))
+            stream.parent_told |= (
+                told and stream.parent is not None and address[0] == stream.parent[0]
+            )
+        if stream.schedule is not None:
+            node.schedules.run_ended(stream.schedule)
+        node.results.publish(stream, ending)
+        node.updates.run_closed(stream, None)
+        node.retention.run_closed(stream.workflow_type)
+        return list(children.values())
+
+    def _stop_process(self, stream: Stream) -> None:
+        self._node.residency.drop(stream.workflow_id)
+        self._node.queries.run_stopped(stream)
+
+    def _tidings(self, stream: Stream, ending: Event, ordinal: int) -> events.Answer:
+        """A run's end, as the step that waits for it learns of it."""
+        workflow_id = stream.workflow_id
+        if isinstance(ending, events.WorkflowCompleted):
+            return events.ChildWorkflowCompleted(ordinal, workflow_id, ending.result_data)
+        if isinstance(ending, events.WorkflowFailed):
+            # A crash is no business error of the child's, so it is not raised as one.
+            if ending.ordinal and isinstance(ending.failure, Failure):
+                return events.ChildWorkflowFailed(ordinal, workflow_id, ending.failure_data)
+            message = describe_failure(ending.failure_data)
+        elif isinstance(ending, events.WorkflowTimedOut):
+            message = "its run_timeout passed"
+        else:
+            message = getattr(ending, "reason", None) or "no reason was given"
+        failure = ChildFailed(workflow_id, stream.status, message)
+        failure_data = encode_failure(failure, self._node.settings.limits)
+        if stream.status is Status.CANCELLED:
+            return events.ChildWorkflowCancelled(ordinal, workflow_id, failure_data)
+        return events.ChildWorkflowFailed(ordinal, workflow_id, failure_data)

@@ -1,0 +1,141 @@
+"""``executor="process"``: attempts in worker processes, each driven by one thread of a pool.
+
+A worker runs one attempt at a time, so its death fails that attempt alone, and one that hangs
+can be killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import pickle
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from aion_actors.engine import process_worker
+from aion_actors.model.errors import AionError
+from aion_actors.model.failures import decode_failure
+from aion_actors.model.limits import Limits
+
+if TYPE_CHECKING:
+    from aion_actors.engine.attempt import Attempt
+
+_POLL_SECONDS = 0.05
+_CANCEL_GRACE_SECONDS = 1.0
+
+
+class WorkerDied(AionError):
+    """The process that ran an attempt ended before the attempt did."""
+
+
+class RemoteError(Exception):
+    """What an attempt raised in a worker. `error` is the exception itself, if it could come."""
+
+    def __init__(self, error: BaseException | None, kind: str, message: str, trace: str) -> None:
+        super().__init__(message)
+        self.error = error
+        self.kind = kind
+        self.trace = trace
+
+
+class _Worker:
+    def __init__(self) -> None:
+        # Never fork: the child would inherit the store, and locks held by threads that it lacks.
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=process_worker.serve, args=(theirs,), daemon=True)
+        with theirs:
+            self.process.start()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+class ProcessExecutor:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._busy: set[_Worker] = set()
+        self._closed = False
+
+    def run(self, attempt: Attempt) -> bytes:
+        """On a pool thread: the attempt's encoded result. Raises what it raised."""
+        worker = self._take()
+        try:
+            kind, *rest = self._converse(worker, attempt)
+        except (EOFError, OSError):
+            worker.process.join(_CANCEL_GRACE_SECONDS)
+            code = worker.process.exitcode
+            self._give_back(worker, reusable=False)
+            raise WorkerDied(f"its worker process ended with exit code {code}") from None
+        self._give_back(worker, reusable=True)
+        if kind == "result":
+            return bytes(rest[0])
+        if kind == "failure":
+            raise decode_failure(rest[0], strict=False)
+        if kind == "refused":
+            raise process_worker.Refused(rest[0])
+        error = None
+        # This comes from our own child over a private pipe, and is never stored.
+        with contextlib.suppress(Exception):
+            error = pickle.loads(rest[0])
+        raise RemoteError(error, *rest[1:])
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            idle, self._idle, busy = self._idle, [], list(self._busy)
+        for worker in busy:
+            worker.process.kill()
+        for worker in idle:
+            worker.kill()
+
+    def _converse(self, worker: _Worker, attempt: Attempt) -> tuple[Any, ...]:
+        function = attempt._activity.function
+        identity = (attempt.workflow_id, attempt.attempt, attempt.idempotency_key)
+        place = (function.__module__, function.__qualname__)
+        input_data = attempt._command.input_data
+        worker.pipe.send(("run", place, input_data, identity, attempt._details, self._limits))
+        kill_at = None
+        while True:
+            if worker.pipe.poll(_POLL_SECONDS):
+                message: tuple[Any, ...] = worker.pipe.recv()
+                if message[0] == "began":
+                    attempt._began()
+                elif message[0] == "heartbeat":
+                    attempt._beat(message[1])
+                else:
+                    return message
+            elif not worker.process.is_alive():
+                raise EOFError  # A process that it started may be holding the pipe open.
+            if attempt.cancelled and kill_at is None:
+                worker.pipe.send(("cancel",))
+                kill_at = time.monotonic() + _CANCEL_GRACE_SECONDS
+            elif kill_at is not None and time.monotonic() > kill_at:
+                worker.process.kill()
+
+    def _take(self) -> _Worker:
+        while True:
+            with self._lock:
+                worker = self._idle.pop() if self._idle else None
+            if worker is None or worker.process.is_alive():
+                break
+            worker.kill()
+        worker = worker or _Worker()
+        with self._lock:
+            self._busy.add(worker)
+            if self._closed:
+                worker.process.kill()
+        return worker
+
+    def _give_back(self, worker: _Worker, *, reusable: bool) -> None:
+        with self._lock:
+            self._busy.discard(worker)
+            if reusable and not self._closed:
+                self._idle.append(worker)
+                return
+        worker.kill()

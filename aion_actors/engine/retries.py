@@ -1,0 +1,104 @@
+"""`Run.retry`: reviving a stalled run, and following a run with one that inherits its work."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from aion_actors.engine.turn_commit import perform
+from aion_actors.history import rewind
+from aion_actors.history.rewind import Rewind
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.errors import RetryRefused
+from aion_actors.model.status import Status
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+_OVERRIDE = "pass from_seq to say which event to go back to"
+
+
+def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
+    stream = node.lifecycle.stream(workflow_id)
+    if stream.status is Status.STALLED and from_seq is None:
+        node.lifecycle.carry_on(stream, events.WorkflowRevived())
+        return stream
+    if stream.status in (Status.RUNNING, Status.PAUSED, Status.COMPLETED):
+        raise _refusal(stream, f"it is {stream.status}")
+    if from_seq is None and stream.parent_told and stream.parent is not None:
+        parent = stream.parent[0]
+        raise _refusal(
+            stream, f"its parent {parent!r} has taken its failure; retry that, or {_OVERRIDE}"
+        )
+    if from_seq is not None and not stream.run_start < from_seq <= stream.last_seq:
+        bounds = f"{stream.run_start + 1} to {stream.last_seq}"
+        raise _refusal(stream, f"from_seq must number one of its events, from {bounds}")
+    # All is planned before anything is recorded, so a child's refusal changes nothing.
+    plans = {workflow_id: (stream, _plan(node, stream, from_seq))}
+    unexamined = [workflow_id]
+    while unexamined:
+        parent_stream, plan = plans[unexamined.pop()]
+        for child in _children_awaited_again(node, parent_stream, plan):
+            try:
+                if child.status.ended or child.cancel_requested:
+                    plans[child.workflow_id] = (child, _plan(node, child, None))
+                    unexamined.append(child.workflow_id)
+            except RetryRefused as refused:
+                if from_seq is None:
+                    raise _refusal(stream, f"its child {refused}") from None
+    for each, plan in reversed(plans.values()):
+        _apply(node, each, plan)
+    return stream
+
+
+def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:
+    history = [event for page in node.journal.pages(stream) for event in page]
+    ending, now, is_open = history[-1], node.now_microseconds(), not stream.status.ended
+    if from_seq is not None:
+        return rewind.plan(
+            history, stream.mark, from_seq, now, keep_successes=False, is_open=is_open
+        )
+    if not isinstance(ending, events.WorkflowFailed):
+        state = stream.status if stream.status.ended else "being cancelled"
+        raise _refusal(stream, f"it is {state}, not failed; {_OVERRIDE}")
+    cause_seq = ending.cause_seq or ending.seq
+    plan = rewind.plan(history, stream.mark, cause_seq, now, keep_successes=True, is_open=False)
+    if ending.cleaned_up or (ending.cause_seq and plan.undoes_effects):
+        raise _refusal(stream, f"clean-up or other steps have run since it failed; {_OVERRIDE}")
+    return plan
+
+
+def _children_awaited_again(node: Node, parent: Stream, plan: Rewind) -> list[Stream]:
+    spawns = (each for each in plan.unanswered if isinstance(each, events.ChildWorkflowStarted))
+    children = (node.journal.find(each) for each in dict.fromkeys(each.child_id for each in spawns))
+    return [
+        child
+        for child in children
+        if child is not None
+        and child.parent is not None
+        and child.parent[0] == parent.workflow_id
+        and child.status is not Status.COMPLETED
+    ]
+
+
+def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
+    journal = node.journal
+    node.residency.drop(stream.workflow_id)
+    if not stream.status.ended:
+        node.endings.release(stream)
+    journal.close_run(stream)
+    _, stream.run_id, _ = node.ids.new_run(node.now_microseconds())
+    stream.retry_seq = stream.last_seq + 1
+    stream.mark, stream.last_arrival = plan.mark, plan.last_arrival
+    stream.cancel_requested, stream.parent_told = plan.cancel_requested, False
+    node.queries.run_rewound(stream)
+    note = events.WorkflowRetried(stream.run_id, plan.abandoned, plan.deadlines)
+    node.lifecycle.carry_on(stream, note)
+    for ordinal, due in plan.deadlines:
+        journal.set_deadline(stream, ordinal, due)
+    for command in plan.unanswered:
+        perform(node, stream, command)
+
+
+def _refusal(stream: Stream, why: str) -> RetryRefused:
+    return RetryRefused(f"workflow {stream.workflow_id!r} cannot be retried: {why}")

@@ -1,0 +1,236 @@
+"""Keeping schedules, and acting on their ticks.
+
+A schedule's next tick is a row in the timer index. The tick's run, the record and the next row
+commit together, so a tick starts its run exactly once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from aion_actors.engine.lifecycle import StartOptions
+from aion_actors.engine.schedules.record import Record, ScheduleInfo, Spec, stream_id
+from aion_actors.history import rows
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.codec import same_value
+from aion_actors.model.errors import IdConflict, ScheduleNotFound
+from aion_actors.model.times import to_datetime
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+# A tick that is acted on later than this has been missed: the machine slept, say.
+_LATE_MICROSECONDS = 60_000_000
+_CATCH_UPS_PER_COMMIT = 100
+_KEPT_EVENTS = 1000
+
+
+class Schedules:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._journal = node.journal
+        self._started_at = node.now_microseconds()
+
+    def create(self, name: str, spec: Spec, *, from_config: bool = False) -> ScheduleInfo:
+        node = self._node
+        if (record := self._find(name)) is not None:
+            if not _is_same(record.spec, spec):
+                raise IdConflict(f"schedule {name!r} exists and differs; use schedules.update")
+            return ScheduleInfo.of(record)
+        now, version = node.now_microseconds(), node.registry.routed(spec.workflow_type).version
+        record = Record(name, spec, version, now, from_config)
+        record.next_due = record.timing.after(now)
+        if self._journal.find(stream_id(name)) is None:
+            key, run_id, _ = node.ids.new_run(now)
+            self._journal.touch(self._journal.create(stream_id(name), key, "", run_id))
+        return self._save(record, events.ScheduleCreated(name))
+
+    def update(self, name: str, changes: Mapping[str, Any]) -> ScheduleInfo:
+        record, now = self._record(name), self._node.now_microseconds()
+        displaced: dict[str, Any] = {}
+        if changes.get("cron"):
+            displaced = {"every": None}
+        elif changes.get("every"):
+            displaced = {"cron": None, "timezone": None}
+        timing = record.timing
+        record.spec = attrs.evolve(record.spec, **{**displaced, **changes})
+        if "workflow_type" in changes:
+            record.version = self._node.registry.routed(record.spec.workflow_type).version
+        if record.timing != timing:
+            record.anchor, record.missed = now, None
+            record.next_due = None if record.paused else record.timing.after(now)
+        return self._save(record, events.ScheduleUpdated(name))
+
+    def set_paused(self, name: str, paused: bool) -> ScheduleInfo:
+        record = self._record(name)
+        if record.paused == paused:
+            return ScheduleInfo.of(record)
+        record.paused, record.missed, record.buffered = paused, None, None
+        record.next_due = None if paused else record.timing.after(self._node.now_microseconds())
+        return self._save(
+            record, (events.SchedulePaused if paused else events.ScheduleResumed)(name)
+        )
+
+    def trigger(self, name: str) -> str | None:
+        """A tick now. Returns the id of its run, if the overlap policy starts that at once."""
+        record, now = self._record(name), self._node.now_microseconds()
+        # The number tells apart two in one instant, and any from a tick of the clock's.
+        workflow_id = f"{_run_id(name, now)}+{self._stream(name).last_seq}"
+        self._fire(record, now, workflow_id)
+        self._save(record)
+        return workflow_id if record.last_id == workflow_id else None
+
+    def delete(self, name: str) -> None:
+        record = self._record(name)
+        record.next_due = record.missed = record.buffered = None
+        self._save(record, events.ScheduleDeleted(name))
+        self._journal.put(_key(name), None)
+        # Subscribers see the event. Only then can its stream go.
+        self._node.commits.flush()
+        self._journal.remove(self._stream(name))
+
+    def reconcile(self, specs: Mapping[str, Spec]) -> None:
+        """Make the config file's schedules as it says. Those made in code are left alone."""
+        for _, row in list(rows.each_with_prefix(self._journal.store, rows.SCHEDULES)):
+            record = Record.read(row)
+            if record.from_config and record.name not in specs:
+                self.delete(record.name)
+        for name, spec in specs.items():
+            existing = self._find(name)
+            if existing is None:
+                self.create(name, spec, from_config=True)
+                continue
+            if not existing.from_config:
+                existing.from_config = True
+                self._save(existing)
+            if not _is_same(existing.spec, spec):
+                self.update(name, attrs.asdict(spec))
+
+    def tick(self, stream: Stream) -> None:
+        """The schedule's timer has fired."""
+        record, now = self._find(stream.workflow_id[1:]), self._node.now_microseconds()
+        if record is None:
+            return
+        record.timer_due, due = None, record.next_due
+        if due is not None and due <= now:
+            latest = record.timing.latest(due, now)
+            record.next_due = record.timing.after(latest)
+            on_time = latest >= self._started_at and now - latest <= _LATE_MICROSECONDS
+            if record.spec.catch_up == "all" and (latest > due or not on_time):
+                record.missed = (record.missed[0] if record.missed else due, latest)
+            elif on_time or record.spec.catch_up == "one":
+                self._fire(record, latest, _run_id(record.name, latest))
+        self._save(record)
+
+    def run_ended(self, name: str) -> None:
+        record = self._find(name)
+        if record is not None and (record.missed or record.buffered):
+            self._save(record)
+
+    def _fire(self, record: Record, due: int, workflow_id: str) -> None:
+        overlap, previous = record.spec.overlap, self._previous(record)
+        if overlap == "allow" or (previous is None and record.missed is None):
+            self._start(record, due, workflow_id)
+        elif overlap == "cancel_previous":
+            if previous is not None:
+                self._node.lifecycle.cancel(previous, f"schedule {record.name!r} ticked again")
+            self._start(record, due, workflow_id)
+        elif overlap == "buffer_one" and record.buffered is None:
+            record.buffered = (due, workflow_id)
+        else:
+            self._note(events.ScheduleTriggered(record.name, due, None))
+
+    def _start_waiting(self, record: Record) -> None:
+        """Missed ticks go one after another, unless they are allowed to overlap."""
+        for _ in range(_CATCH_UPS_PER_COMMIT):
+            if not (record.missed or record.buffered) or self._must_wait(record):
+                return
+            if record.missed is not None:
+                (due, last), following = record.missed, record.timing.after(record.missed[0])
+                record.missed = (following, last) if following and following <= last else None
+                self._start(record, due, _run_id(record.name, due))
+            elif record.buffered is not None:
+                buffered, record.buffered = record.buffered, None
+                self._start(record, *buffered)
+
+    def _must_wait(self, record: Record) -> bool:
+        return record.spec.overlap != "allow" and self._previous(record) is not None
+
+    def _start(self, record: Record, due: int, workflow_id: str) -> None:
+        node, spec = self._node, record.spec
+        # The id can be taken if the clock stepped back while the schedule was being changed.
+        if self._journal.find(workflow_id) is not None:
+            self._note(events.ScheduleTriggered(record.name, due, None))
+            return
+        if spec.workflow_type in node.registry.names:
+            record.version = node.registry.routed(spec.workflow_type).version
+        options = StartOptions(schedule=record.name)
+        node.lifecycle.start(
+            workflow_id, spec.workflow_type, record.version, spec.input_data, options
+        )
+        record.last_id = workflow_id
+        self._note(events.ScheduleTriggered(record.name, due, workflow_id))
+
+    def _save(self, record: Record, event: events.ScheduleEvent | None = None) -> ScheduleInfo:
+        """Start what has waited and now can, then store the record and set its timer."""
+        journal = self._journal
+        if event is not None:
+            self._note(event)
+        self._start_waiting(record)
+        due = record.next_due
+        if record.missed is not None and not self._must_wait(record):
+            due = record.missed[0]
+        if due != record.timer_due:
+            stream = self._stream(record.name)
+            if record.timer_due is not None:
+                journal.clear_deadline(stream, 0, record.timer_due)
+            if due is not None:
+                journal.set_deadline(stream, 0, due)
+            record.timer_due = due
+        journal.put(_key(record.name), journal.pack(attrs.astuple(record)))
+        return ScheduleInfo.of(record)
+
+    def _note(self, event: events.ScheduleEvent) -> None:
+        stream = self._stream(event.name)
+        self._journal.append(stream, event)
+        if stream.event_count > _KEPT_EVENTS:
+            stream.run_start = stream.last_seq - _KEPT_EVENTS + 1
+            self._journal.trim(stream, stream.run_start)
+
+    def _previous(self, record: Record) -> Stream | None:
+        return None if record.last_id is None else self._journal.find_open(record.last_id)
+
+    def _stream(self, name: str) -> Stream:
+        return self._node.lifecycle.stream(stream_id(name))
+
+    def _find(self, name: str) -> Record | None:
+        row = self._journal.row(_key(name))
+        return None if row is None else Record.read(row)
+
+    def _record(self, name: str) -> Record:
+        record = self._find(name)
+        if record is None:
+            raise not_scheduled(name)
+        return record
+
+
+def not_scheduled(name: str) -> ScheduleNotFound:
+    return ScheduleNotFound(f"no schedule has the name {name!r}")
+
+
+def _key(name: str) -> bytes:
+    return rows.SCHEDULES + name.encode()
+
+
+def _run_id(name: str, due: int) -> str:
+    return f"{name}@{to_datetime(due).isoformat().removesuffix('+00:00')}Z"
+
+
+def _is_same(one: Spec, other: Spec) -> bool:
+    return same_value(one.input_data, other.input_data) and one == attrs.evolve(
+        other, input_data=one.input_data
+    )

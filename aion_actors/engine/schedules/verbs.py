@@ -1,0 +1,117 @@
+"""``engine.schedules``."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any, Unpack
+
+from aion_actors.engine.blocking_run import Run
+from aion_actors.engine.gateway import Gateway, blocking, finish
+from aion_actors.engine.reading import read_events
+from aion_actors.engine.run import AsyncRun, find_run
+from aion_actors.engine.schedules.record import (
+    Record,
+    ScheduleInfo,
+    ScheduleOptions,
+    Spec,
+    check_options,
+    check_schedule_name,
+    stream_id,
+)
+from aion_actors.engine.schedules.service import not_scheduled
+from aion_actors.history import rows
+from aion_actors.history.stream import read_stream
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.events import Event
+from aion_actors.workflow.definition import WorkflowCode
+
+
+class AsyncSchedules:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._node = gateway.node
+
+    async def create(
+        self,
+        name: str,
+        workflow: WorkflowCode[Any] | str,
+        /,
+        *args: Any,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        """Start `workflow` at each tick of `cron` or `every`. The same call can be repeated."""
+        spec = Spec(**self._call(workflow, args), **check_options(options))
+        return await self._gateway.do(self._node.schedules.create, check_schedule_name(name), spec)
+
+    async def update(
+        self,
+        name: str,
+        workflow: WorkflowCode[Any] | str | None = None,
+        /,
+        *args: Any,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        """Change what is given. The arguments are replaced together with the workflow."""
+        if workflow is None and args:
+            raise InvalidValue("to change a schedule's arguments, give its workflow before them")
+        changes = check_options(options) | ({} if workflow is None else self._call(workflow, args))
+        return await self._gateway.do(
+            self._node.schedules.update, check_schedule_name(name), changes
+        )
+
+    async def pause(self, name: str) -> ScheduleInfo:
+        """Stop its ticks. Those that fall while it is paused are never run."""
+        return await self._gateway.do(
+            self._node.schedules.set_paused, check_schedule_name(name), True
+        )
+
+    async def resume(self, name: str) -> ScheduleInfo:
+        return await self._gateway.do(
+            self._node.schedules.set_paused, check_schedule_name(name), False
+        )
+
+    async def trigger(self, name: str) -> AsyncRun[Any] | None:
+        """Tick now, even if it is paused. None if its overlap policy skips or buffers the run."""
+        started = await self._gateway.do(self._node.schedules.trigger, check_schedule_name(name))
+        return None if started is None else find_run(self._gateway, started)
+
+    async def delete(self, name: str) -> None:
+        """Remove it. The runs that it has started are left alone."""
+        await self._gateway.do(self._node.schedules.delete, check_schedule_name(name))
+
+    async def list(self) -> builtins.list[ScheduleInfo]:
+        """All of them, by name."""
+        stored = rows.each_with_prefix(self._gateway.store, rows.SCHEDULES)
+        return [ScheduleInfo.of(Record.read(row)) for _, row in stored]
+
+    async def history(self, name: str) -> builtins.list[Event]:
+        """Its latest thousand events, oldest first."""
+        stream = read_stream(self._gateway.store, stream_id(check_schedule_name(name)))
+        if stream is None:
+            raise not_scheduled(name)
+        return await read_events(self._gateway, stream, None)
+
+    def _call(self, workflow: object, args: tuple[Any, ...]) -> dict[str, Any]:
+        definition = self._node.registry.startable(workflow)
+        input_data = definition.signature.pack(args, {}, self._node.settings.limits)
+        return {"workflow_type": definition.name, "input_data": input_data}
+
+
+class Schedules:
+    """The verbs of `AsyncSchedules`, as blocking calls."""
+
+    def __init__(self, verbs: AsyncSchedules) -> None:
+        self._verbs = verbs
+
+    create = blocking(AsyncSchedules.create)
+    update = blocking(AsyncSchedules.update)
+    pause = blocking(AsyncSchedules.pause)
+    resume = blocking(AsyncSchedules.resume)
+    delete = blocking(AsyncSchedules.delete)
+    list = blocking(AsyncSchedules.list)
+    history = blocking(AsyncSchedules.history)
+
+    def trigger(self, name: str) -> Run[Any] | None:
+        """Tick now, as `AsyncSchedules.trigger` does."""
+        run = finish(self._verbs.trigger(name))
+        return None if run is None else Run(run)

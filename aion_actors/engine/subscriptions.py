@@ -1,0 +1,177 @@
+"""Following committed events as they happen."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future
+from typing import Any, Self
+
+import attrs
+
+from aion_actors.model.durations import Duration
+from aion_actors.model.errors import Closed, Deadlock
+from aion_actors.model.events import Event, Family
+from aion_actors.runtime.awaiting import until_done
+from aion_actors.runtime.process import optional_seconds
+from aion_actors.runtime.scheduler import running_scheduler
+
+
+@attrs.frozen
+class Lagged:
+    """In place of the `skipped` oldest events that a slow reader had no room for."""
+
+    skipped: int
+
+
+class Subscription:
+    """An iterator, plain and async, of events. It ends when it or the engine is closed."""
+
+    def __init__(
+        self, run_id: str | None, families: frozenset[Family] | None, capacity: int
+    ) -> None:
+        self._run_id = run_id
+        self._families = families
+        self._changed = threading.Condition(threading.Lock())
+        self._events: deque[Event] = deque(maxlen=capacity)
+        self._skipped = 0
+        self._closed = False
+        self._ready: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """So that `aio.subscribe` can be awaited like the other verbs."""
+        yield from ()
+        return self
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event | Lagged:
+        try:
+            return self.get()
+        except Closed:
+            raise StopIteration from None
+
+    async def __anext__(self) -> Event | Lagged:
+        while True:
+            with self._changed:
+                if self._events:
+                    return self._take()
+                if self._closed:
+                    raise StopAsyncIteration
+                ready = self._ready = self._ready or Future()
+            await until_done(ready)
+
+    def get(self, timeout: Duration | None = None) -> Event | Lagged:
+        """The next item. Raises `TimeoutError`, or `Closed` once there will be no more."""
+        seconds = optional_seconds(timeout)
+        if seconds != 0 and running_scheduler() is not None:
+            raise Deadlock("waiting for an event would stop every process; use `async for`")
+        with self._changed:
+            limit = None if seconds is None else min(seconds, threading.TIMEOUT_MAX)
+            if not self._changed.wait_for(lambda: self._events or self._closed, limit):
+                raise TimeoutError(f"no event came within {seconds:g} s")
+            if not self._events:
+                raise Closed("the subscription is closed")
+            return self._take()
+
+    def close(self) -> None:
+        """Take no more events. Those that have come can still be read."""
+        with self._changed:
+            self._closed = True
+            self._wake()
+
+    def _take(self) -> Event | Lagged:
+        if self._skipped:
+            skipped, self._skipped = self._skipped, 0
+            return Lagged(skipped)
+        return self._events.popleft()
+
+    def _offer(self, events: list[Event]) -> None:
+        if self._run_id is not None:
+            events = [event for event in events if event.run_id == self._run_id]
+        if self._families is not None:
+            events = [event for event in events if event.family in self._families]
+        with self._changed:
+            if events and not self._closed:
+                total = len(self._events) + len(events)
+                self._events.extend(events)
+                self._skipped += total - len(self._events)
+                self._wake()
+
+    def _wake(self) -> None:
+        self._changed.notify_all()
+        ready, self._ready = self._ready, None
+        if ready is not None:
+            ready.set_result(None)
+
+
+class Subscriptions:
+    """Held weakly, by workflow id, with None for those that follow every id."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_id: dict[str | None, list[weakref.ref[Subscription]]] = {}
+        self._added = 0
+        self._closed = False
+
+    def add(self, workflow_id: str | None, subscription: Subscription) -> None:
+        """From any thread."""
+        with self._lock:
+            if self._closed:
+                raise Closed("the engine is closed")
+            self._added += 1
+            # An id that never has another event would keep its finished subscriptions for ever.
+            if self._added > max(len(self._by_id), 64):
+                self._added = 0
+                for each in list(self._by_id):
+                    self._live(each)
+            self._by_id.setdefault(workflow_id, []).append(weakref.ref(subscription))
+
+    def publish(self, tails: list[list[Event]]) -> None:
+        """The events of one commit, a list for each stream."""
+        if not self._by_id:
+            return
+        with self._lock:
+            deliveries = [
+                (subscription, tail)
+                for tail in tails
+                if tail and tail[0].workflow_id in self._by_id
+                for subscription in self._live(tail[0].workflow_id)
+            ]
+            if None in self._by_id:
+                everything = [event for tail in tails for event in tail]
+                deliveries += [(subscription, everything) for subscription in self._live(None)]
+        for subscription, events in deliveries:
+            subscription._offer(events)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            everyone = [each for id in list(self._by_id) for each in self._live(id)]
+        for subscription in everyone:
+            subscription.close()
+
+    def _live(self, workflow_id: str | None) -> list[Subscription]:
+        held = (ref() for ref in self._by_id.pop(workflow_id))
+        live = [each for each in held if each is not None and not each._closed]
+        if live:
+            self._by_id[workflow_id] = [weakref.ref(each) for each in live]
+        return live

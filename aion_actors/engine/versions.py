@@ -1,0 +1,65 @@
+"""Changing which workflow code a live engine has, and which version new runs take."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from aion_actors.history import rows
+from aion_actors.model.errors import InvalidValue, StillRunning
+from aion_actors.model.status import OPEN_STATUSES, Status
+from aion_actors.workflow.definition import Definition
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
+
+
+def restore_routes(node: Node) -> None:
+    """A route is stored, so that a restart does not undo a rollback."""
+    for key, value in rows.each_with_prefix(node.journal.store, rows.ROUTES):
+        name, version = key[len(rows.ROUTES) :].decode(), int(value)
+        node.registry.route(name, version)
+        if name in node.registry.names and node.registry.find(name, version) is None:
+            logger.warning(
+                "Workflow %r is routed to version %d, which is not loaded; new runs take the "
+                "highest. route(%r, None) clears the route",
+                name,
+                version,
+                name,
+            )
+
+
+def load(node: Node, definition: Definition) -> None:
+    node.registry.load(definition)
+    node.tree.supervise_type(definition.name)
+    node.retention.watch(definition.name)
+    node.recovery.revive(rows.index_prefix(definition.name, definition.version, Status.STALLED))
+
+
+def route(node: Node, name: str, version: int | None) -> None:
+    if version is not None:
+        _check_loaded(node, name, version)
+    node.journal.put(rows.ROUTES + name.encode(), None if version is None else b"%d" % version)
+    node.commits.after(lambda: node.registry.route(name, version))
+
+
+def unload(node: Node, name: str, version: int) -> None:
+    _check_loaded(node, name, version)
+    node.commits.flush()
+    for status in sorted(OPEN_STATUSES):
+        prefix = rows.index_prefix(name, version, status)
+        for _, workflow_id in node.journal.store.scan(prefix, rows.after_prefix(prefix), 1):
+            raise StillRunning(
+                f"version {version} of {name!r} cannot be unloaded while it has open runs, such "
+                f"as {workflow_id.decode()!r}"
+            )
+    if node.registry.routes.get(name) == version:
+        route(node, name, None)
+    node.registry.unload(name, version)
+
+
+def _check_loaded(node: Node, name: str, version: int) -> None:
+    if node.registry.find(name, version) is None:
+        raise InvalidValue(f"version {version} of workflow {name!r} is not loaded")

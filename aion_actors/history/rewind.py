@@ -1,0 +1,152 @@
+"""Working out what a retry keeps of a run's history.
+
+Nothing is copied or removed. The retry's first event lists what it abandons, and a replay passes
+over that, so kept events keep their numbers and their times.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+
+import attrs
+
+from aion_actors.history.ledger import Ledger
+from aion_actors.model import events
+from aion_actors.model.events import Answer, Arrival, Command, Event
+
+EFFECTS = (
+    events.ActivityScheduled,
+    events.SignalSent,
+    events.ChildWorkflowStarted,
+    events.EntityMessageSent,
+)
+"""The commands that do something to the world."""
+
+_ASKS_ANOTHER_RUN = (
+    events.SignalSent,
+    events.ChildWorkflowStarted,
+    events.ChildWorkflowJoined,
+    events.EntityMessageSent,
+)
+_ENDINGS = (events.WorkflowFailed, events.WorkflowCancelled, events.WorkflowTimedOut)
+_ATTEMPT_NOTES = (events.ActivityStarted, events.ActivityAttemptFailed)
+
+
+@attrs.frozen
+class Rewind:
+    abandoned: tuple[tuple[int, int], ...]
+    mark: int
+    last_arrival: int
+    deadlines: tuple[tuple[int, int], ...]
+    unanswered: list[Command]
+    """Kept steps that asked something of another run, and have to ask again."""
+    undoes_effects: bool
+    """Whether steps that did something to the world are abandoned, and may be taken again."""
+    cancel_requested: bool
+
+
+def without_abandoned(page: list[Event], retried: Event | None) -> list[Event]:
+    if not isinstance(retried, events.WorkflowRetried):
+        return page
+    ranges = retried.abandoned
+
+    def is_kept(seq: int) -> bool:
+        index = bisect.bisect_right(ranges, (seq, math.inf))
+        return not index or ranges[index - 1][1] < seq
+
+    return [event for event in page if is_kept(event.seq)]
+
+
+def plan(
+    history: list[Event],
+    mark: int,
+    from_seq: int,
+    now: int,
+    *,
+    keep_successes: bool,
+    is_open: bool,
+) -> Rewind:
+    """Go back to before event `from_seq` of a run whose turns up to `mark` were taken.
+
+    A turn is replayed whole or not at all, so one with a command from there on is taken again.
+    Signals are never abandoned. With `keep_successes`, nor are the good results of kept steps.
+    """
+    commands = [each for each in history if isinstance(each, Command) and each.turn]
+    undone = [each.turn for each in commands if each.seq >= from_seq or isinstance(each, _ENDINGS)]
+    first_undone = min([from_seq, mark + 1, *undone])
+    steps = {each.ordinal: each for each in commands if each.ordinal and each.turn < first_undone}
+    finished = {each.request_seq for each in commands if isinstance(each, events.UpdateCompleted)}
+
+    def is_kept(event: Event) -> bool:
+        if isinstance(event, Command):
+            return 0 < event.turn < first_undone
+        if isinstance(event, Answer):
+            if event.ordinal not in steps:
+                return False
+            if event.seq < from_seq or isinstance(event, events.SignalDelivered):
+                return True
+            return keep_successes and event.seq > from_seq and _is_success(event, steps)
+        if isinstance(event, events.UpdateRequested):
+            # The caller of any other has been told that the run ended before it.
+            return is_open or event.seq < first_undone or event.seq in finished
+        if isinstance(event, events.WorkflowCancelRequested):
+            return is_open or event.seq < from_seq
+        return isinstance(event, Arrival)
+
+    kept = [event for event in history if is_kept(event)]
+    before, after = Ledger(), Ledger()
+    for event in history:
+        if not isinstance(event, Command) or is_kept(event):
+            before.apply(event)
+    for event in kept:
+        after.apply(event)
+    # An activity that is open again starts its attempts over; the others keep their notes.
+    kept += [
+        event
+        for event in history
+        if isinstance(event, _ATTEMPT_NOTES)
+        and event.ordinal in steps
+        and event.ordinal not in after.activities
+    ]
+    arrivals = [event.seq for event in kept if isinstance(event, Arrival)]
+    answered = {event.ordinal for event in kept if isinstance(event, Answer)}
+    answered |= {
+        event.target for event in kept if isinstance(event, events.ChildWorkflowCancelRequested)
+    }
+    return Rewind(
+        _gaps(sorted(event.seq for event in kept), history[-1].seq),
+        max((seq for seq in arrivals if seq < first_undone), default=0),
+        max(arrivals),
+        tuple(_deadline(each, before, steps, history[0], now) for each in after.due),
+        [
+            step
+            for ordinal, step in steps.items()
+            if isinstance(step, _ASKS_ANOTHER_RUN) and ordinal not in answered
+        ],
+        any(isinstance(each, EFFECTS) and each.turn >= first_undone for each in commands),
+        any(isinstance(event, events.WorkflowCancelRequested) for event in kept),
+    )
+
+
+def _is_success(answer: Answer, steps: dict[int, Command]) -> bool:
+    if isinstance(answer, events.TimerFired):
+        return not getattr(steps[answer.ordinal], "is_timeout", False)
+    return not hasattr(answer, "failure_data")
+
+
+def _deadline(
+    ordinal: int, before: Ledger, steps: dict[int, Command], started: Event, now: int
+) -> tuple[int, int]:
+    """A timer that had not fired keeps its due time. A timeout gets its whole time again."""
+    timer = steps.get(ordinal)
+    if not isinstance(timer, events.TimerStarted):
+        return ordinal, now + (getattr(started, "timeout_microseconds", None) or 0)
+    if ordinal in before.due and not timer.is_timeout:
+        return ordinal, before.due[ordinal]
+    return ordinal, now + max(timer.due_microseconds - timer.recorded_microseconds, 0)
+
+
+def _gaps(kept: list[int], last: int) -> tuple[tuple[int, int], ...]:
+    ends = zip(kept, [*kept[1:], last + 1], strict=True)
+    return tuple((one + 1, other - 1) for one, other in ends if other > one + 1)

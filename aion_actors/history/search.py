@@ -1,0 +1,167 @@
+"""Finding runs through the indexes, newest first.
+
+Each filter is a source of stream keys in falling order. They are intersected by letting each skip
+ahead to where another has got, so a search costs about what its most selective filter does.
+"""
+
+from __future__ import annotations
+
+import bisect
+import reprlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Protocol
+
+import attrs
+
+from aion_actors.history import attributes, rows
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.status import Status
+from aion_actors.stores.contract import STREAM_KEY_BYTES, Store
+
+_NAME_AND_TYPE_BYTES = 10
+_FIRST_PAGE_ROWS = 16
+_LAST_PAGE_ROWS = 512
+
+Found = tuple[bytes, bytes]
+"""A stream key and a workflow id."""
+
+
+@attrs.frozen
+class Range:
+    """An attribute from `low` to `high`: text, numbers or datetimes. Either end may be left out."""
+
+    low: Any = None
+    high: Any = None
+    include_low: bool = attrs.field(default=True, kw_only=True)
+    include_high: bool = attrs.field(default=True, kw_only=True)
+
+
+@attrs.frozen
+class Contains:
+    """A list attribute that has this item."""
+
+    item: str
+
+
+@attrs.frozen
+class Search:
+    workflow_type: str | None
+    version: int | None
+    statuses: Collection[Status] | None
+    prefixes: list[bytes]
+    ranges: list[tuple[bytes, bytes]]
+    started_from: int
+    started_before: int
+
+
+def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[tuple[bytes, bytes]]]:
+    """The index prefixes, and the ranges of index keys, that the filters stand for."""
+    if not isinstance(filters, Mapping):
+        raise InvalidValue(f"attributes must be a mapping, not {reprlib.repr(filters)}")
+    prefixes, ranges = [], []
+    for name, wanted in filters.items():
+        if isinstance(wanted, Range):
+            ranges.append(_key_range(name, wanted))
+        elif isinstance(wanted, Contains):
+            prefixes.append(attributes.item_prefix(name, wanted.item))
+        elif isinstance(wanted, list | tuple):
+            raise InvalidValue(f"to find an item of attribute {name!r}, use aion.Contains(item)")
+        else:
+            prefixes.append(attributes.value_prefix(name, wanted))
+    return prefixes, ranges
+
+
+def find(store: Store, search: Search) -> Iterator[Found]:
+    lowest, bound = search.started_from.to_bytes(8, "big"), search.started_before.to_bytes(8, "big")
+    sources: list[_Source] = [_Prefix(store, prefix, lowest) for prefix in search.prefixes]
+    sources += [_KeyRange(store, *keys, lowest) for keys in search.ranges]
+    of_type = b"" if search.workflow_type is None else rows.name_hash(search.workflow_type)
+    if search.version is not None or search.statuses is not None:
+        under = rows.partitions(store, rows.INDEX + of_type)
+        chosen = [prefix for prefix, _ in under if _fits(search, *rows.read_index_prefix(prefix))]
+        sources.append(_Union([_Prefix(store, prefix, lowest) for prefix in chosen]))
+    elif of_type or not sources:
+        under = rows.partitions(store, rows.RUNS_OF_TYPE + of_type)
+        sources.append(_Union([_Prefix(store, prefix, lowest) for prefix, _ in under]))
+    while (candidate := sources[0].below(bound)) is not None:
+        bound = candidate[0]
+        for source in sources[1:]:
+            other = source.below(candidate[0] + b"\0")
+            if other is None:
+                return
+            if other[0] != candidate[0]:
+                bound = other[0] + b"\0"
+                break
+        else:
+            yield candidate
+
+
+class _Source(Protocol):
+    def below(self, bound: bytes) -> Found | None:
+        """The greatest stream key under `bound`. Each call's bound is at most the last one's."""
+
+
+class _Prefix:
+    def __init__(self, store: Store, prefix: bytes, lowest: bytes) -> None:
+        self._store = store
+        self._prefix = prefix
+        self._lowest = prefix + lowest
+        self._page: list[Found] = []
+        self._page_rows = _FIRST_PAGE_ROWS
+        self._exhausted = False
+
+    def below(self, bound: bytes) -> Found | None:
+        page = self._page
+        while page and page[-1][0] >= bound:
+            page.pop()
+        if not page and not self._exhausted:
+            stop = self._prefix + bound
+            found = self._store.scan(self._lowest, stop, self._page_rows, reverse=True)
+            self._exhausted = len(found) < self._page_rows
+            self._page_rows = min(self._page_rows * 2, _LAST_PAGE_ROWS)
+            page += [(key[-STREAM_KEY_BYTES:], value) for key, value in reversed(found)]
+        return page[-1] if page else None
+
+
+class _KeyRange:
+    """Its rows are in the order of their values, so all are read and sorted first."""
+
+    def __init__(self, store: Store, start: bytes, stop: bytes, lowest: bytes) -> None:
+        found: dict[bytes, bytes] = {}
+        while page := store.scan(start, stop, _LAST_PAGE_ROWS):
+            found.update((key[-STREAM_KEY_BYTES:], value) for key, value in page)
+            start = page[-1][0] + b"\0"
+        self._found = sorted(each for each in found.items() if each[0] >= lowest)
+
+    def below(self, bound: bytes) -> Found | None:
+        index = bisect.bisect_left(self._found, (bound,))
+        return self._found[index - 1] if index else None
+
+
+class _Union:
+    def __init__(self, parts: list[_Prefix]) -> None:
+        self._parts = parts
+
+    def below(self, bound: bytes) -> Found | None:
+        return max(filter(None, [part.below(bound) for part in self._parts]), default=None)
+
+
+def _fits(search: Search, version: int, status: Status) -> bool:
+    return search.version in (None, version) and (
+        search.statuses is None or status in search.statuses
+    )
+
+
+def _key_range(name: str, wanted: Range) -> tuple[bytes, bytes]:
+    low, high = (
+        None if end is None else attributes.value_prefix(name, end)
+        for end in (wanted.low, wanted.high)
+    )
+    kinds = {end[:_NAME_AND_TYPE_BYTES] for end in (low, high) if end is not None}
+    if len(kinds) != 1:
+        raise InvalidValue(f"the Range of attribute {name!r} needs an end, or two of one type")
+    kind = kinds.pop()
+    start = kind if low is None else low if wanted.include_low else rows.after_prefix(low)
+    if high is not None and not wanted.include_high:
+        return start, high
+    return start, rows.after_prefix(high or kind)

@@ -1,0 +1,50 @@
+"""``async with ctx.saga()``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, Self
+
+from aion_actors.model.errors import OUTCOMES, Failure, InvalidValue, UndoFailed
+from aion_actors.nif import task
+from aion_actors.nif.context import ProcessContext
+from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.handles import Handle, started
+
+P = ParamSpec("P")
+
+Prepare = Callable[[Activity[..., Any], tuple[Any, ...], dict[str, Any]], Callable[[], Handle[Any]]]
+
+
+class Saga:
+    """Undoes its steps, in reverse, when an outcome leaves the block. A crash undoes nothing."""
+
+    def __init__(self, ctx: ProcessContext, prepare: Prepare) -> None:
+        self._ctx = ctx
+        self._prepare = prepare
+        self._undos: list[Callable[[], Handle[Any]]] | None = None
+
+    def undo(self, activity: Activity[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Have the activity run, with the arguments as they are now, should the block fail."""
+        if self._undos is None:
+            raise InvalidValue("saga.undo works only inside `async with ctx.saga() as saga`")
+        self._undos.append(self._prepare(activity, args, kwargs))
+
+    async def __aenter__(self) -> Self:
+        self._undos = []
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        undos, self._undos = self._undos, None
+        if not undos or not isinstance(error, OUTCOMES) or self._ctx.gone:
+            return
+        errors: list[BaseException] = []
+        started(self._ctx, task.shield(self._ctx, 1))
+        for undo in reversed(undos):
+            try:
+                await undo()
+            except Failure as failure:
+                errors.append(failure)
+        task.shield(self._ctx, -1)
+        if errors:
+            raise UndoFailed(error, errors) from error

@@ -1,0 +1,51 @@
+"""Running one update's handler, and recording how it went."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aion_actors.model import events
+from aion_actors.model.codec import encode
+from aion_actors.model.errors import OUTCOMES, Cancelled, CannotRun, Failure, InvalidValue
+from aion_actors.model.failures import encode_failure
+from aion_actors.model.limits import Limits
+from aion_actors.model.signatures import Signature
+from aion_actors.nif import update
+from aion_actors.nif.context import ProcessContext
+from aion_actors.runtime.coroutines import Dropped
+from aion_actors.workflow.handles import cannot_rebuild
+
+
+async def handle(
+    process: ProcessContext,
+    request: events.UpdateRequested,
+    handler: Callable[..., Awaitable[Any]],
+    signature: Signature | None,
+    limits: Limits,
+) -> BaseException | None:
+    """Returns the outcome that the handler raised and the caller gets, if it raised one."""
+    try:
+        if signature is None:
+            raise CannotRun(
+                f"it has been sent the update {request.name!r}, which its code does not have. "
+                "Restore that method and restart the engine, or terminate the run"
+            )
+        args, _ = signature.unpack(request.input_data)
+    except (CannotRun, InvalidValue) as error:
+        what = f"the arguments of update {request.name!r}"
+        process.halt(cannot_rebuild(what, error) if isinstance(error, InvalidValue) else error)
+        raise Dropped from None
+    try:
+        value = await handler(*args)
+    except OUTCOMES as error:
+        failure: BaseException = error
+        if isinstance(error, Cancelled):
+            if process.branch is process.main and process.main and process.main.cancels:
+                raise  # It is the entity that has been cancelled.
+            # A BaseException would go past the caller's own handlers.
+            failure = Failure(f"{request.name} was cancelled: {error}")
+        update.complete(process, request, encode_failure(failure, limits), failed=True)
+        return failure
+    update.complete(process, request, encode(value, limits), failed=False)
+    return None

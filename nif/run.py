@@ -1,0 +1,47 @@
+"""Steps that concern the run itself: patches, attributes, and continuing as new."""
+
+from __future__ import annotations
+
+from aion_actors.model import events
+from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.outcomes import DONE, Outcome
+
+_LARGE_HISTORY_BYTES = 32 * 1024 * 1024
+
+
+def patched(ctx: ProcessContext, name: str) -> Outcome:
+    """Gives whether the run takes the new path. Its first answer stands for the whole run."""
+    if name in ctx.patches:
+        return ("ok", ctx.patches[name])
+    if refusal := ctx.refusal():
+        return refusal
+    marked_in = ctx.history.patches.get(name)
+    if marked_in is not None and marked_in > ctx.turn:
+        # The call has been added at a place that the run passed before it met the marker.
+        return ("ok", False)
+    taken = ctx.patches[name] = ctx.live or marked_in is not None
+    if marked_in is None:
+        ctx.note(events.PatchMarked(ctx.turn, 0, name))
+    return ("ok", taken)
+
+
+def set_attributes(ctx: ProcessContext, attributes_data: bytes) -> Outcome:
+    if refusal := ctx.refusal():
+        return refusal
+    ctx.note(events.SearchAttributesUpdated(ctx.turn, 0, attributes_data))
+    return DONE
+
+
+def is_long(ctx: ProcessContext, events_limit: int) -> Outcome:
+    """Gives whether the revealed history is long or large, which is the same on every replay."""
+    is_large = ctx.size_bytes >= _LARGE_HISTORY_BYTES
+    return ("ok", is_large or ctx.turns + ctx.next_ordinal > events_limit)
+
+
+def continue_as_new(ctx: ProcessContext, input_data: bytes) -> Outcome:
+    """End the run with this turn. Nothing that its code does from here on has any effect."""
+    if refusal := ctx.refusal():
+        return refusal
+    ctx.issue(events.WorkflowContinuedAsNew(ctx.turn, ctx.next_ordinal, input_data))
+    ctx.gone = True
+    return DONE

@@ -1,0 +1,60 @@
+"""Updates and entity messages: take the next, record its outcome, and send one."""
+
+from __future__ import annotations
+
+from aion_actors.history.run_history import UPDATES
+from aion_actors.model import events
+from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.outcomes import DONE, Outcome
+from aion_actors.nif.sources import Step
+from aion_actors.nif.waiting import wait
+
+
+class MessageStep(Step):
+    """Abandoning it does nothing: the entity handles the message all the same."""
+
+    __slots__ = ()
+
+
+def take_next(ctx: ProcessContext) -> events.UpdateRequested | None:
+    """Consume the oldest revealed update that has not been begun."""
+    queue = ctx.signals.get(UPDATES)
+    request = ctx.consume(queue)[1] if queue is not None and queue.signals else None
+    return request if isinstance(request, events.UpdateRequested) else None
+
+
+def complete(
+    ctx: ProcessContext, request: events.UpdateRequested, data: bytes, *, failed: bool
+) -> Outcome:
+    if refusal := ctx.refusal():
+        return refusal
+    position = (ctx.turn, ctx.next_ordinal)
+    ctx.issue(
+        events.UpdateCompleted(*position, request.seq, failed, data, request.key, request.caller)
+    )
+    ctx.size_bytes += len(data)
+    return DONE
+
+
+def send(
+    ctx: ProcessContext,
+    entity_id: str,
+    entity_type: str,
+    key_data: bytes,
+    handler: str,
+    input_data: bytes,
+) -> Outcome:
+    """Send an entity a message with this turn's commit. Gives its step."""
+    if refusal := ctx.refusal():
+        return refusal
+    position = (ctx.turn, ctx.next_ordinal)
+    command = ctx.issue(
+        events.EntityMessageSent(*position, entity_id, entity_type, key_data, handler, input_data)
+    )
+    step = ctx.steps[command.ordinal] = MessageStep(ctx, command)
+    return ("ok", step)
+
+
+def await_answer(ctx: ProcessContext, step: Step) -> Outcome:
+    """Gives `EntityAnswered` or `EntityFailed`; or the entity's end, should that come first."""
+    return wait(ctx, step, MessageStep)

@@ -12,15 +12,16 @@ from aion_actors.runtime.state import Pid
 
 
 async def stop_together(ctx: Process, children: Sequence[tuple[Pid, float | None]]) -> None:
-    """Stop each ``(pid, seconds)``, all under the longest timeout. None kills at once."""
+    """Stop each ``(pid, seconds)``. None kills at once, and the finite share the longest."""
     for pid, seconds in children:
         ctx.exit(pid, "kill" if seconds is None else "shutdown")
-    longest = max((seconds or 0.0 for _, seconds in children), default=0.0)
-    deadline = ctx._scheduler.clock.monotonic() + longest
-    for pid, _ in children:
+    limited = [(pid, seconds or 0.0) for pid, seconds in children if seconds != math.inf]
+    deadline = ctx._scheduler.clock.monotonic() + max((each for _, each in limited), default=0.0)
+    for pid, _ in limited:
         if not await _ends_by(ctx, pid, deadline):
             ctx.exit(pid, "kill")
-            await _ends_by(ctx, pid, math.inf)
+    for pid, _ in children:
+        await _ends_by(ctx, pid, math.inf)
 
 
 async def _ends_by(ctx: Process, pid: Pid, deadline: float) -> bool:

@@ -152,6 +152,9 @@ class SupervisorServer(Server):
     def left_down(self, child: Child, reason: object) -> None:
         """For subclasses: a child has ended, and needs no restart."""
 
+    def backing_off(self, slot: Slot) -> None:
+        """For subclasses: a child is down, and will be restarted after a delay."""
+
     async def _ended(self, slot: Slot, reason: object, *, failed_to_start: bool = False) -> None:
         spec, child, now = self.spec, slot.child, self._now()
         restarts = self._restarts
@@ -201,6 +204,7 @@ class SupervisorServer(Server):
             elif slot.child.significant:
                 self._significant[slot] = None
         if delay:
+            self.backing_off(ended)
             self._ctx._scheduler.alarms.after(delay, lambda: self._tell_self(restart))
         else:
             await self._restart(restart)

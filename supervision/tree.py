@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import ChildStartError, Closed, InvalidValue, ProcessExited
 from aion_actors.runtime import exits, process, requests, runtime as base
+from aion_actors.runtime.blocking import blocking
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.messages import Invoke
@@ -20,38 +22,57 @@ from aion_actors.supervision.supervisor import SupervisorServer, is_supervisor
 T = TypeVar("T")
 
 
+class AsyncTree:
+    """The calls of a `Tree`, for a process to await. They hold no thread."""
+
+    def __init__(self, invoke: Callable[[Invoke], Awaitable[Any]]) -> None:
+        self._invoke = invoke
+
+    async def children(self) -> dict[str, Pid | None]:
+        """Each child's pid by its id, in start order; None for one that is down."""
+        return await self._call(lambda supervisor: supervisor.children())
+
+    async def start_child(self, child: Child) -> Pid:
+        """Add a child after the others, and start it. One that fails to start is not kept."""
+        return await self._call(lambda supervisor: supervisor.start_child(child))
+
+    async def terminate_child(self, id: str) -> None:
+        """Stop a child, with no restart. Its spec is kept, unless it is temporary or dynamic."""
+        await self._call(lambda supervisor: supervisor.terminate_child(id))
+
+    async def restart_child(self, id: str) -> Pid:
+        """Start a child that is down."""
+        return await self._call(lambda supervisor: supervisor.restart_child(id))
+
+    async def delete_child(self, id: str) -> None:
+        """Drop the spec of a child that is down."""
+        await self._call(lambda supervisor: supervisor.delete_child(id))
+
+    async def _call(self, call: Callable[[SupervisorServer], Awaitable[T]]) -> T:
+        value: T = await self._invoke(Invoke(call))
+        return value
+
+
 class Tree:
-    """A running supervisor. Its calls block, so a process makes them through ``ctx.offload``.
+    """A running supervisor. Its calls block; a process awaits those of `aio` instead.
 
     Each raises `ProcessExited` once the supervisor has ended.
     """
 
     def __init__(self, runtime: base.Runtime, pid: Pid) -> None:
         self._runtime = runtime
+        self._verbs = AsyncTree(self._call_blocking)
+        self.aio = AsyncTree(self._call_awaiting)
         self.pid = pid
 
     def __repr__(self) -> str:
         return f"<Tree {self.pid._state.describe()}>"
 
-    def children(self) -> dict[str, Pid | None]:
-        """Each child's pid by its id, in start order; None for one that is down."""
-        return self._invoke(lambda supervisor: supervisor.children())
-
-    def start_child(self, child: Child) -> Pid:
-        """Add a child after the others, and start it. One that fails to start is not kept."""
-        return self._invoke(lambda supervisor: supervisor.start_child(child))
-
-    def terminate_child(self, id: str) -> None:
-        """Stop a child, with no restart. Its spec is kept, unless it is temporary or dynamic."""
-        self._invoke(lambda supervisor: supervisor.terminate_child(id))
-
-    def restart_child(self, id: str) -> Pid:
-        """Start a child that is down."""
-        return self._invoke(lambda supervisor: supervisor.restart_child(id))
-
-    def delete_child(self, id: str) -> None:
-        """Drop the spec of a child that is down."""
-        self._invoke(lambda supervisor: supervisor.delete_child(id))
+    children = blocking(AsyncTree.children)
+    start_child = blocking(AsyncTree.start_child)
+    terminate_child = blocking(AsyncTree.terminate_child)
+    restart_child = blocking(AsyncTree.restart_child)
+    delete_child = blocking(AsyncTree.delete_child)
 
     def stop(self, timeout: Duration | None = None) -> None:
         """Stop the children in reverse, then the supervisor. Stopping twice is harmless."""
@@ -62,10 +83,15 @@ class Tree:
         with contextlib.suppress(ProcessExited):
             self._runtime.join(self.pid, seconds)
 
-    def _invoke(self, call: Callable[[SupervisorServer], Awaitable[T]]) -> T:
-        self._runtime._scheduler.refuse_to_block("`await ctx.offload(tree.method, ...)`")
-        value: T = self._runtime.call(self.pid, Invoke(call), timeout=None)
-        return value
+    async def _call_blocking(self, message: Invoke) -> Any:
+        self._runtime._scheduler.refuse_to_block("`await tree.aio.method(...)`")
+        return self._runtime.call(self.pid, message, timeout=None)
+
+    async def _call_awaiting(self, message: Invoke) -> Any:
+        scheduler = self._runtime._scheduler
+        if scheduler.on_own_thread() and scheduler.current is not None:
+            return await process.Process(scheduler.current).call(self.pid, message, timeout=None)
+        return await asyncio.to_thread(self._runtime.call, self.pid, message, timeout=None)
 
 
 class Runtime(base.Runtime):

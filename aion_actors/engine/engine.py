@@ -83,7 +83,7 @@ class Engine(Verbs):
         with contextlib.ExitStack() as stack:
             store, epochs = _take_over(config.store)
             stack.callback(store.close)
-            self.runtime = Runtime(clock=clock)
+            self.runtime = Runtime(clock=clock, offload_threads=config.settings.offload_threads)
             stack.callback(self.runtime.close, grace)
             node = self._node = Node(self.runtime._scheduler, store, epochs, config)
             self._gateway = BlockingGateway(node)

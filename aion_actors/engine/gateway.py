@@ -9,12 +9,13 @@ from __future__ import annotations
 import abc
 import asyncio
 import functools
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from aion_actors.engine.node import Node, Request
 from aion_actors.engine.tree import TypeSupervisor
 from aion_actors.model.errors import Closed, Deadlock
+from aion_actors.runtime.blocking import blocking as blocking, finish as finish
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import LoopReply, ProcessReply, Reply, ThreadReply
@@ -120,25 +121,3 @@ class AwaitingGateway(Gateway):
                 await reply.settled
             finally:
                 deadline.cancel()
-
-
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a verb that has the blocking gateway."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        value: T = stop.value
-        return value
-    raise RuntimeError("a blocking call tried to suspend")
-
-
-def blocking(
-    verb: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]:
-    """The blocking form of a verb, for a class that keeps the verbs' owner in `_verbs`."""
-
-    @functools.wraps(verb)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return finish(verb(self._verbs, *args, **kwargs))
-
-    return call

@@ -41,7 +41,8 @@ class Residency(Service):
         self._supervisors: dict[str, SupervisorServer] = {}
         # Runs that were woken while their type's supervisor was down.
         self._unsupervised: dict[str, dict[str, None]] = {}
-        self._short, self._long = Pool(), Pool()
+        # The third is for runs that wait out a restart's delay. They need no place meanwhile.
+        self._short, self._long, self._delayed = Pool(), Pool(), Pool()
         self._places = node.settings.max_resident
         self._long_places = self._places - math.ceil(self._places / 8)
         self._alarm: Alarm | None = None
@@ -52,6 +53,8 @@ class Residency(Service):
         """Have the run look at its history and its queries."""
         resident = self.residents.get(stream.workflow_id)
         if resident is not None:
+            if resident.pool is self._delayed and resident.slot.pid is not None:
+                _move(resident, self._short)
             resident.pool.stir(resident)
             resident.ring()
         elif self._needs_process(stream):
@@ -74,9 +77,7 @@ class Residency(Service):
         now = resident.idle_since = self._node.scheduler.clock.monotonic()
         pool = self._pool_for(stream)
         if pool is not resident.pool and (pool is not long or long.size < self._long_places):
-            resident.pool.size -= 1
-            resident.pool = pool
-            pool.size += 1
+            _move(resident, pool)
         ledger = stream.history and stream.history.ledger
         busy = ledger and (ledger.busy or (ledger.children and resident.pool is long))
         (resident.pool.working if busy else resident.pool.parked)[resident] = None
@@ -84,6 +85,10 @@ class Residency(Service):
             self.ring()
         elif self._alarm is None:
             self._ring_at(now + self._node.settings.hibernate_after)
+
+    def backing_off(self, workflow_id: str) -> None:
+        _move(self.residents[workflow_id], self._delayed)
+        self.ring()
 
     def drop(self, workflow_id: str) -> None:
         """End the run's process, if it has one, to no effect on the run."""
@@ -145,7 +150,7 @@ class Residency(Service):
         """The pool that must give up a resident before `pool` can take one."""
         if pool is self._long and pool.size >= self._long_places:
             return pool
-        return self._short if len(self.residents) >= self._places else None
+        return self._short if self._short.size + self._long.size >= self._places else None
 
     def _admit_queued(self, pool: Pool) -> bool:
         """Admit some, and say whether there may be room for more."""
@@ -239,3 +244,10 @@ class Residency(Service):
         self._node.journal.unpin(resident.stream)
         if self._short.queue or self._long.queue:
             self.ring()
+
+
+def _move(resident: Resident, pool: Pool) -> None:
+    resident.pool.stir(resident)
+    resident.pool.size -= 1
+    resident.pool = pool
+    pool.size += 1

@@ -21,6 +21,7 @@ class SettingValues(TypedDict, total=False):
     hibernate_after: Duration
     activity_threads: int
     activity_processes: int
+    offload_threads: int
     continue_after_events: int
     shutdown_grace: Duration
     check_arguments: bool
@@ -39,6 +40,7 @@ class Settings:
     hibernate_after: float = 60.0
     activity_threads: int = 32
     activity_processes: int = attrs.Factory(lambda: os.cpu_count() or 1)
+    offload_threads: int = 32
     continue_after_events: int = 10_000
     shutdown_grace: float = 10.0
     check_arguments: bool = True

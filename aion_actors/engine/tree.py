@@ -12,15 +12,16 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.model.errors import ChildStartError
+from aion_actors.model.errors import ChildStartError, InvalidValue
 from aion_actors.model.limits import MAX_NAME_BYTES
 from aion_actors.runtime import mailbox, process, requests
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.messages import Cast, is_reason
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import CallbackReply, Reply
+from aion_actors.runtime.state import Pid
 from aion_actors.supervision.specs import Child, Supervisor
-from aion_actors.supervision.supervisor import SupervisorServer
+from aion_actors.supervision.supervisor import Slot, SupervisorServer
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -72,7 +73,17 @@ class TypeSupervisor(SupervisorServer):
     async def init(self, ctx: Process, node: Node, workflow_type: str) -> None:  # type: ignore[override]
         policy = node.policy(workflow_type)
         await super().init(ctx, policy.supervisor(node.residency.gave_up))
+        self._residency = node.residency
         node.residency.supervisor_started(workflow_type, self)
+
+    def backing_off(self, slot: Slot) -> None:
+        self._residency.backing_off(slot.id)
+
+    async def start_child(self, child: Child) -> Pid:
+        raise InvalidValue("this supervisor's children are runs; use engine.start")
+
+    async def terminate_child(self, id: str) -> None:
+        raise InvalidValue("this supervisor's children are runs; use run.terminate or run.pause")
 
 
 class _TypeSupervisors(SupervisorServer):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import pykka
@@ -100,21 +102,26 @@ class _Inbox:
     def put(self, envelope: Envelope[Any], /) -> None:
         state, message, future = self._state, envelope.message, envelope.reply_to
         scheduler = state.scheduler
+        # From a process it must not go round by the inbox, or its next send would overtake it.
+        request: Callable[..., None] = (
+            operator.call if scheduler.on_own_thread() else scheduler.request
+        )
         if isinstance(message, _PROXY_MESSAGES):
             if not state.graceful:
                 raise AttributeError(f"{state.describe()} is a function, and has no attributes")
             message = Invoke(functools.partial(_by_proxy, message))
         if is_stop(message):
             ended = Reply[Any]() if future is None else _Asked(state, future, is_stop=True)
-            scheduler.request(_begin_stop, ended, state)
+            request(_begin_stop, ended, state)
         elif future is not None:
             asked = _Asked(state, future, is_stop=False)
-            scheduler.request(requests.begin_call, asked, state, message)
+            request(requests.begin_call, asked, state, message)
+        elif scheduler.on_own_thread():
+            mailbox.send(state, Cast(message) if state.graceful else message)
         else:
             room: ThreadReply[None] = ThreadReply()
-            message = Cast(message) if state.graceful else message
-            scheduler.request(requests.begin_send, room, state, message)
-            if state.capacity is not None and not scheduler.on_own_thread():
+            request(requests.begin_send, room, state, Cast(message) if state.graceful else message)
+            if state.capacity is not None:
                 room.wait(None)
 
     def get(self) -> Envelope[Any]:

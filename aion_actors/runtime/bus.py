@@ -15,7 +15,7 @@ from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import BusError, Deadlock, InvalidValue
 from aion_actors.model.limits import check_name
-from aion_actors.runtime.awaiting import until_done
+from aion_actors.runtime.awaiting import spend_reduction, until_done
 from aion_actors.runtime.bus_queue import BusEvent, BusQueue, Entry
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.process import optional_seconds
@@ -123,6 +123,7 @@ class EventBus:
         self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None
     ) -> Ack:
         """`emit` for asyncio code and processes: it waits for room without blocking."""
+        await spend_reduction()
         entry = _entry(kind, payload, id, meta)
         admitted = self._queue.offer(entry, wait=not self._in_handler())
         if admitted is not None:

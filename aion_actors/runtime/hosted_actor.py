@@ -7,6 +7,7 @@ from typing import Any
 import pykka
 
 from aion_actors.runtime import exits, requests
+from aion_actors.runtime.dirty import ThreadPool
 from aion_actors.runtime.messages import Refusal
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import CallbackReply, ProcessReply, Reply
@@ -25,7 +26,7 @@ class HostedActor(Server):
         self._ctx = ctx
         self._ended = ProcessReply(ctx._state)
         ctx._state.label = kind.__qualname__
-        self.actor = WatchedActor(await ctx.offload(kind, *args), self._thread_ended)
+        self.actor = WatchedActor(await _construct(ctx, kind, args), self._thread_ended)
         # After a kill there is no `terminate` to stop the actor.
         requests.begin_join(CallbackReply(self.actor.halt), ctx._state)
         # Ahead of a stop from `on_start`, so that such a start always counts as a good one.
@@ -79,3 +80,12 @@ class HostedActor(Server):
             # Not an interrupt, which would lose an answer that the actor gave before it ended.
             exits.ask_to_stop(state, reason)
             self._reply.fail(Stopping(reason))
+
+
+async def _construct(ctx: Process, kind: type, args: tuple[object, ...]) -> Any:
+    """On a thread of its own: the supervisor waits for this, and the shared pool may be full."""
+    reply, pool = ProcessReply(ctx._state), ThreadPool(ctx._scheduler, "aion-pykka", 1)
+    pool.run(lambda: kind(*args), reply.settle)
+    pool.close()
+    await ctx._park_until(reply, "making its actor", None)
+    return reply.outcome()

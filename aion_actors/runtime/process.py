@@ -188,16 +188,9 @@ class Process:
                 f"offload takes a function and its arguments, not {exits.brief(function)}"
             )
         reply = ProcessReply(self._state)
-
-        def done(value: object, error: BaseException | None) -> None:
-            if error is None:
-                reply.succeed(value)
-            else:
-                reply.fail(error)
-
         scheduler = self._scheduler
         worker = scheduler.loop_worker if is_async(function) else scheduler.offload_pool
-        work = worker.run(functools.partial(function, *args), done)
+        work = worker.run(functools.partial(function, *args), reply.settle)
         try:
             await self._park_until(reply, "offload", None)
         finally:

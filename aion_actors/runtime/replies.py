@@ -37,6 +37,12 @@ class Reply(Generic[T]):
             self.done = True
             self._notify()
 
+    def settle(self, value: T, error: BaseException | None) -> None:
+        if error is None:
+            self.succeed(value)
+        else:
+            self.fail(error)
+
     def outcome(self) -> T:
         """Return the value or raise the error."""
         if self.error is not None:

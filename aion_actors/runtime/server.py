@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.model.errors import Exit
+from aion_actors.model.errors import Exit, InvalidValue
 from aion_actors.runtime import exits, mailbox
 from aion_actors.runtime.coroutines import Dropped, explain_missing_loop, park
 from aion_actors.runtime.messages import Call, Cast, Invoke, Refusal
@@ -23,6 +24,17 @@ class Server:
 
     `init` gets the arguments given to `spawn`. A callback that raises ends the server.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("init", "handle_call", "handle_cast", "handle_info", "terminate"):
+            method = vars(cls).get(name)
+            if (
+                inspect.isfunction(method)
+                and not inspect.iscoroutinefunction(inspect.unwrap(method))
+                and not inspect.iscoroutinefunction(method)
+            ):
+                raise InvalidValue(f"{cls.__name__}.{name} must be an async def")
 
     if TYPE_CHECKING:
         # Each subclass chooses its own parameters.

@@ -62,6 +62,8 @@ class WatchedActor:
         actor._actor_loop = self._loop
         actor._handle_receive = self._receive
         actor._handle_failure = self._fail
+        # Python joins other threads before it runs `atexit`, which is what would stop this one.
+        actor.use_daemon_thread = True
         pykka.ActorRegistry.register(self.ref)
         actor._start_actor_loop()
 

@@ -36,12 +36,20 @@ class Intake(aion.Server):
         self.bus = aion.EventBus(capacity=16)
         self.bus.on("order", start_order)
         self.bus.start()
+        # A kill skips `terminate`.
+        ctx.spawn(stop_bus_after, ctx.pid, self.bus)
 
     async def handle_call(self, ctx: aion.Process, message: str) -> aion.EventBus:
         return self.bus
 
     async def terminate(self, ctx: aion.Process, reason: object) -> None:
         await ctx.offload(self.bus.stop)
+
+
+async def stop_bus_after(ctx: aion.Process, owner: aion.Pid, bus: aion.EventBus) -> None:
+    ctx.monitor(owner)
+    await ctx.receive(aion.Down)
+    await ctx.offload(bus.stop)
 
 
 class Worker(aion.Server):

@@ -12,11 +12,7 @@ STREAM = bytes(16)
 
 # Stores hold these bytes, so none may change. Keywords make a reordering of fields show.
 GOLDEN = {
-    "91980109a17402a172c40173c4016993a170a17103": events.WorkflowStarted(
-        workflow_type="t", version=2, run_id="r", seed=b"s", input_data=b"i", parent=("p", "q", 3)
-    ),
     "919502090102c40172": events.WorkflowCompleted(turn=1, ordinal=2, result_data=b"r"),
-    "919503090102c40166": events.WorkflowFailed(turn=1, ordinal=2, failure_data=b"f"),
     "919504090102a172": events.WorkflowCancelled(turn=1, ordinal=2, reason="r"),
     "91930509c0": events.WorkflowTerminated(reason=None),
     "91940609a172a174": events.WorkflowStalled(reason="r", traceback="t"),
@@ -46,9 +42,6 @@ GOLDEN = {
     ),
     "91933f0902": events.SignalDelivered(ordinal=2),
     "9194400902c40166": events.SignalRefused(ordinal=2, failure_data=b"f"),
-    "919850090102a177a17403c40169": events.ChildWorkflowStarted(
-        turn=1, ordinal=2, child_id="w", workflow_type="t", version=3, input_data=b"i"
-    ),
     "919551090102a177": events.ChildWorkflowJoined(turn=1, ordinal=2, child_id="w"),
     "9194520902c40166": events.ChildWorkflowRefused(ordinal=2, failure_data=b"f"),
     "9195530902a177c40172": events.ChildWorkflowCompleted(
@@ -58,6 +51,69 @@ GOLDEN = {
     "9195550902a177c40166": events.ChildWorkflowCancelled(
         ordinal=2, child_id="w", failure_data=b"f"
     ),
+    "919e0109a17402a172c40173c4016993a170a171"
+    "0304a16e059192a163a663616e63656cc391a3776879": events.WorkflowStarted(
+        workflow_type="t",
+        version=2,
+        run_id="r",
+        seed=b"s",
+        input_data=b"i",
+        parent=("p", "q", 3),
+        timeout_microseconds=4,
+        schedule="n",
+        continue_after_events=5,
+        children=(("c", "cancel"),),
+        has_backlog=True,
+        cancel=("why",),
+    ),
+    "919703090102c4016603c3": events.WorkflowFailed(
+        turn=1, ordinal=2, failure_data=b"f", cause_seq=3, cleaned_up=True
+    ),
+    "919950090102a177a17403c40169a170": events.ChildWorkflowStarted(
+        turn=1,
+        ordinal=2,
+        child_id="w",
+        workflow_type="t",
+        version=3,
+        input_data=b"i",
+        on_parent_close="p",
+    ),
+    "91930809a172": events.WorkflowCancelRequested(reason="r"),
+    "919509090102c40169": events.WorkflowContinuedAsNew(turn=1, ordinal=2, input_data=b"i"),
+    "91920a09": events.WorkflowTimedOut(),
+    "91920b09": events.WorkflowPaused(),
+    "91920c09": events.WorkflowResumed(),
+    "91950d09a1729192010291920304": events.WorkflowRetried(
+        run_id="r", abandoned=((1, 2),), deadlines=((3, 4),)
+    ),
+    "91950e090100a16e": events.PatchMarked(turn=1, ordinal=0, name="n"),
+    "91950f090100c40161": events.SearchAttributesUpdated(turn=1, ordinal=0, attributes_data=b"a"),
+    "91965609010203a177": events.ChildWorkflowCancelRequested(
+        turn=1, ordinal=2, target=3, child_id="w"
+    ),
+    "91966409a16ec40169a16b93a170a17103": events.UpdateRequested(
+        name="n", input_data=b"i", key="k", caller=("p", "q", 3)
+    ),
+    "91996509010203c3c40164a16bc0": events.UpdateCompleted(
+        turn=1, ordinal=2, request_seq=3, failed=True, data=b"d", key="k", caller=None
+    ),
+    "919966090102a177a174c4016ba16ec40169": events.EntityMessageSent(
+        turn=1,
+        ordinal=2,
+        target_id="w",
+        workflow_type="t",
+        key_data=b"k",
+        name="n",
+        input_data=b"i",
+    ),
+    "9194670902c40172": events.EntityAnswered(ordinal=2, result_data=b"r"),
+    "9194680902c40166": events.EntityFailed(ordinal=2, failure_data=b"f"),
+    "91937809a16e": events.ScheduleCreated(name="n"),
+    "91937909a16e": events.ScheduleUpdated(name="n"),
+    "91937a09a16e": events.SchedulePaused(name="n"),
+    "91937b09a16e": events.ScheduleResumed(name="n"),
+    "91937c09a16e": events.ScheduleDeleted(name="n"),
+    "91957d09a16e01a177": events.ScheduleTriggered(name="n", due_microseconds=1, started_id="w"),
 }
 
 
@@ -67,7 +123,7 @@ def packed(*chunk_events):
 
 def test_every_event_class_has_golden_bytes():
     classes = {getattr(events, name) for name in events.__all__}
-    concrete = {kind for kind in classes if hasattr(kind, "family")}
+    concrete = {kind for kind in classes if hasattr(kind, "family")} - {events.ScheduleEvent}
     assert {type(event) for event in GOLDEN.values()} == concrete
 
 

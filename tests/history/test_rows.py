@@ -7,13 +7,19 @@ from aion_actors.history.stream import Stream, read_stream
 from aion_actors.stores.contract import Append, Commit
 from aion_actors.stores.memory import MemoryStore
 
-A, B = b"a" * 16, b"b" * 16
+A = b"a" * 16
 
 
 def test_keys_have_their_stored_layout():
     assert rows.timer_key(1, 2, A, 3) == b"T\0\1" + bytes(7) + b"\2" + A + b"\0\0\0\3"
     assert rows.work_key(1, A) == b"W\0\1" + A
-    assert rows.joiner_key(A, B, 1, 2) == b"J" + A + B + bytes(7) + b"\1\0\0\0\2"
+    assert rows.joiner_key(A, "r", 2) == b"J" + A + b"r\0\0\0\2"
+    assert rows.owned_key(A, rows.BACKLOG, 3) == b"O" + A + b"b" + bytes(7) + b"\3"
+    order = bytes.fromhex("441e63c444a179dd")
+    assert rows.type_key("order", A) == b"L" + order + A
+    assert (
+        rows.ended_key("order", 1, A, 2) == b"E" + order + bytes(7) + b"\1" + A + bytes(7) + b"\2"
+    )
     assert (
         rows.index_prefix("order", 2, aion.Status.STALLED).hex() == "49441e63c444a179dd0000000202"
     )
@@ -42,7 +48,7 @@ def head_with(summary):
 
 
 def test_a_head_is_written_as_and_read_from_its_golden_bytes():
-    golden = bytes.fromhex("9d02a17401a172030405060708c3c293a170a17109")
+    golden = bytes.fromhex("dc001202a17401a172030405060708c3c293a170a17109a1730ac3c2c3")
     stream = Stream(
         "id",
         A,
@@ -60,6 +66,11 @@ def test_a_head_is_written_as_and_read_from_its_golden_bytes():
         busy=True,
         joined=False,
         parent=("p", "q", 9),
+        schedule="s",
+        retry_seq=10,
+        cancel_requested=True,
+        parent_told=False,
+        heartbeats=True,
     )
     assert new_packer()(stream.summary()) == golden
     assert head_with(golden).summary() == stream.summary()

@@ -116,9 +116,9 @@ def test_calls_fail_once_the_tree_has_ended_but_stop_is_harmless(stage, runtime,
 
 
 @pytest.mark.parametrize(("call", "args"), [*CALLS, ("stop", ())])
-def test_a_process_is_told_to_offload_its_calls(stage, runtime, call, args):
+def test_a_process_is_told_how_to_make_its_calls(stage, runtime, call, args):
     async def caller(ctx):
-        with pytest.raises(aion.Deadlock, match="offload"):
+        with pytest.raises(aion.Deadlock, match=r"use `await (tree.aio|ctx.offload)"):
             getattr(tree, call)(*args)
         return await ctx.offload(tree.children)
 

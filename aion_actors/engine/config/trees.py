@@ -129,6 +129,8 @@ def _height(spec: Supervisor) -> int:
 
 
 def _check_arguments(start: Any, args: tuple[Any, ...]) -> None:
+    if isinstance(start, Supervisor):
+        return
     if isinstance(start, type) and issubclass(start, Server):
         function, given = start.init, (None, None, *args)
     elif isinstance(start, type) and issubclass(start, pykka.Actor):

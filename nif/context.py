@@ -60,6 +60,7 @@ class ProcessContext:
         "main",
         "next_ordinal",
         "now_microseconds",
+        "open_updates",
         "patches",
         "read_only",
         "seed",
@@ -107,6 +108,8 @@ class ProcessContext:
         self.first_turn = history.arrivals[0].seq if history.arrivals else 0
         # The numbers of those that earlier runs left and this one has consumed.
         self.backlog_taken: list[int] = []
+        # The numbers of the updates begun and not done. Most runs never need the set.
+        self.open_updates: set[int] | None = None
         self.patches: dict[str, bool] = {}
         # How much history has been revealed.
         self.turns = self.size_bytes = 0

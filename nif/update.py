@@ -20,7 +20,12 @@ def take_next(ctx: ProcessContext) -> events.UpdateRequested | None:
     """Consume the oldest revealed update that has not been begun."""
     queue = ctx.signals.get(UPDATES)
     request = ctx.consume(queue)[1] if queue is not None and queue.signals else None
-    return request if isinstance(request, events.UpdateRequested) else None
+    if not isinstance(request, events.UpdateRequested):
+        return None
+    if ctx.open_updates is None:
+        ctx.open_updates = set()
+    ctx.open_updates.add(request.seq)
+    return request
 
 
 def complete(
@@ -33,6 +38,8 @@ def complete(
         events.UpdateCompleted(*position, request.seq, failed, data, request.key, request.caller)
     )
     ctx.size_bytes += len(data)
+    if ctx.open_updates:
+        ctx.open_updates.discard(request.seq)
     return DONE
 
 

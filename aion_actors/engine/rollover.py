@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from aion_actors.history import rows
 from aion_actors.history.chunks import events_of, rows_of
-from aion_actors.history.run_history import UPDATES, Queued, RunHistory
+from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.nif.context import ProcessContext
@@ -37,8 +37,8 @@ def roll_over(
             journal.put(rows.owned_key(stream.key, rows.FIRST_INPUT), old.input_data)
         journal.close_run(stream)
         node.retention.run_closed(stream.workflow_type)
-    updates = history.backlog.get(UPDATES)
-    node.updates.run_closed(stream, updates[0][1].seq if updates else stream.last_seq)
+    if process.open_updates:
+        node.updates.run_closed(stream, process.open_updates)
     _, run_id, seed = node.ids.new_run(node.now_microseconds())
     stream.history = history
     journal.begin_run(

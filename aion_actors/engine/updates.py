@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aion_actors.engine.lifecycle import StartOptions
@@ -20,6 +20,8 @@ from aion_actors.runtime.replies import Reply
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
+_Tell = Callable[[Reply[Any]], object]
+
 
 class Update(NamedTuple):
     """A caller's request. With an `entity`, its type and key, the run is created if need be."""
@@ -33,7 +35,11 @@ class Update(NamedTuple):
 
 
 class Updates:
-    """A reply is settled with ``(failed, data)``."""
+    """A reply is settled with ``(failed, data)``.
+
+    It stays here until its outcome is durable. Should that commit fail, the request is still
+    recorded and will be handled again, so its caller must not be told that nothing happened.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -91,43 +97,40 @@ class Updates:
             journal.remove_joiner(stream, command.caller)
             answer = events.EntityFailed if command.failed else events.EntityAnswered
             node.lifecycle.answer(command.caller, answer(command.caller[2], command.data))
-        waiting = self._waiting.get(stream.workflow_id)
-        if waiting is not None:
-            for reply in waiting.pop(seq, ()):
-                node.commits.answer(reply, outcome)
-            if not waiting:
-                del self._waiting[stream.workflow_id]
+        self._once_durable(stream, (seq,), lambda reply: reply.succeed(outcome))
 
-    def run_closed(self, stream: Stream, carried_from: int | None) -> None:
-        """Refuse the callers of all updates but those from `carried_from` on, which go on."""
-        self.refuse(stream.workflow_id, lambda: _cut_off(stream.workflow_id), carried_from)
+    def run_closed(self, stream: Stream, only: Iterable[int] | None) -> None:
+        """Refuse the callers of these updates, or of all."""
+        self._once_durable(stream, only, lambda reply: reply.fail(_cut_off(stream.workflow_id)))
 
     def run_stalled(self, stream: Stream, note: events.WorkflowStalled) -> None:
-        self.refuse(stream.workflow_id, lambda: stalled_error(stream.workflow_id, note))
-
-    def refuse(
-        self, workflow_id: str, error: Callable[[], BaseException], before: int | None = None
-    ) -> None:
-        waiting = self._waiting.get(workflow_id)
-        if waiting is None:
-            return
-        for seq in [each for each in waiting if before is None or each < before]:
-            for reply in waiting.pop(seq):
-                self._node.commits.answer(reply, None, error())
-        if not waiting:
-            del self._waiting[workflow_id]
+        self._once_durable(
+            stream, None, lambda reply: reply.fail(stalled_error(stream.workflow_id, note))
+        )
 
     def rolled_back(self, stream: Stream, error: Callable[[], BaseException]) -> None:
         """Fail those whose requests were in the lost batch. The others are still recorded."""
-        waiting = self._waiting.get(stream.workflow_id, {})
-        for seq in [each for each in waiting if each > stream.committed_seq]:
-            for reply in waiting.pop(seq):
-                reply.fail(error())
+        waiting = self._waiting.get(stream.workflow_id, ())
+        lost = [seq for seq in waiting if seq > stream.committed_seq]
+        self._settle(stream.workflow_id, lost, lambda reply: reply.fail(error()))
 
     def close(self) -> None:
         problem = "the engine closed first; the update is recorded, and will still be handled"
-        for workflow_id in list(self._waiting):
-            self.refuse(workflow_id, lambda: Closed(problem))
+        for workflow_id, waiting in list(self._waiting.items()):
+            self._settle(workflow_id, list(waiting), lambda reply: reply.fail(Closed(problem)))
+
+    def _once_durable(self, stream: Stream, only: Iterable[int] | None, tell: _Tell) -> None:
+        if (waiting := self._waiting.get(stream.workflow_id)) is not None:
+            seqs = list(waiting if only is None else only)
+            self._node.commits.after(lambda: self._settle(stream.workflow_id, seqs, tell))
+
+    def _settle(self, workflow_id: str, seqs: list[int], tell: _Tell) -> None:
+        waiting = self._waiting.get(workflow_id, {})
+        for seq in seqs:
+            for reply in waiting.pop(seq, ()):
+                tell(reply)
+        if not waiting:
+            self._waiting.pop(workflow_id, None)
 
     def _is_pending(self, stream: Stream, seq: int) -> bool:
         backlog_row = rows.owned_key(stream.key, rows.BACKLOG, seq)

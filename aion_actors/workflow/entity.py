@@ -115,7 +115,11 @@ async def _live(
         snapshot = encode(entity.state, limits)
     _restore(entity, process, read_state, snapshot)
     while True:
+        has_tasks = len(process.branches) > 1
         request = await handles.Receipt[Any](process, signal.Receive(process, UPDATES, decode))
+        if has_tasks:
+            # They may have changed the state since the last message.
+            snapshot = encode(entity.state, limits)
         handler = functools.partial(getattr(entity, request.name), ctx)
         signature = handlers.get(request.name)
         failure = await updates.handle(process, request, handler, signature, limits)
@@ -126,6 +130,8 @@ async def _live(
             if request.name == "handle_cast" and process.live:
                 logger.warning("Entity %r failed a cast: %s", ctx.workflow_id, brief(failure))
         if run.is_long(process, _SNAPSHOT_AFTER_EVENTS)[1] and _is_at_rest(process):
+            # A state that cannot be read back must stall it while there is history to replay.
+            _restore(entity, process, read_state, snapshot)
             ctx._continue(key, snapshot)
 
 

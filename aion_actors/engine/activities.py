@@ -37,7 +37,7 @@ class Activities(Service):
         self._node = node
         self._pool = ThreadPool(node.scheduler, "aion-activity", node.settings.activity_threads)
         self._overrides = ActivityOverrides(node.config.activities)
-        self._executor = ProcessExecutor(node.settings.limits)
+        self._executor = ProcessExecutor(node.settings.limits, node.settings.activity_processes)
         self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
         self._gates: dict[str, Gate] = {}
         self.heartbeats = Heartbeats(node)
@@ -133,6 +133,11 @@ class Activities(Service):
 
     def resume(self) -> None:
         self._suspended = False
+        # Their details may have been in the batch that was lost.
+        for attempts in self._attempts.values():
+            for attempt in attempts.values():
+                if attempt._details is not None:
+                    self._node.scheduler.post(self.heartbeats.changed, attempt)
         self.ring()
 
     def drain(self, reply: Reply[None]) -> None:

@@ -20,6 +20,7 @@ from aion_actors.runtime.dirty import Work
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -158,7 +159,7 @@ class Attempt:
         kind, trace = type(error).__name__, "" if timed_out else format_traceback(error)
         message = message_of(error)
         if type(error) is RemoteError:
-            kind, trace, error = error.kind, error.trace, error.error or error
+            kind, trace, error = error.kind, error.trace, error.error
         delay = None
         if policy is not None:
             try:
@@ -166,7 +167,9 @@ class Attempt:
                 if timed_out or isinstance(error, RetryAfter | WorkerDied) or policy.rejects(state):
                     delay = policy.delay_seconds(state)
                 if delay is not None and isinstance(error, RetryAfter):
-                    delay = to_seconds(error.delay, "RetryAfter's delay")
+                    delay = min(
+                        to_seconds(error.delay, "RetryAfter's delay"), LONGEST_DELAY_SECONDS
+                    )
             except Exception as broken:
                 kind, message, delay = type(broken).__name__, message_of(broken), None
                 trace = format_traceback(broken)

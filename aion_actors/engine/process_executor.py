@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import pickle
 import threading
 import time
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _CANCEL_GRACE_SECONDS = 1.0
+# A worker's name for as long as it is importing the main script.
+_STARTING = "aion-worker-starting"
+_GUARD = (
+    "A worker imports the main script, so that must open its engine under "
+    '`if __name__ == "__main__":`'
+)
 
 
 class WorkerDied(AionError):
@@ -30,13 +37,25 @@ class WorkerDied(AionError):
 
 
 class RemoteError(Exception):
-    """What an attempt raised in a worker. `error` is the exception itself, if it could come."""
+    """What an attempt raised in a worker. `error` is for the retry policy to judge."""
 
-    def __init__(self, error: BaseException | None, kind: str, message: str, trace: str) -> None:
+    def __init__(self, pickled: list[bytes], kind: str, message: str, trace: str) -> None:
         super().__init__(message)
-        self.error = error
+        self.error = _rebuild(pickled, message)
         self.kind = kind
         self.trace = trace
+
+
+def _rebuild(pickled: list[bytes], message: str) -> BaseException:
+    """The exception itself if it can be had, or else a bare one of the nearest class that can."""
+    for data in pickled:
+        with contextlib.suppress(Exception):
+            # This comes from our own child over a private pipe, and is never stored.
+            found = pickle.loads(data)
+            error = found.__new__(found, message) if isinstance(found, type) else found
+            if isinstance(error, BaseException):
+                return error
+    return Exception(message)
 
 
 class _Worker:
@@ -44,7 +63,8 @@ class _Worker:
         # Never fork: the child would inherit the store, and locks held by threads that it lacks.
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=process_worker.serve, args=(theirs,), daemon=True)
+        self.process = context.Process(target=process_worker.serve, args=(theirs,), name=_STARTING)
+        self.has_spoken = False
         with theirs:
             self.process.start()
 
@@ -55,12 +75,18 @@ class _Worker:
 
 
 class ProcessExecutor:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, size: int) -> None:
+        if multiprocessing.current_process().name == _STARTING:
+            raise AionError(f"an engine was opened while a worker process was starting. {_GUARD}")
         self._limits = limits
+        self._size = size
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._busy: set[_Worker] = set()
         self._closed = False
+        # multiprocessing waits for its children at exit, and in a process that it started itself
+        # it does so before `atexit` can close the engine.
+        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     def run(self, attempt: Attempt) -> bytes:
         """On a pool thread: the attempt's encoded result. Raises what it raised."""
@@ -71,7 +97,8 @@ class ProcessExecutor:
             worker.process.join(_CANCEL_GRACE_SECONDS)
             code = worker.process.exitcode
             self._give_back(worker, reusable=False)
-            raise WorkerDied(f"its worker process ended with exit code {code}") from None
+            hint = "" if worker.has_spoken else f" as it started; see its stderr. {_GUARD}"
+            raise WorkerDied(f"its worker process ended with exit code {code}{hint}") from None
         self._give_back(worker, reusable=True)
         if kind == "result":
             return bytes(rest[0])
@@ -79,18 +106,17 @@ class ProcessExecutor:
             raise decode_failure(rest[0], strict=False)
         if kind == "refused":
             raise process_worker.Refused(rest[0])
-        error = None
-        # This comes from our own child over a private pipe, and is never stored.
-        with contextlib.suppress(Exception):
-            error = pickle.loads(rest[0])
-        raise RemoteError(error, *rest[1:])
+        raise RemoteError(*rest)
 
     def close(self) -> None:
+        self._at_exit.cancel()
         with self._lock:
             self._closed = True
             idle, self._idle, busy = self._idle, [], list(self._busy)
         for worker in busy:
+            # Its pipe is left to the thread that is reading it.
             worker.process.kill()
+            worker.process.join()
         for worker in idle:
             worker.kill()
 
@@ -104,6 +130,7 @@ class ProcessExecutor:
         while True:
             if worker.pipe.poll(_POLL_SECONDS):
                 message: tuple[Any, ...] = worker.pipe.recv()
+                worker.has_spoken = True
                 if message[0] == "began":
                     attempt._began()
                 elif message[0] == "heartbeat":
@@ -117,6 +144,7 @@ class ProcessExecutor:
                 kill_at = time.monotonic() + _CANCEL_GRACE_SECONDS
             elif kill_at is not None and time.monotonic() > kill_at:
                 worker.process.kill()
+                raise EOFError  # A last-moment result must not get a dying worker reused.
 
     def _take(self) -> _Worker:
         while True:
@@ -135,7 +163,8 @@ class ProcessExecutor:
     def _give_back(self, worker: _Worker, *, reusable: bool) -> None:
         with self._lock:
             self._busy.discard(worker)
-            if reusable and not self._closed:
+            # A cancelled attempt's place is filled at once, so its worker may be one too many.
+            if reusable and not self._closed and len(self._idle) + len(self._busy) < self._size:
                 self._idle.append(worker)
                 return
         worker.kill()

@@ -7,12 +7,14 @@ import contextlib
 import functools
 import importlib
 import inspect
+import multiprocessing
 import os
 import pickle
 import queue
 import signal
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -55,6 +57,9 @@ class _RemoteAttempt:
         self.workflow_id, self.attempt, self.idempotency_key = identity
         self.cancelled = False
         self._send = send
+        self._interrupt: Callable[[], object] | None = None
+        self._over = False
+        self._lock = threading.Lock()
 
     @property
     def last_heartbeat(self) -> Any:
@@ -71,9 +76,35 @@ class _RemoteAttempt:
     def heartbeat(self, details: Any = None) -> None:
         data = None if details is None else encode(details, self._limits)
         self._details = data or self._details
-        self._send(("heartbeat", data))
+        with self._lock:
+            # A thread that outlives its attempt must not speak for the worker's next one.
+            if not self._over:
+                self._send(("heartbeat", data))
 
-    def perform(self) -> tuple[Any, ...]:
+    def _cancel(self) -> None:
+        self.cancelled = True
+        if self._interrupt is not None:
+            with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                self._interrupt()
+
+    def _perform(self) -> None:
+        outcome = self._outcome()
+        # A worker ends by being killed, which would lose whatever is still buffered.
+        for output in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                output.flush()
+        with self._lock:
+            self._over = True
+            self._send(outcome)
+
+    async def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(coroutine)
+        self._interrupt = functools.partial(loop.call_soon_threadsafe, task.cancel)
+        if self.cancelled:
+            task.cancel()
+        return await task
+
+    def _outcome(self) -> tuple[Any, ...]:
         try:
             function, signature = _find(*self._place)
             self._send(("began",))
@@ -81,29 +112,28 @@ class _RemoteAttempt:
             args, kwargs = arguments(signature, self._input_data)
             value = function(*args, **kwargs)
             if inspect.iscoroutine(value):
-                value = asyncio.run(value)
+                value = asyncio.run(self._await(value))
             return "result", stored_result(value, self._limits)
         except Refused as error:
             return "refused", str(error)
         except Failure as failure:
             return "failure", encode_failure(failure, self._limits)
         except BaseException as error:
-            pickled = b""
-            with contextlib.suppress(Exception):
-                pickled = pickle.dumps(error)
+            pickled = []
+            for each in (error, *type(error).__mro__):
+                with contextlib.suppress(Exception):
+                    pickled.append(pickle.dumps(each))
             words = (type(error).__name__, message_of(error), format_traceback(error))
             return "error", pickled, *words
 
 
 def serve(pipe: Connection) -> None:
-    # Ctrl-C reaches the whole process group, and it is for the engine to decide what stops.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    multiprocessing.current_process().name = "aion-worker"
+    # Ctrl-C and a service manager's stop reach every process, and it is for the engine to decide
+    # what stops. Unlike SIG_IGN, a handler is not handed down to programs that an activity runs.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
     attempts: queue.SimpleQueue[_RemoteAttempt] = queue.SimpleQueue()
-    sending = threading.Lock()
-
-    def send(message: object) -> None:
-        with sending:
-            pipe.send(message)
 
     def listen() -> None:
         latest = None
@@ -111,14 +141,14 @@ def serve(pipe: Connection) -> None:
             while True:
                 message = pipe.recv()
                 if message[0] == "run":
-                    attempts.put(latest := _RemoteAttempt(send, message))
+                    attempts.put(latest := _RemoteAttempt(pipe.send, message))
                 elif latest is not None:
-                    latest.cancelled = True
+                    latest._cancel()
         os._exit(0)  # The engine is gone, and nobody wants the result.
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        send(attempts.get().perform())
+        attempts.get()._perform()
 
 
 @functools.cache

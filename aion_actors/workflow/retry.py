@@ -12,7 +12,7 @@ from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue
 
 # A wait strategy without a cap of its own would otherwise reach past what a timer can hold.
-_LONGEST_DELAY_SECONDS = 365 * 86_400.0
+LONGEST_DELAY_SECONDS = 365 * 86_400.0
 
 ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -88,4 +88,4 @@ class RetryPolicy:
         delay = state.upcoming_sleep = float(self._retrying.wait(state))
         if self._retrying.stop(state):
             return None
-        return min(delay, _LONGEST_DELAY_SECONDS) if delay > 0 else 0.0
+        return min(delay, LONGEST_DELAY_SECONDS) if delay > 0 else 0.0

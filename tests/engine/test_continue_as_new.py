@@ -292,3 +292,29 @@ def test_a_run_that_continues_for_ever_holds_up_no_other(open_engine):
     assert other.result(PATIENCE_SECONDS) == 1
     spinning.terminate()
     assert spinning.status() == "terminated"
+
+
+def test_a_retry_of_a_later_run_gets_its_backlog_again(open_engine):
+    refusals = [aion.Failure("not now")]
+
+    @aion.activity
+    def accept(item):
+        if item == 2 and refusals:
+            raise refusals.pop()
+        return item
+
+    @aion.workflow
+    async def picky(ctx, seen: list):
+        if (item := await ctx.receive("add")) is None:
+            return seen
+        ctx.continue_as_new([*seen, await ctx.run(accept, item)])
+
+    engine = open_engine(picky)
+    run = engine.start(picky, [], id="picky")
+    pile_up(engine, run, [1, 2, 3, None])
+    run.resume()
+    with pytest.raises(aion.WorkflowFailed, match="not now"):
+        run.result(PATIENCE_SECONDS)
+    engine = open_engine(picky)
+    assert engine.get("picky").retry().result(PATIENCE_SECONDS) == [1, 2, 3]
+    assert engine.start(picky, [], id="picky").describe().status == "completed"

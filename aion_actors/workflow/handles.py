@@ -14,6 +14,7 @@ from aion_actors.model.errors import (
     InvalidValue,
     NotRunning,
     QueryFailed,
+    UndoFailed,
 )
 from aion_actors.model.failures import decode_failure
 from aion_actors.nif import (
@@ -167,7 +168,11 @@ class TaskHandle(Handle[T_co]):
         outcome = yield from waiting.call(self._ctx, task.await_end, self._branch)
         if type(outcome[1]) is outcomes.Interrupted:
             # The task has been cancelled in turn, and gets to clean up before we unwind.
-            yield from waiting.call(self._ctx, task.await_end, self._branch)
+            _, after = yield from waiting.call(self._ctx, task.await_end, self._branch)
+            if isinstance(self._branch.error, UndoFailed):
+                raise self._branch.error
+            if type(after) is outcomes.Interrupted and after.reason is not None:
+                outcome = ("error", after)
         return self._unwrap(outcome)
 
     @property

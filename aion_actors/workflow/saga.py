@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self
 
 from aion_actors.model.errors import OUTCOMES, Failure, InvalidValue, UndoFailed
 from aion_actors.nif import task
 from aion_actors.nif.context import ProcessContext
+from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.handles import Handle, started
+
+logger = logging.getLogger("aion_actors")
 
 P = ParamSpec("P")
 
@@ -45,6 +49,13 @@ class Saga:
                 await undo()
             except Failure as failure:
                 errors.append(failure)
+                # Nobody may be left to see `UndoFailed`, as when the saga has lost a race.
+                if self._ctx.live:
+                    logger.warning(
+                        "Workflow %r could not undo a step: %s",
+                        self._ctx.workflow_id,
+                        brief(failure),
+                    )
         task.shield(self._ctx, -1)
         if errors:
             raise UndoFailed(error, errors) from error

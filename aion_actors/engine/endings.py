@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 
+def parent_closed(parent_id: str) -> str:
+    """The reason that a parent-close policy gives. A retry knows such a child by it."""
+    return f"its parent {parent_id!r} ended"
+
+
 class Endings:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -31,7 +36,7 @@ class Endings:
         orphans = deque([(stream.workflow_id, self._end_one(stream, ending))])
         while orphans:
             parent_id, children = orphans.popleft()
-            reason = f"its parent {parent_id!r} ended"
+            reason = parent_closed(parent_id)
             for child, policy in self.running_children(parent_id, children):
                 if policy == "cancel":
                     self._node.lifecycle.cancel(child, reason)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.endings import parent_closed
+from aion_actors.engine.rollover import stored_backlog
 from aion_actors.engine.turn_commit import perform
 from aion_actors.history import rewind
 from aion_actors.history.rewind import Rewind
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 _OVERRIDE = "pass from_seq to say which event to go back to"
+_CLOSES = (events.WorkflowCancelRequested, events.WorkflowTerminated)
 
 
 def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
@@ -41,18 +44,22 @@ def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
         for child in _children_awaited_again(node, parent_stream, plan):
             try:
                 if child.status.ended or child.cancel_requested:
-                    plans[child.workflow_id] = (child, _plan(node, child, None))
+                    plans[child.workflow_id] = (child, _plan_child(node, child, parent_stream))
                     unexamined.append(child.workflow_id)
             except RetryRefused as refused:
                 if from_seq is None:
-                    raise _refusal(stream, f"its child {refused}") from None
-    for each, plan in reversed(plans.values()):
+                    raise _refusal(stream, f"it waits for a child, and {refused}") from None
+    for each, plan in plans.values():
         _apply(node, each, plan)
+    # Only now that all are open again, or a step could be answered with an abandoned end.
+    for each, plan in plans.values():
+        for command in plan.unanswered:
+            perform(node, each, command)
     return stream
 
 
 def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:
-    history = [event for page in node.journal.pages(stream) for event in page]
+    history = _history(node, stream)
     ending, now, is_open = history[-1], node.now_microseconds(), not stream.status.ended
     if from_seq is not None:
         return rewind.plan(
@@ -66,6 +73,23 @@ def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:
     if ending.cleaned_up or (ending.cause_seq and plan.undoes_effects):
         raise _refusal(stream, f"clean-up or other steps have run since it failed; {_OVERRIDE}")
     return plan
+
+
+def _plan_child(node: Node, child: Stream, parent: Stream) -> Rewind:
+    """A child that only its parent's end has stopped goes back to before that."""
+    history, reason = _history(node, child), parent_closed(parent.workflow_id)
+    closes = [each.seq for each in history if isinstance(each, _CLOSES) and each.reason == reason]
+    if not closes or child.status not in (Status.RUNNING, Status.CANCELLED, Status.TERMINATED):
+        return _plan(node, child, None)
+    now, is_open = node.now_microseconds(), not child.status.ended
+    plan = rewind.plan(history, child.mark, closes[0], now, keep_successes=True, is_open=is_open)
+    if plan.undoes_effects:
+        raise _refusal(child, f"its clean-up has run since it was cancelled; {_OVERRIDE}")
+    return plan
+
+
+def _history(node: Node, stream: Stream) -> list[events.Event]:
+    return [event for page in node.journal.pages(stream) for event in page]
 
 
 def _children_awaited_again(node: Node, parent: Stream, plan: Rewind) -> list[Stream]:
@@ -91,13 +115,14 @@ def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
     stream.retry_seq = stream.last_seq + 1
     stream.mark, stream.last_arrival = plan.mark, plan.last_arrival
     stream.cancel_requested, stream.parent_told = plan.cancel_requested, False
+    if not plan.mark:
+        # There is no replay to count them.
+        stream.pending_signals = plan.messages + len(stored_backlog(node, stream))
     node.queries.run_rewound(stream)
     note = events.WorkflowRetried(stream.run_id, plan.abandoned, plan.deadlines)
     node.lifecycle.carry_on(stream, note)
     for ordinal, due in plan.deadlines:
         journal.set_deadline(stream, ordinal, due)
-    for command in plan.unanswered:
-        perform(node, stream, command)
 
 
 def _refusal(stream: Stream, why: str) -> RetryRefused:

@@ -12,6 +12,7 @@ import math
 import attrs
 
 from aion_actors.history.ledger import Ledger
+from aion_actors.history.run_history import Queued
 from aion_actors.model import events
 from aion_actors.model.events import Answer, Arrival, Command, Event
 
@@ -44,6 +45,8 @@ class Rewind:
     undoes_effects: bool
     """Whether steps that did something to the world are abandoned, and may be taken again."""
     cancel_requested: bool
+    messages: int
+    """How many signals and updates are kept."""
 
 
 def without_abandoned(page: list[Event], retried: Event | None) -> list[Event]:
@@ -70,10 +73,13 @@ def plan(
     """Go back to before event `from_seq` of a run whose turns up to `mark` were taken.
 
     A turn is replayed whole or not at all, so one with a command from there on is taken again.
-    Signals are never abandoned. With `keep_successes`, nor are the good results of kept steps.
+    Signals are never abandoned. With `keep_successes`, nor are the good results of kept steps,
+    nor the turns of earlier arrivals, whose commands come late when arrivals share a commit.
     """
     commands = [each for each in history if isinstance(each, Command) and each.turn]
-    undone = [each.turn for each in commands if each.seq >= from_seq or isinstance(each, _ENDINGS)]
+    undone = [each.turn for each in commands if isinstance(each, _ENDINGS)]
+    if not keep_successes:
+        undone += [each.turn for each in commands if each.seq >= from_seq]
     first_undone = min([from_seq, mark + 1, *undone])
     steps = {each.ordinal: each for each in commands if each.ordinal and each.turn < first_undone}
     finished = {each.request_seq for each in commands if isinstance(each, events.UpdateCompleted)}
@@ -91,7 +97,7 @@ def plan(
             # The caller of any other has been told that the run ended before it.
             return is_open or event.seq < first_undone or event.seq in finished
         if isinstance(event, events.WorkflowCancelRequested):
-            return is_open or event.seq < from_seq
+            return event.seq < from_seq or (is_open and event.seq > from_seq)
         return isinstance(event, Arrival)
 
     kept = [event for event in history if is_kept(event)]
@@ -126,6 +132,7 @@ def plan(
         ],
         any(isinstance(each, EFFECTS) and each.turn >= first_undone for each in commands),
         any(isinstance(event, events.WorkflowCancelRequested) for event in kept),
+        sum(isinstance(event, Queued) for event in kept),
     )
 
 

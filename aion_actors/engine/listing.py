@@ -5,70 +5,71 @@ from __future__ import annotations
 import itertools
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, TypedDict
+from enum import StrEnum
+from typing import Any, TypeVar
 
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.node import RunIdentity
 from aion_actors.engine.run import AsyncRun
 from aion_actors.history import search
 from aion_actors.history.stream import read_stream
-from aion_actors.model.choices import choose, nearest, whole_number
+from aion_actors.model.choices import choose, whole_number
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_microseconds
 from aion_actors.workflow.definition import definition_of
 
+E = TypeVar("E", bound=StrEnum)
+
 ROWS_PER_PAUSE = 256
 
 
-class Filters(TypedDict, total=False):
-    """What `list` and `count` take besides the type. A run must pass all that are given."""
-
-    version: int | None
-    status: str | Iterable[str] | None
-    attributes: Mapping[str, Any] | None
-    started_after: datetime | None
-    started_before: datetime | None
-    limit: int | None
-
-
-def matching_ids(gateway: Gateway, kind: object, filters: Filters) -> Iterator[str]:
+def matching(
+    gateway: Gateway,
+    kind: object,
+    version: int | None,
+    status: str | Iterable[str] | None,
+    attributes: Mapping[str, Any] | None,
+    started_after: datetime | None,
+    started_before: datetime | None,
+    limit: int | None,
+) -> Iterator[search.Found]:
     """Checks the filters now, and reads the indexes as it is iterated."""
-    for key in filters:
-        if key not in Filters.__annotations__:
-            raise InvalidValue(
-                f"there is no filter {key!r}; {nearest(key, Filters.__annotations__)}"
-            )
     name = kind if kind is None or isinstance(kind, str) else definition_of(kind, entity=True).name
-    version, limit, status = filters.get("version"), filters.get("limit"), filters.get("status")
-    statuses = [status] if isinstance(status, str) or not isinstance(status, Iterable) else status
     wanted = search.Search(
         None if name is None else check_name(name, "a workflow's name"),
         None if version is None else whole_number(version, "version"),
-        None
-        if status is None
-        else {Status(choose(each, set(Status), "status")) for each in statuses},
-        *search.attribute_filters(filters.get("attributes") or {}),
-        _moment(filters.get("started_after"), "started_after", 0),
-        _moment(filters.get("started_before"), "started_before", 2**63),
+        members(status, Status, "status"),
+        *search.attribute_filters({} if attributes is None else attributes),
+        _moment(started_after, "started_after", 0),
+        _moment(started_before, "started_before", 2**63),
     )
-    found = search.find(gateway.store, wanted)
     limit = None if limit is None else whole_number(limit, "limit", least=0, most=2**62)
-    return (workflow_id.decode() for _, workflow_id in itertools.islice(found, limit))
+    return itertools.islice(search.find(gateway.store, wanted), limit)
+
+
+def members(given: object, choices: type[E], what: str) -> frozenset[E] | None:
+    """Those that a filter names, one or several. None is no filter."""
+    if given is None:
+        return None
+    names = [given] if isinstance(given, str | bytes) or not isinstance(given, Iterable) else given
+    words = [each.value for each in choices]
+    return frozenset(choices(choose(name, words, what)) for name in names)
 
 
 class Listing:
     """Runs, newest first. Use it in ``async for``, or await it for a list."""
 
-    def __init__(self, gateway: Gateway, ids: Iterator[str]) -> None:
+    def __init__(self, gateway: Gateway, found: Iterator[search.Found]) -> None:
         self._gateway = gateway
-        self._ids = ids
+        self._found = found
 
     def runs(self) -> Iterator[AsyncRun[Any]]:
-        for workflow_id in self._ids:
-            # It may have been deleted since its page of the index was read.
-            if (stream := read_stream(self._gateway.store, workflow_id)) is not None:
+        for key, workflow_id in self._found:
+            stream = read_stream(self._gateway.store, workflow_id.decode())
+            # Since its page of the index was read, it may have been deleted and its id used again.
+            if stream is not None and stream.key == key:
                 yield AsyncRun(self._gateway, RunIdentity.of(stream))
 
     async def __aiter__(self) -> AsyncIterator[AsyncRun[Any]]:

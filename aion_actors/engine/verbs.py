@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from aion_actors.engine import versions
@@ -11,12 +12,12 @@ from aion_actors.engine.blocking_run import Run
 from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.engine.gateway import Gateway, blocking, finish
 from aion_actors.engine.lifecycle import StartOptions
-from aion_actors.engine.listing import ROWS_PER_PAUSE, Filters, Listing, matching_ids
+from aion_actors.engine.listing import ROWS_PER_PAUSE, Listing, matching, members
 from aion_actors.engine.run import AsyncRun, find_run
 from aion_actors.engine.schedules.verbs import AsyncSchedules, Schedules
 from aion_actors.engine.subscriptions import Subscription
 from aion_actors.history.attributes import encode_attributes
-from aion_actors.model.choices import choose, whole_number
+from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Family
@@ -119,14 +120,34 @@ class AsyncVerbs:
         """A handle on the entity with that key."""
         return AsyncEntityHandle(self._gateway, cls, key)
 
-    def list(self, type: object = None, **filters: Unpack[Filters]) -> Listing:
+    def list(
+        self,
+        type: object = None,
+        version: int | None = None,
+        status: str | Iterable[str] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        started_after: datetime | None = None,
+        started_before: datetime | None = None,
+        limit: int | None = None,
+    ) -> Listing:
         """The runs that pass the filters, newest first, read lazily from the indexes."""
-        return Listing(self._gateway, matching_ids(self._gateway, type, filters))
+        filters = (type, version, status, attributes, started_after, started_before, limit)
+        return Listing(self._gateway, matching(self._gateway, *filters))
 
-    async def count(self, type: object = None, **filters: Unpack[Filters]) -> int:
+    async def count(
+        self,
+        type: object = None,
+        version: int | None = None,
+        status: str | Iterable[str] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        started_after: datetime | None = None,
+        started_before: datetime | None = None,
+        limit: int | None = None,
+    ) -> int:
         """How many runs `list` would give."""
+        filters = (type, version, status, attributes, started_after, started_before, limit)
         total = 0
-        for total, _ in enumerate(matching_ids(self._gateway, type, filters), 1):
+        for total, _ in enumerate(matching(self._gateway, *filters), 1):
             if total % ROWS_PER_PAUSE == 0:
                 await self._gateway.pause()
         return total
@@ -139,12 +160,9 @@ class AsyncVerbs:
         capacity: int = 1024,
     ) -> Subscription:
         """The events that are committed from now on. A slow reader gets `Lagged`."""
-        names = [family] if isinstance(family, str) or not isinstance(family, Iterable) else family
         subscription = Subscription(
             None if run_id is None else check_name(run_id, "run id"),
-            None
-            if family is None
-            else frozenset(Family(choose(each, set(Family), "family")) for each in names),
+            members(family, Family, "family"),
             whole_number(capacity, "capacity", most=2**31),
         )
         id = None if workflow_id is None else check_name(workflow_id, "workflow id")
@@ -204,9 +222,19 @@ class Verbs:
         """A handle on the entity with that key."""
         return EntityHandle(self._verbs.entity(cls, key))
 
-    def list(self, type: object = None, **filters: Unpack[Filters]) -> Iterator[Run[Any]]:
+    def list(
+        self,
+        type: object = None,
+        version: int | None = None,
+        status: str | Iterable[str] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        started_after: datetime | None = None,
+        started_before: datetime | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Run[Any]]:
         """The runs that pass the filters, newest first, read lazily from the indexes."""
-        return map(Run, self._verbs.list(type, **filters).runs())
+        filters = (type, version, status, attributes, started_after, started_before, limit)
+        return map(Run, self._verbs.list(*filters).runs())
 
     count = blocking(AsyncVerbs.count)
     load = blocking(AsyncVerbs.load)

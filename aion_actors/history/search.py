@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
@@ -21,6 +21,9 @@ from aion_actors.stores.contract import STREAM_KEY_BYTES, Store
 _NAME_AND_TYPE_BYTES = 10
 _FIRST_PAGE_ROWS = 16
 _LAST_PAGE_ROWS = 512
+# A range reads this many of its index rows for about the cost of looking at this many runs.
+_RANGE_PAGE_ROWS = 64
+_RANGE_PAGE_PROBES = 16
 
 Found = tuple[bytes, bytes]
 """A stream key and a workflow id."""
@@ -43,18 +46,26 @@ class Contains:
     item: str
 
 
+class KeyRange(NamedTuple):
+    """The index rows of an attribute with ``start <= key < stop``."""
+
+    name: str
+    start: bytes
+    stop: bytes
+
+
 @attrs.frozen
 class Search:
     workflow_type: str | None
     version: int | None
     statuses: Collection[Status] | None
     prefixes: list[bytes]
-    ranges: list[tuple[bytes, bytes]]
+    ranges: list[KeyRange]
     started_from: int
     started_before: int
 
 
-def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[tuple[bytes, bytes]]]:
+def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[KeyRange]]:
     """The index prefixes, and the ranges of index keys, that the filters stand for."""
     if not isinstance(filters, Mapping):
         raise InvalidValue(f"attributes must be a mapping, not {reprlib.repr(filters)}")
@@ -73,16 +84,20 @@ def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[tup
 
 def find(store: Store, search: Search) -> Iterator[Found]:
     lowest, bound = search.started_from.to_bytes(8, "big"), search.started_before.to_bytes(8, "big")
-    sources: list[_Source] = [_Prefix(store, prefix, lowest) for prefix in search.prefixes]
-    sources += [_KeyRange(store, *keys, lowest) for keys in search.ranges]
     of_type = b"" if search.workflow_type is None else rows.name_hash(search.workflow_type)
+
+    def every_run() -> _Union:
+        under = rows.partitions(store, rows.RUNS_OF_TYPE + of_type)
+        return _Union([_Prefix(store, prefix, lowest) for prefix, _ in under])
+
+    sources: list[_Source] = [_Prefix(store, prefix, lowest) for prefix in search.prefixes]
     if search.version is not None or search.statuses is not None:
         under = rows.partitions(store, rows.INDEX + of_type)
         chosen = [prefix for prefix, _ in under if _fits(search, *rows.read_index_prefix(prefix))]
         sources.append(_Union([_Prefix(store, prefix, lowest) for prefix in chosen]))
-    elif of_type or not sources:
-        under = rows.partitions(store, rows.RUNS_OF_TYPE + of_type)
-        sources.append(_Union([_Prefix(store, prefix, lowest) for prefix, _ in under]))
+    elif of_type or not (sources or search.ranges):
+        sources.append(every_run())
+    sources += [_InRange(store, keys, every_run(), lowest) for keys in search.ranges]
     while (candidate := sources[0].below(bound)) is not None:
         bound = candidate[0]
         for source in sources[1:]:
@@ -123,19 +138,51 @@ class _Prefix:
         return page[-1] if page else None
 
 
-class _KeyRange:
-    """Its rows are in the order of their values, so all are read and sorted first."""
+class _InRange:
+    """A range's index rows are in the order of their values, so they are of no use until all have
+    been read and sorted. Meanwhile it looks at the runs themselves, newest first.
 
-    def __init__(self, store: Store, start: bytes, stop: bytes, lowest: bytes) -> None:
-        found: dict[bytes, bytes] = {}
-        while page := store.scan(start, stop, _LAST_PAGE_ROWS):
-            found.update((key[-STREAM_KEY_BYTES:], value) for key, value in page)
-            start = page[-1][0] + b"\0"
-        self._found = sorted(each for each in found.items() if each[0] >= lowest)
+    The two share the work evenly, so a narrow range costs about its size, and a wide one about the
+    number of runs that are passed over.
+    """
+
+    def __init__(self, store: Store, keys: KeyRange, runs: _Source, lowest: bytes) -> None:
+        self._store = store
+        self._keys = keys
+        self._runs = runs
+        self._lowest = lowest
+        self._unread = keys.start
+        self._read: dict[bytes, bytes] = {}
+        self._sorted: list[Found] | None = None
+        self._probes = 0
 
     def below(self, bound: bytes) -> Found | None:
-        index = bisect.bisect_left(self._found, (bound,))
-        return self._found[index - 1] if index else None
+        while self._sorted is None:
+            if not self._probes:
+                self._read_page()
+                continue
+            self._probes -= 1
+            candidate = self._runs.below(bound)
+            if candidate is None or self._holds(candidate[0]):
+                return candidate
+            bound = candidate[0]
+        index = bisect.bisect_left(self._sorted, (bound,))
+        return self._sorted[index - 1] if index else None
+
+    def _read_page(self) -> None:
+        page = self._store.scan(self._unread, self._keys.stop, _RANGE_PAGE_ROWS)
+        self._read.update((key[-STREAM_KEY_BYTES:], value) for key, value in page)
+        if len(page) < _RANGE_PAGE_ROWS:
+            self._sorted = sorted(each for each in self._read.items() if each[0] >= self._lowest)
+            self._read.clear()
+        else:
+            self._unread, self._probes = page[-1][0] + b"\0", _RANGE_PAGE_PROBES
+
+    def _holds(self, stream: bytes) -> bool:
+        name, start, stop = self._keys
+        row = rows.read_row(self._store, rows.owned_key(stream, rows.ATTRIBUTES))
+        value = attributes.read_attributes(row).get(name)
+        return any(start <= prefix + stream < stop for prefix in attributes.prefixes(name, value))
 
 
 class _Union:
@@ -152,7 +199,7 @@ def _fits(search: Search, version: int, status: Status) -> bool:
     )
 
 
-def _key_range(name: str, wanted: Range) -> tuple[bytes, bytes]:
+def _key_range(name: str, wanted: Range) -> KeyRange:
     low, high = (
         None if end is None else attributes.value_prefix(name, end)
         for end in (wanted.low, wanted.high)
@@ -163,5 +210,5 @@ def _key_range(name: str, wanted: Range) -> tuple[bytes, bytes]:
     kind = kinds.pop()
     start = kind if low is None else low if wanted.include_low else rows.after_prefix(low)
     if high is not None and not wanted.include_high:
-        return start, high
-    return start, rows.after_prefix(high or kind)
+        return KeyRange(name, start, high)
+    return KeyRange(name, start, rows.after_prefix(high or kind))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from aion_actors.engine.lifecycle import not_found
@@ -32,6 +33,7 @@ class Retention(Service):
         self._alarm: Alarm | None = None
         # When the next run of each type expires. A type that is absent has no ended run.
         self._due: dict[str, int] = {}
+        self._surveyed = False
 
     def watch(self, workflow_type: str) -> None:
         """Look for expired runs of a type, if it has a retention."""
@@ -67,6 +69,8 @@ class Retention(Service):
         alarms.cancel(self._alarm)
         monotonic, now = clock.monotonic(), node.now_microseconds()
         try:
+            if not self._surveyed:
+                self._survey()
             for workflow_type in list(self._due):
                 while not node.closed and self._due.get(workflow_type, now + 1) <= now:
                     node.commits.flush()
@@ -80,6 +84,18 @@ class Retention(Service):
         if self._due:
             seconds = min((min(self._due.values()) - now) / 1e6, 60 * clock.recheck_seconds)
             self._alarm = alarms.at(monotonic + seconds, self.ring)
+
+    def _survey(self) -> None:
+        """Watch each type that has ended runs, whether or not its code is still loaded."""
+        journal = self._node.journal
+        start, stop = rows.ENDED, rows.after_prefix(rows.ENDED)
+        while page := journal.store.scan(start, stop, 1):
+            key, value = page[0]
+            with contextlib.suppress(StoreDamaged):
+                if (stream := journal.find(unpack(value)[0])) is not None:
+                    self.watch(stream.workflow_type)
+            start = rows.after_prefix(rows.ended_prefix_of(key))
+        self._surveyed = True
 
     def _expire(self, workflow_type: str, now: int) -> None:
         """Remove a page of expired runs; or, if there are none, note when the next is due."""

@@ -101,6 +101,11 @@ def read_ended_key(key: bytes) -> int:
     return int(_ENDED.unpack(key[-_ENDED.size :])[0])
 
 
+def ended_prefix_of(key: bytes) -> bytes:
+    """The part that all ended runs of its type share."""
+    return key[: -_ENDED.size]
+
+
 def owned_key(stream: bytes, kind: bytes, which: int | str = "") -> bytes:
     rest = which.to_bytes(8, "big") if isinstance(which, int) else which.encode()
     return OWNED + stream + kind + rest

@@ -38,7 +38,7 @@ class Subscription:
         self._events: deque[Event] = deque(maxlen=capacity)
         self._skipped = 0
         self._closed = False
-        self._ready: Future[None] | None = None
+        self._waiters: list[Future[None]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -76,8 +76,14 @@ class Subscription:
                     return self._take()
                 if self._closed:
                     raise StopAsyncIteration
-                ready = self._ready = self._ready or Future()
-            await until_done(ready)
+                ready: Future[None] = Future()
+                self._waiters = [each for each in self._waiters if not each.done()] + [ready]
+            try:
+                await until_done(ready)
+            finally:
+                # Waits that are given up, as by a timeout, must not pile up while no event comes.
+                # No lock: the collector may close this coroutine on a thread that holds it.
+                ready.cancel()
 
     def get(self, timeout: Duration | None = None) -> Event | Lagged:
         """The next item. Raises `TimeoutError`, or `Closed` once there will be no more."""
@@ -118,9 +124,10 @@ class Subscription:
 
     def _wake(self) -> None:
         self._changed.notify_all()
-        ready, self._ready = self._ready, None
-        if ready is not None:
-            ready.set_result(None)
+        waiters, self._waiters = self._waiters, []
+        for ready in waiters:
+            if ready.set_running_or_notify_cancel():
+                ready.set_result(None)
 
 
 class Subscriptions:

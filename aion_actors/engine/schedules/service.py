@@ -33,7 +33,7 @@ class Schedules:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._journal = node.journal
-        self._started_at = node.now_microseconds()
+        self._up_since = node.scheduler.clock.monotonic()
 
     def create(self, name: str, spec: Spec, *, from_config: bool = False) -> ScheduleInfo:
         node = self._node
@@ -60,6 +60,8 @@ class Schedules:
         record.spec = attrs.evolve(record.spec, **{**displaced, **changes})
         if "workflow_type" in changes:
             record.version = self._node.registry.routed(record.spec.workflow_type).version
+        if record.spec.catch_up != "all":
+            record.missed = None
         if record.timing != timing:
             record.anchor, record.missed = now, None
             record.next_due = None if record.paused else record.timing.after(now)
@@ -88,7 +90,7 @@ class Schedules:
         record = self._record(name)
         record.next_due = record.missed = record.buffered = None
         self._save(record, events.ScheduleDeleted(name))
-        self._journal.put(_key(name), None)
+        self._journal.put(record_key(name), None)
         # Subscribers see the event. Only then can its stream go.
         self._node.commits.flush()
         self._journal.remove(self._stream(name))
@@ -119,8 +121,9 @@ class Schedules:
         if due is not None and due <= now:
             latest = record.timing.latest(due, now)
             record.next_due = record.timing.after(latest)
-            on_time = latest >= self._started_at and now - latest <= _LATE_MICROSECONDS
-            if record.spec.catch_up == "all" and (latest > due or not on_time):
+            on_time = self._is_on_time(now - latest)
+            # A tick joins those that wait, so that they stay one unbroken range.
+            if record.spec.catch_up == "all" and (record.missed or latest > due or not on_time):
                 record.missed = (record.missed[0] if record.missed else due, latest)
             elif on_time or record.spec.catch_up == "one":
                 self._fire(record, latest, _run_id(record.name, latest))
@@ -131,21 +134,21 @@ class Schedules:
         if record is not None and (record.missed or record.buffered):
             self._save(record)
 
+    def _is_on_time(self, late_microseconds: int) -> bool:
+        """Whether a tick fell lately, with this engine up. The wall clock may have stepped back."""
+        up_seconds = self._node.scheduler.clock.monotonic() - self._up_since
+        return late_microseconds <= min(round(up_seconds * 1e6), _LATE_MICROSECONDS)
+
     def _fire(self, record: Record, due: int, workflow_id: str) -> None:
-        overlap, previous = record.spec.overlap, self._previous(record)
-        if overlap == "allow" or (previous is None and record.missed is None):
+        if not self._must_wait(record):
             self._start(record, due, workflow_id)
-        elif overlap == "cancel_previous":
-            if previous is not None:
-                self._node.lifecycle.cancel(previous, f"schedule {record.name!r} ticked again")
-            self._start(record, due, workflow_id)
-        elif overlap == "buffer_one" and record.buffered is None:
+        elif record.spec.overlap == "buffer_one" and record.buffered is None:
             record.buffered = (due, workflow_id)
         else:
             self._note(events.ScheduleTriggered(record.name, due, None))
 
     def _start_waiting(self, record: Record) -> None:
-        """Missed ticks go one after another, unless they are allowed to overlap."""
+        """Missed ticks go one after another, unless the overlap policy never waits."""
         for _ in range(_CATCH_UPS_PER_COMMIT):
             if not (record.missed or record.buffered) or self._must_wait(record):
                 return
@@ -158,7 +161,7 @@ class Schedules:
                 self._start(record, *buffered)
 
     def _must_wait(self, record: Record) -> bool:
-        return record.spec.overlap != "allow" and self._previous(record) is not None
+        return record.spec.overlap in ("skip", "buffer_one") and self._previous(record) is not None
 
     def _start(self, record: Record, due: int, workflow_id: str) -> None:
         node, spec = self._node, record.spec
@@ -166,6 +169,8 @@ class Schedules:
         if self._journal.find(workflow_id) is not None:
             self._note(events.ScheduleTriggered(record.name, due, None))
             return
+        if spec.overlap == "cancel_previous" and (previous := self._previous(record)) is not None:
+            node.lifecycle.cancel(previous, f"schedule {record.name!r} ticked again")
         if spec.workflow_type in node.registry.names:
             record.version = node.registry.routed(spec.workflow_type).version
         options = StartOptions(schedule=record.name)
@@ -191,7 +196,7 @@ class Schedules:
             if due is not None:
                 journal.set_deadline(stream, 0, due)
             record.timer_due = due
-        journal.put(_key(record.name), journal.pack(attrs.astuple(record)))
+        journal.put(record_key(record.name), journal.pack(attrs.astuple(record)))
         return ScheduleInfo.of(record)
 
     def _note(self, event: events.ScheduleEvent) -> None:
@@ -208,7 +213,7 @@ class Schedules:
         return self._node.lifecycle.stream(stream_id(name))
 
     def _find(self, name: str) -> Record | None:
-        row = self._journal.row(_key(name))
+        row = self._journal.row(record_key(name))
         return None if row is None else Record.read(row)
 
     def _record(self, name: str) -> Record:
@@ -218,12 +223,12 @@ class Schedules:
         return record
 
 
+def record_key(name: str) -> bytes:
+    return rows.SCHEDULES + name.encode()
+
+
 def not_scheduled(name: str) -> ScheduleNotFound:
     return ScheduleNotFound(f"no schedule has the name {name!r}")
-
-
-def _key(name: str) -> bytes:
-    return rows.SCHEDULES + name.encode()
 
 
 def _run_id(name: str, due: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 from datetime import UTC, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
@@ -71,12 +72,18 @@ def check_timezone(name: object) -> str:
     key = name.key if isinstance(name, ZoneInfo) else "UTC" if name is UTC else name
     if not isinstance(key, str):
         raise InvalidValue(f"timezone must be a name such as 'Europe/Berlin', not {name!r}")
-    known = {each.lower(): each for each in (*available_timezones(), "UTC")}
+    known = _zone_names()
     if key.strip().lower() not in known:
         raise InvalidValue(
             f"there is no time zone {reprlib.repr(key)}; {nearest(key, known.values())}"
         )
     return known[key.strip().lower()]
+
+
+@functools.cache
+def _zone_names() -> dict[str, str]:
+    """Listing them opens every file of the zone database."""
+    return {each.lower(): each for each in (*available_timezones(), "UTC")}
 
 
 def _expression(cron: str) -> str:

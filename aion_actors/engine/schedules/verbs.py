@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import builtins
-from typing import Any, Unpack
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack
 
 from aion_actors.engine.blocking_run import Run
 from aion_actors.engine.gateway import Gateway, blocking, finish
@@ -18,12 +20,14 @@ from aion_actors.engine.schedules.record import (
     check_schedule_name,
     stream_id,
 )
-from aion_actors.engine.schedules.service import not_scheduled
+from aion_actors.engine.schedules.service import not_scheduled, record_key
 from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Event
 from aion_actors.workflow.definition import WorkflowCode
+
+T = TypeVar("T")
 
 
 class AsyncSchedules:
@@ -41,7 +45,7 @@ class AsyncSchedules:
     ) -> ScheduleInfo:
         """Start `workflow` at each tick of `cron` or `every`. The same call can be repeated."""
         spec = Spec(**self._call(workflow, args), **check_options(options))
-        return await self._gateway.do(self._node.schedules.create, check_schedule_name(name), spec)
+        return await self._do(self._node.schedules.create, check_schedule_name(name), spec)
 
     async def update(
         self,
@@ -55,29 +59,23 @@ class AsyncSchedules:
         if workflow is None and args:
             raise InvalidValue("to change a schedule's arguments, give its workflow before them")
         changes = check_options(options) | ({} if workflow is None else self._call(workflow, args))
-        return await self._gateway.do(
-            self._node.schedules.update, check_schedule_name(name), changes
-        )
+        return await self._do(self._node.schedules.update, check_schedule_name(name), changes)
 
     async def pause(self, name: str) -> ScheduleInfo:
         """Stop its ticks. Those that fall while it is paused are never run."""
-        return await self._gateway.do(
-            self._node.schedules.set_paused, check_schedule_name(name), True
-        )
+        return await self._do(self._node.schedules.set_paused, check_schedule_name(name), True)
 
     async def resume(self, name: str) -> ScheduleInfo:
-        return await self._gateway.do(
-            self._node.schedules.set_paused, check_schedule_name(name), False
-        )
+        return await self._do(self._node.schedules.set_paused, check_schedule_name(name), False)
 
     async def trigger(self, name: str) -> AsyncRun[Any] | None:
         """Tick now, even if it is paused. None if its overlap policy skips or buffers the run."""
-        started = await self._gateway.do(self._node.schedules.trigger, check_schedule_name(name))
+        started = await self._do(self._node.schedules.trigger, check_schedule_name(name))
         return None if started is None else find_run(self._gateway, started)
 
     async def delete(self, name: str) -> None:
         """Remove it. The runs that it has started are left alone."""
-        await self._gateway.do(self._node.schedules.delete, check_schedule_name(name))
+        await self._do(self._node.schedules.delete, check_schedule_name(name))
 
     async def list(self) -> builtins.list[ScheduleInfo]:
         """All of them, by name."""
@@ -86,10 +84,18 @@ class AsyncSchedules:
 
     async def history(self, name: str) -> builtins.list[Event]:
         """Its latest thousand events, oldest first."""
-        stream = read_stream(self._gateway.store, stream_id(check_schedule_name(name)))
-        if stream is None:
+        store = self._gateway.store
+        stream = read_stream(store, stream_id(check_schedule_name(name)))
+        # A stream outlives its schedule if the engine dies in the middle of `delete`.
+        if stream is None or rows.read_row(store, record_key(name)) is None:
             raise not_scheduled(name)
         return await read_events(self._gateway, stream, None)
+
+    async def _do(self, change: Callable[..., T], *args: object) -> T:
+        """Make a change after the ticks that are due, which it could otherwise wipe out."""
+        node, call = self._node, functools.partial(change, *args)
+        value: T = await self._gateway.ask(node.timers.in_order, node.perform, call)
+        return value
 
     def _call(self, workflow: object, args: tuple[Any, ...]) -> dict[str, Any]:
         definition = self._node.registry.startable(workflow)

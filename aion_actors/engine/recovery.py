@@ -90,7 +90,7 @@ class Recovery:
             count = sum(1 for _ in itertools.islice(members, _COUNTED_RUNS))
             logger.warning(
                 "Workflow %r version %d is not loaded, and has %s %s run(s), such as %r. They are "
-                "kept, and go on when an engine starts with that workflow",
+                "kept, and go on when that workflow is loaded",
                 sample.workflow_type,
                 sample.version,
                 count if count < _COUNTED_RUNS else f"at least {count}",

@@ -83,5 +83,5 @@ class Registry:
 def not_loaded(name: str, version: int) -> CannotRun:
     return CannotRun(
         f"workflow {name!r} version {version} is not loaded. "
-        "Restart the engine with it in workflows=[...], or terminate the run"
+        "Restart the engine with it in workflows=[...], call engine.load, or terminate the run"
     )

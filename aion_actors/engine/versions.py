@@ -57,6 +57,8 @@ def unload(node: Node, name: str, version: int) -> None:
             )
     if node.registry.routes.get(name) == version:
         route(node, name, None)
+        # If the route cannot be cleared, the code has to stay.
+        node.commits.flush()
     node.registry.unload(name, version)
 
 

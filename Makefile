@@ -21,6 +21,7 @@ docs: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-package
 	$(BIN)/python -m benchmarks.core $(ARGS)
+	$(BIN)/python -m benchmarks.entity $(ARGS)
 
 wheel: $(VENV)/.has-dev
 	rm -rf build dist

@@ -42,7 +42,7 @@ class Pool:
         for idle in (self.parked, self.working):
             if idle:
                 resident = next(iter(idle))
-                events = max(resident.stream.event_count - SHORT_HISTORY_EVENTS, 0)
+                events = max(resident.stream.replay_size - SHORT_HISTORY_EVENTS, 0)
                 patience = min(events * _PATIENCE_PER_EVENT_SECONDS, _LONGEST_PATIENCE_SECONDS)
                 # A run of short steps is never idle for long, and would keep its place for ever.
                 since = min(resident.idle_since, self.held_since)

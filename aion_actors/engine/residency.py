@@ -143,7 +143,7 @@ class Residency(Service):
             await give_way()
 
     def _pool_for(self, stream: Stream) -> Pool:
-        is_long = stream.event_count >= SHORT_HISTORY_EVENTS and self._long_places
+        is_long = stream.replay_size >= SHORT_HISTORY_EVENTS and self._long_places
         return self._long if is_long else self._short
 
     def _in_the_way(self, pool: Pool) -> Pool | None:

@@ -83,6 +83,11 @@ class Stream:
         return self.last_seq - self.run_start + 1
 
     @property
+    def replay_size(self) -> int:
+        """About how many events a wake-up reads: the run's, and what earlier runs left to it."""
+        return self.event_count + (self.pending_signals if self.run_start > 1 else 0)
+
+    @property
     def has_work(self) -> bool:
         """Whether the run would get nowhere if nobody woke it."""
         return self.status is Status.RUNNING and (self.busy or self.mark < self.last_arrival)

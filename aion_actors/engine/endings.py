@@ -67,7 +67,7 @@ class Endings:
             self._journal.add_joiner(target, (joiner.workflow_id, joiner.run_id, ordinal))
 
     def release(self, stream: Stream) -> Ledger:
-        """Cancel the current run's timers and attempts, and return its open steps."""
+        """Cancel the current run's timers, joins and attempts, and return its open steps."""
         journal = self._journal
         try:
             ledger = journal.ledger_of(stream)
@@ -76,6 +76,9 @@ class Endings:
             ledger = Ledger()
         for ordinal, due in ledger.due.items():
             journal.clear_deadline(stream, ordinal, due)
+        for ordinal, target_id in ledger.joins.items():
+            if (target := journal.find_open(target_id)) is not None:
+                journal.remove_joiner(target, (stream.workflow_id, stream.run_id, ordinal))
         self._node.activities.cancel_all(stream.run_id)
         if stream.heartbeats:
             stream.heartbeats = False

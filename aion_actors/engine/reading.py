@@ -34,13 +34,18 @@ def event_at(store: Store, stream: Stream, seq: int) -> Event:
 
 async def read_events(gateway: Gateway, stream: Stream, run_id: str | None) -> list[Event]:
     """Those of an earlier run; or else of the current one, with what it inherits by a retry."""
+
+    def place() -> object:
+        return stream.key, stream.run_start, closed_run(gateway.store, stream, run_id)
+
     while True:
+        before = place()
         try:
             return await _read(gateway, stream, run_id)
         except StoreDamaged:
             # A snapshot, a delete or retention may have taken them while we read.
-            before, stream = stream, current_stream(gateway.store, stream.workflow_id)
-            if (stream.key, stream.run_start) == (before.key, before.run_start):
+            stream = current_stream(gateway.store, stream.workflow_id)
+            if place() == before:
                 raise
 
 

@@ -111,6 +111,7 @@ def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
     if not stream.status.ended:
         node.endings.release(stream)
     journal.close_run(stream)
+    node.retention.run_closed(stream.workflow_type)
     _, stream.run_id, _ = node.ids.new_run(node.now_microseconds())
     stream.retry_seq = stream.last_seq + 1
     stream.mark, stream.last_arrival = plan.mark, plan.last_arrival

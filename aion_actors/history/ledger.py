@@ -21,12 +21,14 @@ class OpenActivity:
 class Ledger:
     """Open activities and children, and the due times of open timers and retries, by ordinal."""
 
-    __slots__ = ("activities", "backing_off", "children", "due")
+    __slots__ = ("activities", "backing_off", "children", "due", "joins")
 
     def __init__(self) -> None:
         self.activities: dict[int, OpenActivity] = {}
         # Each child's id and parent-close policy. Those of an earlier run are below zero.
         self.children: dict[int, tuple[str, str]] = {}
+        # The id that each join or entity call waits for.
+        self.joins: dict[int, str] = {}
         self.due: dict[int, int] = {}
         self.backing_off = 0
 
@@ -48,6 +50,10 @@ class Ledger:
             return self._close(event.target)  # type: ignore[attr-defined]
         elif type(event) is events.ChildWorkflowStarted:
             self.children[event.ordinal] = (event.child_id, event.on_parent_close)
+        elif type(event) is events.ChildWorkflowJoined:
+            self.joins[event.ordinal] = event.child_id
+        elif type(event) is events.EntityMessageSent:
+            self.joins[event.ordinal] = event.target_id
         elif type(event) is events.WorkflowStarted:
             if event.timeout_microseconds is not None:
                 self.due[0] = event.recorded_microseconds + event.timeout_microseconds
@@ -67,6 +73,7 @@ class Ledger:
         ended = self._clear_deadline(ordinal) if self.due else None
         if self.activities.pop(ordinal, None) is None:
             self.children.pop(ordinal, None)
+            self.joins.pop(ordinal, None)
         return ended
 
     def _clear_deadline(self, ordinal: int) -> tuple[int, int] | None:

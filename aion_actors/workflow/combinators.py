@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue
+from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue, UndoFailed
 from aion_actors.nif import collect, outcomes, task, waiting
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.sources import Branch
@@ -110,12 +110,18 @@ async def _wind_down(ctx: ProcessContext, group: collect.Group) -> None:
     if ctx.refusal() is not None:
         return
     group.abandon(ctx)
+    not_undone = None
     while group.abandoned:
         source = group.abandoned.pop()
         if isinstance(source, Branch):
             tag, reason = await waiting.call(ctx, task.await_end, source)
             if tag == "error":
                 raise exception_for(reason)
+            if isinstance(source.error, UndoFailed):
+                not_undone = source.error
+    # A loser's failure is of no account, but one that left something undone is.
+    if not_undone is not None:
+        raise not_undone
 
 
 def _members(ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]]) -> list[Awaited[Any]]:

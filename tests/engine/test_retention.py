@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sys
+import threading
 
 import pytest
 
@@ -289,3 +290,44 @@ def test_retention_waits_out_a_failing_store(open_retaining, clock):
         assert store.failures < 3
     wait_for(lambda: clock.advance(5) or not exists(engine, "a"))
     assert leftovers(store) == []
+
+
+def test_a_deleted_joiner_leaves_no_row(open_watched):
+    @aion.workflow
+    async def joiner(ctx):
+        await ctx.join("target")
+
+    engine, store = open_watched(joiner, waiter)
+    engine.start(waiter, id="target")
+    run = engine.start(joiner)
+    wait_for_event(run, events.ChildWorkflowJoined)
+    run.terminate()
+    run.delete()
+    assert store.keys(b"J") == []
+
+
+def test_the_run_that_a_rewind_closes_expires(open_retaining, clock):
+    engine, _ = open_retaining()
+    run = engine.start(two_steps, id="a")
+    first = run.run_id
+    run.signal("go", "not a number")
+    wait_for(lambda: clock.advance(1) or run.status() == "stalled")
+    run.retry(from_seq=run.history()[-1].seq)
+    assert exists(engine, "a", first)
+    wait_for(lambda: clock.advance("2d") or not exists(engine, "a", first))
+
+
+def test_a_history_that_expires_while_it_is_read_is_not_taken_for_damage(open_retaining, clock):
+    engine, store = open_retaining()
+    engine.start(Laps, id="a")
+    run = engine.get("a", next_lap(engine))
+    chunks, reader = store.chunks, threading.current_thread()
+
+    def chunks_after_expiry(*args):
+        if threading.current_thread() is reader:
+            store.chunks = chunks
+            wait_for(lambda: clock.advance("2d") or not store.keys(b"E"))
+        return chunks(*args)
+
+    store.chunks = chunks_after_expiry
+    assert run.history() == engine.get("a").history()

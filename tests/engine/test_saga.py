@@ -195,3 +195,20 @@ def test_the_order_example_ships_one_order_and_undoes_two():
         *["reserved piano", "released piano", "order-2 failed"],
         *["reserved desk", "charged 250", "refunded 250", "released desk", "order-3 cancelled"],
     ], done.stderr
+
+
+def test_a_failed_undo_in_a_cancelled_gather_fails_the_run(desk):
+    async def book(ctx):
+        async with ctx.saga() as saga:
+            saga.undo(desk.step, "undo")
+            await ctx.receive("go")
+
+    @aion.workflow
+    async def outer(ctx):
+        await ctx.gather(book(ctx), book(ctx))
+
+    desk.failing.add("undo")
+    with aion.Engine(":memory:", [outer]) as engine:
+        run = parked(engine.start(outer), "signal", "go")
+        run.cancel()
+        assert (type(ending(run).failure), desk.calls) == (aion.UndoFailed, ["undo"] * 2)

@@ -43,6 +43,7 @@ class ProcessContext:
     __slots__ = (
         "__weakref__",
         "backlog_taken",
+        "begins_updates",
         "branch",
         "branches",
         "budget",
@@ -116,6 +117,8 @@ class ProcessContext:
         self.trails: Trails | None = None
         self.conditions: dict[Condition, None] = {}
 
+        # Whether each update becomes a branch. An entity's own loop takes them instead.
+        self.begins_updates = False
         self.main: Branch | None = None
         self.branch: Branch | None = None
         # How many branches are undoing a saga. The run does not end before they have.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from aion_actors.history.run_history import Queued, queue_name
+from aion_actors.history.run_history import UPDATES, Queued, queue_name
 from aion_actors.model import events
 from aion_actors.model.errors import InvalidValue
 from aion_actors.nif import timer
@@ -54,7 +54,14 @@ class Receive(Source):
         if self._deadline is not None and self._deadline.tick is not None:
             return self._deadline.tick
         queue = ctx.signals.get(self.name)
-        return queue.signals[0][0] if queue is not None and queue.signals and not ctx.gone else None
+        if queue is None or not queue.signals or ctx.gone:
+            return None
+        # In a backlog, where all is revealed at once, an older update still has to go first.
+        tick, updates = (
+            queue.signals[0][0],
+            ctx.signals.get(UPDATES) if ctx.begins_updates else None,
+        )
+        return None if updates and updates.signals and updates.signals[0][0] < tick else tick
 
     def confirm(self, ctx: ProcessContext) -> bool:
         deadline = self._deadline
@@ -158,6 +165,13 @@ def arrive(ctx: ProcessContext, signal: Queued) -> None:
     queue = _queue(ctx, queue_name(signal))
     queue.signals.append((ctx.tick, signal))
     _offer(ctx, queue)
+
+
+def offer_all(ctx: ProcessContext) -> None:
+    """Have receives look again at signals that an update was holding back."""
+    for queue in ctx.signals.values():
+        if queue.signals:
+            _offer(ctx, queue)
 
 
 def _offer(ctx: ProcessContext, queue: SignalQueue) -> None:

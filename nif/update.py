@@ -35,7 +35,9 @@ def complete(
         return refusal
     position = (ctx.turn, ctx.next_ordinal)
     ctx.issue(
-        events.UpdateCompleted(*position, request.seq, failed, data, request.key, request.caller)
+        events.UpdateCompleted(
+            *position, request.seq, failed, data, request.key, request.caller, request.caller_seq
+        )
     )
     ctx.size_bytes += len(data)
     if ctx.open_updates:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from aion_actors.engine import late_answers
 from aion_actors.engine.endings import parent_closed
 from aion_actors.engine.rollover import stored_backlog
 from aion_actors.engine.turn_commit import perform
-from aion_actors.history import rewind
+from aion_actors.history import rewind, rows
 from aion_actors.history.rewind import Rewind
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 _OVERRIDE = "pass from_seq to say which event to go back to"
+_SENDS = (events.SignalSent, events.EntityMessageSent)
 _CLOSES = (events.WorkflowCancelRequested, events.WorkflowTerminated)
 
 
@@ -41,7 +43,7 @@ def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
     unexamined = [workflow_id]
     while unexamined:
         parent_stream, plan = plans[unexamined.pop()]
-        for child in _children_awaited_again(node, parent_stream, plan):
+        for child in _children_to_revive(node, parent_stream, plan, strict=from_seq is None):
             try:
                 if child.status.ended or child.cancel_requested:
                     plans[child.workflow_id] = (child, _plan_child(node, child, parent_stream))
@@ -54,7 +56,11 @@ def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
     # Only now that all are open again, or a step could be answered with an abandoned end.
     for each, plan in plans.values():
         for command in plan.unanswered:
-            perform(node, each, command)
+            if not (
+                isinstance(command, events.EntityMessageSent)
+                and late_answers.take_up(node, each, command)
+            ):
+                perform(node, each, command)
     return stream
 
 
@@ -70,43 +76,64 @@ def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:
         raise _refusal(stream, f"it is {state}, not failed; {_OVERRIDE}")
     cause_seq = ending.cause_seq or ending.seq
     plan = rewind.plan(history, stream.mark, cause_seq, now, keep_successes=True, is_open=False)
-    if ending.cleaned_up or (ending.cause_seq and plan.undoes_effects):
+    if ending.cleaned_up or (ending.cause_seq and plan.undone_effects):
         raise _refusal(stream, f"clean-up or other steps have run since it failed; {_OVERRIDE}")
+    if any(isinstance(each, _SENDS) for each in plan.undone_effects):
+        raise _refusal(stream, f"it would repeat a message that it sent as it failed; {_OVERRIDE}")
     return plan
 
 
 def _plan_child(node: Node, child: Stream, parent: Stream) -> Rewind:
     """A child that only its parent's end has stopped goes back to before that."""
-    history, reason = _history(node, child), parent_closed(parent.workflow_id)
-    closes = [each.seq for each in history if isinstance(each, _CLOSES) and each.reason == reason]
-    if not closes or child.status not in (Status.RUNNING, Status.CANCELLED, Status.TERMINATED):
+    closes = _closes(node, child, parent)
+    if not closes or child.status in (Status.FAILED, Status.TIMED_OUT):
         return _plan(node, child, None)
     now, is_open = node.now_microseconds(), not child.status.ended
+    history = _history(node, child)
     plan = rewind.plan(history, child.mark, closes[0], now, keep_successes=True, is_open=is_open)
-    if plan.undoes_effects:
+    if plan.undone_effects:
         raise _refusal(child, f"its clean-up has run since it was cancelled; {_OVERRIDE}")
     return plan
+
+
+def _closes(node: Node, child: Stream, parent: Stream) -> list[int]:
+    """The numbers of the events by which the parent's end stopped the child."""
+    history, reason = _history(node, child), parent_closed(parent.workflow_id)
+    if child.cancel_requested and getattr(history[0], "cancel", None) == (reason,):
+        cleared = any(getattr(each, "clears_cancel", False) for each in history)
+        if not cleared:
+            return [history[0].seq]
+    return [each.seq for each in history if isinstance(each, _CLOSES) and each.reason == reason]
 
 
 def _history(node: Node, stream: Stream) -> list[events.Event]:
     return [event for page in node.journal.pages(stream) for event in page]
 
 
-def _children_awaited_again(node: Node, parent: Stream, plan: Rewind) -> list[Stream]:
-    spawns = (each for each in plan.unanswered if isinstance(each, events.ChildWorkflowStarted))
-    children = (node.journal.find(each) for each in dict.fromkeys(each.child_id for each in spawns))
-    return [
-        child
-        for child in children
-        if child is not None
-        and child.parent is not None
-        and child.parent[0] == parent.workflow_id
-        and child.status is not Status.COMPLETED
-    ]
+def _children_to_revive(node: Node, parent: Stream, plan: Rewind, *, strict: bool) -> list[Stream]:
+    """Its own unfinished children that it will await again, or that it inherited and closed."""
+    steps = [*plan.unanswered, *(plan.undone_effects if strict else ())]
+    spawned = {
+        each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowStarted)
+    }
+    joined = {each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowJoined)}
+    inherited = dict(node.lifecycle.started(parent).children)
+    found = []
+    for child_id in {**spawned, **joined, **inherited}:
+        child = node.journal.find(child_id)
+        if child is None and strict and child_id in spawned:
+            raise _refusal(parent, f"its child {child_id!r} has been deleted; {_OVERRIDE}")
+        if child is None or child.parent is None or child.parent[0] != parent.workflow_id:
+            continue
+        if child.status is not Status.COMPLETED and (
+            child_id in spawned or child_id in joined or _closes(node, child, parent)
+        ):
+            found.append(child)
+    return found
 
 
 def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
-    journal = node.journal
+    journal, was_paused = node.journal, stream.status is Status.PAUSED
     node.residency.drop(stream.workflow_id)
     if not stream.status.ended:
         node.endings.release(stream)
@@ -120,10 +147,14 @@ def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
         # There is no replay to count them.
         stream.pending_signals = plan.messages + len(stored_backlog(node, stream))
     node.queries.run_rewound(stream)
-    note = events.WorkflowRetried(stream.run_id, plan.abandoned, plan.deadlines)
+    note = events.WorkflowRetried(stream.run_id, plan.abandoned, plan.deadlines, plan.clears_cancel)
     node.lifecycle.carry_on(stream, note)
     for ordinal, due in plan.deadlines:
         journal.set_deadline(stream, ordinal, due)
+    for key in plan.freed_keys:
+        journal.put(rows.owned_key(stream.key, rows.UPDATE_KEY, key), None)
+    if was_paused:
+        node.lifecycle.pause(stream)
 
 
 def _refusal(stream: Stream, why: str) -> RetryRefused:

@@ -12,6 +12,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.nif.context import ProcessContext
 from aion_actors.stores.contract import Chunk
+from aion_actors.workflow.definition import Definition
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -50,7 +51,7 @@ def roll_over(
             seed,
             command.input_data,
             old.parent,
-            old.timeout_microseconds,
+            _timeout(node, old, definition),
             old.schedule,
             node.settings.continue_after_events,
             carried,
@@ -58,6 +59,15 @@ def roll_over(
             cancel,
         ),
     )
+
+
+def _timeout(node: Node, old: events.WorkflowStarted, new: Definition) -> int | None:
+    """The new version's run timeout, unless `start` was given one of its own."""
+    former, latest = (
+        None if each.timeout_seconds is None else round(each.timeout_seconds * 1e6)
+        for each in (node.registry.loaded(old.workflow_type, old.version), new)
+    )
+    return latest if old.timeout_microseconds == former else old.timeout_microseconds
 
 
 def stored_backlog(node: Node, stream: Stream) -> list[Queued]:

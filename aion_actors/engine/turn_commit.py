@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from aion_actors.nif.context import ProcessContext
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
 
 _ENDINGS = (events.WorkflowCompleted, events.WorkflowFailed, events.WorkflowCancelled)
 _REFUSALS = (IdConflict, NotRunning, TooManySignals, WorkflowNotFound)
@@ -56,6 +59,9 @@ def perform(node: Node, stream: Stream, command: events.Command) -> None:
             refused = _REFUSED_AS.get(type(command), events.ChildWorkflowRefused)
             failure_data = encode_failure(refusal, node.settings.limits)
             node.journal.append(stream, refused(command.ordinal, failure_data))
+            # Nothing obliges the code to await these, so the log may be the only one to tell.
+            if isinstance(refusal, TooManySignals) or getattr(command, "name", "") == "handle_cast":
+                logger.warning("Workflow %r had a message refused: %s", stream.workflow_id, refusal)
 
 
 def _cancel_activity(node: Node, stream: Stream, command: events.ActivityCancelled) -> None:
@@ -105,7 +111,7 @@ def _message(node: Node, stream: Stream, command: events.EntityMessageSent) -> N
         raise IdConflict(f"entity {stream.workflow_id!r} cannot wait for a call to itself")
     entity = node.updates.entity(command.target_id, command.workflow_type, command.key_data)
     caller = (stream.workflow_id, stream.run_id, command.ordinal) if is_call else None
-    request = events.UpdateRequested(command.name, command.input_data, None, caller)
+    request = events.UpdateRequested(command.name, command.input_data, None, caller, command.seq)
     node.lifecycle.queue(entity, request)
     if caller is None:
         node.journal.append(stream, events.EntityAnswered(command.ordinal, encode(None)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from aion_actors.engine import late_answers
 from aion_actors.engine.lifecycle import StartOptions
 from aion_actors.engine.results import stalled_error
 from aion_actors.history import rows
@@ -96,7 +97,8 @@ class Updates:
         if command.caller is not None:
             journal.remove_joiner(stream, command.caller)
             answer = events.EntityFailed if command.failed else events.EntityAnswered
-            node.lifecycle.answer(command.caller, answer(command.caller[2], command.data))
+            if not node.lifecycle.answer(command.caller, answer(command.caller[2], command.data)):
+                late_answers.keep(node, stream, command)
         self._once_durable(stream, (seq,), lambda reply: reply.succeed(outcome))
 
     def run_closed(self, stream: Stream, only: Iterable[int] | None) -> None:

@@ -42,11 +42,14 @@ class Rewind:
     deadlines: tuple[tuple[int, int], ...]
     unanswered: list[Command]
     """Kept steps that asked something of another run, and have to ask again."""
-    undoes_effects: bool
-    """Whether steps that did something to the world are abandoned, and may be taken again."""
+    undone_effects: list[Command]
+    """Abandoned steps that did something to the world, and may be taken again."""
     cancel_requested: bool
     messages: int
     """How many signals and updates are kept."""
+    freed_keys: list[str]
+    """The deduplication keys of the updates that are abandoned."""
+    clears_cancel: bool
 
 
 def without_abandoned(page: list[Event], retried: Event | None) -> list[Event]:
@@ -73,6 +76,7 @@ def plan(
     """Go back to before event `from_seq` of a run whose turns up to `mark` were taken.
 
     A turn is replayed whole or not at all, so one with a command from there on is taken again.
+    Going back to the start itself withdraws a cancel that was carried over to it.
     Signals are never abandoned. With `keep_successes`, nor are the good results of kept steps,
     nor the turns of earlier arrivals, whose commands come late when arrivals share a commit.
     """
@@ -130,9 +134,15 @@ def plan(
             for ordinal, step in steps.items()
             if isinstance(step, _ASKS_ANOTHER_RUN) and ordinal not in answered
         ],
-        any(isinstance(each, EFFECTS) and each.turn >= first_undone for each in commands),
+        [each for each in commands if isinstance(each, EFFECTS) and each.turn >= first_undone],
         any(isinstance(event, events.WorkflowCancelRequested) for event in kept),
         sum(isinstance(event, Queued) for event in kept),
+        [
+            event.key
+            for event in history
+            if isinstance(event, events.UpdateRequested) and event.key and not is_kept(event)
+        ],
+        from_seq == history[0].seq or any(getattr(event, "clears_cancel", 0) for event in history),
     )
 
 

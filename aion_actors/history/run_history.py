@@ -13,6 +13,8 @@ from aion_actors.model.events import (
     PatchMarked,
     SignalReceived,
     UpdateRequested,
+    WorkflowRetried,
+    WorkflowStarted,
 )
 
 Queued = SignalReceived | UpdateRequested
@@ -67,6 +69,9 @@ class RunHistory:
             self.ledger.apply(event)
             if isinstance(event, Arrival):
                 self.arrivals.append(event)
+            elif type(event) is WorkflowRetried and event.clears_cancel:
+                if isinstance(started := self.arrivals[0], WorkflowStarted):
+                    started.cancel = None
             elif type(event) is PatchMarked:
                 self.patches.setdefault(event.name, event.turn)
             elif isinstance(event, Command) and event.ordinal:

@@ -106,6 +106,8 @@ class WorkflowRetried(Event):
     """Ranges of event numbers, both ends included."""
     deadlines: tuple[tuple[int, int], ...]
     """The ordinal and the due time of each open timer. The ordinal 0 is the run's timeout."""
+    clears_cancel: bool = False
+    """Whether it withdraws the cancel that the run was started with."""
 
 
 @attrs.define
@@ -324,6 +326,8 @@ class UpdateRequested(Arrival, HasInput):
     input_data: bytes
     key: str | None = None
     caller: StepAddress | None = None
+    caller_seq: int = 0
+    """The number of the caller's command, which unlike its run id outlasts a retry."""
 
 
 @attrs.define
@@ -336,6 +340,7 @@ class UpdateCompleted(Command):
     data: bytes
     key: str | None
     caller: StepAddress | None
+    caller_seq: int = 0
 
     @property
     def outcome(self) -> Any:

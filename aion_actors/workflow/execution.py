@@ -12,7 +12,7 @@ from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, UnknownQuery
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
-from aion_actors.nif import task, turns, update
+from aion_actors.nif import signal, task, turns, update
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.signal import Receive
 from aion_actors.nif.trails import Trails
@@ -45,6 +45,7 @@ class Execution:
         self.ended = False
         self._definition = definition
         self._host = host
+        process.begins_updates = not definition.is_entity
         self._context = Context(process, definition, started, host)
         try:
             args, _ = definition.signature.unpack(started.input_data)
@@ -65,7 +66,7 @@ class Execution:
         """
         process = self.process
         turns.reveal(process)
-        begin_update = None if self._definition.is_entity else self._begin_update
+        begin_update = self._begin_update if process.begins_updates else None
         yield from turns.run_branches(process, self._main, begin_update)
         if process.gone:
             self.ended = True  # It has continued as new: a fault would have been raised.
@@ -100,6 +101,8 @@ class Execution:
             return getattr(self._instance, request.name)(self._context, *args)
 
         task.begin(process, updates.handle(process, request, handler, signature, self._host.limits))
+        if request.seq < process.first_turn:
+            signal.offer_all(process)
         return True
 
     def _waits(self) -> list[tuple[str, str | None, int]]:

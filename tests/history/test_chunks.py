@@ -83,7 +83,7 @@ GOLDEN = {
     "91920a09": events.WorkflowTimedOut(),
     "91920b09": events.WorkflowPaused(),
     "91920c09": events.WorkflowResumed(),
-    "91950d09a1729192010291920304": events.WorkflowRetried(
+    "91960d09a1729192010291920304c2": events.WorkflowRetried(
         run_id="r", abandoned=((1, 2),), deadlines=((3, 4),)
     ),
     "91950e090100a16e": events.PatchMarked(turn=1, ordinal=0, name="n"),
@@ -91,10 +91,10 @@ GOLDEN = {
     "91965609010203a177": events.ChildWorkflowCancelRequested(
         turn=1, ordinal=2, target=3, child_id="w"
     ),
-    "91966409a16ec40169a16b93a170a17103": events.UpdateRequested(
+    "91976409a16ec40169a16b93a170a1710300": events.UpdateRequested(
         name="n", input_data=b"i", key="k", caller=("p", "q", 3)
     ),
-    "91996509010203c3c40164a16bc0": events.UpdateCompleted(
+    "919a6509010203c3c40164a16bc000": events.UpdateCompleted(
         turn=1, ordinal=2, request_seq=3, failed=True, data=b"d", key="k", caller=None
     ),
     "919966090102a177a174c4016ba16ec40169": events.EntityMessageSent(

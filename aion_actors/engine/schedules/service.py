@@ -114,7 +114,9 @@ class Schedules:
 
     def tick(self, stream: Stream) -> None:
         """The schedule's timer has fired."""
-        record, now = self._find(stream.workflow_id[1:]), self._node.now_microseconds()
+        name, now = stream.workflow_id[1:], self._node.now_microseconds()
+        self._time_out_previous(name, now)
+        record = self._find(name)
         if record is None:
             return
         record.timer_due, due = None, record.next_due
@@ -159,6 +161,17 @@ class Schedules:
             elif record.buffered is not None:
                 buffered, record.buffered = record.buffered, None
                 self._start(record, *buffered)
+
+    def _time_out_previous(self, name: str, now: int) -> None:
+        """After downtime the latest tick comes at the first one's turn, ahead of such a timeout."""
+        record = self._find(name)
+        if record is None or record.next_due is None or record.next_due > now:
+            return
+        latest, previous = record.timing.latest(record.next_due, now), self._previous(record)
+        if previous is not None and latest > record.next_due:
+            deadline = self._journal.ledger_of(previous).due.get(0)
+            if deadline is not None and deadline <= latest:
+                self._node.endings.impose(previous, events.WorkflowTimedOut())
 
     def _must_wait(self, record: Record) -> bool:
         return record.spec.overlap in ("skip", "buffer_one") and self._previous(record) is not None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar, overload
 
-from aion_actors.engine.gateway import blocking, finish
 from aion_actors.engine.run import AsyncRun, Identified
 from aion_actors.model.durations import Duration
+from aion_actors.runtime.blocking import blocking, finish
 
 R_co = TypeVar("R_co", covariant=True)
 T = TypeVar("T")

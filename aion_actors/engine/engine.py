@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any, Self, Unpack
 
 from aion_actors.engine.config.loading import Config, load_config
-from aion_actors.engine.gateway import AwaitingGateway, BlockingGateway, finish
+from aion_actors.engine.gateway import AwaitingGateway, BlockingGateway
 from aion_actors.engine.lifespan import Lifespan, LifespanFactory
 from aion_actors.engine.node import Node
 from aion_actors.engine.registry import Registry
@@ -20,6 +20,7 @@ from aion_actors.engine.settings import SettingValues, check_settings
 from aion_actors.engine.tree import TREES, configured_child
 from aion_actors.engine.verbs import AsyncVerbs, Verbs
 from aion_actors.model.errors import AionError, InvalidValue, StoreError
+from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.messages import Invoke
 from aion_actors.stores.contract import Store

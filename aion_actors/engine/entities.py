@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from aion_actors.engine.gateway import Gateway, blocking
+from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.run import find_run, send_update
 from aion_actors.history.stream import read_stream
 from aion_actors.model.durations import Duration
+from aion_actors.runtime.blocking import blocking
 from aion_actors.workflow.entity import Entity, Key, address
 
 

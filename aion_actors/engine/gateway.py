@@ -15,7 +15,6 @@ from typing import Any, ParamSpec, TypeVar
 from aion_actors.engine.node import Node, Request
 from aion_actors.engine.tree import TypeSupervisor
 from aion_actors.model.errors import Closed, Deadlock
-from aion_actors.runtime.blocking import blocking as blocking, finish as finish
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import LoopReply, ProcessReply, Reply, ThreadReply

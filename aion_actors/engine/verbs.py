@@ -10,7 +10,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from aion_actors.engine import versions
 from aion_actors.engine.blocking_run import Run
 from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
-from aion_actors.engine.gateway import Gateway, blocking, finish
+from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.lifecycle import StartOptions
 from aion_actors.engine.listing import ROWS_PER_PAUSE, Listing, matching, members
 from aion_actors.engine.run import AsyncRun, find_run
@@ -22,6 +22,7 @@ from aion_actors.model.durations import Duration
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Family
 from aion_actors.model.limits import check_name
+from aion_actors.runtime.blocking import blocking, finish
 from aion_actors.workflow.definition import WorkflowCode, definition_of, timeout_seconds
 from aion_actors.workflow.entity import Entity, Key
 

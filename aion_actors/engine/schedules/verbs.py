@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, Unpack
 
 from aion_actors.engine.blocking_run import Run
-from aion_actors.engine.gateway import Gateway, blocking, finish
+from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.reading import read_events
 from aion_actors.engine.run import AsyncRun, find_run
 from aion_actors.engine.schedules.record import (
@@ -25,6 +25,7 @@ from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Event
+from aion_actors.runtime.blocking import blocking, finish
 from aion_actors.workflow.definition import WorkflowCode
 
 T = TypeVar("T")

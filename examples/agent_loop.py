@@ -129,7 +129,10 @@ def main() -> None:
         run = engine.start(Agent, "Help the customer with order 17")
         while (call := run.query(Agent.pending)) is None:
             time.sleep(0.05)
-        answer = input(f"Allow {call.tool}({call.argument})? [y/n] ")
+        try:
+            answer = input(f"Allow {call.tool}({call.argument})? [y/n] ")
+        except EOFError:
+            answer = "n"
         run.update(Agent.decide, call, answer.strip().lower() == "y")
         print(run.result())
 

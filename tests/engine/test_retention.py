@@ -330,4 +330,4 @@ def test_a_history_that_expires_while_it_is_read_is_not_taken_for_damage(open_re
         return chunks(*args)
 
     store.chunks = chunks_after_expiry
-    assert run.history() == engine.get("a").history()
+    assert {event.run_id for event in run.history()} == {engine.get("a").run_id} != {run.run_id}

@@ -85,20 +85,20 @@ def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:
 
 def _plan_child(node: Node, child: Stream, parent: Stream) -> Rewind:
     """A child that only its parent's end has stopped goes back to before that."""
-    closes = _closes(node, child, parent)
+    history = _history(node, child)
+    closes = _closes(history, child, parent)
     if not closes or child.status in (Status.FAILED, Status.TIMED_OUT):
         return _plan(node, child, None)
     now, is_open = node.now_microseconds(), not child.status.ended
-    history = _history(node, child)
     plan = rewind.plan(history, child.mark, closes[0], now, keep_successes=True, is_open=is_open)
     if plan.undone_effects:
         raise _refusal(child, f"its clean-up has run since it was cancelled; {_OVERRIDE}")
     return plan
 
 
-def _closes(node: Node, child: Stream, parent: Stream) -> list[int]:
+def _closes(history: list[events.Event], child: Stream, parent: Stream) -> list[int]:
     """The numbers of the events by which the parent's end stopped the child."""
-    history, reason = _history(node, child), parent_closed(parent.workflow_id)
+    reason = parent_closed(parent.workflow_id)
     if child.cancel_requested and getattr(history[0], "cancel", None) == (reason,):
         cleared = any(getattr(each, "clears_cancel", False) for each in history)
         if not cleared:
@@ -126,7 +126,9 @@ def _children_to_revive(node: Node, parent: Stream, plan: Rewind, *, strict: boo
         if child is None or child.parent is None or child.parent[0] != parent.workflow_id:
             continue
         if child.status is not Status.COMPLETED and (
-            child_id in spawned or child_id in joined or _closes(node, child, parent)
+            child_id in spawned
+            or child_id in joined
+            or _closes(_history(node, child), child, parent)
         ):
             found.append(child)
     return found

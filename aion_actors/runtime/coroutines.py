@@ -7,7 +7,7 @@ import logging
 import sys
 import traceback
 import types
-from collections.abc import Coroutine, Generator, Iterator, Mapping
+from collections.abc import Awaitable, Coroutine, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final
 
@@ -45,6 +45,11 @@ def park() -> Generator[object, None, None]:
 def give_way() -> Generator[object, None, None]:
     """Let every other runnable process have a go."""
     yield GIVE_WAY
+
+
+async def awaited(awaitable: Awaitable[Any]) -> Any:
+    """A coroutine for any awaitable."""
+    return await awaitable
 
 
 def discard(coroutine: Coroutine[Any, Any, Any]) -> None:

@@ -8,6 +8,7 @@ import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import (
     AionError,
@@ -18,7 +19,7 @@ from aion_actors.model.errors import (
     UnknownName,
 )
 from aion_actors.runtime import exits, mailbox, requests
-from aion_actors.runtime.coroutines import GIVE_WAY, PARK, park
+from aion_actors.runtime.coroutines import GIVE_WAY, PARK, awaited, park
 from aion_actors.runtime.messages import Cast, Down, Exited
 from aion_actors.runtime.replies import ProcessReply, Reply
 from aion_actors.runtime.scheduler import Scheduler
@@ -199,7 +200,7 @@ class Process:
         result = reply.outcome()
         if worker is scheduler.offload_pool and inspect.iscoroutine(result):
             # A lambda or a plain decorator hid an async function.
-            return await self.offload(_awaited, result)
+            return await self.offload(awaited, result)
         return result
 
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
@@ -322,8 +323,8 @@ def prepare(
     scheduler: Scheduler, behaviour: Behaviour, args: tuple[object, ...], capacity: int | None
 ) -> ProcessState:
     """Make a process that nothing knows of yet. Any thread may do this."""
-    if capacity is not None and (type(capacity) is not int or capacity < 1):
-        raise InvalidValue(f"capacity must be a whole number of at least 1, not {capacity!r}")
+    if capacity is not None:
+        whole_number(capacity, "capacity")
     label = getattr(behaviour, "__qualname__", None) or type(behaviour).__qualname__
     state = ProcessState(scheduler, label, capacity)
     if isinstance(behaviour, type) and issubclass(behaviour, Server):
@@ -373,10 +374,6 @@ def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or (
         callable(function) and inspect.iscoroutinefunction(type(function).__call__)
     )
-
-
-async def _awaited(awaitable: Awaitable[T]) -> T:
-    return await awaitable
 
 
 def optional_seconds(timeout: Duration | None) -> float | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import attrs
 import pykka
 
+from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import Closed, InvalidValue, ProcessExited
 from aion_actors.runtime import exits, mailbox, process, requests
@@ -50,8 +51,7 @@ class Runtime:
     """A scheduler thread and the processes on it. Every method is thread-safe."""
 
     def __init__(self, *, clock: Clock | None = None, offload_threads: int = 32) -> None:
-        if type(offload_threads) is not int or offload_threads < 1:
-            raise InvalidValue(f"offload_threads must be at least 1, not {offload_threads!r}")
+        whole_number(offload_threads, "offload_threads")
         if clock is not None and not isinstance(clock, Clock):
             raise InvalidValue(f"clock must be an instance of Clock, not {exits.brief(clock)}")
         self._scheduler = Scheduler(clock or SystemClock(), offload_threads)

@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue, UndoFailed
 from aion_actors.nif import collect, outcomes, task, waiting
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.sources import Branch
-from aion_actors.runtime.coroutines import give_way
+from aion_actors.runtime.coroutines import awaited, give_way
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.handles import Awaited, TaskHandle, exception_for, started
 
@@ -52,8 +53,8 @@ async def fan_out(
         members = map(start, items)
     except TypeError:
         raise InvalidValue(f"map takes a collection of items, not {type(items).__name__}") from None
-    if limit is not None and (type(limit) is not int or limit < 1):
-        raise InvalidValue(f"limit must be a whole number from 1, not {limit!r}")
+    if limit is not None:
+        whole_number(limit, "limit")
     if on_result is not None and (not callable(on_result) or is_async(on_result)):
         raise InvalidValue("on_result must be a plain function: it is called, not awaited")
     return await _collect(ctx, members, limit, return_exceptions, on_result)
@@ -143,9 +144,5 @@ def _members(ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]]) -> list[
 
 
 def as_task(ctx: ProcessContext, awaitable: Awaitable[Any]) -> TaskHandle[Any]:
-    coroutine = awaitable if inspect.iscoroutine(awaitable) else _awaiting(awaitable)
+    coroutine = awaitable if inspect.iscoroutine(awaitable) else awaited(awaitable)
     return TaskHandle(ctx, started(ctx, task.start(ctx, coroutine)))
-
-
-async def _awaiting(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable

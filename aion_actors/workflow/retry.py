@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import tenacity
 
+from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue
 
@@ -33,8 +34,7 @@ class Retry:
     on: ExceptionTypes = Exception
 
     def __attrs_post_init__(self) -> None:
-        if type(self.attempts) is not int or self.attempts < 1:
-            raise InvalidValue(f"attempts must be a whole number from 1, not {self.attempts!r}")
+        whole_number(self.attempts, "attempts")
         if type(self.factor) not in (int, float) or not 1 <= self.factor < math.inf:
             raise InvalidValue(f"factor must be a number from 1, not {self.factor!r}")
         kinds = self.on if isinstance(self.on, tuple) else (self.on,)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 
-from aion_actors.model.errors import StoreConflict, StoreError
+from aion_actors.model.errors import IdTaken, StoreConflict, StoreError
 from aion_actors.stores.contract import MAX_ROW_KEY_BYTES, STREAM_KEY_BYTES, Append, Commit
 
 MAX_NUMBER = 2**63 - 1
@@ -68,8 +68,8 @@ def check_sequence(append: Append, last_seq: int | None) -> None:
         )
 
 
-def id_taken(workflow_id: str) -> StoreConflict:
-    return StoreConflict(f"workflow id {workflow_id!r} is taken")
+def id_taken(workflow_id: str) -> IdTaken:
+    return IdTaken(f"workflow id {workflow_id!r} is taken")
 
 
 def message_gone(shard: int, position: int) -> StoreConflict:

@@ -96,11 +96,16 @@ class Store(abc.ABC):
         """Give up `shard`, if this handle owns it."""
 
     @abc.abstractmethod
+    def is_owned(self, shard: int) -> bool:
+        """Whether any handle, in any process, owns `shard`. Asking never hinders `acquire`."""
+
+    @abc.abstractmethod
     def commit(self, commit: Commit) -> None:
         """Apply `commit` atomically, and return once it would survive a power cut.
 
         Raises `StoreConflict` for an epoch that is not the shard's latest, an `expected_seq` that
-        is not the stream's last, an id that is taken, or an inbox message that is gone.
+        is not the stream's last, or an inbox message that is gone; and its subclass `IdTaken` for
+        an id that is taken.
         """
 
     @abc.abstractmethod

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from aion_actors.model.errors import StoreError
 from aion_actors.stores import checks
 from aion_actors.stores.contract import Chunk, Commit, Head, Store
 from aion_actors.stores.lmdb_environment import Environment, store_error
-from aion_actors.stores.lmdb_folder import OWNER_FILE
+from aion_actors.stores.lmdb_folder import ALIVE_FILE, OWNER_FILE
 from aion_actors.stores.lmdb_tables import Tables
 from aion_actors.stores.locks import FileLock
 
@@ -47,7 +47,7 @@ class LmdbStore(Store):
             self.path, create=create, map_bytes=initial_map_bytes
         )
         self._lock = threading.Lock()
-        self._ownership: FileLock | None = None
+        self._ownership: ExitStack | None = None
         self._closed = False
 
     def acquire(self, shard: int) -> int | None:
@@ -62,11 +62,14 @@ class LmdbStore(Store):
                 unless_acquired.callback(ownership.close)
                 if not ownership.take_if_free():
                     return None
+                # `is_owned` tries this one. Trying the first could turn a new owner away.
+                alive = FileLock(self.path / ALIVE_FILE, os.O_RDWR | os.O_CREAT)
+                unless_acquired.callback(alive.close)
+                alive.wait()
             except OSError as error:
                 raise store_error(self.path, "lock", error) from error
             epoch = self._environment.write(Tables.raise_epoch)
-            self._ownership = ownership
-            unless_acquired.pop_all()
+            self._ownership = unless_acquired.pop_all()
             return epoch
 
     def release(self, shard: int) -> None:
@@ -74,6 +77,17 @@ class LmdbStore(Store):
         checks.check_shard(shard, self.shard_count)
         with self._lock:
             self._disown()
+
+    def is_owned(self, shard: int) -> bool:
+        self._check_open()
+        checks.check_shard(shard, self.shard_count)
+        try:
+            with closing(FileLock(self.path / ALIVE_FILE, os.O_RDONLY)) as alive:
+                return not alive.take_if_free(shared=True)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise store_error(self.path, "read", error) from error
 
     def commit(self, commit: Commit) -> None:
         self._check_open()

@@ -20,6 +20,7 @@ from aion_actors.stores.locks import FileLock
 DATA_FILE = "data.mdb"
 FORMAT_FILE = "aion-format"
 OWNER_FILE = "owner.lock"
+ALIVE_FILE = "alive.lock"
 
 _NEW_DATA_FILE = "aion-data.new"
 _NEW_FORMAT_FILE = "aion-format.new"

@@ -15,7 +15,7 @@ _open_locks_guard = threading.RLock()
 
 
 class FileLock:
-    """An exclusive `flock`, which ends with its process.
+    """An `flock`, which ends with its process.
 
     The lock belongs to the open file and would live on in any child that had a copy, so the
     descriptor is closed on exec and after a fork.
@@ -29,9 +29,10 @@ class FileLock:
     def wait(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
-    def take_if_free(self) -> bool:
+    def take_if_free(self, *, shared: bool = False) -> bool:
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True

@@ -110,6 +110,11 @@ class MemoryStore(Store):
             if contents.owner is self:
                 contents.owner = None
 
+    def is_owned(self, shard: int) -> bool:
+        with self._contents.lock:
+            checks.check_shard(shard, self.shard_count)
+            return self._open_contents().owner is not None
+
     def commit(self, commit: Commit) -> None:
         with self._contents.lock:
             contents = self._open_contents()

@@ -144,6 +144,10 @@ class WorkflowFailed(AionError):
         self.failure = failure
 
 
+class NoEngine(AionError):
+    """The request needs a running engine, and the store has none."""
+
+
 class Closed(AionError):
     """The engine or runtime has been closed."""
 
@@ -186,6 +190,10 @@ class StoreDamaged(StoreError):
 
 class StoreConflict(StoreError):
     """A commit expected another state than the store holds, and wrote nothing."""
+
+
+class IdTaken(StoreConflict):
+    """Another process took an id first. Nothing is wrong, and the work is simply done again."""
 
 
 # Processes.

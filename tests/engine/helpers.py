@@ -78,6 +78,9 @@ class WatchedStore(Store):
     def release(self, shard):
         self.real.release(shard)
 
+    def is_owned(self, shard):
+        return self.real.is_owned(shard)
+
     def head(self, workflow_id):
         return self.real.head(workflow_id)
 

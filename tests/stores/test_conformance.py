@@ -10,7 +10,7 @@ from contextlib import suppress
 import attrs
 import pytest
 
-from aion_actors.model.errors import StoreConflict, StoreError
+from aion_actors.model.errors import IdTaken, StoreConflict, StoreError
 from aion_actors.stores.contract import Chunk, Commit, Head
 from aion_actors.stores.memory import MemoryStore
 from tests.stores.helpers import PLENTY, all_rows, append, stream
@@ -159,8 +159,8 @@ REFUSALS = {
     "ahead of the stream": (StoreConflict, {"appends": [append(1, 3, 4)]}),
     "no such stream": (StoreConflict, {"appends": [append(3, 1, 2)]}),
     "removed stream": (StoreConflict, {"appends": [append(0, 1, 2)]}),
-    "id taken": (StoreConflict, {"appends": [append(3, 0, 1)._replace(workflow_id="w1")]}),
-    "id taken twice": (StoreConflict, {"appends": [append(3, 0, 1)._replace(workflow_id="w2")]}),
+    "id taken": (IdTaken, {"appends": [append(3, 0, 1)._replace(workflow_id="w1")]}),
+    "id taken twice": (IdTaken, {"appends": [append(3, 0, 1)._replace(workflow_id="w2")]}),
     "stream taken": (StoreConflict, {"appends": [append(1, 0, 1)._replace(workflow_id="w3")]}),
     "message gone": (StoreConflict, {"consumed": [(0, 10**6)]}),
     "two appends": (StoreError, {"appends": [append(2, 1, 2)]}),

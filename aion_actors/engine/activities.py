@@ -35,7 +35,10 @@ class Activities(Service):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self._node = node
-        self._pool = ThreadPool(node.scheduler, "aion-activity", node.settings.activity_threads)
+        self._pool = node.config.thread_pool(
+            node.scheduler, "aion-activity", node.settings.activity_threads
+        )
+        self._adapt = node.config.adapt
         self._overrides = ActivityOverrides(node.config.activities)
         self._executor = ProcessExecutor(node.settings.limits, node.settings.activity_processes)
         self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
@@ -67,7 +70,8 @@ class Activities(Service):
             attempt = self._add(stream, ordinal, wanted.attempt)
         elif hasattr(attempt, "_activity"):
             return
-        attempt._activity = self._overrides.apply(step.job)
+        activity = step.job if self._adapt is None else self._adapt(step.job)
+        attempt._activity = self._overrides.apply(activity)
         attempt._command, attempt._seed = wanted.command, process.seed
         if attempt not in self._unstarted:
             self._dispatch(attempt)

@@ -36,6 +36,16 @@ class Work(Protocol):
         """Take it back if it is still queued, and say whether it was."""
 
 
+class Pool(Protocol):
+    """Somewhere to run blocking work."""
+
+    def run(self, function: Callable[[], object], done: Done) -> Work:
+        """Call `function`, and later post `done` to the scheduler."""
+
+    def close(self) -> None:
+        """No more work will come."""
+
+
 class ThreadPool:
     """Up to `size` threads, started as work comes.
 

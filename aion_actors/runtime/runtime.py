@@ -153,7 +153,7 @@ class Runtime:
         seconds = to_seconds(grace, "grace")
         scheduler = self._scheduler
         scheduler.refuse_to_block("close() from another thread")
-        if not self._closing.acquire(blocking=False):
+        if scheduler.forked or not self._closing.acquire(blocking=False):
             return
         try:
             with contextlib.suppress(TimeoutError, ProcessExited):
@@ -171,7 +171,7 @@ class Runtime:
 
     def _open(self) -> Scheduler:
         if self._scheduler.closed:
-            raise Closed("the runtime is closed")
+            raise self._scheduler.closed_error()
         return self._scheduler
 
     def _ask(self, function: Callable[..., T], *args: object) -> T:

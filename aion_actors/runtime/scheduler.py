@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aion_actors.model.errors import Closed, Deadlock, Exit, InvalidValue, UnknownName
-from aion_actors.runtime import exits
+from aion_actors.runtime import exits, forks
 from aion_actors.runtime.alarms import Alarms
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.coroutines import (
@@ -63,6 +63,7 @@ class Scheduler:
         self.budget = REDUCTIONS
         self.slices = 0
         self.closed = False
+        self.forked = False
         self.offload_pool = ThreadPool(self, "aion-offload", offload_threads)
         self.loop_worker = LoopWorker(self)
         # What a host, such as an engine, offers its processes as `ctx.client`.
@@ -72,6 +73,13 @@ class Scheduler:
         self._inbox = _Inbox(self)
         self.actor = _SchedulerThread(self, self._inbox)
         clock.on_jump(lambda: self.post(_nothing))
+        forks.disown_in_children(self)
+
+    def closed_error(self, what: str = "the runtime") -> Closed:
+        """What to raise once `closed` is set, which it also is in a forked child."""
+        if self.forked:
+            return forks.forked_error("this engine, client or runtime")
+        return Closed(f"{what} is closed")
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """From any thread: have `function` called between steps, unless this has closed."""
@@ -85,7 +93,7 @@ class Scheduler:
             self._refuse_posted()
 
     def on_own_thread(self) -> bool:
-        return threading.current_thread() is self.actor.thread
+        return getattr(_this_thread, "scheduler", None) is self
 
     def refuse_to_block(self, instead: str) -> None:
         """Raise if the caller is about to wait for the thread that it is running on."""
@@ -128,6 +136,22 @@ class Scheduler:
                 reply.fail(error)
         if self.dying:
             self._bury()
+
+    def run_pending(self) -> bool:
+        """Stand in for a thread that was never started: run the posted jobs, then one slice.
+
+        Returns whether there is more to do without the clock moving.
+        """
+        outer, _this_thread.scheduler = running_scheduler(), self
+        try:
+            for job in self._inbox.drain():
+                self.run_job(job)
+            self.run_slice()
+        finally:
+            _this_thread.scheduler = outer
+        heap = self.alarms.heap
+        due = bool(heap) and self.clock.real_seconds_until(heap[0][0]) == 0
+        return due or bool(self.ready) or not self._inbox.empty()
 
     def run_slice(self) -> None:
         """Ring what is due, then run processes for a while."""
@@ -175,6 +199,14 @@ class Scheduler:
         self.closed = True
         self._refuse_posted()
 
+    def _disown(self) -> None:
+        self.closed = self.forked = True
+        _this_thread.scheduler = None
+        # What was posted is the parent's to answer.
+        forks.keep_for_ever((self._inbox, self._outbound))
+        self._inbox, self._outbound = _Inbox(self), {}
+        self._closing_lock = threading.RLock()
+
     def _finish(self, state: ProcessState, error: BaseException) -> None:
         state.coroutine = None
         if type(error) is StopIteration:
@@ -206,7 +238,7 @@ class Scheduler:
         with self._closing_lock:
             for message in self._inbox.drain():
                 if type(message) is tuple and message[2] is not None:
-                    message[2].fail(Closed("the runtime is closed"))
+                    message[2].fail(self.closed_error())
             self._flush()
 
 

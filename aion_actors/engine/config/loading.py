@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,11 @@ from aion_actors.engine.settings import Settings, SettingValues, check_setting, 
 from aion_actors.model.choices import boolean, choose, nearest, whole_number
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import InvalidValue
+from aion_actors.runtime.dirty import Pool, ThreadPool
+from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.stores.contract import Store
 from aion_actors.supervision.specs import Supervisor
-from aion_actors.workflow.activity import EXECUTORS, parse_rate
+from aion_actors.workflow.activity import EXECUTORS, Activity, parse_rate
 from aion_actors.workflow.retry import Retry
 
 _TOP_KEYS = ("store", "modules", "engine", "workflows", "activities", "supervisors", "schedules")
@@ -68,6 +70,10 @@ class Config:
     trees: Mapping[str, Supervisor] = attrs.Factory(dict)
     schedules: Mapping[str, Spec] | None = None
     """None without a file, and then the schedules that a file once made are left alone."""
+    thread_pool: Callable[[Scheduler, str, int], Pool] = ThreadPool
+    """Makes the pool that `def` activities run on, given its name and size."""
+    adapt: Callable[[Activity[..., Any]], Activity[..., Any]] | None = None
+    """Gives what to run in place of an activity. The overrides in `activities` apply to that."""
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:

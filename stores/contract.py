@@ -14,6 +14,7 @@ Every method is thread-safe, reads see whole commits only, and every error is a 
 from __future__ import annotations
 
 import abc
+from pathlib import Path
 from typing import NamedTuple
 
 import attrs
@@ -129,6 +130,15 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def inbox(self, shard: int, limit: int) -> list[tuple[int, bytes]]:
         """Up to `limit` of the oldest ``(position, message)`` pairs. No position is used twice."""
+
+    @abc.abstractmethod
+    def backup(self, target: Path) -> None:
+        """Make the new or empty folder `target` a store that holds every commit made so far.
+
+        It blocks until the copy is synced, and commits go on meanwhile. A copy that was not
+        finished never opens as a store. Raises `StoreDamaged` rather than copy damage, and
+        `StoreError` if the back end keeps nothing that a folder could stand in for.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:

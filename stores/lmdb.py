@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from aion_actors.model.errors import StoreError
-from aion_actors.stores import checks
+from aion_actors.stores import checks, lmdb_survey
 from aion_actors.stores.contract import Chunk, Commit, Head, Store
 from aion_actors.stores.lmdb_environment import Environment, store_error
 from aion_actors.stores.lmdb_folder import ALIVE_FILE, OWNER_FILE
@@ -123,6 +123,11 @@ class LmdbStore(Store):
         self._check_open()
         checks.check_shard(shard, self.shard_count)
         return self._environment.read(Tables.inbox, limit)
+
+    def backup(self, target: Path) -> None:
+        self._check_open()
+        self._environment.check_in_place(self.path)
+        lmdb_survey.back_up(self.path, Path(target))
 
     def close(self) -> None:
         if self._environment.inherited:

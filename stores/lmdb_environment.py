@@ -6,7 +6,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,8 @@ import lmdb
 
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores.lmdb_folder import DATA_FILE, prepare_folder
-from aion_actors.stores.lmdb_tables import TABLE_NAMES, Tables
+from aion_actors.stores.lmdb_records import TABLE_NAMES, BadRecord
+from aion_actors.stores.lmdb_tables import Tables
 from aion_actors.stores.locks import Gate
 
 T = TypeVar("T")
@@ -22,7 +23,12 @@ T = TypeVar("T")
 _LIB_VERSION = 0
 _MAX_READERS = 1024
 _MIN_MAP_BYTES = 16 * mmap.PAGESIZE
+_WRITES_PER_READER_CHECK = 64
 _DAMAGE = (
+    BadRecord,
+    lmdb.BadTxnError,
+    lmdb.CursorFullError,
+    lmdb.PageFullError,
     lmdb.CorruptedError,
     lmdb.IncompatibleError,
     lmdb.InvalidError,
@@ -39,18 +45,26 @@ def store_error(folder: Path, verb: str, error: Exception) -> StoreError:
     """What to tell the user about an error from LMDB or the operating system."""
     if isinstance(error, _DAMAGE):
         return StoreDamaged(f"the store at {folder} is damaged ({error}); restore it from a backup")
+    if isinstance(error, MemoryError | lmdb.MemoryError):
+        return StoreError(
+            f"cannot {verb} the store at {folder} for lack of memory; free some, or raise the "
+            "process's limit on address space (ulimit -v)"
+        )
     return StoreError(
         f"cannot {verb} the store at {folder} ({error}); check that it is in a folder "
         "that this user may write, on a local disk with free space"
     )
 
 
-def _open_lmdb(path: Path, map_bytes: int, *, in_use: bool = True) -> lmdb.Environment:
+def open_lmdb(
+    path: Path, map_bytes: int, *, in_use: bool = True, readonly: bool = False
+) -> lmdb.Environment:
     return lmdb.Environment(
         os.fspath(path),
         map_size=map_bytes,
         subdir=in_use,
         lock=in_use,
+        readonly=readonly,
         create=False,
         mode=0o666,
         sync=True,
@@ -65,7 +79,7 @@ def _open_lmdb(path: Path, map_bytes: int, *, in_use: bool = True) -> lmdb.Envir
 
 
 def _write_empty_data(path: Path) -> None:
-    with _open_lmdb(path, _MIN_MAP_BYTES, in_use=False) as environment:
+    with open_lmdb(path, _MIN_MAP_BYTES, in_use=False) as environment:
         Tables(environment, create=True)
 
 
@@ -83,6 +97,7 @@ class Environment:
         self._folder = folder
         self._identity = _identity(folder)
         self._handle_count = 0
+        self._write_count = 0
         self._map_bytes = max(map_bytes - map_bytes % mmap.PAGESIZE, _MIN_MAP_BYTES)
         # Transactions pass the gate together. Whatever unmaps the file does so alone.
         self._gate = Gate()
@@ -113,6 +128,13 @@ class Environment:
                     del _shared[self._identity]
                     self._usable = False
                     self._lmdb.close()
+
+    def check_in_place(self, folder: Path) -> None:
+        """Raise unless opening `folder` again would give this same store."""
+        with suppress(OSError):
+            if _identity(folder) == self._identity:
+                return
+        raise StoreError(f"the store at {folder} has been moved or replaced; open it again")
 
     def read(self, action: Callable[..., T], *arguments: Any) -> T:
         """Call a method of `Tables` on a snapshot."""
@@ -146,11 +168,16 @@ class Environment:
                 finally:
                     self._gate.leave()
                 self._remap(wanted_bytes)
-        except (lmdb.Error, OSError) as error:
+        except (lmdb.Error, OSError, MemoryError, BadRecord) as error:
             raise store_error(self._folder, "write" if write else "read", error) from error
 
     def _attempt(self, action: Callable[..., T], arguments: tuple[Any, ...], write: bool) -> T:
         """A call of its own, so that the transaction is freed before the gate is left."""
+        if write:
+            # A reader that was killed keeps every page freed since from being used again.
+            self._write_count += 1
+            if not self._write_count % _WRITES_PER_READER_CHECK:
+                self._lmdb.reader_check()
         with self._lmdb.begin(write=write) as txn:
             try:
                 return action(self._tables, txn, *arguments)
@@ -185,8 +212,7 @@ class Environment:
         self._usable = True
 
     def _reopen(self) -> None:
-        if _identity(self._folder) != self._identity:
-            raise StoreError(f"the store at {self._folder} has been replaced; open it again")
+        self.check_in_place(self._folder)
         self._lmdb.close()
         self._open()
         self._usable = True
@@ -195,7 +221,7 @@ class Environment:
         while True:
             try:
                 with ExitStack() as on_failure:
-                    self._lmdb = on_failure.enter_context(_open_lmdb(self._folder, self._map_bytes))
+                    self._lmdb = on_failure.enter_context(open_lmdb(self._folder, self._map_bytes))
                     self._lmdb.reader_check()
                     self._tables = Tables(self._lmdb, create=False)
                     self._map_bytes = self._lmdb.info()["map_size"]

@@ -1,110 +1,166 @@
-"""Checks an LMDB 0.9 data file with ordinary reads, before it is mapped.
-
-Touching a mapped page beyond the end of the file kills the process with SIGBUS.
-"""
+"""Checks a data file without mapping it: briefly before every open, or in full on request."""
 
 from __future__ import annotations
 
 import os
 import struct
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 from aion_actors.model.errors import StoreDamaged
-
-_MAGIC = 0xBEEFC0DE
-_DATA_VERSION = 1
-_PAGE_SIZES = {2**power for power in range(9, 17)}
-_BRANCH_PAGE = 0x01
-_OVERFLOW_NODE = 0x01
-
-_WORD = struct.Struct("N")
-_NO_PAGE = 2 ** (8 * _WORD.size) - 1
-_PAGE_HEADER = struct.Struct("NHHHH")  # number, padding, flags, start and end of free space
-_NODE_HEADER = struct.Struct("HHHH")  # low and high half of a size or page, flags, key size
-_TREE = "IHHNNNNN"  # padding, flags, depth, four counts, root page
-_META = struct.Struct(f"IIPN{_TREE}{_TREE}NN")
-
-
-class _Meta(NamedTuple):
-    transaction: int
-    page_bytes: int
-    free_list_root: int
-    last_page: int
+from aion_actors.stores.lmdb_pages import (
+    META_PAGES,
+    NO_PAGE,
+    WORD,
+    Meta,
+    Snapshot,
+    Tree,
+    Unreadable,
+    check_metas,
+    damaged_page,
+    read_metas,
+)
+from aion_actors.stores.lmdb_records import TABLE_NAMES, is_intact
 
 
-class _Unreadable(Exception):
-    pass
-
-
-def check_data_file(path: Path) -> None:
-    """Raise `StoreDamaged` unless `path` is an LMDB file with all the pages that it uses."""
+@contextmanager
+def reading(path: Path) -> Iterator[int]:
+    """A descriptor of the data file, with whatever is wrong in it raised as `StoreDamaged`."""
     with path.open("rb", buffering=0) as file:
-        descriptor = file.fileno()
         try:
-            meta = _latest_meta(descriptor)
-            # A commit in another process may have reused the pages while they were being read.
-            while not _is_whole(descriptor, meta):
-                previous, meta = meta, _latest_meta(descriptor)
-                if meta == previous:
-                    raise _Unreadable("has been cut short")
-        except _Unreadable as problem:
+            yield file.fileno()
+        except Unreadable as problem:
             raise StoreDamaged(f"{path} {problem}; restore the store from a backup") from None
 
 
-def _read(descriptor: int, offset: int, size: int) -> bytes:
-    if offset + size > os.fstat(descriptor).st_size:
-        raise _Unreadable("has been cut short")
-    return os.pread(descriptor, size, offset)
+def check_data_file(path: Path) -> None:
+    """Raise `StoreDamaged` unless the file has all its pages, and sound headers and roots.
+
+    Touching a mapped page beyond the end of the file kills the process with SIGBUS.
+    """
+    with reading(path) as descriptor:
+        metas = read_metas(descriptor)
+        # A commit in another process may have reused the pages while they were being read.
+        while not _is_whole(descriptor, max(metas)):
+            previous, metas = metas, read_metas(descriptor)
+            if metas == previous:
+                raise Unreadable("has been cut short")
+        check_metas(*metas)
+        try:
+            _check_roots(Snapshot(descriptor, max(metas)))
+        except Unreadable:
+            # Trying again could lose to a busy writer for ever, and that writer has checked them.
+            if read_metas(descriptor) == metas:
+                raise
 
 
-def _meta_at(descriptor: int, offset: int) -> _Meta:
-    fields = _META.unpack(_read(descriptor, offset + _PAGE_HEADER.size, _META.size))
-    magic, version, _, _, page_bytes = fields[:5]
-    if (magic, version) != (_MAGIC, _DATA_VERSION) or page_bytes not in _PAGE_SIZES:
-        raise _Unreadable("is not an LMDB 0.9 file for this kind of machine")
-    return _Meta(fields[-1], page_bytes, free_list_root=fields[11], last_page=fields[-2])
+def check_everything(descriptor: int, meta: Meta) -> None:
+    """Raise `Unreadable` unless every record is intact and every page has exactly one use."""
+    if not _is_whole(descriptor, meta):
+        raise Unreadable("has been cut short")
+    snapshot = Snapshot(descriptor, meta)
+    walk = _Walk(snapshot)
+    walk.claim(meta.catalogue.root)
+    for name, tree in _check_roots(snapshot).items():
+        for page, key, stored in walk.records(tree):
+            if not is_intact(name, key, stored):
+                raise Unreadable(f"has a damaged record in {name.decode()!r}, at page {page}")
+    for page in walk.free_pages():
+        walk.claim(page)
+    if len(walk.claimed) - META_PAGES != walk.claimed.count(1):
+        raise Unreadable(f"has lost track of page {walk.claimed.index(0, META_PAGES)}")
 
 
-def _latest_meta(descriptor: int) -> _Meta:
-    first = _meta_at(descriptor, 0)
-    return max(first, _meta_at(descriptor, first.page_bytes))
+def _check_roots(snapshot: Snapshot) -> dict[bytes, Tree]:
+    tables = snapshot.tables()
+    if tables.keys() != set(TABLE_NAMES):
+        raise Unreadable("does not have the tables of a store")
+    for tree in (snapshot.meta.free_list, *tables.values()):
+        snapshot.check_root(tree)
+    return tables
 
 
-def _is_whole(descriptor: int, meta: _Meta) -> bool:
+def _is_whole(descriptor: int, meta: Meta) -> bool:
     page_count = os.fstat(descriptor).st_size // meta.page_bytes
     if meta.last_page < page_count:
         return True
     # LMDB never writes a page that one transaction both took and freed, so a sound file can end
-    # early. The pages it lacks are then all on the free list.
-    try:
-        free = {page for page in _free_pages(descriptor, meta) if page >= page_count}
-    except (_Unreadable, struct.error):
+    # early. The pages it lacks are then all on the free list, which takes a word for each.
+    if (meta.last_page - page_count) * WORD.size > page_count * meta.page_bytes:
         return False
-    return all(page in free for page in range(page_count, meta.last_page + 1))
+    try:
+        free = _Walk(Snapshot(descriptor, meta)).free_pages()
+        lacking = {page for page in free if page_count <= page <= meta.last_page}
+    except Unreadable:
+        return False
+    return len(lacking) == meta.last_page + 1 - page_count
 
 
-def _free_pages(descriptor: int, meta: _Meta) -> Iterator[int]:
-    pending = [] if meta.free_list_root == _NO_PAGE else [meta.free_list_root]
-    visited: set[int] = set()
-    while pending:
-        number = pending.pop()
-        if number in visited:
-            raise _Unreadable("has a loop in its free list")
-        visited.add(number)
-        page = _read(descriptor, number * meta.page_bytes, meta.page_bytes)
-        _, _, page_flags, offsets_end, _ = _PAGE_HEADER.unpack_from(page)
-        for (offset,) in struct.iter_unpack("H", page[_PAGE_HEADER.size : offsets_end]):
-            low, high, flags, key_bytes = _NODE_HEADER.unpack_from(page, offset)
-            if page_flags & _BRANCH_PAGE:
-                pending.append(low | high << 16 | flags << 32)
+class _Walk:
+    """Visits trees, and each page once at most, so that no loop in the file can hold it."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.claimed = bytearray(snapshot.meta.last_page + 1)
+
+    def claim(self, page: int) -> None:
+        if not META_PAGES <= page < len(self.claimed):
+            raise Unreadable("refers to a page that it does not have")
+        if self.claimed[page]:
+            raise Unreadable(f"uses page {page} twice")
+        self.claimed[page] = 1
+
+    def free_pages(self) -> Iterator[int]:
+        for page, _, value in self.records(self._snapshot.meta.free_list, integer_keys=True):
+            try:
+                (count,) = WORD.unpack_from(value)
+                pages = struct.unpack_from(f"{count}N", value, WORD.size)
+            except struct.error:
+                raise damaged_page(page) from None
+            if any(higher <= lower for higher, lower in pairwise(pages)):
+                raise damaged_page(page)
+            yield from pages
+
+    def records(
+        self, tree: Tree, *, integer_keys: bool = False
+    ) -> Iterator[tuple[int, bytes, bytes]]:
+        """The page, key and value of each record, if every one is where a search would look."""
+        snapshot = self._snapshot
+        step = -1 if integer_keys and sys.byteorder == "little" else 1
+        pending: list[tuple[int, int, bytes, bytes | None]] = []
+        if tree.root != NO_PAGE:
+            pending.append((tree.root, tree.depth, b"", None))
+        branch_pages = leaf_pages = overflow_pages = record_count = 0
+        while pending:
+            page, height, low, high = pending.pop()
+            self.claim(page)
+            if height > 1:
+                branch_pages += 1
+                children = snapshot.branch(page)
+                keys = [low, *(key[::step] for key, _ in children[1:])]
+                _check_order(page, keys, low, high)
+                spans = zip(children, keys, [*keys[1:], high], strict=True)
+                pending += reversed([(child, height - 1, a, b) for (_, child), a, b in spans])
                 continue
-            start, size = offset + _NODE_HEADER.size + key_bytes, low | high << 16
-            if flags & _OVERFLOW_NODE:
-                (first,) = _WORD.unpack_from(page, start)
-                value = _read(descriptor, first * meta.page_bytes + _PAGE_HEADER.size, size)
-            else:
-                value = page[start : start + size]
-            (count,) = _WORD.unpack_from(value)
-            yield from struct.unpack_from(f"{count}N", value, _WORD.size)
+            leaf_pages += 1
+            records = snapshot.leaf(page)
+            record_count += len(records)
+            _check_order(page, [record.key[::step] for record in records], low, high)
+            for record in records:
+                value, own_pages = snapshot.value(record)
+                for own in own_pages:
+                    self.claim(own)
+                overflow_pages += len(own_pages)
+                yield page, record.key, value
+        counted = branch_pages, leaf_pages, overflow_pages, record_count
+        if counted != (tree.branch_pages, tree.leaf_pages, tree.overflow_pages, tree.records):
+            raise Unreadable("has a table that does not match its description")
+
+
+def _check_order(page: int, keys: list[bytes], low: bytes, high: bytes | None) -> None:
+    bounded = keys if high is None else [*keys, high]
+    if keys[0] < low or any(left >= right for left, right in pairwise(bounded)):
+        raise damaged_page(page)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from aion_actors.model.errors import StoreDamaged, StoreError
@@ -21,9 +21,11 @@ DATA_FILE = "data.mdb"
 FORMAT_FILE = "aion-format"
 OWNER_FILE = "owner.lock"
 ALIVE_FILE = "alive.lock"
+READERS_FILE = "lock.mdb"
 
 _NEW_DATA_FILE = "aion-data.new"
 _NEW_FORMAT_FILE = "aion-format.new"
+_UNFINISHED_BACKUP_FILE = "aion-backup.unfinished"
 _FORMAT_LINE = re.compile(rb"aion-actors store format ([1-9][0-9]{0,8})\s")
 _LITTER = frozenset(
     {".DS_Store", ".gitignore", ".gitkeep", ".keep", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -42,6 +44,7 @@ def prepare_folder(folder: Path, *, create: bool, write_empty_data: Callable[[Pa
     with closing(FileLock(folder, os.O_RDONLY)) as lock:
         lock.wait()
         names = {entry.name for entry in folder.iterdir()}
+        _check_finished(folder, names)
         if FORMAT_FILE not in names:
             _check_empty(folder, names)
             if not create:
@@ -51,6 +54,55 @@ def prepare_folder(folder: Path, *, create: bool, write_empty_data: Callable[[Pa
         if DATA_FILE not in names:
             _finish_creation(folder)
     check_data_file(folder / DATA_FILE)
+
+
+def check_folder(folder: Path) -> None:
+    """Raise unless `folder` already holds a whole store in this format."""
+    prepare_folder(folder, create=False, write_empty_data=lambda path: None)
+
+
+@contextmanager
+def backup_folder(folder: Path) -> Iterator[Path]:
+    """Gives an empty data file to fill and sync, then makes a store of it, or else removes it.
+
+    Until the last step its name stops the folder from being opened, even as a new store.
+    """
+    data = folder / _UNFINISHED_BACKUP_FILE
+    if folder.exists() and not folder.is_dir():
+        raise StoreError(f"{folder} is a file, and a backup is a folder; choose another path")
+    with ExitStack() as undo:
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            undo.callback(_remove_if_empty, folder)
+        with closing(FileLock(folder, os.O_RDONLY)) as lock:
+            lock.wait()
+            if others := {entry.name for entry in folder.iterdir()} - _LITTER:
+                raise StoreError(
+                    f"{folder} is not empty (it holds {min(others)!r}); "
+                    "back up to a new or empty folder"
+                )
+            data.touch(exist_ok=False)
+            for name in (data.name, _NEW_FORMAT_FILE, FORMAT_FILE, DATA_FILE):
+                undo.callback((folder / name).unlink, missing_ok=True)
+        _sync(folder)
+        yield data
+        _write_format_file(folder)
+        data.rename(folder / DATA_FILE)
+        _sync(folder)
+        undo.pop_all()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _check_finished(folder: Path, names: set[str]) -> None:
+    if _UNFINISHED_BACKUP_FILE in names:
+        raise StoreError(
+            f"{folder} holds a backup that has not finished; unless it is still being written, "
+            "remove the folder and use another backup"
+        )
 
 
 def _no_store(folder: Path) -> StoreError:
@@ -86,11 +138,17 @@ def _check_format(path: Path) -> None:
 
 def _write_new_files(folder: Path, write_empty_data: Callable[[Path], None]) -> None:
     """The format file appears last, so that where it exists the new data file is whole."""
-    data, marker = folder / _NEW_DATA_FILE, folder / _NEW_FORMAT_FILE
+    data = folder / _NEW_DATA_FILE
     data.unlink(missing_ok=True)
     write_empty_data(data)
+    _sync(data)
+    _write_format_file(folder)
+
+
+def _write_format_file(folder: Path) -> None:
+    marker = folder / _NEW_FORMAT_FILE
     marker.write_bytes(b"aion-actors store format %d\n" % FORMAT_VERSION)
-    for path in (data, marker, folder):
+    for path in (marker, folder):
         _sync(path)
     # An earlier attempt may have made any of the parents. One that cannot be synced, being
     # unreadable or on a read-only file system, is not among those.

@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 import lmdb
 
-from aion_actors.model.errors import StoreDamaged
 from aion_actors.stores import checks
 from aion_actors.stores.contract import (
     MAX_ROW_KEY_BYTES,
@@ -21,10 +20,21 @@ from aion_actors.stores.contract import (
     Commit,
     Head,
 )
+from aion_actors.stores.lmdb_records import (
+    CHUNKS,
+    HEADS,
+    IDS,
+    INBOX,
+    META,
+    ROWS,
+    TABLE_NAMES,
+    BadRecord,
+    out_of_place,
+    seal,
+    unseal,
+)
 
 Transaction: TypeAlias = "lmdb.Transaction[bytes]"
-
-TABLE_NAMES = (b"ids", b"heads", b"chunks", b"rows", b"inbox", b"meta")
 
 _NUMBER_BYTES = 8
 _EPOCH = b"epoch"
@@ -55,10 +65,14 @@ class Tables:
             self._ids, self._heads, self._chunks, self._rows, self._inbox, self._meta = (
                 environment.open_db(name, txn=txn, create=create) for name in TABLE_NAMES
             )
+            if create:
+                # So that a counter that is absent can only be damage.
+                self._set_counter(txn, _EPOCH, 0)
+                self._set_counter(txn, _LAST_POSITION, 0)
 
     def raise_epoch(self, txn: Transaction) -> int:
         epoch = self.epoch(txn) + 1
-        txn.put(_EPOCH, _pack(epoch), db=self._meta)
+        self._set_counter(txn, _EPOCH, epoch)
         return epoch
 
     def epoch(self, txn: Transaction) -> int:
@@ -78,7 +92,7 @@ class Tables:
             if value is None:
                 txn.delete(key, db=self._rows)
             else:
-                txn.put(key, value, db=self._rows)
+                txn.put(key, seal(ROWS, key, value), db=self._rows)
         for shard, position in commit.consumed:
             if not txn.delete(_pack_bound(position), db=self._inbox):
                 raise checks.message_gone(shard, position)
@@ -86,31 +100,39 @@ class Tables:
             position = self._counter(txn, _LAST_POSITION)
             for _, message in commit.posts:
                 position += 1
-                txn.put(_pack(position), message, db=self._inbox)
-            txn.put(_LAST_POSITION, _pack(position), db=self._meta)
+                key = _pack(position)
+                txn.put(key, seal(INBOX, key, message), db=self._inbox)
+            self._set_counter(txn, _LAST_POSITION, position)
 
     def head(self, txn: Transaction, workflow_id: str) -> Head | None:
         key = checks.id_key(workflow_id)
-        stream = None if key is None else txn.get(key, db=self._ids)
-        if stream is None:
+        if key is None:
             return None
+        cursor = txn.cursor(self._ids)
+        nearest = cursor.item() if cursor.set_range(key) else None
+        if nearest is None or nearest[0] != key:
+            _check_gap(IDS, cursor, key, nearest)
+            return None
+        stream = unseal(IDS, *nearest)
         head = txn.get(stream, db=self._heads)
         if head is None:
-            raise StoreDamaged(
-                f"the stream of workflow {workflow_id!r} is missing; "
-                "restore the store from a backup"
-            )
+            raise BadRecord(f"the stream of workflow {workflow_id!r} is missing")
+        head = unseal(HEADS, stream, head)
         return Head(stream, _unpack(head), head[_NUMBER_BYTES:])
 
     def chunks(self, txn: Transaction, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
+        """One that has gone missing is for the caller to notice, from the sequence numbers."""
         found: list[Chunk] = []
         cursor = txn.cursor(self._chunks)
         if len(stream) == STREAM_KEY_BYTES and cursor.set_range(stream + _pack_bound(from_seq)):
+            previous = b""
             # Keys alone, since the value after the stream's last may be large and is not wanted.
             for key in cursor.iternext(values=False):
+                if key <= previous:
+                    raise out_of_place(CHUNKS)
                 if not key.startswith(stream):
                     break
-                events = cursor.value()
+                previous, events = key, unseal(CHUNKS, key, cursor.value())
                 found.append(Chunk(_unpack(key[STREAM_KEY_BYTES:]), events))
                 max_bytes -= len(events)
                 if max_bytes <= 0:
@@ -120,44 +142,73 @@ class Tables:
     def scan(
         self, txn: Transaction, start: bytes, stop: bytes, limit: int, reverse: bool
     ) -> list[tuple[bytes, bytes]]:
+        """The rows just outside the range are checked too: a damaged key may have left it."""
         if limit <= 0 or start >= stop:
             return []
         cursor = txn.cursor(self._rows)
         # LMDB limits the keys it will look for. One byte more than any row's key sorts the same.
-        on_row = cursor.set_range((stop if reverse else start)[: MAX_ROW_KEY_BYTES + 1])
+        edge = (stop if reverse else start)[: MAX_ROW_KEY_BYTES + 1]
+        on_row = cursor.set_range(edge)
+        # An iterator over a cursor that is on no row starts from its end of the table.
         if reverse:
-            on_row = cursor.prev() if on_row else cursor.last()
+            outside, rows = on_row, cursor.iterprev()
+        else:
+            outside, rows = cursor.prev() if on_row else cursor.last(), cursor.iternext()
         found: list[tuple[bytes, bytes]] = []
-        # An iterator over a cursor that is on no row would start again from the end.
-        if on_row:
-            for row in islice(cursor.iterprev() if reverse else cursor.iternext(), limit):
-                if not start <= row[0] < stop:
-                    break
-                found.append(row)
+        previous = None
+        for key, stored in rows:
+            value = unseal(ROWS, key, stored)
+            before_range = key >= edge if reverse else key < edge
+            in_order = previous is None or (key < previous if reverse else key > previous)
+            if before_range != outside or not in_order:
+                raise out_of_place(ROWS)
+            previous = key
+            if outside:
+                outside = False
+                continue
+            if not start <= key < stop:
+                break
+            found.append((key, value))
+            if len(found) == limit:
+                break
         return found
 
     def inbox(self, txn: Transaction, limit: int) -> list[tuple[int, bytes]]:
-        oldest = islice(txn.cursor(self._inbox), max(limit, 0))
-        return [(_unpack(position), message) for position, message in oldest]
+        found: list[tuple[int, bytes]] = []
+        for key, stored in islice(txn.cursor(self._inbox), max(limit, 0)):
+            position, message = _unpack(key), unseal(INBOX, key, stored)
+            if found and position <= found[-1][0]:
+                raise out_of_place(INBOX)
+            found.append((position, message))
+        return found
 
     def _counter(self, txn: Transaction, name: bytes) -> int:
-        return _unpack(txn.get(name, b"", db=self._meta))
+        stored = txn.get(name, db=self._meta)
+        if stored is None:
+            raise out_of_place(META)
+        return _unpack(unseal(META, name, stored))
+
+    def _set_counter(self, txn: Transaction, name: bytes, number: int) -> None:
+        txn.put(name, seal(META, name, _pack(number)), db=self._meta)
 
     def _append(self, txn: Transaction, append: Append) -> None:
         workflow_id, stream, expected_seq, last_seq, events, summary = append
-        if expected_seq == 0 and not txn.put(
-            workflow_id.encode(), stream, overwrite=False, db=self._ids
-        ):
-            raise checks.id_taken(workflow_id)
+        if expected_seq == 0:
+            key = workflow_id.encode()
+            if not txn.put(key, seal(IDS, key, stream), overwrite=False, db=self._ids):
+                raise checks.id_taken(workflow_id)
         end = _pack(last_seq)
-        former = txn.replace(stream, end + summary, db=self._heads)
-        checks.check_sequence(append, None if former is None else _unpack(former))
+        former = txn.replace(stream, seal(HEADS, stream, end + summary), db=self._heads)
+        former_seq = None if former is None else _unpack(unseal(HEADS, stream, former))
+        checks.check_sequence(append, former_seq)
         if last_seq > expected_seq:
-            txn.put(stream + end, events, db=self._chunks)
+            key = stream + end
+            txn.put(key, seal(CHUNKS, key, events), db=self._chunks)
 
     def _remove(self, txn: Transaction, workflow_id: str) -> None:
         key = checks.id_key(workflow_id)
-        if key is not None and (stream := txn.pop(key, db=self._ids)):
+        if key is not None and (stored := txn.pop(key, db=self._ids)) is not None:
+            stream = unseal(IDS, key, stored)
             txn.delete(stream, db=self._heads)
             self._trim(txn, stream, _PAST_THE_END)
 
@@ -167,3 +218,18 @@ class Tables:
         if len(stream) == STREAM_KEY_BYTES and cursor.set_range(stream):
             while stream < cursor.key() < stop:
                 cursor.delete()
+
+
+def _check_gap(
+    table: bytes, cursor: lmdb.Cursor[bytes], key: bytes, after: tuple[bytes, bytes] | None
+) -> None:
+    """A search ends between two records. If a damaged key misled it, one of the two shows it."""
+    if after is not None:
+        unseal(table, *after)
+        if after[0] < key:
+            raise out_of_place(table)
+    if cursor.last() if after is None else cursor.prev():
+        before = cursor.item()
+        unseal(table, *before)
+        if before[0] >= key:
+            raise out_of_place(table)

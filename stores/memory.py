@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from itertools import islice
 from operator import attrgetter
+from pathlib import Path
 
 from sortedcontainers import SortedDict  # type: ignore[import-untyped, unused-ignore]
 
@@ -151,6 +152,11 @@ class MemoryStore(Store):
             contents = self._open_contents()
             checks.check_shard(shard, self.shard_count)
             return list(islice(contents.inbox.items(), max(limit, 0)))
+
+    def backup(self, target: Path) -> None:
+        with self._contents.lock:
+            self._open_contents()
+        raise StoreError("an in-memory store cannot be backed up; keep the store in a folder")
 
     def close(self) -> None:
         with self._contents.lock:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from aion_actors.model.errors import StoreError
+from aion_actors.stores import lmdb_survey
 from aion_actors.stores.contract import Store
 from aion_actors.stores.lmdb import LmdbStore
 from aion_actors.stores.memory import MemoryStore
@@ -22,8 +23,21 @@ _CONNECTION_STRING = re.compile(r"://|(^|[\s;])(password|dbname)\s*=", re.IGNORE
 def open_store(location: str | os.PathLike[str], *, create: bool = True) -> Store:
     """Open the store in the folder `location`, or a new one in memory for ``":memory:"``."""
     text = os.fspath(location)
+    return MemoryStore() if text == MEMORY else LmdbStore(_folder(text), create=create)
+
+
+def verify_store(location: str | os.PathLike[str]) -> None:
+    """Read all of the store in the folder `location`, and raise `StoreDamaged` at any damage.
+
+    The store may be in use. No damage can crash or hang the caller.
+    """
+    text = os.fspath(location)
     if text == MEMORY:
-        return MemoryStore()
+        raise StoreError("an in-memory store has no files to check; give the path of a folder")
+    lmdb_survey.verify(_folder(text))
+
+
+def _folder(text: str) -> Path:
     if not text.strip():
         raise StoreError(f"the store's location is empty; {_CHOICES}")
     # These may hold a password, so no more than the scheme is repeated.
@@ -32,7 +46,6 @@ def open_store(location: str | os.PathLike[str], *, create: bool = True) -> Stor
     if _CONNECTION_STRING.search(text):
         raise StoreError(f"a connection string is not a supported store; {_CHOICES}")
     try:
-        path = Path(text).expanduser()
+        return Path(text).expanduser()
     except (RuntimeError, ValueError):
         raise StoreError(f"cannot find the home folder in {text!r}; give the full path") from None
-    return LmdbStore(path, create=create)

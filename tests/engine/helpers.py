@@ -90,6 +90,9 @@ class WatchedStore(Store):
     def inbox(self, shard, limit):
         return self.real.inbox(shard, limit)
 
+    def backup(self, target):
+        self.real.backup(target)
+
     def close(self):
         self.real.close()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import zlib
 
 import lmdb
 import pytest
@@ -24,7 +25,7 @@ def test_the_layout_is_the_documented_one(open_lmdb, folder):
             for name, _ in list(txn.cursor())
         }
     one, two = (1).to_bytes(8, "big"), (2).to_bytes(8, "big")
-    assert found == {
+    expected = {
         b"ids": {b"w7": stream(7)},
         b"heads": {stream(7): two + b"summary"},
         b"chunks": {stream(7) + two: b"events"},
@@ -32,6 +33,10 @@ def test_the_layout_is_the_documented_one(open_lmdb, folder):
         b"inbox": {one: b"m"},
         b"meta": {b"epoch": one, b"last_position": one},
     }
+    for name, records in expected.items():
+        for key, value in records.items():
+            records[key] += zlib.crc32(name + key + value).to_bytes(4, "little")
+    assert found == expected
     assert (folder / "aion-format").read_text() == "aion-actors store format 1\n"
 
 

@@ -15,6 +15,7 @@ import pytest
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.lmdb import LmdbStore
+from aion_actors.stores.opening import verify_store
 from tests.stores.helpers import all_rows, output_of
 
 ROWS = {b"%d" % number: bytes(1000) for number in range(200)}
@@ -179,10 +180,11 @@ def test_a_file_that_lacks_only_free_pages_is_sound(open_lmdb, data_file, folder
         rows = environment.open_db(b"rows")
         for _ in range(5):
             with environment.begin(rows, write=True) as txn:
-                txn.put(b"0", ROWS[b"0"])
+                txn.put(b"0", txn.get(b"0"))
         with environment.begin(rows, write=True) as txn:
             txn.put(b"passing", bytes(2**22))
             txn.delete(b"passing")
         claimed_bytes = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
     assert data_file.stat().st_size < claimed_bytes
+    verify_store(folder)
     assert all_rows(open_lmdb()) == ROWS

@@ -1,0 +1,131 @@
+"""The frame of an export file: a header, one JSON object a line, and a line that ends it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import DEFAULT_LIMITS, Limits
+from aion_actors.model.misfits import brief
+from aion_actors.model.value_json import dump_json, parse_json
+
+FORMAT = "aion-actors-histories"
+VERSION = 1
+
+File = str | os.PathLike[str] | IO[str]
+"""A path, or an open text file, which is left open."""
+
+_PIECE_CHARACTERS = 1024 * 1024
+
+
+class LineWriter:
+    def __init__(self, file: IO[str], *, whole_store: bool) -> None:
+        self._file = file
+        self._count = 0
+        self.write({"format": FORMAT, "version": VERSION, "whole_store": whole_store})
+
+    def write(self, form: dict[str, Any]) -> None:
+        self._file.write(dump_json(form) + "\n")
+        self._count += 1
+
+    def end(self) -> None:
+        self.write({"kind": "end", "lines": self._count + 1})
+
+
+class LineReader:
+    """Gives the objects between the header and the end. `number` is the latest one's line."""
+
+    def __init__(self, source: File, limits: Limits) -> None:
+        if not isinstance(source, str | os.PathLike) and not hasattr(source, "readline"):
+            raise InvalidValue(f"the source must be a path or a text file, not {brief(source)}")
+        self.number = 0
+        self.whole_store = False
+        self._source = source
+        name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+        self._name = os.fspath(name) if isinstance(name, str | os.PathLike) else "the file"
+        # Room for the largest value in base64, and for the rest of its event.
+        self._max_characters = max(limits.max_value_bytes, DEFAULT_LIMITS.max_value_bytes) * 3 // 2
+
+    def refusal(self, problem: object, number: int | None = None) -> InvalidValue:
+        return InvalidValue(f"{self._name}, line {number or self.number}: {problem}")
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with self._opened() as file:
+            forms = self._forms(file)
+            self._check_header(next(forms, None))
+            for count, form in enumerate(forms, 2):
+                if form.get("kind") == "end":
+                    if form.get("lines") != count:
+                        raise self.refusal(
+                            f"the file was written with {brief(form.get('lines'))} lines and has "
+                            f"{count}, not counting blank ones; some have been lost or added"
+                        )
+                    if next(forms, None) is not None:
+                        raise self.refusal("there is more after the end; keep one export a file")
+                    return
+                yield form
+        raise self.refusal("the file is cut short: the line that ends an export is missing")
+
+    def _opened(self) -> contextlib.AbstractContextManager[IO[str]]:
+        if not isinstance(self._source, str | os.PathLike):
+            return contextlib.nullcontext(self._source)
+        # Bad bytes are let through, so that they are refused with the number of their own line.
+        return Path(self._source).expanduser().open(encoding="utf-8", errors="surrogateescape")
+
+    def _check_header(self, header: dict[str, Any] | None) -> None:
+        if header is None:
+            raise InvalidValue(f"{self._name} is empty")
+        if header.get("format") != FORMAT:
+            raise self.refusal(f'not an export: it must begin with {{"format": "{FORMAT}", ...}}')
+        if header.get("version") != VERSION:
+            raise self.refusal(
+                f"the file has format version {brief(header.get('version'))}, and this release "
+                f"of aion-actors reads version {VERSION}"
+            )
+        self.whole_store = header.get("whole_store") is True
+
+    def _forms(self, file: IO[str]) -> Iterator[dict[str, Any]]:
+        for number in itertools.count(1):
+            line = self._line(file, number)
+            if not line:
+                return
+            self.number = number
+            if not (text := line.removeprefix("\ufeff").rstrip()):
+                continue
+            try:
+                form = parse_json(text)
+            except InvalidValue as error:
+                is_whole = line.endswith(("\n", "\r"))
+                raise self.refusal(
+                    error if is_whole else f"the file is cut short; {error}"
+                ) from None
+            if type(form) is not dict:
+                raise self.refusal(f"each line must be a JSON object, not {brief(form)}")
+            yield form
+
+    def _line(self, file: IO[str], number: int) -> str:
+        """In pieces, so that refusing a line takes no more memory than the longest good one."""
+        pieces, length = [], 0
+        try:
+            while piece := file.readline(_PIECE_CHARACTERS):
+                if not isinstance(piece, str):
+                    raise InvalidValue(f"{self._name} must be opened in text mode")
+                piece.encode()
+                pieces.append(piece)
+                length += len(piece)
+                if length > self._max_characters:
+                    raise self.refusal(
+                        f"longer than {self._max_characters} characters, which is half as much "
+                        "again as the setting max_value_bytes",
+                        number,
+                    )
+                if piece.endswith(("\n", "\r")):
+                    break
+        except UnicodeError:
+            raise self.refusal("not UTF-8 text, or cut short in a character", number) from None
+        return "".join(pieces)

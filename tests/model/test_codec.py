@@ -10,25 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, strategies as st
 
 from aion_actors.model.codec import decode, encode, same_value
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import Limits
-
-quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
-BERLIN = ZoneInfo("Europe/Berlin")
-
-
-@dataclasses.dataclass(frozen=True)
-class Box:
-    item: Any
+from tests.model.strategies import BERLIN, Box, Color, Patch, Point, keys, ordered_values, quick
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,45 +28,9 @@ class Bag:
     item: Any
 
 
-class Point(NamedTuple):
-    x: int
-    y: int
-
-
-class Color(enum.Enum):
-    RED = 1
-
-
 class Size(enum.IntEnum):
     SMALL = 1
 
-
-class Patch(pydantic.BaseModel):
-    a: int = 0
-
-
-zones = st.sampled_from([None, UTC, BERLIN, timezone(timedelta(minutes=-90), "X")])
-leaves = st.one_of(
-    st.none(),
-    st.booleans(),
-    st.integers(),
-    st.integers(-(2**70), 2**70),
-    st.floats(),
-    st.text(st.characters(exclude_categories=())),
-    st.binary(),
-    st.decimals(allow_nan=False),
-    st.uuids(),
-    st.dates(),
-    st.times(timezones=zones),
-    st.datetimes(timezones=zones),
-    st.timedeltas(),
-)
-keys = st.recursive(leaves, lambda inner: st.tuples(inner, inner), max_leaves=3)
-ordered_values = st.recursive(
-    leaves,
-    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(keys, inner),
-    max_leaves=12,
-)
 
 GOLDEN = [
     (None, "c0"),

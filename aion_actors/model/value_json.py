@@ -112,9 +112,9 @@ def int_from_json(form: Any) -> int:
     return number
 
 
-def dump_json(form: Any) -> str:
+def dump_json(form: Any, *, ascii_only: bool = False) -> str:
     """One line of JSON. Nothing in it is taken for a line break or a terminal's control."""
-    text = json.dumps(form, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    text = json.dumps(form, ensure_ascii=ascii_only, allow_nan=False, separators=(",", ":"))
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 

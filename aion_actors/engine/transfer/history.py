@@ -10,7 +10,7 @@ import msgpack
 from aion_actors.engine.schedules.record import check_schedule_name
 from aion_actors.engine.schedules.service import record_key
 from aion_actors.engine.transfer import parts
-from aion_actors.history.chunks import events_of, new_packer, rows_of
+from aion_actors.history.chunks import events_of, new_packer, read_page, rows_of
 from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
 from aion_actors.model.errors import InvalidValue
@@ -18,9 +18,19 @@ from aion_actors.model.events import Event
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
 from aion_actors.stores.checks import check_commit
-from aion_actors.stores.contract import STREAM_KEY_BYTES, Append, Chunk, Commit
+from aion_actors.stores.contract import STREAM_KEY_BYTES, Append, Chunk, Commit, Store
 
 BEGINS_A_RUN = (events.WorkflowStarted, events.WorkflowRetried)
+
+
+def stored_events(store: Store, stream: Stream, from_seq: int = 1) -> Iterator[Event]:
+    """Those from `from_seq` on that the store still has, read a page at a time."""
+    first = store.chunks(stream.key, from_seq, 1)
+    page = [each for chunk in first for each in events_of(chunk) if each.seq >= from_seq]
+    while page:
+        yield from page
+        seq = page[-1].seq + 1
+        page = read_page(store, stream.key, seq) if seq <= stream.last_seq else []
 
 
 def labelled(stream: Stream, stored: Iterable[Event]) -> Iterator[Event]:
@@ -51,8 +61,8 @@ class History:
         self.stream = stream
         self.line = line
         self.rows: parts.Rows = dict(parts.index_rows(stream))
-        self.awaited_children: dict[int, tuple[int, str]] = {}
-        """By ordinal: the event that started it, and its id."""
+        self.awaited: dict[int, tuple[int, str]] = {}
+        """By ordinal: the event of a step that waits for another run, and that run's id."""
         self._pack = new_packer()
         self._packed = bytearray()
         self._count = 0
@@ -127,7 +137,7 @@ class History:
         return bytes(msgpack.Packer().pack_array_header(self._count) + self._packed)
 
     def _follow(self, event: Event) -> None:
-        implied, children = self._implied, self.awaited_children
+        implied, awaited = self._implied, self.awaited
         if type(event) in STATUS_AFTER:
             implied.update(status=STATUS_AFTER[type(event)], status_seq=event.seq)
         if isinstance(event, events.WorkflowStarted):
@@ -140,15 +150,19 @@ class History:
                 run_start=event.seq,
                 retry_seq=0,
             )
-            children.clear()
+            awaited.clear()
         elif isinstance(event, events.WorkflowRetried):
             implied.update(run_id=event.run_id, retry_seq=event.seq)
-            for ordinal, (seq, _) in list(children.items()):
+            for ordinal, (seq, _) in list(awaited.items()):
                 if any(first <= seq <= last for first, last in event.abandoned):
-                    del children[ordinal]
-        elif isinstance(event, events.ChildWorkflowStarted) and event.on_parent_close != "abandon":
-            children[event.ordinal] = (event.seq, event.child_id)
+                    del awaited[ordinal]
+        elif (
+            isinstance(event, events.ChildWorkflowStarted) and event.on_parent_close != "abandon"
+        ) or isinstance(event, events.ChildWorkflowJoined):
+            awaited[event.ordinal] = (event.seq, event.child_id)
+        elif isinstance(event, events.EntityMessageSent):
+            awaited[event.ordinal] = (event.seq, event.target_id)
         elif isinstance(event, events.ChildWorkflowCancelRequested):
-            children.pop(event.target, None)
+            awaited.pop(event.target, None)
         elif isinstance(event, events.Answer):
-            children.pop(event.ordinal, None)
+            awaited.pop(event.ordinal, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import itertools
 import os
@@ -24,13 +25,19 @@ _PIECE_CHARACTERS = 1024 * 1024
 
 
 class LineWriter:
-    def __init__(self, file: IO[str], *, whole_store: bool) -> None:
+    """`bound_for` is the file that the text will be copied to, if `file` is only a draft."""
+
+    def __init__(
+        self, file: IO[str], *, whole_store: bool, bound_for: IO[str] | None = None
+    ) -> None:
         self._file = file
+        encoding = getattr(bound_for or file, "encoding", None) or "utf-8"
+        self._ascii_only = codecs.lookup(encoding).name != "utf-8"
         self._count = 0
         self.write({"format": FORMAT, "version": VERSION, "whole_store": whole_store})
 
     def write(self, form: dict[str, Any]) -> None:
-        self._file.write(dump_json(form) + "\n")
+        self._file.write(dump_json(form, ascii_only=self._ascii_only) + "\n")
         self._count += 1
 
     def end(self) -> None:
@@ -74,8 +81,11 @@ class LineReader:
     def _opened(self) -> contextlib.AbstractContextManager[IO[str]]:
         if not isinstance(self._source, str | os.PathLike):
             return contextlib.nullcontext(self._source)
-        # Bad bytes are let through, so that they are refused with the number of their own line.
-        return Path(self._source).expanduser().open(encoding="utf-8", errors="surrogateescape")
+        try:
+            # Bad bytes are let through, to be refused with the number of their own line.
+            return Path(self._source).expanduser().open(encoding="utf-8", errors="surrogateescape")
+        except (OSError, ValueError) as error:
+            raise InvalidValue(f"the export cannot be read: {error}") from error
 
     def _check_header(self, header: dict[str, Any] | None) -> None:
         if header is None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine.attempt import Attempt, Verdict
+from aion_actors.engine.attempt import Attempt, Verdict, describe_attempt
 from aion_actors.engine.gates import Gate
 from aion_actors.engine.heartbeats import Heartbeats
 from aion_actors.engine.policies import ActivityOverrides
 from aion_actors.engine.process_executor import ProcessExecutor
 from aion_actors.engine.service import Service
+from aion_actors.engine.suspects import Suspects
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import StoreError
@@ -25,6 +27,8 @@ from aion_actors.workflow.activity import Activity
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
 
 _RESULTS_PER_SLICE = 500
 
@@ -43,6 +47,8 @@ class Activities(Service):
         self._executor = ProcessExecutor(node.settings.limits, node.settings.activity_processes)
         self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
         self._gates: dict[str, Gate] = {}
+        self._suspects = Suspects(node, self)
+        node.scheduler.loop_worker.describe = describe_attempt
         self.heartbeats = Heartbeats(node)
         # By run id and ordinal.
         self._attempts: dict[str, dict[int, Attempt]] = {}
@@ -56,7 +62,10 @@ class Activities(Service):
         self._drained: Reply[None] | None = None
 
     def offer(self, stream: Stream, ordinal: int, process: ProcessContext) -> None:
-        """See that an open activity has an attempt, with the code that `process` knows for it."""
+        """See that an open activity has an attempt, with the code that `process` knows for it.
+
+        Raises `KillsTheProcess` for one that must not be started again.
+        """
         step = process.steps.get(ordinal)
         if not isinstance(step, ActivityStep) or not isinstance(step.job, Activity):
             return
@@ -67,18 +76,26 @@ class Activities(Service):
         if attempt is None:
             if self._drained is not None:
                 return
+            is_suspect = wanted.starts and self._suspects.suspects(wanted)
             attempt = self._add(stream, ordinal, wanted.attempt)
+            if is_suspect:
+                self._suspects.add(attempt, wanted)
+            else:
+                self.begin(stream, attempt)
+            due = False
         elif hasattr(attempt, "_activity"):
             return
+        else:
+            due = attempt not in self._unstarted
         activity = step.job if self._adapt is None else self._adapt(step.job)
         attempt._activity = self._overrides.apply(activity)
         attempt._command, attempt._seed = wanted.command, process.seed
-        if attempt not in self._unstarted:
-            self._dispatch(attempt)
+        if due:
+            self.dispatch(attempt)
 
     def retry_due(self, stream: Stream, ordinal: int, number: int) -> None:
         """A backoff is over. If the run is asleep, the attempt waits for a replay to offer code."""
-        self._add(stream, ordinal, number)
+        self.begin(stream, self._add(stream, ordinal, number))
         stream.busy = True
         resident = self._node.residency.residents.get(stream.workflow_id)
         if resident is None:
@@ -89,6 +106,31 @@ class Activities(Service):
     def is_wanted(self, attempt: Attempt) -> bool:
         current = self._find(attempt._run_id, attempt._ordinal)
         return current is attempt and attempt not in self._cancelling
+
+    def is_open(self, attempt: Attempt) -> bool:
+        return self._find(attempt._run_id, attempt._ordinal) is attempt
+
+    @property
+    def under_way(self) -> bool:
+        """Whether any attempt is running, or may begin to without being dispatched again."""
+        return bool(self._running) or any(gate.has_waiting for gate in self._gates.values())
+
+    def begin(self, stream: Stream, attempt: Attempt) -> None:
+        """Record the attempt's start. It is dispatched once that is durable."""
+        self._node.journal.append(stream, events.ActivityStarted(attempt._ordinal, attempt.attempt))
+        self._unstarted[attempt] = None
+
+    def dispatch(self, attempt: Attempt) -> None:
+        """Hand over an attempt whose start is durable."""
+        activity = attempt._activity
+        if self._drained is not None or (self._suspects.holding and self._suspects.hold(attempt)):
+            return
+        if activity.concurrency is None and activity.rate is None:
+            self._start(attempt)
+            return
+        if activity.name not in self._gates:
+            self._gates[activity.name] = Gate(self._node.scheduler, self._start)
+        self._gates[activity.name].enter(attempt)
 
     def cancel(self, stream: Stream, ordinal: int) -> None:
         self.heartbeats.clear(stream, ordinal)
@@ -122,8 +164,10 @@ class Activities(Service):
             self._stop(attempt)
         for attempt in starting:
             if hasattr(attempt, "_activity") and not attempt.cancelled:
-                self._dispatch(attempt)
+                self.dispatch(attempt)
         self._recording = []
+        if cancelling and self._suspects.active:
+            self.ring()
 
     def rolled_back(self) -> None:
         """Keep results whose record was lost, and record them when the store is back."""
@@ -159,6 +203,7 @@ class Activities(Service):
         """Record what has finished. The rest run again at the next start."""
         self._record(len(self._finished))
         self.heartbeats.save_changed()
+        self._note_interruptions()
         for attempts in self._attempts.values():
             for attempt in attempts.values():
                 attempt.cancelled = True
@@ -172,8 +217,30 @@ class Activities(Service):
             self._record(_RESULTS_PER_SLICE)
             if self._finished:
                 await give_way()
-        if self._drained is not None and not self._running:
-            self._drained.succeed(None)
+        if self._drained is not None:
+            if not self._running:
+                self._drained.succeed(None)
+        elif self._suspects.active and not self._suspended:
+            if self._suspects.gathering():
+                self.ring()
+                await give_way()
+                return
+            try:
+                self._suspects.advance()
+            except StoreError as error:
+                self._node.commits.abort(error)
+
+    def _note_interruptions(self) -> None:
+        """Tell a later engine that these attempts were not cut off by the process's death."""
+        journal = self._node.journal
+        try:
+            for attempts in self._attempts.values():
+                stream = journal.find_open(next(iter(attempts.values())).workflow_id)
+                for ordinal, attempt in attempts.items():
+                    if stream and stream.run_id == attempt._run_id and self.is_wanted(attempt):
+                        journal.append(stream, events.ActivityInterrupted(ordinal))
+        except StoreError as error:
+            logger.warning("The attempts that this stop cuts off could not be noted: %s", error)
 
     def _record(self, count: int) -> None:
         node = self._node
@@ -213,11 +280,9 @@ class Activities(Service):
         return None if attempts is None else attempts.get(ordinal)
 
     def _add(self, stream: Stream, ordinal: int, number: int) -> Attempt:
-        self._node.journal.append(stream, events.ActivityStarted(ordinal, number))
         attempt = Attempt(self._node, stream, ordinal, number)
         self.heartbeats.load(stream, attempt)
         self._attempts.setdefault(stream.run_id, {})[ordinal] = attempt
-        self._unstarted[attempt] = None
         return attempt
 
     def _remove(self, attempt: Attempt) -> None:
@@ -226,17 +291,6 @@ class Activities(Service):
             del attempts[attempt._ordinal]
             if not attempts:
                 del self._attempts[attempt._run_id]
-
-    def _dispatch(self, attempt: Attempt) -> None:
-        activity = attempt._activity
-        if self._drained is not None:
-            return
-        if activity.concurrency is None and activity.rate is None:
-            self._start(attempt)
-            return
-        if activity.name not in self._gates:
-            self._gates[activity.name] = Gate(self._node.scheduler, self._start)
-        self._gates[activity.name].enter(attempt)
 
     def _start(self, attempt: Attempt) -> None:
         self._running += 1

@@ -18,6 +18,7 @@ from aion_actors.model.ids import idempotency_key
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.dirty import Work
 from aion_actors.runtime.exits import brief
+from aion_actors.runtime.forks import end_child
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS
@@ -26,6 +27,14 @@ if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 Verdict = events.ActivityCompleted | events.ActivityFailed | events.ActivityAttemptFailed
+
+
+def describe_attempt(context: contextvars.Context) -> str | None:
+    """The attempt that a task with this context is part of, if it is part of one."""
+    attempt = context.get(current.running)
+    if not isinstance(attempt, Attempt):
+        return None
+    return f"Activity {attempt._activity.name!r} of workflow {attempt.workflow_id!r}"
 
 
 class Attempt:
@@ -151,6 +160,8 @@ class Attempt:
         return events.ActivityCompleted(self._ordinal, result_data)
 
     def _raised(self, error: BaseException, *, timed_out: bool = False) -> Verdict:
+        if self._node.scheduler.forked:
+            end_child(error)
         name, policy = self._activity.name, self._activity.retry
         if isinstance(error, Failure):
             return self._failed(error, None)

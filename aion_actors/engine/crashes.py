@@ -9,6 +9,28 @@ from aion_actors.model.text import printable
 from aion_actors.runtime.exits import brief
 
 
+class NeedsRetry(CannotRun):
+    """Trying this run harms the others, so only `retry()` does so, and not an engine's start."""
+
+
+class TurnTooLong(NeedsRetry):
+    def __init__(self, problem: str, stack: str) -> None:
+        super().__init__(
+            f"{problem}. No other run moves meanwhile: fix the loop, or move the work to an "
+            "activity, and then call retry(); or terminate the run"
+        )
+        self.stack = stack
+
+
+class KillsTheProcess(NeedsRetry):
+    def __init__(self, activity: str, starts: int) -> None:
+        super().__init__(
+            f"the engine's process died during each of {starts} starts of activity {activity!r}, "
+            "in the end with no other activity running (max_activity_crashes). Fix it, or give it "
+            'executor="process", and then call retry(); or terminate the run'
+        )
+
+
 def explain_crash(error: BaseException) -> tuple[str, str]:
     """The reason, which says what to do, and the traceback for a run that crashed."""
     if isinstance(error, NonDeterminism):
@@ -17,6 +39,8 @@ def explain_crash(error: BaseException) -> tuple[str, str]:
             "with and restart the engine, or terminate the run; give changed code a new version=",
             "",
         )
+    if isinstance(error, TurnTooLong):
+        return printable(str(error)), "\n".join(map(printable, error.stack.split("\n")))
     if isinstance(error, CannotRun):
         return printable(str(error)), ""
     what = f"{type(error).__name__}: {message_of(error)}"

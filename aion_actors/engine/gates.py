@@ -32,6 +32,10 @@ class Gate:
         self._running.discard(attempt)
         self._admit()
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def close(self) -> None:
         self._waiting.clear()
 

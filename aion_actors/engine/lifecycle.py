@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, NamedTuple
 
-from aion_actors.engine.crashes import explain_crash
+from aion_actors.engine.crashes import NeedsRetry, explain_crash
 from aion_actors.history import rows
 from aion_actors.history.attributes import update_attributes
 from aion_actors.history.stream import Stream
@@ -160,7 +160,8 @@ class Lifecycle:
 
         One that is not running was only being replayed for queries, and only those are refused.
         """
-        node, note = self._node, events.WorkflowStalled(*explain_crash(error))
+        node = self._node
+        note = events.WorkflowStalled(*explain_crash(error), isinstance(error, NeedsRetry))
         if stream.status is Status.RUNNING:
             self._journal.append(stream, note)
             node.results.publish(stream, note)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import multiprocessing.process
 import multiprocessing.util
 import pickle
 import threading
@@ -18,6 +19,7 @@ from aion_actors.engine import process_worker
 from aion_actors.model.errors import AionError
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.limits import Limits
+from aion_actors.runtime import forks
 
 if TYPE_CHECKING:
     from aion_actors.engine.attempt import Attempt
@@ -65,8 +67,15 @@ class _Worker:
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=process_worker.serve, args=(theirs,), name=_STARTING)
         self.has_spoken = False
+        forks.disown_in_children(self)
         with theirs:
             self.process.start()
+
+    def _disown(self) -> None:
+        # The worker learns of the engine's death from this pipe's closing.
+        self.pipe.close()
+        # At exit, multiprocessing would try to join it, and fail with a traceback.
+        multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
 
     def kill(self) -> None:
         self.process.kill()

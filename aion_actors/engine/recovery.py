@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from aion_actors.history import rows
+from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.model.status import Status
 from aion_actors.runtime.alarms import Alarm
 
@@ -50,7 +51,7 @@ class Recovery:
         stored = (value.decode() for _, value in rows.each_with_prefix(journal.store, index_prefix))
         for workflow_id in [*stored, *journal.batch.streams]:
             stream = journal.find_open(workflow_id)
-            if stream is not None and stream.index_prefix() == index_prefix:
+            if stream and stream.index_prefix() == index_prefix and not self._needs_retry(stream):
                 self._node.lifecycle.carry_on(stream, events.WorkflowRevived())
 
     def failed(self, cause: Exception, workflow_ids: Iterable[str]) -> None:
@@ -72,6 +73,13 @@ class Recovery:
         if self._failures and self._alarm is None:
             self._failures = 0
             logger.warning("The store works again")
+
+    def _needs_retry(self, stream: Stream) -> bool:
+        try:
+            note = self._node.journal.event_at(stream, stream.status_seq)
+        except StoreDamaged:
+            return False  # Its replay reports that.
+        return isinstance(note, events.WorkflowStalled) and note.needs_retry
 
     def _try_again(self) -> None:
         self._alarm = None

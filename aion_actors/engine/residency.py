@@ -48,6 +48,7 @@ class Residency(Service):
         self._alarm: Alarm | None = None
         self._alarm_due = 0.0
         self._closed = False
+        node.scheduler.tripwire.limit_seconds = node.settings.max_turn_time
 
     def wake(self, stream: Stream) -> None:
         """Have the run look at its history and its queries."""

@@ -6,6 +6,7 @@ import types
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.overruns import GuardedExecution, give_up
 from aion_actors.engine.pool import Pool
 from aion_actors.engine.rollover import stored_backlog
 from aion_actors.engine.turn_commit import commit_turn
@@ -18,6 +19,7 @@ from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.runtime import mailbox
 from aion_actors.runtime.coroutines import GIVE_WAY, Dropped, give_way
 from aion_actors.runtime.process import Process
+from aion_actors.runtime.tripwire import Overrun
 from aion_actors.supervision.specs import Child
 from aion_actors.supervision.supervisor import SupervisorServer
 from aion_actors.workflow.execution import Execution
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 _WAKE = "wake"
+_WHILE_DROPPED = "as its process was dropped, its clean-up"
 
 # A live turn that has given way this often may never end, so queries stop waiting for it to.
 _LONG_TURN_SLICES = 500
@@ -93,6 +96,9 @@ class Resident:
             self._serve_queries(execution)
         except Dropped:
             raise
+        except Overrun as overrun:
+            self._let_go()
+            give_up(node, stream, overrun)
         except BaseException as error:
             if stream.status is Status.RUNNING and not isinstance(
                 error, CannotRun | NonDeterminism
@@ -109,7 +115,12 @@ class Resident:
         if execution is not None:
             if self.stream.history is execution.process.history:
                 self.stream.detach_history()
-            execution.close()
+            scheduler = self._node.scheduler
+            try:
+                scheduler.tripwire.call(Execution.close, execution)
+            except Overrun as overrun:
+                # This may be the middle of a burial, which must end before the run is touched.
+                scheduler.post(give_up, self._node, self.stream, overrun, _WHILE_DROPPED)
 
     @types.coroutine
     def _load(self) -> Generator[object, None, RunHistory]:
@@ -144,7 +155,9 @@ class Resident:
             node.now_microseconds,
             check_arguments=node.settings.check_arguments,
         )
-        execution = self.execution = Execution(definition, started, process, node.registry)
+        tripwire = node.scheduler.tripwire
+        execution = tripwire.call(GuardedExecution, definition, started, process, node.registry)
+        self.execution, execution.tripwire = execution, tripwire
         stream.history = history
         return execution
 
@@ -191,9 +204,11 @@ class Resident:
         if process.budget <= 0:
             process.budget = REDUCTIONS
             yield self._give_way()
-        for slices, _ in enumerate(execution.take_turn()):
+        turn, slices = execution.take_turn(), 0
+        while self._node.scheduler.tripwire.call(next, turn, True) is None:
             yield self._give_way()
-            if slices >= _LONG_TURN_SLICES and process.live:
+            slices += 1
+            if slices > _LONG_TURN_SLICES and process.live:
                 self._serve_queries(execution)
 
     def _serve_queries(self, execution: Execution) -> None:

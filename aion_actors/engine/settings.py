@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import attrs
 
@@ -24,6 +24,8 @@ class SettingValues(TypedDict, total=False):
     offload_threads: int
     continue_after_events: int
     shutdown_grace: Duration
+    max_turn_time: Duration | None
+    max_activity_crashes: int | Literal["infinity"] | None
     check_arguments: bool
     max_value_bytes: int
     max_value_depth: int
@@ -43,6 +45,8 @@ class Settings:
     offload_threads: int = 32
     continue_after_events: int = 10_000
     shutdown_grace: float = 10.0
+    max_turn_time: float | None = 10.0
+    max_activity_crashes: int | None = 8
     check_arguments: bool = True
     limits: Limits = attrs.Factory(Limits)
 
@@ -69,6 +73,14 @@ def check_setting(key: str, value: Any) -> object:
         raise InvalidValue(f"there is no setting {key!r}; {hint}")
     if key in ("hibernate_after", "shutdown_grace"):
         return to_seconds(value, key)
+    if key in ("max_turn_time", "max_activity_crashes") and value in (None, "infinity"):
+        return None
+    if key == "max_turn_time":
+        if not (seconds := to_seconds(value, key)):
+            raise InvalidValue('max_turn_time must be above zero; "infinity" turns it off')
+        return seconds
+    if key == "max_activity_crashes":
+        return whole_number(value, key, least=2)
     if key == "check_arguments":
         return boolean(value, key)
     return whole_number(value, key, most=_CEILINGS.get(key))

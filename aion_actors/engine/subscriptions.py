@@ -14,6 +14,7 @@ import attrs
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import Closed, Deadlock
 from aion_actors.model.events import Event, Family
+from aion_actors.runtime import forks
 from aion_actors.runtime.awaiting import until_done
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.runtime.scheduler import running_scheduler
@@ -39,6 +40,8 @@ class Subscription:
         self._skipped = 0
         self._closed = False
         self._waiters: list[Future[None]] = []
+        self._forked = False
+        forks.disown_in_children(self)
 
     def __enter__(self) -> Self:
         return self
@@ -64,12 +67,14 @@ class Subscription:
         return self
 
     def __next__(self) -> Event | Lagged:
+        self._check_process()
         try:
             return self.get()
         except Closed:
             raise StopIteration from None
 
     async def __anext__(self) -> Event | Lagged:
+        self._check_process()
         while True:
             with self._changed:
                 if self._events:
@@ -87,6 +92,7 @@ class Subscription:
 
     def get(self, timeout: Duration | None = None) -> Event | Lagged:
         """The next item. Raises `TimeoutError`, or `Closed` once there will be no more."""
+        self._check_process()
         seconds = optional_seconds(timeout)
         if seconds != 0 and running_scheduler() is not None:
             raise Deadlock("waiting for an event would stop every process; use `async for`")
@@ -103,6 +109,13 @@ class Subscription:
         with self._changed:
             self._closed = True
             self._wake()
+
+    def _disown(self) -> None:
+        self._forked, self._changed, self._waiters = True, threading.Condition(threading.Lock()), []
+
+    def _check_process(self) -> None:
+        if self._forked:
+            raise forks.forked_error("this subscription")
 
     def _take(self) -> Event | Lagged:
         if self._skipped:

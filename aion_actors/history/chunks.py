@@ -39,6 +39,8 @@ EVENT_CLASSES: dict[int, type[Event]] = {
     33: events.ActivityCompleted,
     34: events.ActivityFailed,
     35: events.ActivityCancelled,
+    36: events.ActivityInterrupted,
+    37: events.ActivityIsolated,
     50: events.TimerStarted,
     51: events.TimerFired,
     52: events.TimerCancelled,

@@ -8,6 +8,7 @@ from aion_actors.model import events
 from aion_actors.model.events import Event
 
 _CLOSES_ITS_TARGET = {events.ActivityCancelled, events.TimerCancelled, events.WithTimeoutCompleted}
+_ABOUT_STARTS = {events.ActivityInterrupted, events.ActivityIsolated, events.WorkflowStalled}
 
 
 @attrs.define
@@ -16,6 +17,10 @@ class OpenActivity:
 
     command: events.ActivityScheduled
     attempt: int = 1
+    starts: int = 0
+    """How often it has been started since an attempt last ended, or an engine stopped cleanly."""
+    starts_alone: int = 0
+    started_microseconds: int = 0
 
 
 class Ledger:
@@ -43,6 +48,9 @@ class Ledger:
         if type(event) is events.ActivityScheduled:
             self.activities[event.ordinal] = OpenActivity(event)
         elif type(event) is events.ActivityStarted:
+            if (started := self.activities.get(event.ordinal)) is not None:
+                started.starts += 1
+                started.started_microseconds = event.recorded_microseconds
             return self._clear_deadline(event.ordinal) if self.backing_off else None
         elif isinstance(event, events.Answer):
             return self._close(event.ordinal)
@@ -67,7 +75,23 @@ class Ledger:
             self.activities[event.ordinal].attempt = event.attempt + 1
             self.due[event.ordinal] = event.due_microseconds
             self.backing_off += 1
+            self._clear_starts(event.ordinal)
+        elif kind in _ABOUT_STARTS:
+            self._count_starts(event)
         return None
+
+    def _count_starts(self, event: Event) -> None:
+        if type(event) is events.ActivityInterrupted:
+            self._clear_starts(event.ordinal)
+        elif type(event) is events.ActivityIsolated and event.ordinal in self.activities:
+            self.activities[event.ordinal].starts_alone += 1 if event.alone else -1
+        elif type(event) is events.WorkflowStalled and event.needs_retry:
+            for ordinal in self.activities:
+                self._clear_starts(ordinal)
+
+    def _clear_starts(self, ordinal: int) -> None:
+        if (activity := self.activities.get(ordinal)) is not None:
+            activity.starts = activity.starts_alone = 0
 
     def _close(self, ordinal: int) -> tuple[int, int] | None:
         ended = self._clear_deadline(ordinal) if self.due else None

@@ -31,7 +31,12 @@ _ASKS_ANOTHER_RUN = (
     events.EntityMessageSent,
 )
 _ENDINGS = (events.WorkflowFailed, events.WorkflowCancelled, events.WorkflowTimedOut)
-_ATTEMPT_NOTES = (events.ActivityStarted, events.ActivityAttemptFailed)
+_ATTEMPT_NOTES = (
+    events.ActivityStarted,
+    events.ActivityAttemptFailed,
+    events.ActivityInterrupted,
+    events.ActivityIsolated,
+)
 
 
 @attrs.frozen

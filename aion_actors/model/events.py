@@ -135,9 +135,12 @@ class WorkflowTerminated(Event):
 
 @attrs.define
 class WorkflowStalled(Event):
+    """One that `needs_retry` harms the other runs when it is tried, so start-up leaves it alone."""
+
     family = Family.WORKFLOW
     reason: str
     traceback: str
+    needs_retry: bool = False
 
 
 @attrs.define
@@ -161,6 +164,23 @@ class ActivityStarted(Event):
     family = Family.ACTIVITY
     ordinal: int
     attempt: int
+
+
+@attrs.define
+class ActivityInterrupted(Event):
+    """The engine stopped in good order before the attempt had ended."""
+
+    family = Family.ACTIVITY
+    ordinal: int
+
+
+@attrs.define
+class ActivityIsolated(Event):
+    """An attempt that has often been cut off is the only one running, or no longer is."""
+
+    family = Family.ACTIVITY
+    ordinal: int
+    alone: bool
 
 
 @attrs.define

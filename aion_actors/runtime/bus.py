@@ -15,6 +15,7 @@ from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import BusError, Deadlock, InvalidValue
 from aion_actors.model.limits import check_name
+from aion_actors.runtime import forks
 from aion_actors.runtime.awaiting import spend_reduction, until_done
 from aion_actors.runtime.bus_queue import BusEvent, BusQueue, Entry
 from aion_actors.runtime.exits import brief
@@ -31,13 +32,14 @@ Meta = Mapping[str, Any] | None
 class Ack:
     """What became of one event. Await it in asyncio code or in a process, or call `get`."""
 
-    __slots__ = ("_entry", "_thread")
+    __slots__ = ("_actor", "_entry")
 
-    def __init__(self, entry: Entry, thread: threading.Thread) -> None:
+    def __init__(self, entry: Entry, actor: _BusThread) -> None:
         self._entry = entry
-        self._thread = thread
+        self._actor = actor
 
     def done(self) -> bool:
+        self._actor.check_process()
         return self._entry.handled.done()
 
     def get(self, timeout: Duration | None = 30) -> Any:
@@ -60,7 +62,7 @@ class Ack:
         return self._entry.handled.result()
 
     def _refuse_in_handler(self) -> None:
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self._actor.thread:
             raise Deadlock("a handler cannot wait for an event that is queued behind its own")
 
 
@@ -97,10 +99,13 @@ class EventBus:
 
     def start(self) -> Self:
         """Begin handling events, first those that were emitted before."""
+        self._actor.check_process()
         with self._lock:
             if self._started:
                 raise BusError("a bus can be started only once")
             self._started = True
+            # Until now it had no thread to lose, and each child could start its own copy.
+            forks.disown_in_children(self._actor)
             self._actor.thread.start()
         return self
 
@@ -109,6 +114,7 @@ class EventBus:
 
         A handler or a process must not block, so there it raises `BusFull` instead.
         """
+        self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
         wait = not self._in_handler() and running_scheduler() is None
         admitted = self._queue.offer(entry, wait=wait)
@@ -117,13 +123,14 @@ class EventBus:
                 admitted.result()
             finally:
                 self._queue.withdraw(entry)
-        return Ack(entry, self._actor.thread)
+        return Ack(entry, self._actor)
 
     async def emit_wait(
         self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None
     ) -> Ack:
         """`emit` for asyncio code and processes: it waits for room without blocking."""
         await spend_reduction()
+        self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
         admitted = self._queue.offer(entry, wait=not self._in_handler())
         if admitted is not None:
@@ -132,13 +139,14 @@ class EventBus:
             finally:
                 self._queue.withdraw(entry)
             admitted.result()
-        return Ack(entry, self._actor.thread)
+        return Ack(entry, self._actor)
 
     def try_emit(self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None) -> Ack:
         """Queue an event, or raise `BusFull`."""
+        self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
         self._queue.offer(entry, wait=False)
-        return Ack(entry, self._actor.thread)
+        return Ack(entry, self._actor)
 
     def stop(self, grace: Duration = 1) -> None:
         """Refuse new events, fail the queued ones, and give the running handler `grace`.
@@ -146,6 +154,8 @@ class EventBus:
         It returns by then whatever the handler does. An async one is cancelled.
         """
         seconds = to_seconds(grace, "grace")
+        if self._actor.forked:
+            return
         with self._lock:
             self._started = True
             self._queue.close()
@@ -164,6 +174,7 @@ class EventBus:
     def _register(self, kind: str | None, handler: Handler) -> None:
         if not callable(handler):
             raise InvalidValue(f"a handler is a function of one event, not {brief(handler)}")
+        self._actor.check_process()
         with self._lock:
             if self._started:
                 raise BusError("handlers must be registered before the bus is started")
@@ -181,6 +192,14 @@ class _BusThread(ServiceThread):
         self._runner = asyncio.Runner()
         self._task: asyncio.Future[Any] | None = None
         self._cancelled = False
+        self.forked = False
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise forks.forked_error("this event bus")
+
+    def _disown(self) -> None:
+        self.forked = True
 
     def on_receive(self, message: Entry) -> None:
         event = message.event

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import sys
 import traceback
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from aion_actors.model.errors import ForeignAwait
+from aion_actors.runtime.forks import keep_for_ever
 
 logger = logging.getLogger("aion_actors")
 
@@ -66,8 +66,8 @@ def discard(coroutine: Coroutine[Any, Any, Any]) -> None:
             logger.debug("A discarded coroutine raised while unwinding", exc_info=True)
             return
     # It catches BaseException in a loop, so nothing can end it. The garbage collector would run
-    # it once more and complain, unless a reference is held that even shutdown does not clear.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(coroutine))
+    # it once more and complain.
+    keep_for_ever(coroutine)
 
 
 def suspended_frames(coroutine: object) -> Iterator[types.FrameType]:
@@ -91,7 +91,7 @@ def user_line(frames: list[types.FrameType]) -> str | None:
 
     An installed library's is given only if there is no other: the call into it is what can change.
     """
-    theirs = [frame for frame in reversed(frames) if not _is_ours_or_pythons(frame)]
+    theirs = [frame for frame in reversed(frames) if not is_ours_or_pythons(frame)]
     if not theirs:
         return None
     frame = min(theirs, key=lambda frame: "site-packages" in frame.f_code.co_filename)
@@ -131,7 +131,7 @@ def _foreign(frames: list[types.FrameType], advice: Mapping[str, str]) -> Foreig
     )
 
 
-def _is_ours_or_pythons(frame: types.FrameType) -> bool:
+def is_ours_or_pythons(frame: types.FrameType) -> bool:
     file = frame.f_code.co_filename
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return file.startswith(_OUR_FOLDERS) or (

@@ -6,6 +6,7 @@ Both are driven from the scheduler's thread, and report back to it.
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import queue
 import threading
@@ -13,6 +14,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from aion_actors.runtime.daemon_executor import DaemonExecutor
+from aion_actors.runtime.forks import end_child
 from aion_actors.runtime.threads import Envelope, ServiceThread, forget, is_stop, stop_envelope
 
 if TYPE_CHECKING:
@@ -121,6 +124,8 @@ class _ThreadWork:
             value = self._function()
         except BaseException as raised:
             error = raised
+        if pool._scheduler.forked:
+            end_child(error)
         stage = self._end()
         pool._scheduler.post(self._done, value, error)
         return stage == _RUNNING
@@ -177,6 +182,8 @@ class LoopWorker:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.actor: _LoopThread | None = None
+        # How a host names, for a warning, the work whose task has this context.
+        self.describe: Callable[[contextvars.Context], str | None] = lambda _: None
 
     def run(self, function: Callable[[], Awaitable[object]], done: Done) -> Work:
         """Await `function()` in a task."""
@@ -226,12 +233,14 @@ class _LoopWork:
     async def _perform(self) -> None:
         # The loop holds its tasks weakly, and whoever started this one may have let go of it.
         self._actor.working.add(self)
+        value, error = None, None
         try:
             value = await self._function()
-        except BaseException as error:
-            self._scheduler.post(self._done, None, error)
-        else:
-            self._scheduler.post(self._done, value, None)
+        except BaseException as raised:
+            error = raised
+        if self._scheduler.forked:
+            end_child(error)
+        self._scheduler.post(self._done, value, error)
         self._actor.working.discard(self)
 
 
@@ -269,6 +278,7 @@ class _LoopThread(ServiceThread):
     def __init__(self) -> None:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self.loop = self._runner.get_loop()
+        self.loop.set_default_executor(DaemonExecutor())
         self.working: set[_LoopWork] = set()
         super().__init__("aion-loop", _LoopInbox(self.loop))
 

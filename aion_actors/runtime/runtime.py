@@ -142,7 +142,9 @@ class Runtime:
 
     def alive(self, pid: Address) -> bool:
         """Whether the process is running."""
-        return not self._scheduler.closed and self._ask(process.is_alive, self._scheduler, pid)
+        if self._scheduler.closed and not self._scheduler.forked:
+            return False
+        return self._ask(process.is_alive, self._scheduler, pid)
 
     def processes(self) -> list[ProcessInfo]:
         """Every live process, oldest first."""
@@ -162,12 +164,14 @@ class Runtime:
             scheduler.actor.stop()
             scheduler.actor.thread.join(_JOIN_SECONDS + len(scheduler.processes) / 10_000)
             if scheduler.actor.thread.is_alive():
+                # The watchdog stays until the scheduler ends, since it may yet break the hold.
                 logger.warning("The runtime closed while a process still held its scheduler")
+            else:
+                self._watchdog.stop()
+                self._watchdog.thread.join(_JOIN_SECONDS)
             scheduler.offload_pool.close()
             scheduler.offload_pool.join(_JOIN_SECONDS)
             scheduler.loop_worker.close(_JOIN_SECONDS)
-            self._watchdog.stop()
-            self._watchdog.thread.join(_JOIN_SECONDS)
 
     def _open(self) -> Scheduler:
         if self._scheduler.closed:

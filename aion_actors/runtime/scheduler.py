@@ -27,6 +27,7 @@ from aion_actors.runtime.names import Names
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.state import Address, Pid, ProcessState, Stopping
 from aion_actors.runtime.threads import Envelope, ServiceThread, forget
+from aion_actors.runtime.tripwire import Tripwire
 
 logger = logging.getLogger("aion_actors")
 
@@ -62,6 +63,7 @@ class Scheduler:
         self.current: ProcessState | None = None
         self.budget = REDUCTIONS
         self.slices = 0
+        self.tripwire = Tripwire()
         self.closed = False
         self.forked = False
         self.offload_pool = ThreadPool(self, "aion-offload", offload_threads)

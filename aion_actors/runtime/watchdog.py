@@ -1,14 +1,20 @@
-"""Names the code that holds the scheduler, while it is still holding it."""
+"""Names the code that holds the scheduler or the asyncio loop, while it is still holding it."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import contextvars
 import logging
 import queue
 import sys
+import threading
 import time
+import traceback
+import types
 from typing import Any
 
-from aion_actors.runtime.coroutines import running_frames, user_line
+from aion_actors.runtime.coroutines import is_ours_or_pythons, running_frames, user_line
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.threads import Envelope, ServiceThread
 
@@ -16,6 +22,12 @@ logger = logging.getLogger("aion_actors")
 
 _PATIENCE_SECONDS = 1.0
 _TICK_SECONDS = 0.25
+# A tick that is later than this shows that the program was stopped, or that the GIL is scarce.
+_PUNCTUAL_SECONDS = _TICK_SECONDS + 0.05
+# A thread that has used less of the processor in a tick has not been running.
+_IDLE_SECONDS = 0.0025
+_AIMING_SAMPLES = 50
+_SHOWN_FRAMES = 30
 
 
 class _TickingInbox:
@@ -37,26 +49,139 @@ class _TickingInbox:
         return self._queue.empty()
 
 
+class Meter:
+    """How long a thread has spent on one thing, leaving out the time that it was kept from it."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._doing: object = None
+        self._now = self._used = 0.0
+        self._warned = False
+
+    def sample(self, doing: object, now: float, used: float) -> None:
+        """`doing` is None when it is idle, and `used` is the thread's processor time."""
+        if doing is None or doing != self._doing:
+            self.seconds, self._warned = 0.0, False
+        elif used - self._used >= _IDLE_SECONDS:
+            self.seconds += used - self._used
+        elif now - self._now <= _PUNCTUAL_SECONDS:
+            # The watchdog could run and this thread did not, so it is blocked by its own choice.
+            self.seconds += now - self._now
+        self._doing, self._now, self._used = doing, now, used
+
+    def watch(self, thread: threading.Thread, doing: object) -> None:
+        self.sample(doing, time.monotonic(), 0.0 if doing is None else _processor_seconds(thread))
+
+    def wants_warning(self) -> bool:
+        """True once for each thing that has taken too long."""
+        due = self.seconds >= _PATIENCE_SECONDS and not self._warned
+        self._warned |= due
+        return due
+
+
 class Watchdog(ServiceThread):
-    """Samples the scheduler in real time, whatever clock the runtime was given."""
+    """Samples the scheduler and the loop in real time, whatever clock the runtime was given."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__("aion-watchdog", _TickingInbox())
         self._scheduler = scheduler
-        self._seen: object = None
-        self._since: float | None = None
+        self._step, self._call, self._task = Meter(), Meter(), Meter()
+        self._loop_rounds = 0
 
     def on_receive(self, message: object) -> None:
-        state = self._scheduler.current
-        seen = (self._scheduler.slices, state and state.number)
-        if seen != self._seen:
-            self._seen, self._since = seen, time.monotonic()
-        elif state and self._since and time.monotonic() - self._since >= _PATIENCE_SECONDS:
-            self._since = None
-            frame = sys._current_frames().get(self._scheduler.actor.thread.ident or 0)
+        if not self._scheduler.actor.thread.is_alive():
+            self.retire()
+            return
+        self._check_step()
+        self._check_call()
+        self._check_loop()
+
+    def _check_step(self) -> None:
+        scheduler = self._scheduler
+        state, thread = scheduler.current, scheduler.actor.thread
+        self._step.watch(thread, state and (scheduler.slices, state.number))
+        if state and self._step.wants_warning():
             logger.warning(
                 "Process %s has held the scheduler for over a second, at %s. No other process "
                 "runs meanwhile: move slow or blocking work to an activity or ctx.offload()",
                 state.describe(),
-                user_line(running_frames(frame)) or "a step of the engine's own",
+                user_line(_frames(thread)) or "a step of the engine's own",
             )
+
+    def _check_call(self) -> None:
+        tripwire, thread = self._scheduler.tripwire, self._scheduler.actor.thread
+        call, limit = tripwire.running, tripwire.limit_seconds
+        self._call.watch(thread, None if call is None else _Identity(call))
+        if limit is None or call is None or self._call.seconds < limit:
+            return
+        frames = _frames(thread)
+        theirs = [(each, each.f_lineno or 0) for each in frames if not is_ours_or_pythons(each)]
+        stack = "".join(traceback.StackSummary.extract(iter(theirs[-_SHOWN_FRAMES:])).format())
+        place = user_line(frames)
+        # Python's own code may be between taking a lock and the `try` that would release it.
+        for _ in range(_AIMING_SAMPLES):
+            if not (frames := _frames(thread)) or not is_ours_or_pythons(frames[-1]):
+                break
+            time.sleep(0.001)
+        tripwire.trip(call, thread.ident or 0, place, stack)
+
+    def _check_loop(self) -> None:
+        worker = self._scheduler.loop_worker
+        if (actor := worker.actor) is None:
+            return
+        task = asyncio.current_task(actor.loop)
+        self._task.watch(actor.thread, task and (task, self._loop_rounds))
+        if task is None:
+            return
+        if not self._task.seconds:
+            # A task that awaits all the time may be the running one at every sample.
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                actor.tell(self._count_round)
+        if self._task.wants_warning():
+            frames = _frames(actor.thread)
+            context = _context_of(task, frames)
+            logger.warning(
+                "%s has blocked the asyncio loop for over a second, at %s. No other async work "
+                "runs meanwhile: await instead, or make it a plain def, which runs on a thread",
+                (context is not None and worker.describe(context)) or "A task",
+                user_line(frames) or "an unknown line",
+            )
+
+    def _count_round(self) -> None:
+        self._loop_rounds += 1
+
+
+class _Identity:
+    """Equal only for the same object, which it keeps so that its address is not used again."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._value is self._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+
+def _processor_seconds(thread: threading.Thread) -> float:
+    """Always 0 where the system does not tell, and then every punctual tick counts."""
+    with contextlib.suppress(AttributeError, OSError):
+        if thread.ident is not None and thread.is_alive():
+            return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    return 0.0
+
+
+def _frames(thread: threading.Thread) -> list[types.FrameType]:
+    return running_frames(sys._current_frames().get(thread.ident or 0))
+
+
+def _context_of(
+    task: asyncio.Task[Any], frames: list[types.FrameType]
+) -> contextvars.Context | None:
+    if sys.version_info >= (3, 12):
+        return task.get_context()
+    for frame in frames:
+        if frame.f_code.co_qualname == "Handle._run":
+            return getattr(frame.f_locals.get("self"), "_context", None)
+    return None

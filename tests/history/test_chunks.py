@@ -15,7 +15,7 @@ GOLDEN = {
     "919502090102c40172": events.WorkflowCompleted(turn=1, ordinal=2, result_data=b"r"),
     "919504090102a172": events.WorkflowCancelled(turn=1, ordinal=2, reason="r"),
     "91930509c0": events.WorkflowTerminated(reason=None),
-    "91940609a172a174": events.WorkflowStalled(reason="r", traceback="t"),
+    "91950609a172a174c2": events.WorkflowStalled(reason="r", traceback="t"),
     "91920709": events.WorkflowRevived(),
     "91961e090102a16ec40169": events.ActivityScheduled(
         turn=1, ordinal=2, name="n", input_data=b"i"
@@ -27,6 +27,8 @@ GOLDEN = {
     "9194210902c40172": events.ActivityCompleted(ordinal=2, result_data=b"r"),
     "9194220902c40166": events.ActivityFailed(ordinal=2, failure_data=b"f"),
     "91952309010203": events.ActivityCancelled(turn=1, ordinal=2, target=3),
+    "9193240901": events.ActivityInterrupted(1),
+    "9194250901c3": events.ActivityIsolated(1, True),
     "919732090102a16e04c3": events.TimerStarted(
         turn=1, ordinal=2, name="n", due_microseconds=4, is_timeout=True
     ),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -13,7 +15,7 @@ from typing import Any, TypeVar
 import lmdb
 
 from aion_actors.model.errors import StoreDamaged, StoreError
-from aion_actors.stores.lmdb_folder import DATA_FILE, prepare_folder
+from aion_actors.stores.lmdb_folder import DATA_FILE, READERS_FILE, prepare_folder
 from aion_actors.stores.lmdb_records import TABLE_NAMES, BadRecord
 from aion_actors.stores.lmdb_tables import Tables
 from aion_actors.stores.locks import Gate
@@ -22,6 +24,7 @@ T = TypeVar("T")
 
 _LIB_VERSION = 0
 _MAX_READERS = 1024
+_READER_SLOT_BYTES = 64
 _MIN_MAP_BYTES = 16 * mmap.PAGESIZE
 _WRITES_PER_READER_CHECK = 64
 _DAMAGE = (
@@ -81,6 +84,25 @@ def open_lmdb(
 def _write_empty_data(path: Path) -> None:
     with open_lmdb(path, _MIN_MAP_BYTES, in_use=False) as environment:
         Tables(environment, create=True)
+
+
+def _reserve_reader_table(folder: Path) -> None:
+    """LMDB maps it as a sparse file, and writing to a hole on a full disk kills the process.
+
+    Closing the file drops this process's locks on it, so LMDB must not have it open.
+    """
+    if sys.platform != "darwin":
+        with (folder / READERS_FILE).open("ab", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            # Its size tells other processes how many slots there are, and so must not change.
+            size = status.st_size or _MAX_READERS * _READER_SLOT_BYTES
+            if status.st_blocks * 512 < size:
+                try:
+                    os.posix_fallocate(file.fileno(), 0, size)
+                except OSError as error:
+                    # Not every file system can reserve space.
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                        raise
 
 
 def _identity(folder: Path) -> tuple[int, int]:
@@ -218,6 +240,7 @@ class Environment:
         self._usable = True
 
     def _open(self) -> None:
+        _reserve_reader_table(self._folder)
         while True:
             try:
                 with ExitStack() as on_failure:

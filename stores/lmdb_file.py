@@ -48,8 +48,8 @@ def check_data_file(path: Path) -> None:
             previous, metas = metas, read_metas(descriptor)
             if metas == previous:
                 raise Unreadable("has been cut short")
-        check_metas(*metas)
         try:
+            check_metas(*metas)
             _check_roots(Snapshot(descriptor, max(metas)))
         except Unreadable:
             # Trying again could lose to a busy writer for ever, and that writer has checked them.

@@ -63,7 +63,7 @@ def check_folder(folder: Path) -> None:
 
 @contextmanager
 def backup_folder(folder: Path) -> Iterator[Path]:
-    """Gives an empty data file to fill and sync, then makes a store of it, or else removes it.
+    """Gives an empty data file to fill, then makes a store of it, or else removes it.
 
     Until the last step its name stops the folder from being opened, even as a new store.
     """
@@ -86,6 +86,7 @@ def backup_folder(folder: Path) -> Iterator[Path]:
                 undo.callback((folder / name).unlink, missing_ok=True)
         _sync(folder)
         yield data
+        _sync(data)
         _write_format_file(folder)
         data.rename(folder / DATA_FILE)
         _sync(folder)

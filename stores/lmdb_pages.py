@@ -61,13 +61,11 @@ class Record(NamedTuple):
 
 
 def read_metas(descriptor: int) -> tuple[Meta, Meta]:
-    """Both headers in the order of the file, neither of them halfway through being written."""
-    metas = None
-    while True:
-        first = _meta_at(descriptor, 0)
-        previous, metas = metas, (first, _meta_at(descriptor, first.page_bytes))
-        if metas == previous:
-            return metas
+    """Both headers in the order of the file. A commit may be halfway through writing one."""
+    size = _PAGE_HEADER.size + _META.size
+    page_bytes = _meta_at(_read(descriptor, 0, size), 0).page_bytes
+    both = _read(descriptor, 0, page_bytes + size)
+    return _meta_at(both, 0), _meta_at(both, page_bytes)
 
 
 def check_metas(even: Meta, odd: Meta) -> None:
@@ -84,8 +82,8 @@ def check_metas(even: Meta, odd: Meta) -> None:
         raise Unreadable("has a damaged header")
 
 
-def _meta_at(descriptor: int, offset: int) -> Meta:
-    fields = _META.unpack(_read(descriptor, offset + _PAGE_HEADER.size, _META.size))
+def _meta_at(data: bytes, offset: int) -> Meta:
+    fields = _META.unpack_from(data, offset + _PAGE_HEADER.size)
     magic, version, _, _, page_bytes = fields[:5]
     if (magic, version) != (_MAGIC, _DATA_VERSION) or page_bytes not in _PAGE_SIZES:
         raise Unreadable("is not an LMDB 0.9 file for this kind of machine")
@@ -93,7 +91,8 @@ def _meta_at(descriptor: int, offset: int) -> Meta:
 
 
 def _read(descriptor: int, offset: int, size: int) -> bytes:
-    if offset + size <= os.fstat(descriptor).st_size:
+    # A damaged size must not become a huge allocation.
+    if size <= max(_PAGE_SIZES) or offset + size <= os.fstat(descriptor).st_size:
         data = os.pread(descriptor, size, offset)
         # One read gives at most 2 GiB.
         while len(data) < size and (

@@ -85,7 +85,7 @@ def main(folder: str, copy: str) -> None:
     verdict = _SOUND
     try:
         try:
-            _read_through(Path(folder), Path(copy) if copy else None)
+            read_through(Path(folder), Path(copy) if copy else None)
         except (lmdb.Error, OSError) as error:
             raise store_error(Path(folder), "read", error) from error
     except StoreError as error:
@@ -98,7 +98,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _read_through(folder: Path, copy: Path | None) -> None:
+def read_through(folder: Path, copy: Path | None) -> None:
     with reading(folder / DATA_FILE) as descriptor:
         if copy is None and _check_at_rest(folder, descriptor):
             return
@@ -130,8 +130,8 @@ def _read_snapshot(folder: Path, descriptor: int, copy: Path | None) -> bool:
             txn = stack.enter_context(environment.begin())
         except lmdb.MapResizedError:
             return False
-        meta = read_metas(descriptor)[txn.id() % 2]
-        if meta.transaction > txn.id():
+        meta, again = (read_metas(descriptor)[txn.id() % 2] for _ in range(2))
+        if meta != again or meta.transaction > txn.id():
             return False
         if meta.transaction < txn.id():
             raise Unreadable("has been overwritten with an older version while in use")
@@ -141,7 +141,6 @@ def _read_snapshot(folder: Path, descriptor: int, copy: Path | None) -> bool:
             try:
                 with copy.open("r+b", buffering=0) as file:
                     environment.copyfd(file.fileno(), compact=True, txn=txn)
-                    os.fsync(file.fileno())
             except (lmdb.Error, OSError) as error:
                 raise _cannot_write(copy.parent, error) from error
     return True

@@ -111,7 +111,7 @@ class Tables:
         cursor = txn.cursor(self._ids)
         nearest = cursor.item() if cursor.set_range(key) else None
         if nearest is None or nearest[0] != key:
-            _check_gap(IDS, cursor, key, nearest)
+            self._check_gap(txn, cursor, key, nearest)
             return None
         stream = unseal(IDS, *nearest)
         head = txn.get(stream, db=self._heads)
@@ -155,7 +155,7 @@ class Tables:
         else:
             outside, rows = cursor.prev() if on_row else cursor.last(), cursor.iternext()
         found: list[tuple[bytes, bytes]] = []
-        previous = None
+        first = previous = None
         for key, stored in rows:
             value = unseal(ROWS, key, stored)
             before_range = key >= edge if reverse else key < edge
@@ -164,13 +164,16 @@ class Tables:
                 raise out_of_place(ROWS)
             previous = key
             if outside:
-                outside = False
+                outside, first = False, key
                 continue
             if not start <= key < stop:
                 break
             found.append((key, value))
             if len(found) == limit:
                 break
+        for end in {first, previous}:
+            if end is not None:
+                _check_place(txn, self._rows, ROWS, end)
         return found
 
     def inbox(self, txn: Transaction, limit: int) -> list[tuple[int, bytes]]:
@@ -180,6 +183,8 @@ class Tables:
             if found and position <= found[-1][0]:
                 raise out_of_place(INBOX)
             found.append((position, message))
+        if found:
+            _check_place(txn, self._inbox, INBOX, _pack(found[-1][0]))
         return found
 
     def _counter(self, txn: Transaction, name: bytes) -> int:
@@ -219,17 +224,25 @@ class Tables:
             while stream < cursor.key() < stop:
                 cursor.delete()
 
+    def _check_gap(
+        self,
+        txn: Transaction,
+        cursor: lmdb.Cursor[bytes],
+        key: bytes,
+        after: tuple[bytes, bytes] | None,
+    ) -> None:
+        """A search for an id ends between two. If damage misled it, one of the two shows it."""
+        on_id = cursor.last() if after is None else cursor.prev()
+        before = cursor.item() if on_id else None
+        if (before is not None and before[0] >= key) or (after is not None and after[0] < key):
+            raise out_of_place(IDS)
+        for neighbour in (before, after):
+            if neighbour is not None:
+                unseal(IDS, *neighbour)
+                _check_place(txn, self._ids, IDS, neighbour[0])
 
-def _check_gap(
-    table: bytes, cursor: lmdb.Cursor[bytes], key: bytes, after: tuple[bytes, bytes] | None
-) -> None:
-    """A search ends between two records. If a damaged key misled it, one of the two shows it."""
-    if after is not None:
-        unseal(table, *after)
-        if after[0] < key:
-            raise out_of_place(table)
-    if cursor.last() if after is None else cursor.prev():
-        before = cursor.item()
-        unseal(table, *before)
-        if before[0] >= key:
-            raise out_of_place(table)
+
+def _check_place(txn: Transaction, database: lmdb._Database, table: bytes, key: bytes) -> None:
+    """A cursor also meets the records of a page that is in the wrong place. A search does not."""
+    if txn.get(key, db=database) is None:
+        raise out_of_place(table)

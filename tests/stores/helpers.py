@@ -23,3 +23,12 @@ def output_of(process):
     output, _ = process.communicate()
     assert process.returncode == 0
     return output.splitlines()
+
+
+def overwrite(folder, old, new):
+    """Change bytes in the data file in place, stale copies in free space included."""
+    with (folder / "data.mdb").open("r+b") as file:
+        data = file.read()
+        assert old in data
+        file.seek(0)
+        file.write(data.replace(old, new))

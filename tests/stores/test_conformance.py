@@ -203,6 +203,39 @@ def test_a_shard_has_one_owner_until_it_lets_go(store, open_handle, end):
     assert other.acquire(0) > epoch
 
 
+@pytest.mark.parametrize("end", [lambda store: store.release(0), lambda store: store.close()])
+def test_every_handle_sees_whether_a_shard_is_owned(store, open_handle, end):
+    other = open_handle()
+    assert not other.is_owned(0)
+    store.acquire(0)
+    assert other.acquire(0) is None
+    other.release(0)
+    assert [handle.is_owned(0) for handle in (store, other, store)] == [True] * 3
+    end(store)
+    assert not other.is_owned(0)
+    with pytest.raises(StoreError, match="no shard"):
+        other.is_owned(other.shard_count)
+
+
+def test_asking_whether_a_shard_is_owned_never_makes_acquire_fail(store, open_handle):
+    other, done = open_handle(), threading.Event()
+
+    def ask():
+        while not done.wait(0.00001):
+            other.is_owned(0)
+
+    with ThreadPoolExecutor() as pool:
+        askers = [pool.submit(ask) for _ in range(2)]
+        try:
+            for epoch in range(1, 200):
+                assert store.acquire(0) == epoch
+                store.release(0)
+        finally:
+            done.set()
+        for asker in askers:
+            asker.result()
+
+
 @pytest.mark.parametrize("rows", [{}, {b"k": b"v"}])
 def test_a_new_owner_fences_off_the_former_one(store, open_handle, rows):
     former = store.acquire(0)
@@ -223,13 +256,15 @@ def test_data_and_epochs_outlast_every_handle(store, open_handle):
     assert store.acquire(0) > epoch
 
 
-def test_a_closed_handle_refuses_everything_but_close(store, open_handle):
+def test_a_closed_handle_refuses_everything_but_close(store, open_handle, tmp_path):
     other = open_handle()
     store.close()
     store.close()
     for call in (
         lambda: store.acquire(0),
         lambda: store.release(0),
+        lambda: store.is_owned(0),
+        lambda: store.backup(tmp_path / "backup"),
         lambda: store.commit(Commit()),
         lambda: store.head("w1"),
         lambda: store.chunks(stream(1), 1, 1),

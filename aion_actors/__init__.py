@@ -2,6 +2,7 @@
 
 from aion_actors import events
 from aion_actors.engine.blocking_run import Run
+from aion_actors.engine.client import Client
 from aion_actors.engine.describe import Description, Wait
 from aion_actors.engine.engine import Engine
 from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
@@ -27,6 +28,7 @@ from aion_actors.model.errors import (
     InvalidValue,
     MailboxFull,
     NameTaken,
+    NoEngine,
     NonDeterminism,
     NotRunning,
     ProcessExited,
@@ -56,6 +58,7 @@ from aion_actors.runtime.process import Process
 from aion_actors.runtime.runtime import ProcessInfo
 from aion_actors.runtime.server import Server
 from aion_actors.runtime.state import Pid, Ref
+from aion_actors.stores.opening import verify_store
 from aion_actors.supervision.specs import Child, Supervisor
 from aion_actors.supervision.tree import Runtime, Tree
 from aion_actors.workflow.activity import Activity, activity
@@ -84,6 +87,7 @@ __all__ = [
     "ChildFailed",
     "ChildHandle",
     "ChildStartError",
+    "Client",
     "Clock",
     "Closed",
     "ConfigError",
@@ -107,6 +111,7 @@ __all__ = [
     "MailboxFull",
     "ManualClock",
     "NameTaken",
+    "NoEngine",
     "NonDeterminism",
     "NotRunning",
     "Pid",
@@ -147,5 +152,6 @@ __all__ = [
     "events",
     "query",
     "update",
+    "verify_store",
     "workflow",
 ]

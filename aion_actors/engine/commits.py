@@ -36,7 +36,7 @@ class Commits(Service):
 
     def answer(self, reply: Reply[Any], value: object, error: BaseException | None = None) -> None:
         """Settle `reply` once all that it may depend on is durable. A refusal waits too."""
-        if self._node.journal.dirty:
+        if self._node.journal.dirty and not reply.in_batch:
             self._replies.append((reply, value, error))
         elif error is None:
             reply.succeed(value)
@@ -71,6 +71,7 @@ class Commits(Service):
         if not node.journal.dirty:
             return None
         try:
+            node.feed.write()
             batch = node.journal.commit()
         except Exception as error:
             return self.abort(error)
@@ -78,6 +79,7 @@ class Commits(Service):
         effects, self._effects = self._effects, []
         node.subscriptions.publish(batch.tails)
         node.recovery.committed()
+        node.inbox.committed()
         node.activities.committed()
         node.timers.committed(batch.earliest_due)
         for reply, value, problem in replies:
@@ -92,6 +94,8 @@ class Commits(Service):
         lost = node.journal.roll_back()
         replies, self._replies, self._effects = self._replies, [], []
         message = f"nothing was recorded, because the store failed: {cause}"
+        node.feed.rolled_back()
+        node.inbox.rolled_back(lambda: _store_error(message, cause))
         for reply, _, _ in replies:
             reply.fail(_store_error(message, cause))
         for stream in lost:

@@ -6,20 +6,29 @@ from collections.abc import Callable
 from typing import Any
 
 from aion_actors.engine.gateway import Gateway
+from aion_actors.engine.requests import Delete
 from aion_actors.engine.run import find_run, send_update
 from aion_actors.history.stream import read_stream
 from aion_actors.model.durations import Duration
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import check_name
 from aion_actors.runtime.blocking import blocking
-from aion_actors.workflow.entity import Entity, Key, address
+from aion_actors.workflow.entity import Entity, Key, address, id_and_key
 
 
 class AsyncEntityHandle:
     """An entity, for asyncio code. It need not exist: its first message creates it."""
 
-    def __init__(self, gateway: Gateway, cls: type[Entity], key: Key) -> None:
-        definition, self.id, key_data = address(cls, key)
+    def __init__(self, gateway: Gateway, cls: type[Entity] | str, key: Key) -> None:
         self._gateway = gateway
-        self._entity = (definition.name, key_data)
+        if isinstance(cls, str):
+            self._type = check_name(cls, "an entity's name")
+            self.id, self._key_data = id_and_key(cls, key)
+        else:
+            definition, self.id, self._key_data = address(cls, key)
+            self._type = definition.name
+            if gateway.endpoint.config is None:
+                gateway.endpoint.learn(definition)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"
@@ -47,17 +56,21 @@ class AsyncEntityHandle:
 
     async def delete(self) -> None:
         """Remove it, with its state and its keys. Another message would create it anew."""
-        retention = self._gateway.node.retention
-        await self._gateway.do(lambda: retention.delete(self.id, terminate=True))
+        await self._gateway.ask(Delete(self.id, terminate=True))
 
     async def _send(
         self, handler: str, message: Any, key: str | None, timeout: Duration | None
     ) -> Any:
-        registry, name = self._gateway.node.registry, self._entity[0]
-        stream = read_stream(self._gateway.store, self.id)
-        definition = (stream and registry.find(name, stream.version)) or registry.routed(name)
+        gateway, endpoint, name = self._gateway, self._gateway.endpoint, self._type
+        stream = read_stream(gateway.store, self.id)
+        definition = None if stream is None else endpoint.registry.find(name, stream.version)
+        if definition is None and (endpoint.config is not None or name in endpoint.registry.names):
+            definition = endpoint.routed(name)
+        if definition is not None and not definition.is_entity:
+            raise InvalidValue(f"{name} is not an entity; start it, with start()")
+        entity = (name, self._key_data, 0 if definition is None else definition.version)
         return await send_update(
-            self._gateway, self.id, definition, handler, (message,), key, timeout, self._entity
+            gateway, self.id, definition, handler, (message,), key, timeout, entity
         )
 
 

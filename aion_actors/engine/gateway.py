@@ -1,4 +1,4 @@
-"""How a caller's thread or task reaches the node.
+"""How a caller's thread or task reaches its endpoint.
 
 Each verb is written once, as a coroutine over a `Gateway`. With the blocking gateway that
 coroutine never suspends, so `finish` can run it like a function.
@@ -8,68 +8,84 @@ from __future__ import annotations
 
 import abc
 import asyncio
-import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-from aion_actors.engine.node import Node, Request
+from aion_actors.engine.endpoint import Endpoint
+from aion_actors.engine.requests import Request
+from aion_actors.engine.sharing.messages import SHARD
 from aion_actors.engine.tree import TypeSupervisor
-from aion_actors.model.errors import Closed, Deadlock
+from aion_actors.model.errors import Deadlock, IdTaken
+from aion_actors.model.limits import Limits
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import LoopReply, ProcessReply, Reply, ThreadReply
 from aion_actors.stores.contract import Store
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _INSTEAD = "ctx.client in a process; in a workflow, its own ctx or an activity"
 
 
 class Gateway(abc.ABC):
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._scheduler = endpoint.scheduler
 
     @property
     def store(self) -> Store:
         """For reads, which see committed data only and need not trouble the scheduler."""
-        if self.node.closed:
-            raise Closed("the engine is closed")
-        return self.node.journal.store
+        self.check_open()
+        return self.endpoint.store
 
-    async def ask(
-        self,
-        request: Request,
-        *args: object,
-        timeout_seconds: float | None = None,
-        withdraw: Request | None = None,
+    @property
+    def limits(self) -> Limits:
+        self.check_open()
+        return self.endpoint.limits()
+
+    def check_open(self) -> None:
+        if self.endpoint.closed or self._scheduler.closed:
+            raise self.endpoint.closed_error()
+
+    def has_engine(self) -> bool:
+        """Whether any process runs the store's workflows now."""
+        return self.endpoint.node is not None or self.store.is_owned(SHARD)
+
+    def timed_out(self, problem: str) -> TimeoutError:
+        return TimeoutError(problem if self.has_engine() else f"{problem}; no engine is running")
+
+    async def ask(self, request: Request, timeout_seconds: float | None = None) -> Any:
+        """Make a request of the store's owner, and return its answer once that is durable."""
+        endpoint = self.endpoint
+        while True:
+            self.check_open()
+            reply = self._new_reply()
+            self._scheduler.request(endpoint.submit, reply, request)
+            try:
+                await self._wait(reply, timeout_seconds)
+            finally:
+                if not reply.done:
+                    self._scheduler.post(endpoint.withdraw, reply, request)
+            if not reply.done:
+                raise self.timed_out(f"no answer came within {timeout_seconds:g} s")
+            # Another process's start got in first, and cost the batch that this request was in.
+            if type(reply.error) is not IdTaken:
+                return reply.outcome()
+
+    async def call(
+        self, function: Callable[..., object], *args: object, timeout_seconds: float | None = None
     ) -> Any:
-        """Make a request and return its answer. `withdraw` is called if we stop waiting."""
-        node = self.node
+        """Call `function` on the scheduler's thread with a reply, and wait for that reply."""
         reply = self._new_reply()
-        node.scheduler.request(node.handle, reply, request, *args)
-        try:
-            await self._wait(reply, timeout_seconds)
-        finally:
-            if withdraw is not None and not reply.done:
-                node.scheduler.post(withdraw, reply, *args)
+        self._scheduler.request(function, reply, *args)
+        await self._wait(reply, timeout_seconds)
         if not reply.done:
             raise TimeoutError(f"no answer came within {timeout_seconds:g} s")
         return reply.outcome()
 
-    async def do(self, change: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `change` on the scheduler's thread, and return its value once that is durable."""
-        value: T = await self.ask(self.node.perform, functools.partial(change, *args, **kwargs))
-        return value
-
-    async def do_in_order(
-        self, change: Callable[P, None], *args: P.args, **kwargs: P.kwargs
-    ) -> None:
-        """`do`, for an arrival: it is recorded after any deadline that has passed."""
-        node = self.node
-        await self.ask(
-            node.timers.in_order, node.perform, functools.partial(change, *args, **kwargs)
-        )
+    @abc.abstractmethod
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Do something long without holding up a loop or the scheduler."""
 
     @abc.abstractmethod
     async def pause(self) -> None:
@@ -83,11 +99,15 @@ class Gateway(abc.ABC):
 
 
 class BlockingGateway(Gateway):
+    async def offload(self, work: Callable[[], T]) -> T:
+        self._scheduler.refuse_to_block(_INSTEAD)
+        return work()
+
     async def pause(self) -> None:
         pass
 
     def _new_reply(self) -> Reply[Any]:
-        self.node.scheduler.refuse_to_block(_INSTEAD)
+        self._scheduler.refuse_to_block(_INSTEAD)
         return ThreadReply()
 
     async def _wait(self, reply: ThreadReply[Any], timeout_seconds: float | None) -> None:
@@ -97,11 +117,18 @@ class BlockingGateway(Gateway):
 class AwaitingGateway(Gateway):
     """For an asyncio task on any loop, or one of the engine's own processes."""
 
+    async def offload(self, work: Callable[[], T]) -> T:
+        if not self._scheduler.on_own_thread():
+            return await asyncio.to_thread(work)
+        pool = self._scheduler.offload_pool
+        value: T = await self.call(lambda reply: pool.run(work, reply.settle))
+        return value
+
     async def pause(self) -> None:
-        await (give_way() if self.node.scheduler.on_own_thread() else asyncio.sleep(0))
+        await (give_way() if self._scheduler.on_own_thread() else asyncio.sleep(0))
 
     def _new_reply(self) -> Reply[Any]:
-        scheduler = self.node.scheduler
+        scheduler = self._scheduler
         if not scheduler.on_own_thread() or (state := scheduler.current) is None:
             return LoopReply(scheduler, asyncio.get_running_loop())
         parent = state.ties and state.ties.parent

@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from aion_actors.engine.crashes import NeedsRetry, explain_crash
+from aion_actors.engine.starting import (
+    StartOptions,
+    check_same,
+    microseconds,
+    start_of,
+    write_start,
+)
 from aion_actors.history import rows
-from aion_actors.history.attributes import update_attributes
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.codec import same_value
 from aion_actors.model.errors import (
-    IdConflict,
     NotRunning,
-    StoreDamaged,
     TooManySignals,
     WorkflowNotFound,
 )
 from aion_actors.model.events import StepAddress
+from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 logger = logging.getLogger("aion_actors")
-
-
-class StartOptions(NamedTuple):
-    parent: StepAddress | None = None
-    schedule: str | None = None
-    timeout_seconds: float | None = None
-    attributes_data: bytes | None = None
 
 
 class Lifecycle:
@@ -64,13 +61,12 @@ class Lifecycle:
         """The id's run, and whether it is new."""
         node, journal = self._node, self._journal
         if workflow_id is not None and (existing := journal.find(workflow_id)) is not None:
-            self._check_same(existing, workflow_type, input_data)
+            check_same(journal, existing, workflow_type, input_data)
             return existing, False
         seconds = options.timeout_seconds
         if seconds is None and (definition := node.registry.find(workflow_type, version)):
             seconds = definition.timeout_seconds
         key, run_id, seed = node.ids.new_run(node.now_microseconds())
-        stream = journal.create(workflow_id or run_id, key, workflow_type, run_id)
         started = events.WorkflowStarted(
             workflow_type,
             version,
@@ -78,15 +74,11 @@ class Lifecycle:
             seed,
             input_data,
             options.parent,
-            None if seconds is None else round(seconds * 1e6),
+            microseconds(seconds),
             options.schedule,
             node.settings.continue_after_events,
         )
-        journal.begin_run(stream, started)
-        if options.attributes_data is not None:
-            given = events.SearchAttributesUpdated(0, 0, options.attributes_data)
-            journal.append(stream, given)
-            update_attributes(journal, stream, given.attributes)
+        stream = write_start(journal, workflow_id, key, started, options.attributes_data)
         node.residency.wake(stream)
         return stream, True
 
@@ -97,24 +89,24 @@ class Lifecycle:
         payload_data: bytes,
         sender: str | None,
         key: str | None = None,
+        *,
+        admitted: bool = False,
     ) -> None:
         stream = self.stream(workflow_id)
         key_row = None if key is None else rows.owned_key(stream.key, rows.SIGNAL_KEY, key)
         if key_row is not None and self._journal.row(key_row) is not None:
             return
-        self.queue(stream, events.SignalReceived(name, payload_data, sender))
+        self.queue(stream, events.SignalReceived(name, payload_data, sender), admitted=admitted)
         if key_row is not None:
             self._journal.put(key_row, b"")
 
-    def queue(self, stream: Stream, message: events.Arrival) -> None:
-        """Add a signal or an update, if the run can take one."""
-        if stream.status.ended:
-            raise not_running(stream)
-        if stream.pending_signals >= self._node.settings.limits.max_pending_signals:
-            raise TooManySignals(
-                f"workflow {stream.workflow_id!r} has {stream.pending_signals} signals that it has "
-                "not received (max_pending_signals); send again when it has caught up"
-            )
+    def queue(self, stream: Stream, message: events.Arrival, *, admitted: bool = False) -> None:
+        """Add a signal or an update, if the run can take one.
+
+        One that its sender has `admitted` may have been acknowledged, so no limit turns it away.
+        """
+        if not admitted or stream.status.ended:
+            check_can_queue(stream, self._node.settings.limits)
         self.arrive(stream, message)
 
     def arrive(self, stream: Stream, arrival: events.Arrival) -> None:
@@ -177,20 +169,18 @@ class Lifecycle:
         )
 
     def started(self, stream: Stream) -> events.WorkflowStarted:
-        started = self._journal.event_at(stream, stream.run_start)
-        if not isinstance(started, events.WorkflowStarted):
-            raise StoreDamaged(f"workflow {stream.workflow_id!r} does not begin with its start")
-        return started
+        return start_of(self._journal, stream)
 
-    def _check_same(self, stream: Stream, workflow_type: str, input_data: bytes) -> None:
-        if stream.workflow_type != workflow_type:
-            difference = f"is a {stream.workflow_type!r}, not a {workflow_type!r}"
-        else:
-            first = self._journal.row(rows.owned_key(stream.key, rows.FIRST_INPUT))
-            if same_value(first or self.started(stream).input_data, input_data):
-                return
-            difference = "was started with other arguments"
-        raise IdConflict(f"workflow {stream.workflow_id!r} exists and {difference}")
+
+def check_can_queue(stream: Stream, limits: Limits, on_their_way: int = 0) -> None:
+    """Raise unless the run can take another signal or update."""
+    if stream.status.ended:
+        raise not_running(stream)
+    if (pending := stream.pending_signals + on_their_way) >= limits.max_pending_signals:
+        raise TooManySignals(
+            f"workflow {stream.workflow_id!r} has {pending} signals that it has "
+            "not received (max_pending_signals); send again when it has caught up"
+        )
 
 
 def not_found(workflow_id: str) -> WorkflowNotFound:

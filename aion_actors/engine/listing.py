@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.node import RunIdentity
+from aion_actors.engine.identity import RunIdentity
 from aion_actors.engine.run import AsyncRun
 from aion_actors.history import search
 from aion_actors.history.stream import read_stream

@@ -5,66 +5,52 @@ All of it lives on the scheduler's thread.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from aion_actors.engine.activities import Activities
 from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.endings import Endings
-from aion_actors.engine.lifecycle import Lifecycle, StartOptions
+from aion_actors.engine.lifecycle import Lifecycle
 from aion_actors.engine.policies import WorkflowPolicy
 from aion_actors.engine.queries import Queries
 from aion_actors.engine.recovery import Recovery
+from aion_actors.engine.requests import Request
 from aion_actors.engine.residency import Residency
 from aion_actors.engine.results import Results
 from aion_actors.engine.retention import Retention
 from aion_actors.engine.schedules.service import Schedules
-from aion_actors.engine.subscriptions import Subscriptions
+from aion_actors.engine.sharing.feed import FeedWriter
+from aion_actors.engine.sharing.inbox import Inbox
+from aion_actors.engine.starting import take_up
 from aion_actors.engine.timers import Timers
 from aion_actors.engine.tree import EngineTree
 from aion_actors.engine.updates import Updates
 from aion_actors.engine.versions import restore_routes
+from aion_actors.history import rows
 from aion_actors.history.journal import Journal
-from aion_actors.history.stream import Stream
-from aion_actors.model.errors import AionError, Closed, InvalidValue
-from aion_actors.model.ids import IdSource
+from aion_actors.model.errors import AionError, Closed
+from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.runtime.replies import Reply
-from aion_actors.runtime.scheduler import Scheduler
-from aion_actors.stores.contract import Store
-from aion_actors.workflow.definition import Definition
 
-Request = Callable[..., None]
-"""Called with a reply and the caller's arguments. It arranges for the reply, or raises."""
-
-
-class RunIdentity(NamedTuple):
-    workflow_id: str
-    run_id: str
-    workflow_type: str
-    version: int
-    stream: bytes
-
-    @classmethod
-    def of(cls, stream: Stream) -> RunIdentity:
-        return cls(
-            stream.workflow_id, stream.run_id, stream.workflow_type, stream.version, stream.key
-        )
+if TYPE_CHECKING:
+    from aion_actors.engine.endpoint import Endpoint
 
 
 class Node:
     """The owner of a store's shards."""
 
-    def __init__(
-        self, scheduler: Scheduler, store: Store, epochs: dict[int, int], config: Config
-    ) -> None:
-        self.scheduler = scheduler
+    def __init__(self, endpoint: Endpoint, epochs: dict[int, int], config: Config) -> None:
+        scheduler = self.scheduler = endpoint.scheduler
         self.shards = list(epochs)
         self.config = config
         self.registry = config.registry
         settings = self.settings = config.settings
         self.now_microseconds = scheduler.clock.wall_microseconds
-        self.ids = IdSource()
+        self.ids = endpoint.ids
         self.closed = False
         # What activities are given.
         self.deps: Any = None
@@ -72,14 +58,21 @@ class Node:
 
         self.commits = Commits(self)
         self.journal = Journal(
-            store, epochs, settings.limits, self.now_microseconds, self.commits.ring
+            endpoint.store,
+            epochs,
+            settings.limits,
+            self.now_microseconds,
+            self.commits.ring,
+            functools.partial(take_up, self),
         )
         self.lifecycle = Lifecycle(self)
         self.endings = Endings(self)
         self.updates = Updates(self)
         self.schedules = Schedules(self)
         self.retention = Retention(self)
-        self.subscriptions = Subscriptions()
+        self.subscriptions = endpoint.subscriptions
+        self.inbox = Inbox(self)
+        self.feed = FeedWriter(self.journal)
         self.activities = Activities(self)
         self.timers = Timers(self)
         self.residency = Residency(self)
@@ -88,14 +81,21 @@ class Node:
         self.recovery = Recovery(self)
         self.tree = EngineTree(self)
 
-    def handle(self, reply: Reply[Any], request: Request, *args: object) -> None:
-        """Make a caller's request. However it goes, the caller is answered."""
+    def submit(self, reply: Reply[Any], request: Request) -> None:
+        """Make a caller's request, after whatever has to be recorded before it."""
+        if self.inbox.catching_up:
+            self.inbox.hold(reply, request)
+        elif not (request.ordered and self.timers.hold(reply, request)):
+            self.handle(reply, request)
+
+    def handle(self, reply: Reply[Any], request: Request) -> None:
+        """Make it now. However it goes, the caller is answered."""
         if self.closed:
             reply.fail(Closed("the engine is closed"))
             return
         changes = self.journal.changes
         try:
-            request(reply, *args)
+            request.perform(self, reply)
         except Exception as error:
             unchanged = self.journal.changes == changes or not self.journal.dirty
             if isinstance(error, AionError) and unchanged:
@@ -108,38 +108,28 @@ class Node:
         return self.config.policies.get(workflow_type, self.config.default_policy)
 
     def open(self, reply: Reply[None]) -> None:
-        restore_routes(self)
-        self.recovery.start_up()
-        for workflow_type in self.registry.names:
-            self.retention.watch(workflow_type)
-        if self.config.schedules is not None:
-            self.schedules.reconcile(self.config.schedules)
+        try:
+            self._publish_limits()
+            restore_routes(self)
+            self.recovery.start_up()
+            self.inbox.resume()
+            for workflow_type in self.registry.names:
+                self.retention.watch(workflow_type)
+            if self.config.schedules is not None:
+                self.schedules.reconcile(self.config.schedules)
+            self.commits.flush()
+        except Exception as error:
+            raise self.commits.abort(error) from error
         self.timers.resume()
-        self.commits.answer(reply, None)
-
-    def perform(self, reply: Reply[Any], change: Callable[[], object]) -> None:
-        """The request that makes a change, and answers with its value."""
-        self.commits.answer(reply, change())
-
-    def start(
-        self,
-        reply: Reply[Any],
-        definition: Definition,
-        runs: Sequence[tuple[str | None, bytes]],
-        options: StartOptions,
-    ) -> None:
-        name, version, start = definition.name, definition.version, self.lifecycle.start
-        if self.registry.find(name, version) is None:
-            raise InvalidValue(f"version {version} of workflow {name!r} has just been unloaded")
-        started = [RunIdentity.of(start(id, name, version, data, options)[0]) for id, data in runs]
-        self.commits.answer(reply, started)
+        reply.succeed(None)
 
     def drain(self, reply: Reply[None]) -> None:
         """The first step of closing: start no more attempts, and wait for those that run."""
         self.activities.drain(reply)
 
-    def close(self, reply: Reply[None]) -> None:
+    def close(self) -> None:
         self.closed = True
+        self.inbox.close()
         self.timers.close()
         self.residency.close()
         self.activities.close()
@@ -147,5 +137,9 @@ class Node:
         self.queries.close()
         self.results.close()
         self.updates.close()
-        self.subscriptions.close()
-        reply.succeed(None)
+
+    def _publish_limits(self) -> None:
+        limits = self.settings.limits
+        row = None if limits == DEFAULT_LIMITS else self.journal.pack(attrs.asdict(limits))
+        if self.journal.row(rows.LIMITS) != row:
+            self.journal.put(rows.LIMITS, row)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from aion_actors.engine.gateway import Gateway
+from typing import TYPE_CHECKING
+
 from aion_actors.engine.lifecycle import not_found
 from aion_actors.history import rows
 from aion_actors.history.chunks import read_page, unpack
@@ -11,6 +12,9 @@ from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Event
 from aion_actors.stores.contract import Store
+
+if TYPE_CHECKING:
+    from aion_actors.engine.gateway import Gateway
 
 
 def current_stream(store: Store, workflow_id: str) -> Stream:

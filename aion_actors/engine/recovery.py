@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from aion_actors.history import rows
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.model.errors import IdTaken, StoreDamaged, StoreError
 from aion_actors.model.status import Status
 from aion_actors.runtime.alarms import Alarm
 
@@ -56,13 +56,16 @@ class Recovery:
 
     def failed(self, cause: Exception, workflow_ids: Iterable[str]) -> None:
         """A batch has been lost. Its runs are replayed after a pause that grows with each loss."""
+        self._dropped.update(dict.fromkeys(workflow_ids))
+        if isinstance(cause, IdTaken):
+            self._node.scheduler.post(self._resume)
+            return
         if not self._failures:
             logger.error(
                 "The store failed, and the engine will keep trying it: %s",
                 cause,
                 exc_info=None if isinstance(cause, StoreError) else cause,
             )
-        self._dropped.update(dict.fromkeys(workflow_ids))
         if self._alarm is None:
             delay = _FIRST_DELAY_SECONDS * 2 ** min(self._failures, 10)
             alarms = self._node.scheduler.alarms
@@ -83,10 +86,21 @@ class Recovery:
 
     def _try_again(self) -> None:
         self._alarm = None
+        self._resume()
+
+    def _resume(self) -> None:
+        node = self._node
+        if node.closed:
+            return
+        try:
+            node.inbox.resume()
+        except Exception as error:
+            node.commits.abort(error)
+            return
         dropped, self._dropped = self._dropped, {}
-        self._node.residency.enqueue(dropped)
-        self._node.activities.resume()
-        self._node.timers.resume()
+        node.residency.enqueue(dropped)
+        node.activities.resume()
+        node.timers.resume()
 
     def _check_partition(self, prefix: bytes, status: Status, workflow_id: str) -> None:
         journal = self._node.journal

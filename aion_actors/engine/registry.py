@@ -71,6 +71,10 @@ class Registry:
             )
         self._choose(name)
 
+    def replace(self, definition: Definition) -> None:
+        self._loaded[definition.name, definition.version] = definition
+        self._choose(definition.name)
+
     def _choose(self, name: str) -> None:
         versions = [version for each, version in self._loaded if each == name]
         if not versions:

@@ -41,6 +41,11 @@ class Retention(Service):
             self._due[workflow_type] = 0
             self.ring()
 
+    def survey(self) -> None:
+        """Look afresh for expired runs of every type."""
+        self._surveyed = False
+        self.ring()
+
     def run_closed(self, workflow_type: str) -> None:
         def notice() -> None:
             if workflow_type not in self._due:

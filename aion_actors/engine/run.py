@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Any, Generic, Self, TypeVar, overload
 
+from aion_actors.engine import requests
 from aion_actors.engine.describe import Description, Wait, explanation, open_steps
 from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.node import RunIdentity
+from aion_actors.engine.identity import RunIdentity
+from aion_actors.engine.query_types import result_reader
 from aion_actors.engine.reading import closed_run, current_stream, event_at, read_events
-from aion_actors.engine.registry import not_loaded
 from aion_actors.engine.results import result_of
-from aion_actors.engine.retries import retry
-from aion_actors.engine.updates import Update
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
 from aion_actors.history.stream import STATUS_AFTER, Stream
@@ -28,15 +27,15 @@ from aion_actors.model.errors import (
     WorkflowNotFound,
     WorkflowStalled,
 )
-from aion_actors.model.events import Event, WorkflowStarted, WorkflowTerminated
+from aion_actors.model.events import Event, WorkflowStarted
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.limits import check_name
-from aion_actors.model.signatures import pack_call
+from aion_actors.model.signatures import Signature, pack_call
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.runtime.state import Pid
-from aion_actors.workflow.definition import Definition
+from aion_actors.workflow.definition import Definition, stand_in
 from aion_actors.workflow.execution import WAITS_QUERY
 
 R_co = TypeVar("R_co", covariant=True)
@@ -87,8 +86,9 @@ class Identified:
 
     @property
     def pid(self) -> Pid | None:
-        """The run's process; None while it has none, as when it hibernates or has ended."""
-        resident = self._gateway.node.residency.residents.get(self.id)
+        """The run's process; None while it has none here, as when it hibernates or has ended."""
+        node = self._gateway.endpoint.node
+        resident = None if node is None else node.residency.residents.get(self.id)
         return None if resident is None else resident.slot.pid
 
     def __repr__(self) -> str:
@@ -111,15 +111,9 @@ class AsyncRun(Identified, Generic[R_co]):
 
         One with a `key` that the id has had before succeeds, even then, and is not delivered again.
         """
-        node = self._gateway.node
-        await self._gateway.do_in_order(
-            node.lifecycle.signal,
-            self.id,
-            check_name(name, "signal name"),
-            encode(payload, node.settings.limits),
-            None,
-            _checked_key(key),
-        )
+        gateway, name = self._gateway, check_name(name, "signal name")
+        payload_data = encode(payload, gateway.limits)
+        await gateway.ask(requests.Signal(self.id, name, payload_data, _checked_key(key)))
 
     @overload
     async def update(
@@ -141,12 +135,8 @@ class AsyncRun(Identified, Generic[R_co]):
         Its `Failure` is raised here. A repeated `key` gets the first call's outcome. One that
         times out stays recorded, and is still handled.
         """
-        stream, registry = self._stream(), self._gateway.node.registry
-        definition = registry.find(stream.workflow_type, stream.version)
-        if definition is None:
-            problem = str(not_loaded(stream.workflow_type, stream.version))
-            raise WorkflowStalled(problem, problem)
-        name = check_name(getattr(name, "__name__", name), "update name")
+        stream = self._stream()
+        definition = self._gateway.endpoint.registry.find(stream.workflow_type, stream.version)
         return await send_update(self._gateway, self.id, definition, name, args, key, timeout)
 
     @overload
@@ -173,43 +163,32 @@ class AsyncRun(Identified, Generic[R_co]):
         The answer reflects every signal acknowledged before. With `allow_ended`, a run that has
         ended is replayed to answer.
         """
-        node = self._gateway.node
-        result_data, read = await self._gateway.ask(
-            node.queries.ask,
-            self.id,
-            check_name(getattr(name, "__name__", name), "query name"),
-            pack_call(args, {}, node.settings.limits),
-            allow_ended,
-            timeout_seconds=optional_seconds(timeout),
-        )
-        return read(result_data)
+        gateway, checked = self._gateway, check_name(getattr(name, "__name__", name), "query name")
+        query = requests.Query(self.id, checked, pack_call(args, {}, gateway.limits), allow_ended)
+        data, read = await gateway.ask(query, optional_seconds(timeout))
+        return (read or await result_reader(gateway, self.id, name, data))(data)
 
     async def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the result, through any continue-as-new.
 
         Raises `WorkflowFailed`, `WorkflowStalled` or `TimeoutError`.
         """
-        node, seconds = self._gateway.node, optional_seconds(timeout)
+        gateway, seconds = self._gateway, optional_seconds(timeout)
         event, version = self._own_ending(), self.version
         try:
             if event is None:
-                event, version = await self._gateway.ask(
-                    node.results.wait,
-                    self.id,
-                    timeout_seconds=seconds,
-                    withdraw=node.results.withdraw,
-                )
+                event, version = await gateway.ask(requests.Result(self.id), seconds)
         except TimeoutError:
             # A short timeout may pass before the scheduler has so much as seen the request.
             stream = self._stream()
             if not stream.status.ended and stream.status is not Status.STALLED:
                 problem = f"workflow {self.id!r} did not end within {seconds:g} s"
-                raise TimeoutError(problem) from None
+                raise gateway.timed_out(problem) from None
             event, version = (
                 event_at(self._gateway.store, stream, stream.status_seq),
                 stream.version,
             )
-        definition = node.registry.find(self.workflow_type, version)
+        definition = gateway.endpoint.registry.find(self.workflow_type, version)
         read = decode if definition is None else definition.signature.read_result
         result: R_co = result_of(self.id, event, read)
         return result
@@ -228,9 +207,9 @@ class AsyncRun(Identified, Generic[R_co]):
         gateway, waits = self._gateway, []
         # Only its code knows which signals it wants. If that cannot say, history has the rest.
         with contextlib.suppress(NotRunning, QueryFailed, WorkflowStalled, TimeoutError):
-            ask = (self.id, WAITS_QUERY, b"", False)
-            data, _ = await gateway.ask(gateway.node.queries.ask, *ask, timeout_seconds=10)
-            waits = [Wait(kind, name, to_datetime(since)) for kind, name, since in decode(data)]
+            if gateway.has_engine():
+                data, _ = await gateway.ask(requests.Query(self.id, WAITS_QUERY, b"", False), 10)
+                waits = [Wait(kind, name, to_datetime(at)) for kind, name, at in decode(data)]
         stream = self._stream()
         history = await read_events(gateway, stream, None)
         changed = next(each for each in reversed(history) if type(each) in _SETS_STATUS)
@@ -254,24 +233,18 @@ class AsyncRun(Identified, Generic[R_co]):
 
     async def cancel(self, reason: str | None = None) -> None:
         """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
-        lifecycle, reason = self._gateway.node.lifecycle, _checked_reason(reason)
-        await self._gateway.do_in_order(lambda: lifecycle.cancel(lifecycle.stream(self.id), reason))
+        await self._gateway.ask(requests.Cancel(self.id, _checked_reason(reason)))
 
     async def terminate(self, reason: str | None = None) -> None:
         """End the run at once, without running any of its code."""
-        node, ending = self._gateway.node, WorkflowTerminated(_checked_reason(reason))
-        await self._gateway.do(
-            lambda: node.endings.impose(node.lifecycle.open_stream(self.id), ending)
-        )
+        await self._gateway.ask(requests.Terminate(self.id, _checked_reason(reason)))
 
     async def pause(self) -> None:
         """Run none of its code until `resume`. What arrives meanwhile is recorded."""
-        lifecycle = self._gateway.node.lifecycle
-        await self._gateway.do(lambda: lifecycle.pause(lifecycle.open_stream(self.id)))
+        await self._gateway.ask(requests.Pause(self.id))
 
     async def resume(self) -> None:
-        lifecycle = self._gateway.node.lifecycle
-        await self._gateway.do(lambda: lifecycle.resume(lifecycle.open_stream(self.id)))
+        await self._gateway.ask(requests.Resume(self.id))
 
     async def retry(self, from_seq: int | None = None) -> Self:
         """Revive a stalled run, or follow a failed one with a run that inherits its work.
@@ -279,16 +252,13 @@ class AsyncRun(Identified, Generic[R_co]):
         With `from_seq`, the events from that number on are abandoned. This handle, which is
         returned, then stands for the new run. Raises `RetryRefused` with the reason.
         """
-        node = self._gateway.node
         from_seq = None if from_seq is None else whole_number(from_seq, "from_seq")
-        self._identity = await self._gateway.do(
-            lambda: RunIdentity.of(retry(node, self.id, from_seq))
-        )
+        self._identity = RunIdentity(*await self._gateway.ask(requests.Retry(self.id, from_seq)))
         return self
 
     async def delete(self) -> None:
         """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
-        await self._gateway.do(self._gateway.node.retention.delete, self.id)
+        await self._gateway.ask(requests.Delete(self.id, terminate=False))
 
     def _stream(self) -> Stream:
         return current_stream(self._gateway.store, self.id)
@@ -318,22 +288,26 @@ def find_run(gateway: Gateway, workflow_id: str, run_id: str | None = None) -> A
 async def send_update(
     gateway: Gateway,
     workflow_id: str,
-    definition: Definition,
-    name: str,
+    definition: Definition | None,
+    handler: str | Callable[..., Any],
     args: tuple[Any, ...],
     key: str | None,
     timeout: Duration | None,
-    entity: tuple[str, bytes] | None = None,
+    entity: tuple[str, bytes, int] | None = None,
 ) -> Any:
-    node, signature = gateway.node, definition.update(name)
-    waits = entity is None or name == "handle_call"
-    input_data = signature.pack(args, {}, node.settings.limits)
-    update = Update(workflow_id, name, input_data, _checked_key(key), waits, entity)
+    """Without the run's `definition`, it is the owner that checks the arguments."""
+    name = check_name(getattr(handler, "__name__", handler), "update name")
+    if definition is not None:
+        signature = definition.update(name)
+    elif callable(handler):
+        signature = Signature(handler, f"update {name}", skip=2)
+    else:
+        signature = stand_in(name).signature
+    waits, checked = entity is None or name == "handle_call", definition is not None
+    input_data = signature.pack(args, {}, gateway.limits)
     outcome = await gateway.ask(
-        node.timers.in_order,
-        node.updates.request,
-        update,
-        timeout_seconds=optional_seconds(timeout),
+        requests.Update(workflow_id, name, input_data, _checked_key(key), waits, entity, checked),
+        optional_seconds(timeout),
     )
     if not waits:
         return None

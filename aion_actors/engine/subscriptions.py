@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -42,6 +42,8 @@ class Subscription:
         self._waiters: list[Future[None]] = []
         self._forked = False
         forks.disown_in_children(self)
+        # Away from the owner: waits until the owner knows of it.
+        self._begin: Callable[[], Awaitable[object]] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -50,6 +52,9 @@ class Subscription:
         self.close()
 
     async def __aenter__(self) -> Self:
+        begin, self._begin = self._begin, None
+        if begin is not None:
+            await begin()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -57,8 +62,7 @@ class Subscription:
 
     def __await__(self) -> Generator[Any, None, Self]:
         """So that `aio.subscribe` can be awaited like the other verbs."""
-        yield from ()
-        return self
+        return self.__aenter__().__await__()
 
     def __iter__(self) -> Self:
         return self
@@ -135,6 +139,12 @@ class Subscription:
                 self._skipped += total - len(self._events)
                 self._wake()
 
+    def _skip(self, count: int) -> None:
+        with self._changed:
+            if not self._closed:
+                self._skipped += count + len(self._events)
+                self._events.clear()
+
     def _wake(self) -> None:
         self._changed.notify_all()
         waiters, self._waiters = self._waiters, []
@@ -182,12 +192,26 @@ class Subscriptions:
         for subscription, events in deliveries:
             subscription._offer(events)
 
+    def skip(self, count: int) -> None:
+        """That many events, of ids unknown, will never be published."""
+        for subscription in self._everyone():
+            subscription._skip(count)
+
+    def any_open(self) -> bool:
+        return bool(self._everyone())
+
+    def end_all(self) -> None:
+        for subscription in self._everyone():
+            subscription.close()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            everyone = [each for id in list(self._by_id) for each in self._live(id)]
-        for subscription in everyone:
-            subscription.close()
+        self.end_all()
+
+    def _everyone(self) -> list[Subscription]:
+        with self._lock:
+            return [each for id in list(self._by_id) for each in self._live(id)]
 
     def _live(self, workflow_id: str | None) -> list[Subscription]:
         held = (ref() for ref in self._by_id.pop(workflow_id))

@@ -15,7 +15,8 @@ from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.replies import Reply
 
 if TYPE_CHECKING:
-    from aion_actors.engine.node import Node, Request
+    from aion_actors.engine.node import Node
+    from aion_actors.engine.requests import Request
 
 _TIMERS_PER_COMMIT = 1000
 
@@ -27,7 +28,7 @@ class Timers(Service):
         # No committed timer is due before this; None if there is none.
         self._next_due: int | None = 0
         self._alarm: Alarm | None = None
-        self._behind: deque[tuple[int, Reply[Any], Request, tuple[object, ...]]] = deque()
+        self._behind: deque[tuple[int, Reply[Any], Request]] = deque()
         # Until the engine has opened, as after the store has failed.
         self._suspended = True
         self._closed = False
@@ -36,18 +37,22 @@ class Timers(Service):
         # what it did to another run could otherwise beat one of them.
         self.catching_up = True
 
-    def in_order(self, reply: Reply[Any], request: Request, *args: object) -> None:
-        """Make `request` once the timers that are due by now have fired.
+    def hold(self, reply: Reply[Any], request: Request) -> bool:
+        """If timers are due, keep `request` until they have fired, and say so.
 
         So a signal never beats a deadline that passed before it, however long we were down.
         """
         now = self._node.now_microseconds()
-        overdue = self._next_due is not None and self._next_due <= now
-        if overdue or self._behind:
-            self._behind.append((now, reply, request, args))
-            self.ring()
-        else:
-            request(reply, *args)
+        if not self._behind and (self._next_due is None or self._next_due > now):
+            return False
+        self._behind.append((now, reply, request))
+        self.ring()
+        return True
+
+    def is_overdue(self, moment: int) -> bool:
+        """Whether a timer that has yet to fire, committed or not, may be due by then."""
+        dues = (self._next_due, self._node.journal.batch.earliest_due)
+        return any(due is not None and due <= moment for due in dues)
 
     def committed(self, earliest_due: int | None) -> None:
         if earliest_due is not None and (self._next_due is None or earliest_due < self._next_due):
@@ -79,19 +84,28 @@ class Timers(Service):
             return
         # In this order, a clock that jumps between the readings makes the alarm early, not late.
         monotonic, now = clock.monotonic(), node.now_microseconds()
+        # A message that waits in the inbox goes before the timers that fell due after it.
+        horizon = node.inbox.horizon(now)
         try:
-            if self._next_due is not None and self._next_due <= now:
-                self._next_due = self._fire_due(now)
+            if self._next_due is not None and self._next_due <= horizon:
+                self._next_due = self._fire_due(horizon)
         except StoreError as error:
             node.commits.abort(error)
             return
         due = self._next_due
-        if self.catching_up and (due is None or due > min(self._started_at, now)):
+        if not node.inbox.idle and (due is None or due > horizon):
+            node.commits.after(node.inbox.ring)
+        if (
+            self.catching_up
+            and not node.inbox.catching_up
+            and (due is None or due > min(self._started_at, now))
+        ):
             self.catching_up = False
             node.residency.ring()
         if due is not None and due <= now:
             self._release(due)
-            node.commits.after(self.ring)
+            if due <= horizon:
+                node.commits.after(self.ring)
             return
         self._release(None)
         if due is not None:
@@ -134,5 +148,5 @@ class Timers(Service):
 
     def _release(self, before: int | None) -> None:
         while self._behind and (before is None or self._behind[0][0] < before):
-            _, reply, request, args = self._behind.popleft()
-            self._node.handle(reply, request, *args)
+            _, reply, request = self._behind.popleft()
+            self._node.handle(reply, request)

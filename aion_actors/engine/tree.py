@@ -2,7 +2,7 @@
 
 ::
 
-    aion.engine ── aion.services ── commits, activities, timers, residency, retention
+    aion.engine ── aion.services ── commits, activities, timers, inbox, residency, retention
                 ── aion.workflows ── one supervisor for each type ── its runs
                 ── aion.trees ── each tree of the config file
 """
@@ -147,6 +147,7 @@ class EngineTree:
             "commits": node.commits,
             "activities": node.activities,
             "timers": node.timers,
+            "inbox": node.inbox,
             "residency": node.residency,
             "retention": node.retention,
         }

@@ -7,8 +7,8 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine.lifecycle import StartOptions
 from aion_actors.engine.rollover import roll_over
+from aion_actors.engine.starting import StartOptions
 from aion_actors.history.attributes import update_attributes
 from aion_actors.history.stream import Stream
 from aion_actors.model import events

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine import late_answers
-from aion_actors.engine.lifecycle import StartOptions
 from aion_actors.engine.results import stalled_error
+from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.history.stream import Stream
@@ -20,19 +20,9 @@ from aion_actors.runtime.replies import Reply
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
+    from aion_actors.engine.requests import Update
 
 _Tell = Callable[[Reply[Any]], object]
-
-
-class Update(NamedTuple):
-    """A caller's request. With an `entity`, its type and key, the run is created if need be."""
-
-    workflow_id: str
-    name: str
-    input_data: bytes
-    key: str | None
-    waits: bool = True
-    entity: tuple[str, bytes] | None = None
 
 
 class Updates:
@@ -48,39 +38,53 @@ class Updates:
         # By workflow id and the request's number.
         self._waiting: dict[str, dict[int, list[Reply[Any]]]] = {}
 
-    def request(self, reply: Reply[Any], update: Update) -> None:
+    def request(self, reply: Reply[Any], update: Update) -> int | None:
+        """Returns the number of the request, if `reply` is left waiting for its outcome."""
         node, journal = self._node, self._journal
         if update.entity is None:
             stream = node.lifecycle.stream(update.workflow_id)
         else:
-            stream = self.entity(update.workflow_id, *update.entity)
+            entity_type, key_data, version = update.entity
+            stream = self.entity(update.workflow_id, entity_type, key_data, version)
         key_row = update.key and rows.owned_key(stream.key, rows.UPDATE_KEY, update.key)
         known = unpack(row) if key_row and (row := journal.row(key_row)) else ()
         if known[1:] or (known and not update.waits):
             node.commits.answer(reply, known[1:])
-            return
-        if update.waits and stream.status is Status.STALLED:
-            note = journal.event_at(stream, stream.status_seq)
-            if isinstance(note, events.WorkflowStalled):
-                raise stalled_error(stream.workflow_id, note)
+            return None
         if not known:
+            if update.waits:
+                self._refuse_if_stalled(stream)
             request = events.UpdateRequested(update.name, update.input_data, update.key)
-            node.lifecycle.queue(stream, request)
-            known = (request.seq,)
+            node.lifecycle.queue(stream, request, admitted=update.admitted)
             if key_row:
-                journal.put(key_row, journal.pack(known))
-        elif not self._is_pending(stream, known[0]):
-            raise _cut_off(stream.workflow_id)
-        if update.waits:
-            self._waiting.setdefault(stream.workflow_id, {}).setdefault(known[0], []).append(reply)
-        else:
-            node.commits.answer(reply, ())
+                journal.put(key_row, journal.pack((request.seq,)))
+            if not update.waits:
+                node.commits.answer(reply, ())
+                return None
+            self._add_waiter(reply, stream, request.seq)
+            return request.seq
+        seq: int = known[0]
+        self.wait(reply, stream, seq)
+        return seq
 
-    def entity(self, workflow_id: str, entity_type: str, key_data: bytes) -> Stream:
-        """The entity's stream, which is begun if this is its first message."""
-        stream = self._journal.find(workflow_id)
+    def wait(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
+        """Have `reply` wait for the outcome of an update that was recorded earlier."""
+        self._refuse_if_stalled(stream)
+        if not self._is_pending(stream, seq):
+            raise _cut_off(stream.workflow_id)
+        self._add_waiter(reply, stream, seq)
+
+    def entity(
+        self, workflow_id: str, entity_type: str, key_data: bytes, senders_version: int = 0
+    ) -> Stream:
+        """The entity's stream, which is begun if this is its first message.
+
+        A sender in another process may have code that we lack, and its message must be kept.
+        """
+        stream, registry = self._journal.find(workflow_id), self._node.registry
         if stream is None:
-            version = self._node.registry.routed(entity_type).version
+            is_foreign = senders_version and entity_type not in registry.names
+            version = senders_version if is_foreign else registry.routed(entity_type).version
             input_data = pack_call((decode(key_data), None), {})
             start = self._node.lifecycle.start
             return start(workflow_id, entity_type, version, input_data, StartOptions())[0]
@@ -124,7 +128,20 @@ class Updates:
     def _once_durable(self, stream: Stream, only: Iterable[int] | None, tell: _Tell) -> None:
         if (waiting := self._waiting.get(stream.workflow_id)) is not None:
             seqs = list(waiting if only is None else only)
+            for seq in seqs:
+                for reply in waiting.get(seq, ()):
+                    if reply.in_batch:
+                        tell(reply)
             self._node.commits.after(lambda: self._settle(stream.workflow_id, seqs, tell))
+
+    def _add_waiter(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
+        self._waiting.setdefault(stream.workflow_id, {}).setdefault(seq, []).append(reply)
+
+    def _refuse_if_stalled(self, stream: Stream) -> None:
+        if stream.status is Status.STALLED:
+            note = self._journal.event_at(stream, stream.status_seq)
+            if isinstance(note, events.WorkflowStalled):
+                raise stalled_error(stream.workflow_id, note)
 
     def _settle(self, workflow_id: str, seqs: list[int], tell: _Tell) -> None:
         waiting = self._waiting.get(workflow_id, {})

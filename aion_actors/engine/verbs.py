@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import os
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from aion_actors.engine import versions
+from aion_actors.engine import requests, transfer
 from aion_actors.engine.blocking_run import Run
 from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.lifecycle import StartOptions
 from aion_actors.engine.listing import ROWS_PER_PAUSE, Listing, matching, members
 from aion_actors.engine.run import AsyncRun, find_run
 from aion_actors.engine.schedules.verbs import AsyncSchedules, Schedules
+from aion_actors.engine.starting import StartOptions
 from aion_actors.engine.subscriptions import Subscription
+from aion_actors.engine.transfer.exporting import Progress
+from aion_actors.engine.transfer.lines import File
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration
@@ -23,6 +29,7 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Family
 from aion_actors.model.limits import check_name
 from aion_actors.runtime.blocking import blocking, finish
+from aion_actors.runtime.replies import Reply
 from aion_actors.workflow.definition import WorkflowCode, definition_of, timeout_seconds
 from aion_actors.workflow.entity import Entity, Key
 
@@ -62,8 +69,8 @@ class AsyncVerbs:
         The same `id`, type and arguments give the existing run, so a start can be repeated safely;
         any other use of a taken id raises `IdConflict`.
         """
-        gateway, node = self._gateway, self._gateway.node
-        definition = node.registry.startable(workflow)
+        gateway, limits = self._gateway, self._gateway.limits
+        definition = gateway.endpoint.startable(workflow)
         for key in options:
             if key not in RunOptions.__annotations__:
                 raise InvalidValue(
@@ -71,12 +78,16 @@ class AsyncVerbs:
                 )
         id, attributes = options.get("id"), options.get("attributes")
         workflow_id = None if id is None else check_name(id, "workflow id")
-        input_data = definition.signature.pack(args, {}, node.settings.limits)
+        input_data = definition.signature.pack(args, {}, limits)
         checked = StartOptions(
             timeout_seconds=timeout_seconds(options.get("run_timeout")),
             attributes_data=None if attributes is None else encode_attributes(attributes),
         )
-        started = await gateway.ask(node.start, definition, ((workflow_id, input_data),), checked)
+        name, version = definition.name, definition.version
+        if not version:
+            await gateway.ask(requests.CheckStart(name, [input_data], None))
+        runs = ((workflow_id, input_data),)
+        started = await gateway.ask(requests.Start(name, version, runs, checked))
         return AsyncRun(gateway, started[0])
 
     @overload
@@ -94,22 +105,27 @@ class AsyncVerbs:
 
         If any item is refused, none is started.
         """
-        gateway, definition = self._gateway, self._gateway.node.registry.startable(workflow)
+        gateway, limits = self._gateway, self._gateway.limits
+        definition = gateway.endpoint.startable(workflow)
         if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
             raise InvalidValue(f"inputs must be a collection of items, not {type(inputs).__name__}")
         packed: builtins.list[tuple[None, bytes]] = []
         for index, item in enumerate(inputs):
             try:
-                data = definition.signature.pack((item,), {}, gateway.node.settings.limits)
+                data = definition.signature.pack((item,), {}, limits)
             except InvalidValue as error:
                 raise InvalidValue(f"item {index}: {error}") from None
             packed.append((None, data))
             if len(packed) % _STARTS_PER_REQUEST == 0:
                 await gateway.pause()
+        name, version = definition.name, definition.version
+        for offset in () if version else range(0, len(packed), _STARTS_PER_REQUEST):
+            checked = [data for _, data in packed[offset : offset + _STARTS_PER_REQUEST]]
+            await gateway.ask(requests.CheckStart(name, checked, offset))
         runs: builtins.list[AsyncRun[Any]] = []
         for offset in range(0, len(packed), _STARTS_PER_REQUEST):
             part = packed[offset : offset + _STARTS_PER_REQUEST]
-            started = await gateway.ask(gateway.node.start, definition, part, StartOptions())
+            started = await gateway.ask(requests.Start(name, version, part, StartOptions()))
             runs += [AsyncRun(gateway, identity) for identity in started]
         return runs
 
@@ -117,7 +133,7 @@ class AsyncVerbs:
         """The id's current run, or an earlier one by its run id; else `WorkflowNotFound`."""
         return find_run(self._gateway, id, run_id)
 
-    def entity(self, cls: type[Entity], key: Key) -> AsyncEntityHandle:
+    def entity(self, cls: type[Entity] | str, key: Key) -> AsyncEntityHandle:
         """A handle on the entity with that key."""
         return AsyncEntityHandle(self._gateway, cls, key)
 
@@ -160,31 +176,63 @@ class AsyncVerbs:
         family: str | Iterable[str] | None = None,
         capacity: int = 1024,
     ) -> Subscription:
-        """The events that are committed from now on. A slow reader gets `Lagged`."""
+        """The events that are committed from now on. A slow reader gets `Lagged`.
+
+        Away from the store's owner, await it or enter it to be sure of missing nothing from then.
+        """
         subscription = Subscription(
             None if run_id is None else check_name(run_id, "run id"),
             members(family, Family, "family"),
             whole_number(capacity, "capacity", most=2**31),
         )
         id = None if workflow_id is None else check_name(workflow_id, "workflow id")
-        self._gateway.node.subscriptions.add(id, subscription)
+        gateway, endpoint = self._gateway, self._gateway.endpoint
+        gateway.check_open()
+        if endpoint.node is not None:
+            endpoint.subscriptions.add(id, subscription)
+        else:
+            endpoint.scheduler.request(endpoint.subscribe, Reply(), id, subscription)
+            subscription._begin = functools.partial(gateway.ask, requests.Follow())
         return subscription
 
     async def load(self, workflow: WorkflowCode[Any] | type[Entity]) -> None:
         """Add a workflow or a version of one. Its stalled runs are tried again."""
         definition = definition_of(workflow, entity=True)
-        await self._gateway.do(versions.load, self._gateway.node, definition)
+        await self._gateway.ask(requests.Load(definition))
 
     async def route(self, name: str, version: int | None) -> None:
         """Have new runs take that version, across restarts too; with None, the highest again."""
         checked = None if version is None else whole_number(version, "version")
         name = check_name(name, "a workflow's name")
-        await self._gateway.do(versions.route, self._gateway.node, name, checked)
+        await self._gateway.ask(requests.Route(name, checked))
 
     async def unload(self, name: str, version: int) -> None:
         """Drop a version's code. Raises `StillRunning` if an open run uses it."""
         name, version = check_name(name, "a workflow's name"), whole_number(version, "version")
-        await self._gateway.do(versions.unload, self._gateway.node, name, version)
+        await self._gateway.ask(requests.Unload(name, version))
+
+    async def backup(self, folder: str | os.PathLike[str]) -> None:
+        """Make a new or empty folder a copy of the store as it is now. Work goes on meanwhile."""
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise InvalidValue(f"a backup goes to the path of a folder, not {reprlib.repr(folder)}")
+        target = Path(os.path.expanduser(folder))  # noqa: PTH111  # Path raises for ~nobody.
+        await self._gateway.offload(functools.partial(self._gateway.store.backup, target))
+
+    async def export_histories(
+        self, target: File, ids: Iterable[str] | None = None, on_progress: Progress | None = None
+    ) -> int:
+        """Write those ids, or the whole store, as JSON Lines. Returns how many ids that was."""
+        store = self._gateway.store
+        return await self._gateway.offload(
+            lambda: transfer.export_histories(store, target, ids, on_progress)
+        )
+
+    async def import_histories(self, source: File, on_progress: Progress | None = None) -> int:
+        """Add what the store lacks of an export. Its open runs go on. Returns how many ids."""
+        store, limits = self._gateway.store, self._gateway.limits
+        return await self._gateway.offload(
+            lambda: transfer.import_histories(store, source, on_progress, limits)
+        )
 
 
 class Verbs:
@@ -193,7 +241,6 @@ class Verbs:
     def __init__(self, gateway: Gateway) -> None:
         self._verbs = AsyncVerbs(gateway)
         self.schedules = Schedules(self._verbs.schedules)
-        self.subscribe = self._verbs.subscribe
 
     @overload
     def start(
@@ -219,7 +266,7 @@ class Verbs:
         """The run with that workflow id, else `WorkflowNotFound`."""
         return Run(finish(self._verbs.get(id, run_id)))
 
-    def entity(self, cls: type[Entity], key: Key) -> EntityHandle:
+    def entity(self, cls: type[Entity] | str, key: Key) -> EntityHandle:
         """A handle on the entity with that key."""
         return EntityHandle(self._verbs.entity(cls, key))
 
@@ -237,7 +284,20 @@ class Verbs:
         filters = (type, version, status, attributes, started_after, started_before, limit)
         return map(Run, self._verbs.list(*filters).runs())
 
+    def subscribe(
+        self,
+        workflow_id: str | None = None,
+        run_id: str | None = None,
+        family: str | Iterable[str] | None = None,
+        capacity: int = 1024,
+    ) -> Subscription:
+        """The events that are committed from now on. A slow reader gets `Lagged`."""
+        return finish(self._verbs.subscribe(workflow_id, run_id, family, capacity).__aenter__())
+
     count = blocking(AsyncVerbs.count)
     load = blocking(AsyncVerbs.load)
     route = blocking(AsyncVerbs.route)
     unload = blocking(AsyncVerbs.unload)
+    backup = blocking(AsyncVerbs.backup)
+    export_histories = blocking(AsyncVerbs.export_histories)
+    import_histories = blocking(AsyncVerbs.import_histories)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.registry import Registry
 from aion_actors.history import rows
 from aion_actors.model.errors import InvalidValue, StillRunning
 from aion_actors.model.status import OPEN_STATUSES, Status
+from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition
 
 if TYPE_CHECKING:
@@ -40,21 +42,14 @@ def load(node: Node, definition: Definition) -> None:
 
 def route(node: Node, name: str, version: int | None) -> None:
     if version is not None:
-        _check_loaded(node, name, version)
+        _check_loaded(node.registry, name, version)
     node.journal.put(rows.ROUTES + name.encode(), None if version is None else b"%d" % version)
     node.commits.after(lambda: node.registry.route(name, version))
 
 
 def unload(node: Node, name: str, version: int) -> None:
-    _check_loaded(node, name, version)
     node.commits.flush()
-    for status in sorted(OPEN_STATUSES):
-        prefix = rows.index_prefix(name, version, status)
-        for _, workflow_id in node.journal.store.scan(prefix, rows.after_prefix(prefix), 1):
-            raise StillRunning(
-                f"version {version} of {name!r} cannot be unloaded while it has open runs, such "
-                f"as {workflow_id.decode()!r}"
-            )
+    check_unused(node.registry, node.journal.store, name, version)
     if node.registry.routes.get(name) == version:
         route(node, name, None)
         # If the route cannot be cleared, the code has to stay.
@@ -62,6 +57,22 @@ def unload(node: Node, name: str, version: int) -> None:
     node.registry.unload(name, version)
 
 
-def _check_loaded(node: Node, name: str, version: int) -> None:
-    if node.registry.find(name, version) is None:
+def check_unused(registry: Registry, store: Store, name: str, version: int) -> None:
+    _check_loaded(registry, name, version)
+    for status in sorted(OPEN_STATUSES):
+        prefix = rows.index_prefix(name, version, status)
+        for _, workflow_id in store.scan(prefix, rows.after_prefix(prefix), 1):
+            raise StillRunning(
+                f"version {version} of {name!r} cannot be unloaded while it has open runs, such "
+                f"as {workflow_id.decode()!r}"
+            )
+
+
+def stored_route(store: Store, name: str) -> int | None:
+    row = rows.read_row(store, rows.ROUTES + name.encode())
+    return None if row is None else int(row)
+
+
+def _check_loaded(registry: Registry, name: str, version: int) -> None:
+    if registry.find(name, version) is None:
         raise InvalidValue(f"version {version} of workflow {name!r} is not loaded")

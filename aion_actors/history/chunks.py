@@ -86,6 +86,12 @@ def new_packer() -> Callable[[object], bytes]:
     return pack
 
 
+def pack(record: object) -> bytes:
+    """As a packer does, from any thread."""
+    data: bytes = msgpack.packb(record, unicode_errors="surrogatepass")
+    return data
+
+
 def unpack(data: bytes) -> Any:
     """Read one of the engine's own records."""
     try:

@@ -27,7 +27,17 @@ _QUEUED = (events.SignalReceived, events.UpdateRequested)
 class Batch:
     """What the next commit will write."""
 
-    __slots__ = ("earliest_due", "joiners", "removed", "rows", "streams", "tails", "trims")
+    __slots__ = (
+        "consumed",
+        "earliest_due",
+        "joiners",
+        "posts",
+        "removed",
+        "rows",
+        "streams",
+        "tails",
+        "trims",
+    )
 
     def __init__(self) -> None:
         self.streams: dict[str, Stream] = {}
@@ -35,6 +45,8 @@ class Batch:
         self.joiners: dict[bytes, dict[bytes, StepAddress]] = {}
         self.removed: dict[str, None] = {}
         self.trims: dict[bytes, int] = {}
+        self.consumed: list[tuple[int, int]] = []
+        self.posts: list[tuple[int, bytes]] = []
         # Once it is committed: the events that it added to each stream.
         self.tails: list[list[Event]] = []
         self.earliest_due: int | None = None
@@ -53,6 +65,7 @@ class Journal:
         limits: Limits,
         now_microseconds: Callable[[], int],
         on_change: Callable[[], None],
+        take_up: Callable[[Stream], None] | None = None,
     ) -> None:
         self.store = store
         self.batch = Batch()
@@ -61,12 +74,14 @@ class Journal:
         self._warn_events = limits.warn_events
         self._now = now_microseconds
         self._on_change = on_change
+        self._take_up = take_up
         self._streams: dict[str, Stream] = {}
         self.pack = new_packer()
 
     @property
     def dirty(self) -> bool:
-        return bool(self.batch.streams or self.batch.rows)
+        batch = self.batch
+        return bool(batch.streams or batch.rows or batch.consumed or batch.posts)
 
     def find(self, workflow_id: str) -> Stream | None:
         """The id's stream. Unless it is then changed or pinned, do not keep it."""
@@ -75,6 +90,11 @@ class Journal:
             stream = read_stream(self.store, workflow_id)
             if stream is not None:
                 stream.shard = shard_of(workflow_id, self.store.shard_count)
+                if stream.reserved and self._take_up is not None:
+                    # It is whole in itself, and so no part of what the caller may go on to change.
+                    changes = self.changes
+                    self._take_up(stream)
+                    self.changes = changes
         return stream
 
     def find_open(self, workflow_id: str) -> Stream | None:
@@ -106,6 +126,14 @@ class Journal:
         self.append(stream, started)
         if started.timeout_microseconds is not None:
             self.set_deadline(stream, 0, stream.last_microseconds + started.timeout_microseconds)
+
+    def rewrite(self, stream: Stream, recorded: list[Event]) -> None:
+        """Store these in place of all the events of a stream that no code has run on."""
+        for event in recorded:
+            event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
+        self.batch.removed[stream.workflow_id] = None
+        stream.tail = recorded
+        self.touch(stream)
 
     def close_run(self, stream: Stream) -> None:
         """Keep what is needed to find the current run, which another is about to follow."""
@@ -190,6 +218,14 @@ class Journal:
             self._on_change()
         self.batch.rows[key] = value
 
+    def post(self, shard: int, message: bytes) -> None:
+        self.batch.posts.append((shard, message))
+        self._on_change()
+
+    def consume(self, shard: int, position: int) -> None:
+        self.batch.consumed.append((shard, position))
+        self._on_change()
+
     def row(self, key: bytes) -> bytes | None:
         changed = self.batch.rows
         return changed[key] if key in changed else rows.read_row(self.store, key)
@@ -268,7 +304,8 @@ class Journal:
         batch = self.batch
         appends = [self._seal(stream, batch.rows) for stream in batch.streams.values()]
         trims = list(batch.trims.items())
-        self.store.commit(Commit(self._epochs, list(batch.removed), appends, trims, batch.rows))
+        parts = (appends, trims, batch.rows, batch.consumed, batch.posts)
+        self.store.commit(Commit(self._epochs, list(batch.removed), *parts))
         self.batch = Batch()
         for workflow_id, stream in batch.streams.items():
             batch.tails.append(stream.tail)

@@ -24,6 +24,20 @@ OWNED = b"O"
 SCHEDULES = b"S"
 ROUTES = b"V"
 
+# What processes that share a store leave for each other.
+ANSWERS = b"Xa"
+"""By the caller's 16 bytes and a number: the owner's answer to a request from the inbox."""
+AWAITED = b"Xw"
+"""By the same: a request that has left the inbox and is not answered yet."""
+QUEUED = b"Xq"
+"""By workflow id: how many messages have been queued for it since an engine was last up."""
+FEED = b"Xf"
+"""By the count of events so far: ``[workflow_id, last_seq, chunk, run ids]`` for each stream."""
+FOLLOWED = b"Xo"
+"""Present while the feed is wanted."""
+LIMITS = b"Xl"
+"""The latest owner's limits by name, unless they are the defaults."""
+
 # The kinds of row in OWNED, which last as long as their stream.
 ATTRIBUTES = b"a"
 """The search attributes, as a value."""

@@ -31,7 +31,7 @@ STATUS_AFTER: dict[type[Event], Status] = {
 
 @attrs.define(eq=False)
 class Stream:
-    """The fields from `status` to `heartbeats` are stored, in this order, as the head's summary."""
+    """The fields from `status` to `reserved` are stored, in this order, as the head's summary."""
 
     workflow_id: str
     key: bytes
@@ -63,6 +63,8 @@ class Stream:
     """Whether the run's end has been recorded by its parent."""
     heartbeats: bool = False
     """Whether the run may have heartbeat rows."""
+    reserved: bool = False
+    """Whether another process has written its start, and the owner has yet to take that up."""
 
     shard: int = attrs.field(default=0, init=False)
     tail: list[Event] = attrs.field(factory=list, init=False)
@@ -128,6 +130,7 @@ class Stream:
             self.cancel_requested,
             self.parent_told,
             self.heartbeats,
+            self.reserved,
         )
 
 

@@ -32,6 +32,10 @@ class IdSource:
         run_id = f"{time[:8]}-{time[8:]}-7{rest:03x}-8{noise[1:4]}-{noise[4:]}"
         return prefix + digest[:8], run_id, digest[8:]
 
+    def own_key(self) -> bytes:
+        """Sixteen bytes that no other source has."""
+        return self._hash.copy().digest()[:16]
+
 
 def shard_of(workflow_id: str, shard_count: int) -> int:
     return zlib.crc32(workflow_id.encode()) % shard_count

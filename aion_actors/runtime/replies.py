@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 if TYPE_CHECKING:
     from aion_actors.runtime.scheduler import Scheduler
@@ -18,6 +18,9 @@ class Reply(Generic[T]):
     """Settled once, on the scheduler's thread. This base class has nobody to tell."""
 
     __slots__ = ("done", "error", "value")
+
+    in_batch: ClassVar[bool] = False
+    """Whether settling it is itself a write, which counts only if its host's commit does."""
 
     value: T
 

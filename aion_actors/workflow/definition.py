@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, ove
 import attrs
 
 from aion_actors.model.durations import Duration, to_seconds
-from aion_actors.model.errors import InvalidValue, UnknownUpdate
+from aion_actors.model.errors import CannotRun, InvalidValue, UnknownUpdate
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.process import is_async
@@ -102,6 +102,16 @@ def define_class(
         timeout_seconds(run_timeout),
         is_entity=entity_handlers is not None,
     )
+
+
+async def _unknown(*args: Any) -> Any:
+    raise CannotRun("a stand-in has no code")
+
+
+@functools.lru_cache(maxsize=256)
+def stand_in(name: str) -> Definition:
+    """For code that only another process has. It takes any arguments, and gives plain data."""
+    return Definition(name, 0, Signature(_unknown, name), _unknown)
 
 
 def timeout_seconds(run_timeout: Duration | None) -> float | None:

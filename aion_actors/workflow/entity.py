@@ -93,10 +93,14 @@ def address(code: object, key: Key) -> tuple[Definition, str, bytes]:
     """The definition, the workflow id and the stored key of an entity."""
     if not (isinstance(code, type) and issubclass(code, Entity) and code._aion_definition):
         raise InvalidValue(f"{code!r} is not a subclass of aion.Entity that has a handler")
+    definition = definition_of(code, entity=True)
+    return definition, *id_and_key(definition.name, key)
+
+
+def id_and_key(entity_type: str, key: Key) -> tuple[str, bytes]:
     if type(key) not in (str, int, uuid.UUID) or key == "":
         raise InvalidValue(f"an entity's key is a str, an int or a UUID, not {reprlib.repr(key)}")
-    definition = definition_of(code, entity=True)
-    return definition, check_name(f"{definition.name}/{key}", "an entity's id"), encode(key)
+    return check_name(f"{entity_type}/{key}", "an entity's id"), encode(key)
 
 
 async def _live(

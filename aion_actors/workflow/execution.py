@@ -78,7 +78,7 @@ class Execution:
         """Run a query handler. Returns its encoded result, and what rebuilds that."""
         if name == WAITS_QUERY:
             return encode(self._waits()), decode
-        handler, signature = self._handler(name)
+        handler, signature = self.handler(name)
         args, kwargs = signature.unpack(input_data)
         try:
             value = self._main.context.copy().run(handler, *args, **kwargs)
@@ -116,7 +116,8 @@ class Execution:
         ]
         return waits + [("condition", None, each.since) for each in process.conditions]
 
-    def _handler(self, name: str) -> tuple[Callable[..., Any], Signature]:
+    def handler(self, name: str) -> tuple[Callable[..., Any], Signature]:
+        """A query's, as far as the code has got. Raises `UnknownQuery`."""
         found = self._context._queries.get(name)
         if found is not None:
             return found

@@ -12,7 +12,14 @@ from tests.engine.helpers import Collector, echo, waiter
 from tests.engine.test_config import kill
 from tests.support import PATIENCE_SECONDS, events_of, wait_for, wait_for_event
 
-SERVICES = ["aion.commits", "aion.activities", "aion.timers", "aion.residency", "aion.retention"]
+SERVICES = [
+    "aion.commits",
+    "aion.activities",
+    "aion.timers",
+    "aion.inbox",
+    "aion.residency",
+    "aion.retention",
+]
 SUPERVISORS = ["aion.workflows.job", "aion.services", "aion.workflows", "aion.trees", "aion.engine"]
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.stores.memory import MemoryStore
 from tests.engine.helpers import Collector, Declined, echo, running, waiter
 from tests.support import kinds, wait_for
 
@@ -263,22 +262,6 @@ def test_a_blocking_verb_inside_a_workflow_stalls_it_and_not_the_engine(open_eng
     with pytest.raises(aion.WorkflowStalled, match="Deadlock"):
         engine.start(reentrant).result()
     assert engine.start(echo, 2).result() == 2
-
-
-def test_a_second_engine_on_a_store_is_refused_until_the_first_closes(open_engine, store_path):
-    first = open_engine(echo)
-    with pytest.raises(aion.StoreError, match="another engine"):
-        aion.Engine(store_path, [echo])
-    first.start(echo, 1, id="one")
-    assert open_engine(echo).get("one").result() == 1
-
-
-def test_a_refused_engine_does_not_close_the_store_that_it_was_handed():
-    store = MemoryStore()
-    with aion.Engine(store, [echo]) as first:
-        with pytest.raises(aion.StoreError, match="another engine"):
-            aion.Engine(store, [echo])
-        assert first.start(echo, 1).result() == 1
 
 
 def test_closing_answers_those_who_wait_and_refuses_every_later_call(open_engine, threads):

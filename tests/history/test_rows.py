@@ -48,7 +48,7 @@ def head_with(summary):
 
 
 def test_a_head_is_written_as_and_read_from_its_golden_bytes():
-    golden = bytes.fromhex("dc001202a17401a172030405060708c3c293a170a17109a1730ac3c2c3")
+    golden = bytes.fromhex("dc001302a17401a172030405060708c3c293a170a17109a1730ac3c2c3c2")
     stream = Stream(
         "id",
         A,

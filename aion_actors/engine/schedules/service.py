@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from aion_actors.engine.lifecycle import StartOptions
-from aion_actors.engine.schedules.record import Record, ScheduleInfo, Spec, stream_id
+from aion_actors.engine.schedules.record import Record, Spec, stream_id
+from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -35,21 +35,21 @@ class Schedules:
         self._journal = node.journal
         self._up_since = node.scheduler.clock.monotonic()
 
-    def create(self, name: str, spec: Spec, *, from_config: bool = False) -> ScheduleInfo:
+    def create(self, name: str, spec: Spec, *, from_config: bool = False) -> None:
         node = self._node
         if (record := self._find(name)) is not None:
             if not _is_same(record.spec, spec):
                 raise IdConflict(f"schedule {name!r} exists and differs; use schedules.update")
-            return ScheduleInfo.of(record)
+            return
         now, version = node.now_microseconds(), node.registry.routed(spec.workflow_type).version
         record = Record(name, spec, version, now, from_config)
         record.next_due = record.timing.after(now)
         if self._journal.find(stream_id(name)) is None:
             key, run_id, _ = node.ids.new_run(now)
             self._journal.touch(self._journal.create(stream_id(name), key, "", run_id))
-        return self._save(record, events.ScheduleCreated(name))
+        self._save(record, events.ScheduleCreated(name))
 
-    def update(self, name: str, changes: Mapping[str, Any]) -> ScheduleInfo:
+    def update(self, name: str, changes: Mapping[str, Any]) -> None:
         record, now = self._record(name), self._node.now_microseconds()
         displaced: dict[str, Any] = {}
         if changes.get("cron"):
@@ -65,17 +65,15 @@ class Schedules:
         if record.timing != timing:
             record.anchor, record.missed = now, None
             record.next_due = None if record.paused else record.timing.after(now)
-        return self._save(record, events.ScheduleUpdated(name))
+        self._save(record, events.ScheduleUpdated(name))
 
-    def set_paused(self, name: str, paused: bool) -> ScheduleInfo:
+    def set_paused(self, name: str, paused: bool) -> None:
         record = self._record(name)
         if record.paused == paused:
-            return ScheduleInfo.of(record)
+            return
         record.paused, record.missed, record.buffered = paused, None, None
         record.next_due = None if paused else record.timing.after(self._node.now_microseconds())
-        return self._save(
-            record, (events.SchedulePaused if paused else events.ScheduleResumed)(name)
-        )
+        self._save(record, (events.SchedulePaused if paused else events.ScheduleResumed)(name))
 
     def trigger(self, name: str) -> str | None:
         """A tick now. Returns the id of its run, if the overlap policy starts that at once."""
@@ -193,7 +191,7 @@ class Schedules:
         record.last_id = workflow_id
         self._note(events.ScheduleTriggered(record.name, due, workflow_id))
 
-    def _save(self, record: Record, event: events.ScheduleEvent | None = None) -> ScheduleInfo:
+    def _save(self, record: Record, event: events.ScheduleEvent | None = None) -> None:
         """Start what has waited and now can, then store the record and set its timer."""
         journal = self._journal
         if event is not None:
@@ -210,7 +208,6 @@ class Schedules:
                 journal.set_deadline(stream, 0, due)
             record.timer_due = due
         journal.put(record_key(record.name), journal.pack(attrs.astuple(record)))
-        return ScheduleInfo.of(record)
 
     def _note(self, event: events.ScheduleEvent) -> None:
         stream = self._stream(event.name)

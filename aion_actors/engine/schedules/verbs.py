@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import builtins
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
+
+import attrs
 
 from aion_actors.engine.blocking_run import Run
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.reading import read_events
+from aion_actors.engine.requests import CheckStart, Request
 from aion_actors.engine.run import AsyncRun, find_run
 from aion_actors.engine.schedules.record import (
     Record,
@@ -20,6 +21,13 @@ from aion_actors.engine.schedules.record import (
     check_schedule_name,
     stream_id,
 )
+from aion_actors.engine.schedules.requests import (
+    CreateSchedule,
+    DeleteSchedule,
+    PauseSchedule,
+    TriggerSchedule,
+    UpdateSchedule,
+)
 from aion_actors.engine.schedules.service import not_scheduled, record_key
 from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
@@ -28,13 +36,10 @@ from aion_actors.model.events import Event
 from aion_actors.runtime.blocking import blocking, finish
 from aion_actors.workflow.definition import WorkflowCode
 
-T = TypeVar("T")
-
 
 class AsyncSchedules:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._node = gateway.node
 
     async def create(
         self,
@@ -45,8 +50,8 @@ class AsyncSchedules:
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
         """Start `workflow` at each tick of `cron` or `every`. The same call can be repeated."""
-        spec = Spec(**self._call(workflow, args), **check_options(options))
-        return await self._do(self._node.schedules.create, check_schedule_name(name), spec)
+        spec = Spec(**await self._call(workflow, args), **check_options(options))
+        return await self._change(CreateSchedule(check_schedule_name(name), attrs.asdict(spec)))
 
     async def update(
         self,
@@ -59,24 +64,26 @@ class AsyncSchedules:
         """Change what is given. The arguments are replaced together with the workflow."""
         if workflow is None and args:
             raise InvalidValue("to change a schedule's arguments, give its workflow before them")
-        changes = check_options(options) | ({} if workflow is None else self._call(workflow, args))
-        return await self._do(self._node.schedules.update, check_schedule_name(name), changes)
+        changes = check_options(options)
+        if workflow is not None:
+            changes |= await self._call(workflow, args)
+        return await self._change(UpdateSchedule(check_schedule_name(name), changes))
 
     async def pause(self, name: str) -> ScheduleInfo:
         """Stop its ticks. Those that fall while it is paused are never run."""
-        return await self._do(self._node.schedules.set_paused, check_schedule_name(name), True)
+        return await self._change(PauseSchedule(check_schedule_name(name), paused=True))
 
     async def resume(self, name: str) -> ScheduleInfo:
-        return await self._do(self._node.schedules.set_paused, check_schedule_name(name), False)
+        return await self._change(PauseSchedule(check_schedule_name(name), paused=False))
 
     async def trigger(self, name: str) -> AsyncRun[Any] | None:
         """Tick now, even if it is paused. None if its overlap policy skips or buffers the run."""
-        started = await self._do(self._node.schedules.trigger, check_schedule_name(name))
+        started = await self._gateway.ask(TriggerSchedule(check_schedule_name(name)))
         return None if started is None else find_run(self._gateway, started)
 
     async def delete(self, name: str) -> None:
         """Remove it. The runs that it has started are left alone."""
-        await self._do(self._node.schedules.delete, check_schedule_name(name))
+        await self._gateway.ask(DeleteSchedule(check_schedule_name(name)))
 
     async def list(self) -> builtins.list[ScheduleInfo]:
         """All of them, by name."""
@@ -92,15 +99,15 @@ class AsyncSchedules:
             raise not_scheduled(name)
         return await read_events(self._gateway, stream, None)
 
-    async def _do(self, change: Callable[..., T], *args: object) -> T:
-        """Make a change after the ticks that are due, which it could otherwise wipe out."""
-        node, call = self._node, functools.partial(change, *args)
-        value: T = await self._gateway.ask(node.timers.in_order, node.perform, call)
-        return value
+    async def _change(self, request: Request) -> ScheduleInfo:
+        return ScheduleInfo.of(Record.read(await self._gateway.ask(request)))
 
-    def _call(self, workflow: object, args: tuple[Any, ...]) -> dict[str, Any]:
-        definition = self._node.registry.startable(workflow)
-        input_data = definition.signature.pack(args, {}, self._node.settings.limits)
+    async def _call(self, workflow: object, args: tuple[Any, ...]) -> dict[str, Any]:
+        gateway = self._gateway
+        definition = gateway.endpoint.startable(workflow)
+        input_data = definition.signature.pack(args, {}, gateway.limits)
+        if not definition.version:
+            await gateway.ask(CheckStart(definition.name, [input_data], None))
         return {"workflow_type": definition.name, "input_data": input_data}
 
 

@@ -1,0 +1,39 @@
+"""Using a store's runs from a process that runs none of them."""
+
+from __future__ import annotations
+
+import contextlib
+
+from aion_actors.engine.endpoint import Endpoint
+from aion_actors.engine.gateway import BlockingGateway
+from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
+from aion_actors.model.errors import InvalidValue
+from aion_actors.runtime.blocking import finish
+from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.runtime import Runtime
+from aion_actors.stores.contract import Store
+from aion_actors.stores.opening import MEMORY, open_store
+
+
+class Client(Opened):
+    """An engine's verbs, on a store that an engine in any process may be running, or none.
+
+    A workflow can be given by its name. With ``create=False``, a missing store is an error.
+    """
+
+    def __init__(self, store: Location, *, create: bool = True, clock: Clock | None = None) -> None:
+        check_location(store)
+        if store == MEMORY:
+            raise InvalidValue(f"no engine can share a client's {MEMORY!r} store; give a path")
+        with contextlib.ExitStack() as stack:
+            opened = store if isinstance(store, Store) else open_store(store, create=create)
+            stack.callback(opened.close)
+            endpoint = Endpoint(stack.enter_context(Runtime(clock=clock))._scheduler, opened, None)
+            self._attach(endpoint, BlockingGateway(endpoint))
+            self._start_polling(stack)
+            stack.callback(self._stop)
+            self._keep(stack)
+
+    def _stop(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            finish(self._gateway.call(self._endpoint.close, timeout_seconds=CLOSING_SECONDS))

@@ -1,0 +1,124 @@
+"""One engine's or client's end of a store. It sends each request to whoever owns that store."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from aion_actors.engine.config.loading import Config
+from aion_actors.engine.node import Node
+from aion_actors.engine.registry import Registry
+from aion_actors.engine.requests import Follow, Request, Result
+from aion_actors.engine.sharing.remote import Remote
+from aion_actors.engine.subscriptions import Subscription, Subscriptions
+from aion_actors.engine.versions import stored_route
+from aion_actors.history import rows
+from aion_actors.history.chunks import unpack
+from aion_actors.model.errors import AionError, Closed
+from aion_actors.model.ids import IdSource
+from aion_actors.model.limits import DEFAULT_LIMITS, Limits, check_name
+from aion_actors.runtime.replies import Reply
+from aion_actors.runtime.scheduler import Scheduler
+from aion_actors.stores.contract import Store
+from aion_actors.workflow.definition import Definition, definition_of, stand_in
+
+
+class Endpoint:
+    """A client has no `config`. The methods that take a reply are for the scheduler's thread."""
+
+    def __init__(
+        self, scheduler: Scheduler, store: Store, config: Config | None, ids: IdSource | None = None
+    ) -> None:
+        self.scheduler = scheduler
+        self.store = store
+        self.config = config
+        self.ids = ids or IdSource()
+        self.registry = Registry((), DEFAULT_LIMITS) if config is None else config.registry
+        self.subscriptions = Subscriptions()
+        self.closed = False
+        self.node: Node | None = None
+        """Set once this process owns the store and has opened it."""
+        self.stir: Callable[[], None] = lambda: None
+        """Called when there is something new to poll the store for."""
+        self.query_readers: dict[tuple[Definition, str], Callable[[bytes], Any]] = {}
+        self._learning = threading.Lock()
+        self.remote = Remote(self)
+
+    def closed_error(self) -> Closed:
+        if self.scheduler.closed and not self.closed:
+            return self.scheduler.closed_error()
+        return Closed(f"the {'client' if self.config is None else 'engine'} is closed")
+
+    def limits(self) -> Limits:
+        """An engine's own. A client keeps to those of the store's latest owner."""
+        if self.config is not None:
+            return self.config.settings.limits
+        row = rows.read_row(self.store, rows.LIMITS)
+        known = attrs.fields_dict(Limits)
+        return Limits(**{k: v for k, v in (unpack(row) if row else {}).items() if k in known})
+
+    def startable(self, workflow: object) -> Definition:
+        """What to check a new run's arguments with. A client has only a stand-in for a name."""
+        if self.config is None:
+            if isinstance(workflow, str):
+                return stand_in(check_name(workflow, "a workflow's name"))
+            return self.learn(definition_of(workflow))
+        definition = self.registry.startable(workflow)
+        return definition if self.node is not None else self.routed(definition.name)
+
+    def routed(self, name: str) -> Definition:
+        """Only the owner's registry follows the routes as they change."""
+        version = None if self.node is not None else stored_route(self.store, name)
+        return self.registry.find(name, version or 0) or self.registry.routed(name)
+
+    def learn(self, definition: Definition) -> Definition:
+        """A client keeps the code that it is shown, to give results their types."""
+        if self.registry.find(definition.name, definition.version) is not definition:
+            with self._learning:
+                self.registry.replace(definition)
+        return definition
+
+    def submit(self, reply: Reply[Any], request: Request) -> None:
+        """However it goes, the caller is answered."""
+        if self.closed:
+            reply.fail(self.closed_error())
+        elif self.node is not None:
+            self.node.submit(reply, request)
+        else:
+            self.remote.submit(reply, request)
+
+    def withdraw(self, reply: Reply[Any], request: Request) -> None:
+        self.remote.withdraw(reply, request)
+        if self.node is not None and isinstance(request, Result):
+            self.node.results.withdraw(reply, request.workflow_id)
+
+    def subscribe(self, reply: Reply[Any], id: str | None, subscription: Subscription) -> None:
+        try:
+            if self.node is None and not self.closed:
+                self.remote.follow()
+            self.subscriptions.add(id, subscription)
+        except AionError:
+            subscription.close()
+            raise
+        if self.node is None:
+            self.remote.submit(reply, Follow())
+        else:
+            reply.succeed(None)
+
+    def become_owner(self, reply: Reply[None], node: Node) -> None:
+        """Open `node`, whose tree has started. After a `StoreError` this can be tried again."""
+        self.remote.stop_following()
+        node.open(reply)
+        self.node = node
+        self.stir()
+
+    def close(self, reply: Reply[None], node: Node | None = None) -> None:
+        self.closed = True
+        if node is not None:
+            node.close()
+        self.remote.close()
+        self.subscriptions.close()
+        reply.succeed(None)

@@ -1,0 +1,62 @@
+"""Giving a query's result its type, in a process that did not run the handler."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from aion_actors.engine.gateway import Gateway
+from aion_actors.engine.reading import current_stream, read_events
+from aion_actors.history.run_history import RunHistory
+from aion_actors.model.codec import decode
+from aion_actors.model.errors import UnknownQuery, WorkflowNotFound
+from aion_actors.model.events import WorkflowStarted
+from aion_actors.model.signatures import Signature
+from aion_actors.model.value_tree import may_hold_named
+from aion_actors.nif.context import ProcessContext
+from aion_actors.workflow.execution import Execution
+
+Reader = Callable[[bytes], Any]
+
+
+async def result_reader(
+    gateway: Gateway, workflow_id: str, query: str | Callable[..., Any], data: bytes
+) -> Reader:
+    if callable(query):
+        return Signature(query, f"query {query.__name__}", skip=1).read_result
+    endpoint = gateway.endpoint
+    try:
+        stream = current_stream(gateway.store, workflow_id)
+    except WorkflowNotFound:
+        return decode
+    definition = endpoint.registry.find(stream.workflow_type, stream.version)
+    if definition is None:
+        return decode
+    if query in definition.queries:
+        return definition.queries[query].read_result
+    known = endpoint.query_readers
+    if (definition, query) not in known and may_hold_named(data):
+        # Only running the code shows what it hands to `ctx.on_query`. A replay has no effects.
+        history = RunHistory(stream.mark)
+        history.load(await read_events(gateway, stream, None))
+        if isinstance(started := history.arrivals[0], WorkflowStarted):
+            process = ProcessContext(workflow_id, started.seed, history, lambda: 0)
+            with (
+                contextlib.suppress(Exception),
+                contextlib.closing(
+                    Execution(definition, started, process, endpoint.registry)
+                ) as run,
+            ):
+                known[definition, query] = _replay_until_known(run, query)
+    return known.get((definition, query), decode)
+
+
+def _replay_until_known(execution: Execution, query: str) -> Reader:
+    history = execution.process.history
+    while history.arrivals and history.arrivals[0].seq <= history.mark:
+        for _ in execution.take_turn():
+            pass
+        with contextlib.suppress(UnknownQuery):
+            return execution.handler(query)[1].read_result
+    return decode

@@ -1,0 +1,368 @@
+"""What callers ask of a store's owner. Each request is data, so that it can wait in the inbox.
+
+A class's name and the order of its fields are the stored format. A new field goes last, with a
+default.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+
+from aion_actors.engine import versions
+from aion_actors.engine.identity import RunIdentity
+from aion_actors.engine.lifecycle import check_can_queue, not_running
+from aion_actors.engine.reading import current_stream
+from aion_actors.engine.registry import not_loaded
+from aion_actors.engine.retries import retry
+from aion_actors.engine.starting import StartOptions
+from aion_actors.history import rows
+from aion_actors.history.stream import read_stream
+from aion_actors.model import events
+from aion_actors.model.errors import InvalidValue, WorkflowStalled
+from aion_actors.runtime.replies import Reply
+from aion_actors.workflow.definition import Definition
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+    from aion_actors.engine.sharing.remote import Remote
+
+
+class Request:
+    """The owner calls `perform`, and any other process `forward`. Either may raise a refusal."""
+
+    __slots__ = ()
+
+    ordered: ClassVar[bool] = False
+    """Whether it is recorded after any deadline that has passed."""
+
+    def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
+        """Arrange for `reply`. If that has to wait, return what a later owner would go on with."""
+        node.commits.answer(reply, self.apply(node))
+        return None
+
+    def apply(self, node: Node) -> object:
+        """Make the change, and return the answer."""
+        return None
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        remote.ask(reply, self)
+
+    def portable(self, answer: Any) -> object:
+        """As much of the answer as can go through the store."""
+        return answer
+
+
+@attrs.define
+class Ping(Request):
+    """Answered once all that was in the inbox before it has been handled."""
+
+
+@attrs.define
+class Start(Request):
+    """Each run is its id, if it has one, and its input. The version 0 stands for an unknown one."""
+
+    workflow_type: str
+    version: int
+    runs: Sequence[tuple[str | None, bytes]]
+    options: StartOptions
+
+    def apply(self, node: Node) -> object:
+        name, version, start = self.workflow_type, self.version, node.lifecycle.start
+        if node.registry.find(name, version) is None:
+            raise InvalidValue(f"version {version} of workflow {name!r} has just been unloaded")
+        options = self.options
+        return [
+            RunIdentity.of(start(id, name, version, data, options)[0]) for id, data in self.runs
+        ]
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        remote.reserve(reply, self)
+
+
+@attrs.define
+class CheckStart(Request):
+    """From a caller who lacks the code. `first` numbers the first input, if it is one of many."""
+
+    workflow_type: str
+    inputs: Sequence[bytes]
+    first: int | None
+
+    def apply(self, node: Node) -> object:
+        signature = node.registry.startable(self.workflow_type).signature
+        for index, data in enumerate(self.inputs, self.first or 0):
+            try:
+                signature.unpack(data)
+            except InvalidValue as error:
+                if self.first is None:
+                    raise
+                raise InvalidValue(f"item {index}: {error}") from None
+        return None
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        if remote.has_owner():
+            remote.queue(reply, self)
+        else:
+            reply.succeed(None)
+
+
+@attrs.define
+class Reserved(Request):
+    """Another process has written the start of these runs."""
+
+    workflow_ids: Sequence[str]
+
+    def apply(self, node: Node) -> object:
+        for workflow_id in self.workflow_ids:
+            if (stream := node.journal.find_open(workflow_id)) is not None:
+                node.residency.wake(stream)
+        return None
+
+
+@attrs.define
+class Imported(Request):
+    """Another process has written these runs whole, with their timers."""
+
+    workflow_ids: Sequence[str]
+
+    def apply(self, node: Node) -> object:
+        node.residency.enqueue(self.workflow_ids)
+        node.timers.committed(0)
+        node.retention.survey()
+        return None
+
+
+@attrs.define
+class Signal(Request):
+    """One that is `admitted` has been held to the limit by its sender, and may be acknowledged."""
+
+    ordered = True
+    workflow_id: str
+    name: str
+    payload_data: bytes
+    key: str | None
+    admitted: bool = False
+
+    def apply(self, node: Node) -> object:
+        signal = (self.workflow_id, self.name, self.payload_data, None, self.key)
+        node.lifecycle.signal(*signal, admitted=self.admitted)
+        return None
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        stream, key = current_stream(remote.store, self.workflow_id), self.key
+        if key and remote.journal.row(rows.owned_key(stream.key, rows.SIGNAL_KEY, key)) is not None:
+            reply.succeed(None)
+            return
+        check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
+        remote.queue(reply, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
+
+
+@attrs.define
+class Update(Request):
+    """With an `entity`, which is its type, key and version, the run is created if need be.
+
+    The answer is ``(failed, data)``, unless nobody `waits`.
+    """
+
+    ordered = True
+    workflow_id: str
+    name: str
+    input_data: bytes
+    key: str | None
+    waits: bool
+    entity: tuple[str, bytes, int] | None
+    checked: bool
+    """Whether the sender had the code, and so has checked the arguments."""
+    admitted: bool = False
+
+    def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
+        if not self.checked:
+            self._definition(node).update(self.name).unpack(self.input_data)
+        seq = node.updates.request(reply, self)
+        return None if seq is None else AwaitUpdate(self.workflow_id, seq)
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        find = current_stream if self.entity is None else read_stream
+        stream, key = find(remote.store, self.workflow_id), self.key
+        if stream is not None and not (
+            key and remote.journal.row(rows.owned_key(stream.key, rows.UPDATE_KEY, key))
+        ):
+            check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
+        send = remote.post if self.waits else remote.queue
+        send(reply, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
+
+    def _definition(self, node: Node) -> Definition:
+        if self.entity is not None and node.journal.find(self.workflow_id) is None:
+            routed = node.registry.routed(self.entity[0])
+            if not routed.is_entity:
+                raise InvalidValue(f"{routed.name} is not an entity; start it, with start()")
+            return routed
+        stream = node.lifecycle.stream(self.workflow_id)
+        definition = node.registry.find(stream.workflow_type, stream.version)
+        if definition is None:
+            problem = str(not_loaded(stream.workflow_type, stream.version))
+            raise WorkflowStalled(problem, problem)
+        return definition
+
+
+@attrs.define
+class AwaitUpdate(Request):
+    """The rest of an `Update` that has been recorded as event `seq`."""
+
+    workflow_id: str
+    seq: int
+
+    def perform(self, node: Node, reply: Reply[Any]) -> Request:
+        node.updates.wait(reply, node.lifecycle.stream(self.workflow_id), self.seq)
+        return self
+
+
+@attrs.define
+class Query(Request):
+    """The answer is the result and, in the owner's process, what rebuilds it."""
+
+    workflow_id: str
+    name: str
+    input_data: bytes
+    allow_ended: bool
+
+    def perform(self, node: Node, reply: Reply[Any]) -> Request:
+        node.queries.ask(reply, self.workflow_id, self.name, self.input_data, self.allow_ended)
+        return self
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        stream = current_stream(remote.store, self.workflow_id)
+        if stream.status.ended and not self.allow_ended:
+            raise not_running(stream)
+        remote.ask(reply, self, patient=True)
+
+    def portable(self, answer: Any) -> object:
+        return answer[0], None
+
+
+@attrs.define
+class Result(Request):
+    """The answer is the event that ended or stalled the run, and the run's version."""
+
+    workflow_id: str
+
+    def perform(self, node: Node, reply: Reply[Any]) -> None:
+        node.results.wait(reply, self.workflow_id)
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        remote.watch(reply, self.workflow_id)
+
+
+@attrs.define
+class _Command(Request):
+    """A change to an open run that has no answer, and so can be acknowledged as queued."""
+
+    workflow_id: str
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        stream = current_stream(remote.store, self.workflow_id)
+        if isinstance(self, Cancel) and stream.cancel_requested:
+            reply.succeed(None)
+        elif stream.status.ended:
+            raise not_running(stream)
+        else:
+            remote.queue(reply, self)
+
+
+@attrs.define
+class Cancel(_Command):
+    ordered = True
+    reason: str | None
+
+    def apply(self, node: Node) -> None:
+        node.lifecycle.cancel(node.lifecycle.stream(self.workflow_id), self.reason)
+
+
+@attrs.define
+class Terminate(_Command):
+    reason: str | None
+
+    def apply(self, node: Node) -> None:
+        ending = events.WorkflowTerminated(self.reason)
+        node.endings.impose(node.lifecycle.open_stream(self.workflow_id), ending)
+
+
+@attrs.define
+class Pause(_Command):
+    def apply(self, node: Node) -> None:
+        node.lifecycle.pause(node.lifecycle.open_stream(self.workflow_id))
+
+
+@attrs.define
+class Resume(_Command):
+    def apply(self, node: Node) -> None:
+        node.lifecycle.resume(node.lifecycle.open_stream(self.workflow_id))
+
+
+@attrs.define
+class Retry(Request):
+    workflow_id: str
+    from_seq: int | None
+
+    def apply(self, node: Node) -> RunIdentity:
+        return RunIdentity.of(retry(node, self.workflow_id, self.from_seq))
+
+
+@attrs.define
+class Delete(Request):
+    workflow_id: str
+    terminate: bool
+
+    def apply(self, node: Node) -> None:
+        node.retention.delete(self.workflow_id, terminate=self.terminate)
+
+
+@attrs.define
+class Route(Request):
+    workflow_type: str
+    version: int | None
+
+    def apply(self, node: Node) -> None:
+        versions.route(node, self.workflow_type, self.version)
+
+
+@attrs.define
+class Load(Request):
+    """Code stays in the process that has it, so this and `Unload` never reach the inbox."""
+
+    definition: Definition
+
+    def apply(self, node: Node) -> None:
+        versions.load(node, self.definition)
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        remote.registry.load(self.definition)
+        reply.succeed(None)
+
+
+@attrs.define
+class Unload(Request):
+    workflow_type: str
+    version: int
+
+    def apply(self, node: Node) -> None:
+        versions.unload(node, self.workflow_type, self.version)
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        versions.check_unused(remote.registry, remote.store, self.workflow_type, self.version)
+        remote.registry.unload(self.workflow_type, self.version)
+        reply.succeed(None)
+
+
+@attrs.define
+class Follow(Request):
+    """Another process has subscriptions, and wants the feed kept for a while yet."""
+
+    def apply(self, node: Node) -> None:
+        node.feed.extend()
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        remote.journal.put(rows.FOLLOWED, b"")
+        remote.queue(reply, self)

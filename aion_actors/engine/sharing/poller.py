@@ -1,0 +1,107 @@
+"""The thread by which a process notices what others have written to the store.
+
+Polling needs no file or port beside the store, and works wherever the store does. It is quick just
+after something has happened, when more is likely to, and slows to where it costs next to nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from aion_actors.engine.sharing.messages import SHARD
+from aion_actors.model.errors import StoreError
+from aion_actors.runtime.threads import Envelope, ServiceThread
+
+if TYPE_CHECKING:
+    from aion_actors.engine.endpoint import Endpoint
+
+_SHORTEST_SECONDS = 0.0005
+_LONGEST_SECONDS = 0.03
+_JOIN_SECONDS = 5.0
+
+
+class _TimedInbox:
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
+        self.timeout_seconds: float | None = 0
+
+    def put(self, envelope: Envelope[Any], /) -> None:
+        self._queue.put(envelope)
+
+    def get(self) -> Envelope[Any]:
+        try:
+            return self._queue.get(timeout=self.timeout_seconds)
+        except queue.Empty:
+            return Envelope(None)
+
+    def empty(self) -> bool:
+        return self._queue.empty()
+
+
+class Ticker(ServiceThread):
+    """Calls `tick`, which returns the real seconds until the next call; None to wait for `ring`."""
+
+    def __init__(self, name: str, tick: Callable[[], float | None]) -> None:
+        self._inbox = _TimedInbox()
+        self._tick = tick
+        super().__init__(name, self._inbox)
+
+    def ring(self) -> None:
+        self._inbox.put(Envelope(None))
+
+    def close(self) -> None:
+        self.stop()
+        self.thread.join(_JOIN_SECONDS)
+
+    def on_receive(self, message: object) -> None:
+        self._inbox.timeout_seconds = self._tick()
+
+
+class Poller:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._active_at = 0.0
+        self._is_slow = True
+        self._is_polling = False
+        self.ticker = Ticker("aion-poller", self._tick)
+
+    def stir(self) -> None:
+        """Something has happened, or is now waited for."""
+        self._active_at = time.monotonic()
+        if self._is_slow:
+            self._is_slow = False
+            self.ticker.ring()
+
+    def _tick(self) -> float | None:
+        # Said first, so that a `stir` from here on rings again.
+        self._is_slow = True
+        endpoint, node = self._endpoint, self._endpoint.node
+        if node is not None and node.inbox.idle and self._has_messages():
+            node.inbox.idle = False
+            endpoint.scheduler.post(node.inbox.ring)
+            self._active_at = time.monotonic()
+        if not endpoint.remote.is_waiting:
+            if node is None:
+                return None
+        elif not self._is_polling:
+            self._is_polling = True
+            endpoint.scheduler.post(self._poll)
+        seconds = max((time.monotonic() - self._active_at) / 8, _SHORTEST_SECONDS)
+        self._is_slow = seconds > 2 * _SHORTEST_SECONDS
+        return min(seconds, _LONGEST_SECONDS)
+
+    def _has_messages(self) -> bool:
+        with contextlib.suppress(StoreError):
+            return bool(self._endpoint.store.inbox(SHARD, 1))
+        return True  # The inbox's own read then meets the error, and deals with it.
+
+    def _poll(self) -> None:
+        try:
+            if self._endpoint.remote.poll():
+                self.stir()
+        finally:
+            self._is_polling = False

@@ -160,10 +160,13 @@ class Subscriptions:
         self._lock = threading.Lock()
         self._by_id: dict[str | None, list[weakref.ref[Subscription]]] = {}
         self._added = 0
-        self._closed = False
+        self._closed = self._forked = False
+        forks.disown_in_children(self)
 
     def add(self, workflow_id: str | None, subscription: Subscription) -> None:
         """From any thread."""
+        if self._forked:
+            raise forks.forked_error("this engine")
         with self._lock:
             if self._closed:
                 raise Closed("the engine is closed")
@@ -212,6 +215,9 @@ class Subscriptions:
     def _everyone(self) -> list[Subscription]:
         with self._lock:
             return [each for id in list(self._by_id) for each in self._live(id)]
+
+    def _disown(self) -> None:
+        self._forked, self._lock = True, threading.Lock()
 
     def _live(self, workflow_id: str | None) -> list[Subscription]:
         held = (ref() for ref in self._by_id.pop(workflow_id))

@@ -50,6 +50,7 @@ class Suspects:
         self._activities = activities
         self._limit = node.settings.max_activity_crashes
         self._alone_after = min(_ALONE_AFTER_STARTS, (self._limit or 0) - 1)
+        self._could_be_alone = (self._limit or 0) - self._alone_after
         # Whether `advance` has anything to do, and whether other attempts must go to `hold`.
         self.active = self.holding = False
         self._waiting: list[_Suspect] = []
@@ -67,7 +68,8 @@ class Suspects:
         """Whether an attempt that was cut off has to wait its turn. Raises if it may not run."""
         if self._limit is None:
             return False
-        if wanted.starts_alone >= self._limit - self._alone_after:
+        # Half of those that could have been alone: the rest may have gone on finding it.
+        if wanted.starts >= self._limit and 2 * wanted.starts_alone >= self._could_be_alone:
             raise KillsTheProcess(wanted.command.name, wanted.starts)
         return self._alone_after - wanted.starts < len(_WIDTHS)
 
@@ -118,24 +120,32 @@ class Suspects:
             self._node.commits.after(self._let_go)
 
     def _admit(self) -> None:
+        journal, group = self._node.journal, []
         room = min(map(self._width, self._started), default=None)
-        while head := self._next():
-            width = self._width(head)
-            room = width if room is None else min(room, width)
-            if len(self._started) >= room or (width == 1 and self._activities.under_way):
-                if self._alarm is None:
+        try:
+            # One that is being cancelled stays in line until that has been committed.
+            while (head := self._next()) and self._activities.is_wanted(head.attempt):
+                width = self._width(head)
+                room = width if room is None else min(room, width)
+                if len(self._started) >= room or (width == 1 and self._activities.under_way):
+                    if self._alarm is None:
+                        self._wait(head.patience_seconds)
+                    break
+                stream = journal.find_open(head.attempt.workflow_id)
+                heapq.heappop(self._waiting)
+                if stream is not None:
+                    # Another suspect of this run must be given the same stream.
+                    journal.touch(stream)
+                    group.append((stream, head.attempt, width == 1))
+                    self._started.append(head)
                     self._wait(head.patience_seconds)
-                return
-            stream = self._node.journal.find_open(head.attempt.workflow_id)
-            heapq.heappop(self._waiting)
-            if stream is not None:
-                self._activities.begin(stream, head.attempt)
-                self._started.append(head)
-                self._wait(head.patience_seconds)
-                if width == 1:
-                    self._alone = head.attempt
-                    note = events.ActivityIsolated(head.attempt._ordinal, True)
-                    self._node.journal.append(stream, note)
+        finally:
+            # Backwards, so that if the process dies now, the first of them is the next to go first.
+            for stream, attempt, alone in reversed(group):
+                self._activities.begin(stream, attempt)
+                if alone:
+                    self._alone = attempt
+                    journal.append(stream, events.ActivityIsolated(attempt._ordinal, True))
 
     def _stop_waiting(self) -> None:
         journal, alone = self._node.journal, self._alone
@@ -154,7 +164,6 @@ class Suspects:
         waiting = self._waiting
         while waiting and not self._activities.is_open(waiting[0].attempt):
             heapq.heappop(waiting)
-        # One that is being cancelled stays in line, since that commit may yet fail.
         return waiting[0] if waiting else None
 
     def _width(self, suspect: _Suspect) -> int:

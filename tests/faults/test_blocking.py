@@ -1,0 +1,295 @@
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+import aion_actors as aion
+from aion_actors import events
+from aion_actors.runtime.tripwire import Overrun, Tripwire
+from aion_actors.runtime.watchdog import Meter
+from tests.engine.helpers import double, echo
+from tests.faults.hosts import Host
+from tests.support import PATIENCE_SECONDS, events_of, kinds, wait_for
+
+LIMIT = 0.2
+
+
+def spin():
+    while True:
+        pass
+
+
+def stubborn():
+    while True:
+        try:
+            while True:
+                with contextlib.suppress(BaseException):
+                    try:
+                        spin()
+                    except BaseException:
+                        continue
+        except BaseException:
+            continue
+
+
+async def plain(ctx):
+    spin()
+
+
+async def polling(ctx):
+    while True:
+        time.sleep(0.01)
+
+
+async def catching_everything(ctx):
+    stubborn()
+
+
+async def carrying_on(ctx):
+    with contextlib.suppress(BaseException):
+        spin()
+    await ctx.run(double, 1)
+
+
+async def again_in_finally(ctx):
+    try:
+        spin()
+    finally:
+        spin()
+
+
+async def in_a_predicate(ctx):
+    await ctx.wait_until(spin)
+
+
+async def in_a_task(ctx):
+    await ctx.gather(ctx.sleep("1h"), plain(ctx))
+
+
+async def taking_steps(ctx):
+    while True:
+        ctx.timer(1).cancel()
+
+
+async def logging_all_the_time(ctx):
+    while True:
+        logging.getLogger("quiet").debug("again")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        plain,
+        polling,
+        catching_everything,
+        carrying_on,
+        again_in_finally,
+        in_a_predicate,
+        in_a_task,
+        taking_steps,
+        logging_all_the_time,
+    ],
+)
+def test_an_endless_turn_stalls_its_run_at_once_and_the_others_go_on(open_engine, body):
+    begun, tracers = [], []
+
+    @aion.workflow
+    async def endless(ctx):
+        begun.append(sys.gettrace())
+        await body(ctx)
+
+    @aion.workflow
+    async def neighbour(ctx):
+        tracers.append(sys.gettrace())
+        return await ctx.run(double, 2)
+
+    engine = open_engine(endless, neighbour, max_turn_time=LIMIT)
+    run, other = engine.start(endless), engine.start(neighbour)
+    with pytest.raises(aion.WorkflowStalled, match=r"max_turn_time.*test_blocking\.py:\d+") as info:
+        run.result()
+    assert f'File "{__file__}"' in info.value.traceback
+    assert other.result() == 4
+    assert kinds(run) == ["WorkflowStarted", "WorkflowStalled"]
+    assert begun == tracers
+
+
+def test_an_endless_constructor_stalls_its_run(open_engine):
+    class Endless(aion.Workflow):
+        def __init__(self):
+            spin()
+
+        async def run(self, ctx):
+            pass
+
+    with pytest.raises(aion.WorkflowStalled, match="max_turn_time"):
+        open_engine(Endless, max_turn_time=LIMIT).start(Endless).result()
+
+
+@pytest.mark.parametrize("handler", [spin, stubborn])
+def test_an_endless_query_handler_fails_that_query_only(open_engine, handler):
+    @aion.workflow
+    async def asked(ctx):
+        ctx.on_query("endless", handler)
+        return await ctx.receive("go")
+
+    run = open_engine(asked, max_turn_time=LIMIT).start(asked)
+    with pytest.raises(aion.QueryFailed, match=r"'endless'.*max_turn_time.*in spin"):
+        run.query("endless", timeout=PATIENCE_SECONDS)
+    run.signal("go", 1)
+    assert run.result() == 1
+
+
+def test_an_endless_finally_stalls_the_run_that_was_being_dropped(open_engine):
+    @aion.workflow
+    async def dropped(ctx):
+        try:
+            await ctx.receive("go")
+        finally:
+            stubborn()
+
+    engine = open_engine(dropped, echo, max_turn_time=LIMIT, hibernate_after=0)
+    with pytest.raises(aion.WorkflowStalled, match=r"dropped.*max_turn_time"):
+        engine.start(dropped).result()
+    assert engine.start(echo, 1).result() == 1
+
+
+def test_a_run_that_overran_waits_for_retry_across_restarts(open_engine):
+    fixed = threading.Event()
+
+    @aion.workflow
+    async def endless(ctx):
+        return fixed.is_set() or spin()
+
+    with pytest.raises(aion.WorkflowStalled):
+        open_engine(endless, max_turn_time=LIMIT).start(endless, id="one").result()
+    fixed.set()
+    run = open_engine(endless).get("one")
+    assert (run.status(), events_of(run, events.WorkflowRevived)) == ("stalled", [])
+    assert run.retry().result() is True
+
+
+def test_a_type_whose_policy_is_to_fail_fails_a_run_that_overran(tmp_path):
+    config = tmp_path / "aion.toml"
+    config.write_text(
+        f'store = ":memory:"\n[engine]\nmax_turn_time = {LIMIT}\n'
+        '[workflows.default]\ngive_up = "fail"\n'
+    )
+    with aion.Engine.from_config(config) as engine:
+        engine.load(aion.workflow(plain))
+        with pytest.raises(aion.WorkflowFailed, match="max_turn_time"):
+            engine.start("plain").result()
+
+
+@pytest.mark.parametrize("off", [None, "infinity"])
+def test_a_long_turn_is_named_while_it_lasts_and_may_be_left_to_finish(open_engine, caplog, off):
+    release = threading.Event()
+
+    @aion.workflow
+    async def slow(ctx):
+        while not release.is_set():
+            pass
+        return "done"
+
+    engine = open_engine(slow, max_turn_time=off)
+    starter = threading.Thread(target=lambda: engine.start(slow, id="slow-1"))
+    starter.start()
+    try:
+        warning = wait_for(lambda: caplog.text)
+    finally:
+        release.set()
+        starter.join()
+    assert "workflow 'slow-1'" in warning
+    assert f"{__file__}:" in warning
+    assert engine.get("slow-1").result() == "done"
+
+
+@pytest.mark.parametrize("in_own_task", [False, True])
+def test_a_blocked_loop_is_named_while_commits_go_on(open_engine, caplog, in_own_task):
+    release, lines = threading.Event(), []
+
+    async def block():
+        lines.append(sys._getframe().f_lineno + 1)
+        release.wait(PATIENCE_SECONDS)
+
+    @aion.activity
+    async def fetch() -> None:
+        await (asyncio.create_task(block()) if in_own_task else block())
+
+    @aion.workflow
+    async def blocked(ctx):
+        await ctx.run(fetch)
+
+    engine = open_engine(blocked, echo, max_turn_time=LIMIT)
+    run = engine.start(blocked, id="blocked-1")
+    try:
+        warning = wait_for(lambda: caplog.text)
+        assert engine.start(echo, 1).result() == 1
+    finally:
+        release.set()
+    assert "Activity 'fetch' of workflow 'blocked-1' has blocked" in warning
+    assert f"{__file__}:{lines[0]} in block" in warning
+    assert run.result() is None
+
+
+def test_a_process_that_was_stopped_is_not_blamed(tmp_path):
+    limit = 2
+    with Host("blocking_host", tmp_path, f"{limit}s") as host:
+        host.hear("turning")
+        # Real time is the subject here: the watchdog sees the turn, and then the limit passes.
+        time.sleep(0.3)
+        host.signal_group(signal.SIGSTOP)
+        (tmp_path / "finish").touch()
+        time.sleep(limit + 0.2)
+        host.signal_group(signal.SIGCONT)
+        assert host.hear("result") == "done"
+
+
+@pytest.mark.parametrize(
+    ("elapsed", "used", "charged"),
+    [(0.25, 0.25, 0.25), (0.25, 0, 0.25), (3600, 0, 0), (0.5, 0.001, 0), (0.5, 0.01, 0.01)],
+    ids=["computing", "blocking", "stopped", "starved", "sharing the GIL"],
+)
+def test_a_thread_is_charged_only_for_time_that_was_its_own(elapsed, used, charged):
+    meter = Meter()
+    meter.sample("turn", 0, 0)
+    meter.sample("turn", elapsed, used)
+    assert meter.seconds == charged
+    meter.sample("next turn", elapsed + 0.25, used + 0.25)
+    assert meter.seconds == 0
+
+
+def test_an_overrun_lands_only_in_the_call_that_it_was_meant_for():
+    tripwire, over, thread_id = Tripwire(), threading.Event(), threading.get_ident()
+
+    def shoot():
+        while not over.is_set():
+            if (call := tripwire.running) is not None and call[0] == "guilty":
+                tripwire.trip(call, thread_id, None, "")
+
+    def work(who):
+        time.sleep(0)
+
+    shooters = [threading.Thread(target=shoot) for _ in range(2)]
+    interval, hits = sys.getswitchinterval(), 0
+    sys.setswitchinterval(1e-5)
+    for shooter in shooters:
+        shooter.start()
+    try:
+        while hits < 300:
+            try:
+                tripwire.call(work, "guilty")
+            except Overrun:
+                hits += 1
+            tripwire.call(work, "innocent")
+            work("bookkeeping")
+    finally:
+        over.set()
+        sys.setswitchinterval(interval)
+        for shooter in shooters:
+            shooter.join()
+    assert tripwire.running is None

@@ -131,6 +131,7 @@ class Imported(Request):
         node.residency.enqueue(self.workflow_ids)
         node.timers.committed(0)
         node.retention.survey()
+        versions.restore_routes(node)
         return None
 
 

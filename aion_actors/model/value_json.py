@@ -318,7 +318,7 @@ def _read_zone(key: str) -> ZoneInfo:
 
 
 def _read_datetime(form: Any, **extras: Any) -> datetime:
-    day, _, clock = text_from_json(form).partition("T")
+    day, _, clock = text_from_json(form).replace(" ", "T").partition("T")
     return datetime.combine(date.fromisoformat(day), _read_time(clock, **extras))
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 from aion_actors.engine.reading import current_stream, event_at
 from aion_actors.engine.schedules.record import Record, stream_id
 from aion_actors.engine.schedules.service import record_key
-from aion_actors.engine.transfer import parts
+from aion_actors.engine.transfer import parts, queued
 from aion_actors.engine.transfer.history import labelled, stored_events
 from aion_actors.engine.transfer.lines import File, LineWriter
 from aion_actors.history import rows
@@ -139,7 +139,7 @@ class _Export:
         state: Iterable[object] = map(store.head, self._stream_ids(store))
         if self._ids is None:
             tables = (rows.each_with_prefix(store, each) for each in (rows.SCHEDULES, rows.ROUTES))
-            state = itertools.chain(state, *tables)
+            state = itertools.chain(state, *tables, queued.waiting(store))
         digest = blake2b()
         for item in state:
             digest.update(repr(item).encode())
@@ -172,6 +172,8 @@ class _Export:
             for key, version in rows.each_with_prefix(store, rows.ROUTES):
                 route = (key[len(rows.ROUTES) :].decode(), int(version))
                 lines.write({"kind": "route", **dump_fields(parts.ROUTE, route)})
+            for message in queued.waiting(store):
+                lines.write(queued.request_line(message))
         lines.end()
         return count
 

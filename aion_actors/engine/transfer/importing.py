@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
+from aion_actors.engine.sharing.messages import SHARD, Message, wake_message, write_message
+from aion_actors.engine.transfer import queued
 from aion_actors.engine.transfer.exporting import Progress
 from aion_actors.engine.transfer.history import History, stored_events
 from aion_actors.engine.transfer.lines import File
@@ -57,7 +60,8 @@ class _Plan:
         self._spooled_sizes: list[int] = []
         self._last = Commit()
         self._pack = new_packer()
-        self._ids: set[str] = set()
+        self._last_seqs: dict[str, int] = {}
+        self._to_wake: list[str] = []
         self._keys: set[bytes] = set()
         self._awaited: dict[str, tuple[str, int]] = {}
         for history in reader.histories():
@@ -67,6 +71,7 @@ class _Plan:
             key = rows.ROUTES + name.encode()
             if rows.read_row(store, key) is None:
                 self._last.rows[key] = b"%d" % version
+        self._take_requests(reader.requests)
 
     def commits(self) -> Iterator[Commit]:
         self._spool.seek(0)
@@ -81,15 +86,18 @@ class _Plan:
                 commit, size = Commit(), 0
         commit.appends += self._last.appends
         commit.rows.update(self._last.rows)
-        if commit.appends or commit.rows:
+        if self._spooled_sizes or commit.appends or commit.rows or self._last.posts:
+            # First, and dated before any deadline, so that the owner knows the new timers when it
+            # puts the requests in order with them.
+            commit.posts = [(SHARD, wake_message(self._to_wake, 0)), *self._last.posts]
             yield commit
 
     def _take(self, history: History) -> None:
         stream = history.stream
-        if stream.workflow_id in self._ids or stream.key in self._keys:
+        if stream.workflow_id in self._last_seqs or stream.key in self._keys:
             problem = f"{_name(stream)} has the id or the stream of an earlier history"
             raise self._lines.refusal(problem, history.line)
-        self._ids.add(stream.workflow_id)
+        self._last_seqs[stream.workflow_id] = stream.last_seq
         self._keys.add(stream.key)
         if self._is_there(history):
             return
@@ -99,9 +107,23 @@ class _Plan:
             return
         self._last.appends.append(history.append())
         self._last.rows.update(history.rows)
+        if stream.has_work:
+            self._to_wake.append(stream.workflow_id)
         if not self._lines.whole_store:
             for _, other_id in history.awaited.values():
                 self._awaited[other_id] = (stream.workflow_id, history.line)
+
+    def _take_requests(self, messages: list[Message]) -> None:
+        """Leave out one that waits here already, or whose target may since have had it."""
+        # The inbox is read before the heads, so one that is being carried out shows in either.
+        here = Counter(map(write_message, queued.waiting(self._store) if messages else ()))
+        for message in messages:
+            data, target = write_message(message), queued.target_of(message) or ""
+            head = self._store.head(target)
+            if here[data]:
+                here[data] -= 1
+            elif head is None or head.last_seq == self._last_seqs.get(target):
+                self._last.posts.append((SHARD, data))
 
     def _is_there(self, history: History) -> bool:
         """One that has gone on since is there too: an import may be repeated after it has run."""
@@ -122,7 +144,9 @@ class _Plan:
     def _agrees(self, existing: Stream, history: History) -> bool:
         """Whether the events that both have are the same."""
         given = history.events
-        for event in stored_events(self._store, existing, given[0].seq):
+        # An owner rewrites a start that another process has reserved.
+        from_seq = 2 if existing.reserved or history.stream.reserved else given[0].seq
+        for event in stored_events(self._store, existing, max(from_seq, given[0].seq)):
             if event.seq > given[-1].seq:
                 break
             other = given[event.seq - given[0].seq]
@@ -133,7 +157,7 @@ class _Plan:
 
     def _check_awaited(self) -> None:
         for other_id, (waiter_id, line) in self._awaited.items():
-            if other_id not in self._ids and self._store.head(other_id) is None:
+            if other_id not in self._last_seqs and self._store.head(other_id) is None:
                 raise self._lines.refusal(
                     f"workflow {waiter_id!r} would wait for ever for {other_id!r}, which "
                     "is in neither the file nor the store; export the two together",

@@ -66,10 +66,10 @@ HEAD = json_fields.record(
 )
 ROUTE = (Field("workflow_type", NAME), Field("version", INT))
 
-_SPEC = json_fields.fields_of(Spec, every=Field("every_microseconds", json_fields.optional(INT)))
+SPEC = json_fields.fields_of(Spec, every=Field("every_microseconds", json_fields.optional(INT)))
 _RECORD = json_fields.fields_of(
     Record,
-    spec=Field("spec", json_fields.record(Spec, _SPEC)),
+    spec=Field("spec", json_fields.record(Spec, SPEC)),
     anchor=Field("anchor", TIME),
     next_due=Field("next_due", json_fields.optional(TIME)),
     timer_due=Field("timer_due", json_fields.optional(TIME)),

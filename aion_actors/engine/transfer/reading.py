@@ -7,7 +7,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from aion_actors.engine.transfer import parts
+from aion_actors.engine.sharing.messages import Message
+from aion_actors.engine.transfer import parts, queued
 from aion_actors.engine.transfer.history import History
 from aion_actors.engine.transfer.lines import File, LineReader
 from aion_actors.history.event_json import event_from_json
@@ -29,6 +30,7 @@ class Reader:
     def __init__(self, source: File, limits: Limits, shard_count: int = 1) -> None:
         self.lines = LineReader(source, limits)
         self.routes: dict[str, int] = {}
+        self.requests: list[Message] = []
         self._limits = limits
         self._shard_count = shard_count
 
@@ -52,6 +54,8 @@ class Reader:
         if kind == "route":
             name, version = read_fields(parts.ROUTE, form, self._limits)
             self.routes[name] = version
+        elif kind == "request":
+            self.requests.append(queued.read_request(form, self._limits))
         elif kind != "event" and not (type(kind) is str and kind in parts.PARTS):
             raise InvalidValue(f"no line is of the kind {brief(kind)}")
         elif history is None:

@@ -1,0 +1,93 @@
+"""Requests that still wait in the inbox. Some have been acknowledged, so an export has them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from aion_actors.engine import requests
+from aion_actors.engine.schedules import requests as schedules
+from aion_actors.engine.schedules.record import stream_id
+from aion_actors.engine.sharing.messages import SHARD, Message, read_message
+from aion_actors.engine.transfer.parts import SPEC
+from aion_actors.history import json_fields
+from aion_actors.history.json_fields import INT, NAME, TIME, VALUE, Field, Form
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import Limits
+from aion_actors.model.misfits import Misfit, brief
+from aion_actors.stores.contract import Store
+
+
+def _dump_options(options: dict[str, Any]) -> dict[str, Any]:
+    return json_fields.dump_fields([SPEC[name] for name in options], options.values())
+
+
+def _read_options(given: Any, limits: Limits) -> dict[str, Any]:
+    if type(given) is not dict:
+        raise Misfit(f"must be an object, not {brief(given)}")
+    names = {field.key: name for name, field in SPEC.items()}
+    fields = {names[key]: SPEC[names[key]] for key in given if key in names}
+    return dict(zip(fields, json_fields.read_fields(fields.values(), given, limits), strict=True))
+
+
+_OPTIONS = Form(_dump_options, _read_options)
+_SPECIAL = {
+    "workflow_id": Field("workflow_id", NAME),
+    "entity": Field("entity", json_fields.optional(json_fields.array(NAME, VALUE, INT))),
+    "spec": Field("spec", _OPTIONS),
+    "changes": Field("changes", _OPTIONS),
+}
+# The other requests change nothing, and their callers are not there to be answered.
+_FORMS = {
+    kind.__name__: json_fields.record(kind, json_fields.fields_of(kind, **_SPECIAL))
+    for kind in (
+        requests.Cancel,
+        requests.Delete,
+        requests.Pause,
+        requests.Resume,
+        requests.Retry,
+        requests.Route,
+        requests.Signal,
+        requests.Terminate,
+        requests.Update,
+        schedules.CreateSchedule,
+        schedules.DeleteSchedule,
+        schedules.PauseSchedule,
+        schedules.TriggerSchedule,
+        schedules.UpdateSchedule,
+    )
+}
+
+
+def waiting(store: Store) -> Iterator[Message]:
+    """The requests for a change, oldest first, as if nobody waited for their answers."""
+    for _, data in store.inbox(SHARD, sys.maxsize):
+        message = read_message(data)
+        if type(message.request).__name__ in _FORMS:
+            yield message._replace(answer_key=None)
+
+
+def target_of(message: Message) -> str | None:
+    """The id of the stream that it would add to."""
+    request: Any = message.request
+    if isinstance(request, requests.Route):
+        return None
+    return str(request.workflow_id) if hasattr(request, "workflow_id") else stream_id(request.name)
+
+
+def request_line(message: Message) -> dict[str, Any]:
+    name, sent_at = type(message.request).__name__, TIME.dump(message.sent_microseconds)
+    fields = _FORMS[name].dump(message.request)
+    return {"kind": "request", "request": name, "sent_at": sent_at, **fields}
+
+
+def read_request(form: dict[str, Any], limits: Limits) -> Message:
+    name = form.pop("request", None)
+    if type(name) is not str or name not in _FORMS:
+        raise InvalidValue(f"no request is named {brief(name)}")
+    try:
+        sent = TIME.read(form.pop("sent_at", None), limits)
+    except Misfit as misfit:
+        raise misfit.at(".sent_at") from None
+    return Message(sent, None, _FORMS[name].read(form, limits))

@@ -16,7 +16,7 @@ NO_PAGE = 2 ** (8 * WORD.size) - 1
 _MAGIC = 0xBEEFC0DE
 _DATA_VERSION = 1
 _PAGE_SIZES = {2**power for power in range(9, 17)}
-_BRANCH_PAGE, _LEAF_PAGE, _OVERFLOW_PAGE = 0x01, 0x02, 0x04
+_BRANCH_PAGE, _LEAF_PAGE, _OVERFLOW_PAGE, _META_PAGE = 0x01, 0x02, 0x04, 0x08
 _OVERFLOW_NODE, _TABLE_NODE = 0x01, 0x02
 _ORDER_FLAGS, _INTEGER_KEYS = 0x7F, 0x08
 _MAX_DEPTH = 32
@@ -85,7 +85,12 @@ def check_metas(even: Meta, odd: Meta) -> None:
 def _meta_at(data: bytes, offset: int) -> Meta:
     fields = _META.unpack_from(data, offset + _PAGE_HEADER.size)
     magic, version, _, _, page_bytes = fields[:5]
-    if (magic, version) != (_MAGIC, _DATA_VERSION) or page_bytes not in _PAGE_SIZES:
+    _, _, kind, _, _ = _PAGE_HEADER.unpack_from(data, offset)
+    if (kind, magic, version) != (
+        _META_PAGE,
+        _MAGIC,
+        _DATA_VERSION,
+    ) or page_bytes not in _PAGE_SIZES:
         raise Unreadable("is not an LMDB 0.9 file for this kind of machine")
     return Meta(fields[-1], page_bytes, fields[-2], Tree(*fields[4:12]), Tree(*fields[12:20]))
 

@@ -153,6 +153,13 @@ def test_a_header_that_would_undo_the_last_commit_is_found_at_open(snapshot, wri
         open_lmdb()
 
 
+@pytest.mark.parametrize("page", [0, 1])
+def test_the_full_check_finds_a_header_that_is_not_marked_as_one(store, folder, write_at, page):
+    write_at(page * PAGE + 10, bytes(2))
+    with pytest.raises(StoreDamaged, match="not an LMDB"):
+        check_in_process(folder)
+
+
 def test_opening_reads_no_more_of_a_larger_store(store, open_lmdb, monkeypatch):
     reads, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *given: reads.append(given[1]) or pread(*given))

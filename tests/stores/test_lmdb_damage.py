@@ -131,6 +131,21 @@ def refusals_among_right_answers(store):
     return refused
 
 
+@pytest.mark.parametrize("fault", ["loop", "wild", "zeroed"])
+def test_a_search_that_descends_to_a_bad_page_is_damage(store, folder, snapshot, write_at, fault):
+    root = snapshot.tables()[b"ids"].root
+    key, child = snapshot.branch(root)[1]
+    if fault == "zeroed":
+        write_at(child * PAGE, bytes(PAGE))
+    else:
+        pointer = (folder / "data.mdb").read_bytes().index(key, root * PAGE) - 8
+        write_at(pointer, struct.pack("H", root if fault == "loop" else 0xFFFF))
+    with pytest.raises(StoreDamaged):
+        store.head(key.decode())
+    with pytest.raises(StoreDamaged):
+        store.commit(Commit(removals=[key.decode()]))
+
+
 def test_a_row_that_its_page_lists_twice_is_damage(store, folder, snapshot, write_at):
     _, leaf = snapshot.branch(snapshot.tables()[b"rows"].root)[1]
     offsets = leaf * PAGE + 16

@@ -11,12 +11,12 @@ from aion_actors.history import resolver
 from aion_actors.history.rewind import EFFECTS
 from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.model import events
-from aion_actors.model.errors import NonDeterminism
+from aion_actors.model.errors import NonDeterminism, history_full
 from aion_actors.model.events import Command
 from aion_actors.nif.outcomes import SUSPENDED, Gone, Outcome, OutsideTurn, ReadOnly
 from aion_actors.nif.sources import Branch, Source, Step
 from aion_actors.nif.trails import Trail, Trails
-from aion_actors.runtime.coroutines import discard, running_frames, user_line
+from aion_actors.runtime.coroutines import Dropped, discard, running_frames, user_line
 
 if TYPE_CHECKING:
     from aion_actors.nif.condition import Condition
@@ -59,6 +59,7 @@ class ProcessContext:
         "live",
         "mailbox",
         "main",
+        "max_events",
         "next_ordinal",
         "now_microseconds",
         "open_updates",
@@ -86,6 +87,7 @@ class ProcessContext:
         clock: Callable[[], int],
         *,
         check_arguments: bool = True,
+        max_events: int = sys.maxsize,
     ) -> None:
         self.workflow_id = workflow_id
         self.seed = seed
@@ -93,6 +95,7 @@ class ProcessContext:
         # Read only in a live turn, to fix a due time that is then recorded.
         self.clock = clock
         self.check_arguments = check_arguments
+        self.max_events = max_events
 
         self.turn = 0
         self.live = False
@@ -172,7 +175,7 @@ class ProcessContext:
         if (unwinding := sys.exception()) is not None and isinstance(command, EFFECTS):
             self.trail(unwinding).cleaned_up = True
         if self.live:
-            self.commands.append(command)
+            self.note(command)
             return command
         recorded = self.expected()
         if recorded is None:
@@ -187,9 +190,14 @@ class ProcessContext:
         return recorded  # type: ignore[return-value]  # The resolver found them of one type.
 
     def note(self, command: Command) -> None:
-        """Record, in a live turn, a command with the ordinal 0."""
+        """Record a command in a live turn. Unless `issue` has numbered it, its ordinal is 0."""
         if self.live:
             self.commands.append(command)
+            # An endless loop of steps would use up the memory long before its turn was over.
+            if len(self.commands) > self.max_events:
+                self.halt(history_full(self.max_events))
+                if self.branch is not None:
+                    raise Dropped
 
     def consume(self, queue: SignalQueue) -> tuple[int, Queued]:
         """Take the first of a queue, with its tick."""

@@ -16,7 +16,7 @@ from aion_actors.engine.service import Service
 from aion_actors.engine.suspects import Suspects
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import StoreError, history_full
 from aion_actors.model.status import Status
 from aion_actors.nif.activity import ActivityStep
 from aion_actors.nif.context import ProcessContext
@@ -98,7 +98,12 @@ class Activities(Service):
         self.begin(stream, self._add(stream, ordinal, number))
         stream.busy = True
         resident = self._node.residency.residents.get(stream.workflow_id)
-        if resident is None:
+        max_events = self._node.settings.limits.max_events
+        # Retries take no turn, and so would never meet the limit there.
+        if stream.event_count >= max_events and stream.status is Status.RUNNING:
+            self._node.residency.drop(stream.workflow_id)
+            self._node.lifecycle.stall(stream, history_full(max_events))
+        elif resident is None:
             self._node.residency.wake(stream)
         elif resident.execution is not None and stream.status is Status.RUNNING:
             self.offer(stream, ordinal, resident.execution.process)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from aion_actors.model.errors import CannotRun, InvalidValue
-from aion_actors.model.limits import Limits
+from aion_actors.model.limits import Limits, check_name
 from aion_actors.workflow.definition import Definition, definition_of
 
 
@@ -47,8 +47,10 @@ class Registry:
 
     def startable(self, workflow: object) -> Definition:
         """The routed version of a workflow that a caller gives as its code or its name."""
-        name = workflow if isinstance(workflow, str) else definition_of(workflow).name
-        definition = self.routed(name)
+        if isinstance(workflow, str):
+            definition = self.routed(check_name(workflow, "a workflow's name"))
+        else:
+            definition = self.routed(definition_of(workflow).name)
         return definition_of(definition.owner) if definition.is_entity else definition
 
     def route(self, name: str, version: int | None) -> None:

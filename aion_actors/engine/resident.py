@@ -13,7 +13,14 @@ from aion_actors.engine.turn_commit import commit_turn
 from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import CannotRun, Exit, NonDeterminism, StoreDamaged, StoreError
+from aion_actors.model.errors import (
+    CannotRun,
+    Exit,
+    NonDeterminism,
+    StoreDamaged,
+    StoreError,
+    history_full,
+)
 from aion_actors.model.status import Status
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.runtime import mailbox
@@ -154,6 +161,7 @@ class Resident:
             history,
             node.now_microseconds,
             check_arguments=node.settings.check_arguments,
+            max_events=node.settings.limits.max_events,
         )
         tripwire = node.scheduler.tripwire
         execution = tripwire.call(GuardedExecution, definition, started, process, node.registry)
@@ -188,10 +196,7 @@ class Resident:
             self._serve_queries(execution)
             yield from self._turn(execution)
             if stream.event_count + len(process.commands) > max_events:
-                raise CannotRun(
-                    f"its history has reached {max_events} events. Restart the engine with a "
-                    "higher max_events, or terminate the run; use continue_as_new"
-                )
+                raise history_full(max_events)
             try:
                 commit_turn(node, stream, process)
             except Exception as error:

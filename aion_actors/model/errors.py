@@ -172,6 +172,13 @@ class CannotRun(AionError):
     """A run is to stall, whatever its restart policy: it lacks something that can be supplied."""
 
 
+def history_full(max_events: int) -> CannotRun:
+    return CannotRun(
+        f"its history has reached {max_events} events. Restart the engine with a higher "
+        "max_events, or terminate the run; use continue_as_new"
+    )
+
+
 class ConfigError(AionError):
     """The config file cannot be used. Nothing has been started."""
 

@@ -15,6 +15,7 @@ from aion_actors.engine.gateway import BlockingGateway
 from aion_actors.engine.lifespan import Lifespan, LifespanFactory
 from aion_actors.engine.node import Node
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
+from aion_actors.engine.process_executor import refuse_in_starting_worker
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.settings import SettingValues, check_settings
@@ -84,6 +85,7 @@ class Engine(Opened):
         return self.runtime.tree(TREES)
 
     def _open(self, config: Config, clock: Clock | None) -> None:
+        refuse_in_starting_worker()
         grace, location = config.settings.shutdown_grace, config.store
         self._config = config
         self._node: Node | None = None

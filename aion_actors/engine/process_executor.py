@@ -48,6 +48,12 @@ class RemoteError(Exception):
         self.trace = trace
 
 
+def refuse_in_starting_worker() -> None:
+    """Raise if a script's top level is opening its engine again, in a worker of that engine."""
+    if multiprocessing.current_process().name == _STARTING:
+        raise AionError(f"an engine was opened while a worker process was starting. {_GUARD}")
+
+
 def _rebuild(pickled: list[bytes], message: str) -> BaseException:
     """The exception itself if it can be had, or else a bare one of the nearest class that can."""
     for data in pickled:
@@ -85,8 +91,6 @@ class _Worker:
 
 class ProcessExecutor:
     def __init__(self, limits: Limits, size: int) -> None:
-        if multiprocessing.current_process().name == _STARTING:
-            raise AionError(f"an engine was opened while a worker process was starting. {_GUARD}")
         self._limits = limits
         self._size = size
         self._lock = threading.Lock()

@@ -1,0 +1,94 @@
+"""Saves a store and its histories: ``python -m tests.saved.make tests/saved/format_N``.
+
+Run it once, for a new format. What a release has saved is never made again, since the point is that
+later code reads what that release wrote.
+"""
+
+import contextlib
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import aion_actors as aion
+from aion_actors import events
+from tests.saved import programs as p
+from tests.support import wait_for, wait_for_event
+
+
+def run_everything(engine):
+    engine.route("waiting", 1)
+    for id in ("parked", "paused", "queued for", "completed", "terminated", "gone back"):
+        engine.start(p.waiting, id=id)
+    engine.start(p.waiting, id="running out", run_timeout="1h")
+    engine.get("paused").pause()
+    engine.get("paused").signal("go", "while paused")
+    engine.get("completed").signal("go", "done", key="once")
+    engine.get("terminated").terminate("not wanted")
+    engine.get("gone back").terminate()
+    engine.get("gone back").retry(from_seq=2)
+    engine.start(p.values, p.SAMPLE, id="values")
+    wait_for_event(engine.start(p.drawing, id="drawing"), events.PatchMarked)
+    engine.start(p.timed, id="timed")
+    engine.start(p.parent, id="parent")
+
+    working = engine.start(p.working, id="working")
+    wait_for_event(working, events.ActivityAttemptFailed)
+    wait_for_event(working, events.ActivityCompleted)
+    wait_for(lambda: any(each.last_heartbeat for each in working.describe().waiting_for))
+
+    booking = engine.start(p.booking, id="undoing")
+    booking.cancel("changed plans")
+    wait_for_event(booking, events.ActivityStarted)
+
+    wait_for_event(engine.start(p.buggy, id="stalled"), events.WorkflowStalled)
+    for id in ("failed", "retried"):
+        wait_for_event(engine.start(p.paying, id=id), events.WorkflowFailed)
+    engine.get("retried").retry()
+    wait_for(lambda: engine.get("retried").status() == "failed")
+
+    looping = engine.start(p.looping, [], id="continued")
+    for item in "abc":
+        looping.signal("item", item)
+    looping.signal("begin")
+    wait_for(lambda: engine.get("continued").run_id != looping.run_id)
+
+    with contextlib.suppress(TimeoutError):
+        engine.start(p.Approval, id="updating").update("ask", "may I?", key="ask", timeout=0.1)
+    account = engine.entity(p.Account, "ada")
+    account.call(100, key="opening")
+    for _ in range(150):
+        account.cast(1)
+    account.call(0)
+
+    engine.schedules.create("nightly", p.buggy, cron="30 2 * * *", timezone="Europe/Berlin")
+    engine.schedules.create("resting", p.buggy, every="1h")
+    engine.schedules.pause("resting")
+
+
+def queue_some(client):
+    client.start("waiting", id="reserved").signal("go", "before any engine")
+    client.get("queued for").signal("go", "from the inbox")
+    client.entity(p.Account, "ada").cast(1000)
+
+
+def main(folder):
+    clock = aion.ManualClock(p.SAVED_AT)
+    p.saving.set()
+    folder.mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        live, killed = Path(scratch, "live"), Path(scratch, "killed")
+        with aion.Engine(live, p.WORKFLOWS, clock=clock, shutdown_grace=0) as engine:
+            run_everything(engine)
+            engine.backup(killed)
+        with aion.Client(killed, clock=clock) as client:
+            queue_some(client)
+            client.backup(folder / "store")
+            client.export_histories(folder / "histories.jsonl")
+
+
+if __name__ == "__main__":
+    # Tracebacks would name the folders of whoever runs this.
+    with mock.patch("traceback.format_exception", traceback.format_exception_only):
+        main(Path(sys.argv[1]))

@@ -1,0 +1,90 @@
+"""What each stored format has saved still opens whole, and its open runs resume."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import aion_actors as aion
+from aion_actors.stores.contract import FORMAT_VERSION
+from tests.saved import programs as p
+from tests.support import wait_for
+
+SAVED = [Path(__file__).parent / f"format_{n}" for n in range(1, FORMAT_VERSION + 1)]
+
+
+@pytest.fixture
+def clock():
+    return aion.ManualClock(p.SAVED_AT)
+
+
+@pytest.fixture(params=SAVED, ids=lambda folder: folder.name)
+def saved(request):
+    return request.param
+
+
+@pytest.fixture(params=["store", "histories"])
+def engine(request, saved, store_path, open_engine, clock):
+    if request.param == "store":
+        shutil.copytree(saved / "store", store_path)
+        aion.verify_store(store_path)
+    else:
+        with aion.Client(store_path, clock=clock) as client:
+            client.import_histories(saved / "histories.jsonl")
+    return open_engine(*p.WORKFLOWS, clock=clock)
+
+
+def ending_of(run):
+    with pytest.raises(aion.WorkflowFailed) as ending:
+        run.result()
+    return ending.value
+
+
+def test_runs_that_had_work_to_do_finish_by_themselves(engine):
+    assert engine.get("stalled").result() == "mended"
+    assert engine.get("reserved").result() == "before any engine"
+    assert engine.get("queued for").result() == "from the inbox"
+    assert ending_of(engine.get("undoing")).status == "cancelled"
+
+
+def test_runs_that_wait_for_a_signal_take_it(engine):
+    engine.get("values").signal("go", p.SAMPLE)
+    for id in ("parked", "drawing", "parent", "gone back", "continued", "continued"):
+        engine.get(id).signal("go", id)
+    assert repr(engine.get("values").result()) == repr([p.SAMPLE, p.SAMPLE])
+    assert engine.get("drawing").result() == (True, "drawing")
+    assert engine.get("parent").result() == ("parent", "parked")
+    assert engine.get("continued").result() == ["a", "b", "c"]
+    assert engine.get("gone back").result() == "gone back"
+    engine.get("paused").resume()
+    assert engine.get("paused").result() == "while paused"
+
+
+def test_timers_backoffs_and_schedules_fall_due(engine, clock):
+    clock.advance("2h")
+    assert engine.get("timed").result() == "timed out"
+    assert engine.get("working").result() == (1, True, 2)
+    assert ending_of(engine.get("running out")).status == "timed_out"
+    wait_for(lambda: engine.schedules.list()[0].last_id)
+    nightly, resting = engine.schedules.list()
+    assert engine.get(nightly.last_id).result() == "mended"
+    assert (nightly.last_id, resting.paused) == ("nightly@2030-01-01T01:30:00Z", True)
+
+
+def test_updates_entities_and_keys_carry_on(engine):
+    engine.get("updating").signal("go", "yes")
+    assert engine.get("updating").update("ask", "again?", key="ask") == ("may I?", "yes")
+    account = engine.entity(p.Account, "ada")
+    assert (account.call(5, key="opening"), account.call(0)) == (100, 1250)
+    engine.get("completed").signal("go", key="once")
+    assert engine.start(p.looping, [], id="continued").id == "continued"
+    assert engine.start(p.waiting).version == 1
+
+
+def test_ended_runs_are_read_found_and_retried(engine):
+    assert engine.get("completed").result() == "done"
+    assert "not wanted" in str(ending_of(engine.get("terminated")))
+    assert ending_of(engine.get("failed")).failure.code == 402
+    assert {run.id for run in engine.list(status="failed")} == {"failed", "retried"}
+    assert [run.id for run in engine.list(attributes={"total": aion.Range(10, 20)})] == ["parent"]
+    assert engine.get("retried").retry().result() == "charged"

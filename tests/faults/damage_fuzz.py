@@ -2,7 +2,8 @@
 
 ``python -m tests.faults.damage_fuzz FOLDER FIRST_SEED COUNT [FAULT ...]`` prints one line of JSON
 for each seed, and the tally on standard error. FOLDER keeps the undamaged store, so that a seed can
-be repeated.
+be repeated. With ``--large`` among the faults, the store is opened as one that is too large to have
+every page checked.
 """
 
 import collections
@@ -21,7 +22,7 @@ from pathlib import Path
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.stores import lmdb_survey
+from aion_actors.stores import lmdb_file, lmdb_survey
 from aion_actors.stores.lmdb_folder import check_folder
 from aion_actors.stores.lmdb_pages import Snapshot, read_metas
 from tests.engine.helpers import Collector, double
@@ -226,5 +227,7 @@ def main(folder, first_seed, count, faults):
 
 
 if __name__ == "__main__":
+    if "--large" in sys.argv[4:]:
+        lmdb_file.SMALL_FILE_BYTES = 0
     chosen = [fault for fault in FAULTS if fault.__name__ in sys.argv[4:]]
     main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), chosen or FAULTS)

@@ -28,14 +28,19 @@ def fuzz(tmp_path_factory):
 
 
 def test_a_changed_byte_in_any_record_gives_an_error_or_the_right_answer(fuzz):
-    cases = fuzz(16, "flip_record_byte")
+    cases = fuzz(16, "flip_record_byte", "--large")
     safe = {"refused at open", "clear error", "error in the log", "right answers"}
     assert [case for case in cases if case["outcome"] not in safe] == []
     assert "clear error" in {case["outcome"] for case in cases}
 
 
+def test_a_small_store_with_damaged_pages_never_gives_a_wrong_answer_or_ends_the_process(fuzz):
+    outcomes = {case["outcome"] for case in fuzz(16, "zero_page", "swap_pages")}
+    assert outcomes - {"right answers", "clear error"} == {"refused at open"}
+
+
 def test_the_full_check_finds_all_damage_that_changes_what_an_engine_does(fuzz):
-    cases = fuzz(16, "flip_byte", "flip_header_byte", "zero_page", "swap_pages")
+    cases = fuzz(16, "flip_byte", "flip_header_byte", "zero_page", "swap_pages", "--large")
     missed = [case for case in cases if case["verified"] != "damaged"]
     assert len(missed) < len(cases)
     assert {(case["verified"], case["outcome"]) for case in missed} <= {("sound", "right answers")}

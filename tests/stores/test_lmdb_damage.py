@@ -6,10 +6,12 @@ import mmap
 import os
 import random
 import struct
+from unittest import mock
 
 import pytest
 
 from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.stores import lmdb_file
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.lmdb_file import check_data_file, check_everything, reading
 from aion_actors.stores.lmdb_pages import Snapshot, read_metas
@@ -189,7 +191,7 @@ def test_opening_reads_no_more_of_a_larger_store(store, open_lmdb, monkeypatch):
 @pytest.mark.parametrize(
     "fault", ["zeroed", "swapped", "loop", "wild", "fewer records", "huge value", "free in use"]
 )
-def test_the_full_check_finds_damaged_pages_that_opening_does_not(
+def test_damaged_pages_are_found_by_opening_a_small_store_and_by_the_full_check(
     store, folder, snapshot, write_at, open_lmdb, fault
 ):
     data = (folder / "data.mdb").read_bytes()
@@ -214,7 +216,10 @@ def test_the_full_check_finds_damaged_pages_that_opening_does_not(
         entry = snapshot.leaf(free_list)[0]
         start = data.rindex(entry.key + entry.inline, 0, (free_list + 1) * PAGE)
         write_at(start + 16, struct.pack("N", other))
-    open_lmdb()
+    with pytest.raises(StoreDamaged, match=r"data\.mdb .* backup"):
+        open_lmdb()
+    with mock.patch.object(lmdb_file, "SMALL_FILE_BYTES", 0):
+        open_lmdb()
     with pytest.raises(StoreDamaged, match=r"data\.mdb .* backup"):
         verify_store(folder)
 

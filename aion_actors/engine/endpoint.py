@@ -113,6 +113,9 @@ class Endpoint:
         self.remote.stop_following()
         node.open(reply)
         self.node = node
+        # A type may have been loaded since the tree started.
+        for workflow_type in self.registry.names:
+            node.tree.supervise_type(workflow_type)
         self.stir()
 
     def close(self, reply: Reply[None], node: Node | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.requests import Delete
-from aion_actors.engine.run import find_run, send_update
+from aion_actors.engine.run import send_query, send_update
 from aion_actors.history.stream import read_stream
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import InvalidValue
@@ -52,7 +52,7 @@ class AsyncEntityHandle:
         self, name: str | Callable[..., Any], *args: Any, timeout: Duration | None = 10
     ) -> Any:
         """As on a run. Raises `WorkflowNotFound` before the entity's first message."""
-        return await find_run(self._gateway, self.id).query(name, *args, timeout=timeout)
+        return await send_query(self._gateway, self.id, name, args, timeout)
 
     async def delete(self) -> None:
         """Remove it, with its state and its keys. Another message would create it anew."""

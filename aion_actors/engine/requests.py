@@ -57,7 +57,16 @@ class Request:
 
 @attrs.define
 class Ping(Request):
-    """Answered once all that was in the inbox before it has been handled."""
+    """Answered once all that was in the inbox before it has been handled.
+
+    With no owner it is answered at once, since the next one begins with the inbox.
+    """
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        if remote.has_owner():
+            remote.queue(reply, self)
+        else:
+            reply.succeed(None)
 
 
 @attrs.define
@@ -83,29 +92,26 @@ class Start(Request):
 
 
 @attrs.define
-class CheckStart(Request):
-    """From a caller who lacks the code. `first` numbers the first input, if it is one of many."""
+class CheckStart(Ping):
+    """From a caller who lacks the code. `first` numbers the first input, if it is one of many.
+
+    The answer is the routed version, or None if there is no owner to ask.
+    """
 
     workflow_type: str
     inputs: Sequence[bytes]
     first: int | None
 
     def apply(self, node: Node) -> object:
-        signature = node.registry.startable(self.workflow_type).signature
+        definition = node.registry.startable(self.workflow_type)
         for index, data in enumerate(self.inputs, self.first or 0):
             try:
-                signature.unpack(data)
+                definition.signature.unpack(data)
             except InvalidValue as error:
                 if self.first is None:
                     raise
                 raise InvalidValue(f"item {index}: {error}") from None
-        return None
-
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
-        if remote.has_owner():
-            remote.queue(reply, self)
-        else:
-            reply.succeed(None)
+        return definition.version
 
 
 @attrs.define
@@ -234,8 +240,10 @@ class Query(Request):
         return self
 
     def forward(self, remote: Remote, reply: Reply[Any]) -> None:
-        stream = current_stream(remote.store, self.workflow_id)
-        if stream.status.ended and not self.allow_ended:
+        # An entity's first message is acknowledged as queued before the entity exists.
+        find = read_stream if remote.has_mail() else current_stream
+        stream = find(remote.store, self.workflow_id)
+        if stream is not None and stream.status.ended and not self.allow_ended:
             raise not_running(stream)
         remote.ask(reply, self, patient=True)
 

@@ -95,7 +95,8 @@ class Identified:
         return f"<{type(self).__name__} {self.id!r} of {self._identity.workflow_type}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identified) and self._identity == other._identity
+        # Not by version, which for a reserved start is settled only when the owner takes it up.
+        return isinstance(other, Identified) and (self.id, self.run_id) == (other.id, other.run_id)
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -163,10 +164,7 @@ class AsyncRun(Identified, Generic[R_co]):
         The answer reflects every signal acknowledged before. With `allow_ended`, a run that has
         ended is replayed to answer.
         """
-        gateway, checked = self._gateway, check_name(getattr(name, "__name__", name), "query name")
-        query = requests.Query(self.id, checked, pack_call(args, {}, gateway.limits), allow_ended)
-        data, read = await gateway.ask(query, optional_seconds(timeout))
-        return (read or await result_reader(gateway, self.id, name, data))(data)
+        return await send_query(self._gateway, self.id, name, args, timeout, allow_ended)
 
     async def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the result, through any continue-as-new.
@@ -283,6 +281,20 @@ def find_run(gateway: Gateway, workflow_id: str, run_id: str | None = None) -> A
         version = getattr(event_at(gateway.store, stream, span[0]), "version", stream.version)
         identity = identity._replace(run_id=run_id, version=version)
     return AsyncRun(gateway, identity, pinned=run_id is not None)
+
+
+async def send_query(
+    gateway: Gateway,
+    workflow_id: str,
+    handler: str | Callable[..., Any],
+    args: tuple[Any, ...],
+    timeout: Duration | None,
+    allow_ended: bool = False,
+) -> Any:
+    name = check_name(getattr(handler, "__name__", handler), "query name")
+    query = requests.Query(workflow_id, name, pack_call(args, {}, gateway.limits), allow_ended)
+    data, read = await gateway.ask(query, optional_seconds(timeout))
+    return (read or await result_reader(gateway, workflow_id, handler, data))(data)
 
 
 async def send_update(

@@ -85,7 +85,7 @@ class AsyncVerbs:
         )
         name, version = definition.name, definition.version
         if not version:
-            await gateway.ask(requests.CheckStart(name, [input_data], None))
+            version = await gateway.ask(requests.CheckStart(name, [input_data], None)) or 0
         runs = ((workflow_id, input_data),)
         started = await gateway.ask(requests.Start(name, version, runs, checked))
         return AsyncRun(gateway, started[0])
@@ -121,7 +121,7 @@ class AsyncVerbs:
         name, version = definition.name, definition.version
         for offset in () if version else range(0, len(packed), _STARTS_PER_REQUEST):
             checked = [data for _, data in packed[offset : offset + _STARTS_PER_REQUEST]]
-            await gateway.ask(requests.CheckStart(name, checked, offset))
+            version = await gateway.ask(requests.CheckStart(name, checked, offset)) or 0
         runs: builtins.list[AsyncRun[Any]] = []
         for offset in range(0, len(packed), _STARTS_PER_REQUEST):
             part = packed[offset : offset + _STARTS_PER_REQUEST]

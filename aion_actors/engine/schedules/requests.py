@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from aion_actors.engine.requests import Request
-from aion_actors.engine.schedules.record import Spec
+from aion_actors.engine.schedules.record import Spec, stream_id
 from aion_actors.engine.schedules.service import record_key
 
 if TYPE_CHECKING:
@@ -61,4 +61,9 @@ class TriggerSchedule(_Change):
 @attrs.define
 class DeleteSchedule(_Change):
     def apply(self, node: Node) -> None:
-        node.schedules.delete(self.name)
+        stream = node.journal.find(stream_id(self.name))
+        if stream is not None and self.record(node) is None:
+            # A delete takes two commits. One from the inbox comes again if the second was lost.
+            node.journal.remove(stream)
+        else:
+            node.schedules.delete(self.name)

@@ -22,8 +22,9 @@ from aion_actors.engine.sharing.watching import WatchedRuns
 from aion_actors.engine.starting import check_same, microseconds, write_start
 from aion_actors.history import rows
 from aion_actors.history.journal import Journal
+from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import Closed, IdTaken, NoEngine, StoreError
+from aion_actors.model.errors import Closed, IdTaken, NoEngine, StoreDamaged, StoreError
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.runtime.replies import Reply
 
@@ -60,6 +61,7 @@ class Remote:
         # Who has a share in the open batch, and what follows for each once that is durable.
         self._batch: list[tuple[Reply[Any], Request, Callable[[], object]]] = []
         self._is_commit_due = False
+        self._counted: set[bytes] = set()
         self._unsent: dict[Reply[Any], _Call] = {}
         self._sent: dict[bytes, _Call] = {}
         self._keys: dict[Reply[Any], bytes] = {}
@@ -77,6 +79,10 @@ class Remote:
     def has_owner(self) -> bool:
         return self.store.is_owned(SHARD)
 
+    def has_mail(self) -> bool:
+        """Whether any request waits for the owner."""
+        return bool(self.store.inbox(SHARD, 1))
+
     def queued(self, workflow_id: str) -> int:
         """How many signals and updates have been queued for a run since an engine was last up."""
         return int(self.journal.row(rows.QUEUED + workflow_id.encode()) or 0)
@@ -90,9 +96,12 @@ class Remote:
     def reserve(self, reply: Reply[Any], start: Start) -> None:
         journal, options, streams = self.journal, start.options, []
         for workflow_id, input_data in start.runs:
-            if workflow_id is not None and (stream := journal.find(workflow_id)) is not None:
-                check_same(journal, stream, start.workflow_type, input_data)
-            else:
+            try:
+                stream = self._repeated(workflow_id, start.workflow_type, input_data)
+            except StoreDamaged:
+                # The owner may have dropped its first run between two of our reads.
+                stream = self._repeated(workflow_id, start.workflow_type, input_data)
+            if stream is None:
                 key, run_id, seed = self._endpoint.ids.new_run(self._clock.wall_microseconds())
                 timeout = microseconds(options.timeout_seconds)
                 started = events.WorkflowStarted(
@@ -114,11 +123,7 @@ class Remote:
         self._write(request, None)
         self._count(counts_for)
         # An engine that has opened meanwhile may be past the inbox, and its callers must see this.
-        self._after_commit(
-            reply,
-            request,
-            lambda: self.queue(reply, Ping()) if self.has_owner() else reply.succeed(None),
-        )
+        self._after_commit(reply, request, lambda: Ping().forward(self, reply))
 
     def post(self, reply: Reply[Any], request: Request, counts_for: str | None = None) -> None:
         """Send a request now, and wait for its answer however long there is no owner."""
@@ -188,11 +193,20 @@ class Remote:
                 for key, _ in rows.each_with_prefix(self.store, self._prefix):
                     self.journal.put(key, None)
         self._commit()
+        # What follows a commit can be another request, whose caller must not be left waiting.
+        while self._batch:
+            self._commit()
         self._fail_calls(lambda: Closed("it was closed first; a request that was sent stays sent"))
         for replies in self._runs.waiting.values():
             for reply in replies:
                 reply.fail(Closed("it was closed before the run ended"))
         self._runs.waiting.clear()
+
+    def _repeated(self, workflow_id: str | None, workflow_type: str, data: bytes) -> Stream | None:
+        stream = None if workflow_id is None else self.journal.find(workflow_id)
+        if stream is not None:
+            check_same(self.journal, stream, workflow_type, data)
+        return stream
 
     def _send(self, call: _Call) -> None:
         key = self._prefix + next(self._numbers).to_bytes(8, "big")
@@ -210,8 +224,9 @@ class Remote:
 
     def _count(self, workflow_id: str | None) -> None:
         if workflow_id is not None:
-            count = self.queued(workflow_id) + 1
-            self.journal.put(rows.QUEUED + workflow_id.encode(), b"%d" % count)
+            key = rows.QUEUED + workflow_id.encode()
+            self.journal.put(key, b"%d" % (self.queued(workflow_id) + 1))
+            self._counted.add(key)
 
     def _after_commit(
         self, reply: Reply[Any], request: Request, then: Callable[[], object]
@@ -226,13 +241,13 @@ class Remote:
             self._endpoint.scheduler.post(self._commit)
 
     def _commit(self) -> None:
-        journal, batch = self.journal, self._batch
-        self._batch = []
+        journal, batch, counted = self.journal, self._batch, self._counted
+        self._batch, self._counted = [], set()
         try:
             if journal.dirty:
                 journal.batch.rows.update(dict.fromkeys(self._spent))
-                self._spent = {}
                 journal.commit()
+                self._spent = {}
         except Exception as error:
             journal.roll_back()
             self._is_commit_due = False
@@ -245,6 +260,10 @@ class Remote:
                     )
             return
         self._is_commit_due = False
+        with contextlib.suppress(StoreError):
+            # An engine that has opened meanwhile may have cleared the counts before ours came.
+            for key in counted if counted and self.has_owner() else ():
+                journal.put(key, None)
         for reply, _, then in batch:
             try:
                 then()
@@ -254,8 +273,9 @@ class Remote:
     def _read_answers(self) -> bool:
         before = len(self._sent)
         if before:
-            oldest, stop = next(iter(self._sent)), rows.after_prefix(self._prefix)
-            for key, answer in self.store.scan(oldest, stop, before + 2 * _SPENT_ANSWERS):
+            # From the start, to find the answers too that came after their callers had given up.
+            start, stop = self._prefix, rows.after_prefix(self._prefix)
+            for key, answer in self.store.scan(start, stop, before + 2 * _SPENT_ANSWERS):
                 self._spent[key] = len(answer)
                 if key in self._sent:
                     self._take(key).reply.settle(*messages.read_answer(answer))

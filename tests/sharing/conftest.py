@@ -1,0 +1,49 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import aion_actors as aion
+from aion_actors.stores.opening import open_store
+from tests.engine.helpers import WatchedStore
+from tests.sharing.shop import WORKFLOWS
+
+
+class Site:
+    """Opens engines and clients on one LMDB store. Each has its `WatchedStore` as `.watched`."""
+
+    def __init__(self, path, stack):
+        self._path, self._stack = path, stack
+        self.store = stack.enter_context(contextlib.closing(WatchedStore(open_store(path))))
+
+    def engine(self, workflows=WORKFLOWS, **options):
+        return self._open(aion.Engine, workflows, shutdown_grace=0, **options)
+
+    def client(self, **options):
+        return self._open(aion.Client, **options)
+
+    def queued(self):
+        return len(self.store.inbox(0, 10_000))
+
+    def leftovers(self):
+        """All that the processes have left for each other."""
+        return self.store.keys(b"X") + self.store.inbox(0, 10)
+
+    def _open(self, kind, *args, **options):
+        store = WatchedStore(open_store(self._path))
+        opened = self._stack.enter_context(kind(store, *args, **options))
+        opened.watched = store
+        return opened
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(16) as pool:
+        yield pool
+
+
+@pytest.fixture
+def site(store_path, threads):
+    """It closes before `threads` is joined, which frees any thread that still waits."""
+    with contextlib.ExitStack() as stack:
+        yield Site(store_path, stack)

@@ -1,0 +1,87 @@
+"""Requests and answers wait in stores across upgrades, so their bytes must not change."""
+
+import pytest
+
+import aion_actors as aion
+from aion_actors.engine import requests
+from aion_actors.engine.schedules import requests as schedules
+from aion_actors.engine.sharing import messages
+
+GOLDEN = [
+    (requests.AwaitUpdate(workflow_id="w", seq=3), b"\x95\x01\xc4\x01a\xabAwaitUpdate\xa1w\x03"),
+    (requests.Cancel(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa6Cancel\xa1w\xa1r"),
+    (
+        requests.CheckStart(workflow_type="t", inputs=(b"i",), first=2),
+        b"\x96\x01\xc4\x01a\xaaCheckStart\xa1t\x91\xc4\x01i\x02",
+    ),
+    (requests.Delete(workflow_id="w", terminate=True), b"\x95\x01\xc4\x01a\xa6Delete\xa1w\xc3"),
+    (requests.Follow(), b"\x93\x01\xc4\x01a\xa6Follow"),
+    (requests.Imported(workflow_ids=("w",)), b"\x94\x01\xc4\x01a\xa8Imported\x91\xa1w"),
+    (requests.Pause(workflow_id="w"), b"\x94\x01\xc4\x01a\xa5Pause\xa1w"),
+    (requests.Ping(), b"\x93\x01\xc4\x01a\xa4Ping"),
+    (
+        requests.Query(workflow_id="w", name="n", input_data=b"i", allow_ended=True),
+        b"\x97\x01\xc4\x01a\xa5Query\xa1w\xa1n\xc4\x01i\xc3",
+    ),
+    (requests.Reserved(workflow_ids=("w",)), b"\x94\x01\xc4\x01a\xa8Reserved\x91\xa1w"),
+    (requests.Resume(workflow_id="w"), b"\x94\x01\xc4\x01a\xa6Resume\xa1w"),
+    (requests.Retry(workflow_id="w", from_seq=3), b"\x95\x01\xc4\x01a\xa5Retry\xa1w\x03"),
+    (requests.Route(workflow_type="t", version=2), b"\x95\x01\xc4\x01a\xa5Route\xa1t\x02"),
+    (
+        requests.Signal(workflow_id="w", name="n", payload_data=b"p", key="k", admitted=True),
+        b"\x98\x01\xc4\x01a\xa6Signal\xa1w\xa1n\xc4\x01p\xa1k\xc3",
+    ),
+    (requests.Terminate(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa9Terminate\xa1w\xa1r"),
+    (
+        requests.Update(
+            workflow_id="w",
+            name="n",
+            input_data=b"i",
+            key="k",
+            waits=True,
+            entity=("t", b"e", 2),
+            checked=False,
+            admitted=True,
+        ),
+        b"\x9b\x01\xc4\x01a\xa6Update\xa1w\xa1n\xc4\x01i\xa1k\xc3\x93\xa1t\xc4\x01e\x02\xc2\xc3",
+    ),
+    (
+        schedules.CreateSchedule(name="s", spec={"cron": "c"}),
+        b"\x95\x01\xc4\x01a\xaeCreateSchedule\xa1s\x81\xa4cron\xa1c",
+    ),
+    (schedules.DeleteSchedule(name="s"), b"\x94\x01\xc4\x01a\xaeDeleteSchedule\xa1s"),
+    (
+        schedules.PauseSchedule(name="s", paused=True),
+        b"\x95\x01\xc4\x01a\xadPauseSchedule\xa1s\xc3",
+    ),
+    (schedules.TriggerSchedule(name="s"), b"\x94\x01\xc4\x01a\xafTriggerSchedule\xa1s"),
+    (
+        schedules.UpdateSchedule(name="s", changes={"cron": "c"}),
+        b"\x95\x01\xc4\x01a\xaeUpdateSchedule\xa1s\x81\xa4cron\xa1c",
+    ),
+]
+
+
+@pytest.mark.parametrize(("sent", "data"), GOLDEN, ids=[type(each).__name__ for each, _ in GOLDEN])
+def test_a_request_keeps_its_bytes(sent, data):
+    message = messages.Message(1, b"a", sent)
+    assert messages.write_message(message) == data
+    assert messages.read_message(data) == message
+
+
+def test_every_stored_request_has_golden_bytes():
+    assert {type(each) for each, _ in GOLDEN} == set(messages._REQUESTS.values())
+
+
+def test_an_answer_keeps_its_bytes():
+    data = b"\x93\x01\xc2\x92\xc2\xc4\x01v"
+    assert messages.write_answer(1, (False, b"v"), None) == data
+    assert messages.read_answer(data) == ((False, b"v"), None)
+
+
+def test_a_refusal_keeps_its_bytes():
+    data = b"\x93\x01\xc3\x93\xafWorkflowStalled\xa1m\x82\xa6reason\xa1r\xa9traceback\xa1t"
+    assert messages.write_answer(1, None, aion.WorkflowStalled("m", "r", "t")) == data
+    _, error = messages.read_answer(data)
+    assert (type(error), str(error)) == (aion.WorkflowStalled, "m")
+    assert (error.reason, error.traceback) == ("r", "t")

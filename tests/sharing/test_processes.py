@@ -1,0 +1,75 @@
+import contextlib
+import signal
+import sys
+
+from aion_actors import events
+from tests.faults.hosts import Host
+from tests.faults.programs import output_of
+from tests.sharing.shop import TEA, Cart, Shelf
+from tests.support import events_of, kinds, wait_for, wait_for_event
+
+
+def test_four_workers_carry_on_when_the_owner_is_killed(site, tmp_path):
+    client = site.client()
+    cart, supplier = client.start(Cart, TEA, id="cart"), client.start("waiter", id="supplier")
+    shelf = client.entity(Shelf, "top")
+
+    def keep_working(hosts):
+        before = [host.hear("rounds") for host in hosts]
+        for host, rounds in zip(hosts, before, strict=True):
+            wait_for(lambda h=host, r=rounds: h.hear("rounds") > r + 2 or h.log)
+
+    with contextlib.ExitStack() as stack:
+        hosts = [stack.enter_context(Host("sharing_host", tmp_path, n)) for n in "abcd"]
+        (owner,) = [host for host in hosts if host.hear("is_owner")]
+        others = [host for host in hosts if host is not owner]
+        keep_working(hosts)
+        wait_for_event(cart, events.UpdateRequested, 4)
+        wait_for_event(client.get(shelf.id), events.UpdateRequested, 4)
+
+        owner.signal_group(signal.SIGKILL)
+        owner.wait()
+        keep_working(others)
+        assert sum(host.said["is_owner"] for host in others) == 1
+        cart.signal("release")
+        supplier.signal("go")
+        assert len({host.hear("update") for host in others}) == 3
+        assert [host.hear("call") for host in others] == ["slow"] * 3
+        cart.signal("close")
+        assert [host.hear("result") for host in others] == [5] * 3
+        assert wait_for(lambda: len(shelf.query("names")) == 4)
+
+        (tmp_path / "stop").touch()
+        for name, host in zip("abcd", hosts, strict=True):
+            if host is not owner:
+                total = host.hear("total")
+                assert len(events_of(client.get(f"own-{name}"), events.SignalReceived)) == total
+        histories = {tuple(kinds(run)) for run in client.list("echo", status="completed")}
+        assert histories == {("WorkflowStarted", "WorkflowCompleted")}
+        (tmp_path / "leave").touch()
+        assert [(host.wait(), host.log) for host in others] == [(0, "")] * 3
+    assert site.store.keys(b"Xw") == []
+
+
+_FORKS = """
+import os, sys
+import aion_actors as aion
+
+with aion.Client(sys.argv[1]) as client:
+    run = client.start("waiter")
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+        run.signal("go")
+        print("parent", client.count())
+    else:
+        for use in (client.count, client.subscribe, run.pause, lambda: client.start("waiter")):
+            try:
+                use()
+            except aion.Closed as error:
+                print("forked" in str(error))
+"""
+
+
+def test_a_forked_child_cannot_use_a_client_and_its_exit_harms_nothing(store_path):
+    output = output_of([sys.executable, "-c", _FORKS, store_path])
+    assert output.split() == ["True"] * 4 + ["parent", "1"]

@@ -1,5 +1,6 @@
 """Commits that fail, and processes that race."""
 
+import asyncio
 import threading
 
 import pytest
@@ -21,6 +22,34 @@ def test_a_senders_failed_commit_records_nothing(site):
                 verb()
     run.signal("add", 2)
     assert (run.query("seen"), owner.count()) == ([2], 1)
+
+
+def test_a_start_is_not_refused_for_a_conflict_with_one_that_is_lost(site):
+    client = site.client()
+
+    async def race():
+        with client.watched.held() as gate:
+            starts = [asyncio.create_task(client.aio.start(echo, 0))]
+            await asyncio.to_thread(gate.reached)
+            starts += [asyncio.create_task(client.aio.start(echo, n, id="a")) for n in (1, 2)]
+            await asyncio.sleep(0)
+        return await asyncio.gather(*starts, return_exceptions=True)
+
+    with client.watched.broken():
+        assert [type(error) for error in asyncio.run(race())] == [aion.StoreError] * 3
+
+
+def test_a_signal_that_was_queued_is_acknowledged_whatever_fails_after(site, threads):
+    client = site.client()
+    run = client.start(waiter)
+    fates = iter([False])
+    client.watched.fails = lambda commit: next(fates, True)
+    with client.watched.held() as gate:
+        sending = threads.submit(run.signal, "go", 1)
+        gate.reached()
+        site.engine()
+    assert (sending.result(30), run.result(30)) == (None, 1)
+    assert client.watched.failures
 
 
 def test_requests_outlast_the_owners_failed_commits_and_take_effect_once(site, threads):

@@ -6,6 +6,7 @@ It lives on the scheduler's thread of a process that does not own the store.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -24,7 +25,7 @@ from aion_actors.history import rows
 from aion_actors.history.journal import Journal
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import Closed, IdTaken, NoEngine, StoreDamaged, StoreError
+from aion_actors.model.errors import Closed, IdConflict, IdTaken, NoEngine, StoreDamaged, StoreError
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.runtime.replies import Reply
 
@@ -90,6 +91,9 @@ class Remote:
     def submit(self, reply: Reply[Any], request: Request) -> None:
         try:
             request.forward(self, reply)
+        except IdConflict as error:
+            # The start that it conflicts with may be in the open batch, and yet be lost.
+            self._after_commit(reply, request, functools.partial(reply.fail, error))
         except Exception as error:
             reply.fail(error)
 
@@ -254,6 +258,9 @@ class Remote:
             for reply, request, _ in batch:
                 if isinstance(error, IdTaken):
                     self.submit(reply, request)
+                elif type(request) is Ping:
+                    # It follows a request that is durable, which its caller must not send again.
+                    reply.succeed(None)
                 else:
                     reply.fail(
                         StoreError(f"nothing was recorded, because the store failed: {error}")

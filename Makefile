@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+SEEDS ?= 20000
+KILLS ?= 500
 
-.PHONY: test demo lint docs bench wheel clean
+.PHONY: test demo lint docs bench soak wheel clean
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest $(ARGS)
@@ -22,6 +24,10 @@ docs: $(VENV)/.has-dev
 bench: $(VENV)/.has-package
 	$(BIN)/python -m benchmarks.core $(ARGS)
 	$(BIN)/python -m benchmarks.entity $(ARGS)
+
+soak: $(VENV)/.has-test
+	$(BIN)/python -m tests.simulation --seeds $(SEEDS)
+	$(BIN)/python -m tests.faults.kills --kills $(KILLS)
 
 wheel: $(VENV)/.has-dev
 	rm -rf build dist

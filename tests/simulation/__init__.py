@@ -1,0 +1,12 @@
+"""A seeded simulator: the real engine in one thread, on a virtual clock, under faults.
+
+============  ===================================================================
+`programs`    random workflow programs, as data
+`workflows`   the code that interprets them, and notes all that it observes
+`callers`     random use of the verbs, with each answer checked as it is given
+`world`       the loop that picks what happens next, and the faults
+`record`      every commit that was written, checked as it is written
+`audit`       the checks that need the whole store
+`internals`   the only module that knows more of the engine than its public API
+============  ===================================================================
+"""

@@ -1,0 +1,276 @@
+"""Random use of the verbs. A caller runs the moment it is answered, and looks at the disk then."""
+
+from __future__ import annotations
+
+import itertools
+
+import aion_actors as aion
+from aion_actors import events
+from tests.simulation import programs
+from tests.simulation.record import ENDINGS
+from tests.simulation.tasks import Died, sleep
+from tests.simulation.workflows import Program, Tally
+
+VERBS = {
+    "start": 3,
+    "signal": 10,
+    "update": 4,
+    "entity": 3,
+    "burst": 0.08,
+    "query": 4,
+    "result": 1.5,
+    "cancel": 1,
+    "terminate": 0.4,
+    "pause": 1,
+    "resume": 1,
+}
+_EARLY = "nothing leaves before its commit"
+_UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine, TimeoutError)
+
+
+class Caller:
+    def __init__(self, world, name):
+        self._world, self._name, self._rng = world, name, world.rng
+        self._histories = world.record.histories
+        self._numbers = itertools.count()
+
+    async def act_at_random(self, count):
+        rng, world = self._rng, self._world
+        await self.do("start", rng.choice(programs.ROOT_IDS))
+        for verb in rng.choices(list(VERBS), list(VERBS.values()), k=count):
+            if rng.random() < 0.5:
+                await sleep(world, rng.choice((0, 0.001, 0.01, 0.1, 0.5, 1)))
+            known = [each for each in self._histories.values() if not each.is_entity]
+            ids = [each.id for each in known if not each.ended or rng.random() < 0.15]
+            if verb == "start" or not ids:
+                await self.do("start", rng.choice(list(world.programs.roots)))
+            else:
+                await self.do(verb, rng.choice(ids))
+
+    async def do(self, verb, id, *args):
+        """One use of a verb. Only a refusal that the store bears out is let pass."""
+        world = self._world
+        world.trace("%s: %s %s", self._name, verb, id)
+        try:
+            await getattr(self, f"_{verb}")(id, *args)
+            outcome = "done"
+        except (*_UNSURE, aion.WorkflowStalled, aion.NotRunning) as error:
+            outcome = type(error).__name__
+            self._check_refusal(verb, id, error)
+        world.trace("%s: %s %s: %s", self._name, verb, id, outcome)
+        world.reached[f"verb: {verb}" if outcome == "done" else f"caller got: {outcome}"] += 1
+
+    def _check_refusal(self, verb, id, error):
+        history = self._histories.get(id)
+        if isinstance(error, aion.NotRunning):
+            rolled_over = verb == "update" and len(history.runs) > 1
+            self._require(history.ended or rolled_over, f"{id} was said to have ended")
+        elif isinstance(error, aion.WorkflowStalled):
+            stalls = (each.has(events.WorkflowStalled) for each in self._histories.values())
+            self._require(any(stalls), f"{id} was said to have stalled")
+        elif isinstance(error, aion.StoreError) and not self._world.may_fail(error):
+            self._world.fail("no unexpected error", f"{verb} {id} raised {error!r}")
+
+    def _require(self, condition, problem):
+        if not condition:
+            self._world.fail(_EARLY, f"{self._name}: {problem}, which is not on disk")
+
+    async def _verbs(self):
+        while not (hosts := [each for each in self._world.hosts if each.is_open]):
+            await sleep(self._world, 0.5)
+        host = self._rng.choice(hosts)
+        self._world.trace("%s: uses %s", self._name, host.name)
+        self._world.reached[f"call from: {host.role}"] += 1
+        return host.machine.verbs
+
+    async def _run(self, id):
+        return await (await self._verbs()).get(id)
+
+    def _timeout(self):
+        return self._rng.choice((None, None, 0.5, 30))
+
+    async def _start(self, id):
+        rng, options = self._rng, {}
+        program = self._world.programs.roots[id][rng.random() < 0.15]
+        if rng.random() < 0.2:
+            options["run_timeout"] = rng.choice((0.5, 2, 100))
+        if rng.random() < 0.3:
+            options["attributes"] = {"tag": 1}
+        code = rng.choice((Program, "Program"))
+        try:
+            run = await (await self._verbs()).start(code, program, id=id, **options)
+        except aion.IdConflict:
+            self._world.reached["caller got: IdConflict"] += 1
+            run = None
+        history = self._histories.get(id)
+        self._require(history is not None, f"{id} was said to exist")
+        if history is not None:
+            if (history.events[0].args == (program,)) != (run is not None):
+                self._world.fail("an id starts once", f"{id} has another input than was said")
+            known = run is None or any(each.id == run.run_id for each in history.runs)
+            self._require(known, f"{id} was said to have the run {run and run.run_id}")
+
+    async def _send(self, id, kind, send):
+        """``send(token, key)``, which is repeated if it has a key and its fate is unknown."""
+        world, token = self._world, f"<{self._name}.{next(self._numbers)}>"
+        key = token if self._rng.random() < 0.5 else None
+        if key:
+            world.keyed.add(key)
+        for tries in itertools.count(1):
+            try:
+                await send(token, key)
+                break
+            except _UNSURE as error:
+                if not key and world.means_unwritten(error):
+                    world.refused.append((id, token, error))
+                if not key or tries == 4:
+                    raise
+                world.reached["key: repeated in doubt"] += 1
+                await sleep(world, self._rng.choice((0, 0.1, 1)))
+            except aion.NotRunning as error:
+                if kind == "Signal":
+                    world.refused.append((id, token, error))
+                raise
+        history = self._histories.get(id)
+        if history is None or token not in history.messages:
+            queued = world.record.is_queued(kind, id, token) or token in world.record.too_late
+            self._require(queued, f"{token} was acknowledged")
+            world.reached["acknowledged as queued"] += 1
+        world.acknowledged[self._name, id].append(token)
+        if key and self._rng.random() < 0.3:
+            world.reached["key: repeated after success"] += 1
+            await send(token, key)
+
+    async def _signal(self, id, name=None):
+        fits = name is not None or self._rng.random() < 0.9
+        name = name or self._rng.choice(programs.SIGNALS)
+
+        async def send(token, key):
+            await (await self._run(id)).signal(name, token if fits else [token], key)
+
+        await self._send(id, "Signal", send)
+
+    async def _update(self, id):
+        program = self._world.programs.handler()
+
+        async def send(token, key):
+            run = await self._run(id)
+            update = run.update("perform", token, program, key=key, timeout=self._timeout())
+            await self._check_outcome(id, token, update)
+
+        await self._send(id, "Update", send)
+
+    async def _entity(self, _, key=None, mode=None):
+        rng = self._rng
+        key, mode = key or rng.choice(programs.ENTITY_KEYS), mode or programs.entity_mode(rng)
+        id, calls = f"Tally/{key}", rng.random() < 0.5
+
+        async def send(token, dedup):
+            entity, message = (await self._verbs()).entity(Tally, key), f"{token} {mode}"
+            if calls:
+                await self._check_outcome(id, token, entity.call(message, dedup, self._timeout()))
+            else:
+                await entity.cast(message, dedup)
+
+        await self._send(id, "Update", send)
+
+    async def _burst(self, id):
+        """Enough for an entity to take a snapshot."""
+        for _ in range(45):
+            await self.do("entity", id, programs.ENTITY_KEYS[0], "work")
+
+    async def _check_outcome(self, id, token, call):
+        try:
+            value, failed = await call, False
+        except (aion.Failure, aion.WorkflowNotFound, aion.IdConflict) as error:
+            value, failed = error, True
+        except (TimeoutError, aion.NotRunning) as error:
+            # The handler's own outcome, or else the engine's word that there is none yet.
+            if not self._outcome_of(id, token):
+                raise
+            if type(self._outcome_of(id, token).outcome) is not type(error):
+                if isinstance(error, aion.NotRunning) and token in self._world.keyed:
+                    self._world.fail("a key gives the first outcome", f"{token} got {error!r}")
+                raise
+            value, failed = error, True
+        recorded = self._outcome_of(id, token)
+        same = recorded and recorded.failed == failed and (failed or recorded.outcome == value)
+        self._require(same and (failed or value[0] == token), f"{token} was answered {value!r}")
+
+    def _outcome_of(self, id, token):
+        history = self._histories.get(id)
+        request = history and history.messages.get(token)
+        return request and history.outcomes.get(request.seq)
+
+    async def _query(self, id):
+        world, history = self._world, self._histories[id]
+        was_paused, seq = history.status == "paused", len(history.events)
+        arrival = history.last_arrival
+        tokens = [t for (_, to), sent in world.acknowledged.items() if to == id for t in sent]
+        run, allow_ended = await self._run(id), self._rng.random() < 0.7
+        try:
+            answer = await run.query("progress", timeout=self._timeout(), allow_ended=allow_ended)
+        except aion.QueryFailed:
+            self._require(self._histories[id].has(events.WorkflowPaused), f"{id} was said to pause")
+            return
+        run_id, turn, count = answer
+        history = self._histories[id]
+        known = [each for each in history.runs if each.id == run_id]
+        self._require(
+            known and (known[0].end or turn <= history.head.mark), f"a query saw turn {turn}"
+        )
+        log = world.record.observations.get(run_id, ())
+        if count != sum(entry[0] <= turn for entry in log):
+            world.fail("replay equals live", f"{id} had seen {count} things by turn {turn}")
+        if not (was_paused or history.ended or history.has(events.WorkflowPaused, seq)):
+            numbers = [getattr(history.messages.get(token), "seq", turn + 1) for token in tokens]
+            if max([arrival, *numbers]) > turn:
+                world.fail("a query sees what was acknowledged", f"{id} answered at turn {turn}")
+
+    async def _replay(self, id):
+        """Have an ended run's code go through its whole history again."""
+        history = self._histories[id]
+        run = await self._run(id)
+        _, turn, count = await run.query("progress", timeout=None, allow_ended=True)
+        log = self._world.record.observations[history.run.id]
+        if (turn, count) != (history.head.mark, sum(e[0] <= history.head.mark for e in log)):
+            self._world.fail("replay equals live", f"{id} got to turn {turn}, seeing {count}")
+
+    async def _result(self, id):
+        try:
+            value, status = await (await self._run(id)).result(self._timeout()), "completed"
+        except aion.WorkflowFailed as error:
+            value, status = None, error.status
+        end = self._histories[id].events[-1]
+        same = ENDINGS.get(type(end)) == status and getattr(end, "result", None) == value
+        self._require(same, f"{id} was said to be {status} with {value}")
+
+    async def _command(self, id, kind, is_done):
+        await getattr(await self._run(id), kind.lower())()
+        history = self._histories[id]
+        done = is_done(history) or history.ended or self._world.record.is_queued(kind, id)
+        self._require(done, f"{kind} of {id} was acknowledged")
+
+    async def _cancel(self, id):
+        await self._command(id, "Cancel", lambda now: now.has(events.WorkflowCancelRequested))
+
+    async def _terminate(self, id):
+        await self._command(id, "Terminate", lambda now: False)
+
+    async def _pause(self, id):
+        was, seq = self._histories[id].status, len(self._histories[id].events)
+        await self._command(
+            id, "Pause", lambda now: was == "paused" or now.has(events.WorkflowPaused, seq)
+        )
+        if self._rng.random() < 0.7:
+            await sleep(self._world, programs.seconds(self._rng))
+            await self.do("resume", id)
+
+    async def _resume(self, id):
+        was, seq = self._histories[id].status, len(self._histories[id].events)
+        await self._command(
+            id, "Resume", lambda now: was != "paused" or now.has(events.WorkflowResumed, seq)
+        )
+
+    async def _retry(self, id):
+        await (await self._run(id)).retry()

@@ -1,0 +1,207 @@
+"""One simulated operating-system process, with its handle on the store and its activity threads."""
+
+from __future__ import annotations
+
+import contextlib
+
+import aion_actors as aion
+from tests.simulation import internals
+from tests.simulation.tasks import Died, Task, park, sleep
+from tests.simulation.workflows import WORKFLOWS
+
+INJECTED = "an injected fault"
+
+
+class Host:
+    def __init__(self, world, name, *, is_engine):
+        self.world, self.name, self.is_engine = world, name, is_engine
+        self.dead = self.closing = self.closed = self._opened = self._taking_over = False
+        self.store = _FaultyStore(self, world.record.store.reopen())
+        self.polled = None
+        self._waits = {}
+        self._subscription = None
+        self._published = {}
+        self.machine = internals.Machine(
+            world.clock,
+            self.store,
+            world.rng.randbytes(16),
+            self._wait,
+            _Pool(self),
+            WORKFLOWS if is_engine else (),
+            world.plan.settings,
+            world.plan.policy,
+        )
+
+    @property
+    def is_open(self):
+        return self._opened and not self.dead
+
+    @property
+    def role(self):
+        return "owner" if self.machine.is_owner else "standby" if self.is_engine else "client"
+
+    async def open(self):
+        with contextlib.suppress(Died, aion.Closed):
+            if self.is_engine:
+                await self.take_over()
+            self._opened = True
+            if self.world.rng.random() < 0.6:
+                with contextlib.suppress(aion.StoreError):
+                    self._subscription = await self.machine.verbs.subscribe(capacity=10**6)
+
+    async def take_over(self):
+        if self._taking_over or self.closing or self.dead or self.machine.is_owner:
+            return
+        self._taking_over = True
+        with contextlib.suppress(Died):
+            while True:
+                try:
+                    if await self.machine.take_over():
+                        self.world.trace("%s owns the store", self.name)
+                        self.world.reached["takeover by a standby"] += self._opened
+                    break
+                except aion.StoreError:
+                    await self._wait(lambda _: None, 1)
+        self._taking_over = False
+
+    def stop(self):
+        """Begin a clean stop, and say whether that was possible now."""
+        if self._taking_over or self.closing or not self.is_open:
+            return False
+        self.closing = True
+        Task(self.world, self._close())
+        return True
+
+    async def _close(self):
+        with contextlib.suppress(Died):
+            await self.machine.close()
+            await sleep(self.world, 0)
+            self.closed = True
+
+    def step(self):
+        self.world.running.append(self)
+        try:
+            self.machine.run_pending()
+        finally:
+            self.world.running.pop()
+        self.read_subscription()
+
+    def bury(self):
+        """A killed process answers nobody. One that has closed must have answered everybody."""
+        self.world.running.append(self)
+        try:
+            self._opened = False
+            self.machine.shut_down()
+        finally:
+            self.world.running.pop()
+        self.store.close()
+        if self._waits and not self.dead:
+            self.world.fail("every caller is answered", f"{self.name} closed on a waiting caller")
+        self.dead = True
+        for resume in list(self._waits):
+            resume(Died())
+
+    def read_subscription(self):
+        world, published = self.world, self._published
+        while self._subscription is not None and not self.dead:
+            try:
+                event = self._subscription.get(0)
+            except (TimeoutError, aion.Closed):
+                return
+            if isinstance(event, aion.Lagged):
+                published.clear()
+                continue
+            world.record.published(event)
+            world.reached[f"subscription event at: {self.role}"] += 1
+            last = published.get(event.workflow_id, event.seq - 1)
+            # Nobody knows that a commit which reported failure has events to publish.
+            if event.seq <= last or (event.seq > last + 1 and not world.unreported_commits):
+                problem = f"{self.name} got event {event.seq} of {event.workflow_id} after {last}"
+                world.fail("subscribers get each event once", problem)
+            published[event.workflow_id] = event.seq
+
+    async def _wait(self, listen, seconds):
+        mine = []
+
+        def arrange(resume):
+            mine.append(resume)
+            self._waits[resume] = None
+            listen(lambda: self.dead or resume())
+            if seconds is not None:
+                mine.append(self.world.after(seconds, resume))
+
+        try:
+            await park(arrange)
+        finally:
+            del self._waits[mine[0]]
+            for deadline in mine[1:]:
+                deadline.clear()
+
+
+class _FaultyStore:
+    def __init__(self, host, store):
+        self._host, self._store = host, store
+
+    def __getattr__(self, name):
+        value = getattr(self._store, name)
+        setattr(self, name, value)
+        return value
+
+    def commit(self, commit):
+        host, world = self._host, self._host.world
+        if host.dead:
+            raise aion.StoreError("its process is dead")
+        host.read_subscription()
+        world.let_others_run()
+        fault = world.commit_fault(host)
+        world.trace("%s commits%s", host.name, f": {fault}" if fault else "")
+        if fault not in ("crash before commit", "failed commit"):
+            try:
+                self._store.commit(commit)
+            except aion.StoreError as error:
+                world.trace("%s is refused: %r", host.name, error)
+                world.reached[f"store refused: {type(error).__name__}"] += 1
+                raise
+            world.record.written(commit)
+        if fault is not None:
+            world.reached[f"fault: {fault}"] += 1
+            world.unreported_commits += fault == "failed commit that was written"
+            host.dead = fault.startswith("crash")
+            raise aion.StoreError(INJECTED)
+
+
+class _Pool:
+    """Work begins and ends after random delays, and so in any order."""
+
+    def __init__(self, host):
+        self._host = host
+
+    def run(self, function, done):
+        return _Work(self._host, function, done)
+
+    def close(self):
+        pass
+
+
+class _Work:
+    def __init__(self, host, function, done):
+        self._host, self._function, self._done = host, function, done
+        self._queued = True
+        # A real thread may begin before the scheduler has taken another step.
+        if host.world.rng.random() < 0.6:
+            self._begin()
+        else:
+            host.world.after(host.world.rng.choice((0, 0.01, 0.5)), self._begin)
+
+    def _begin(self):
+        host = self._host
+        if self.withdraw() and not host.dead:
+            verdict = self._function()
+            seconds = host.world.rng.choice((0, 0, 0, 0.01, 0.1, 0.5, 1, 3))
+            host.world.after(seconds, lambda: host.machine.post(self._done, verdict, None))
+
+    def withdraw(self):
+        queued, self._queued = self._queued, False
+        return queued
+
+    abandon = withdraw

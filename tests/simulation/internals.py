@@ -1,0 +1,277 @@
+"""All that the simulator knows of the engine's insides."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import types
+from collections import defaultdict
+from typing import NamedTuple
+from unittest import mock
+
+from aion_actors.engine.config.loading import Config
+from aion_actors.engine.endpoint import Endpoint
+from aion_actors.engine.gateway import Gateway
+from aion_actors.engine.node import Node
+from aion_actors.engine.policies import WorkflowPolicy
+from aion_actors.engine.registry import Registry
+from aion_actors.engine.requests import Ping
+from aion_actors.engine.settings import check_settings
+from aion_actors.engine.sharing import feed, remote
+from aion_actors.engine.sharing.messages import SHARD, read_message
+from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.history import attributes, rows
+from aion_actors.history.chunks import events_of, unpack
+from aion_actors.history.stream import read_stream
+from aion_actors.model.errors import StoreError
+from aion_actors.model.event_bases import Answer as Answer, Arrival as Arrival, Command as Command
+from aion_actors.model.ids import IdSource
+from aion_actors.runtime import exits, scheduler
+from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.replies import CallbackReply
+from aion_actors.stores.contract import STREAM_KEY_BYTES, Chunk
+from aion_actors.stores.memory import MemoryStore as MemoryStore
+
+
+class VirtualClock(Clock):
+    """Like the system's, its wall time can be set back or forward on its own."""
+
+    recheck_seconds = math.inf
+
+    def __init__(self):
+        self.elapsed_microseconds = 0
+        self.offset_microseconds = 1_893_456_000_000_000
+
+    def monotonic(self):
+        return self.elapsed_microseconds / 1e6
+
+    def wall_microseconds(self):
+        return self.offset_microseconds + self.elapsed_microseconds
+
+    def real_seconds_until(self, due):
+        seconds = due - self.monotonic()
+        return seconds if seconds > 5e-7 else 0
+
+    def on_jump(self, callback):
+        pass
+
+
+@contextlib.contextmanager
+def simulated(clock, steps_per_slice):
+    """Put the feed's lease on `clock`. Short slices let things happen while a batch is open."""
+    time = types.SimpleNamespace(monotonic=clock.monotonic)
+    with (
+        mock.patch.object(feed, "time", time),
+        mock.patch.object(remote, "time", time),
+        mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),
+    ):
+        yield
+
+
+class _Gateway(Gateway):
+    def __init__(self, endpoint, wait):
+        super().__init__(endpoint)
+        self._park = wait
+
+    async def offload(self, work):
+        return work()
+
+    async def pause(self):
+        pass
+
+    def _new_reply(self):
+        return _Reply()
+
+    async def _wait(self, reply, timeout_seconds):
+        if not reply.done:
+            await self._park(reply.listeners.append, timeout_seconds)
+
+
+class _Reply(CallbackReply):
+    def __init__(self):
+        listeners = self.listeners = []
+        super().__init__(lambda: listeners and listeners.pop()())
+
+
+class Machine:
+    """One engine or client without its threads. A client has no `workflows`.
+
+    ``await wait(listen, seconds)`` must give `listen` a function, and return when that is called.
+    """
+
+    def __init__(self, clock, store, secret, wait, pool, workflows, settings, policy):
+        self._scheduler = scheduler.Scheduler(clock, 1)
+        self._store = store
+        self._node = self._config = None
+        if workflows:
+            checked = check_settings(settings)
+            self._config = Config(
+                store,
+                Registry(workflows, checked.limits),
+                checked,
+                default_policy=WorkflowPolicy(**policy),
+                thread_pool=lambda *_: pool,
+            )
+        self._endpoint = Endpoint(self._scheduler, store, self._config, IdSource(secret))
+        self._gateway = _Gateway(self._endpoint, wait)
+        self.verbs = AsyncVerbs(self._gateway)
+        self.post = self._scheduler.post
+        self.run_pending = self._scheduler.run_pending
+        self.shut_down = self._scheduler.shut_down
+
+    @property
+    def is_owner(self):
+        return self._endpoint.node is not None and not self._endpoint.closed
+
+    def has_jobs(self):
+        return bool(self._scheduler.ready) or not self._scheduler._inbox.empty()
+
+    def next_alarm_seconds(self):
+        heap = self._scheduler.alarms.heap
+        return heap[0][0] if heap else math.inf
+
+    async def take_over(self):
+        """As `Engine._take_over`."""
+        if self._node is None:
+            epoch = self._store.acquire(SHARD)
+            if epoch is None:
+                return False
+            self._node = Node(self._endpoint, {SHARD: epoch}, self._config)
+            await self._gateway.call(self._node.tree.start)
+        await self._gateway.call(self._endpoint.become_owner, self._node)
+        with contextlib.suppress(StoreError):
+            await self._gateway.ask(Ping())
+        return True
+
+    async def close(self):
+        """As `Engine._stop_node`."""
+        node, call = self._node, self._gateway.call
+        if node is not None:
+            with contextlib.suppress(TimeoutError):
+                await call(node.drain, timeout_seconds=node.settings.shutdown_grace)
+        await call(self._endpoint.close, node)
+
+    def has_mail(self, inbox_has_messages):
+        return inbox_has_messages and self.is_owner and self._node.inbox.idle
+
+    def waits_for_store(self):
+        return self._endpoint.remote.is_waiting and not self._endpoint.closed
+
+    def poll(self, inbox_has_messages):
+        """As one tick of the poller's thread."""
+        if self.has_mail(inbox_has_messages):
+            self._node.inbox.idle = False
+            self.post(self._node.inbox.ring)
+        if self.waits_for_store():
+            self.post(self._endpoint.remote.poll)
+
+    def kill(self, rng, *, workflow):
+        """Kill a run's process, or one of the engine's own. Returns what that was."""
+        residents = self._node.residency.residents
+        runs = {each.slot.pid._state: id for id, each in residents.items() if each.slot.pid}
+        others = [each for each in self._scheduler.processes if each not in runs]
+        if not (states := list(runs) if workflow else others):
+            return None
+        state = rng.choice(states)
+        self.post(exits.send_exit, state, None, "kill")
+        return runs.get(state) or f"process {others.index(state)} of the engine's tree"
+
+    def wake_for_nothing(self, rng):
+        """Ring a service or a run's process, or resume that process with an empty mailbox."""
+        node = self._node
+        resident = rng.choice([None, *node.residency.residents.values()])
+        if resident is None:
+            services = (node.commits, node.activities, node.timers, node.inbox, node.residency)
+            self.post(rng.choice(services).ring)
+        elif resident.slot.pid is None or rng.random() < 0.5:
+            self.post(resident.ring)
+        else:
+            self.post(self._scheduler.wake, resident.slot.pid._state)
+
+    def resident_ids(self):
+        return list(self._node.residency.residents)
+
+
+class Position:
+    """Where a workflow's code is in its history."""
+
+    def __init__(self, ctx):
+        self._process = ctx._process
+        self.mark = self._process.history.mark
+
+    turn = property(lambda self: self._process.turn)
+    live = property(lambda self: self._process.live)
+    dropped = property(lambda self: self._process.gone)
+
+
+class Head(NamedTuple):
+    status: str
+    run_id: str
+    mark: int
+    pending_signals: int
+    cancel_requested: bool
+
+
+def read_head(store, workflow_id):
+    stream = read_stream(store, workflow_id)
+    return Head(
+        stream.status, stream.run_id, stream.mark, stream.pending_signals, stream.cancel_requested
+    )
+
+
+def appended(commit):
+    """Each stream that a commit writes, the number that it goes on from, and the new events."""
+    for each in commit.appends:
+        events = events_of(Chunk(each.last_seq, each.events)) if each.events else []
+        yield each.workflow_id, each.expected_seq, events
+
+
+def inbox(store):
+    """By position: each request's kind, its target and its bytes."""
+    found = {}
+    for position, data in store.inbox(SHARD, 1_000_000):
+        request = read_message(data).request
+        found[position] = (type(request).__name__, getattr(request, "workflow_id", None), data)
+    return found
+
+
+def touches_inbox(commit):
+    return bool(commit.posts or commit.consumed)
+
+
+def derived_rows(store, workflow_ids):
+    """The rows of each table, in terms that can be worked out from the histories."""
+    ids = {store.head(id).stream: id for id in workflow_ids}
+    tables = defaultdict(list)
+    for key, value in store.scan(b"\0", b"\xff", 1_000_000):
+        table, owner = key[:1], ids.get(key[1 : 1 + STREAM_KEY_BYTES])
+        if table == rows.TIMERS:
+            due, ordinal = rows.read_timer_key(key)
+            tables["timers"].append((*unpack(value)[:2], ordinal, due))
+        elif table == rows.WORK:
+            tables["work"].append(value.decode())
+        elif table == rows.INDEX:
+            _, status = rows.read_index_prefix(key[:-STREAM_KEY_BYTES])
+            tables["statuses"].append((value.decode(), status))
+        elif table == rows.RUNS_OF_TYPE:
+            tables["types"].append(value.decode())
+        elif table == rows.ENDED:
+            tables["ended"].append(unpack(value))
+        elif table == rows.ATTRIBUTE_INDEX:
+            tables["attributes"].append((value.decode(), key[:-STREAM_KEY_BYTES]))
+        elif table == rows.JOINERS:
+            tables["joiners"].append((owner, *unpack(value)))
+        elif table == rows.OWNED:
+            kind, rest = key[1 + STREAM_KEY_BYTES :][:1], key[2 + STREAM_KEY_BYTES :]
+            if kind == rows.BACKLOG:
+                tables["backlog"].append((owner, int.from_bytes(rest, "big")))
+            elif kind in (rows.SIGNAL_KEY, rows.UPDATE_KEY):
+                tables["keys"].append((owner, rest.decode()))
+            elif kind == rows.HEARTBEAT:
+                tables["heartbeats"].append((owner, int.from_bytes(rest, "big")))
+        elif key.startswith(rows.AWAITED):
+            tables["awaited"].append(read_message(value).request)
+    return tables
+
+
+attribute_row = attributes.value_prefix

@@ -1,0 +1,305 @@
+"""What has really been written, kept apart from the engine and checked commit by commit."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from aion_actors import events
+from tests.simulation import internals
+
+_TOKEN = re.compile(rb"<[-.0-9a-z]{2,60}>")
+
+ENDINGS = {
+    events.WorkflowCompleted: "completed",
+    events.WorkflowFailed: "failed",
+    events.WorkflowCancelled: "cancelled",
+    events.WorkflowTerminated: "terminated",
+    events.WorkflowTimedOut: "timed_out",
+}
+_STATUSES = ENDINGS | {
+    events.WorkflowPaused: "paused",
+    events.WorkflowStalled: "stalled",
+    events.WorkflowResumed: "running",
+    events.WorkflowRevived: "running",
+}
+_WAITS = (
+    events.ActivityScheduled,
+    events.TimerStarted,
+    events.SignalSent,
+    events.ChildWorkflowStarted,
+    events.ChildWorkflowJoined,
+    events.EntityMessageSent,
+)
+_CLOSES = (events.ActivityCancelled, events.TimerCancelled, events.WithTimeoutCompleted)
+MESSAGES = (events.SignalReceived, events.UpdateRequested)
+
+
+def token_in(data):
+    found = _TOKEN.search(data)
+    return found and found[0].decode()
+
+
+def token_of(event):
+    return token_in(getattr(event, "payload_data", None) or event.input_data)
+
+
+class Run:
+    def __init__(self, started):
+        self.started, self.id = started, started.run_id
+        self.last_ordinal = 0
+        self.end = None
+        self.steps = {}
+        self.open = {}
+        self.answers = {}
+        self.starts = Counter()
+        self.failed_attempts = Counter()
+        self.deadlines = {}
+        if started.timeout_microseconds is not None:
+            self.deadlines[0] = started.recorded_microseconds + started.timeout_microseconds
+
+
+class History:
+    """One workflow id's events, with what follows from them."""
+
+    def __init__(self, id):
+        self.id = id
+        self.events = []
+        self.runs = []
+        self.head = None
+        self.status = "running"
+        self.last_arrival = 0
+        self.cancel_requested = False
+        self.messages = {}
+        self.outcomes = {}
+        self.tag = None
+
+    run = property(lambda self: self.runs[-1])
+    ended = property(lambda self: self.status in ENDINGS.values())
+    is_entity = property(lambda self: self.run.started.workflow_type == "Tally")
+
+    def has(self, kind, after_seq=0):
+        return any(isinstance(each, kind) for each in self.events[after_seq:])
+
+
+class Record:
+    def __init__(self, world):
+        self._world, self._fail = world, world.fail
+        self.store = internals.MemoryStore()
+        self.histories = {}
+        self.inbox = {}
+        self.commits = 0
+        # By run id: the turn, the time and the substance of all that its live turns saw.
+        self.observations = {}
+        # Messages that left the inbox when their run had ended.
+        self.too_late = set()
+        self._jobs = {}
+        self._bodies = Counter()
+        self._keys = {}
+
+    def written(self, commit):
+        self.commits += 1
+        added = []
+        for id, after_seq, new in internals.appended(commit):
+            former = self.histories.get(id)
+            if not after_seq:
+                if former and (former.head.mark or former.run.id != new[0].run_id):
+                    self._fail("an id starts once", f"{id} was started again")
+                self.histories[id] = History(id)
+            history = self.histories[id]
+            mark = history.head.mark if history.head else 0
+            for event in new:
+                self._world.trace("    %s %s", id, event)
+                self._add(history, event, mark)
+                added.append((history, history.run, event))
+            history.head = internals.read_head(self.store, id)
+            if history.head[:2] != (history.status, history.run.id):
+                self._fail("heads agree with histories", f"{id} is {history.head}")
+        for history, run, event in added:
+            self._check_other_streams(history, run, event)
+        if internals.touches_inbox(commit):
+            before, self.inbox = self.inbox, internals.inbox(self.store)
+            for position in before:
+                if position not in self.inbox:
+                    self._check_consumed(*before[position])
+
+    def is_queued(self, kind, id, token=None):
+        return any(
+            each[:2] == (kind, id) and (token is None or token_in(each[2]) == token)
+            for each in self.inbox.values()
+        )
+
+    def attempt_began(self, job, attempt, idempotency_key):
+        run, ordinal = self._jobs.get(token_in(job.encode()), (None, None))
+        self._bodies[job, attempt] += 1
+        if run is None or self._bodies[job, attempt] > run.starts[ordinal, attempt]:
+            problem = f"attempt {attempt} of {job} runs, and no start of it is recorded"
+            self._fail("nothing leaves before its commit", problem)
+        elif ordinal in run.answers:
+            self._fail("a recorded activity is not repeated", f"{job} runs after its outcome")
+        if self._keys.setdefault(job, idempotency_key) != idempotency_key:
+            self._fail("attempts share one key", job)
+        self._world.reached["activity: ran again"] += self._bodies[job, attempt] > 1
+        self._world.reached["saga: undo"] += " undo " in job
+
+    def published(self, event):
+        history = self.histories.get(event.workflow_id)
+        if history is None or history.events[event.seq - 1 : event.seq] != [event]:
+            problem = f"a subscriber got {event} of {event.workflow_id}"
+            self._fail("nothing leaves before its commit", problem)
+
+    def _add(self, history, event, mark):
+        kind, past = type(event), history.events
+
+        def refuse(check):
+            self._fail(check, f"{history.id} recorded {event}")
+
+        self._world.reached[f"event: {kind.__name__}"] += 1
+        if past and event.recorded_microseconds < past[-1].recorded_microseconds:
+            refuse("times never decrease")
+        follows = not past or type(past[-1]) is events.WorkflowContinuedAsNew
+        if history.ended or follows != (kind is events.WorkflowStarted):
+            refuse("a run has one start and one end")
+        past.append(event)
+        if kind is events.WorkflowStarted:
+            history.runs.append(Run(event))
+            history.cancel_requested = event.cancel is not None
+        run = history.run
+        if isinstance(event, internals.Arrival):
+            history.last_arrival = event.seq
+        if isinstance(event, internals.Command) and event.turn:
+            if event.turn <= mark:
+                refuse("replay appends nothing")
+            if history.status != "running":
+                refuse("only a running run takes steps")
+            if event.ordinal:
+                if event.ordinal != run.last_ordinal + 1:
+                    refuse("no step is recorded twice")
+                run.last_ordinal = event.ordinal
+        history.status = _STATUSES.get(kind, history.status)
+        if kind in ENDINGS or kind is events.WorkflowContinuedAsNew:
+            if kind is events.WorkflowTimedOut and self._is_early(run, 0):
+                refuse("no deadline comes early")
+            run.end = event
+        elif kind in MESSAGES:
+            if history.messages.setdefault(token_of(event), event) is not event:
+                refuse("a message is delivered once")
+        elif kind is events.UpdateCompleted:
+            if history.outcomes.setdefault(event.request_seq, event) is not event:
+                refuse("an update is handled once")
+        elif kind is events.WorkflowCancelRequested:
+            if history.cancel_requested:
+                refuse("a cancel is requested once")
+            history.cancel_requested = True
+        elif kind is events.SearchAttributesUpdated:
+            history.tag = event.attributes["tag"]
+        elif kind is events.WorkflowStalled:
+            if not self._world.may_stall(event.reason):
+                refuse("no run stalls without cause")
+        else:
+            self._add_to_step(run, event, refuse)
+
+    def _add_to_step(self, run, event, refuse):
+        kind = type(event)
+        if kind in _WAITS:
+            run.steps[event.ordinal] = run.open[event.ordinal] = event
+            if kind is events.TimerStarted:
+                run.deadlines[event.ordinal] = event.due_microseconds
+            elif kind is events.ActivityScheduled:
+                self._jobs[token_of(event)] = run, event.ordinal
+        elif kind in _CLOSES:
+            run.open.pop(event.target, None)
+            run.deadlines.pop(event.target, None)
+        elif isinstance(event, internals.Answer):
+            if event.ordinal not in run.steps or event.ordinal in run.answers:
+                refuse("a step is answered once")
+            if kind is events.TimerFired and self._is_early(run, event.ordinal):
+                refuse("no deadline comes early")
+            run.answers[event.ordinal] = event
+            run.open.pop(event.ordinal, None)
+            run.deadlines.pop(event.ordinal, None)
+        elif kind is events.ActivityStarted:
+            if event.ordinal in run.answers:
+                refuse("a recorded activity is not repeated")
+            run.starts[event.ordinal, event.attempt] += 1
+            run.deadlines.pop(event.ordinal, None)
+        elif kind is events.ActivityAttemptFailed:
+            run.failed_attempts[event.ordinal] += 1
+            if event.attempt != run.failed_attempts[event.ordinal]:
+                refuse("no step is recorded twice")
+            if event.ordinal in run.open:
+                run.deadlines[event.ordinal] = event.due_microseconds
+
+    def _is_early(self, run, ordinal):
+        return run.deadlines.get(ordinal, 0) > self._world.latest_wall_microseconds()
+
+    def _check_other_streams(self, history, run, event):
+        """A turn commits with all that it does to other runs."""
+        kind, whole = type(event), True
+        if kind is events.SignalSent or kind is events.EntityMessageSent:
+            target, answer = self.histories.get(event.target_id), run.answers.get(event.ordinal)
+            arrived = target is not None and token_of(event) in target.messages
+            if kind is events.SignalSent:
+                whole = answer is not None and arrived == (type(answer) is events.SignalDelivered)
+            else:
+                whole = arrived
+        elif kind is events.ChildWorkflowStarted:
+            child = self.histories.get(event.child_id)
+            whole = child is not None and (
+                child.events[0].input_data == event.input_data
+                or type(run.answers.get(event.ordinal)) is events.ChildWorkflowRefused
+            )
+        elif kind is events.WorkflowStarted and event.parent and event.seq == 1:
+            parent = self._run_at(event.parent)
+            step = parent and parent.steps.get(event.parent[2])
+            whole = getattr(step, "child_id", None) == history.id
+        elif kind in ENDINGS:
+            if (address := run.started.parent) is not None:
+                parent = self._run_at(address)
+                whole = parent.end is not None or address[2] in parent.answers
+            self._check_children(history, run)
+        if not whole:
+            self._fail("a turn commits atomically", f"{history.id} has only its half of {event}")
+
+    def _run_at(self, address):
+        history = self.histories.get(address[0])
+        return (
+            next((run for run in history.runs if run.id == address[1]), None) if history else None
+        )
+
+    def _check_children(self, history, run):
+        reason = f"its parent {history.id!r} ended"
+        for each in history.runs:
+            for step in each.steps.values():
+                child = self.histories.get(getattr(step, "child_id", None))
+                if not child or child.run.started.parent != (history.id, each.id, step.ordinal):
+                    continue
+                policy = step.on_parent_close
+                told = [type(e) for e in child.events if getattr(e, "reason", None) == reason]
+                self._world.reached[f"parent close: {policy}"] += bool(told) or not child.ended
+                asked = child.has(events.WorkflowCancelRequested)
+                kept = {
+                    "abandon": not told,
+                    "terminate": child.ended,
+                    "cancel": (child.ended or asked) and events.WorkflowTerminated not in told,
+                }
+                # A child that a spawn has attached to since has that spawn's policy too.
+                if not kept[policy] and (child.id != "shared" or not told):
+                    self._fail("parent-close policies hold", f"{child.id} under {policy!r}")
+
+    def _check_consumed(self, kind, id, data):
+        history, done = self.histories.get(id), True
+        if kind in ("Signal", "Update"):
+            token = token_in(data)
+            done = history is not None and token in history.messages
+            if not done and history is not None and history.ended:
+                self.too_late.add(token)
+                done = True
+            # Its caller is told that the run has stalled.
+            done = done or (kind == "Update" and history.has(events.WorkflowStalled))
+        elif kind == "Cancel":
+            done = history.ended or history.has(events.WorkflowCancelRequested)
+        elif kind == "Terminate":
+            done = history.ended
+        if not done:
+            self._fail("nothing acknowledged is lost", f"a {kind} for {id} left the inbox unused")

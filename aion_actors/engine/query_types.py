@@ -8,13 +8,11 @@ from typing import Any
 
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.reading import current_stream, read_events
-from aion_actors.history.run_history import RunHistory
+from aion_actors.engine.replaying import execution_of, recorded_turns, recordings, stored_carried
 from aion_actors.model.codec import decode
 from aion_actors.model.errors import UnknownQuery, WorkflowNotFound
-from aion_actors.model.events import WorkflowStarted
 from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import may_hold_named
-from aion_actors.nif.context import ProcessContext
 from aion_actors.workflow.execution import Execution
 
 Reader = Callable[[bytes], Any]
@@ -38,25 +36,19 @@ async def result_reader(
     known = endpoint.query_readers
     if (definition, query) not in known and may_hold_named(data):
         # Only running the code shows what it hands to `ctx.on_query`. A replay has no effects.
-        history = RunHistory(stream.mark)
-        history.load(await read_events(gateway, stream, None))
-        if isinstance(started := history.arrivals[0], WorkflowStarted):
-            process = ProcessContext(workflow_id, started.seed, history, lambda: 0)
+        recorded = await read_events(gateway, stream, None)
+        carried = stored_carried(gateway.store, stream)
+        for run in recordings(workflow_id, recorded, stream.mark, carried):
             with (
                 contextlib.suppress(Exception),
-                contextlib.closing(
-                    Execution(definition, started, process, endpoint.registry)
-                ) as run,
+                contextlib.closing(execution_of(run, definition, endpoint.registry)) as execution,
             ):
-                known[definition, query] = _replay_until_known(run, query)
+                known[definition, query] = _replay_until_known(execution, query)
     return known.get((definition, query), decode)
 
 
 def _replay_until_known(execution: Execution, query: str) -> Reader:
-    history = execution.process.history
-    while history.arrivals and history.arrivals[0].seq <= history.mark:
-        for _ in execution.take_turn():
-            pass
+    for _ in recorded_turns(execution):
         with contextlib.suppress(UnknownQuery):
             return execution.handler(query)[1].read_result
     return decode

@@ -1,0 +1,83 @@
+"""Calling an activity directly, as if it were an attempt."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from contextvars import Token
+from typing import Any, Self
+
+import attrs
+
+from aion_actors.model.choices import whole_number
+from aion_actors.model.codec import decode, encode
+from aion_actors.model.limits import check_name
+from aion_actors.workflow import current
+
+
+@attrs.define(eq=False)
+class FakeActivityContext:
+    """What `current_activity()` gives inside `activity_context`. Any attribute may be set."""
+
+    workflow_id: str
+    attempt: int
+    idempotency_key: str
+    cancelled: bool
+    last_heartbeat: Any
+    client: Any
+    deps: Any
+    on_heartbeat: Callable[[Any], object] | None
+    heartbeats: list[Any] = attrs.field(factory=list, init=False)
+    """The details of each heartbeat, as plain data, with None for one that gave none."""
+    _tokens: list[Token[current.ActivityContext]] = attrs.field(
+        factory=list, init=False, repr=False
+    )
+
+    def heartbeat(self, details: Any = None) -> None:
+        """Like an engine, this refuses details that cannot be stored."""
+        stored = decode(encode(details))
+        self.heartbeats.append(stored)
+        if details is not None and not self.cancelled:
+            self.last_heartbeat = stored
+        if self.on_heartbeat is not None:
+            self.on_heartbeat(stored)
+
+    def __enter__(self) -> Self:
+        self._tokens.append(current.running.set(self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        current.running.reset(self._tokens.pop())
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+
+def activity_context(
+    *,
+    workflow_id: str = "test",
+    attempt: int = 1,
+    idempotency_key: str | None = None,
+    cancelled: bool = False,
+    last_heartbeat: Any = None,
+    client: Any = None,
+    deps: Any = None,
+    on_heartbeat: Callable[[Any], object] | None = None,
+) -> FakeActivityContext:
+    """Make `current_activity()` work within a ``with`` or ``async with`` block.
+
+    `on_heartbeat` is called with the details of each heartbeat, and may set `cancelled`.
+    """
+    return FakeActivityContext(
+        check_name(workflow_id, "workflow id"),
+        whole_number(attempt, "attempt"),
+        str(uuid.uuid4()) if idempotency_key is None else idempotency_key,
+        cancelled,
+        decode(encode(last_heartbeat)),
+        client,
+        deps,
+        on_heartbeat,
+    )

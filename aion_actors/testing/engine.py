@@ -1,0 +1,273 @@
+"""A real engine, in memory, on a virtual clock."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import os
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, Self, Unpack
+
+import attrs
+
+from aion_actors.engine.config.loading import Config, load_config
+from aion_actors.engine.endpoint import Endpoint
+from aion_actors.engine.engine import Engine
+from aion_actors.engine.gateway import BlockingGateway
+from aion_actors.engine.lifespan import LifespanFactory
+from aion_actors.engine.opened import CLOSING_SECONDS
+from aion_actors.engine.policies import ActivityOverrides
+from aion_actors.engine.registry import Registry
+from aion_actors.engine.replaying import replay_runs, stored_runs
+from aion_actors.engine.settings import Settings, SettingValues, check_settings
+from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.history import rows
+from aion_actors.model.choices import boolean, whole_number
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import CannotRun, InvalidValue
+from aion_actors.model.ids import IdSource
+from aion_actors.model.times import to_datetime, to_microseconds
+from aion_actors.runtime.blocking import finish
+from aion_actors.runtime.exits import brief
+from aion_actors.stores.contract import Commit
+from aion_actors.stores.memory import MemoryStore
+from aion_actors.stores.opening import MEMORY
+from aion_actors.testing.driver import END_OF_TIME, Driver, VirtualClock
+from aion_actors.testing.gateways import (
+    VirtualAwaitingGateway,
+    VirtualBlockingGateway,
+    VirtualGateway,
+)
+from aion_actors.testing.histories import Workflows, has_ended
+from aion_actors.testing.mocks import AnyActivity, Fake, Mocks
+from aion_actors.testing.store import WatchedStore
+
+# Hibernating at every virtual minute would replay a loop of sleeps once for each of them.
+_DEFAULTS = {"hibernate_after": math.inf, "shutdown_grace": 1.0}
+
+
+class VirtualVerbs(AsyncVerbs):
+    """`VirtualEngine.aio`."""
+
+    _gateway: VirtualGateway
+
+    async def settle(self) -> None:
+        """Wait until nothing more can happen without time passing."""
+        await self._gateway.reach(None)
+
+    async def advance(self, by: Duration | datetime) -> None:
+        """Move the clock by a duration or to a time, settling at each deadline on the way."""
+        now = self._gateway.driver.clock.wall_microseconds()
+        target = (
+            to_microseconds(by) if isinstance(by, datetime) else now + round(to_seconds(by) * 1e6)
+        )
+        if not now <= target <= END_OF_TIME:
+            raise InvalidValue(
+                f"the clock reads {to_datetime(now)}, and goes neither back nor past the year 9000"
+            )
+        await self._gateway.reach(target)
+
+
+class VirtualEngine(Engine):
+    """An `Engine` in memory, whose clock jumps while the test waits and nothing else can run.
+
+    `patience` is how many real seconds a running activity keeps the clock still, and `max_jumps`
+    how often the clock may jump in one wait. A `seed` fixes ids, `ctx.random` and `ctx.uuid()`.
+    Closing replays every run, unless `check_replay` is false.
+    """
+
+    aio: VirtualVerbs
+
+    def __init__(
+        self,
+        workflows: Workflows = (),
+        mocks: Mapping[AnyActivity, Fake] | None = None,
+        start_time: datetime | None = None,
+        *,
+        lifespan: LifespanFactory | None = None,
+        patience: Duration | None = None,
+        max_jumps: int = 10_000,
+        seed: int | None = None,
+        check_replay: bool = True,
+        _config: Config | None = None,
+        **settings: Unpack[SettingValues],
+    ) -> None:
+        config = _config or _config_of(workflows, lifespan, settings)
+        if start_time is not None and not isinstance(start_time, datetime):
+            raise InvalidValue(f"start_time must be an aware datetime, not {brief(start_time)}")
+        if start_time is not None and not 0 <= to_microseconds(start_time) < END_OF_TIME:
+            raise InvalidValue("start_time must be between the years 1970 and 9000")
+        self._clock = VirtualClock() if start_time is None else VirtualClock(start_time)
+        self._mocks = Mocks(mocks)
+        self._patience = None if patience is None else to_seconds(patience, "patience")
+        self._max_jumps = whole_number(max_jumps, "max_jumps")
+        self._check_replay = boolean(check_replay, "check_replay")
+        secret = None if seed is None else str(whole_number(seed, "seed", least=0)).encode()
+        self._ids = self._id_source(secret and hashlib.sha256(secret).digest())
+        self._ended_before: set[str] = set()
+        self._blocking: VirtualBlockingGateway | None = None
+        # The file's overrides go under a mock, so that its executor is not the mock's.
+        self._overrides = ActivityOverrides(config.activities)
+        self._begin(attrs.evolve(config, activities={}, adapt=self._adapt), MemoryStore())
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str] = "aion.toml", **options: Any) -> Self:
+        """The engine of a config file, with its trees and schedules, but never its store.
+
+        It takes the constructor's keywords. Settings and a `lifespan` replace the file's.
+        """
+        config = load_config(path)
+        given = {key: options.pop(key) for key in list(options) if key in _SETTINGS}
+        if "workflows" in options:
+            raise InvalidValue("from_config takes its workflows from the file's modules")
+        usual, own = Settings(), config.settings
+        values = {**attrs.asdict(own, recurse=False), **attrs.asdict(own.limits)}
+        changed = {k: v for k, v in values.items() if k in _SETTINGS and v != getattr(usual, k, v)}
+        settings = _settings({**attrs.asdict(own.limits), **changed, **given})
+        config.registry.limits = settings.limits
+        lifespan = _checked_lifespan(options.pop("lifespan", config.lifespan))
+        if unknown := options.keys() - _OPTIONS:
+            check_settings({key: options[key] for key in unknown})
+        return cls(_config=attrs.evolve(config, settings=settings, lifespan=lifespan), **options)
+
+    @property
+    def now(self) -> datetime:
+        """The virtual time."""
+        return to_datetime(self._clock.wall_microseconds())
+
+    def settle(self) -> None:
+        """Wait until nothing more can happen without time passing."""
+        finish(self._control.settle())
+
+    def advance(self, by: Duration | datetime) -> None:
+        """Move the clock by a duration or to a time, settling at each deadline on the way."""
+        finish(self._control.advance(by))
+
+    def mock(self, activity: AnyActivity, fake: Fake | None) -> None:
+        """Have later attempts of `activity` call `fake`; with None, its own code again."""
+        self._mocks.set(activity, fake)
+
+    def restart(self, workflows: Workflows | None = None, *, settle: bool = True) -> None:
+        """Stop, and start again on the same store and clock, with other code if it is given.
+
+        Handles go on working. Without `settle`, running attempts may be cut off and run again.
+        """
+        config = self._config
+        if workflows is not None:
+            config = attrs.evolve(config, registry=Registry(workflows, config.settings.limits))
+        self._gateway.check_open()
+        if settle:
+            self.settle()
+        super().close()
+        try:
+            if workflows is not None and self._check_replay:
+                self._replay_all(ended_only=True)
+        finally:
+            self._begin(config, self._store)
+
+    def close(self) -> None:
+        """Stop, then replay every run. Raises `NonDeterminism` for one that does not fit."""
+        super().close()
+        check, self._check_replay = self._check_replay, False
+        if check and os.getpid() == self._pid:
+            self._replay_all()
+
+    def __exit__(self, *exception: object) -> None:
+        # What the test has raised is what its author needs to see.
+        self._check_replay &= exception[0] is None
+        self.close()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.__exit__, *exception)
+
+    def _id_source(self, secret: bytes | None) -> IdSource:
+        return IdSource(secret)
+
+    def _adapt(self, activity: AnyActivity) -> AnyActivity:
+        return self._mocks.apply(self._overrides.apply(activity))
+
+    def _begin(self, config: Config, data: MemoryStore) -> None:
+        self._store = WatchedStore(data)
+        self._store.after = self._committed
+        self._open(attrs.evolve(config, store=self._store), self._clock)
+
+    def _new_gateway(self, endpoint: Endpoint) -> BlockingGateway:
+        endpoint.ids = self._ids
+        self._driver = Driver(endpoint, self._clock, self._patience, self._max_jumps)
+        if self._blocking is None:
+            self._blocking = VirtualBlockingGateway(endpoint)
+            self._control = VirtualVerbs(self._blocking)
+            self._awaiting = VirtualVerbs(VirtualAwaitingGateway(endpoint))
+        for gateway in (self._blocking, self._awaiting._gateway):
+            gateway.bind(endpoint, self._driver)
+        return self._blocking
+
+    def _attach(self, endpoint: Endpoint, gateway: BlockingGateway) -> None:
+        super()._attach(endpoint, gateway)
+        self.aio = self._awaiting
+
+    def _start_polling(self, stack: contextlib.ExitStack) -> None:
+        """Every commit is seen as it is made, and a poller's delay would be in real time."""
+
+    def _committed(self, commit: Commit) -> None:
+        node, post = self._node, self._endpoint.scheduler.post
+        if commit.posts and node is not None:
+            node.inbox.idle = False
+            post(node.inbox.ring)
+        post(self._driver.stir)
+
+    def _stop_node(self) -> None:
+        """The grace is only for attempts that may yet end by themselves."""
+        node, call, holds = self._node, self._gateway.call, self._driver.holds
+        with contextlib.suppress(TimeoutError):
+            busy = node is not None and finish(
+                call(lambda r: r.succeed(holds.any_holding(node)), timeout_seconds=CLOSING_SECONDS)
+            )
+            if not busy:
+                finish(call(self._endpoint.close, node, timeout_seconds=CLOSING_SECONDS))
+                return
+        super()._stop_node()
+
+    def _replay_all(self, *, ended_only: bool = False) -> None:
+        """A run that has ended is held only to the code that was loaded then."""
+        store, config = self._store.reopen(), self._config
+        for _, workflow_id in rows.each_with_prefix(store, rows.RUNS_OF_TYPE):
+            runs = stored_runs(store, workflow_id.decode(), earlier=True)
+            if ended_only and not has_ended(runs[-1]):
+                runs.pop()
+            # Code that was unloaded, or never loaded, has nothing to be checked.
+            with contextlib.suppress(CannotRun):
+                replay_runs(
+                    runs,
+                    config.registry,
+                    check_arguments=config.settings.check_arguments,
+                    skip=self._ended_before,
+                )
+            if ended_only:
+                self._ended_before.update(run.started.run_id for run in runs)
+
+
+_SETTINGS = SettingValues.__annotations__.keys()
+_OPTIONS = {"mocks", "start_time", "patience", "max_jumps", "seed", "check_replay"}
+
+
+def _config_of(
+    workflows: Workflows, lifespan: LifespanFactory | None, values: Mapping[str, object]
+) -> Config:
+    settings = _settings(values)
+    registry = Registry(workflows, settings.limits)
+    return Config(MEMORY, registry, settings, _checked_lifespan(lifespan))
+
+
+def _settings(values: Mapping[str, object]) -> Settings:
+    defaults: dict[str, Any] = {key: each for key, each in _DEFAULTS.items() if key not in values}
+    return attrs.evolve(check_settings(values), **defaults)
+
+
+def _checked_lifespan(lifespan: LifespanFactory | None) -> LifespanFactory | None:
+    if lifespan is not None and not callable(lifespan):
+        raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
+    return lifespan

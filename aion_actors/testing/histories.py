@@ -1,0 +1,97 @@
+"""Checking code against histories, in each of the forms that a user may have them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, Unpack
+
+from aion_actors.engine.registry import Registry
+from aion_actors.engine.replaying import (
+    Recording,
+    carried_in,
+    recordings,
+    replay_runs,
+    stored_runs,
+)
+from aion_actors.engine.run import Identified
+from aion_actors.engine.settings import SettingValues, check_settings
+from aion_actors.engine.transfer import read_histories
+from aion_actors.engine.transfer.history import History
+from aion_actors.engine.transfer.lines import File
+from aion_actors.history.stream import STATUS_AFTER
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.events import Event, WorkflowStarted
+from aion_actors.model.limits import Limits
+from aion_actors.runtime.exits import brief
+from aion_actors.workflow.definition import WorkflowCode
+from aion_actors.workflow.entity import Entity
+
+Workflows = Iterable[WorkflowCode[Any] | type[Entity]]
+Source = Iterable[Event] | Identified | History | File
+
+
+def replay(
+    history: Source | Iterable[Source],
+    workflows: Workflows,
+    *,
+    open_only: bool = False,
+    **settings: Unpack[SettingValues],
+) -> int:
+    """Raise `NonDeterminism` unless the code takes the steps that `history` has recorded.
+
+    `history` is a `Run`, its `history()`, a JSON Lines export, or a list of those. No activity is
+    run and nothing is written. Returns how many runs were checked to their end.
+    """
+    checked = check_settings(settings)
+    registry, count = Registry(workflows, checked.limits), 0
+    for runs in _runs_by_id(history, checked.limits):
+        if open_only and has_ended(runs[-1]):
+            continue
+        started = runs[-1].started
+        if registry.find(started.workflow_type, started.version) is None:
+            raise InvalidValue(
+                f"workflow {runs[-1].workflow_id!r} is a run of {started.workflow_type!r} version "
+                f"{started.version}, which is not among the workflows given"
+            )
+        wanted = runs[-1:] if open_only else runs
+        count += replay_runs(wanted, registry, check_arguments=checked.check_arguments)
+    return count
+
+
+def has_ended(run: Recording) -> bool:
+    statuses = (STATUS_AFTER.get(type(event)) for event in reversed(run.events))
+    return next((status.ended for status in statuses if status is not None), False)
+
+
+def _runs_by_id(source: Any, limits: Limits) -> Iterator[list[Recording]]:
+    if isinstance(source, Identified):
+        yield stored_runs(source._gateway.store, source.id, earlier=True)
+    elif isinstance(source, History):
+        carried = carried_in(source.stream, source.rows.items())
+        yield recordings(source.workflow_id, source.events, source.mark, carried)
+    elif isinstance(source, str | os.PathLike) or hasattr(source, "readline"):
+        for each in read_histories(source, limits):
+            yield from _runs_by_id(each, limits)
+    elif isinstance(source, Iterable) and not isinstance(source, bytes):
+        items = list(source)
+        if any(isinstance(each, Event) for each in items):
+            yield _runs_in(items)
+        elif not items:
+            raise InvalidValue("the history is empty")
+        else:
+            for each in items:
+                yield from _runs_by_id(each, limits)
+    else:
+        raise InvalidValue(
+            f"a history is a Run, its history() or a JSON Lines export, not {brief(source)}"
+        )
+
+
+def _runs_in(recorded: list[Any]) -> list[Recording]:
+    first = recorded[0]
+    if not isinstance(first, WorkflowStarted):
+        raise InvalidValue("a list of events must begin with its WorkflowStarted; pass the Run")
+    if not all(isinstance(e, Event) and e.workflow_id == first.workflow_id for e in recorded):
+        raise InvalidValue("a list of events must hold those of one workflow id, and nothing else")
+    return recordings(first.workflow_id, recorded)

@@ -75,8 +75,8 @@ class Crew:
     def living(self, role):
         return [worker for worker in self.pids if self.roles[worker] == role]
 
-    def fill(self):
-        for role, wanted in (("engine", 2), ("client", 1)):
+    def fill(self, engines=2):
+        for role, wanted in (("engine", engines), ("client", 1)):
             for _ in range(wanted - len(self.living(role))):
                 self._start(role)
 
@@ -146,6 +146,10 @@ def strike(crew, victim, chance):
     has_standby, killed_at = crew.reports["open"][standby], time.monotonic()
     chosen = {"owner": [crew.owner], "standby": [standby], "client": crew.living("client")}
     crew.kill(chosen.get(victim, list(crew.pids)))
+    if victim == "all":
+        # With no engine up, a new client's first steps are acknowledged as queued.
+        crew.fill(engines=0)
+        crew.listen(chance.uniform(0, _LONGEST_LIFE_SECONDS))
     if victim != "owner" or not has_standby:
         return None
     crew.wait_for_owner()

@@ -58,7 +58,7 @@ class Driver:
         max_jumps: int,
     ) -> None:
         self.clock = clock
-        self.holds = Holds(endpoint.scheduler, patience_seconds)
+        self.holds = Holds(endpoint.scheduler, patience_seconds, self.stir)
         self.before_jump: Callable[[], bool] = lambda: False
         """Called when all is quiet. It says whether it has found something else to do first."""
         self._endpoint = endpoint

@@ -28,7 +28,10 @@ Run = Callable[[Any, Done], Work]
 class Holds:
     """For the scheduler's thread only."""
 
-    def __init__(self, scheduler: Scheduler, patience_seconds: float | None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, patience_seconds: float | None, on_done: Callable[[], None]
+    ) -> None:
+        self._on_done = on_done
         self._patience_seconds = patience_seconds
         self._offloaded: dict[object, None] = {}
         # What each attempt last waited for from the engine. Until that comes, it is not working.
@@ -128,6 +131,7 @@ class Holds:
             def finished(value: Any, error: BaseException | None) -> None:
                 self._offloaded.pop(token, None)
                 done(value, error)
+                self._on_done()
 
             return _Offloaded(run(function, finished), lambda: self._offloaded.pop(token, None))
 

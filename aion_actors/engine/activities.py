@@ -14,9 +14,10 @@ from aion_actors.engine.policies import ActivityOverrides
 from aion_actors.engine.process_executor import ProcessExecutor
 from aion_actors.engine.service import Service
 from aion_actors.engine.suspects import Suspects
+from aion_actors.history.ledger import OpenActivity
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import StoreError, history_full
+from aion_actors.model.errors import StoreDamaged, StoreError, history_full
 from aion_actors.model.status import Status
 from aion_actors.nif.activity import ActivityStep
 from aion_actors.nif.context import ProcessContext
@@ -57,6 +58,8 @@ class Activities(Service):
         self._unstarted: dict[Attempt, None] = {}
         self._cancelling: dict[Attempt, None] = {}
         self._recording: list[Attempt] = []
+        # Those that a failed commit would have ended. It may have reached the disk even so.
+        self.doubtful: dict[Attempt, None] = {}
         self._suspended = False
         self._running = 0
         self._drained: Reply[None] | None = None
@@ -181,10 +184,12 @@ class Activities(Service):
         for attempt in self._recording:
             self._attempts.setdefault(attempt._run_id, {})[attempt._ordinal] = attempt
         self._finished.extendleft(reversed(self._recording))
+        self.doubtful.update(dict.fromkeys([*self._cancelling, *self._recording]))
         self._unstarted, self._cancelling, self._recording = {}, {}, []
         self._suspended = True
 
     def resume(self) -> None:
+        self._settle_doubts()
         self._suspended = False
         # Their details may have been in the batch that was lost.
         for attempts in self._attempts.values():
@@ -206,6 +211,10 @@ class Activities(Service):
 
     def close(self) -> None:
         """Record what has finished. The rest run again at the next start."""
+        try:
+            self._settle_doubts()
+        except StoreError:
+            self._finished.clear()
         self._record(len(self._finished))
         self.heartbeats.save_changed()
         self._note_interruptions()
@@ -261,8 +270,6 @@ class Activities(Service):
                 continue
             try:
                 stream = node.journal.find_open(attempt.workflow_id)
-                if stream is not None and verdict.seq and not self._still_wanted(stream, attempt):
-                    continue
             except StoreError as error:
                 node.commits.abort(error)
                 return
@@ -275,10 +282,27 @@ class Activities(Service):
                 self.heartbeats.save(stream, attempt)
                 node.journal.append(stream, verdict)
 
-    def _still_wanted(self, stream: Stream, attempt: Attempt) -> bool:
-        """For a verdict that was in a failed commit, which may have reached the disk even so."""
-        wanted = self._node.journal.ledger_of(stream).activities.get(attempt._ordinal)
-        return wanted is not None and wanted.attempt == attempt.attempt
+    def _settle_doubts(self) -> None:
+        """Cancel the doubtful attempts that their histories no longer want."""
+        if not self.doubtful:
+            return
+        open_activities = functools.cache(self._open_activities)
+        for attempt in filter(self.is_open, self.doubtful):
+            wanted = open_activities(attempt.workflow_id, attempt._run_id).get(attempt._ordinal)
+            if wanted is None or wanted.attempt != attempt.attempt:
+                self._cancelling[attempt] = None
+        self.doubtful = {}
+        if not self._node.journal.dirty:
+            self.committed()
+
+    def _open_activities(self, workflow_id: str, run_id: str) -> dict[int, OpenActivity]:
+        stream = self._node.journal.find_open(workflow_id)
+        if stream is None or stream.run_id != run_id:
+            return {}
+        try:
+            return self._node.journal.ledger_of(stream).activities
+        except StoreDamaged:
+            return {}  # Its replay reports that.
 
     def _find(self, run_id: str, ordinal: int) -> Attempt | None:
         attempts = self._attempts.get(run_id)

@@ -35,13 +35,13 @@ class Heartbeats:
             scheduler.alarms.at(self._next_save, self.save_changed)
 
     def save_changed(self) -> None:
-        node = self._node
+        node, activities = self._node, self._node.activities
         changed, self._changed = self._changed, {}
         self._next_save = node.scheduler.clock.monotonic() + _SAVE_SECONDS
         try:
             for attempt in changed:
                 attempt._saving = False
-                wanted = node.activities.is_wanted(attempt)
+                wanted = activities.is_wanted(attempt) and attempt not in activities.doubtful
                 if wanted and (stream := node.journal.find_open(attempt.workflow_id)):
                     self.save(stream, attempt)
         except StoreError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Iterable
@@ -94,13 +95,21 @@ class Recovery:
             return
         try:
             node.inbox.resume()
+            for workflow_id in self._dropped:
+                self._answer_from_store(workflow_id)
+            node.activities.resume()
         except Exception as error:
             node.commits.abort(error)
             return
         dropped, self._dropped = self._dropped, {}
         node.residency.enqueue(dropped)
-        node.activities.resume()
         node.timers.resume()
+
+    def _answer_from_store(self, workflow_id: str) -> None:
+        """The failed commit may have reached the disk even so, with what callers wait for."""
+        with contextlib.suppress(StoreDamaged):
+            self._node.results.look_again(workflow_id)
+            self._node.updates.look_again(workflow_id)
 
     def _check_partition(self, prefix: bytes, status: Status, workflow_id: str) -> None:
         journal = self._node.journal

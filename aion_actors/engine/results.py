@@ -27,11 +27,16 @@ class Results:
     def wait(self, reply: Reply[Any], workflow_id: str) -> None:
         node = self._node
         stream = node.lifecycle.stream(workflow_id)
-        settled = stream.status.ended or stream.status is Status.STALLED
-        if settled and stream.status_seq <= stream.committed_seq:
+        if _is_settled(stream) and stream.status_seq <= stream.committed_seq:
             reply.succeed((node.journal.event_at(stream, stream.status_seq), stream.version))
         else:
             self._waiting.setdefault(workflow_id, {})[reply] = None
+
+    def look_again(self, workflow_id: str) -> None:
+        journal = self._node.journal
+        stream = journal.find(workflow_id) if workflow_id in self._waiting else None
+        if stream is not None and _is_settled(stream):
+            self.publish(stream, journal.event_at(stream, stream.status_seq))
 
     def withdraw(self, reply: Reply[Any], workflow_id: str) -> None:
         replies = self._waiting.get(workflow_id)
@@ -54,6 +59,10 @@ class Results:
         for workflow_id, replies in waiting.items():
             for reply in replies:
                 reply.fail(Closed(f"the engine closed before workflow {workflow_id!r} ended"))
+
+
+def _is_settled(stream: Stream) -> bool:
+    return stream.status.ended or stream.status is Status.STALLED
 
 
 def result_of(workflow_id: str, event: Event, read: Callable[[bytes], Any]) -> Any:

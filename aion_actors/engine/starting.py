@@ -79,9 +79,10 @@ def take_up(node: Node, stream: Stream) -> None:
     started.continue_after_events = node.settings.continue_after_events
     definition = node.registry.find(started.workflow_type, started.version)
     if started.timeout_microseconds is None and definition is not None:
-        timeout = started.timeout_microseconds = microseconds(definition.timeout_seconds)
-        if timeout is not None:
-            journal.set_deadline(stream, 0, started.recorded_microseconds + timeout)
+        started.timeout_microseconds = microseconds(definition.timeout_seconds)
+    if (timeout := started.timeout_microseconds) is not None:
+        # Even if its sender has written the row, since the timer service has not heard of that.
+        journal.set_deadline(stream, 0, started.recorded_microseconds + timeout)
     stream.reserved = False
     journal.rewrite(stream, recorded)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from aion_actors.engine import late_answers
 from aion_actors.engine.results import stalled_error
 from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
-from aion_actors.history.chunks import unpack
+from aion_actors.history.chunks import PAGE_BYTES, events_of, unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import decode
@@ -37,6 +38,8 @@ class Updates:
         self._journal = node.journal
         # By workflow id and the request's number.
         self._waiting: dict[str, dict[int, list[Reply[Any]]]] = {}
+        # Ids whose waiters' outcomes may be in a failed commit that reached the disk even so.
+        self._doubtful: set[str] = set()
 
     def request(self, reply: Reply[Any], update: Update) -> int | None:
         """Returns the number of the request, if `reply` is left waiting for its outcome."""
@@ -70,9 +73,25 @@ class Updates:
     def wait(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
         """Have `reply` wait for the outcome of an update that was recorded earlier."""
         self._refuse_if_stalled(stream)
-        if not self._is_pending(stream, seq):
+        if self._is_pending(stream, seq):
+            self._add_waiter(reply, stream, seq)
+        elif (outcome := self._outcomes(stream, seq).get(seq)) is not None:
+            self._node.commits.answer(reply, outcome)
+        else:
             raise _cut_off(stream.workflow_id)
-        self._add_waiter(reply, stream, seq)
+
+    def look_again(self, workflow_id: str) -> None:
+        """Tell the waiters what the history says of their updates."""
+        if workflow_id in self._waiting and (stream := self._journal.find(workflow_id)):
+            self._tell_outcomes(stream)
+            seqs = self._waiting.get(workflow_id, ())
+            over = [seq for seq in seqs if not self._is_pending(stream, seq)]
+            self._once_durable(stream, over, lambda reply: reply.fail(_cut_off(workflow_id)))
+            if stream.status is Status.STALLED:
+                note = self._journal.event_at(stream, stream.status_seq)
+                if isinstance(note, events.WorkflowStalled):
+                    self.run_stalled(stream, note)
+        self._doubtful.discard(workflow_id)
 
     def entity(
         self, workflow_id: str, entity_type: str, key_data: bytes, senders_version: int = 0
@@ -107,6 +126,8 @@ class Updates:
 
     def run_closed(self, stream: Stream, only: Iterable[int] | None) -> None:
         """Refuse the callers of these updates, or of all."""
+        if stream.workflow_id in self._doubtful:
+            self._tell_outcomes(stream)
         self._once_durable(stream, only, lambda reply: reply.fail(_cut_off(stream.workflow_id)))
 
     def run_stalled(self, stream: Stream, note: events.WorkflowStalled) -> None:
@@ -117,6 +138,8 @@ class Updates:
     def rolled_back(self, stream: Stream, error: Callable[[], BaseException]) -> None:
         """Fail those whose requests were in the lost batch. The others are still recorded."""
         waiting = self._waiting.get(stream.workflow_id, ())
+        if waiting:
+            self._doubtful.add(stream.workflow_id)
         lost = [seq for seq in waiting if seq > stream.committed_seq]
         self._settle(stream.workflow_id, lost, lambda reply: reply.fail(error()))
 
@@ -133,6 +156,25 @@ class Updates:
                     if reply.in_batch:
                         tell(reply)
             self._node.commits.after(lambda: self._settle(stream.workflow_id, seqs, tell))
+
+    def _tell_outcomes(self, stream: Stream) -> None:
+        if seqs := set(self._waiting.get(stream.workflow_id, ())):
+            for seq, outcome in self._outcomes(stream, min(seqs)).items():
+                if seq in seqs:
+                    self._once_durable(stream, (seq,), operator.methodcaller("succeed", outcome))
+
+    def _outcomes(self, stream: Stream, seq: int) -> dict[int, tuple[bool, bytes]]:
+        """Those recorded from event `seq` on, in any run that is kept, by the request's number."""
+        store, found = self._journal.store, list(stream.tail)
+        while chunks := store.chunks(stream.key, seq, PAGE_BYTES):
+            page = (event for chunk in chunks for event in events_of(chunk))
+            found += [event for event in page if type(event) is events.UpdateCompleted]
+            seq = chunks[-1].last_seq + 1
+        return {
+            each.request_seq: (each.failed, each.data)
+            for each in found
+            if type(each) is events.UpdateCompleted
+        }
 
     def _add_waiter(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
         self._waiting.setdefault(stream.workflow_id, {}).setdefault(seq, []).append(reply)

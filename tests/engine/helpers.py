@@ -6,7 +6,8 @@ import threading
 
 import aion_actors as aion
 from aion_actors.history import rows
-from aion_actors.stores.contract import Store
+from aion_actors.history.chunks import events_of
+from aion_actors.stores.contract import Chunk, Store
 from tests.support import PATIENCE_SECONDS, wait_for
 
 
@@ -95,6 +96,29 @@ class WatchedStore(Store):
 
     def close(self):
         self.real.close()
+
+
+def lands_but_fails(store, kind):
+    """Have the next commit with an event of that class be written, and reported as failed."""
+
+    def fails(commit):
+        chunks = [Chunk(each.last_seq, each.events) for each in commit.appends if each.events]
+        if not any(isinstance(event, kind) for chunk in chunks for event in events_of(chunk)):
+            return False
+        store.fails = lambda commit: False
+        store.real.commit(commit)
+        return True
+
+    store.fails = fails
+
+
+class Approval(aion.Workflow):
+    async def run(self, ctx):
+        return await ctx.receive("end")
+
+    @aion.update
+    async def ask(self, ctx):
+        return await ctx.receive("approve")
 
 
 class Declined(aion.Failure):

@@ -6,12 +6,13 @@ comes later, as an update's does, leaves a row behind by which any later owner t
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine.requests import Request
+from aion_actors.engine.requests import AwaitUpdate, Request
 from aion_actors.engine.service import Service
 from aion_actors.engine.sharing import messages
 from aion_actors.engine.sharing.messages import SHARD, Message
@@ -91,6 +92,7 @@ class Inbox(Service):
 
     def resume(self) -> None:
         """Take up the requests that wait for an answer, before any run can give it."""
+        updated: dict[str, None] = {}
         for row_key, data in rows.each_with_prefix(self._node.journal.store, rows.AWAITED):
             key = rows.ANSWERS + row_key[len(rows.AWAITED) :]
             try:
@@ -104,12 +106,21 @@ class Inbox(Service):
             self._open[key] = reply
             if reply.detached and not reply.done:
                 reply.detached = False
-                self._perform(reply)
+                if isinstance(rest := self._perform(reply), AwaitUpdate):
+                    updated[rest.workflow_id] = None
+        # After a failed commit that reached the disk, a run may have gone on with nobody to tell.
+        for workflow_id in updated:
+            with contextlib.suppress(StoreDamaged):
+                self._node.updates.look_again(workflow_id)
         self._suspended = False
         self.ring()
 
     def settled(self, reply: StoredReply) -> None:
         node, (sent, key, request) = self._node, reply.message
+        if key and reply.has_row and reply.detached and not node.journal.row(_awaited_key(key)):
+            # Its answer was in a failed commit that reached the disk even so.
+            self._open.pop(key, None)
+            return
         if reply.error is not None and (key is None or sent < self._started_at):
             refusal = (type(request).__name__, printable(str(reply.error)))
             node.commits.after(lambda: logger.warning("A queued %s was refused: %s", *refusal))

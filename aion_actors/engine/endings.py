@@ -79,6 +79,10 @@ class Endings:
         for ordinal, target_id in ledger.joins.items():
             if (target := journal.find_open(target_id)) is not None:
                 journal.remove_joiner(target, (stream.workflow_id, stream.run_id, ordinal))
+        for ordinal, (child_id, _) in ledger.children.items():
+            # A spawn that found its id running waits for it as a join does.
+            if ordinal > 0 and (child := journal.find_open(child_id)) and child.joined:
+                journal.remove_joiner(child, (stream.workflow_id, stream.run_id, ordinal))
         self._node.activities.cancel_all(stream.run_id)
         if stream.heartbeats:
             stream.heartbeats = False

@@ -200,6 +200,18 @@ def test_an_ended_run_leaves_no_timer_work_or_joiner_row(open_watched, gate, end
     assert len(store.keys(rows.INDEX)) == 2
 
 
+def test_a_spawn_that_found_its_id_running_leaves_no_joiner_row(open_watched):
+    @aion.workflow
+    async def attaches(ctx):
+        ctx.spawn(waiter, id="running")
+
+    engine, store = open_watched(attaches, waiter)
+    other = engine.start(waiter, id="running")
+    engine.start(attaches).result()
+    assert other.status() == "running"
+    assert not store.keys(rows.JOINERS)
+
+
 def test_a_commit_that_lands_but_reports_failure_records_its_result_once(open_watched, gate, clock):
     hold = aion.activity(lambda: gate.wait() or "once")
 

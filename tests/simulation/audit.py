@@ -117,6 +117,12 @@ def _check_taken(world, history):
             taken[what[0]].append(what[1])
         elif kind == "began":
             taken[None].append(what[0])
+        elif kind == "missed":
+            names, turn = what
+            for token in (each for name in names for each in arrived[name][len(taken[name]) :]):
+                if history.messages[token].seq < turn:
+                    problem = f"{history.id} gave up in turn {turn}, when {token} had come"
+                    world.fail("history order settles every race", problem)
     for name, tokens in taken.items():
         if tokens != arrived[name][: len(tokens)]:
             problem = f"{history.id} took {tokens} of {arrived[name]}"

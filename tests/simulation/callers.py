@@ -16,7 +16,7 @@ VERBS = {
     "signal": 10,
     "update": 4,
     "entity": 3,
-    "burst": 0.08,
+    "burst": 0.2,
     "query": 4,
     "result": 1.5,
     "cancel": 1,
@@ -176,8 +176,8 @@ class Caller:
 
     async def _burst(self, id):
         """Enough for an entity to take a snapshot."""
-        for _ in range(45):
-            await self.do("entity", id, programs.ENTITY_KEYS[0], "work")
+        for _ in range(3):
+            await self.do("entity", id, programs.ENTITY_KEYS[0], "long")
 
     async def _check_outcome(self, id, token, call):
         try:

@@ -45,7 +45,7 @@ class Host:
             if self.is_engine:
                 await self.take_over()
             self._opened = True
-            if self.world.rng.random() < 0.6:
+            if self.world.rng.random() < 0.3:
                 with contextlib.suppress(aion.StoreError):
                     self._subscription = await self.machine.verbs.subscribe(capacity=10**6)
 
@@ -79,12 +79,20 @@ class Host:
             self.closed = True
 
     def step(self):
-        self.world.running.append(self)
+        world, idle = self.world, self.machine.idle_runs()
+        commits = self.store.attempted_commits
+        world.running.append(self)
         try:
             self.machine.run_pending()
         finally:
-            self.world.running.pop()
+            world.running.pop()
         self.read_subscription()
+        # With no commit, made or pending, only residency can have dropped an idle run.
+        if idle and commits == self.store.attempted_commits and not self.machine.has_jobs():
+            for id, due in idle.items():
+                if self.machine.is_owner and not self.machine.has_process(id):
+                    why = "eviction" if world.clock.real_seconds_until(due) else "hibernation"
+                    world.reached[f"dropped: {why}"] += 1
 
     def bury(self):
         """A killed process answers nobody. One that has closed must have answered everybody."""
@@ -103,11 +111,8 @@ class Host:
 
     def read_subscription(self):
         world, published = self.world, self._published
-        while self._subscription is not None and not self.dead:
-            try:
-                event = self._subscription.get(0)
-            except (TimeoutError, aion.Closed):
-                return
+        while self._subscription and not self.dead and internals.has_events(self._subscription):
+            event = self._subscription.get(0)
             if isinstance(event, aion.Lagged):
                 published.clear()
                 continue
@@ -141,6 +146,7 @@ class Host:
 class _FaultyStore:
     def __init__(self, host, store):
         self._host, self._store = host, store
+        self.attempted_commits = 0
 
     def __getattr__(self, name):
         value = getattr(self._store, name)
@@ -151,6 +157,7 @@ class _FaultyStore:
         host, world = self._host, self._host.world
         if host.dead:
             raise aion.StoreError("its process is dead")
+        self.attempted_commits += 1
         host.read_subscription()
         world.let_others_run()
         fault = world.commit_fault(host)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 from unittest import mock
 
+from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.gateway import Gateway
@@ -66,6 +67,15 @@ def simulated(clock, steps_per_slice):
         mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),
     ):
         yield
+
+
+def answer_before_commits(monkeypatch):
+    """Break the engine, to show that the simulator notices."""
+
+    def answer(commits, reply, value, error=None):
+        reply.settle(value, error)
+
+    monkeypatch.setattr(Commits, "answer", answer)
 
 
 class _Gateway(Gateway):
@@ -188,8 +198,23 @@ class Machine:
         else:
             self.post(self._scheduler.wake, resident.slot.pid._state)
 
-    def resident_ids(self):
-        return list(self._node.residency.residents)
+    def idle_runs(self):
+        """By id, for each run whose process is parked: when it is to hibernate."""
+        if not self.is_owner:
+            return {}
+        residency, after = self._node.residency, self._node.settings.hibernate_after
+        return {
+            id: each.idle_since + after
+            for id, each in residency.residents.items()
+            if each in each.pool.parked or each in each.pool.working
+        }
+
+    def has_process(self, workflow_id):
+        return workflow_id in self._node.residency.residents
+
+
+def has_events(subscription):
+    return bool(subscription._events)
 
 
 class Position:
@@ -233,6 +258,10 @@ def inbox(store):
         request = read_message(data).request
         found[position] = (type(request).__name__, getattr(request, "workflow_id", None), data)
     return found
+
+
+def is_owned(store):
+    return store.is_owned(SHARD)
 
 
 def touches_inbox(commit):

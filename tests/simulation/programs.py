@@ -44,11 +44,11 @@ def seconds(rng):
 class Programs:
     """Each seed leaves some kinds of step out, so that the others meet more often."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, depth):
         self._rng = rng
         self._left_out = {kind for kind in KINDS if rng.random() < 0.2} - {"activity"}
         self.shared = [self._program(1, reaches=False) for _ in range(2)]
-        self.roots = {id: [self._program(3), self._program(1)] for id in ROOT_IDS}
+        self.roots = {id: [self._program(depth), self._program(0)] for id in ROOT_IDS}
         self.roots[SHARED_ID] = self.shared
 
     def handler(self):
@@ -56,7 +56,7 @@ class Programs:
         return json.dumps(self._block(1, reaches=False, least=0))
 
     def _program(self, depth, *, reaches=True):
-        steps = self._block(depth, reaches, most=2 + depth)
+        steps = self._block(depth, reaches, most=1 + depth)
         if "continue" not in self._left_out and self._rng.random() < 0.25:
             then = ["continue", self._program(max(depth - 1, 0), reaches=reaches)]
             # Sometimes from a branch, with other steps under way.

@@ -93,6 +93,8 @@ class Record:
         self.observations = {}
         # Messages that left the inbox when their run had ended.
         self.too_late = set()
+        # By token, for signals sent while no engine was up: the time, and the target's length.
+        self._queued = {}
         self._jobs = {}
         self._bodies = Counter()
         self._keys = {}
@@ -122,6 +124,11 @@ class Record:
             for position in before:
                 if position not in self.inbox:
                     self._check_consumed(*before[position])
+            if not internals.is_owned(self.store):
+                for position, (kind, id, data) in self.inbox.items():
+                    if kind == "Signal" and position not in before:
+                        now = self._world.clock.wall_microseconds()
+                        self._queued[token_in(data)] = now, len(self.histories[id].events)
 
     def is_queued(self, kind, id, token=None):
         return any(
@@ -181,9 +188,12 @@ class Record:
             if kind is events.WorkflowTimedOut and self._is_early(run, 0):
                 refuse("no deadline comes early")
             run.end = event
+            self._world.reached["entity: snapshot"] += history.is_entity
         elif kind in MESSAGES:
             if history.messages.setdefault(token_of(event), event) is not event:
                 refuse("a message is delivered once")
+            if self._was_overtaken(history, event):
+                refuse("a queued signal beats a later deadline")
         elif kind is events.UpdateCompleted:
             if history.outcomes.setdefault(event.request_seq, event) is not event:
                 refuse("an update is handled once")
@@ -229,6 +239,18 @@ class Record:
                 refuse("no step is recorded twice")
             if event.ordinal in run.open:
                 run.deadlines[event.ordinal] = event.due_microseconds
+
+    def _was_overtaken(self, history, message):
+        sent, seq = self._queued.pop(token_of(message), (None, None))
+        if sent is None or not self._world.wall_clock_is_steady():
+            return False
+        run = history.run
+        return any(
+            type(answer) is events.TimerFired
+            and answer.seq > seq
+            and run.steps[ordinal].due_microseconds > sent
+            for ordinal, answer in run.answers.items()
+        )
 
     def _is_early(self, run, ordinal):
         return run.deadlines.get(ordinal, 0) > self._world.latest_wall_microseconds()

@@ -137,7 +137,11 @@ class Interpreter(Observer):
         await self.ctx.sleep(seconds)
 
     async def _receive(self, name, seconds):
-        self._took(name, await self.ctx.receive(name, str, timeout=seconds))
+        try:
+            self._took(name, await self.ctx.receive(name, str, timeout=seconds))
+        except TimeoutError:
+            self.see("missed", [name], self.position.turn)
+            raise
 
     async def _select(self, names, seconds, with_activity):
         ctx = self.ctx
@@ -146,6 +150,8 @@ class Interpreter(Observer):
         self.reach("race: a receive won" if index else "race: a receive lost")
         if index:
             self._took(names[index - 1], value)
+        else:
+            self.see("missed", names, self.position.turn)
         return index
 
     async def _send(self, target, name, count, waits):
@@ -316,6 +322,10 @@ class Tally(aion.Entity):
         if mode == "work":
             await ctx.run(work, f"{observer.token()} ok")
         elif mode == "sleep":
+            await ctx.sleep(0.5)
+        elif mode == "long":
+            for _ in range(50):
+                ctx.timer(1).cancel()
             await ctx.sleep(0.5)
         elif mode == "fail":
             raise Declined(token)

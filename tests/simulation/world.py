@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import heapq
 import itertools
@@ -54,13 +55,16 @@ class Plan:
     """What kind of run a seed is. Each has only some of the faults, so none drowns the others."""
 
     def __init__(self, rng):
-        self.engines, self.clients = rng.choice((1, 1, 2, 3)), rng.choice((0, 1, 1, 2))
-        self.callers, self.calls = rng.randint(1, 4), rng.randint(3, 10)
+        # Most are small: they cost less, and so does reading their traces.
+        self.is_large = rng.random() < 0.12
+        self.engines, self.clients = rng.choice((1, 1, 1, 2, 2, 3)), rng.choice((0, 0, 1, 1, 2))
+        self.callers = rng.randint(2, 4) if self.is_large else rng.choice((1, 2, 2))
+        self.calls = rng.randint(6, 12) if self.is_large else rng.randint(2, 5)
         self.commit_faults = [each for each in COMMIT_FAULTS if rng.random() < 0.5]
         self.other_faults = [each for each in OTHER_FAULTS if rng.random() < 0.5]
         self.commit_fault_rate = rng.choice((0.02, 0.06, 0.2))
         self.other_fault_rate = rng.choice((0.01, 0.03, 0.08))
-        self.most_faults = rng.choice((3, 10, 25))
+        self.most_faults = rng.choice((10, 25) if self.is_large else (2, 5, 10))
         self.steps_per_slice = rng.choice((1, 3, 8, 128, 128))
         self.settings = {
             "max_resident": rng.choice((1, 2, 3, 1000, 1000)),
@@ -94,7 +98,7 @@ class World(logging.Handler):
         super().__init__(logging.WARNING)
         self.rng = random.Random(seed)
         self.plan = Plan(self.rng)
-        self.programs = programs.Programs(self.rng)
+        self.programs = programs.Programs(self.rng, 3 if self.plan.is_large else 2)
         self.clock = internals.VirtualClock()
         self.record = Record(self)
         self.failure = None
@@ -144,6 +148,9 @@ class World(logging.Handler):
         due, entry = self.clock.elapsed_microseconds + round(seconds * 1e6), [action]
         heapq.heappush(self._agenda, (due, self.rng.random(), next(self._numbers), entry))
         return entry
+
+    def wall_clock_is_steady(self):
+        return not self.reached["fault: wall clock set back"]
 
     def latest_wall_microseconds(self):
         return max(self._latest_wall, self.clock.wall_microseconds())
@@ -257,7 +264,7 @@ class World(logging.Handler):
                 await helper.do("resume", history.id)
             elif history.status == "stalled":
                 with contextlib.suppress(aion.RetryRefused):
-                    await helper.do("retry", history.id) if history.status == "stalled" else None
+                    await helper.do("retry", history.id)
             else:
                 for name in programs.SIGNALS:
                     await helper.do("signal", history.id, name)
@@ -286,8 +293,12 @@ class World(logging.Handler):
             if self.ticks > _MOST_TICKS:
                 self.fail("every run ends", "the engine never comes to rest")
             self._bury_the_dead()
-            choices = [host.step for host in self.hosts if self._is_ready(host)]
-            choices += [lambda h=h: self._poll(h) for h in self.hosts if self._should_poll(h)]
+            choices = []
+            for host in self.hosts:
+                if self._is_ready(host):
+                    choices.append(host.step)
+                if self._should_poll(host):
+                    choices.append(functools.partial(self._poll, host))
             if agenda and agenda[0][0] <= clock.elapsed_microseconds:
                 choices.append(self._run_agenda)
             if not choices:

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulation import callers, internals, programs, world
+from tests.simulation.world import simulate
+
+SEEDS = range(400)
+
+_EVENTS = """
+    WorkflowStarted WorkflowCompleted WorkflowFailed WorkflowCancelled WorkflowCancelRequested
+    WorkflowTerminated WorkflowTimedOut WorkflowContinuedAsNew WorkflowPaused WorkflowResumed
+    WorkflowStalled WorkflowRevived PatchMarked SearchAttributesUpdated
+    ActivityCompleted ActivityFailed ActivityAttemptFailed ActivityCancelled ActivityInterrupted
+    ActivityIsolated TimerFired TimerCancelled WithTimeoutCompleted
+    SignalReceived SignalDelivered SignalRefused SignalSkipped
+    ChildWorkflowCompleted ChildWorkflowFailed ChildWorkflowCancelled ChildWorkflowRefused
+    ChildWorkflowJoined ChildWorkflowCancelRequested
+    UpdateCompleted EntityAnswered EntityFailed
+"""
+_ROLES = ("owner", "standby", "client")
+WANTED = [
+    *(f"step: {each}" for each in programs.KINDS),
+    *(f"verb: {each}" for each in (*callers.VERBS, "retry", "replay")),
+    *(f"fault: {each}" for each in (*world.COMMIT_FAULTS, *world.OTHER_FAULTS)),
+    *(f"event: {each}" for each in _EVENTS.split()),
+    *(f"parent close: {each}" for each in programs.POLICIES),
+    *(f"call from: {each}" for each in _ROLES),
+    *(f"subscription event at: {each}" for each in _ROLES),
+    *(f"caller got: {each}" for each in ("Died", "Closed", "StoreError", "IdConflict")),
+    *(f"raised: {each}" for each in ("TimeoutError", "Cancelled", "ChildFailed", "UndoFailed")),
+    *(f"dropped: {each}" for each in ("hibernation", "eviction")),
+    "acknowledged as queued",
+    "activity: ran again",
+    "cancel: cleaned up",
+    "child: awaited again",
+    "entity: snapshot",
+    "key: repeated after success",
+    "key: repeated in doubt",
+    "race: a receive lost",
+    "race: a receive won",
+    "replay",
+    "saga: undo",
+    "store refused: IdTaken",
+    "takeover by a standby",
+    "time passed with no engine",
+    "timeout: nested",
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return [simulate(seed) for seed in SEEDS]
+
+
+def test_every_promise_holds_for_every_seed(outcomes):
+    failures = {each.seed: each.failure for each in outcomes if each.failure}
+    assert not failures, "to see one: python -m tests.simulation --seed S"
+
+
+def test_the_seeds_reach_every_feature_and_fault(outcomes):
+    reached = sum((each.reached for each in outcomes), Counter())
+    assert [each for each in WANTED if not reached[each]] == []
+
+
+def test_a_seed_takes_the_same_course_in_any_process(outcomes):
+    script = "from tests.simulation.world import *; print(*(simulate(s).digest for s in range(20)))"
+    for hash_seed in ("1", "2"):
+        assert _python("-c", script, PYTHONHASHSEED=hash_seed).split() == [
+            each.digest for each in outcomes[:20]
+        ]
+
+
+def test_a_trace_shows_the_same_course_as_a_sweep(outcomes):
+    trace = _python("-m", "tests.simulation", "--seed", "7")
+    assert "WorkflowStarted" in trace
+    assert trace.endswith(f"digest {outcomes[7].digest}\nseed 7 passed\n")
+
+
+def test_a_broken_engine_is_caught_and_the_failure_comes_again_from_its_seed(monkeypatch):
+    internals.answer_before_commits(monkeypatch)
+    caught = next(each for each in map(simulate, SEEDS) if each.failure)
+    assert caught.failure[0] == "nothing leaves before its commit"
+    assert simulate(caught.seed) == caught
+
+
+def _python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+    ).stdout

@@ -118,10 +118,12 @@ def _check_taken(world, history):
         elif kind == "began":
             taken[None].append(what[0])
         elif kind == "missed":
-            names, turn = what
+            # What won is a turn's arrival, or another signal.
+            names, winner = what
+            seq = history.messages[winner].seq if isinstance(winner, str) else winner
             for token in (each for name in names for each in arrived[name][len(taken[name]) :]):
-                if history.messages[token].seq < turn:
-                    problem = f"{history.id} gave up in turn {turn}, when {token} had come"
+                if history.messages[token].seq < seq:
+                    problem = f"{history.id} let event {seq} beat {token}, which came first"
                     world.fail("history order settles every race", problem)
     for name, tokens in taken.items():
         if tokens != arrived[name][: len(tokens)]:

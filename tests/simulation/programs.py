@@ -92,7 +92,8 @@ class Programs:
                 return [rng.choice(SIGNALS), maybe_seconds()]
             case "select":
                 names = [rng.choice(SIGNALS) for _ in range(rng.randint(1, 2))]
-                return [names, seconds(rng), rng.random() < 0.5]
+                meanwhile = rng.choices(SIGNALS, k=rng.choice((0, 0, 1, 2)))
+                return [names, seconds(rng), rng.random() < 0.5, meanwhile]
             case "send":
                 target = rng.choice((*ROOT_IDS, SHARED_ID, "nobody"))
                 return [target, rng.choice(SIGNALS), rng.randint(1, 3), rng.random() < 0.6]

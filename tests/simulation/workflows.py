@@ -143,15 +143,21 @@ class Interpreter(Observer):
             self.see("missed", [name], self.position.turn)
             raise
 
-    async def _select(self, names, seconds, with_activity):
-        ctx = self.ctx
+    async def _select(self, names, seconds, with_activity, sent_meanwhile):
+        ctx, settled_turn = self.ctx, None
         other = self._start("once", "ok")[1] if with_activity else ctx.timer(seconds)
+        if sent_meanwhile:
+            # The race then begins with more than one of its members able to win.
+            await other
+            settled_turn = self.position.turn
+            await ctx.gather(
+                *(ctx.signal(ctx.workflow_id, n, self.token()) for n in sent_meanwhile)
+            )
         index, value = await ctx.race(other, *(ctx.receive(name, str) for name in names))
         self.reach("race: a receive won" if index else "race: a receive lost")
         if index:
             self._took(names[index - 1], value)
-        else:
-            self.see("missed", names, self.position.turn)
+        self.see("missed", names, value if index else settled_turn or self.position.turn)
         return index
 
     async def _send(self, target, name, count, waits):

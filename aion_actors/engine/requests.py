@@ -70,6 +70,21 @@ class Ping(Request):
 
 
 @attrs.define
+class Drain(Request):
+    """A `Ping` that waits for the inbox even in the owner's own process."""
+
+    def perform(self, node: Node, reply: Reply[Any]) -> None:
+        node.inbox.catch_up()
+        node.inbox.hold(reply, Ping())
+
+    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+        if remote.has_owner():
+            remote.queue(reply, Ping())
+        else:
+            reply.succeed(None)
+
+
+@attrs.define
 class Start(Request):
     """Each run is its id, if it has one, and its input. The version 0 stands for an unknown one."""
 
@@ -135,6 +150,8 @@ class Imported(Request):
 
     def apply(self, node: Node) -> object:
         node.residency.enqueue(self.workflow_ids)
+        node.journal.put(rows.IMPORTED_SINCE, None)
+        node.inbox.look_for_import()
         node.timers.committed(0)
         node.retention.survey()
         versions.restore_routes(node)
@@ -185,8 +202,8 @@ class Update(Request):
     admitted: bool = False
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
-        if not self.checked:
-            self._definition(node).update(self.name).unpack(self.input_data)
+        if not self.checked and (definition := self._definition(node)) is not None:
+            definition.update(self.name).unpack(self.input_data)
         seq = node.updates.request(reply, self)
         return None if seq is None else AwaitUpdate(self.workflow_id, seq)
 
@@ -200,15 +217,19 @@ class Update(Request):
         send = remote.post if self.waits else remote.queue
         send(reply, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
 
-    def _definition(self, node: Node) -> Definition:
+    def _definition(self, node: Node) -> Definition | None:
+        """None if the code is missing, and the request has to be kept until it is there."""
+        must_keep = node.inbox.is_unattended
         if self.entity is not None and node.journal.find(self.workflow_id) is None:
+            if must_keep and self.entity[0] not in node.registry.names:
+                return None
             routed = node.registry.routed(self.entity[0])
             if not routed.is_entity:
                 raise InvalidValue(f"{routed.name} is not an entity; start it, with start()")
             return routed
         stream = node.lifecycle.stream(self.workflow_id)
         definition = node.registry.find(stream.workflow_type, stream.version)
-        if definition is None:
+        if definition is None and not must_keep:
             problem = str(not_loaded(stream.workflow_type, stream.version))
             raise WorkflowStalled(problem, problem)
         return definition

@@ -89,6 +89,7 @@ class Timers(Service):
         try:
             if self._next_due is not None and self._next_due <= horizon:
                 self._next_due = self._fire_due(horizon)
+                horizon = node.inbox.horizon(horizon)
         except StoreError as error:
             node.commits.abort(error)
             return
@@ -120,6 +121,11 @@ class Timers(Service):
             prefix = rows.shard_prefix(rows.TIMERS, shard)
             boundary = prefix + (now + 1).to_bytes(8, "big")
             page = journal.store.scan(prefix, boundary, _TIMERS_PER_COMMIT)
+            if page:
+                # After the scan, so that an import that it has seen is seen here too.
+                self._node.inbox.look_for_import()
+                if (horizon := self._node.inbox.horizon(now)) < now:
+                    return self._fire_due(horizon) if horizon >= 0 else 0
             for key, value in page:
                 if key not in journal.batch.rows:
                     self._fire(key, value)

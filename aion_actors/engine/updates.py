@@ -14,7 +14,7 @@ from aion_actors.history.chunks import PAGE_BYTES, events_of, unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import decode
-from aion_actors.model.errors import Closed, IdConflict, NotRunning
+from aion_actors.model.errors import Closed, IdConflict, NotRunning, WorkflowStalled
 from aion_actors.model.signatures import pack_call
 from aion_actors.model.status import Status
 from aion_actors.runtime.replies import Reply
@@ -48,14 +48,15 @@ class Updates:
             stream = node.lifecycle.stream(update.workflow_id)
         else:
             entity_type, key_data, version = update.entity
-            stream = self.entity(update.workflow_id, entity_type, key_data, version)
+            stream = self.entity(update.workflow_id, entity_type, key_data, version or 1)
         key_row = update.key and rows.owned_key(stream.key, rows.UPDATE_KEY, update.key)
         known = unpack(row) if key_row and (row := journal.row(key_row)) else ()
         if known[1:] or (known and not update.waits):
             node.commits.answer(reply, known[1:])
             return None
         if not known:
-            if update.waits:
+            # One whose caller may have stopped waiting was promised that it would be handled.
+            if update.waits and not node.inbox.is_unattended:
                 self._refuse_if_stalled(stream)
             request = events.UpdateRequested(update.name, update.input_data, update.key)
             node.lifecycle.queue(stream, request, admitted=update.admitted)
@@ -63,6 +64,9 @@ class Updates:
                 journal.put(key_row, journal.pack((request.seq,)))
             if not update.waits:
                 node.commits.answer(reply, ())
+                return None
+            if (stalled := self._stall_of(stream)) is not None:
+                node.commits.answer(reply, None, stalled)
                 return None
             self._add_waiter(reply, stream, request.seq)
             return request.seq
@@ -180,10 +184,15 @@ class Updates:
         self._waiting.setdefault(stream.workflow_id, {}).setdefault(seq, []).append(reply)
 
     def _refuse_if_stalled(self, stream: Stream) -> None:
+        if (stalled := self._stall_of(stream)) is not None:
+            raise stalled
+
+    def _stall_of(self, stream: Stream) -> WorkflowStalled | None:
         if stream.status is Status.STALLED:
             note = self._journal.event_at(stream, stream.status_seq)
             if isinstance(note, events.WorkflowStalled):
-                raise stalled_error(stream.workflow_id, note)
+                return stalled_error(stream.workflow_id, note)
+        return None
 
     def _settle(self, workflow_id: str, seqs: list[int], tell: _Tell) -> None:
         waiting = self._waiting.get(workflow_id, {})

@@ -30,6 +30,7 @@ from aion_actors.model.events import Family
 from aion_actors.model.limits import check_name
 from aion_actors.runtime.blocking import blocking, finish
 from aion_actors.runtime.replies import Reply
+from aion_actors.stores.opening import MEMORY
 from aion_actors.workflow.definition import WorkflowCode, definition_of, timeout_seconds
 from aion_actors.workflow.entity import Entity, Key
 
@@ -213,7 +214,7 @@ class AsyncVerbs:
 
     async def backup(self, folder: str | os.PathLike[str]) -> None:
         """Make a new or empty folder a copy of the store as it is now. Work goes on meanwhile."""
-        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        if not isinstance(folder, str | os.PathLike) or os.fspath(folder) in ("", MEMORY):
             raise InvalidValue(f"a backup goes to the path of a folder, not {reprlib.repr(folder)}")
         target = Path(os.path.expanduser(folder))  # noqa: PTH111  # Path raises for ~nobody.
         await self._gateway.offload(functools.partial(self._gateway.store.backup, target))
@@ -230,9 +231,12 @@ class AsyncVerbs:
     async def import_histories(self, source: File, on_progress: Progress | None = None) -> int:
         """Add what the store lacks of an export. Its open runs go on. Returns how many ids."""
         store, limits = self._gateway.store, self._gateway.limits
-        return await self._gateway.offload(
+        count = await self._gateway.offload(
             lambda: transfer.import_histories(store, source, on_progress, limits)
         )
+        # Or the caller's next signal could overtake those that were waiting in the file.
+        await self._gateway.ask(requests.Drain())
+        return count
 
 
 class Verbs:

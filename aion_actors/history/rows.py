@@ -35,6 +35,8 @@ FEED = b"Xf"
 """By the count of events so far: ``[workflow_id, last_seq, chunk, run ids]`` for each stream."""
 FOLLOWED = b"Xo"
 """Present while the feed is wanted."""
+IMPORTED_SINCE = b"Xi"
+"""When the oldest request of an import was sent, until the owner has come to that import."""
 LIMITS = b"Xl"
 """The latest owner's limits by name, unless they are the defaults."""
 

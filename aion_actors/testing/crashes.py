@@ -56,6 +56,8 @@ def crash_test(
     name, script = definition_of(workflow).name, _signals(signals)
     if not isinstance(workflows, Iterable) or isinstance(workflows, str):
         raise InvalidValue(f"workflows must be a list of workflows, not {brief(workflows)}")
+    if setup is not None and not callable(setup):
+        raise InvalidValue(f"setup must be a function of no arguments, not {brief(setup)}")
     code, options = [workflow, *workflows], {"seed": 0, **options}
 
     def one_pass(crash: Crash | None) -> tuple[CrashingEngine, Outcome, bytes | None]:

@@ -8,7 +8,7 @@ import pytest
 import aion_actors as aion
 from aion_actors import events
 from aion_actors.stores.contract import Commit
-from tests.engine.helpers import Collector, echo, waiter
+from tests.engine.helpers import Collector, deadline, echo, waiter
 from tests.sharing.shop import TEA, Cart, Shelf
 from tests.support import events_of, kinds, wait_for, wait_for_event
 
@@ -203,3 +203,20 @@ def test_a_client_refuses_a_store_that_it_could_not_share(store_path):
     with pytest.raises(aion.StoreError):
         aion.Client(store_path, create=False)
     assert not store_path.exists()
+
+
+@pytest.mark.parametrize("ids", [None, ["a", "b"]])
+def test_imported_requests_come_before_later_deadlines_and_signals(site, clock, tmp_path, ids):
+    with aion.Engine(tmp_path / "old", [deadline, Collector], clock=clock) as old:
+        wait_for_event(old.start(deadline, 10, id="a"), events.TimerStarted)
+        old.start(Collector, id="b")
+    with aion.Client(tmp_path / "old", clock=clock) as client:
+        client.get("a").signal("go", "in time")
+        client.get("b").signal("add", 1)
+        client.export_histories(tmp_path / "runs.jsonl", ids)
+    owner = site.engine(clock=clock)
+    wait_for_event(owner.start(deadline, 20), events.TimerStarted)
+    # The owner's own timer falls due the moment that the imported one is in the store.
+    owner.import_histories(tmp_path / "runs.jsonl", on_progress=lambda _: clock.advance(30))
+    owner.get("b").signal("add", 2)
+    assert (owner.get("a").result(), owner.get("b").query("seen")) == ("in time", [1, 2])

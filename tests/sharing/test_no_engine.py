@@ -172,3 +172,26 @@ def test_closing_a_client_answers_those_who_wait(site, threads):
     assert {type(call.exception(30)) for call in calls} == {aion.Closed}
     with pytest.raises(aion.Closed, match="client is closed"):
         run.status()
+
+
+def test_a_queued_cast_by_name_outlasts_an_engine_that_lacks_the_code(site):
+    client = site.client()
+    with site.engine() as engine:
+        engine.entity(Shelf, "old").call("jam")
+    for key in ("old", "new"):
+        client.entity("Shelf", key).cast(TEA)
+    site.engine([echo]).close()
+    engine = site.engine()
+    assert engine.entity(Shelf, "old").query("names") == ["jam", "tea"]
+    assert engine.entity(Shelf, "new").query("names") == ["tea"]
+
+
+def test_a_queued_update_to_a_stalled_run_is_kept(site):
+    run = site.client().start(Cart, TEA, id="a")
+    with site.engine([echo]):
+        wait_for(lambda: run.status() == "stalled")
+    with pytest.raises(TimeoutError):
+        run.update("add", TEA, timeout=0.01)
+    wait_for(site.queued)
+    site.engine([echo]).close()
+    assert site.engine().get("a").query("size") == 2

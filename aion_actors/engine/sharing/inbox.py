@@ -64,11 +64,14 @@ class Inbox(Service):
         super().__init__()
         self._node = node
         self._page: deque[tuple[int, Message | None]] = deque()
-        self._started_at = node.now_microseconds()
+        self._started_at = self._catch_up_to = node.now_microseconds()
         self._suspended = True
         # Until what was queued while no engine was up is recorded, this engine's own callers wait.
         self.catching_up = True
-        self._is_last_page = False
+        self._is_last_page = self._has_more = False
+        self._imported_since: int | None = None
+        self.is_unattended = False
+        """Whether the request in hand has been queued, so that nobody may hear of a refusal."""
         self._held: list[tuple[Reply[Any], Request]] = []
         # Replies with a row, by answer key; and those that the open batch has begun or settled.
         self._open: dict[bytes, StoredReply] = {}
@@ -80,15 +83,30 @@ class Inbox(Service):
         self.idle = False
         """Whether only a new message would give it work. Any thread may read this."""
 
+    def catch_up(self) -> None:
+        """Have this engine's own callers wait for all that is in the inbox by now."""
+        self.catching_up, self._is_last_page = True, False
+        self._catch_up_to = self._node.now_microseconds()
+        self.ring()
+
     def hold(self, reply: Reply[Any], request: Request) -> None:
         self._held.append((reply, request))
 
     def horizon(self, now: int) -> int:
         """The time up to which timers may fire, since no message that waits was sent before it."""
+        if self._imported_since is not None:
+            now = min(now, self._imported_since)
         if self._page:
             message = self._page[0][1]
             return min(now, message.sent_microseconds) if message else -1
-        return -1 if self.catching_up else now
+        return -1 if self.catching_up or self._has_more else now
+
+    def look_for_import(self) -> None:
+        """An import's timers are there at once, while its older requests are last in the inbox."""
+        row = self._node.journal.row(rows.IMPORTED_SINCE)
+        self._imported_since = None if row is None else int(row)
+        if row is not None:
+            self.ring()
 
     def resume(self) -> None:
         """Take up the requests that wait for an answer, before any run can give it."""
@@ -116,12 +134,12 @@ class Inbox(Service):
         self.ring()
 
     def settled(self, reply: StoredReply) -> None:
-        node, (sent, key, request) = self._node, reply.message
+        node, (_, key, request) = self._node, reply.message
         if key and reply.has_row and reply.detached and not node.journal.row(_awaited_key(key)):
             # Its answer was in a failed commit that reached the disk even so.
             self._open.pop(key, None)
             return
-        if reply.error is not None and (key is None or sent < self._started_at):
+        if reply.error is not None and self._may_be_unheard(reply.message):
             refusal = (type(request).__name__, printable(str(reply.error)))
             node.commits.after(lambda: logger.warning("A queued %s was refused: %s", *refusal))
         if key is not None:
@@ -185,9 +203,14 @@ class Inbox(Service):
                 logger.error("A request from another process is lost: %s", error)
                 message = None
             self._page.append((position, message))
+        if self._has_more:
+            self._node.timers.ring()
+        if self._page:
+            self.look_for_import()
+        self._has_more = len(self._page) == _MESSAGES_PER_COMMIT
         # Without the second test, busy senders could keep us catching up for ever.
-        self._is_last_page = len(self._page) < _MESSAGES_PER_COMMIT or (
-            message is not None and message.sent_microseconds > self._started_at
+        self._is_last_page = not self._has_more or (
+            message is not None and message.sent_microseconds > self._catch_up_to
         )
 
     def _handle_page(self) -> None:
@@ -197,7 +220,7 @@ class Inbox(Service):
         while page:
             position, message = page[0]
             if message is not None:
-                if node.timers.is_overdue(min(message.sent_microseconds, now)):
+                if node.timers.is_overdue(self.horizon(now)):
                     return
                 self._handle(position, message)
             page.popleft()
@@ -209,12 +232,15 @@ class Inbox(Service):
         if position in self._faults:
             reply.fail(AionError(f"the engine failed on this request: {self._faults[position]!r}"))
             return
+        self.is_unattended = self._may_be_unheard(message)
         try:
             rest = self._perform(reply)
         except Exception as error:
             if not _is_passing(error):
                 self._faults[position] = error
             raise
+        finally:
+            self.is_unattended = False
         if rest is not None and key is not None and not reply.done:
             reply.message, reply.has_row = message._replace(request=rest), True
             self._open[key] = reply
@@ -230,6 +256,9 @@ class Inbox(Service):
                 raise
             reply.fail(error)
             return None
+
+    def _may_be_unheard(self, message: Message) -> bool:
+        return message.answer_key is None or message.sent_microseconds < self._started_at
 
     def _caught_up(self) -> None:
         node = self._node

@@ -15,6 +15,7 @@ from typing import IO, Any
 from aion_actors.engine.reading import current_stream, event_at
 from aion_actors.engine.schedules.record import Record, stream_id
 from aion_actors.engine.schedules.service import record_key
+from aion_actors.engine.sharing.messages import Message
 from aion_actors.engine.transfer import parts, queued
 from aion_actors.engine.transfer.history import labelled, stored_events
 from aion_actors.engine.transfer.lines import File, LineWriter
@@ -72,6 +73,8 @@ def _output(target: File) -> Iterator[tuple[IO[str], Path | None]]:
         yield target, None
         target.flush()
         return
+    if "\0" in os.fspath(target):
+        raise InvalidValue(f"{brief(target)} is not a usable path")
     path = Path(target).expanduser()
     if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
         with path.open("w", encoding="utf-8") as file:
@@ -139,9 +142,9 @@ class _Export:
         state: Iterable[object] = map(store.head, self._stream_ids(store))
         if self._ids is None:
             tables = (rows.each_with_prefix(store, each) for each in (rows.SCHEDULES, rows.ROUTES))
-            state = itertools.chain(state, *tables, queued.waiting(store))
+            state = itertools.chain(state, *tables)
         digest = blake2b()
-        for item in state:
+        for item in itertools.chain(state, self._requests(store)):
             digest.update(repr(item).encode())
         return digest.digest()
 
@@ -153,6 +156,12 @@ class _Export:
             yield workflow_id.decode()
         for key, _ in rows.each_with_prefix(store, rows.SCHEDULES):
             yield stream_id(key[len(rows.SCHEDULES) :].decode())
+
+    def _requests(self, store: Store) -> Iterator[Message]:
+        chosen = None if self._ids is None else set(self._ids)
+        for message in queued.waiting(store):
+            if chosen is None or queued.target_of(message) in chosen:
+                yield message
 
     def _write(self, store: Store, lines: LineWriter) -> int:
         count = 0
@@ -172,8 +181,8 @@ class _Export:
             for key, version in rows.each_with_prefix(store, rows.ROUTES):
                 route = (key[len(rows.ROUTES) :].decode(), int(version))
                 lines.write({"kind": "route", **dump_fields(parts.ROUTE, route)})
-            for message in queued.waiting(store):
-                lines.write(queued.request_line(message))
+        for message in self._requests(store):
+            lines.write(queued.request_line(message))
         lines.end()
         return count
 

@@ -7,7 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
-from aion_actors.engine.sharing.messages import SHARD, Message, wake_message, write_message
+from aion_actors.engine.sharing.messages import (
+    SHARD,
+    Message,
+    read_message,
+    wake_message,
+    write_message,
+)
 from aion_actors.engine.transfer import queued
 from aion_actors.engine.transfer.exporting import Progress
 from aion_actors.engine.transfer.history import History, stored_events
@@ -90,6 +96,9 @@ class _Plan:
             # First, and dated before any deadline, so that the owner knows the new timers when it
             # puts the requests in order with them.
             commit.posts = [(SHARD, wake_message(self._to_wake, 0)), *self._last.posts]
+            if self._last.posts:
+                oldest = min(read_message(data).sent_microseconds for _, data in self._last.posts)
+                commit.rows[rows.IMPORTED_SINCE] = b"%d" % oldest
             yield commit
 
     def _take(self, history: History) -> None:

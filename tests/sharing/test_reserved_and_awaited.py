@@ -28,3 +28,19 @@ def test_an_update_that_was_done_while_its_request_was_in_doubt_is_answered(site
     engine.close()
     site.engine([Approval])
     assert update.result(30) == "yes"
+
+
+def test_a_start_that_fails_half_way_leaves_its_id_free(site, monkeypatch):
+    def unreadable(*arguments, **options):
+        raise aion.StoreError("the disk cannot be read")
+
+    def head(workflow_id):
+        monkeypatch.setattr(client.watched, "scan", unreadable)
+
+    client = site.client()
+    monkeypatch.setattr(client.watched, "head", head)
+    with pytest.raises(aion.StoreError):
+        client.start(Approval, id="half", attributes={"tag": 1})
+    monkeypatch.undo()
+    client.start(Approval, id="whole")
+    assert [run.id for run in client.list()] == ["whole"]

@@ -153,6 +153,23 @@ class _FaultyStore:
         setattr(self, name, value)
         return value
 
+    def head(self, *args):
+        return self._read(self._store.head, *args)
+
+    def chunks(self, *args):
+        return self._read(self._store.chunks, *args)
+
+    def scan(self, *args, **options):
+        return self._read(self._store.scan, *args, **options)
+
+    def inbox(self, *args):
+        return self._read(self._store.inbox, *args)
+
+    def _read(self, read, *args, **options):
+        if self._host.world.read_fails(self._host):
+            raise aion.StoreError(INJECTED)
+        return read(*args, **options)
+
     def commit(self, commit):
         host, world = self._host, self._host.world
         if host.dead:

@@ -9,7 +9,7 @@ import pytest
 from tests.simulation import callers, internals, programs, world
 from tests.simulation.world import simulate
 
-SEEDS = range(400)
+SEEDS = range(500)
 
 _EVENTS = """
     WorkflowStarted WorkflowCompleted WorkflowFailed WorkflowCancelled WorkflowCancelRequested
@@ -26,7 +26,7 @@ _ROLES = ("owner", "standby", "client")
 WANTED = [
     *(f"step: {each}" for each in programs.KINDS),
     *(f"verb: {each}" for each in (*callers.VERBS, "retry", "replay")),
-    *(f"fault: {each}" for each in (*world.COMMIT_FAULTS, *world.OTHER_FAULTS)),
+    *(f"fault: {each}" for each in (*world.COMMIT_FAULTS, *world.OTHER_FAULTS, "failed read")),
     *(f"event: {each}" for each in _EVENTS.split()),
     *(f"parent close: {each}" for each in programs.POLICIES),
     *(f"call from: {each}" for each in _ROLES),

@@ -65,6 +65,7 @@ class Plan:
         self.commit_fault_rate = rng.choice((0.02, 0.06, 0.2))
         self.other_fault_rate = rng.choice((0.01, 0.03, 0.08))
         self.most_faults = rng.choice((10, 25) if self.is_large else (2, 5, 10))
+        self.read_fault_rate = rng.choice((0, 0, 0, 0.01, 0.04))
         self.steps_per_slice = rng.choice((1, 3, 8, 128, 128))
         self.settings = {
             "max_resident": rng.choice((1, 2, 3, 1000, 1000)),
@@ -167,6 +168,15 @@ class World(logging.Handler):
         if fault == "failed commit":
             self._outage_commits = rng.choice((0, 0, 1, 4))
         return fault
+
+    def read_fails(self, host):
+        rate = self.plan.read_fault_rate
+        if not (rate and self._faults_left and self.rng.random() < rate) or host.dead:
+            return False
+        self._faults_left -= 1
+        self.reached["fault: failed read"] += 1
+        self.trace("fault: failed read in %s", host.name)
+        return True
 
     def let_others_run(self):
         """Another process gets in between this one's reads and its commit."""

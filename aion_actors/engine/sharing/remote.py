@@ -89,6 +89,8 @@ class Remote:
         return int(self.journal.row(rows.QUEUED + workflow_id.encode()) or 0)
 
     def submit(self, reply: Reply[Any], request: Request) -> None:
+        journal = self.journal
+        before = journal.changes, len(journal.batch.posts)
         try:
             request.forward(self, reply)
         except IdConflict as error:
@@ -96,6 +98,12 @@ class Remote:
             self._after_commit(reply, request, functools.partial(reply.fail, error))
         except Exception as error:
             reply.fail(error)
+            if (journal.changes, len(journal.batch.posts)) != before:
+                # It has left half of its changes in the batch, so the others begin again.
+                journal.roll_back()
+                batch, self._batch, self._counted = self._batch, [], set()
+                for other_reply, other_request, _ in batch:
+                    self.submit(other_reply, other_request)
 
     def reserve(self, reply: Reply[Any], start: Start) -> None:
         journal, options, streams = self.journal, start.options, []

@@ -54,7 +54,7 @@ def test_an_attempt_of_a_run_that_it_closed_does_not_answer_the_next_run(open_wa
     assert not events_of(engine.get(run.id), events.ActivityCompleted)
 
 
-def test_an_activity_that_it_ended_leaves_no_heartbeat(open_watched, gate):
+def test_an_activity_that_it_cancelled_leaves_no_heartbeat(open_watched, gate):
     @aion.activity
     def beats():
         aion.current_activity().heartbeat("half way")
@@ -62,14 +62,14 @@ def test_an_activity_that_it_ended_leaves_no_heartbeat(open_watched, gate):
 
     @aion.workflow
     async def beating(ctx):
-        await ctx.run(beats)
+        await ctx.race(ctx.run(beats), ctx.receive("stop"))
         await ctx.sleep(0.2)
 
     engine, store = open_watched(beating)
     run = engine.start(beating)
     wait_for(lambda: store.keys(rows.OWNED))
-    lands_but_fails(store, events.ActivityCompleted)
-    gate.open()
+    lands_but_fails(store, events.ActivityCancelled)
+    with pytest.raises(aion.StoreError):
+        run.signal("stop")
     run.result()
-    assert store.failures == 1
     assert not store.keys(rows.OWNED)

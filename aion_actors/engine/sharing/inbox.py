@@ -68,6 +68,7 @@ class Inbox(Service):
         self._suspended = True
         # Until what was queued while no engine was up is recorded, this engine's own callers wait.
         self.catching_up = True
+        self._caught_up_in_batch = False
         self._is_last_page = self._has_more = False
         self._imported_since: int | None = None
         self.is_unattended = False
@@ -124,8 +125,13 @@ class Inbox(Service):
             self._open[key] = reply
             if reply.detached and not reply.done:
                 reply.detached = False
-                if isinstance(rest := self._perform(reply), AwaitUpdate):
-                    updated[rest.workflow_id] = None
+                try:
+                    self._perform(reply)
+                except Exception:
+                    reply.detached = True
+                    raise
+            if isinstance(request := reply.message.request, AwaitUpdate):
+                updated[request.workflow_id] = None
         # After a failed commit that reached the disk, a run may have gone on with nobody to tell.
         for workflow_id in updated:
             with contextlib.suppress(StoreDamaged):
@@ -157,6 +163,7 @@ class Inbox(Service):
             for reply in self._settled:
                 self._open.pop(reply.message.answer_key or b"", None)
             self._begun, self._settled = [], []
+            self._caught_up_in_batch = False
 
     def rolled_back(self, error: Callable[[], BaseException]) -> None:
         for reply in self._settled:
@@ -166,6 +173,7 @@ class Inbox(Service):
             reply.done = True
             self._open.pop(reply.message.answer_key or b"", None)
         self._begun, self._settled = [], []
+        self.catching_up |= self._caught_up_in_batch
         self._stop(error)
 
     def close(self) -> None:
@@ -264,7 +272,7 @@ class Inbox(Service):
         node = self._node
         for key, _ in rows.each_with_prefix(node.journal.store, rows.QUEUED):
             node.journal.put(key, None)
-        self.catching_up = False
+        self.catching_up, self._caught_up_in_batch = False, bool(self._begun)
         node.timers.ring()
         held, self._held = self._held, []
         for reply, request in held:

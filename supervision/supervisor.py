@@ -10,12 +10,12 @@ import attrs
 import pykka
 
 from aion_actors.model.errors import AionError, ChildStartError, Exit, InvalidValue
-from aion_actors.runtime import mailbox, requests
+from aion_actors.runtime import exits, mailbox, requests
 from aion_actors.runtime.coroutines import give_way, park
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.hosted_actor import HostedActor
 from aion_actors.runtime.messages import Exited, Refusal, is_reason
-from aion_actors.runtime.process import Process
+from aion_actors.runtime.process import Process, launch, prepare
 from aion_actors.runtime.replies import ProcessReply
 from aion_actors.runtime.server import Server
 from aion_actors.runtime.state import Pid, ProcessState, Stopping
@@ -134,7 +134,7 @@ class SupervisorServer(Server):
     def adopt(self, template: Child, id: str, args: tuple[Any, ...]) -> Slot:
         """Start a function child without a message, from anywhere on the scheduler's thread."""
         slot = self._add(template, id, args)
-        self._spawn(slot)
+        self._launch(slot, template.start, args)
         return slot
 
     def disown(self, slot: Slot) -> None:
@@ -142,7 +142,7 @@ class SupervisorServer(Server):
         self._drop(slot)
         slot.pending, slot.args = None, ()
         if slot.pid is not None:
-            self._ctx.unlink(slot.pid)
+            exits.unlink(self._ctx._state, slot.pid._state)
             self._by_pid.pop(slot.pid, None)
 
     @property
@@ -188,13 +188,14 @@ class SupervisorServer(Server):
         healthy = self._now() - ended.started_at > self._within
         ended.crashes_in_a_row = 1 if healthy else ended.crashes_in_a_row + 1
         delay = policy.delay_seconds(self._wait, ended.crashes_in_a_row)
-        logger.warning(
-            "Supervisor %s restarts child %r%s, which exited: %s",
-            self._ctx._state.describe(),
-            ended.id,
-            f" in {delay:g} s" if delay else "",
-            brief(reason),
-        )
+        if logger.isEnabledFor(logging.WARNING):
+            logger.warning(
+                "Supervisor %s restarts child %r%s, which exited: %s",
+                self._ctx._state.describe(),
+                ended.id,
+                f" in {delay:g} s" if delay else "",
+                brief(reason),
+            )
         restart = _Restart([slot for slot in group if slot.child.restart != "temporary"])
         for slot in reversed(group):
             await self._stop(slot)
@@ -281,16 +282,20 @@ class SupervisorServer(Server):
             raise self._ctx._state.stopping
 
     def _spawn(self, slot: Slot) -> Pid:
-        child = slot.child
-        behaviour, args = child.start, slot.args
+        behaviour, args = slot.child.start, slot.args
         if isinstance(behaviour, Supervisor):
             behaviour, args = SupervisorServer, (behaviour,)
         elif isinstance(behaviour, type) and issubclass(behaviour, pykka.ThreadingActor):
             behaviour, args = HostedActor, (behaviour, *args)
+        return self._launch(slot, behaviour, args)
+
+    def _launch(self, slot: Slot, behaviour: Any, args: tuple[Any, ...]) -> Pid:
+        child, ctx = slot.child, self._ctx
         slot.started_at = self._now()
-        pid = slot.pid = self._ctx.spawn(
-            behaviour, *args, name=child.name, capacity=child.capacity, link=True
-        )
+        state = prepare(ctx._scheduler, behaviour, args, child.capacity)
+        launch(state, child.name)
+        exits.link_child(ctx._state, state)
+        pid = slot.pid = state.pid
         self._by_pid[pid] = slot
         if child.significant:
             self._significant[slot] = None
@@ -309,8 +314,8 @@ class SupervisorServer(Server):
                 await stop_together(self._ctx, [(orphan.pid, child.shutdown_seconds())])
 
     async def _stop(self, *slots: Slot) -> None:
-        running = [(slot.pid, slot.child.shutdown_seconds()) for slot in slots if slot.pid]
-        await stop_together(self._ctx, running)
+        if running := [(slot.pid, slot.child.shutdown_seconds()) for slot in slots if slot.pid]:
+            await stop_together(self._ctx, running)
         for slot in slots:
             if slot.pid is not None:
                 self._by_pid.pop(slot.pid, None)

@@ -46,6 +46,10 @@ class Alarms:
         if alarm is None or alarm.callback is None:
             return
         alarm.callback = None
+        if self.heap and self.heap[-1][2] is alarm:
+            # The usual fate of a timeout. Without its last entry a heap is still a heap.
+            self.heap.pop()
+            return
         self._cancelled += 1
         if self._cancelled > 64 and self._cancelled * 2 > len(self.heap):
             self.heap[:] = [entry for entry in self.heap if entry[2].callback is not None]

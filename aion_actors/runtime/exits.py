@@ -12,7 +12,7 @@ from aion_actors.runtime import mailbox
 from aion_actors.runtime.coroutines import Dropped, discard
 from aion_actors.runtime.messages import Down, Exited, is_reason
 from aion_actors.runtime.replies import Reply
-from aion_actors.runtime.state import NO_MESSAGE, ProcessState, Ref, Stopping
+from aion_actors.runtime.state import NO_MESSAGE, ProcessState, Ref, Stopping, Ties
 
 logger = logging.getLogger("aion_actors")
 logger.addFilter(escape_traceback)
@@ -27,6 +27,16 @@ def link(one: ProcessState, other: ProcessState) -> None:
         other.tied().links[one] = None
 
 
+def link_child(parent: ProcessState, child: ProcessState) -> None:
+    """Link a process that has just been launched, and so has no ties, to the one that did it."""
+    if not parent.alive:
+        end(child, parent.reason)
+        return
+    ties = child.ties = Ties()
+    ties.parent = parent
+    ties.links[parent] = (parent.ties or parent.tied()).links[child] = None
+
+
 def unlink(one: ProcessState, other: ProcessState) -> None:
     if one.ties is not None:
         one.ties.links.pop(other, None)
@@ -36,16 +46,17 @@ def unlink(one: ProcessState, other: ProcessState) -> None:
 
 def monitor(watcher: ProcessState, target: ProcessState) -> Ref:
     ref = Ref(watcher, target)
-    watcher.tied().watching[ref] = None
-    target.tied().monitors[ref] = None
+    ours, theirs = watcher.tied(), target.tied()
+    ours.watching, theirs.monitors = ours.watching or {}, theirs.monitors or {}
+    ours.watching[ref] = theirs.monitors[ref] = None
     return ref
 
 
 def demonitor(ref: Ref) -> None:
     target, ref._target = ref._target, None
-    if target is not None and target.ties is not None:
+    if target is not None and target.ties is not None and target.ties.monitors:
         target.ties.monitors.pop(ref, None)
-    if ref._watcher.ties is not None:
+    if ref._watcher.ties is not None and ref._watcher.ties.watching:
         ref._watcher.ties.watching.pop(ref, None)
 
 
@@ -81,10 +92,23 @@ def end(state: ProcessState, reason: object) -> None:
         return
     state.alive = False
     state.reason = reason
-    state.parked = state.messages = state.skipped = None
+    state.parked = state.messages = state.front = state.skipped = None
     if state.name is not None:
         state.scheduler.names.remove(state.name)
     state.scheduler.dying.append(state)
+
+
+def finish(state: ProcessState, result: object) -> None:
+    """The process has returned `result`."""
+    state.coroutine, state.result = None, result
+    if not state.alive or state.name is not None or (state.ties and state.ties.reach_others()):
+        end(state, "normal")
+        return
+    # With nothing to unwind and nobody to tell, this is all that `end` and `bury` would do.
+    state.reason, state.alive = "normal", False
+    state.messages = state.front = state.skipped = state.ties = None
+    state.last_message = NO_MESSAGE
+    del state.scheduler.processes[state], state.pid
 
 
 def bury(state: ProcessState) -> None:
@@ -96,18 +120,7 @@ def bury(state: ProcessState) -> None:
     state.last_message = NO_MESSAGE
     ties, state.ties = state.ties, None
     if ties is not None:
-        for ref in ties.watching:
-            demonitor(ref)
-        for other in ties.links:
-            unlink(other, state)
-            _signal(other, state, state.reason)
-        for ref in ties.monitors:
-            demonitor(ref)
-            mailbox.deliver(ref._watcher, Down(ref, state.pid, state.reason))
-        for reply, is_join in ties.dependents.items():
-            settle_dependent(state, reply, is_join=is_join)
-        for reply in ties.blocked or ():
-            reply.succeed(None)  # A send to a dead process does nothing.
+        _cut_ties(state, ties)
     # The pid keeps this state; not the other way round, or freeing a result would wait for a
     # collection of cycles.
     del state.pid
@@ -126,6 +139,8 @@ def settle_dependent(state: ProcessState, reply: Reply[Any], *, is_join: bool) -
 
 def report_crash(state: ProcessState, error: BaseException) -> None:
     """Log who crashed, on which message and why."""
+    if not logger.isEnabledFor(logging.ERROR):
+        return
     last = "none" if state.last_message is NO_MESSAGE else brief(state.last_message)
     logger.error(
         "Process %s crashed: %s; last message: %s; %d waiting",
@@ -145,6 +160,22 @@ def brief(value: object) -> str:
         # This runs between steps, where an error would end the scheduler's thread.
         text = f"<{type(value).__name__}>"
     return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _cut_ties(state: ProcessState, ties: Ties) -> None:
+    for ref in ties.watching or ():
+        demonitor(ref)
+    for other in ties.links:
+        unlink(other, state)
+        _signal(other, state, state.reason)
+    for ref in ties.monitors or ():
+        demonitor(ref)
+        mailbox.deliver(ref._watcher, Down(ref, state.pid, state.reason))
+    if ties.dependents:
+        for reply, is_join in ties.dependents.items():
+            settle_dependent(state, reply, is_join=is_join)
+    for reply in ties.blocked or ():
+        reply.succeed(None)  # A send to a dead process does nothing.
 
 
 def _signal(target: ProcessState, sender: ProcessState | None, reason: object) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable
 from typing import Any, get_origin
 
 from aion_actors.model.errors import InvalidValue, MailboxFull
@@ -16,28 +15,24 @@ _TYPE_MATCHES = (type, tuple, types.UnionType)
 
 def depth(state: ProcessState) -> int:
     """How many messages wait in the mailbox."""
-    return len(state.messages or ()) + len(state.skipped or ())
+    return len(state.messages or ()) + len(state.front or ()) + len(state.skipped or ())
 
 
-def deliver(state: ProcessState, message: object, *, first: bool = False) -> None:
-    """Add `message`, whatever the capacity: at the end, or ahead of all others if `first`."""
-    if not state.alive:
-        return
-    if state.messages is None:
-        state.messages = deque()
-    if first:
-        _forget_skipped(state)
-        state.messages.appendleft(message)
-    else:
+def deliver(state: ProcessState, message: object) -> None:
+    """Add `message`, whatever the capacity."""
+    if state.messages is not None:
         state.messages.append(message)
-    if state.parked is RECEIVING:
-        state.parked = None
-        state.scheduler.ready.append(state)
+    elif state.alive:
+        if state.parked is RECEIVING:
+            state.front, state.parked = [message], None
+            state.scheduler.ready.append(state)
+        else:
+            state.messages = [message]
 
 
 def send(state: ProcessState, message: object) -> None:
     """Add `message`, or raise `MailboxFull`."""
-    if _is_full(state):
+    if state.capacity is not None and _is_full(state):
         raise MailboxFull(
             f"the mailbox of {state.describe()} holds its capacity of {state.capacity} messages; "
             "use `await ctx.send_wait(...)` to wait for room"
@@ -49,7 +44,7 @@ def send_when_room(
     state: ProcessState, message: object, reply: Reply[Any], *, acknowledge: bool
 ) -> None:
     """Add `message` now or, in turn, once there is room; then settle `reply` if `acknowledge`."""
-    if _is_full(state):
+    if state.capacity is not None and _is_full(state):
         ties = state.tied()
         if ties.blocked is None:
             ties.blocked = OrderedDict()
@@ -64,7 +59,8 @@ def withdraw(state: ProcessState, reply: Reply[Any]) -> None:
     """Forget whatever `reply` was waiting for from this process."""
     ties = state.ties
     if ties is not None:
-        ties.dependents.pop(reply, None)
+        if ties.dependents:
+            ties.dependents.pop(reply, None)
         if ties.blocked:
             ties.blocked.pop(reply, None)
 
@@ -79,63 +75,65 @@ def admit_blocked(state: ProcessState) -> None:
             reply.succeed(None)
 
 
-def take(state: ProcessState, match: Match | None, *, resumed: bool) -> Any:
+def take(state: ProcessState, match: Any, *, resumed: bool) -> Any:
     """Remove and return the oldest message that matches, or `NO_MESSAGE`.
 
     Messages that one type match has passed over are not looked at again by the same match, so a
     backlog costs one scan. A predicate can change its mind, so it is only spared that while
     `resumed` within one receive.
     """
-    if state.skipped and not (
-        resumed or (isinstance(match, _TYPE_MATCHES) and match == state.skipped_by)
-    ):
-        if match is None:
-            return state.skipped.popleft()
-        found = _take_skipped(state.skipped, _predicate(match))
-        if found is not NO_MESSAGE:
-            return found
-    messages = state.messages
     if match is None:
-        return messages.popleft() if messages else NO_MESSAGE
-    matches = _predicate(match)
+        if state.skipped:
+            return _take_skipped(state, state.skipped, 0)
+        front = state.front or turn_over(state)
+        return front.pop() if front else NO_MESSAGE
+    by_type = type(match) is type or _is_by_type(match)
+    skipped = state.skipped
+    if skipped and not (resumed or (by_type and match == state.skipped_by)):
+        for index, message in enumerate(skipped):
+            if isinstance(message, match) if by_type else match(message):
+                return _take_skipped(state, skipped, index)
     # Should the predicate raise, what has been skipped so far is known of no match.
     state.skipped_by = None
-    found = NO_MESSAGE
-    while messages:
-        if matches(messages[0]):
-            found = messages.popleft()
-            break
-        if state.skipped is None:
-            state.skipped = deque()
-        state.skipped.append(messages.popleft())
+    while front := state.front or turn_over(state):
+        while front:
+            if isinstance(front[-1], match) if by_type else match(front[-1]):
+                state.skipped_by = match
+                return front.pop()
+            if state.skipped is None:
+                state.skipped = deque()
+            state.skipped.append(front.pop())
     state.skipped_by = match
-    return found
-
-
-def _take_skipped(skipped: deque[Any], matches: Callable[[Any], object]) -> Any:
-    for index, message in enumerate(skipped):
-        if matches(message):
-            del skipped[index]
-            return message
     return NO_MESSAGE
 
 
-def _forget_skipped(state: ProcessState) -> None:
-    if state.skipped and state.messages is not None:
-        state.messages.extendleft(reversed(state.skipped))
-        state.skipped.clear()
+def turn_over(state: ProcessState) -> list[Any] | None:
+    """Make the messages that have arrived the `front`, which must be empty, and return it."""
+    front = state.front = state.messages
+    if front is not None:
+        state.messages = None
+        front.reverse()
+    return front
 
 
-def _predicate(match: Match) -> Callable[[Any], object]:
+def _take_skipped(state: ProcessState, skipped: deque[Any], index: int) -> Any:
+    message = skipped[index]
+    del skipped[index]
+    if not skipped:
+        state.skipped = None
+    return message
+
+
+def _is_by_type(match: Match) -> bool:
+    """True for what `isinstance` takes and False for a predicate. Anything else is refused."""
     if type(match) is types.FunctionType:
-        return match
+        return False
     if isinstance(match, _TYPE_MATCHES):
-        kinds = match
-        if isinstance(kinds, type) or _suits_isinstance(kinds):
-            return lambda message: isinstance(message, kinds)
+        if isinstance(match, type) or _suits_isinstance(match):
+            return True
     # The likes of `list[int]` can be called, but are not meant as predicates.
     elif callable(match) and get_origin(match) is None:
-        return match
+        return False
     raise InvalidValue(f"match must be a type, a tuple of types or a predicate, not {match!r}")
 
 

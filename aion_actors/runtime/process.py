@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from inspect import CO_COROUTINE
+from types import CoroutineType, FunctionType, coroutine
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from aion_actors.model.choices import whole_number
-from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.durations import MAX_SECONDS, Duration, to_seconds
 from aion_actors.model.errors import (
     AionError,
     Closed,
@@ -81,27 +82,25 @@ class Process:
         state = prepare(self._scheduler, behaviour, args, capacity)
         launch(state, name)
         if link:
-            if self._state.alive:
-                exits.link(self._state, state)
-                state.tied().parent = self._state
-            else:
-                exits.end(state, self._state.reason)
+            exits.link_child(self._state, state)
         return state.pid
 
     def send(self, to: Address, message: object) -> None:
         """Put `message`, uncopied, in a mailbox. Raises `MailboxFull` if there is no room."""
-        scheduler = self._scheduler
         if type(to) is Pid:
             # The common case of `mailbox.send`, without its calls.
             target = to._state
-            messages = target.messages
-            if messages is not None and target.capacity is None and target.scheduler is scheduler:
-                messages.append(message)
-                if target.parked is RECEIVING:
-                    target.parked = None
-                    scheduler.ready.append(target)
+            if target.capacity is None and target.scheduler is self._scheduler:
+                if target.messages is not None:
+                    target.messages.append(message)
+                elif target.alive:
+                    if target.parked is RECEIVING:
+                        target.front, target.parked = [message], None
+                        target.scheduler.ready.append(target)
+                    else:
+                        target.messages = [message]
                 return
-        mailbox.send(scheduler.resolve(to), message)
+        mailbox.send(self._scheduler.resolve(to), message)
 
     def cast(self, to: Address, message: object) -> None:
         """Send `message` to a server's `handle_cast`."""
@@ -127,16 +126,19 @@ class Process:
         if not self._state.alive:
             # It is being unwound, maybe through a loop that swallows that, and may start nothing.
             await park()
-        seconds = optional_seconds(timeout)
-        target, reply = self._scheduler.resolve(to), ProcessReply(self._state)
-        requests.refuse_cycle(self._state, target)
-        ties = self._state.tied()
+        state, seconds = self._state, optional_seconds(timeout)
+        target, reply = self._scheduler.resolve(to), ProcessReply(state)
+        if target is state or (target.ties is not None and target.ties.calling is not None):
+            requests.refuse_cycle(state, target)
+        ties = state.ties or state.tied()
         ties.calling = (target, reply)
         requests.begin_call(reply, target, message)
         try:
-            return await self._wait_on(target, reply, "call", seconds)
+            await self._park_until(reply, "call", seconds)
         finally:
             ties.calling = None
+            mailbox.withdraw(target, reply)
+        return _outcome(target, reply, "call", seconds)
 
     async def join(self, pid: Address, timeout: Duration | None = None) -> Any:
         """Wait for a process to end, and return its value or raise `ProcessExited`."""
@@ -152,23 +154,27 @@ class Process:
         finally:
             ties.calling = None
 
-    @types.coroutine
+    @coroutine
     def receive(
         self, match: Match | None = None, timeout: Duration | None = None
     ) -> Generator[object, None, Any]:
         """Take the oldest message that fits `match`: a type, a tuple of types or a predicate."""
         state = self._state
         if match is not None or timeout is not None or state.skipped or state.capacity:
-            return (yield from self._receive_with_care(match, optional_seconds(timeout)))
-        if state.messages:
+            return (yield from self._receive_with_care(match, timeout))
+        if state.front or state.messages:
             scheduler = self._scheduler
-            scheduler.budget -= 1
-            if scheduler.budget <= 0:
+            budget = scheduler.budget = scheduler.budget - 1
+            if budget <= 0:
                 yield GIVE_WAY
-        while not state.messages:
+        else:
             state.parked = RECEIVING
             yield PARK
-        message = state.last_message = state.messages.popleft()
+        while not state.front:
+            if not mailbox.turn_over(state):
+                state.parked = RECEIVING
+                yield PARK
+        message = state.last_message = state.front.pop()
         return message
 
     async def sleep(self, duration: Duration) -> None:
@@ -260,9 +266,10 @@ class Process:
         return is_alive(self._scheduler, pid)
 
     def _receive_with_care(
-        self, match: Match | None, seconds: float | None
+        self, match: Match | None, timeout: Duration | None
     ) -> Generator[object, None, Any]:
         state, scheduler = self._state, self._scheduler
+        seconds = None if timeout is None else optional_seconds(timeout)
         scheduler.budget -= 1
         if scheduler.budget <= 0:
             yield GIVE_WAY
@@ -275,7 +282,8 @@ class Process:
                     yield PARK
                     message = mailbox.take(state, match, resumed=True)
             finally:
-                scheduler.alarms.cancel(alarm)
+                if alarm is not None:
+                    scheduler.alarms.cancel(alarm)
         if message is NO_MESSAGE:
             if not state.alive:
                 yield PARK
@@ -292,11 +300,9 @@ class Process:
             await self._park_until(reply, why, seconds)
         finally:
             mailbox.withdraw(target, reply)
-        if not reply.done:
-            reply.fail(TimeoutError(f"{why} to {target.describe()} timed out after {seconds:g} s"))
-        return reply.outcome()
+        return _outcome(target, reply, why, seconds)
 
-    @types.coroutine
+    @coroutine
     def _park_until(
         self, reply: Reply[Any], why: str, seconds: float | None
     ) -> Generator[object, None, None]:
@@ -325,21 +331,28 @@ def prepare(
     """Make a process that nothing knows of yet. Any thread may do this."""
     if capacity is not None:
         whole_number(capacity, "capacity")
-    label = getattr(behaviour, "__qualname__", None) or type(behaviour).__qualname__
-    state = ProcessState(scheduler, label, capacity)
-    if isinstance(behaviour, type) and issubclass(behaviour, Server):
+    function: Any = behaviour
+    if type(function) is FunctionType and function.__code__.co_flags & CO_COROUTINE:
+        label = function.__qualname__
+    elif isinstance(behaviour, type) and issubclass(behaviour, Server):
+        state = ProcessState(scheduler, behaviour.__qualname__, capacity)
         state.graceful = True
         state.coroutine = serve(Process(state), behaviour, args)
+        return state
     elif is_async(behaviour):
-        function: Callable[..., Any] = behaviour
-        try:
-            state.coroutine = function(Process(state), *args)
-        except TypeError as error:
-            raise InvalidValue(f"cannot spawn {label}: {error}") from None
+        label = getattr(behaviour, "__qualname__", None) or type(behaviour).__qualname__
     else:
         raise InvalidValue(
             f"a process is an async function or a Server class, not {exits.brief(behaviour)}"
         )
+    state = ProcessState(scheduler, label, capacity)
+    try:
+        state.coroutine = function(Process(state), *args)
+    except TypeError as error:
+        raise InvalidValue(f"cannot spawn {label}: {error}") from None
+    if type(state.coroutine) is not CoroutineType:
+        # The scheduler steps only Python's own kind, and a compiled function makes another.
+        state.coroutine = awaited(state.coroutine)
     return state
 
 
@@ -369,7 +382,7 @@ def is_alive(scheduler: Scheduler, address: Address) -> bool:
 
 def is_async(function: object) -> bool:
     """Whether calling `function` gives a coroutine."""
-    if type(function) is types.FunctionType and function.__code__.co_flags & inspect.CO_COROUTINE:
+    if type(function) is FunctionType and function.__code__.co_flags & CO_COROUTINE:
         return True
     return inspect.iscoroutinefunction(function) or (
         callable(function) and inspect.iscoroutinefunction(type(function).__call__)
@@ -377,4 +390,12 @@ def is_async(function: object) -> bool:
 
 
 def optional_seconds(timeout: Duration | None) -> float | None:
+    if (type(timeout) is int or type(timeout) is float) and 0 <= timeout <= MAX_SECONDS:
+        return timeout
     return None if timeout is None else to_seconds(timeout, "timeout")
+
+
+def _outcome(target: ProcessState, reply: Reply[Any], why: str, seconds: float | None) -> Any:
+    if not reply.done:
+        reply.fail(TimeoutError(f"{why} to {target.describe()} timed out after {seconds:g} s"))
+    return reply.outcome()

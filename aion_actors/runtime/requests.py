@@ -18,14 +18,17 @@ def begin_call(reply: Reply[Any], target: ProcessState, message: object) -> None
     if not target.alive:
         reply.fail(ProcessExited(f"{target.describe()} is not running", "noproc"))
         return
-    target.tied().dependents[reply] = False
-    mailbox.send_when_room(target, Call(message, reply), reply, acknowledge=False)
+    target.owe(reply, is_join=False)
+    if target.capacity is None:
+        mailbox.deliver(target, Call(message, reply))
+    else:
+        mailbox.send_when_room(target, Call(message, reply), reply, acknowledge=False)
 
 
 def begin_join(reply: Reply[Any], target: ProcessState) -> None:
     """Settle `reply` when the target has ended."""
     if target.alive or target in target.scheduler.processes:
-        target.tied().dependents[reply] = True
+        target.owe(reply, is_join=True)
     else:
         exits.settle_dependent(target, reply, is_join=True)
 
@@ -37,7 +40,7 @@ def begin_init_wait(reply: Reply[Any], target: ProcessState) -> None:
     elif (ties := target.tied()).initialised:
         reply.succeed(None)
     else:
-        ties.dependents[reply] = False
+        target.owe(reply, is_join=False)
         ties.awaiting_init += (reply,)
 
 

@@ -7,6 +7,7 @@ import inspect
 import logging
 import queue
 import threading
+import types
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -162,6 +163,8 @@ class Scheduler:
             while (callback := self.alarms.take_due()) is not None:
                 self.run_job((callback, (), None))
         ready, dying = self.ready, self.dying
+        # Unbound, to save making a bound method at each step.
+        send: Callable[[Any, None], object] = types.CoroutineType.send
         for _ in range(_STEPS_PER_SLICE):
             if not ready:
                 break
@@ -172,17 +175,21 @@ class Scheduler:
             self.budget = REDUCTIONS
             try:
                 if state.interrupt is None:
-                    yielded = state.context.run(coroutine.send, None)
+                    yielded = state.context.run(send, coroutine, None)
                 else:
                     yielded = state.context.run(_interrupt, state, coroutine)
+            except StopIteration as stop:
+                exits.finish(state, stop.value)
             except BaseException as error:
                 self._finish(state, error)
             else:
-                if yielded is GIVE_WAY:
+                if yielded is PARK:
+                    pass
+                elif yielded is GIVE_WAY:
                     ready.append(state)
                     if self.budget <= 0:
                         break
-                elif yielded is not PARK:
+                else:
                     # Raised at the await, so that a server still gets to terminate.
                     state.interrupt = foreign_await(coroutine, ADVICE)
                     ready.append(state)
@@ -211,10 +218,7 @@ class Scheduler:
 
     def _finish(self, state: ProcessState, error: BaseException) -> None:
         state.coroutine = None
-        if type(error) is StopIteration:
-            state.result = error.value
-            exits.end(state, "normal")
-        elif isinstance(error, Exit | Stopping):
+        if isinstance(error, (Exit, Stopping)):
             exits.end(state, error.reason)
         elif state.alive or not isinstance(error, Dropped):
             error = explain_missing_loop(error, ADVICE)

@@ -92,12 +92,17 @@ async def serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> N
 async def _handle_messages(ctx: Process, server: Server) -> None:
     state = ctx._state
     while True:
-        while state.stopping is None and not (state.messages or mailbox.depth(state)):
-            state.parked = RECEIVING
+        waited = False
+        while state.stopping is None and not (state.front or state.messages or state.skipped):
+            state.parked, waited = RECEIVING, True
             await park()
         if state.stopping is not None:
             raise state.stopping
-        message = await ctx.receive()
+        if waited and state.front and state.capacity is None:
+            # The message that woke it: with a new budget and none skipped, `receive` adds nothing.
+            message = state.last_message = state.front.pop()
+        else:
+            message = await ctx.receive()
         kind = type(message)
         if kind is not Call and kind is not Cast:
             await server.handle_info(ctx, message)

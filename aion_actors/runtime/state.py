@@ -25,8 +25,8 @@ class Pid:
 
     __slots__ = ("_state",)
 
-    def __init__(self, state: ProcessState) -> None:
-        self._state = state
+    # Set by the state that makes it: an `__init__` would be one more call in every spawn.
+    _state: ProcessState
 
     def __repr__(self) -> str:
         return f"<pid {self._state.number}>"
@@ -54,7 +54,8 @@ class Ref:
 class Ties:
     """A process's connections to others. Many have none, so this is made on first use.
 
-    The dicts are ordered sets: signals go out in the order the ties were made.
+    The dicts are ordered sets: signals go out in the order the ties were made. Most have a link
+    and no more, so the other dicts are made on first use too.
     """
 
     __slots__ = (
@@ -73,11 +74,11 @@ class Ties:
 
     def __init__(self) -> None:
         self.links: dict[ProcessState, None] = {}
-        self.monitors: dict[Ref, None] = {}
-        self.watching: dict[Ref, None] = {}
+        self.monitors: dict[Ref, None] | None = None
+        self.watching: dict[Ref, None] | None = None
         self.parent: ProcessState | None = None
         # Calls and joins that this process's end must settle; True marks a join.
-        self.dependents: dict[Reply[Any], bool] = {}
+        self.dependents: dict[Reply[Any], bool] | None = None
         # Messages waiting for room, by who waits; True if getting in is all that is waited for.
         self.blocked: OrderedDict[Reply[Any], tuple[object, bool]] | None = None
         self.calling: tuple[ProcessState, Reply[Any]] | None = None
@@ -86,6 +87,10 @@ class Ties:
         self.server: object = None
         self.initialised = False
         self.awaiting_init: tuple[Reply[Any], ...] = ()
+
+    def reach_others(self) -> bool:
+        """Whether the process's end must be made known to anyone."""
+        return bool(self.links or self.dependents or self.monitors or self.watching or self.blocked)
 
 
 class ProcessState:
@@ -96,6 +101,7 @@ class ProcessState:
         "capacity",
         "context",
         "coroutine",
+        "front",
         "graceful",
         "interrupt",
         "label",
@@ -118,7 +124,8 @@ class ProcessState:
     def __init__(self, scheduler: Scheduler, label: str, capacity: int | None) -> None:
         self.scheduler = scheduler
         self.number = next(_numbers)
-        self.pid = Pid(self)
+        self.pid = Pid()
+        self.pid._state = self
         self.label = label
         self.name: str | None = None
         # None once the process has been buried, which follows `alive` turning false.
@@ -133,8 +140,13 @@ class ProcessState:
         self.graceful = False
         self.stopping: Stopping | None = None
         self.capacity = capacity
-        self.messages: deque[Any] | None = None
-        # Messages older than all of `messages`, none of which matches `skipped_by`.
+        # The mailbox is two lists, since an empty deque would all but double an idle process.
+        # Senders append to `messages`. The receiver pops from `front`, which has older ones in
+        # reverse, and turns `messages` over to become it when it runs out. It parks as `RECEIVING`
+        # only with `front` empty and `messages` None, so what wakes it goes straight to the front.
+        self.messages: list[Any] | None = None
+        self.front: list[Any] | None = None
+        # Messages older than all of those, none of which matches `skipped_by`.
         self.skipped: deque[Any] | None = None
         self.skipped_by: Match | None = None
         self.last_message: object = NO_MESSAGE
@@ -147,6 +159,13 @@ class ProcessState:
         if self.ties is None:
             self.ties = Ties()
         return self.ties
+
+    def owe(self, reply: Reply[Any], *, is_join: bool) -> None:
+        """Have the process's end settle `reply`, unless that is withdrawn first."""
+        ties = self.ties or self.tied()
+        if ties.dependents is None:
+            ties.dependents = {}
+        ties.dependents[reply] = is_join
 
     def describe(self) -> str:
         """How logs and errors refer to the process."""

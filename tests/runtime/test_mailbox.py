@@ -1,3 +1,6 @@
+import random
+import tracemalloc
+
 import pytest
 
 import aion_actors as aion
@@ -62,6 +65,46 @@ def test_messages_passed_over_are_found_by_a_later_match(run):
         return [await ctx.receive(kind) for kind in (str, int, str, float, int, float)]
 
     assert run(main) == ["a", 1, "b", 1.5, 2, 2.5]
+
+
+def test_order_holds_however_sends_and_receives_alternate(run):
+    async def main(ctx):
+        chance, waiting = random.Random(1), []
+        for number in range(2000):
+            if not waiting or chance.random() < 0.52:
+                waiting.append(chance.choice([int, str, float])(number))
+                ctx.send(ctx.pid, waiting[-1])
+                continue
+            kind = chance.choice([None, None, type(chance.choice(waiting))])
+            oldest = next(each for each in waiting if kind in (None, type(each)))
+            waiting.remove(oldest)
+            assert await ctx.receive(kind) == oldest
+        return await drain(ctx) == waiting
+
+    assert run(main)
+
+
+@pytest.mark.parametrize("count", [0, 1, 100])
+def test_an_idle_process_stays_small_whatever_it_has_received(run, count):
+    async def reader(ctx):
+        while True:
+            await ctx.receive()
+
+    async def main(ctx):
+        before = tracemalloc.get_traced_memory()[0]
+        for _ in range(1000):
+            pid = ctx.spawn(reader)
+            await ctx.sleep(0)
+            for _ in range(count):
+                ctx.send(pid, None)
+        await ctx.join(ctx.spawn(returns))
+        return (tracemalloc.get_traced_memory()[0] - before) / 1000
+
+    tracemalloc.start()
+    try:
+        assert run(main) < 1200
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_timeout_of_zero_does_not_wait(run):

@@ -99,6 +99,22 @@ def test_awaiting_asyncio_names_the_replacement_and_the_place(run, mistake, repl
         run(main)
 
 
+def test_a_compiled_async_function_can_be_a_process(runtime):
+    class Compiled:
+        """Like what Cython makes: it passes for an async function, but gives its own coroutines."""
+
+        __name__, __code__ = "compiled", returns.__code__
+        __defaults__ = __kwdefaults__ = None
+
+        def __call__(self, ctx):
+            return self
+
+        def __await__(self):
+            return returns(None, 1).__await__()
+
+    assert runtime.join(runtime.spawn(Compiled())) == 1
+
+
 def test_a_crash_report_gives_identity_last_message_and_reason(runtime, caplog):
     async def divider(ctx):
         return 1 / (await ctx.receive())["by"]

@@ -41,6 +41,16 @@ def park() -> Generator[object, None, None]:
     yield PARK
 
 
+class _Parked:
+    __slots__ = ()
+
+    __await__: Any = (PARK,).__iter__
+
+
+PARKED: Final = _Parked()
+"""Awaiting it is `await park()` with no frame, which is an eighth of an idle server's memory."""
+
+
 @types.coroutine
 def give_way() -> Generator[object, None, None]:
     """Let every other runnable process have a go."""

@@ -61,6 +61,8 @@ def withdraw(state: ProcessState, reply: Reply[Any]) -> None:
     if ties is not None:
         if ties.dependents:
             ties.dependents.pop(reply, None)
+            # An emptied dict keeps its table, which is a seventh of an idle server.
+            ties.dependents = ties.dependents or None
         if ties.blocked:
             ties.blocked.pop(reply, None)
 

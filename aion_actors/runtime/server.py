@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from aion_actors.model.errors import Exit, InvalidValue
 from aion_actors.runtime import exits, mailbox
-from aion_actors.runtime.coroutines import Dropped, explain_missing_loop, park
+from aion_actors.runtime.coroutines import PARKED, Dropped, explain_missing_loop
 from aion_actors.runtime.messages import Call, Cast, Invoke, Refusal
 from aion_actors.runtime.scheduler import ADVICE
 from aion_actors.runtime.state import RECEIVING, Stopping
@@ -94,8 +94,8 @@ async def _handle_messages(ctx: Process, server: Server) -> None:
     while True:
         waited = False
         while state.stopping is None and not (state.front or state.messages or state.skipped):
-            state.parked, waited = RECEIVING, True
-            await park()
+            state.parked, state.front, waited = RECEIVING, None, True
+            await PARKED
         if state.stopping is not None:
             raise state.stopping
         if waited and state.front and state.capacity is None:

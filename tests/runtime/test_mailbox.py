@@ -84,27 +84,40 @@ def test_order_holds_however_sends_and_receives_alternate(run):
     assert run(main)
 
 
+def bytes_each(run, start):
+    """What a process takes once `start` has spawned it and it has gone idle."""
+
+    async def main(ctx):
+        before = tracemalloc.get_traced_memory()[0]
+        for _ in range(1000):
+            await start(ctx)
+        await ctx.join(ctx.spawn(returns))
+        return (tracemalloc.get_traced_memory()[0] - before) / 1000
+
+    tracemalloc.start()
+    try:
+        return run(main)
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("count", [0, 1, 100])
 def test_an_idle_process_stays_small_whatever_it_has_received(run, count):
     async def reader(ctx):
         while True:
             await ctx.receive()
 
-    async def main(ctx):
-        before = tracemalloc.get_traced_memory()[0]
-        for _ in range(1000):
-            pid = ctx.spawn(reader)
-            await ctx.sleep(0)
-            for _ in range(count):
-                ctx.send(pid, None)
-        await ctx.join(ctx.spawn(returns))
-        return (tracemalloc.get_traced_memory()[0] - before) / 1000
+    async def start(ctx):
+        pid = ctx.spawn(reader)
+        await ctx.sleep(0)
+        for _ in range(count):
+            ctx.send(pid, None)
 
-    tracemalloc.start()
-    try:
-        assert run(main) < 1200
-    finally:
-        tracemalloc.stop()
+    assert bytes_each(run, start) < 1200
+
+
+def test_an_idle_server_stays_small_after_a_call(run):
+    assert bytes_each(run, lambda ctx: ctx.call(ctx.spawn(Obedient), 1)) < 1600
 
 
 def test_a_timeout_of_zero_does_not_wait(run):

@@ -1,0 +1,172 @@
+"""The workloads: what each reports, what it should reach, and how much work each side gets."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+
+DURABLE_PEERS = ("dbos-sqlite", "dbos-postgres", "temporal", "temporal-local")
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    key: str
+    title: str
+    lower_is_better: bool = False
+    reach: float | None = None
+    """A bound on our figure, or with `against`, on how many times better than theirs it is."""
+    against: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    stages: tuple[str, ...]
+    """Functions that run in turn, each in a new process, over one folder and one server."""
+    sizes: dict[str, int]
+    counts: str
+    """What a size counts."""
+    figures: tuple[Figure, ...]
+    activity: str = "def"
+    once: bool = False
+    needs: str | None = None
+    quick: tuple[str, ...] = ()
+    """The sides that run it in the quick set."""
+
+
+def _cost(key: str, title: str, reach: float | None = None, against: tuple = ()) -> Figure:
+    return Figure(key, title, True, reach, against)
+
+
+def _mailbox(name: str, counts: str, thousands: tuple, *figures: Figure) -> Workload:
+    sides = zip(("aion", "asyncio", "pykka", "erlang"), thousands, strict=True)
+    sizes = {side: round(size * 1000) for side, size in sides if size}
+    quick = tuple(sizes) if figures[0].reach else ("aion",)
+    stages = (name.replace("-", "_"),)
+    return Workload(name, "mailbox", stages, sizes, counts, figures, quick=quick)
+
+
+def _beside_asyncio(title: str, reach: float | None = None) -> Figure:
+    return Figure("rate", title, reach=reach, against=("asyncio",))
+
+
+def _durable(
+    name: str, stages: str, counts: str, sizes: tuple, *figures: Figure, **more
+) -> Workload:
+    by_side = dict(zip(("aion", *DURABLE_PEERS), sizes, strict=False))
+    more.setdefault("quick", ("aion",))
+    return Workload(name, "durable", tuple(stages.split()), by_side, counts, figures, **more)
+
+
+def _ours(name: str, group: str, stage: str, size: int, counts: str, *figures: Figure, **more):
+    return Workload(name, group, (stage,), {"aion": size}, counts, figures, **more)
+
+
+def _growth(name: str, size: int, counts: str, each: str) -> Workload:
+    return _ours(
+        *(f"{name}-growth", "conditions", f"{name}_growth", size, counts),
+        _cost("small", f"µs per {each}, at a tenth of the size"),
+        _cost("large", f"µs per {each}, at full size"),
+        _cost("ratio", f"cost per {each} at tenfold size, times", 1.5),
+    )
+
+
+def _entity(name: str, size: int) -> Workload:
+    return _ours(
+        *(name, "entities", "entity", size, "messages"),
+        _cost("ms", "ms to wake an entity"),
+        _cost("events", "its longest history, events"),
+        _cost("kib", "its store, KiB"),
+    )
+
+
+_KINDS = {"def": "def", "async": "async def"}
+
+# fmt: off
+WORKLOADS = (
+    _mailbox("one-way", "messages", (200, 200, 30, 200), _beside_asyncio("one-way messages/s", 1.2)),
+    _mailbox("ping-pong", "round trips", (300, 40, 10, 400),
+             _beside_asyncio("ping-pong round trips/s", 4)),
+    _mailbox("ring", "hops", (500, 60, 15, 1000), _beside_asyncio("ring of 1,000, hops/s", 4)),
+    _mailbox("spawn", "processes", (50, 30, 1.5, 100), _beside_asyncio("spawns/s", 2)),
+    _mailbox("idle-processes", "processes", (1000, 50, 2, 200),
+             _cost("kib", "KiB per idle process", 1.5)),
+    _mailbox("fan-in", "messages", (300, 200, 30, 500),
+             _beside_asyncio("100 senders to one, messages/s")),
+    _mailbox("call", "calls", (50, 20, 10, 100),
+             _cost("p50", "call latency, p50 µs", None, ("asyncio",)),
+             _cost("p99", "call latency, p99 µs", None, ("asyncio",))),
+    _mailbox("from-threads", "messages", (100, 40, 30, 0),
+             _beside_asyncio("sends from 4 other threads/s")),
+    _mailbox("selective", "unmatched messages", (100, 0, 0, 100),
+             Figure("receives", "selective receives/s behind a backlog"),
+             Figure("calls", "calls/s behind a backlog")),
+    _mailbox("restarts", "restarts", (10, 0, 0, 30), Figure("rate", "supervised restarts/s")),
+    *(
+        _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 100, 100, 50, 100),
+                 Figure("rate", f"workflows of 3 {words} activities/s", False, 50, DURABLE_PEERS),
+                 activity=kind, quick=("aion", *DURABLE_PEERS) if kind == "def" else ("aion",))
+        for kind, words in _KINDS.items()
+    ),
+    *(
+        _durable(f"sequential-{kind}", "sequential", "activities", (2500, 300, 400, 50, 400),
+                 _cost("ms", f"ms per sequential {words} activity", 3, DURABLE_PEERS),
+                 activity=kind)
+        for kind, words in _KINDS.items()
+    ),
+    _durable("signals", "signals", "runs, at most 100 at once", (1500, 20, 20, 50),
+             Figure("rate", "signals/s, 10 to each run", False, 30, DURABLE_PEERS)),
+    _durable("children", "children", "children", (8000, 120, 120, 50),
+             Figure("rate", "children/s, one parent", False, 50, DURABLE_PEERS)),
+    _durable("recovery", "park_and_die answer_parked", "runs", (500, 500, 500, 500),
+             _cost("kib", "KiB per parked run, all in memory", None, DURABLE_PEERS),
+             _cost("seconds", "s to answer parked runs after a kill", 15, DURABLE_PEERS)),
+    _growth("step", 4000, "activities", "step"),
+    _growth("child", 5000, "children", "child"),
+    _growth("page", 10_000, "runs", "listed page"),
+    _ours("beside-busy", "conditions", "beside_busy", 2000, "workflows",
+          Figure("alone", "workflows/s alone"),
+          Figure("beside", "workflows/s beside a runnable process"),
+          Figure("ratio", "share of the rate that is kept", reach=1 / 3)),
+    *(
+        _ours(f"slow-sync-{kind}", "conditions", "slow_sync", 2000, "workflows",
+              Figure("rate", f"workflows/s with a 5 ms sync, {words}"), activity=kind)
+        for kind, words in _KINDS.items()
+    ),
+    _ours("idle", "conditions", "idle", 1000, "parked runs",
+          _cost("percent", "% of a core when idle", 1)),
+    _entity("entity-young", 100),
+    _entity("entity-old", 100_000),
+    _ours("million", "large-store", "million", 1_000_000, "parked runs",
+          _cost("mib", "MiB in the process that parked them", 300),
+          _cost("disk", "MiB on disk"),
+          Figure("rate", "runs started and parked/s"), once=True),
+    _ours("start-up", "large-store", "start_up", 1_000_000, "parked runs",
+          _cost("small", "ms to start, empty store"),
+          _cost("large", "ms to start, large store"),
+          _cost("ratio", "start-up against an empty store, times", 2),
+          _cost("percent", "% of a core when idle, large store", 1),
+          _cost("mib", "MiB after reopening", 300), needs="million"),
+)
+# fmt: on
+
+GROUPS = tuple(dict.fromkeys(workload.group for workload in WORKLOADS))
+
+
+def check_names(names: Iterable[str], known: Iterable[str], what: str) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, 1)
+            hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(known)}"
+            raise ValueError(f"there is no {what} {name!r}; {hint}")
+
+
+def select(names: list[str]) -> list[Workload]:
+    """The workloads and groups with those names, and whatever they need, in running order."""
+    check_names(names, [*GROUPS, *(workload.name for workload in WORKLOADS)], "workload or group")
+    chosen = [each for each in WORKLOADS if each.name in names or each.group in names]
+    needed = {workload.needs for workload in chosen}
+    return [each for each in WORKLOADS if each in chosen or each.name in needed]

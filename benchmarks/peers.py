@@ -1,0 +1,120 @@
+"""The sides: how each is set up, and whether this machine has it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import servers
+
+
+class Missing(Exception):
+    """Something that a side needs is not installed."""
+
+
+def _package(name: str) -> str:
+    try:
+        return f"{name} {importlib.metadata.version(name)}"
+    except importlib.metadata.PackageNotFoundError:
+        raise Missing(f"{name} is not installed; it is in the bench extra") from None
+
+
+def _program(name: str | Path, *args: str) -> str:
+    if not shutil.which(name):
+        raise Missing(f"{name} is not on the PATH")
+    try:
+        output = subprocess.check_output(
+            [name, *args], text=True, timeout=30, env=servers.environment()
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise Missing(f"{name} does not run: {error}") from None
+    return output.strip()
+
+
+def _dbos_on_postgres() -> str:
+    package, programs = _package("dbos"), servers.postgres_programs()
+    if programs is None:
+        raise Missing("PostgreSQL's initdb is not on the PATH")
+    return f"{package}, {_program(programs / 'postgres', '--version')}"
+
+
+def _temporal() -> str:
+    return f"{_package('temporalio')}, {_program('temporal', '--version')}"
+
+
+def _erlang() -> str:
+    if not shutil.which("erlc"):
+        raise Missing("erlc is not on the PATH")
+    show = 'io:format("OTP ~s", [erlang:system_info(otp_release)]), halt().'
+    return _program("erl", "-noshell", "-eval", show)
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    library: str
+    version: Callable[[], str]
+    """Raises `Missing` if the side cannot run."""
+    setup: str
+    server: Callable[[Path], contextlib.AbstractContextManager[str]] | None = None
+
+    def module(self, group: str) -> str:
+        return f"{self.library}_{group if group in ('mailbox', 'durable') else 'conditions'}"
+
+
+_DBOS = (
+    "Async workflows started directly, with no queue; def steps on threads. No tracing or "
+    "Conductor. Memory is the application's alone."
+)
+_TEMPORAL = (
+    "The dev server, which is not built for speed, on a SQLite file (WAL, synchronous=FULL), with "
+    "no UI or version check. One task queue partition, eager starts and activities, no sandbox, "
+    "worker and client in one process. Only that process is killed, and only its memory counts."
+)
+
+SIDES = {
+    "aion": Side(
+        "aion",
+        lambda: _package("aion-actors"),
+        "The public API with default settings, on LMDB with every commit synced. Only the entity "
+        "workloads change a setting: hibernate_after=0, to force each wake.",
+    ),
+    "asyncio": Side(
+        "asyncio",
+        lambda: f"Python {platform.python_version()}",
+        "A task and an unbounded Queue for each process, put_nowait to send, the standard loop.",
+    ),
+    "pykka": Side(
+        "pykka", lambda: _package("pykka"), "ThreadingActor with tell and ask, and no proxies."
+    ),
+    "erlang": Side(
+        "erlang",
+        _erlang,
+        "Compiled, with one scheduler, which spares these workloads wake-ups across cores; "
+        "gen_server and supervisor from OTP, logging off.",
+    ),
+    "dbos-sqlite": Side(
+        "dbos",
+        lambda: _package("dbos"),
+        f"SQLite in WAL mode with synchronous=FULL, polled for signals every 50 ms. {_DBOS}",
+    ),
+    "dbos-postgres": Side(
+        "dbos",
+        _dbos_on_postgres,
+        f"A new local cluster with fsync and synchronous_commit on, and LISTEN/NOTIFY. {_DBOS}",
+        servers.postgres,
+    ),
+    "temporal": Side("temporal", _temporal, _TEMPORAL, servers.temporal),
+    "temporal-local": Side(
+        "temporal",
+        _temporal,
+        "As temporal, with local activities. Their results are recorded only when a workflow task "
+        "ends, not one by one, so a crash repeats more work than on any other side.",
+        servers.temporal,
+    ),
+}

@@ -1,0 +1,164 @@
+"""Takes the measurements, each in a new process, and saves them as they come."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from benchmarks import machine
+from benchmarks.catalog import Workload
+from benchmarks.job import Figures, Job, Stopwatch
+from benchmarks.peers import SIDES, Missing
+from benchmarks.servers import Failed, running, tail
+
+FORMAT = 1
+Results = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    workloads: list[Workload]
+    sides: list[str]
+    scale: float
+    repeats: int
+    quick: bool
+    timeout_seconds: float
+    command: str
+
+    def sizes(self, workload: Workload) -> dict[str, int]:
+        return {
+            side: max(1, round(size * self.scale))
+            for side, size in workload.sizes.items()
+            if side in self.sides and (side in workload.quick or not self.quick)
+        }
+
+
+def _run_stage(job: Job, timeout_seconds: float) -> Figures:
+    log = Path(job.folder, "worker.log")
+    command = [sys.executable, "-m", "benchmarks.worker", json.dumps(dataclasses.asdict(job))]
+    with running(command, log, cwd=machine.ROOT) as process:
+        try:
+            code = process.wait(timeout_seconds)
+        except subprocess.TimeoutExpired:
+            raise Failed(f"{tail(log)}\nno answer in {timeout_seconds:g} s") from None
+    if code > 0 or not job.answer.exists():
+        raise Failed(tail(log) or f"its process ended with status {code}")
+    return json.loads(job.answer.read_text())
+
+
+def measure(plan: Plan, workload: Workload, name: str, shared: Path) -> Figures:
+    side, size, figures = SIDES[name], plan.sizes(workload)[name], {}
+    timeout_seconds = plan.timeout_seconds * (10 if workload.once else 1)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shared)))
+        # A server that has dropped to another user must be able to pass through.
+        folder.chmod(0o711)
+        address = stack.enter_context(side.server(folder)) if side.server else ""
+        for stage in workload.stages:
+            where = (str(folder), str(shared), address)
+            module = side.module(workload.group)
+            job = Job(name, module, stage, size, plan.scale, *where, workload.activity)
+            figures |= _run_stage(job, timeout_seconds)
+    return figures
+
+
+def _describe_side(name: str) -> dict[str, str]:
+    try:
+        return {"version": SIDES[name].version(), "setup": SIDES[name].setup}
+    except Missing as reason:
+        return {"skipped": str(reason)}
+
+
+def _blank_results(plan: Plan, shared: Path) -> Results:
+    used = {side for workload in plan.workloads for side in plan.sizes(workload)}
+    sides = {name: _describe_side(name) for name in SIDES if name in used}
+    return {
+        "format": FORMAT,
+        "command": plan.command,
+        "began": datetime.now(UTC).isoformat(timespec="seconds"),
+        "seconds": 0.0,
+        "finished": False,
+        "scale": plan.scale,
+        "repeats": plan.repeats,
+        "machine": machine.describe(shared),
+        "sides": sides,
+        "workloads": {
+            workload.name: {
+                "group": workload.group,
+                "counts": workload.counts,
+                "figures": [dataclasses.asdict(figure) for figure in workload.figures],
+                "offered": list(workload.sizes),
+                "sides": {
+                    side: {"size": size, "samples": []}
+                    for side, size in plan.sizes(workload).items()
+                    if "skipped" not in sides[side]
+                },
+            }
+            for workload in plan.workloads
+            if plan.sizes(workload)
+        },
+    }
+
+
+def _turns(plan: Plan, results: Results) -> list[tuple[Workload, str]]:
+    """The sides take turns within each workload, so that a drift in speed falls on them all."""
+    return [
+        (workload, side)
+        for workload in plan.workloads
+        if workload.name in results["workloads"]
+        for _ in range(1 if workload.once else plan.repeats)
+        for side in results["workloads"][workload.name]["sides"]
+    ]
+
+
+def save(results: Results, path: Path) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(results, indent=1) + "\n")
+    partial.replace(path)
+
+
+def load(path: Path) -> Results:
+    try:
+        results = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+    if not isinstance(results, dict) or results.get("format") != FORMAT:
+        raise ValueError(f"{path} does not hold results of this harness")
+    return results
+
+
+def run(plan: Plan, folder: Path, path: Path) -> Results:
+    """Measure on the disk of `folder`. An interrupt gives what there is so far."""
+    with tempfile.TemporaryDirectory(prefix="aion-bench-", dir=folder) as scratch:
+        shared, clock = Path(scratch).resolve(), Stopwatch()
+        shared.chmod(0o711)
+        results = _blank_results(plan, shared)
+        turns = _turns(plan, results)
+        with contextlib.suppress(KeyboardInterrupt):
+            for number, (workload, side) in enumerate(turns, 1):
+                entry = results["workloads"][workload.name]["sides"][side]
+                if "failed" in entry:
+                    continue
+                label = f"[{number}/{len(turns)}, {clock.seconds():.0f} s] {workload.name}, {side}:"
+                print(label, end=" ", file=sys.stderr, flush=True)
+                try:
+                    figures = measure(plan, workload, side, shared)
+                except (Failed, OSError, subprocess.SubprocessError) as error:
+                    entry["failed"] = str(error).strip()
+                    print(f"FAILED\n{entry['failed']}", file=sys.stderr)
+                else:
+                    entry["samples"].append(figures)
+                    shown = (f"{key} {value:,.2f}" for key, value in figures.items())
+                    print(", ".join(shown), file=sys.stderr)
+                results["seconds"] = clock.seconds()
+                save(results, path)
+            results["finished"] = True
+        save(results, path)
+    return results

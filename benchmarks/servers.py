@@ -1,0 +1,143 @@
+"""Throwaway servers for the peers. Each listens on loopback and lasts for one measurement."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 60
+
+
+class Failed(Exception):
+    """A measurement gave no figure."""
+
+
+def environment() -> dict[str, str]:
+    """Ours, less whatever could point a peer at another server or have it report to one."""
+    theirs = ("DBOS", "TEMPORAL", "PG", "OTEL", "ERL_")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(theirs) and not name.lower().endswith("_proxy")
+    }
+
+
+def tail(log: Path) -> str:
+    return "\n".join(log.read_text(errors="replace").strip().splitlines()[-25:])
+
+
+@contextlib.contextmanager
+def running(
+    command: list[Any], log: Path, stop: int = signal.SIGKILL, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A program in a process group of its own, which does not outlive the block."""
+    options.setdefault("env", environment())
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            **options,
+        )
+    try:
+        yield process
+    finally:
+        for ending in (stop, signal.SIGKILL):
+            if process.poll() is None:
+                os.killpg(process.pid, ending)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(10)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def _await_start(process: subprocess.Popen[bytes], log: Path, ready: Callable[[str], bool]) -> None:
+    """Go by its own log: connecting to see could reach whatever else has taken the port."""
+    deadline = time.monotonic() + _START_SECONDS
+    while not ready(log.read_text(errors="replace")):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise Failed(f"{tail(log)}\nthe server did not start")
+        time.sleep(0.02)
+
+
+def postgres_programs() -> Path | None:
+    """The folder of the server's programs, which Debian keeps off the PATH."""
+    if found := shutil.which("initdb"):
+        return Path(found).resolve().parent
+    installed = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    newest = max(installed, key=lambda path: float(path.parts[-3]), default=None)
+    return newest and newest.parent
+
+
+@contextlib.contextmanager
+def postgres(folder: Path) -> Iterator[str]:
+    programs, port, password = postgres_programs(), _free_port(), secrets.token_hex(16)
+    log, user = folder / "postgres.log", {}
+    with contextlib.ExitStack() as stack:
+        if os.geteuid() == 0:
+            # It refuses to run as root, and another user may have no way into our folder.
+            nobody = pwd.getpwnam("nobody")
+            user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            if subprocess.run(["test", "-x", folder], check=False, **user).returncode:
+                elsewhere = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                if elsewhere.stat().st_dev != folder.stat().st_dev:
+                    raise Failed("the user nobody cannot reach the folder; give another --folder")
+                elsewhere.chmod(0o711)
+                folder = elsewhere
+        home = folder / "postgres"
+        home.mkdir(mode=0o700)
+        (home / "password").write_text(password)
+        for path in (home, home / "password") if user else ():
+            os.chown(path, user["user"], user["group"])
+        create = [programs / "initdb", "-D", "data", "-U", "bench", "-E", "UTF8", "--no-locale"]
+        create += ["--no-sync", "--auth=scram-sha-256", "--pwfile=password"]
+        with running(create, log, cwd=home, **user) as process:
+            if process.wait(_START_SECONDS):
+                raise Failed(f"{tail(log)}\ninitdb failed")
+        # Or writing the new cluster back would slow the first commits.
+        os.sync()
+        serve = [programs / "postgres", "-D", "data", "-h", LOOPBACK, "-p", str(port), "-k", ""]
+        serve += ["-c", "fsync=on", "-c", "synchronous_commit=on", "-c", "shared_buffers=256MB"]
+        process = stack.enter_context(running(serve, log, signal.SIGQUIT, cwd=home, **user))
+        _await_start(process, log, lambda text: "ready to accept connections" in text)
+        yield f"postgresql://bench:{password}@{LOOPBACK}:{port}/postgres"
+
+
+@contextlib.contextmanager
+def temporal(folder: Path) -> Iterator[str]:
+    port, log = _free_port(), folder / "temporal.log"
+    command = ["temporal", "server", "start-dev", "--headless", "--ip", LOOPBACK]
+    command += ["--port", str(port), "--db-filename", folder / "temporal.db"]
+    command += ["--disable-config-file", "--disable-config-env", "--log-level", "error"]
+    command += ["--env-file", folder / "none.yaml"]
+    for pragma in ("journal_mode=WAL", "synchronous=FULL"):
+        command += ["--sqlite-pragma", pragma]
+    for setting in (
+        "system.enableActivityEagerExecution=true",
+        "system.enableEagerWorkflowStart=true",
+        "matching.numTaskqueueReadPartitions=1",
+        "matching.numTaskqueueWritePartitions=1",
+    ):
+        command += ["--dynamic-config-value", setting]
+    quiet = environment() | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+    with running(command, log, env=quiet) as process:
+        _await_start(process, log, lambda text: f":{port}" in text and "Server:" in text)
+        yield f"{LOOPBACK}:{port}"

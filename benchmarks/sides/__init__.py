@@ -1,0 +1,1 @@
+"""What runs inside a measuring process: a module for each library and kind of work."""

@@ -1,0 +1,29 @@
+"""Takes one measurement: ``python -m benchmarks.worker JOB``, where JOB is a `Job` as JSON."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import inspect
+import json
+import os
+import sys
+
+from benchmarks import durable
+from benchmarks.job import Figures, Job
+
+
+def measure(job: Job) -> Figures:
+    module = importlib.import_module(f"benchmarks.sides.{job.module}")
+    if hasattr(module, "Driver"):
+        return asyncio.run(getattr(durable, job.function)(job, module.Driver(job)))
+    figures = getattr(module, job.function)(job)
+    return asyncio.run(figures) if inspect.iscoroutine(figures) else figures
+
+
+if __name__ == "__main__":
+    job = Job(**json.loads(sys.argv[1]))
+    job.report(measure(job))
+    if job.side != "aion":
+        # Some peers leave threads that take seconds to notice that they should stop.
+        os._exit(0)

@@ -54,6 +54,7 @@ class ProcessContext:
         "consumed_signals",
         "fault",
         "first_turn",
+        "giving_way",
         "gone",
         "history",
         "live",
@@ -107,8 +108,10 @@ class ProcessContext:
         self.next_ordinal = 1
         self.uuids = 0
         self.steps: dict[int, Step] = {}
-        self.signals = {name: SignalQueue(queued) for name, queued in history.backlog.items()}
-        history.backlog = {}
+        self.signals: dict[str, SignalQueue] = {}
+        if history.backlog:
+            self.signals = {name: SignalQueue(queued) for name, queued in history.backlog.items()}
+            history.backlog = {}
         self.first_turn = history.arrivals[0].seq if history.arrivals else 0
         # The numbers of those that earlier runs left and this one has consumed.
         self.backlog_taken: list[int] = []
@@ -124,6 +127,8 @@ class ProcessContext:
         self.begins_updates = False
         self.main: Branch | None = None
         self.branch: Branch | None = None
+        # The branch that goes on first when the turn does.
+        self.giving_way: Branch | None = None
         # How many branches are undoing a saga. The run does not end before they have.
         self.shields = 0
         self.branches: dict[Branch, None] = {}
@@ -248,7 +253,7 @@ class ProcessContext:
         self.conditions.clear()
         self.unheeded.clear()
         self.mailbox.clear()
-        self.main = self.branch = self.fault = self.trails = None
+        self.main = self.branch = self.giving_way = self.fault = self.trails = None
 
     def _unexpected(self, command: Command) -> str:
         commands = self.history.commands

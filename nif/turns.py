@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 from aion_actors.history import resolver
 from aion_actors.history.run_history import tick_of
@@ -35,9 +35,10 @@ _ADVICE = {
 
 def reveal(ctx: ProcessContext) -> None:
     """Begin the turn of the next arrival."""
-    arrival = ctx.history.arrivals.popleft()
-    ctx.turn = arrival.seq
-    ctx.live = arrival.seq > ctx.history.mark
+    history = ctx.history
+    arrival = history.arrivals.popleft()
+    seq = ctx.turn = arrival.seq
+    ctx.live = seq > history.mark
     ctx.now_microseconds = arrival.recorded_microseconds
     ctx.consumed_signals = 0
     ctx.budget -= 1
@@ -66,13 +67,17 @@ def reveal(ctx: ProcessContext) -> None:
 
 def run_branches(
     ctx: ProcessContext, main: Branch, begin_update: Callable[[], bool] | None = None
-) -> Generator[None, None, None]:
-    """Finish the turn, yielding wherever other processes should have a go.
+) -> bool:
+    """Go on with the turn. True means that others should have a go, and it be called again.
 
     Whenever all are parked, `begin_update` may add a branch, and says whether it has.
     A crash in any branch, or a fault, is raised from here.
     """
-    mailbox = ctx.mailbox
+    mailbox, branch = ctx.mailbox, ctx.giving_way
+    if branch is not None:
+        ctx.giving_way = None
+        if _resume(ctx, branch):
+            return True
     while (main.tick is None or ctx.shields) and not ctx.gone:
         if not (
             mailbox
@@ -81,14 +86,13 @@ def run_branches(
         ):
             break
         branch = mailbox.popleft()
-        if not branch.woken:
-            continue
-        branch.woken = False
-        while _resume(ctx, branch):
-            ctx.budget = REDUCTIONS
-            yield
+        if branch.woken:
+            branch.woken = False
+            if _resume(ctx, branch):
+                return True
     if ctx.fault is not None:
         raise ctx.fault
+    return False
 
 
 def check_complete(ctx: ProcessContext, main: Branch) -> None:
@@ -130,7 +134,10 @@ def _resume(ctx: ProcessContext, branch: Branch) -> bool:
         ctx.halt(foreign_await(branch.coroutine, _ADVICE))
     if ctx.fault is not None:
         raise ctx.fault
-    return yielded is GIVE_WAY
+    if yielded is not GIVE_WAY:
+        return False
+    ctx.budget, ctx.giving_way = REDUCTIONS, branch
+    return True
 
 
 def _stranded(branch: Branch) -> InvalidValue:

@@ -31,24 +31,23 @@ def check_commit(commit: Commit, shard_count: int) -> None:
         check_shard(shard, shard_count)
     for shard, _ in (*commit.consumed, *commit.posts):
         check_shard(shard, shard_count)
-    for append in commit.appends:
-        if len(append.stream) != STREAM_KEY_BYTES:
-            raise StoreError(f"a stream key has {STREAM_KEY_BYTES} bytes, not {len(append.stream)}")
-        if not 0 <= append.expected_seq <= append.last_seq <= MAX_NUMBER:
+    for workflow_id, stream, expected_seq, last_seq, _, _ in commit.appends:
+        if len(stream) != STREAM_KEY_BYTES:
+            raise StoreError(f"a stream key has {STREAM_KEY_BYTES} bytes, not {len(stream)}")
+        if not 0 <= expected_seq <= last_seq <= MAX_NUMBER:
             raise StoreError(
-                f"workflow {append.workflow_id!r} cannot go from event {append.expected_seq} "
-                f"to event {append.last_seq}"
+                f"workflow {workflow_id!r} cannot go from event {expected_seq} to event {last_seq}"
             )
-        if append.expected_seq == 0 and id_key(append.workflow_id) is None:
+        if expected_seq == 0 and id_key(workflow_id) is None:
             raise StoreError(
                 f"a workflow id has 1 to {MAX_ROW_KEY_BYTES} bytes of UTF-8, "
-                f"and {reprlib.repr(append.workflow_id)} does not"
+                f"and {reprlib.repr(workflow_id)} does not"
             )
     if len({append.stream for append in commit.appends}) < len(commit.appends):
         raise StoreError("a commit may append to each stream only once")
-    for key in commit.rows:
-        if not 0 < len(key) <= MAX_ROW_KEY_BYTES:
-            raise StoreError(f"a row key has 1 to {MAX_ROW_KEY_BYTES} bytes, not {len(key)}")
+    for size in set(map(len, commit.rows)):
+        if not 0 < size <= MAX_ROW_KEY_BYTES:
+            raise StoreError(f"a row key has 1 to {MAX_ROW_KEY_BYTES} bytes, not {size}")
 
 
 def check_epoch(shard: int, held: int, latest: int) -> None:

@@ -22,6 +22,8 @@ _VALUE = slice(-_CHECKSUM.size)
 _pack_checksum = _CHECKSUM.pack
 # The CRC-32 of any bytes followed by their own little-endian CRC-32.
 _RESIDUE = 0x2144DF1C
+# Below this, copying a value costs less than a second call.
+_LARGE_BYTES = 2048
 
 
 class BadRecord(Exception):
@@ -29,6 +31,8 @@ class BadRecord(Exception):
 
 
 def seal(table: bytes, key: bytes, value: bytes) -> bytes:
+    if len(value) < _LARGE_BYTES:
+        return value + _pack_checksum(crc32(table + key + value))
     return value + _pack_checksum(crc32(value, crc32(table + key)))
 
 

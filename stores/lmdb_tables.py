@@ -6,6 +6,7 @@ methods make as few as they can.
 
 from __future__ import annotations
 
+import struct
 from itertools import islice
 from typing import TypeAlias
 
@@ -42,8 +43,7 @@ _LAST_POSITION = b"last_position"
 _PAST_THE_END = checks.MAX_NUMBER + 1
 
 
-def _pack(number: int) -> bytes:
-    return number.to_bytes(_NUMBER_BYTES, "big")
+_pack = struct.Struct(">Q").pack
 
 
 def _pack_bound(number: int) -> bytes:
@@ -84,15 +84,12 @@ class Tables:
             checks.check_epoch(shard, epoch, self.epoch(txn))
         for workflow_id in commit.removals:
             self._remove(txn, workflow_id)
-        for append in commit.appends:
-            self._append(txn, append)
+        if commit.appends:
+            self._append(txn, commit.appends)
         for stream, seq in commit.trims:
             self._trim(txn, stream, seq)
-        for key, value in commit.rows.items():
-            if value is None:
-                txn.delete(key, db=self._rows)
-            else:
-                txn.put(key, seal(ROWS, key, value), db=self._rows)
+        if commit.rows:
+            self._write_rows(txn, commit.rows)
         for shard, position in commit.consumed:
             if not txn.delete(_pack_bound(position), db=self._inbox):
                 raise checks.message_gone(shard, position)
@@ -196,19 +193,36 @@ class Tables:
     def _set_counter(self, txn: Transaction, name: bytes, number: int) -> None:
         txn.put(name, seal(META, name, _pack(number)), db=self._meta)
 
-    def _append(self, txn: Transaction, append: Append) -> None:
-        workflow_id, stream, expected_seq, last_seq, events, summary = append
-        if expected_seq == 0:
-            key = workflow_id.encode()
-            if not txn.put(key, seal(IDS, key, stream), overwrite=False, db=self._ids):
-                raise checks.id_taken(workflow_id)
-        end = _pack(last_seq)
-        former = txn.replace(stream, seal(HEADS, stream, end + summary), db=self._heads)
-        former_seq = None if former is None else _unpack(unseal(HEADS, stream, former))
-        checks.check_sequence(append, former_seq)
-        if last_seq > expected_seq:
-            key = stream + end
-            txn.put(key, seal(CHUNKS, key, events), db=self._chunks)
+    def _append(self, txn: Transaction, appends: list[Append]) -> None:
+        # A cursor looks first in the page that it is on, and the keys of one commit lie close.
+        take_id, replace_head = txn.cursor(self._ids).put, txn.cursor(self._heads).replace
+        chunks = []
+        for append in appends:
+            workflow_id, stream, expected_seq, last_seq, events, summary = append
+            if expected_seq == 0:
+                key = workflow_id.encode()
+                if not take_id(key, seal(IDS, key, stream), overwrite=False):
+                    raise checks.id_taken(workflow_id)
+            end = _pack(last_seq)
+            former = replace_head(stream, seal(HEADS, stream, end + summary))
+            if former is None:
+                if expected_seq:
+                    checks.check_sequence(append, None)
+            elif not expected_seq or not former.startswith(_pack(expected_seq)):
+                checks.check_sequence(append, _unpack(unseal(HEADS, stream, former)))
+            if last_seq > expected_seq:
+                key = stream + end
+                chunks.append((key, seal(CHUNKS, key, events)))
+        txn.cursor(self._chunks).putmulti(chunks)
+
+    def _write_rows(self, txn: Transaction, changes: dict[bytes, bytes | None]) -> None:
+        written, rows = [], self._rows
+        for key, value in sorted(changes.items()):
+            if value is None:
+                txn.delete(key, b"", rows)
+            else:
+                written.append((key, seal(ROWS, key, value)))
+        txn.cursor(rows).putmulti(written)
 
     def _remove(self, txn: Transaction, workflow_id: str) -> None:
         key = checks.id_key(workflow_id)

@@ -44,7 +44,9 @@ class Activities(Service):
             node.scheduler, "aion-activity", node.settings.activity_threads
         )
         self._adapt = node.config.adapt
-        self._overrides = ActivityOverrides(node.config.activities)
+        self._overrides = (
+            ActivityOverrides(node.config.activities) if node.config.activities else None
+        )
         self._executor = ProcessExecutor(node.settings.limits, node.settings.activity_processes)
         self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
         self._gates: dict[str, Gate] = {}
@@ -63,6 +65,19 @@ class Activities(Service):
         self._suspended = False
         self._running = 0
         self._drained: Reply[None] | None = None
+
+    def schedule(
+        self, stream: Stream, command: events.ActivityScheduled, process: ProcessContext
+    ) -> None:
+        """Record a live turn's step with its first attempt, unless the turn has cancelled it."""
+        step = process.steps.get(command.ordinal)
+        if type(step) is not ActivityStep or self._drained is not None:
+            self._node.journal.append(stream, command)
+            return
+        self._node.journal.append_attempted(stream, command)
+        attempt = self._add(stream, command.ordinal, 1)
+        self._unstarted[attempt] = None
+        self._equip(attempt, step.job, command, process.seed)
 
     def offer(self, stream: Stream, ordinal: int, process: ProcessContext) -> None:
         """See that an open activity has an attempt, with the code that `process` knows for it.
@@ -90,9 +105,7 @@ class Activities(Service):
             return
         else:
             due = attempt not in self._unstarted
-        activity = step.job if self._adapt is None else self._adapt(step.job)
-        attempt._activity = self._overrides.apply(activity)
-        attempt._command, attempt._seed = wanted.command, process.seed
+        self._equip(attempt, step.job, wanted.command, process.seed)
         if due:
             self.dispatch(attempt)
 
@@ -262,9 +275,8 @@ class Activities(Service):
             count -= 1
             attempt = self._finished.popleft()
             verdict = attempt._verdict
-            if verdict is None or self._find(attempt._run_id, attempt._ordinal) is not attempt:
+            if verdict is None or not self._remove(attempt):
                 continue
-            self._remove(attempt)
             self._recording.append(attempt)
             if attempt in self._cancelling:
                 continue
@@ -276,8 +288,10 @@ class Activities(Service):
             if stream is None:
                 continue
             if isinstance(verdict, events.Arrival):
-                self.heartbeats.clear(stream, attempt._ordinal)
-                node.lifecycle.arrive(stream, verdict)
+                if stream.heartbeats:
+                    self.heartbeats.clear(stream, attempt._ordinal)
+                node.journal.append(stream, verdict)
+                node.residency.wake(stream)
             else:
                 self.heartbeats.save(stream, attempt)
                 node.journal.append(stream, verdict)
@@ -304,22 +318,34 @@ class Activities(Service):
         except StoreDamaged:
             return {}  # Its replay reports that.
 
+    def _equip(
+        self, attempt: Attempt, activity: Any, command: events.ActivityScheduled, seed: bytes
+    ) -> None:
+        if self._adapt is not None:
+            activity = self._adapt(activity)
+        attempt._activity = activity if self._overrides is None else self._overrides.apply(activity)
+        attempt._command, attempt._seed = command, seed
+
     def _find(self, run_id: str, ordinal: int) -> Attempt | None:
         attempts = self._attempts.get(run_id)
         return None if attempts is None else attempts.get(ordinal)
 
     def _add(self, stream: Stream, ordinal: int, number: int) -> Attempt:
         attempt = Attempt(self._node, stream, ordinal, number)
-        self.heartbeats.load(stream, attempt)
+        if stream.heartbeats:
+            self.heartbeats.load(stream, attempt)
         self._attempts.setdefault(stream.run_id, {})[ordinal] = attempt
         return attempt
 
-    def _remove(self, attempt: Attempt) -> None:
+    def _remove(self, attempt: Attempt) -> bool:
+        """Forget it, and say whether it was still open."""
         attempts = self._attempts.get(attempt._run_id)
-        if attempts is not None and attempts.get(attempt._ordinal) is attempt:
-            del attempts[attempt._ordinal]
-            if not attempts:
-                del self._attempts[attempt._run_id]
+        if attempts is None or attempts.get(attempt._ordinal) is not attempt:
+            return False
+        del attempts[attempt._ordinal]
+        if not attempts:
+            del self._attempts[attempt._run_id]
+        return True
 
     def _start(self, attempt: Attempt) -> None:
         self._running += 1
@@ -355,7 +381,8 @@ class Activities(Service):
     def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
         attempt._verdict = verdict
         self._finished.append(attempt)
-        self.ring()
+        if not self._rung:
+            self.ring()
 
     def _stop(self, attempt: Attempt) -> None:
         if attempt._work is not None:
@@ -367,7 +394,8 @@ class Activities(Service):
     def _release(self, attempt: Attempt) -> None:
         attempt._work = None
         self._running -= 1
-        self._node.scheduler.alarms.cancel(attempt._alarm)
-        self._node.scheduler.alarms.cancel(attempt._heartbeat_alarm)
+        if attempt._alarm is not None or attempt._heartbeat_alarm is not None:
+            self._node.scheduler.alarms.cancel(attempt._alarm)
+            self._node.scheduler.alarms.cancel(attempt._heartbeat_alarm)
         if self._gates and (gate := self._gates.get(attempt._activity.name)) is not None:
             gate.leave(attempt)

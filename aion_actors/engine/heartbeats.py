@@ -23,8 +23,7 @@ class Heartbeats:
         self._next_save = 0.0
 
     def load(self, stream: Stream, attempt: Attempt) -> None:
-        if stream.heartbeats:
-            attempt._details = self._node.journal.row(_key(stream, attempt._ordinal))
+        attempt._details = self._node.journal.row(_key(stream, attempt._ordinal))
 
     def changed(self, attempt: Attempt) -> None:
         scheduler, first = self._node.scheduler, not self._changed

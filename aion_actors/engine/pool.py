@@ -29,11 +29,6 @@ class Pool:
         # Since when a run has been waiting for a place here without any being given.
         self.held_since: float | None = None
 
-    def stir(self, resident: Resident) -> None:
-        """The resident is not idle."""
-        self.parked.pop(resident, None)
-        self.working.pop(resident, None)
-
     def victim(self, now: float) -> tuple[Resident, float] | None:
         """The idle resident that can be evicted soonest, and when."""
         if self.held_since is None:

@@ -152,8 +152,9 @@ def recorded_turns(execution: Execution) -> Iterator[None]:
     """Take the turns that were taken before, yielding after each."""
     history = execution.process.history
     while history.arrivals and history.arrivals[0].seq <= history.mark and not execution.ended:
-        for _ in execution.take_turn():
-            pass
+        gave_way = execution.take_turn()
+        while gave_way:
+            gave_way = execution.go_on()
         yield
 
 

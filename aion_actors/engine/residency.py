@@ -56,7 +56,7 @@ class Residency(Service):
         if resident is not None:
             if resident.pool is self._delayed and resident.slot.pid is not None:
                 _move(resident, self._short)
-            resident.pool.stir(resident)
+            resident.stir()
             resident.ring()
         elif self._needs_process(stream):
             pool = self._pool_for(stream)
@@ -76,12 +76,16 @@ class Residency(Service):
         """The resident has nothing more to do for now."""
         stream, long = resident.stream, self._long
         now = resident.idle_since = self._node.scheduler.clock.monotonic()
-        pool = self._pool_for(stream)
-        if pool is not resident.pool and (pool is not long or long.size < self._long_places):
-            _move(resident, pool)
-        ledger = stream.history and stream.history.ledger
-        busy = ledger and (ledger.busy or (ledger.children and resident.pool is long))
-        (resident.pool.working if busy else resident.pool.parked)[resident] = None
+        if resident.pool is not self._short or stream.replay_size >= SHORT_HISTORY_EVENTS:
+            pool = self._pool_for(stream)
+            if pool is not resident.pool and (pool is not long or long.size < self._long_places):
+                _move(resident, pool)
+        pool, history = resident.pool, stream.history
+        busy = history is not None and (
+            history.ledger.busy or (pool is long and history.ledger.children)
+        )
+        idle = resident.idle_in = pool.working if busy else pool.parked
+        idle[resident] = None
         if self._short.queue or long.queue:
             self.ring()
         elif self._alarm is None:
@@ -240,7 +244,7 @@ class Residency(Service):
     def _forget(self, resident: Resident) -> None:
         del self.residents[resident.stream.workflow_id]
         resident.supervisor.disown(resident.slot)
-        resident.pool.stir(resident)
+        resident.stir()
         resident.pool.size -= 1
         self._node.journal.unpin(resident.stream)
         if self._short.queue or self._long.queue:
@@ -248,7 +252,7 @@ class Residency(Service):
 
 
 def _move(resident: Resident, pool: Pool) -> None:
-    resident.pool.stir(resident)
+    resident.stir()
     resident.pool.size -= 1
     resident.pool = pool
     pool.size += 1

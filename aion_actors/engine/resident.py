@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections.abc import Generator
 from typing import TYPE_CHECKING
@@ -23,9 +24,9 @@ from aion_actors.model.errors import (
 )
 from aion_actors.model.status import Status
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
-from aion_actors.runtime import mailbox
-from aion_actors.runtime.coroutines import GIVE_WAY, Dropped, give_way
+from aion_actors.runtime.coroutines import GIVE_WAY, Dropped, give_way, park
 from aion_actors.runtime.process import Process
+from aion_actors.runtime.state import ProcessState
 from aion_actors.runtime.tripwire import Overrun
 from aion_actors.supervision.specs import Child
 from aion_actors.supervision.supervisor import SupervisorServer
@@ -34,7 +35,8 @@ from aion_actors.workflow.execution import Execution
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
-_WAKE = "wake"
+_RUNNING = Status.RUNNING
+_PARKED = "receive an arrival"
 _WHILE_DROPPED = "as its process was dropped, its clean-up"
 
 # A live turn that has given way this often may never end, so queries stop waiting for it to.
@@ -48,6 +50,7 @@ class Resident:
         "_node",
         "_rung",
         "execution",
+        "idle_in",
         "idle_since",
         "pool",
         "slot",
@@ -63,29 +66,46 @@ class Resident:
         self.stream = stream
         self.execution: Execution | None = None
         self.idle_since = 0.0
+        # The list of its pool that it is in, while it is idle.
+        self.idle_in: dict[Resident, None] | None = None
         self.pool = pool
         self.supervisor = supervisor
         self.slot = supervisor.adopt(_CHILD, stream.workflow_id, (self,))
 
     def ring(self) -> None:
-        """Send the process a wake marker, unless it will look at its history anyway."""
-        if not self._rung and self.slot.pid is not None:
+        """Wake the process, unless it will look at its history anyway."""
+        if not self._rung and (pid := self.slot.pid) is not None:
             self._rung = True
-            mailbox.deliver(self.slot.pid._state, _WAKE)
+            self._node.scheduler.wake(pid._state)
 
-    async def run(self, ctx: Process) -> None:
+    def stir(self) -> None:
+        """It is not idle."""
+        if self.idle_in is not None:
+            del self.idle_in[self]
+            self.idle_in = None
+
+    async def live(self, state: ProcessState) -> None:
         """One life of the process. Each begins with a replay."""
         node, stream = self._node, self.stream
-        ctx._state.label = f"workflow {stream.workflow_id!r}"
+        state.label = f"workflow {stream.workflow_id!r}"
         self._rung = True
         node.residency.wake(stream)
+        guarded, asked = node.scheduler.tripwire.call, node.queries.waiting
         try:
             execution = self._execute(await self._load())
             if stream.mark:
                 await self._replay(execution)
-            while stream.status is Status.RUNNING:
-                await self._catch_up(execution)
-                if stream.status.ended:
+            while stream.status is _RUNNING:
+                process = execution.process
+                while process.history.arrivals and not execution.ended:
+                    if asked:
+                        self._serve_queries(execution)
+                    if process.budget <= 0:
+                        await self._turn(execution)
+                    elif guarded(Execution.take_turn, execution):
+                        await self._rest_of_turn(execution)
+                    self._commit(process)
+                if stream.status is not _RUNNING and stream.status.ended:
                     node.queries.run_stopped(stream)
                     break
                 if execution.ended and stream.history is not None:
@@ -95,21 +115,22 @@ class Resident:
                     # Each run has a budget of its own, so a chain of short ones needs this.
                     await give_way()
                     continue
-                self._serve_queries(execution)
+                if asked:
+                    self._serve_queries(execution)
                 self._rung = False
                 node.residency.idle(self)
                 while not self._rung:
-                    await ctx.receive()
-            self._serve_queries(execution)
+                    state.parked = _PARKED
+                    await park()
+            if asked:
+                self._serve_queries(execution)
         except Dropped:
             raise
         except Overrun as overrun:
             self._let_go()
             give_up(node, stream, overrun)
         except BaseException as error:
-            if stream.status is Status.RUNNING and not isinstance(
-                error, CannotRun | NonDeterminism
-            ):
+            if stream.status is _RUNNING and not isinstance(error, CannotRun | NonDeterminism):
                 # Its supervisor reports this, and its type's policy decides.
                 raise Exit(error) from None
             node.lifecycle.stall(stream, error)
@@ -133,6 +154,9 @@ class Resident:
     def _load(self) -> Generator[object, None, RunHistory]:
         node, stream = self._node, self.stream
         history = RunHistory(stream.mark)
+        if stream.last_seq == len(stream.tail) == 1:
+            history.load(stream.tail)
+            return history
         try:
             for count, page in enumerate(node.journal.pages(stream)):
                 history.load(page)
@@ -188,33 +212,33 @@ class Resident:
             if stream.busy != ledger.busy:
                 node.journal.touch(stream)
 
-    @types.coroutine
-    def _catch_up(self, execution: Execution) -> Generator[object, None, None]:
-        node, stream, process = self._node, self.stream, execution.process
-        arrivals, max_events = process.history.arrivals, node.settings.limits.max_events
-        while arrivals and not execution.ended:
-            self._serve_queries(execution)
-            yield from self._turn(execution)
-            if stream.event_count + len(process.commands) > max_events:
-                raise history_full(max_events)
-            try:
-                commit_turn(node, stream, process)
-            except Exception as error:
-                self._store_failed(error)
-            if self.slot.restarts:
-                self.slot.start_over()
+    def _commit(self, process: ProcessContext) -> None:
+        stream = self.stream
+        if stream.last_seq - stream.run_start + len(process.commands) >= process.max_events:
+            raise history_full(process.max_events)
+        try:
+            commit_turn(self._node, stream, process)
+        except Exception as error:
+            self._store_failed(error)
+        if self.slot.restarts:
+            self.slot.start_over()
 
+    @types.coroutine
     def _turn(self, execution: Execution) -> Generator[object, None, None]:
-        process = execution.process
-        if process.budget <= 0:
-            process.budget = REDUCTIONS
+        if execution.process.budget <= 0:
+            execution.process.budget = REDUCTIONS
             yield self._give_way()
-        turn, slices = execution.take_turn(), 0
-        while self._node.scheduler.tripwire.call(next, turn, True) is None:
+        if self._node.scheduler.tripwire.call(Execution.take_turn, execution):
+            yield from self._rest_of_turn(execution)
+
+    @types.coroutine
+    def _rest_of_turn(self, execution: Execution) -> Generator[object, None, None]:
+        for slices in itertools.count():
             yield self._give_way()
-            slices += 1
-            if slices > _LONG_TURN_SLICES and process.live:
+            if slices >= _LONG_TURN_SLICES and execution.process.live:
                 self._serve_queries(execution)
+            if not self._node.scheduler.tripwire.call(Execution.go_on, execution):
+                return
 
     def _serve_queries(self, execution: Execution) -> None:
         queries = self._node.queries
@@ -234,7 +258,7 @@ class Resident:
 
 
 async def _run(ctx: Process, resident: Resident) -> None:
-    await resident.run(ctx)
+    await resident.live(ctx._state)
 
 
 # Permanent, so that no exit signal strands a run. One that is done leaves its supervisor first.

@@ -33,13 +33,13 @@ _REFUSED_AS: dict[type, Callable[[int, bytes], events.Answer]] = {
 def commit_turn(node: Node, stream: Stream, process: ProcessContext) -> None:
     """Nothing in here gives way, so no commit can take a part of the turn."""
     journal = node.journal
-    journal.touch(stream)
+    if not stream.tail:
+        journal.touch(stream)
     stream.mark = process.turn
     stream.pending_signals -= process.consumed_signals
     for command in process.commands:
         if type(command) is events.ActivityScheduled:
-            journal.append(stream, command)
-            node.activities.offer(stream, command.ordinal, process)
+            node.activities.schedule(stream, command, process)
         elif isinstance(command, _ENDINGS):
             node.endings.end(stream, command)
         elif type(command) is events.WorkflowContinuedAsNew:

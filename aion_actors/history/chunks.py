@@ -102,7 +102,10 @@ def unpack(data: bytes) -> Any:
 
 def rows_of(chunk_events: list[Event]) -> list[tuple[Any, ...]]:
     """What to pack for a chunk of these events."""
-    return [_ROW_OF[type(event)](event) for event in chunk_events]
+    rows = []
+    for event in chunk_events:  # For the usual few, a comprehension costs more than it saves.
+        rows.append(_ROW_OF[type(event)](event))
+    return rows
 
 
 def events_of(chunk: Chunk) -> list[Event]:

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Iterator
 
 from aion_actors.history import rows
-from aion_actors.history.chunks import new_packer, read_page, rows_of, unpack
-from aion_actors.history.ledger import Ledger
+from aion_actors.history.chunks import EVENT_CLASSES, new_packer, read_page, rows_of, unpack
+from aion_actors.history.ledger import EFFECTS, Ledger, OpenActivity
 from aion_actors.history.rewind import without_abandoned
 from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream
 from aion_actors.model import events
@@ -15,13 +15,17 @@ from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Arrival, Event, StepAddress
 from aion_actors.model.ids import shard_of
 from aion_actors.model.limits import Limits
-from aion_actors.model.status import Status
+from aion_actors.model.status import OPEN_STATUSES, Status
 from aion_actors.stores.contract import Append, Commit, Store
 
 logger = logging.getLogger("aion_actors")
 
 
-_QUEUED = (events.SignalReceived, events.UpdateRequested)
+_QUEUED = {events.SignalReceived, events.UpdateRequested}
+_ARRIVALS = {kind for kind in EVENT_CLASSES.values() if issubclass(kind, Arrival)}
+_OF_CONSEQUENCE = {*STATUS_AFTER, events.TimerStarted, events.ActivityAttemptFailed}
+# A named tuple's own constructor is a function in Python.
+_new_tuple = tuple.__new__
 
 
 class Batch:
@@ -71,7 +75,7 @@ class Journal:
         self.batch = Batch()
         self.changes = 0
         self._epochs = epochs
-        self._warn_events = limits.warn_events
+        self._warn_after = limits.warn_events - 1
         self._now = now_microseconds
         self._on_change = on_change
         self._take_up = take_up
@@ -107,7 +111,7 @@ class Journal:
         except StoreDamaged as error:
             logger.error("Workflow %r cannot go on: %s", workflow_id, error)
             return None
-        return None if stream is None or stream.status.ended else stream
+        return stream if stream is not None and stream.status in OPEN_STATUSES else None
 
     def create(self, workflow_id: str, key: bytes, workflow_type: str, run_id: str) -> Stream:
         """The stream of an id that has none. A schedule's has no type, and is in no index."""
@@ -168,38 +172,50 @@ class Journal:
 
     def append(self, stream: Stream, event: Event) -> None:
         """Add `event` to the stream, giving it its number and time."""
-        self.touch(stream)
+        if stream.tail:
+            self.changes += 1
+        else:
+            self.touch(stream)
+        stream.tail.append(event)
         seq = event.seq = stream.last_seq = stream.last_seq + 1
         now = self._now()
-        if now > stream.last_microseconds:
-            stream.last_microseconds = now
-        event.recorded_microseconds = stream.last_microseconds
+        if now < stream.last_microseconds:
+            now = stream.last_microseconds
+        event.recorded_microseconds = stream.last_microseconds = now
         event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
-        stream.tail.append(event)
-        history = stream.history
-        if isinstance(event, Arrival):
+        history, kind = stream.history, type(event)
+        if kind in _ARRIVALS:
             stream.last_arrival = seq
-            if isinstance(event, _QUEUED):
+            if kind in _QUEUED:
                 stream.pending_signals += 1
             if history is not None:
-                history.arrivals.append(event)
-        elif type(event) in STATUS_AFTER:
-            stream.status, stream.status_seq = STATUS_AFTER[type(event)], seq
-        elif type(event) is events.TimerStarted:
-            self.set_deadline(stream, event.ordinal, event.due_microseconds)
-        elif type(event) is events.ActivityAttemptFailed:
-            self.set_deadline(stream, event.ordinal, event.due_microseconds, event.attempt + 1)
-        if history is not None:
-            ended = history.ledger.apply(event)
+                history.arrivals.append(event)  # type: ignore[arg-type]
+        elif kind in _OF_CONSEQUENCE:
+            self._follow_up(stream, event)
+        if history is not None and (apply := EFFECTS.get(kind)) is not None:
+            ended = apply(history.ledger, event)
             if ended is not None:
                 self.clear_deadline(stream, *ended)
-        if seq - stream.run_start + 1 == self._warn_events:
-            logger.warning(
-                "Workflow %r has %d events (warn_events), and each wake-up replays them all; "
-                "use ctx.continue_as_new, or child workflows",
-                stream.workflow_id,
-                self._warn_events,
-            )
+        if seq - stream.run_start == self._warn_after:
+            self._warn(stream)
+
+    def append_attempted(self, stream: Stream, command: events.ActivityScheduled) -> None:
+        """`append`, and with it the start of the first attempt, in half the time of two."""
+        seq, now = stream.last_seq, max(self._now(), stream.last_microseconds)
+        if stream.history is None or 0 <= self._warn_after - (seq + 1 - stream.run_start) < 2:
+            self.append(stream, command)
+            self.append(stream, events.ActivityStarted(command.ordinal, 1))
+            return
+        self.touch(stream)
+        started = events.ActivityStarted(command.ordinal, 1)
+        stream.tail += (command, started)
+        command.seq = seq + 1
+        started.seq = stream.last_seq = seq + 2
+        command.recorded_microseconds = started.recorded_microseconds = now
+        stream.last_microseconds = now
+        command.workflow_id = started.workflow_id = stream.workflow_id
+        command.run_id = started.run_id = stream.run_id
+        stream.history.ledger.activities[command.ordinal] = OpenActivity(command, 1, 1, 0, now)
 
     def set_deadline(self, stream: Stream, ordinal: int, due: int, attempt: int = 0) -> None:
         batch = self.batch
@@ -302,10 +318,8 @@ class Journal:
     def commit(self) -> Batch:
         """Make the batch durable, and begin another. If this raises, call `roll_back`."""
         batch = self.batch
-        appends = [self._seal(stream, batch.rows) for stream in batch.streams.values()]
-        trims = list(batch.trims.items())
-        parts = (appends, trims, batch.rows, batch.consumed, batch.posts)
-        self.store.commit(Commit(self._epochs, list(batch.removed), *parts))
+        parts = (list(batch.trims.items()), batch.rows, batch.consumed, batch.posts)
+        self.store.commit(Commit(self._epochs, list(batch.removed), self._seal(batch), *parts))
         self.batch = Batch()
         for workflow_id, stream in batch.streams.items():
             batch.tails.append(stream.tail)
@@ -321,25 +335,40 @@ class Journal:
             del self._streams[workflow_id]
         return list(batch.streams.values())
 
-    def _seal(self, stream: Stream, changed: dict[bytes, bytes | None]) -> Append:
-        if stream.history is not None:
-            stream.busy = stream.history.ledger.busy
-        if stream.has_work != stream.stored_work:
-            stream.stored_work = not stream.stored_work
-            value = stream.workflow_id.encode() if stream.stored_work else None
-            changed[rows.work_key(stream.shard, stream.key)] = value
-        index = stream.index_prefix()
-        if index != stream.stored_index and stream.workflow_type:
-            if stream.stored_index is not None:
-                changed[stream.stored_index + stream.key] = None
-            changed[index + stream.key] = stream.workflow_id.encode()
-            stream.stored_index = index
-        tail = stream.tail
-        return Append(
+    def _follow_up(self, stream: Stream, event: Event) -> None:
+        if type(event) is events.TimerStarted:
+            self.set_deadline(stream, event.ordinal, event.due_microseconds)
+        elif type(event) is events.ActivityAttemptFailed:
+            self.set_deadline(stream, event.ordinal, event.due_microseconds, event.attempt + 1)
+        else:
+            stream.status, stream.status_seq = STATUS_AFTER[type(event)], event.seq
+
+    def _warn(self, stream: Stream) -> None:
+        logger.warning(
+            "Workflow %r has %d events (warn_events), and each wake-up replays them all; "
+            "use ctx.continue_as_new, or child workflows",
             stream.workflow_id,
-            stream.key,
-            stream.last_seq - len(tail),
-            stream.last_seq,
-            self.pack(rows_of(tail)) if tail else b"",
-            self.pack(stream.summary()),
+            stream.event_count,
         )
+
+    def _seal(self, batch: Batch) -> list[Append]:
+        """Each stream's share of the commit. The index rows that follow are added to the batch."""
+        appends, pack, changed = [], self.pack, batch.rows
+        for workflow_id, stream in batch.streams.items():
+            if stream.history is not None:
+                stream.busy = stream.history.ledger.busy
+            if stream.has_work is not stream.stored_work:
+                stream.stored_work = not stream.stored_work
+                value = workflow_id.encode() if stream.stored_work else None
+                changed[rows.work_key(stream.shard, stream.key)] = value
+            index = rows.index_prefix(stream.workflow_type, stream.version, stream.status)
+            if index != stream.stored_index and stream.workflow_type:
+                if stream.stored_index is not None:
+                    changed[stream.stored_index + stream.key] = None
+                changed[index + stream.key] = workflow_id.encode()
+                stream.stored_index = index
+            tail, seq = stream.tail, stream.last_seq
+            chunk = pack(rows_of(tail)) if tail else b""
+            share = (workflow_id, stream.key, seq - len(tail), seq, chunk, pack(stream.summary()))
+            appends.append(_new_tuple(Append, share))
+        return appends

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import attrs
 
+from aion_actors.history.chunks import EVENT_CLASSES
 from aion_actors.model import events
 from aion_actors.model.events import Event
-
-_CLOSES_ITS_TARGET = {events.ActivityCancelled, events.TimerCancelled, events.WithTimeoutCompleted}
-_ABOUT_STARTS = {events.ActivityInterrupted, events.ActivityIsolated, events.WorkflowStalled}
 
 
 @attrs.define
@@ -44,41 +45,51 @@ class Ledger:
 
     def apply(self, event: Event) -> tuple[int, int] | None:
         """Take in the next event; return the ordinal and due time of a deadline that it ends."""
-        kind = type(event)
-        if type(event) is events.ActivityScheduled:
-            self.activities[event.ordinal] = OpenActivity(event)
-        elif type(event) is events.ActivityStarted:
-            if (started := self.activities.get(event.ordinal)) is not None:
-                started.starts += 1
-                started.started_microseconds = event.recorded_microseconds
-            return self._clear_deadline(event.ordinal) if self.backing_off else None
-        elif isinstance(event, events.Answer):
-            return self._close(event.ordinal)
-        elif kind in _CLOSES_ITS_TARGET:
-            return self._close(event.target)  # type: ignore[attr-defined]
-        elif type(event) is events.ChildWorkflowStarted:
-            self.children[event.ordinal] = (event.child_id, event.on_parent_close)
-        elif type(event) is events.ChildWorkflowJoined:
-            self.joins[event.ordinal] = event.child_id
-        elif type(event) is events.EntityMessageSent:
-            self.joins[event.ordinal] = event.target_id
-        elif type(event) is events.WorkflowStarted:
-            if event.timeout_microseconds is not None:
-                self.due[0] = event.recorded_microseconds + event.timeout_microseconds
-            for index, child in enumerate(event.children, 1):
-                self.children[-index] = child
-        elif type(event) is events.WorkflowRetried:
-            self.due.update(event.deadlines)
-        elif type(event) is events.TimerStarted:
-            self.due[event.ordinal] = event.due_microseconds
-        elif type(event) is events.ActivityAttemptFailed and event.ordinal in self.activities:
+        effect = EFFECTS.get(type(event))
+        return None if effect is None else effect(self, event)
+
+    def _schedule(self, event: events.ActivityScheduled) -> None:
+        self.activities[event.ordinal] = OpenActivity(event)
+
+    def _start(self, event: events.ActivityStarted) -> tuple[int, int] | None:
+        if (started := self.activities.get(event.ordinal)) is not None:
+            started.starts += 1
+            started.started_microseconds = event.recorded_microseconds
+        return self._clear_deadline(event.ordinal) if self.backing_off else None
+
+    def _back_off(self, event: events.ActivityAttemptFailed) -> None:
+        if event.ordinal in self.activities:
             self.activities[event.ordinal].attempt = event.attempt + 1
             self.due[event.ordinal] = event.due_microseconds
             self.backing_off += 1
             self._clear_starts(event.ordinal)
-        elif kind in _ABOUT_STARTS:
-            self._count_starts(event)
-        return None
+
+    def _answer(self, event: events.Answer) -> tuple[int, int] | None:
+        return self._close(event.ordinal)
+
+    def _close_target(self, event: events.TimerCancelled) -> tuple[int, int] | None:
+        return self._close(event.target)
+
+    def _spawn(self, event: events.ChildWorkflowStarted) -> None:
+        self.children[event.ordinal] = (event.child_id, event.on_parent_close)
+
+    def _join(self, event: events.ChildWorkflowJoined) -> None:
+        self.joins[event.ordinal] = event.child_id
+
+    def _call(self, event: events.EntityMessageSent) -> None:
+        self.joins[event.ordinal] = event.target_id
+
+    def _begin(self, event: events.WorkflowStarted) -> None:
+        if event.timeout_microseconds is not None:
+            self.due[0] = event.recorded_microseconds + event.timeout_microseconds
+        for index, child in enumerate(event.children, 1) if event.children else ():
+            self.children[-index] = child
+
+    def _retry(self, event: events.WorkflowRetried) -> None:
+        self.due.update(event.deadlines)
+
+    def _set_timer(self, event: events.TimerStarted) -> None:
+        self.due[event.ordinal] = event.due_microseconds
 
     def _count_starts(self, event: Event) -> None:
         if type(event) is events.ActivityInterrupted:
@@ -107,3 +118,24 @@ class Ledger:
         if ordinal in self.activities:
             self.backing_off -= 1
         return ordinal, due
+
+
+EFFECTS: dict[type[Event], Callable[[Ledger, Any], tuple[int, int] | None]] = {
+    **{kind: Ledger._answer for kind in EVENT_CLASSES.values() if issubclass(kind, events.Answer)},
+    events.ActivityScheduled: Ledger._schedule,
+    events.ActivityStarted: Ledger._start,
+    events.ActivityAttemptFailed: Ledger._back_off,
+    events.ActivityCancelled: Ledger._close_target,
+    events.ActivityInterrupted: Ledger._count_starts,
+    events.ActivityIsolated: Ledger._count_starts,
+    events.ChildWorkflowJoined: Ledger._join,
+    events.ChildWorkflowStarted: Ledger._spawn,
+    events.EntityMessageSent: Ledger._call,
+    events.TimerCancelled: Ledger._close_target,
+    events.TimerStarted: Ledger._set_timer,
+    events.WithTimeoutCompleted: Ledger._close_target,
+    events.WorkflowRetried: Ledger._retry,
+    events.WorkflowStalled: Ledger._count_starts,
+    events.WorkflowStarted: Ledger._begin,
+}
+"""What `Ledger.apply` does with each class of event that concerns it."""

@@ -87,7 +87,8 @@ class Stream:
     @property
     def replay_size(self) -> int:
         """About how many events a wake-up reads: the run's, and what earlier runs left to it."""
-        return self.event_count + (self.pending_signals if self.run_start > 1 else 0)
+        start = self.run_start
+        return self.last_seq - start + 1 + (self.pending_signals if start > 1 else 0)
 
     @property
     def has_work(self) -> bool:

@@ -24,6 +24,10 @@ _COLLECTIONS: dict[int, type] = {codes.TUPLE: tuple, codes.SET: set, codes.FROZE
 
 # msgpack reads its own timestamp type without asking the hook. This makes it a datetime.
 _AS_DATETIME = 3
+# The first bytes of nil, booleans, numbers and bytes, which are read twice as fast with no options.
+_PLAIN_SCALARS = frozenset(
+    (*range(0x80), 0xC0, *range(0xC2, 0xC7), *range(0xCA, 0xD4), *range(0xE0, 0x100))
+)
 
 
 class FrozenDict(dict[Any, Any]):
@@ -54,6 +58,8 @@ _TAGS = {code: _Tag(code) for code in codes.TAGS}
 def load(data: bytes) -> Any:
     """Return the tree that `data` holds."""
     try:
+        if data[0] in _PLAIN_SCALARS:
+            return unpackb(data)
         if _find_tag(data):
             return _load_tagged(data)
         return unpackb(

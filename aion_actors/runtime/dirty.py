@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from aion_actors.runtime.daemon_executor import DaemonExecutor
 from aion_actors.runtime.forks import end_child
-from aion_actors.runtime.threads import Envelope, ServiceThread, forget, is_stop, stop_envelope
+from aion_actors.runtime.threads import Envelope, ServiceThread, is_stop, stop_envelope
 
 if TYPE_CHECKING:
     from aion_actors.runtime.scheduler import Scheduler
@@ -60,18 +60,18 @@ class ThreadPool:
         self._scheduler = scheduler
         self._name = name
         self._size = size
-        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_ThreadWork | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
-        self._unfinished = 0
+        # The first is the scheduler's alone, and the second is changed under the lock.
+        self._given = self._ended = 0
         self._members: set[threading.Thread] = set()
 
     def run(self, function: Callable[[], object], done: Done) -> Work:
         """Call `function` on a thread."""
         work = _ThreadWork(self, function, done)
-        with self._lock:
-            self._unfinished += 1
-        self._queue.put(Envelope(work))
+        self._given += 1
+        self._queue.put(work)
         if self._threads < self._size:
             self._top_up()
         return work
@@ -79,7 +79,7 @@ class ThreadPool:
     def close(self) -> None:
         """Let each thread end once the work before this is done."""
         for _ in range(self._threads):
-            self._queue.put(stop_envelope())
+            self._queue.put(None)
         self._threads = self._size = 0
 
     def join(self, timeout_seconds: float) -> None:
@@ -89,8 +89,8 @@ class ThreadPool:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _top_up(self) -> None:
-        if self._threads < min(self._unfinished, self._size):
-            thread = _PoolThread(self._name, _SharedInbox(self._queue)).thread
+        if self._threads < min(self._given - self._ended, self._size):
+            thread = ServiceThread(self._name, _SharedInbox(self._queue)).thread
             try:
                 thread.start()
             except RuntimeError:
@@ -111,14 +111,13 @@ class _ThreadWork:
         self._done = done
         self._stage = _QUEUED
 
-    def perform(self) -> bool:
+    def perform(self, thread: threading.Thread) -> bool:
         """Run on a pool thread, and say whether that thread still belongs to the pool."""
         pool = self._pool
         with pool._lock:
             if self._stage == _OVER:
                 return True
-            self._stage = _RUNNING
-            self._thread = threading.current_thread()
+            self._stage, self._thread = _RUNNING, thread
         value, error = None, None
         try:
             value = self._function()
@@ -141,39 +140,35 @@ class _ThreadWork:
             if self._stage != _QUEUED:
                 return False
             self._stage = _OVER
-            self._pool._unfinished -= 1
+            self._pool._ended += 1
         return True
 
     def _end(self) -> int:
         with self._pool._lock:
             stage, self._stage = self._stage, _OVER
             if stage != _OVER:
-                self._pool._unfinished -= 1
+                self._pool._ended += 1
         return stage
 
 
 class _SharedInbox:
-    def __init__(self, shared: queue.SimpleQueue[Envelope[Any]]) -> None:
+    """It performs each piece of work itself, and returns to pykka only to stop."""
+
+    def __init__(self, shared: queue.SimpleQueue[_ThreadWork | None]) -> None:
         self._shared = shared
-        self._last: Envelope[Any] = Envelope(None)
 
     def put(self, envelope: Envelope[Any], /) -> None:
-        self._shared.put(envelope)
+        self._shared.put(None)
 
     def get(self) -> Envelope[Any]:
-        forget(self._last)
-        self._last = self._shared.get()
-        return self._last
+        take, thread = self._shared.get, threading.current_thread()
+        while (work := take()) is not None and work.perform(thread):
+            del work  # Or what it holds would live until the next came.
+        return stop_envelope()
 
     def empty(self) -> bool:
         # A stopping actor throws away what is in its inbox, and this work is the other threads'.
         return True
-
-
-class _PoolThread(ServiceThread):
-    def on_receive(self, message: _ThreadWork) -> None:
-        if not message.perform():
-            self.retire()
 
 
 class LoopWorker:

@@ -10,7 +10,7 @@ import threading
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, cast
 
 from aion_actors.model.errors import Closed, Deadlock, Exit, InvalidValue, UnknownName
 from aion_actors.runtime import exits, forks
@@ -27,7 +27,7 @@ from aion_actors.runtime.dirty import LoopWorker, ThreadPool
 from aion_actors.runtime.names import Names
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.state import Address, Pid, ProcessState, Stopping
-from aion_actors.runtime.threads import Envelope, ServiceThread, forget
+from aion_actors.runtime.threads import Envelope, ServiceThread
 from aion_actors.runtime.tripwire import Tripwire
 
 logger = logging.getLogger("aion_actors")
@@ -74,6 +74,7 @@ class Scheduler:
         self._outbound: dict[Waker, list[Callable[[], None]]] = {}
         self._closing_lock = threading.RLock()
         self._inbox = _Inbox(self)
+        self._enqueue = self._inbox.queue.put
         self.actor = _SchedulerThread(self, self._inbox)
         clock.on_jump(lambda: self.post(_nothing))
         forks.disown_in_children(self)
@@ -87,11 +88,11 @@ class Scheduler:
     def post(self, function: Callable[..., object], *args: object) -> None:
         """From any thread: have `function` called between steps, unless this has closed."""
         if not self.closed:
-            self._inbox.put(Envelope((function, args, None)))
+            self._enqueue((function, args, None))
 
     def request(self, function: Callable[..., object], reply: Reply[Any], *args: object) -> None:
         """Like `post`, with `reply` as the first argument. Whatever is raised fails `reply`."""
-        self._inbox.put(Envelope((function, (reply, *args), reply)))
+        self._enqueue((function, (reply, *args), reply))
         if self.closed:
             self._refuse_posted()
 
@@ -214,6 +215,7 @@ class Scheduler:
         # What was posted is the parent's to answer.
         forks.keep_for_ever((self._inbox, self._outbound))
         self._inbox, self._outbound = _Inbox(self), {}
+        self._enqueue = self._inbox.queue.put
         self._closing_lock = threading.RLock()
 
     def _finish(self, state: ProcessState, error: BaseException) -> None:
@@ -242,9 +244,9 @@ class Scheduler:
     def _refuse_posted(self) -> None:
         # The scheduler's thread is gone or going, so late callers do this for themselves.
         with self._closing_lock:
-            for message in self._inbox.drain():
-                if type(message) is tuple and message[2] is not None:
-                    message[2].fail(self.closed_error())
+            for _, _, reply in self._inbox.drain():
+                if reply is not None:
+                    reply.fail(self.closed_error())
             self._flush()
 
 
@@ -254,42 +256,48 @@ def running_scheduler() -> Scheduler | None:
 
 
 class _Inbox:
-    """The scheduler's inbox. While pykka waits on it for a message, the processes run."""
+    """The scheduler's inbox. While pykka waits on it for a message, jobs and processes run.
+
+    Only pykka's own messages go back to pykka, whose dispatch would cost more than most jobs.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
-        self._taken = 0
-        self._last: Envelope[Any] = Envelope(None)
+        self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def put(self, envelope: Envelope[Any], /) -> None:
-        self._queue.put(envelope)
+        self.queue.put(envelope)
 
     def empty(self) -> bool:
-        return self._scheduler.closed or self._queue.empty()
+        return self._scheduler.closed or self.queue.empty()
 
     def get(self) -> Envelope[Any]:
-        scheduler, waiting = self._scheduler, self._queue
+        scheduler, waiting = self._scheduler, self.queue
+        run_job, take = scheduler.run_job, waiting.get_nowait
         while True:
-            if self._taken < _JOBS_PER_SLICE and not waiting.empty():
-                self._taken += 1
-                self._last = waiting.get_nowait()
-                return self._last
-            self._taken = 0
-            forget(self._last)
-            scheduler.run_slice()
-            if not scheduler.ready and waiting.empty():
+            count = min(waiting.qsize(), _JOBS_PER_SLICE)
+            if not count and not scheduler.ready:
                 heap = scheduler.alarms.heap
                 timeout = scheduler.clock.real_seconds_until(heap[0][0]) if heap else None
-                with contextlib.suppress(queue.Empty):
-                    self._last = waiting.get(timeout=timeout)
-                    return self._last
+                try:
+                    job = waiting.get(timeout=timeout)
+                except queue.Empty:
+                    pass
+                else:
+                    if type(job) is not tuple:
+                        return cast("Envelope[Any]", job)
+                    run_job(job)
+                    count = min(waiting.qsize(), _JOBS_PER_SLICE)
+            for _ in range(count):
+                if type(job := take()) is not tuple:
+                    return cast("Envelope[Any]", job)
+                run_job(job)
+            job = None  # Or what it holds would live until the next one came.
+            scheduler.run_slice()
 
-    def drain(self) -> list[Any]:
-        messages = []
-        while not self._queue.empty():
-            messages.append(self._queue.get_nowait().message)
-        return messages
+    def drain(self) -> list[Job]:
+        taken = [self.queue.get_nowait() for _ in range(self.queue.qsize())]
+        return [job for job in taken if type(job) is tuple]
 
 
 class _SchedulerThread(ServiceThread):
@@ -299,9 +307,6 @@ class _SchedulerThread(ServiceThread):
 
     def on_start(self) -> None:
         _this_thread.scheduler = self._scheduler
-
-    def on_receive(self, message: Job) -> None:
-        self._scheduler.run_job(message)
 
     def on_stop(self) -> None:
         self._scheduler.shut_down()

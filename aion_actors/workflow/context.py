@@ -335,7 +335,9 @@ class Context:
 
     def _schedule(self, activity: Activity[..., Any], input_data: bytes) -> Handle[Any]:
         process = self._process
-        step = started(process, activities.schedule(process, activity.name, input_data, activity))
+        tag, step = outcome = activities.schedule(process, activity.name, input_data, activity)
+        if tag != "ok":
+            step = started(process, outcome)
         return handles.ActivityHandle(process, step, activity.signature.read_result)
 
     def _routed(

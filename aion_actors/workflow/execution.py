@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 from aion_actors.history.run_history import UPDATES
@@ -59,20 +59,27 @@ class Execution:
             coroutine = definition.function(self._instance, self._context, *args)
         self._main = process.main = task.begin(process, coroutine)
 
-    def take_turn(self) -> Generator[None, None, None]:
-        """Reveal the next arrival and run until all is parked, yielding to give way.
+    def take_turn(self) -> bool:
+        """Reveal the next arrival and run until all is parked, or else return True to give way.
 
         A live turn leaves its steps in ``process.commands``. Whatever is raised is a crash.
         """
-        process = self.process
-        turns.reveal(process)
-        begin_update = self._begin_update if process.begins_updates else None
-        yield from turns.run_branches(process, self._main, begin_update)
+        turns.reveal(self.process)
+        return self.go_on()
+
+    def go_on(self) -> bool:
+        """The rest of a turn that has given way, likewise."""
+        process, main = self.process, self._main
+        has_updates = UPDATES in process.signals and process.begins_updates
+        if turns.run_branches(process, main, self._begin_update if has_updates else None):
+            return True
         if process.gone:
             self.ended = True  # It has continued as new: a fault would have been raised.
-        elif self._main.tick is not None and not process.shields:
+        elif main.tick is not None and not process.shields:
             self._finish()
-        turns.check_complete(process, self._main)
+        if not process.live or process.fault is not None:
+            turns.check_complete(process, main)
+        return False
 
     def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
         """Run a query handler. Returns its encoded result, and what rebuilds that."""

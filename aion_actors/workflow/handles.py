@@ -29,9 +29,9 @@ from aion_actors.nif import (
     waiting,
 )
 from aion_actors.nif.context import ProcessContext
-from aion_actors.nif.outcomes import Outcome
+from aion_actors.nif.outcomes import SUSPENDED, Outcome
 from aion_actors.nif.sources import Branch, Source, Step
-from aion_actors.runtime.coroutines import Dropped
+from aion_actors.runtime.coroutines import GIVE_WAY, PARK, Dropped
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -88,7 +88,14 @@ class Awaited(Generic[T_co]):
         self._source = source
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        return self._unwrap((yield from waiting.call(self._ctx, self._nif, self._source)))
+        # This is `waiting.call`, less the frame that every wait would be resumed through.
+        ctx, nif, source = self._ctx, self._nif, self._source
+        ctx.budget -= 1
+        if ctx.budget <= 0 and ctx.refusal() is None:
+            yield GIVE_WAY
+        while (outcome := nif(ctx, source)) is SUSPENDED or ctx.gone:
+            yield PARK
+        return self._unwrap(outcome)
 
     def _unwrap(self, outcome: Outcome) -> T_co:
         if outcome[0] == "error":

@@ -98,7 +98,8 @@ class Bench:
         for arrival in arrivals or [None]:
             if arrival is not None:
                 self.reveal(arrival)
-            gave_way += len(list(turns.run_branches(self.ctx, self.main)))
+            while turns.run_branches(self.ctx, self.main):
+                gave_way += 1
             turns.check_complete(self.ctx, self.main)
         return gave_way
 

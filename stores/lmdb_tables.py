@@ -105,13 +105,12 @@ class Tables:
         key = checks.id_key(workflow_id)
         if key is None:
             return None
-        cursor = txn.cursor(self._ids)
-        nearest = cursor.item() if cursor.set_range(key) else None
-        if nearest is None or nearest[0] != key:
-            self._check_gap(txn, cursor, key, nearest)
+        stored = txn.get(key, None, self._ids)
+        if stored is None:
+            self._check_gap(txn, key)
             return None
-        stream = unseal(IDS, *nearest)
-        head = txn.get(stream, db=self._heads)
+        stream = unseal(IDS, key, stored)
+        head = txn.get(stream, None, self._heads)
         if head is None:
             raise BadRecord(f"the stream of workflow {workflow_id!r} is missing")
         head = unseal(HEADS, stream, head)
@@ -238,17 +237,13 @@ class Tables:
             while stream < cursor.key() < stop:
                 cursor.delete()
 
-    def _check_gap(
-        self,
-        txn: Transaction,
-        cursor: lmdb.Cursor[bytes],
-        key: bytes,
-        after: tuple[bytes, bytes] | None,
-    ) -> None:
+    def _check_gap(self, txn: Transaction, key: bytes) -> None:
         """A search for an id ends between two. If damage misled it, one of the two shows it."""
+        cursor = txn.cursor(self._ids)
+        after = cursor.item() if cursor.set_range(key) else None
         on_id = cursor.last() if after is None else cursor.prev()
         before = cursor.item() if on_id else None
-        if (before is not None and before[0] >= key) or (after is not None and after[0] < key):
+        if (before is not None and before[0] >= key) or (after is not None and after[0] <= key):
             raise out_of_place(IDS)
         for neighbour in (before, after):
             if neighbour is not None:

@@ -32,8 +32,10 @@ class Endings:
 
     def end(self, stream: Stream, ending: Event) -> None:
         """Record the end that a run's own turn has come to."""
+        if not (children := self._end_one(stream, ending)):
+            return
         # A queue and not recursion, since terminations can run down a chain of any length.
-        orphans = deque([(stream.workflow_id, self._end_one(stream, ending))])
+        orphans = deque([(stream.workflow_id, children)])
         while orphans:
             parent_id, children = orphans.popleft()
             reason = parent_closed(parent_id)

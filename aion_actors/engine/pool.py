@@ -16,6 +16,7 @@ _LONGEST_PATIENCE_SECONDS = 5.0
 # One that waits for an activity is likely to be needed again soon.
 _WORKING_PATIENCE_SECONDS = 0.25
 
+_CROWD = 16
 SHORT_HISTORY_EVENTS = 64
 
 
@@ -33,6 +34,12 @@ class Pool:
         """The idle resident that can be evicted soonest, and when."""
         if self.held_since is None:
             self.held_since = now
+        if len(self.queue) >= _CROWD and self.parked:
+            # In a flood the newest goes. Those that were here keep their places, and the flood's
+            # objects die young, which spares the garbage collector passes over all the others.
+            newest = next(reversed(self.parked))
+            if newest.stream.replay_size < SHORT_HISTORY_EVENTS:
+                return newest, now
         found = []
         for idle in (self.parked, self.working):
             if idle:

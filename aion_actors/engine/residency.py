@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("aion_actors")
 
-_ADMISSIONS_PER_SLICE = 200
+_ADMISSIONS_PER_SLICE = 100
 
 
 class Residency(Service):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import uuid
 import zlib
@@ -43,8 +44,13 @@ def shard_of(workflow_id: str, shard_count: int) -> int:
 
 def child_id(parent_id: str, seed: bytes, ordinal: int) -> str:
     """The id of a child that was given none. It fits the limit at any depth."""
+    return f"{_family_name(parent_id, seed)}.{ordinal}"
+
+
+@functools.lru_cache(maxsize=64)
+def _family_name(parent_id: str, seed: bytes) -> str:
     parent = parent_id.encode()[:_PARENT_BYTES].decode(errors="ignore")
-    return f"{parent}/{_derive(seed, b'child', 0)[:8].hex()}.{ordinal}"
+    return f"{parent}/{_derive(seed, b'child', 0)[:8].hex()}"
 
 
 def idempotency_key(seed: bytes, ordinal: int) -> str:

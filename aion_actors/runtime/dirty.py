@@ -72,6 +72,7 @@ class ThreadPool:
         work = _ThreadWork(self, function, done)
         self._given += 1
         self._queue.put(work)
+        self._scheduler.handed_over = True
         if self._threads < self._size:
             self._top_up()
         return work

@@ -32,11 +32,12 @@ from aion_actors.runtime.tripwire import Tripwire
 
 logger = logging.getLogger("aion_actors")
 
-REDUCTIONS = 2000
+REDUCTIONS = 1000
 """How many waits a process may have resolved at once before it must give way."""
 
 _STEPS_PER_SLICE = 128
 _JOBS_PER_SLICE = 256
+_HANDOVER_SECONDS = 0.001
 
 ADVICE = {
     "sleep": "`await ctx.sleep(seconds)`",
@@ -64,6 +65,8 @@ class Scheduler:
         self.current: ProcessState | None = None
         self.budget = REDUCTIONS
         self.slices = 0
+        # Whether another thread has been given something since the scheduler last let go.
+        self.handed_over = False
         self.tripwire = Tripwire()
         self.closed = False
         self.forked = False
@@ -235,7 +238,7 @@ class Scheduler:
         self.current = None
 
     def _flush(self) -> None:
-        outbound, self._outbound = self._outbound, {}
+        outbound, self._outbound, self.handed_over = self._outbound, {}, True
         for waker, callbacks in outbound.items():
             # A loop that has closed has nobody left to tell.
             with contextlib.suppress(RuntimeError):
@@ -276,9 +279,7 @@ class _Inbox:
         run_job, take = scheduler.run_job, waiting.get_nowait
         while True:
             count = min(waiting.qsize(), _JOBS_PER_SLICE)
-            if not count and not scheduler.ready:
-                heap = scheduler.alarms.heap
-                timeout = scheduler.clock.real_seconds_until(heap[0][0]) if heap else None
+            if not count and (timeout := self._wait_seconds()) != 0:
                 try:
                     job = waiting.get(timeout=timeout)
                 except queue.Empty:
@@ -294,6 +295,15 @@ class _Inbox:
                 run_job(job)
             job = None  # Or what it holds would live until the next one came.
             scheduler.run_slice()
+
+    def _wait_seconds(self) -> float | None:
+        scheduler = self._scheduler
+        handed_over, scheduler.handed_over = scheduler.handed_over, False
+        if scheduler.ready:
+            # Beside a process that never rests, the other thread would wait 5 ms for the GIL.
+            return _HANDOVER_SECONDS if handed_over and scheduler.budget <= 0 else 0
+        heap = scheduler.alarms.heap
+        return scheduler.clock.real_seconds_until(heap[0][0]) if heap else None
 
     def drain(self) -> list[Job]:
         taken = [self.queue.get_nowait() for _ in range(self.queue.qsize())]

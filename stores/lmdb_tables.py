@@ -43,7 +43,8 @@ _LAST_POSITION = b"last_position"
 _PAST_THE_END = checks.MAX_NUMBER + 1
 
 
-_pack = struct.Struct(">Q").pack
+_NUMBER = struct.Struct(">Q")
+_pack, _number = _NUMBER.pack, _NUMBER.unpack_from
 
 
 def _pack_bound(number: int) -> bytes:
@@ -204,11 +205,9 @@ class Tables:
                     raise checks.id_taken(workflow_id)
             end = _pack(last_seq)
             former = replace_head(stream, seal(HEADS, stream, end + summary))
-            if former is None:
-                if expected_seq:
-                    checks.check_sequence(append, None)
-            elif not expected_seq or not former.startswith(_pack(expected_seq)):
-                checks.check_sequence(append, _unpack(unseal(HEADS, stream, former)))
+            former_seq = None if former is None else _number(unseal(HEADS, stream, former))[0]
+            if former_seq != (expected_seq or None):
+                checks.check_sequence(append, former_seq)
             if last_seq > expected_seq:
                 key = stream + end
                 chunks.append((key, seal(CHUNKS, key, events)))

@@ -59,10 +59,21 @@ class Lifecycle:
         options: StartOptions,
     ) -> tuple[Stream, bool]:
         """The id's run, and whether it is new."""
-        node, journal = self._node, self._journal
-        if workflow_id is not None and (existing := journal.find(workflow_id)) is not None:
-            check_same(journal, existing, workflow_type, input_data)
+        if workflow_id is not None and (existing := self._journal.find(workflow_id)) is not None:
+            check_same(self._journal, existing, workflow_type, input_data)
             return existing, False
+        return self.create(workflow_id, workflow_type, version, input_data, options), True
+
+    def create(
+        self,
+        workflow_id: str | None,
+        workflow_type: str,
+        version: int,
+        input_data: bytes,
+        options: StartOptions,
+    ) -> Stream:
+        """Start a run of an id that has none."""
+        node, journal = self._node, self._journal
         seconds = options.timeout_seconds
         if seconds is None and (definition := node.registry.find(workflow_type, version)):
             seconds = definition.timeout_seconds
@@ -80,7 +91,7 @@ class Lifecycle:
         )
         stream = write_start(journal, workflow_id, key, started, options.attributes_data)
         node.residency.wake(stream)
-        return stream, True
+        return stream
 
     def signal(
         self,

@@ -29,6 +29,7 @@ class Recovery:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._dropped: dict[str, None] = {}
+        self.has_met_taken_id = False
         self._failures = 0
         self._alarm: Alarm | None = None
 
@@ -59,6 +60,7 @@ class Recovery:
         """A batch has been lost. Its runs are replayed after a pause that grows with each loss."""
         self._dropped.update(dict.fromkeys(workflow_ids))
         if isinstance(cause, IdTaken):
+            self.has_met_taken_id = True
             self._node.scheduler.post(self._resume)
             return
         if not self._failures:

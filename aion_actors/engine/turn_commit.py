@@ -15,6 +15,7 @@ from aion_actors.model import events
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import IdConflict, NotRunning, TooManySignals, WorkflowNotFound
 from aion_actors.model.failures import encode_failure
+from aion_actors.model.ids import child_id
 from aion_actors.nif.context import ProcessContext
 
 if TYPE_CHECKING:
@@ -44,6 +45,13 @@ def commit_turn(node: Node, stream: Stream, process: ProcessContext) -> None:
             node.endings.end(stream, command)
         elif type(command) is events.WorkflowContinuedAsNew:
             roll_over(node, stream, command, process)
+        elif type(command) is events.ChildWorkflowStarted and _is_fresh(
+            node, stream, command, process
+        ):
+            journal.append(stream, command)
+            options = StartOptions((stream.workflow_id, stream.run_id, command.ordinal))
+            start = (command.workflow_type, command.version, command.input_data, options)
+            node.lifecycle.create(command.child_id, *start)
         else:
             journal.append(stream, command)
             perform(node, stream, command)
@@ -62,6 +70,21 @@ def perform(node: Node, stream: Stream, command: events.Command) -> None:
             # Nothing obliges the code to await these, so the log may be the only one to tell.
             if isinstance(refusal, TooManySignals) or getattr(command, "name", "") == "handle_cast":
                 logger.warning("Workflow %r had a message refused: %s", stream.workflow_id, refusal)
+
+
+def _is_fresh(
+    node: Node, stream: Stream, command: events.ChildWorkflowStarted, process: ProcessContext
+) -> bool:
+    """Whether the child's id was drawn from the run's seed, and so is not worth looking up.
+
+    Should it be taken even so, the commit is refused, and the turn is taken again with a look-up.
+    """
+    drawn = child_id(stream.workflow_id, process.seed, command.ordinal)
+    return (
+        command.child_id == drawn
+        and not (stream.retry_seq or node.recovery.has_met_taken_id)
+        and not node.journal.holds(drawn)
+    )
 
 
 def _cancel_activity(node: Node, stream: Stream, command: events.ActivityCancelled) -> None:

@@ -113,6 +113,10 @@ class Journal:
             return None
         return stream if stream is not None and stream.status in OPEN_STATUSES else None
 
+    def holds(self, workflow_id: str) -> bool:
+        """Whether the id's stream is in memory."""
+        return workflow_id in self._streams
+
     def create(self, workflow_id: str, key: bytes, workflow_type: str, run_id: str) -> Stream:
         """The stream of an id that has none. A schedule's has no type, and is in no index."""
         stream = Stream(workflow_id, key, 0, Status.RUNNING, workflow_type, 0, run_id, 1)

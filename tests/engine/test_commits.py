@@ -247,3 +247,19 @@ def test_one_damaged_record_holds_up_no_other_run(open_watched, clock, caplog):
     engine.get("sound").signal("go", "signal")
     assert engine.get("sound").result() == "late signal"
     assert "Workflow 'damaged' cannot go on" in caplog.text
+
+
+def test_a_child_whose_drawn_id_is_taken_attaches_to_that_run(open_engine):
+    @aion.workflow
+    async def twins(ctx):
+        first = ctx.spawn(waiter)
+        await ctx.receive("again")
+        return first.id, await ctx.spawn(waiter)
+
+    with (engine := open_engine(twins, waiter)):
+        parent = engine.start(twins, id="parent")
+        first_id = wait_for_event(parent, events.ChildWorkflowStarted).child_id
+        engine.start(waiter, id=first_id.removesuffix("1") + "2").signal("go", "the stranger's")
+    parent = open_engine(twins, waiter).get("parent")
+    parent.signal("again")
+    assert parent.result() == (first_id, "the stranger's")

@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 SEEDS ?= 20000
 KILLS ?= 500
 
-.PHONY: test demo lint docs bench soak wheel clean
+.PHONY: test demo lint docs bench bench-full bench-check soak wheel clean
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest $(ARGS)
@@ -21,9 +21,16 @@ lint: $(VENV)/.has-dev
 docs: $(VENV)/.has-dev
 	$(BIN)/python -m sphinx -q -W -b html docs docs/_build
 
-bench: $(VENV)/.has-package
-	$(BIN)/python -m benchmarks.core $(ARGS)
-	$(BIN)/python -m benchmarks.entity $(ARGS)
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks --quick $(ARGS)
+
+bench-full: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Every workload once, at a size that checks results and says nothing of speed.
+bench-check: $(VENV)/.has-package
+	$(BIN)/python -m benchmarks --sides aion asyncio pykka --scale 0.002 --repeats 1 \
+		--output build/bench-check $(ARGS)
 
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS)

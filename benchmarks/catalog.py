@@ -86,7 +86,8 @@ _KINDS = {"def": "def", "async": "async def"}
 
 # fmt: off
 WORKLOADS = (
-    _mailbox("one-way", "messages", (200, 200, 30, 200), _beside_asyncio("one-way messages/s", 1.2)),
+    _mailbox("one-way", "messages", (200, 200, 30, 200),
+             _beside_asyncio("one-way messages/s", 1.2)),
     _mailbox("ping-pong", "round trips", (300, 40, 10, 400),
              _beside_asyncio("ping-pong round trips/s", 4)),
     _mailbox("ring", "hops", (500, 60, 15, 1000), _beside_asyncio("ring of 1,000, hops/s", 4)),
@@ -103,7 +104,7 @@ WORKLOADS = (
     _mailbox("selective", "unmatched messages", (100, 0, 0, 100),
              Figure("receives", "selective receives/s behind a backlog"),
              Figure("calls", "calls/s behind a backlog")),
-    _mailbox("restarts", "restarts", (10, 0, 0, 30), Figure("rate", "supervised restarts/s")),
+    _mailbox("restarts", "restarts", (3, 0, 0, 3), Figure("rate", "supervised restarts/s")),
     *(
         _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 100, 100, 50, 100),
                  Figure("rate", f"workflows of 3 {words} activities/s", False, 50, DURABLE_PEERS),

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,6 @@ IN_FLIGHT = 50
 RING = 1000
 SENDERS = 100
 THREADS = 4
-BACKLOG = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,3 +123,14 @@ class Arrivals:
 
 
 arrivals = Arrivals()
+
+
+def send_from_threads(send: Callable[[int], object], each: int) -> None:
+    """Have `THREADS` threads each send the numbers below `each`, and wait for them."""
+
+    def sender(_: int) -> None:
+        for number in range(each):
+            send(number)
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        list(threads.map(sender, range(THREADS)))

@@ -68,7 +68,7 @@ class Side:
 
 
 _DBOS = (
-    "Async workflows started directly, with no queue; def steps on threads. No tracing or "
+    "Workflows started directly, with no queue: def ones for def steps, else async. No tracing or "
     "Conductor. Memory is the application's alone."
 )
 _TEMPORAL = (
@@ -101,7 +101,8 @@ SIDES = {
     "dbos-sqlite": Side(
         "dbos",
         lambda: _package("dbos"),
-        f"SQLite in WAL mode with synchronous=FULL, polled for signals every 50 ms. {_DBOS}",
+        "SQLite in WAL mode with synchronous=FULL, three connections (quicker than its 20), "
+        f"polled for signals every 100 ms (not 1 s). {_DBOS}",
     ),
     "dbos-postgres": Side(
         "dbos",

@@ -131,6 +131,7 @@ def temporal(folder: Path) -> Iterator[str]:
     for pragma in ("journal_mode=WAL", "synchronous=FULL"):
         command += ["--sqlite-pragma", pragma]
     for setting in (
+        "frontend.enableServerVersionCheck=false",
         "system.enableActivityEagerExecution=true",
         "system.enableEagerWorkflowStart=true",
         "matching.numTaskqueueReadPartitions=1",

@@ -202,11 +202,9 @@ def test_a_signal_does_not_beat_a_deadline_that_passes_while_the_engine_closes(
     assert open_engine(deadline, hold, clock=clock).get("one").result() == "late signal"
 
 
-def test_a_flood_of_starts_leaves_the_runs_that_were_in_memory_there(open_engine):
-    engine = open_engine(deadline, waiter, max_resident=100)
-    settled = [engine.start(waiter) for _ in range(20)]
-    flood = engine.start_many(deadline, [3600] * 1000)
-    for run in flood:
-        wait_for_event(run, events.TimerStarted)
-    # The last few of the flood are no crowd, and take the places of those idle longest.
-    assert sum(run.pid is not None for run in settled) >= 5
+def test_a_flood_of_starts_leaves_most_runs_that_were_in_memory_there(open_engine):
+    engine = open_engine(deadline, max_resident=400)
+    settled = engine.start_many(deadline, [3600] * 400)
+    wait_for_event(settled[-1], events.TimerStarted)
+    wait_for_event(engine.start_many(deadline, [3600] * 1000)[-1], events.TimerStarted)
+    assert sum(run.pid is not None for run in settled) > 200

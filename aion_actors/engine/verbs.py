@@ -36,7 +36,8 @@ from aion_actors.workflow.entity import Entity, Key
 
 R = TypeVar("R")
 
-_STARTS_PER_REQUEST = 1000
+# Few enough to take their first turns before the commit, or each would be read back after it.
+_STARTS_PER_REQUEST = 200
 
 
 class RunOptions(TypedDict, total=False):

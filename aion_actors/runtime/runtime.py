@@ -167,7 +167,9 @@ class Runtime:
                 # The watchdog stays until the scheduler ends, since it may yet break the hold.
                 logger.warning("The runtime closed while a process still held its scheduler")
             else:
-                self._watchdog.stop()
+                # It retires by itself if it ticks first.
+                with contextlib.suppress(pykka.ActorDeadError):
+                    self._watchdog.stop()
                 self._watchdog.thread.join(_JOIN_SECONDS)
             scheduler.offload_pool.close()
             scheduler.offload_pool.join(_JOIN_SECONDS)

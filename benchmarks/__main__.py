@@ -74,22 +74,22 @@ def _plan(options: argparse.Namespace, arguments: list[str]) -> runner.Plan:
         command=shlex.join(["python", "-m", "benchmarks", *arguments]),
     )
     if not any(map(plan.sizes, plan.workloads)):
-        raise ValueError("none of those sides runs any of those workloads")
+        where = " in the quick set" if plan.quick else ""
+        raise ValueError(f"none of those sides runs any of those workloads{where}")
     return plan
 
 
 def _write(results: runner.Results, earlier: runner.Results | None, output: Path) -> None:
     text = table.render(results, earlier)
     (output / "results.md").write_text(text, encoding="utf-8")
-    print(f"\n{text}")
     charts = [output / "results.svg", output / "results.png"]
     for stale in charts:
         stale.unlink(missing_ok=True)
     if importlib.util.find_spec("matplotlib") is None:
-        print("There is no chart, as matplotlib is not installed; it is in the bench extra.")
+        text += "\nThere is no chart, as matplotlib is not installed; it is in the bench extra.\n"
     elif any(name != "aion" for name in results["sides"]):
         importlib.import_module("benchmarks.chart").draw(results, charts)
-    print(f"The results are in {output}")
+    print(f"\n{text}\nThe results are in {output}")
 
 
 def main(arguments: list[str]) -> int:

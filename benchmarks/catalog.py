@@ -30,7 +30,8 @@ class Workload:
     """What a size counts."""
     figures: tuple[Figure, ...]
     activity: str = "def"
-    once: bool = False
+    once: tuple[str, ...] = ()
+    """The sides for which it takes too long to repeat."""
     needs: str | None = None
     quick: tuple[str, ...] = ()
     """The sides that run it in the quick set."""
@@ -43,7 +44,7 @@ def _cost(key: str, title: str, reach: float | None = None, against: tuple = ())
 def _mailbox(name: str, counts: str, thousands: tuple, *figures: Figure) -> Workload:
     sides = zip(("aion", "asyncio", "pykka", "erlang"), thousands, strict=True)
     sizes = {side: round(size * 1000) for side, size in sides if size}
-    quick = tuple(sizes) if figures[0].reach else ("aion",)
+    quick = tuple(sizes) if figures[0].reach else ()
     stages = (name.replace("-", "_"),)
     return Workload(name, "mailbox", stages, sizes, counts, figures, quick=quick)
 
@@ -82,6 +83,7 @@ def _entity(name: str, size: int) -> Workload:
     )
 
 
+_QUICK_SIDES = ("aion", "dbos-sqlite", "dbos-postgres", "temporal-local")
 _KINDS = {"def": "def", "async": "async def"}
 
 # fmt: off
@@ -92,7 +94,7 @@ WORKLOADS = (
              _beside_asyncio("ping-pong round trips/s", 4)),
     _mailbox("ring", "hops", (500, 60, 15, 1000), _beside_asyncio("ring of 1,000, hops/s", 4)),
     _mailbox("spawn", "processes", (50, 30, 1.5, 100), _beside_asyncio("spawns/s", 2)),
-    _mailbox("idle-processes", "processes", (1000, 50, 2, 200),
+    _mailbox("idle-processes", "processes", (1000, 20, 2, 100),
              _cost("kib", "KiB per idle process", 1.5)),
     _mailbox("fan-in", "messages", (300, 200, 30, 500),
              _beside_asyncio("100 senders to one, messages/s")),
@@ -106,9 +108,9 @@ WORKLOADS = (
              Figure("calls", "calls/s behind a backlog")),
     _mailbox("restarts", "restarts", (3, 0, 0, 3), Figure("rate", "supervised restarts/s")),
     *(
-        _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 100, 100, 50, 100),
+        _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 80, 100, 50, 60),
                  Figure("rate", f"workflows of 3 {words} activities/s", False, 50, DURABLE_PEERS),
-                 activity=kind, quick=("aion", *DURABLE_PEERS) if kind == "def" else ("aion",))
+                 activity=kind, quick=_QUICK_SIDES if kind == "def" else ("aion",))
         for kind, words in _KINDS.items()
     ),
     *(
@@ -123,7 +125,8 @@ WORKLOADS = (
              Figure("rate", "children/s, one parent", False, 50, DURABLE_PEERS)),
     _durable("recovery", "park_and_die answer_parked", "runs", (500, 500, 500, 500),
              _cost("kib", "KiB per parked run, all in memory", None, DURABLE_PEERS),
-             _cost("seconds", "s to answer parked runs after a kill", 15, DURABLE_PEERS)),
+             _cost("seconds", "s to answer parked runs after a kill", 15, DURABLE_PEERS),
+             once=("temporal",)),
     _growth("step", 4000, "activities", "step"),
     _growth("child", 5000, "children", "child"),
     _growth("page", 10_000, "runs", "listed page"),
@@ -143,7 +146,7 @@ WORKLOADS = (
     _ours("million", "large-store", "million", 1_000_000, "parked runs",
           _cost("mib", "MiB in the process that parked them", 300),
           _cost("disk", "MiB on disk"),
-          Figure("rate", "runs started and parked/s"), once=True),
+          Figure("rate", "runs started and parked/s"), once=("aion",)),
     _ours("start-up", "large-store", "start_up", 1_000_000, "parked runs",
           _cost("small", "ms to start, empty store"),
           _cost("large", "ms to start, large store"),

@@ -55,7 +55,7 @@ def _run_stage(job: Job, timeout_seconds: float) -> Figures:
 
 def measure(plan: Plan, workload: Workload, name: str, shared: Path) -> Figures:
     side, size, figures = SIDES[name], plan.sizes(workload)[name], {}
-    timeout_seconds = plan.timeout_seconds * (10 if workload.once else 1)
+    timeout_seconds = plan.timeout_seconds * (10 if name in workload.once else 1)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shared)))
         # A server that has dropped to another user must be able to pass through.
@@ -113,8 +113,9 @@ def _turns(plan: Plan, results: Results) -> list[tuple[Workload, str]]:
         (workload, side)
         for workload in plan.workloads
         if workload.name in results["workloads"]
-        for _ in range(1 if workload.once else plan.repeats)
+        for repeat in range(plan.repeats)
         for side in results["workloads"][workload.name]["sides"]
+        if not (repeat and side in workload.once)
     ]
 
 

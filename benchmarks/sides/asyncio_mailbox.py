@@ -117,7 +117,7 @@ async def call(job: Job) -> Figures:
             reply, number = await inbox.get()
             reply.set_result(number + 1)
 
-    _server = create_task(serve())
+    server = create_task(serve())
     for number in range(job.size):
         began = time.perf_counter()
         reply = loop.create_future()
@@ -125,6 +125,7 @@ async def call(job: Job) -> Figures:
         answer = await reply
         seconds.append(time.perf_counter() - began)
         check(answer, number + 1)
+    server.cancel()
     return percentiles(seconds)
 
 

@@ -16,7 +16,7 @@ from benchmarks import machine
 from benchmarks.catalog import Workload
 from benchmarks.job import Figures, Job, Stopwatch
 from benchmarks.peers import SIDES, Missing
-from benchmarks.servers import Failed, running, tail
+from benchmarks.servers import Failed, environment, running, tail
 
 FORMAT = 1
 Results = dict[str, Any]
@@ -43,7 +43,11 @@ class Plan:
 def _run_stage(job: Job, timeout_seconds: float) -> Figures:
     log = Path(job.folder, "worker.log")
     command = [sys.executable, "-m", "benchmarks.worker", json.dumps(dataclasses.asdict(job))]
-    with running(command, log, cwd=machine.ROOT) as process:
+    variables = environment()
+    if variables.pop("PYTHONDONTWRITEBYTECODE", None):
+        # Compiling afresh in each of hundreds of processes would take minutes.
+        variables["PYTHONPYCACHEPREFIX"] = str(Path(job.shared, "bytecode"))
+    with running(command, log, cwd=machine.ROOT, env=variables) as process:
         try:
             code = process.wait(timeout_seconds)
         except subprocess.TimeoutExpired:

@@ -16,7 +16,7 @@ def _grid(lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
 
 
-def _cell(row: Row, side: str) -> str:
+def cell(row: Row, side: str) -> str:
     if side in row.failed:
         return "failed"
     if (median := row.median(side)) is None:
@@ -49,7 +49,7 @@ def _group(members: list[Row], sides: list[str], earlier: dict[tuple[str, str], 
             change += f" and {number(old.ratio)}x" if old.ratio else ""
         spread = f"{number(min(ours))} to {number(max(ours))}" if len(ours) > 1 else ""
         ratio = f"{number(row.ratio)}x {row.best_peer}" if row.ratio else ""
-        figures = [_cell(row, side) for side in sides]
+        figures = [cell(row, side) for side in sides]
         judged = [ratio, _reach(row), _verdict(row), change]
         lines.append([row.workload, row.figure.title, *figures, spread, *judged])
     return _grid(lines)

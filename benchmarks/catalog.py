@@ -41,12 +41,12 @@ def _cost(key: str, title: str, reach: float | None = None, against: tuple = ())
     return Figure(key, title, True, reach, against)
 
 
-def _mailbox(name: str, counts: str, thousands: tuple, *figures: Figure) -> Workload:
+def _mailbox(name: str, counts: str, thousands: tuple, *figures: Figure, once=()) -> Workload:
     sides = zip(("aion", "asyncio", "pykka", "erlang"), thousands, strict=True)
     sizes = {side: round(size * 1000) for side, size in sides if size}
-    quick = tuple(sizes) if figures[0].reach else ()
+    quick = tuple(sizes) if figures[0].reach and not once else ()
     stages = (name.replace("-", "_"),)
-    return Workload(name, "mailbox", stages, sizes, counts, figures, quick=quick)
+    return Workload(name, "mailbox", stages, sizes, counts, figures, once=once, quick=quick)
 
 
 def _beside_asyncio(title: str, reach: float | None = None) -> Figure:
@@ -95,7 +95,7 @@ WORKLOADS = (
     _mailbox("ring", "hops", (500, 60, 15, 1000), _beside_asyncio("ring of 1,000, hops/s", 4)),
     _mailbox("spawn", "processes", (50, 30, 1.5, 100), _beside_asyncio("spawns/s", 2)),
     _mailbox("idle-processes", "processes", (1000, 20, 2, 100),
-             _cost("kib", "KiB per idle process", 1.5)),
+             _cost("kib", "KiB per idle process", 1.5), once=("aion",)),
     _mailbox("fan-in", "messages", (300, 200, 30, 500),
              _beside_asyncio("100 senders to one, messages/s")),
     _mailbox("call", "calls", (50, 20, 10, 100),

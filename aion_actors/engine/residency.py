@@ -56,7 +56,6 @@ class Residency(Service):
         if resident is not None:
             if resident.pool is self._delayed and resident.slot.pid is not None:
                 _move(resident, self._short)
-            resident.stir()
             resident.ring()
         elif self._needs_process(stream):
             pool = self._pool_for(stream)

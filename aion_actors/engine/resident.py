@@ -74,6 +74,7 @@ class Resident:
 
     def ring(self) -> None:
         """Wake the process, unless it will look at its history anyway."""
+        self.stir()
         if not self._rung and (pid := self.slot.pid) is not None:
             self._rung = True
             self._node.scheduler.wake(pid._state)

@@ -81,8 +81,12 @@ def write(value: Any, limits: Limits, root: str, substitute: Substitute | None =
     try:
         data = pack_native(walk.lower(value, 0))
         if len(data) > limits.max_value_bytes:
+            del data
             raise walk.too_large()
     except Misfit as misfit:
+        # The error may be kept for long, and its frames must not keep what has been written.
+        walk.seen.clear()
+        misfit.__traceback__ = None
         raise walk.explain(misfit).refusal(root) from misfit.__cause__
     except RecursionError:
         raise InvalidValue(
@@ -129,7 +133,8 @@ class _Walk:
 
     def _leaf(self, value: Any, kind: type) -> Any:
         if kind in _SIZED:
-            self.bytes_left -= len(value)
+            # With its header, one that is only just too long is refused before it is copied.
+            self.bytes_left -= len(value) + (5 if len(value) > 0xFFFF else 0)
         elif kind in LEAF_WRITERS and not (
             kind is int and MIN_NATIVE_INT <= value <= MAX_NATIVE_INT
         ):

@@ -7,7 +7,7 @@ import itertools
 import os
 import resource
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +15,7 @@ import pytest
 import aion_actors as aion
 
 MIB = 1024 * 1024
-# Enough to write out a value of the largest size, which one just past it needs too.
+# Enough for the values that are at hand, and to write out one of the largest size.
 HEADROOM_BYTES = 320 * MIB
 
 
@@ -40,7 +40,8 @@ def cycle():
 
 # What makes each value, and what its refusal names.
 VALUES = {
-    "one byte too many": (lambda: bytes(64 * MIB), "max_value_bytes"),
+    # Made once: a crashed run's frames keep their variables until the next garbage collection.
+    "one byte too many": (cache(lambda: bytes(64 * MIB - 4)), "max_value_bytes"),
     "one string many times": (lambda: ["x" * MIB] * 100_000, "max_value_bytes"),
     "doubling lists": (lambda: doubling("x", lambda v: [v, v]), "max_value_bytes"),
     "doubling dicts": (lambda: doubling(1, lambda v: {"a": v, "b": v}), "max_value_bytes"),

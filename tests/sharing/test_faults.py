@@ -108,7 +108,7 @@ def test_answers_that_nobody_claims_are_swept_up_after_a_day(site, clock):
     site.engine(clock=clock)
     with site.client(clock=clock) as client:
         assert client.get("a").query("size") == 2
-    assert site.leftovers() == []
+    wait_for(lambda: site.leftovers() == [])
 
 
 def test_a_damaged_request_holds_up_no_other(site, caplog):

@@ -108,7 +108,7 @@ WORKLOADS = (
              Figure("calls", "calls/s behind a backlog")),
     _mailbox("restarts", "restarts", (3, 0, 0, 3), Figure("rate", "supervised restarts/s")),
     *(
-        _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 80, 100, 50, 60),
+        _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 250, 250, 100, 250),
                  Figure("rate", f"workflows of 3 {words} activities/s", False, 50, DURABLE_PEERS),
                  activity=kind, quick=_QUICK_SIDES if kind == "def" else ("aion",))
         for kind, words in _KINDS.items()
@@ -119,7 +119,7 @@ WORKLOADS = (
                  activity=kind)
         for kind, words in _KINDS.items()
     ),
-    _durable("signals", "signals", "runs, at most 100 at once", (1500, 20, 20, 50),
+    _durable("signals", "signals", "runs, at most 100 at once", (1000, 100, 100, 100),
              Figure("rate", "signals/s, 10 to each run", False, 30, DURABLE_PEERS)),
     _durable("children", "children", "children", (8000, 120, 120, 50),
              Figure("rate", "children/s, one parent", False, 50, DURABLE_PEERS)),

@@ -6,6 +6,7 @@ import asyncio
 from typing import Any, Protocol
 
 from benchmarks.job import (
+    IN_FLIGHT,
     Figures,
     Job,
     Stopwatch,
@@ -46,9 +47,9 @@ async def run_workflows(driver: Driver, count: int, prefix: str) -> Figures:
     return watch.rate(count)
 
 
-async def warm_up(driver: Driver) -> None:
+async def warm_up(driver: Driver, count: int = 4) -> None:
     """Have threads, connections and lazy imports ready before the clock starts."""
-    await run_workflows(driver, 4, "warm")
+    await run_workflows(driver, count, "warm")
 
 
 async def seconds_per_step(driver: Driver, count: int, id: str) -> float:
@@ -75,6 +76,11 @@ async def start_listeners(driver: Driver, count: int, prefix: str, signals: int)
     return runs
 
 
+async def _let_them_park(job: Job) -> None:
+    """A run marks its arrival just before its engine records the wait."""
+    await asyncio.sleep(job.seconds(0.5))
+
+
 async def finish_listeners(driver: Driver, runs: dict[int, Any], signals: int) -> None:
     async def collect(number: int) -> None:
         check(await driver.result(runs[number]), number + total_below(signals + 1))
@@ -86,7 +92,7 @@ async def finish_listeners(driver: Driver, runs: dict[int, Any], signals: int) -
 
 async def workflows(job: Job, driver: Driver) -> Figures:
     async with driver:
-        await warm_up(driver)
+        await warm_up(driver, min(IN_FLIGHT, job.size))
         return await run_workflows(driver, job.size, "run")
 
 
@@ -104,6 +110,7 @@ async def signals(job: Job, driver: Driver) -> Figures:
         for done in range(0, job.size, SIGNALLED_AT_ONCE):
             count = min(SIGNALLED_AT_ONCE, job.size - done)
             runs = await start_listeners(driver, count, f"round-{done}", SIGNALS_EACH)
+            await _let_them_park(job)
             watch = Stopwatch()
             await finish_listeners(driver, runs, SIGNALS_EACH)
             seconds += watch.seconds()
@@ -121,8 +128,7 @@ async def park_and_die(job: Job, driver: Driver) -> None:
         await warm_up(driver)
         before = memory_kib()
         await start_listeners(driver, job.size, "parked", 1)
-        # A run marks its arrival just before its engine records the wait.
-        await asyncio.sleep(job.seconds(0.5))
+        await _let_them_park(job)
         job.report_and_die({"kib": (memory_kib() - before) / job.size})
 
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Figures = dict[str, float]
 
+JOB_VARIABLE = "AION_BENCHMARK_JOB"
 IN_FLIGHT = 50
 RING = 1000
 SENDERS = 100

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from typing import Any
 
 from benchmarks import machine
 from benchmarks.catalog import Workload
-from benchmarks.job import Figures, Job, Stopwatch
+from benchmarks.job import JOB_VARIABLE, Figures, Job, Stopwatch
 from benchmarks.peers import SIDES, Missing
 from benchmarks.servers import Failed, environment, running, tail
 
@@ -42,8 +43,9 @@ class Plan:
 
 def _run_stage(job: Job, timeout_seconds: float) -> Figures:
     log = Path(job.folder, "worker.log")
-    command = [sys.executable, "-m", "benchmarks.worker", json.dumps(dataclasses.asdict(job))]
-    variables = environment()
+    command = [sys.executable, "-m", "benchmarks.worker"]
+    # Not among the arguments, where any user could read a server's password.
+    variables = environment() | {JOB_VARIABLE: json.dumps(dataclasses.asdict(job))}
     if variables.pop("PYTHONDONTWRITEBYTECODE", None):
         # Compiling afresh in each of hundreds of processes would take minutes.
         variables["PYTHONPYCACHEPREFIX"] = str(Path(job.shared, "bytecode"))
@@ -52,7 +54,7 @@ def _run_stage(job: Job, timeout_seconds: float) -> Figures:
             code = process.wait(timeout_seconds)
         except subprocess.TimeoutExpired:
             raise Failed(f"{tail(log)}\nno answer in {timeout_seconds:g} s") from None
-    if code > 0 or not job.answer.exists():
+    if code not in (0, -signal.SIGKILL) or not job.answer.exists():
         raise Failed(tail(log) or f"its process ended with status {code}")
     return json.loads(job.answer.read_text())
 

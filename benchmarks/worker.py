@@ -7,10 +7,9 @@ import importlib
 import inspect
 import json
 import os
-import sys
 
 from benchmarks import durable
-from benchmarks.job import Figures, Job
+from benchmarks.job import JOB_VARIABLE, Figures, Job
 
 
 def measure(job: Job) -> Figures:
@@ -22,7 +21,7 @@ def measure(job: Job) -> Figures:
 
 
 if __name__ == "__main__":
-    job = Job(**json.loads(sys.argv[1]))
+    job = Job(**json.loads(os.environ[JOB_VARIABLE]))
     job.report(measure(job))
     if job.side != "aion":
         # Some peers leave threads that take seconds to notice that they should stop.

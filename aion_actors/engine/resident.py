@@ -121,7 +121,8 @@ class Resident:
                 self._rung = False
                 node.residency.idle(self)
                 while not self._rung:
-                    state.parked = _PARKED
+                    # Anyone can send to its pid, and nothing would ever receive that.
+                    state.messages, state.parked = None, _PARKED
                     await park()
             if asked:
                 self._serve_queries(execution)

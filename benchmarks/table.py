@@ -100,6 +100,8 @@ def render(results: Results, earlier: Results | None = None) -> str:
         parts += [f"## {group}", _group(members, list(results["sides"]), before)]
     if any(_verdict(row) == "met*" for row in everything):
         parts.append("\\* Against the peers that gave a figure; one that did not might be better.")
+    if any(_verdict(row) == "not judged" for row in everything):
+        parts.append("A target is not judged if no peer ran it. `make bench-full` runs them all.")
     sides, sizes, failures = [], [], []
     for name, side in results["sides"].items():
         if "skipped" in side:

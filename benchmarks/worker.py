@@ -1,4 +1,4 @@
-"""Takes one measurement: ``python -m benchmarks.worker JOB``, where JOB is a `Job` as JSON."""
+"""Takes one measurement. The runner gives it a `Job` as JSON, in the environment."""
 
 from __future__ import annotations
 

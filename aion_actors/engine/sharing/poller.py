@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from aion_actors.engine.endpoint import Endpoint
 
 _SHORTEST_SECONDS = 0.0005
-_LONGEST_SECONDS = 0.04
+_LONGEST_SECONDS = 0.05
 _JOIN_SECONDS = 5.0
 
 

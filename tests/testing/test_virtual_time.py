@@ -249,7 +249,7 @@ def test_a_seed_fixes_what_is_drawn(aion_engine):
 def test_from_config_uses_the_file_but_not_its_store(tmp_path):
     (tmp_path / "aion.toml").write_text(
         'store = "s.aion"\nmodules = ["tests.testing.shop"]\n[engine]\nmax_value_bytes = 1000\n'
-        '[activities.charge]\nexecutor = "process"\ntimeout = "2h"\nretry = { attempts = 1 }\n'
+        '[activities.charge]\ntimeout = "2h"\nretry = { attempts = 1 }\n'
         '[schedules.hourly]\nworkflow = "gate"\nevery = "1h"\n'
     )
     mocks = {charge: testing.hang}

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import sys
@@ -81,6 +82,15 @@ async def logging_all_the_time(ctx):
         logging.getLogger("quiet").debug("again")
 
 
+@pytest.fixture
+def no_collections():
+    """An interruption that lands in a callback of the collector's is reported as unraisable."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
 @pytest.mark.parametrize(
     "body",
     [

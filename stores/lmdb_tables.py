@@ -52,10 +52,6 @@ def _pack_bound(number: int) -> bytes:
     return _pack(min(max(number, 0), _PAST_THE_END))
 
 
-def _unpack(packed: bytes) -> int:
-    return int.from_bytes(packed[:_NUMBER_BYTES], "big")
-
-
 class Tables:
     """The named databases of one environment. The caller supplies each transaction."""
 
@@ -115,7 +111,7 @@ class Tables:
         if head is None:
             raise BadRecord(f"the stream of workflow {workflow_id!r} is missing")
         head = unseal(HEADS, stream, head)
-        return Head(stream, _unpack(head), head[_NUMBER_BYTES:])
+        return Head(stream, _number(head)[0], head[_NUMBER_BYTES:])
 
     def chunks(self, txn: Transaction, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
         """One that has gone missing is for the caller to notice, from the sequence numbers."""
@@ -130,7 +126,7 @@ class Tables:
                 if not key.startswith(stream):
                     break
                 previous, events = key, unseal(CHUNKS, key, cursor.value())
-                found.append(Chunk(_unpack(key[STREAM_KEY_BYTES:]), events))
+                found.append(Chunk(_number(key, STREAM_KEY_BYTES)[0], events))
                 max_bytes -= len(events)
                 if max_bytes <= 0:
                     break
@@ -176,7 +172,7 @@ class Tables:
     def inbox(self, txn: Transaction, limit: int) -> list[tuple[int, bytes]]:
         found: list[tuple[int, bytes]] = []
         for key, stored in islice(txn.cursor(self._inbox), max(limit, 0)):
-            position, message = _unpack(key), unseal(INBOX, key, stored)
+            message, position = unseal(INBOX, key, stored), _number(key)[0]
             if found and position <= found[-1][0]:
                 raise out_of_place(INBOX)
             found.append((position, message))
@@ -188,7 +184,7 @@ class Tables:
         stored = txn.get(name, db=self._meta)
         if stored is None:
             raise out_of_place(META)
-        return _unpack(unseal(META, name, stored))
+        return int(_number(unseal(META, name, stored))[0])
 
     def _set_counter(self, txn: Transaction, name: bytes, number: int) -> None:
         txn.put(name, seal(META, name, _pack(number)), db=self._meta)

@@ -20,7 +20,7 @@ from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.settings import SettingValues, check_settings
 from aion_actors.engine.sharing.messages import SHARD
-from aion_actors.engine.sharing.poller import Ticker
+from aion_actors.runtime.threads import Ticker
 from aion_actors.engine.tree import TREES, configured_child
 from aion_actors.engine.verbs import Verbs
 from aion_actors.model.errors import AionError, ChildStartError, InvalidValue, StoreError

@@ -37,6 +37,8 @@ class Request:
 
     ordered: ClassVar[bool] = False
     """Whether it is recorded after any deadline that has passed."""
+    exported: ClassVar[bool] = True
+    """Whether an export has it, if it is still in the inbox. A change may be acknowledged by then."""
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
         """Arrange for `reply`. If that has to wait, return what a later owner would go on with."""
@@ -61,6 +63,8 @@ class Ping(Request):
 
     With no owner it is answered at once, since the next one begins with the inbox.
     """
+
+    exported = False
 
     def forward(self, remote: Remote, reply: Reply[Any]) -> None:
         if remote.has_owner():
@@ -133,6 +137,7 @@ class CheckStart(Ping):
 class Reserved(Request):
     """Another process has written the start of these runs."""
 
+    exported = False
     workflow_ids: Sequence[str]
 
     def apply(self, node: Node) -> object:
@@ -146,6 +151,7 @@ class Reserved(Request):
 class Imported(Request):
     """Another process has written these runs whole, with their timers."""
 
+    exported = False
     workflow_ids: Sequence[str]
 
     def apply(self, node: Node) -> object:
@@ -239,6 +245,7 @@ class Update(Request):
 class AwaitUpdate(Request):
     """The rest of an `Update` that has been recorded as event `seq`."""
 
+    exported = False
     workflow_id: str
     seq: int
 
@@ -251,6 +258,7 @@ class AwaitUpdate(Request):
 class Query(Request):
     """The answer is the result and, in the owner's process, what rebuilds it."""
 
+    exported = False
     workflow_id: str
     name: str
     input_data: bytes
@@ -389,6 +397,8 @@ class Unload(Request):
 @attrs.define
 class Follow(Request):
     """Another process has subscriptions, and wants the feed kept for a while yet."""
+
+    exported = False
 
     def apply(self, node: Node) -> None:
         node.feed.extend()

@@ -50,10 +50,13 @@ def write_start(
 
 
 def start_of(journal: Journal, stream: Stream) -> events.WorkflowStarted:
-    started = journal.event_at(stream, stream.run_start)
-    if not isinstance(started, events.WorkflowStarted):
+    return _as_start(journal.event_at(stream, stream.run_start), stream)
+
+
+def _as_start(first: events.Event, stream: Stream) -> events.WorkflowStarted:
+    if not isinstance(first, events.WorkflowStarted):
         raise StoreDamaged(f"workflow {stream.workflow_id!r} does not begin with its start")
-    return started
+    return first
 
 
 def check_same(journal: Journal, stream: Stream, workflow_type: str, input_data: bytes) -> None:
@@ -72,9 +75,7 @@ def take_up(node: Node, stream: Stream) -> None:
     """Make a reserved start the one that this engine would have written."""
     journal = node.journal
     recorded = [event for page in journal.pages(stream) for event in page]
-    started = recorded[0]
-    if not isinstance(started, events.WorkflowStarted):
-        raise StoreDamaged(f"workflow {stream.workflow_id!r} does not begin with its start")
+    started = _as_start(recorded[0], stream)
     stream.version = started.version = _version(node, started)
     started.continue_after_events = node.settings.continue_after_events
     definition = node.registry.find(started.workflow_type, started.version)

@@ -45,13 +45,12 @@ def commit_turn(node: Node, stream: Stream, process: ProcessContext) -> None:
             node.endings.end(stream, command)
         elif type(command) is events.WorkflowContinuedAsNew:
             roll_over(node, stream, command, process)
-        elif type(command) is events.ChildWorkflowStarted and _is_fresh(
-            node, stream, command, process
-        ):
+        elif type(command) is events.ChildWorkflowStarted:
             journal.append(stream, command)
-            options = StartOptions((stream.workflow_id, stream.run_id, command.ordinal))
-            start = (command.workflow_type, command.version, command.input_data, options)
-            node.lifecycle.create(command.child_id, *start)
+            if _is_fresh(node, stream, command, process):
+                node.lifecycle.create(*_child_start(stream, command))
+            else:
+                perform(node, stream, command)
         else:
             journal.append(stream, command)
             perform(node, stream, command)
@@ -97,14 +96,15 @@ def _send(node: Node, stream: Stream, command: events.SignalSent) -> None:
     node.journal.append(stream, events.SignalDelivered(command.ordinal))
 
 
+def _child_start(
+    stream: Stream, command: events.ChildWorkflowStarted
+) -> tuple[str, str, int, bytes, StartOptions]:
+    options = StartOptions((stream.workflow_id, stream.run_id, command.ordinal))
+    return command.child_id, command.workflow_type, command.version, command.input_data, options
+
+
 def _spawn(node: Node, stream: Stream, command: events.ChildWorkflowStarted) -> None:
-    child, is_new = node.lifecycle.start(
-        command.child_id,
-        command.workflow_type,
-        command.version,
-        command.input_data,
-        StartOptions((stream.workflow_id, stream.run_id, command.ordinal)),
-    )
+    child, is_new = node.lifecycle.start(*_child_start(stream, command))
     if child is stream:
         raise IdConflict(f"workflow {stream.workflow_id!r} cannot be its own child")
     if not is_new:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import sys
 import threading
 import uuid
@@ -17,11 +18,15 @@ __all__ = [
     "Envelope",
     "ServiceThread",
     "Threadless",
+    "Ticker",
+    "TimedInbox",
     "WatchedActor",
     "forget",
     "is_stop",
     "stop_envelope",
 ]
+
+_JOIN_SECONDS = 5.0
 
 
 class ServiceThread(pykka.ThreadingActor):
@@ -39,6 +44,45 @@ class ServiceThread(pykka.ThreadingActor):
     def retire(self) -> None:
         """From the actor's own thread: stop after the current message."""
         self._stop()
+
+
+class TimedInbox:
+    """An inbox that makes up a message whenever none has come for `timeout_seconds`."""
+
+    def __init__(self, timeout_seconds: float | None) -> None:
+        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
+        self.timeout_seconds = timeout_seconds
+
+    def put(self, envelope: Envelope[Any], /) -> None:
+        self._queue.put(envelope)
+
+    def get(self) -> Envelope[Any]:
+        try:
+            return self._queue.get(timeout=self.timeout_seconds)
+        except queue.Empty:
+            return Envelope(None)
+
+    def empty(self) -> bool:
+        return self._queue.empty()
+
+
+class Ticker(ServiceThread):
+    """Calls `tick`, which returns the real seconds until the next call; None to wait for `ring`."""
+
+    def __init__(self, name: str, tick: Callable[[], float | None]) -> None:
+        self._inbox = TimedInbox(0)
+        self._tick = tick
+        super().__init__(name, self._inbox)
+
+    def ring(self) -> None:
+        self._inbox.put(Envelope(None))
+
+    def close(self) -> None:
+        self.stop()
+        self.thread.join(_JOIN_SECONDS)
+
+    def on_receive(self, message: object) -> None:
+        self._inbox.timeout_seconds = self._tick()
 
 
 class WatchedActor:

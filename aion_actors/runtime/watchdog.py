@@ -16,7 +16,7 @@ from typing import Any
 
 from aion_actors.runtime.coroutines import is_ours_or_pythons, running_frames, user_line
 from aion_actors.runtime.scheduler import Scheduler
-from aion_actors.runtime.threads import Envelope, ServiceThread
+from aion_actors.runtime.threads import ServiceThread, TimedInbox
 
 logger = logging.getLogger("aion_actors")
 
@@ -28,25 +28,6 @@ _PUNCTUAL_SECONDS = _TICK_SECONDS + 0.05
 _IDLE_SECONDS = 0.0025
 _AIMING_SAMPLES = 50
 _SHOWN_FRAMES = 30
-
-
-class _TickingInbox:
-    """An inbox that makes up a message whenever none has come for a while."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
-
-    def put(self, envelope: Envelope[Any], /) -> None:
-        self._queue.put(envelope)
-
-    def get(self) -> Envelope[Any]:
-        try:
-            return self._queue.get(timeout=_TICK_SECONDS)
-        except queue.Empty:
-            return Envelope("tick")
-
-    def empty(self) -> bool:
-        return self._queue.empty()
 
 
 class Meter:
@@ -83,7 +64,7 @@ class Watchdog(ServiceThread):
     """Samples the scheduler and the loop in real time, whatever clock the runtime was given."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        super().__init__("aion-watchdog", _TickingInbox())
+        super().__init__("aion-watchdog", TimedInbox(_TICK_SECONDS))
         self._scheduler = scheduler
         self._step, self._call, self._task = Meter(), Meter(), Meter()
         self._loop_rounds = 0

@@ -21,7 +21,7 @@ from aion_actors.model.errors import AionError, StoreDamaged
 SHARD = 0
 """Whose inbox requests go to. An LMDB store has no other."""
 
-_REQUESTS: dict[str, type[Request]] = {
+REQUESTS: dict[str, type[Request]] = {
     kind.__name__: kind
     for kind in (
         requests.AwaitUpdate,
@@ -63,7 +63,7 @@ def write_message(message: Message) -> bytes:
 def read_message(data: bytes) -> Message:
     try:
         sent, answer_key, name, *fields = unpack(data)
-        request = _REQUESTS[name](*fields) if name in _REQUESTS else None
+        request = REQUESTS[name](*fields) if name in REQUESTS else None
     except (TypeError, ValueError) as error:
         raise StoreDamaged(f"a request in the inbox cannot be decoded: {error}") from error
     return Message(sent, answer_key, request or _Unknown(name))

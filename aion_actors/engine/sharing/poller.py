@@ -14,51 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.sharing.messages import SHARD
 from aion_actors.model.errors import StoreError
-from aion_actors.runtime.threads import Envelope, ServiceThread
+from aion_actors.runtime.threads import Ticker
 
 if TYPE_CHECKING:
     from aion_actors.engine.endpoint import Endpoint
 
 _SHORTEST_SECONDS = 0.0005
 _LONGEST_SECONDS = 0.05
-_JOIN_SECONDS = 5.0
-
-
-class _TimedInbox:
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Envelope[Any]] = queue.SimpleQueue()
-        self.timeout_seconds: float | None = 0
-
-    def put(self, envelope: Envelope[Any], /) -> None:
-        self._queue.put(envelope)
-
-    def get(self) -> Envelope[Any]:
-        try:
-            return self._queue.get(timeout=self.timeout_seconds)
-        except queue.Empty:
-            return Envelope(None)
-
-    def empty(self) -> bool:
-        return self._queue.empty()
-
-
-class Ticker(ServiceThread):
-    """Calls `tick`, which returns the real seconds until the next call; None to wait for `ring`."""
-
-    def __init__(self, name: str, tick: Callable[[], float | None]) -> None:
-        self._inbox = _TimedInbox()
-        self._tick = tick
-        super().__init__(name, self._inbox)
-
-    def ring(self) -> None:
-        self._inbox.put(Envelope(None))
-
-    def close(self) -> None:
-        self.stop()
-        self.thread.join(_JOIN_SECONDS)
-
-    def on_receive(self, message: object) -> None:
-        self._inbox.timeout_seconds = self._tick()
 
 
 class Poller:

@@ -9,7 +9,7 @@ from typing import Any
 from aion_actors.engine import requests
 from aion_actors.engine.schedules import requests as schedules
 from aion_actors.engine.schedules.record import stream_id
-from aion_actors.engine.sharing.messages import SHARD, Message, read_message
+from aion_actors.engine.sharing.messages import REQUESTS, SHARD, Message, read_message
 from aion_actors.engine.transfer.parts import SPEC
 from aion_actors.history import json_fields
 from aion_actors.history.json_fields import INT, NAME, TIME, VALUE, Field, Form
@@ -38,25 +38,10 @@ _SPECIAL = {
     "spec": Field("spec", _OPTIONS),
     "changes": Field("changes", _OPTIONS),
 }
-# The other requests change nothing, and their callers are not there to be answered.
 _FORMS = {
-    kind.__name__: json_fields.record(kind, json_fields.fields_of(kind, **_SPECIAL))
-    for kind in (
-        requests.Cancel,
-        requests.Delete,
-        requests.Pause,
-        requests.Resume,
-        requests.Retry,
-        requests.Route,
-        requests.Signal,
-        requests.Terminate,
-        requests.Update,
-        schedules.CreateSchedule,
-        schedules.DeleteSchedule,
-        schedules.PauseSchedule,
-        schedules.TriggerSchedule,
-        schedules.UpdateSchedule,
-    )
+    name: json_fields.record(kind, json_fields.fields_of(kind, **_SPECIAL))
+    for name, kind in REQUESTS.items()
+    if kind.exported
 }
 
 

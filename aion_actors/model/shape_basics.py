@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from aion_actors.model.misfits import Misfit, brief
+from aion_actors.model.spelling import as_key, spelt
 from aion_actors.model.value_format import LEAVES, Named
 from aion_actors.model.value_tree import bare, describe, distinct, named_within, plain
 
@@ -52,6 +54,10 @@ def scalar(cls: type) -> Shape:
             if value.bit_length() < 1024 and float(value) == value:
                 return float(value)
             raise Misfit(f"should be float, and no float is exactly {brief(value)}")
+        if (read := spelt(cls, node)) is not None:
+            return read
+        if cls is Decimal and type(value) is float:
+            raise Misfit(f'should be Decimal, but is a float; in JSON, write "{value}" in quotes')
         raise mismatch(node, label)
 
     return Shape(label, rebuild, [cls], [cls])
@@ -110,6 +116,8 @@ def collection(name: str, item: Shape, native: Collection[type]) -> Shape:
         kind = type(items)
         if wants_tuple and kind is list:
             items, kind = tuple(items), tuple
+        if kind is list and list not in native and (set in native or frozenset in native):
+            return _set_of(set if set in native else frozenset, item, items)
         if kind not in native:
             raise mismatch(node, label)
         if kind is dict:
@@ -123,6 +131,17 @@ def collection(name: str, item: Shape, native: Collection[type]) -> Shape:
         raise mismatch(node, label)
 
     return Shape(label, rebuild, native)
+
+
+def _set_of(kind: type, item: Shape, nodes: list[Any]) -> Any:
+    """JSON has no sets, so a list will do if no item is lost."""
+    try:
+        members = kind(_each(item, nodes, "[{}]".format))
+    except TypeError:
+        raise Misfit("has an item that cannot be in a set") from None
+    if len(members) < len(nodes):
+        raise Misfit("has an item twice, and a set would lose one")
+    return members
 
 
 def fixed_tuple(shapes: Sequence[Shape]) -> Shape:
@@ -153,6 +172,10 @@ def mapping(name: str, key: Shape, item: Shape) -> Shape:
         entries = node if type(node) is dict else bare(node)
         if type(entries) is not dict:
             raise mismatch(node, label)
+        if int in key.exact and str not in key.exact and str in map(type, entries):
+            # The keys of a JSON object are text.
+            numbered = {as_key(each): value for each, value in entries.items()}
+            entries = numbered if len(numbered) == len(entries) else entries
         keys = entries if key.exact.issuperset(map(type, entries)) else _members(key, entries)
         if keys is entries and item.exact.issuperset(map(type, entries.values())):
             return entries

@@ -12,6 +12,7 @@ from aion_actors.model.codec import encode
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.record_classes import Layout, Model, family, layout_of, short_name
 from aion_actors.model.shape_basics import Shape, mismatch
+from aion_actors.model.spelling import spelt
 from aion_actors.model.value_equality import same
 from aion_actors.model.value_format import LEAVES, Named
 from aion_actors.model.value_tree import bare, describe, load, plain
@@ -167,6 +168,8 @@ def _instance(cls: type, node: Any) -> Any:
     value = plain(node)
     if isinstance(value, cls):
         return value
+    if (read := spelt(cls, node)) is not None:
+        return read
     pydantic = sys.modules.get("pydantic")
     if pydantic is not None and cls.__module__.startswith("pydantic."):
         # The likes of AwareDatetime are classes only in name: their values are plain data.

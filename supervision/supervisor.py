@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -39,6 +40,7 @@ class Slot:
     """The restart that will start it, while it waits for one."""
     started_at: float = 0.0
     crashes_in_a_row: int = 0
+    times_restarted: int = 0
     restarts: deque[float] | None = None
     """When it was restarted, if it has a budget of its own."""
 
@@ -146,6 +148,10 @@ class SupervisorServer(Server):
             self._by_pid.pop(slot.pid, None)
 
     @property
+    def slots(self) -> Collection[Slot]:
+        return self._slots.values()
+
+    @property
     def running(self) -> bool:
         return self._ctx._state.alive and self._ctx._state.stopping is None
 
@@ -174,6 +180,8 @@ class SupervisorServer(Server):
         )
         if action is Action.RESTART:
             restarts.append(now)
+            slot.times_restarted += 1
+            self._ctx._scheduler.restarts[self._ctx._state.name or ""] += 1
             await self._plan_restart(slot, reason, [self._slots[id] for id in group])
         elif action is Action.FINISH:
             raise Exit("shutdown")

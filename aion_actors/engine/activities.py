@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -130,6 +131,10 @@ class Activities(Service):
 
     def is_open(self, attempt: Attempt) -> bool:
         return self._find(attempt._run_id, attempt._ordinal) is attempt
+
+    @property
+    def running(self) -> int:
+        return self._running
 
     @property
     def under_way(self) -> bool:
@@ -349,6 +354,7 @@ class Activities(Service):
 
     def _start(self, attempt: Attempt) -> None:
         self._running += 1
+        attempt._handed_at = time.perf_counter()
         done = functools.partial(self._done, attempt)
         if attempt._activity.executor == "process":
             call = functools.partial(attempt._call_in_worker, self._executor)
@@ -380,6 +386,8 @@ class Activities(Service):
 
     def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
         attempt._verdict = verdict
+        kind = (attempt._activity.name, type(verdict) is events.ActivityCompleted)
+        self._node.measures.attempts[kind].add(time.perf_counter() - attempt._handed_at)
         self._finished.append(attempt)
         if not self._rung:
             self.ring()

@@ -46,6 +46,7 @@ class Attempt:
         "_beat_at",
         "_command",
         "_details",
+        "_handed_at",
         "_heartbeat_alarm",
         "_node",
         "_ordinal",
@@ -61,6 +62,7 @@ class Attempt:
 
     _activity: Activity[..., Any]
     _command: events.ActivityScheduled
+    _handed_at: float
     _seed: bytes
 
     def __init__(self, node: Node, stream: Stream, ordinal: int, attempt: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -70,11 +71,13 @@ class Commits(Service):
         node = self._node
         if not node.journal.dirty:
             return None
+        began = time.perf_counter()
         try:
             node.feed.write()
             batch = node.journal.commit()
         except Exception as error:
             return self.abort(error)
+        node.measures.commits.add(time.perf_counter() - began)
         replies, self._replies = self._replies, []
         effects, self._effects = self._effects, []
         node.subscriptions.publish(batch.tails)
@@ -91,6 +94,7 @@ class Commits(Service):
     def abort(self, cause: Exception) -> StoreError:
         """Give up the batch: fail its callers, and drop the processes that ran ahead of it."""
         node = self._node
+        node.measures.failed_commits += 1
         lost = node.journal.roll_back()
         replies, self._replies, self._effects = self._replies, [], []
         message = f"nothing was recorded, because the store failed: {cause}"

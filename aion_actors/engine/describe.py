@@ -30,6 +30,7 @@ class Wait:
     attempt: int | None = None
     last_failure: str | None = None
     last_heartbeat: Any = None
+    last_traceback: str | None = None
 
 
 @attrs.frozen
@@ -55,6 +56,7 @@ class Description:
 def open_steps(history: Iterable[Event], heartbeat: Callable[[int], Any]) -> list[Wait]:
     """The steps of a history that have been neither answered nor cancelled."""
     waits: dict[int, Wait] = {}
+    failures: dict[int, events.ActivityAttemptFailed] = {}
     for event in history:
         match event:
             case events.ActivityScheduled():
@@ -70,7 +72,7 @@ def open_steps(history: Iterable[Event], heartbeat: Callable[[int], Any]) -> lis
                 waits[event.ordinal].attempt, waits[event.ordinal].due_at = event.attempt, None
             case events.ActivityAttemptFailed() if event.ordinal in waits:
                 waits[event.ordinal].due_at = event.due_at
-                waits[event.ordinal].last_failure = describe_failure(event.failure_data)
+                failures[event.ordinal] = event
             case events.WorkflowRetried():
                 for ordinal, due in event.deadlines:
                     if ordinal in waits:
@@ -82,6 +84,9 @@ def open_steps(history: Iterable[Event], heartbeat: Callable[[int], Any]) -> lis
     for ordinal, wait in waits.items():
         if wait.kind == "activity":
             wait.last_heartbeat = heartbeat(ordinal)
+        if (failed := failures.get(ordinal)) is not None:
+            wait.last_failure = describe_failure(failed.failure_data)
+            wait.last_traceback = getattr(failed.failure, "traceback", None) or None
     return list(waits.values())
 
 

@@ -20,7 +20,6 @@ from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.settings import SettingValues, check_settings
 from aion_actors.engine.sharing.messages import SHARD
-from aion_actors.runtime.threads import Ticker
 from aion_actors.engine.tree import TREES, configured_child
 from aion_actors.engine.verbs import Verbs
 from aion_actors.model.errors import AionError, ChildStartError, InvalidValue, StoreError
@@ -28,6 +27,7 @@ from aion_actors.model.text import printable
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.messages import Invoke
+from aion_actors.runtime.threads import Ticker
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import MEMORY, open_store
 from aion_actors.supervision.specs import Supervisor

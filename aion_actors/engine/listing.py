@@ -34,6 +34,7 @@ def matching(
     started_after: datetime | None,
     started_before: datetime | None,
     limit: int | None,
+    below: bytes | None = None,
 ) -> Iterator[search.Found]:
     """Checks the filters now, and reads the indexes as it is iterated."""
     name = kind if kind is None or isinstance(kind, str) else definition_of(kind, entity=True).name
@@ -44,6 +45,7 @@ def matching(
         *search.attribute_filters({} if attributes is None else attributes),
         _moment(started_after, "started_after", 0),
         _moment(started_before, "started_before", 2**63),
+        below,
     )
     limit = None if limit is None else whole_number(limit, "limit", least=0, most=2**62)
     return itertools.islice(search.find(gateway.store, wanted), limit)

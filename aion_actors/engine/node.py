@@ -15,6 +15,7 @@ from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.endings import Endings
 from aion_actors.engine.lifecycle import Lifecycle
+from aion_actors.engine.measures import Measures
 from aion_actors.engine.policies import WorkflowPolicy
 from aion_actors.engine.queries import Queries
 from aion_actors.engine.recovery import Recovery
@@ -56,6 +57,7 @@ class Node:
         self.deps: Any = None
         self.client: Any = None
 
+        self.measures = Measures()
         self.commits = Commits(self)
         self.journal = Journal(
             endpoint.store,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from aion_actors.engine.lifecycle import not_found
@@ -54,17 +55,31 @@ async def read_events(gateway: Gateway, stream: Stream, run_id: str | None) -> l
 
 
 async def _read(gateway: Gateway, stream: Stream, run_id: str | None) -> list[Event]:
-    store, retried = gateway.store, None
-    span = closed_run(store, stream, run_id)
+    found = []
+    for page in each_page(gateway.store, stream, run_id):
+        found += page
+        await gateway.pause()
+    return found
+
+
+def span_of(store: Store, stream: Stream, run_id: str | None) -> tuple[int, int]:
+    """The numbers of the first and last event that `read_events` gives."""
+    return closed_run(store, stream, run_id) or (stream.run_start, stream.last_seq)
+
+
+def each_page(
+    store: Store, stream: Stream, run_id: str | None, from_seq: int = 0
+) -> Iterator[list[Event]]:
+    """What `read_events` gives, from `from_seq` on, for a caller who cannot hold it all."""
+    retried, span = None, closed_run(store, stream, run_id)
     if span is None:
         span, run_id = (stream.run_start, stream.last_seq), stream.run_id
         retried = event_at(store, stream, stream.retry_seq) if stream.retry_seq else None
-    (seq, last_seq), found = span, []
+    seq, last_seq = max(span[0], from_seq), span[1]
     while seq <= last_seq:
         page = read_page(store, stream.key, seq)[: last_seq - seq + 1]
         seq += len(page)
-        for event in without_abandoned(page, retried):
+        page = without_abandoned(page, retried)
+        for event in page:
             event.workflow_id, event.run_id = stream.workflow_id, run_id or ""
-            found.append(event)
-        await gateway.pause()
-    return found
+        yield page

@@ -31,6 +31,8 @@ class Recovery:
         self._dropped: dict[str, None] = {}
         self.has_met_taken_id = False
         self._failures = 0
+        self.problem: str | None = None
+        """Why the store is failing, until it works again."""
         self._alarm: Alarm | None = None
 
     def start_up(self) -> None:
@@ -74,10 +76,11 @@ class Recovery:
             alarms = self._node.scheduler.alarms
             self._alarm = alarms.after(min(delay, _LONGEST_DELAY_SECONDS), self._try_again)
         self._failures += 1
+        self.problem = f"the store is failing: {cause}"
 
     def committed(self) -> None:
         if self._failures and self._alarm is None:
-            self._failures = 0
+            self._failures, self.problem = 0, None
             logger.warning("The store works again")
 
     def _needs_retry(self, stream: Stream) -> bool:

@@ -38,7 +38,7 @@ class Request:
     ordered: ClassVar[bool] = False
     """Whether it is recorded after any deadline that has passed."""
     exported: ClassVar[bool] = True
-    """Whether an export has it, if it is still in the inbox. A change may be acknowledged by then."""
+    """Whether an export has it, if it is still in the inbox. It may be acknowledged by then."""
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
         """Arrange for `reply`. If that has to wait, return what a later owner would go on with."""

@@ -63,6 +63,8 @@ class Search:
     ranges: list[KeyRange]
     started_from: int
     started_before: int
+    below: bytes | None = None
+    """The stream key of the last run of the page before."""
 
 
 def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[KeyRange]]:
@@ -84,6 +86,7 @@ def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[Key
 
 def find(store: Store, search: Search) -> Iterator[Found]:
     lowest, bound = search.started_from.to_bytes(8, "big"), search.started_before.to_bytes(8, "big")
+    bound = min(bound, search.below or bound)
     of_type = b"" if search.workflow_type is None else rows.name_hash(search.workflow_type)
 
     def every_run() -> _Union:

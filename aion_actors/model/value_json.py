@@ -82,6 +82,21 @@ def value_from_json(form: Any, limits: Limits = DEFAULT_LIMITS, root: str = "val
         raise InvalidValue(f"{root} {TOO_DEEP_TO_READ}") from None
 
 
+def tree_to_json(node: Any) -> Any:
+    """`value_to_json` for a value that has been loaded."""
+    return _dump(node)
+
+
+def read_form(form: Any, root: str = "value") -> Any:
+    """Return what can be stored for parsed JSON, with its tags read."""
+    try:
+        return _read(form)
+    except Misfit as misfit:
+        raise misfit.refusal(root) from None
+    except RecursionError:
+        raise InvalidValue(f"{root} {TOO_DEEP_TO_READ}") from None
+
+
 def text_to_json(text: str) -> Any:
     """Readers replace a lone surrogate or join two, so each is given as its number."""
     if text.isascii() or not _SURROGATE.search(text):

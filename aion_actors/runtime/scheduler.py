@@ -8,7 +8,7 @@ import logging
 import queue
 import threading
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
@@ -65,6 +65,8 @@ class Scheduler:
         self.current: ProcessState | None = None
         self.budget = REDUCTIONS
         self.slices = 0
+        # By the supervisor's name. They are kept here to outlast it.
+        self.restarts: Counter[str] = Counter()
         # Whether another thread has been given something since the scheduler last let go.
         self.handed_over = False
         self.tripwire = Tripwire()

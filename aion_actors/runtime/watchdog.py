@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-import queue
 import sys
 import threading
 import time

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from aion_actors.engine import requests
+from aion_actors.engine import inspection, requests
 from aion_actors.engine.requests import Request
 from aion_actors.engine.schedules import requests as schedules
 from aion_actors.history.chunks import pack, unpack
@@ -24,6 +24,8 @@ SHARD = 0
 REQUESTS: dict[str, type[Request]] = {
     kind.__name__: kind
     for kind in (
+        inspection.Measure,
+        inspection.Survey,
         requests.AwaitUpdate,
         requests.Cancel,
         requests.CheckStart,

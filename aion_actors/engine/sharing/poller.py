@@ -7,10 +7,8 @@ after something has happened, when more is likely to, and slows to where it cost
 from __future__ import annotations
 
 import contextlib
-import queue
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from aion_actors.engine.sharing.messages import SHARD
 from aion_actors.model.errors import StoreError

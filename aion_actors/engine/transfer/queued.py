@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from aion_actors.engine import requests
-from aion_actors.engine.schedules import requests as schedules
 from aion_actors.engine.schedules.record import stream_id
 from aion_actors.engine.sharing.messages import REQUESTS, SHARD, Message, read_message
 from aion_actors.engine.transfer.parts import SPEC

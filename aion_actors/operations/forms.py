@@ -1,0 +1,169 @@
+"""What the command prints with ``--json`` and the HTTP API returns. Programs rely on these keys.
+
+They are dataclasses so that the API's schema can be derived from them. A field annotated `Json`
+holds a user's value, as `json_values.to_json` gives it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeAlias
+
+from aion_actors.model.status import Status
+
+Json: TypeAlias = Any
+
+
+@dataclass
+class RunSummary:
+    """The current run of a workflow id. `updated_at` is the time of its latest event."""
+
+    id: str
+    run_id: str
+    workflow_type: str
+    version: int
+    status: Status
+    started_at: datetime
+    updated_at: datetime
+    attributes: dict[str, Json]
+
+
+@dataclass
+class RunPage:
+    """Runs, newest first. Pass `next` as the cursor to get those after them."""
+
+    runs: list[RunSummary]
+    next: str | None
+
+
+@dataclass
+class OpenStep:
+    """Something that a run waits for. `due_at` is a timer's, or an activity's next attempt's."""
+
+    kind: str
+    name: str | None
+    since: datetime
+    due_at: datetime | None
+    attempt: int | None
+    last_failure: str | None
+    last_traceback: str | None
+    last_heartbeat: Json
+
+
+@dataclass
+class RunDetails(RunSummary):
+    """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
+
+    Which signals it waits for is known only while `engine_running`.
+    """
+
+    since: datetime
+    waiting_for: list[OpenStep]
+    pending_signals: int
+    event_count: int
+    cancel_requested: bool
+    reason: str | None
+    traceback: str | None
+    args: Json
+    result: Json
+    parent_id: str | None
+    schedule: str | None
+    engine_running: bool
+
+
+@dataclass
+class EventRecord:
+    """One event. `data` has the fields of its class, and `summary` the gist of them in a line."""
+
+    seq: int
+    event: str
+    family: str
+    recorded_at: datetime
+    workflow_id: str
+    run_id: str
+    summary: str
+    data: dict[str, Json]
+
+
+@dataclass
+class Gap:
+    """In place of events that a reader was too slow for, or that are no longer kept."""
+
+    skipped: int
+    event: str = "Lagged"
+
+
+@dataclass
+class EventPage:
+    """Events of a run that spans `first_seq` to `last_seq`. The rest begin at `next`."""
+
+    events: list[EventRecord]
+    first_seq: int
+    last_seq: int
+    next: int | None
+
+
+@dataclass
+class ScheduleSummary:
+    """`next_at` is null while it is paused, and `last_id` names its latest run."""
+
+    name: str
+    workflow: str
+    args: Json
+    cron: str | None
+    every_seconds: float | None
+    timezone: str | None
+    overlap: str
+    catch_up: str
+    paused: bool
+    next_at: datetime | None
+    last_id: str | None
+
+
+@dataclass
+class TreeNode:
+    """A process, or with a null `pid` a child that is down. Only a supervisor has a `strategy`.
+
+    `more` counts the children that are left out.
+    """
+
+    id: str
+    name: str | None
+    pid: int | None
+    label: str | None
+    workflow_id: str | None
+    strategy: str | None
+    restarts: int
+    mailbox_depth: int
+    waiting: str | None
+    location: str | None
+    children: list[TreeNode]
+    more: int
+
+
+@dataclass
+class Tree:
+    """The trees of the engine that owns the store, in the process `os_pid` on `host`."""
+
+    host: str
+    os_pid: int
+    process_count: int
+    roots: list[TreeNode]
+
+
+@dataclass
+class RunCount:
+    workflow_type: str
+    status: Status
+    count: int
+
+
+@dataclass
+class Health:
+    """`ok` if the store can be read and some engine is running its workflows and can commit."""
+
+    ok: bool
+    engine_running: bool
+    is_owner: bool
+    problem: str | None

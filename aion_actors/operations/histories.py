@@ -1,0 +1,149 @@
+"""A run's events, a page at a time or as they come."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterator, Sequence
+
+from aion_actors.engine.listing import members
+from aion_actors.engine.reading import current_stream, each_page, span_of
+from aion_actors.engine.run import find_run
+from aion_actors.engine.subscriptions import Lagged
+from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.history import rows
+from aion_actors.history.chunks import PAGE_BYTES, events_of, unpack
+from aion_actors.history.stream import STATUS_AFTER, Stream
+from aion_actors.model import events
+from aion_actors.model.choices import whole_number
+from aion_actors.model.errors import StoreDamaged, WorkflowNotFound
+from aion_actors.model.events import Event, Family
+from aion_actors.operations.event_records import event_record
+from aion_actors.operations.forms import EventPage, EventRecord, Gap
+from aion_actors.operations.runs import MAX_PAGE
+
+# A page stops short of its limit once its values come to about this.
+_MAX_PAGE_BYTES = 8 * 1024 * 1024
+_LAST_SEQ = 2**62
+
+
+class Histories:
+    def __init__(self, verbs: AsyncVerbs) -> None:
+        self._verbs = verbs
+        self._gateway = verbs._gateway
+
+    async def page(
+        self,
+        id: str,
+        run_id: str | None = None,
+        *,
+        from_seq: int = 1,
+        limit: int = MAX_PAGE,
+        max_value_bytes: int | None = None,
+    ) -> EventPage:
+        """Of the id's current run, or of an earlier one."""
+        find_run(self._gateway, id, run_id)
+        limit = whole_number(limit, "limit", most=MAX_PAGE)
+        from_seq = whole_number(from_seq, "from_seq", least=0, most=_LAST_SEQ)
+
+        def read() -> EventPage:
+            store = self._gateway.store
+            stream = current_stream(store, id)
+            first, last = span_of(store, stream, run_id)
+            found: list[EventRecord] = []
+            room = _MAX_PAGE_BYTES
+            for page in each_page(store, stream, run_id, from_seq):
+                for event in page:
+                    if len(found) == limit or room < 0:
+                        return EventPage(found, first, last, event.seq)
+                    found.append(event_record(event, max_value_bytes))
+                    room -= min(_value_bytes(event), max_value_bytes or _MAX_PAGE_BYTES + 1)
+            return EventPage(found, first, last, None)
+
+        try:
+            return await self._gateway.offload(read)
+        except StoreDamaged:
+            # A snapshot or retention may have taken them while we read.
+            return await self._gateway.offload(read)
+
+    async def follow_all(
+        self, family: Sequence[str] = (), max_value_bytes: int | None = None
+    ) -> AsyncGenerator[EventRecord | Gap | None, None]:
+        """Every workflow's events from now on. The first item is None, once it is listening."""
+        async with self._verbs.subscribe(family=family or None, capacity=10_000) as subscription:
+            yield None
+            async for item in subscription:
+                if isinstance(item, Lagged):
+                    yield Gap(item.skipped)
+                else:
+                    yield event_record(item, max_value_bytes)
+
+    async def follow(
+        self,
+        id: str,
+        after_seq: int | None = None,
+        family: Sequence[str] = (),
+        max_value_bytes: int | None = None,
+    ) -> AsyncGenerator[EventRecord | Gap | None, None]:
+        """The id's events after `after_seq`, or from its current run's start, until it has ended.
+
+        None is missed, but for those that are no longer kept. The first item is None, by which
+        time a bad argument has been refused.
+        """
+        find_run(self._gateway, id)
+        store, wanted = self._gateway.store, members(family or None, Family, "family")
+        if after_seq is not None:
+            whole_number(after_seq, "the sequence number", least=0, most=_LAST_SEQ)
+        async with self._verbs.subscribe(id) as subscription:
+            stream = current_stream(store, id)
+            seen = stream.run_start - 1 if after_seq is None else min(after_seq, stream.last_seq)
+            yield None
+            key, live = stream.key, aiter(subscription)
+            source: Iterator[Event] = self._stored(stream, seen)
+            while True:
+                ended = False
+                for count, event in enumerate(source, 1):
+                    if event.seq > seen + 1:
+                        yield Gap(event.seq - seen - 1)
+                    seen = event.seq
+                    ended = type(event) in STATUS_AFTER and STATUS_AFTER[type(event)].ended
+                    if wanted is None or event.family in wanted:
+                        yield event_record(event, max_value_bytes)
+                    if count % 256 == 0:
+                        await self._gateway.pause()
+                if ended or (stream.status.ended and seen == stream.last_seq):
+                    return
+                item = await anext(live, None)
+                if item is None:
+                    return
+                if isinstance(item, Event) and item.seq <= seen + 1:
+                    source = iter([item] if item.seq > seen else [])
+                    continue
+                stream = current_stream(store, id)
+                if stream.key != key:
+                    raise WorkflowNotFound(f"workflow {id!r} was deleted, and its id used again")
+                source = self._stored(stream, seen)
+
+    def _stored(self, stream: Stream, seen: int) -> Iterator[Event]:
+        """Those that are kept, of all the id's runs."""
+        store, run_id = self._gateway.store, self._run_at(stream, seen + 1)
+        while seen < stream.last_seq and (chunks := store.chunks(stream.key, seen + 1, PAGE_BYTES)):
+            for event in (each for chunk in chunks for each in events_of(chunk)):
+                if isinstance(event, events.WorkflowStarted | events.WorkflowRetried):
+                    run_id = event.run_id if event.seq > seen else run_id
+                if event.seq > seen:
+                    event.workflow_id, event.run_id, seen = stream.workflow_id, run_id, event.seq
+                    yield event
+
+    def _run_at(self, stream: Stream, seq: int) -> str:
+        if seq >= stream.first_seq:
+            return stream.run_id
+        prefix = rows.owned_key(stream.key, rows.CLOSED_RUN)
+        for key, row in rows.each_with_prefix(self._gateway.store, prefix):
+            first, last, _ = unpack(row)
+            if first <= seq <= last:
+                return key[len(prefix) :].decode()
+        return ""
+
+
+def _value_bytes(event: Event) -> int:
+    names = ("input_data", "result_data", "payload_data", "failure_data", "data")
+    return sum(len(getattr(event, name, b"")) for name in names)

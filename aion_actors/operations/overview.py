@@ -1,0 +1,95 @@
+"""The engine as a whole: its health, its trees, its measures, and how many runs it has."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from typing import Any
+
+from aion_actors.engine.inspection import Check, Measure, Survey
+from aion_actors.engine.measures import Reading
+from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.history import rows
+from aion_actors.history.stream import read_stream
+from aion_actors.model.choices import whole_number
+from aion_actors.model.errors import AionError, NoEngine
+from aion_actors.model.status import Status
+from aion_actors.operations.forms import Health, RunCount, Tree, TreeNode
+
+_ANSWER_SECONDS = 5.0
+# Counting reads a row for each run, so it is given at most this share of the time.
+_COUNTING_SHARE = 0.05
+_ALWAYS_RECOUNTED_SECONDS = 0.01
+
+
+class Overview:
+    def __init__(self, verbs: AsyncVerbs) -> None:
+        self._gateway = verbs._gateway
+        self._counting = threading.Lock()
+        self._counts: list[RunCount] = []
+        self._counts_stand_until = 0.0
+
+    async def health(self) -> Health:
+        """Never raises. It asks the engine only if that is in this process, and writes nothing."""
+        gateway, running = self._gateway, False
+        is_owner = gateway.endpoint.node is not None
+        try:
+            gateway.store.scan(rows.ROUTES, rows.after_prefix(rows.ROUTES), 1)
+            running = gateway.has_engine()
+            problem = None if running else "no engine is running"
+            if is_owner:
+                problem = await gateway.ask(Check(), _ANSWER_SECONDS)
+        except (AionError, TimeoutError) as error:
+            problem = str(error)
+        return Health(problem is None, running, is_owner, problem)
+
+    async def tree(self, max_children: int = 20) -> Tree:
+        """Raises `NoEngine`. Of a type's runs, it shows `max_children` that have a process."""
+        request = Survey(whole_number(max_children, "max_children", least=0, most=1000))
+        answer = await self._gateway.ask(request, _ANSWER_SECONDS)
+        if answer is None:
+            raise NoEngine("no engine is running, so there are no processes to show")
+        host, os_pid, count, roots = answer
+        return Tree(host, os_pid, count, list(map(_node, roots)))
+
+    async def measures(self) -> Reading | None:
+        """Those of the engine that owns the store, since it took over; None if none answers."""
+        with contextlib.suppress(TimeoutError):
+            answer = await self._gateway.ask(Measure(), _ANSWER_SECONDS)
+            return None if answer is None else Reading(*answer)
+        return None
+
+    async def counts(self) -> list[RunCount]:
+        """By type and status. Where counting is slow, the last count stands for a while."""
+        return await self._gateway.offload(self._count)
+
+    def _count(self) -> list[RunCount]:
+        with self._counting:
+            began = time.monotonic()
+            if began >= self._counts_stand_until:
+                self._counts = self._count_now()
+                seconds = time.monotonic() - began
+                if seconds > _ALWAYS_RECOUNTED_SECONDS:
+                    self._counts_stand_until = began + seconds / _COUNTING_SHARE
+            return self._counts
+
+    def _count_now(self) -> list[RunCount]:
+        store = self._gateway.store
+        totals: Counter[tuple[str, Status]] = Counter()
+        for prefix, _ in rows.partitions(store, rows.INDEX):
+            name, count = None, 0
+            for _, workflow_id in rows.each_with_prefix(store, prefix):
+                count += 1
+                if name is None and (stream := read_stream(store, workflow_id.decode())):
+                    is_its = prefix[1:].startswith(rows.name_hash(stream.workflow_type))
+                    name = stream.workflow_type if is_its else None
+            if name is not None:
+                totals[name, rows.read_index_prefix(prefix)[1]] += count
+        return [RunCount(*key, count) for key, count in sorted(totals.items())]
+
+
+def _node(fields: Any) -> TreeNode:
+    *own, children, more = fields
+    return TreeNode(*own, list(map(_node, children)), more)  # type: ignore[call-arg]

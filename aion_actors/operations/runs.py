@@ -1,0 +1,235 @@
+"""Starting, finding, describing and steering runs."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aion_actors.engine.gateway import Gateway
+from aion_actors.engine.listing import matching
+from aion_actors.engine.reading import current_stream, event_at
+from aion_actors.engine.run import AsyncRun, find_run
+from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.history import rows
+from aion_actors.history.attributes import read_attributes
+from aion_actors.history.stream import Stream, read_stream
+from aion_actors.model import events
+from aion_actors.model.choices import whole_number
+from aion_actors.model.durations import Duration
+from aion_actors.model.errors import InvalidValue, StoreDamaged
+from aion_actors.model.misfits import brief
+from aion_actors.model.status import Status
+from aion_actors.model.times import to_datetime
+from aion_actors.operations.event_records import call_to_json
+from aion_actors.operations.filters import Filters
+from aion_actors.operations.forms import Json, OpenStep, RunDetails, RunPage, RunSummary
+from aion_actors.operations.json_values import from_json, stored_to_json, to_json
+from aion_actors.stores.contract import STREAM_KEY_BYTES
+
+MAX_PAGE = 1000
+
+
+class Runs:
+    """Arguments and payloads are parsed JSON. A change returns the run as it then stands.
+
+    With no engine up, a change that is only queued does not show in that yet.
+    """
+
+    def __init__(self, verbs: AsyncVerbs) -> None:
+        self._verbs = verbs
+        self._gateway: Gateway = verbs._gateway
+
+    async def start(
+        self,
+        workflow: Any,
+        args: Sequence[Json] = (),
+        *,
+        id: str | None = None,
+        attributes: Mapping[str, Json] | None = None,
+        run_timeout: Duration | None = None,
+    ) -> RunSummary:
+        """`workflow` is a name, or the code."""
+        given = None if attributes is None else from_json(attributes, "attributes")
+        run = await self._verbs.start(
+            workflow, *arguments(args), id=id, attributes=given, run_timeout=run_timeout
+        )
+        stream = read_stream(self._gateway.store, run.id)
+        if stream is not None:
+            return self._summary(stream)
+        # It has ended, and its retention has removed it.
+        identity = (run.id, run.run_id, run.workflow_type, run.version)
+        return RunSummary(*identity, Status.RUNNING, run.started_at, run.started_at, {})
+
+    async def get(self, id: str) -> RunSummary:
+        return self._summary(current_stream(self._gateway.store, self._run(id).id))
+
+    async def list(self, filters: Filters, limit: int = 50, cursor: str | None = None) -> RunPage:
+        limit, store = whole_number(limit, "limit", most=MAX_PAGE), self._gateway.store
+        wanted: tuple[Any, ...] = (*filters.arguments(), limit + 1, _place(cursor))
+        found = matching(self._gateway, *wanted)
+
+        def read() -> RunPage:
+            keys, runs = builtins.list(found), []
+            for key, workflow_id in keys[:limit]:
+                stream = read_stream(store, workflow_id.decode())
+                # Since the index was read, it may have been deleted and its id used again.
+                if stream is not None and stream.key == key:
+                    runs.append(self._summary(stream))
+            return RunPage(runs, keys[limit - 1][0].hex() if len(keys) > limit else None)
+
+        return await self._gateway.offload(read)
+
+    async def count(self, filters: Filters) -> int:
+        return await self._verbs.count(*filters.arguments())
+
+    async def describe(self, id: str, max_value_bytes: int | None = None) -> RunDetails:
+        told = await self._run(id).describe()
+        try:
+            stream, args, result = self._ends(id, max_value_bytes)
+        except StoreDamaged:
+            # An entity's snapshot may have taken its start between two reads.
+            stream, args, result = self._ends(id, max_value_bytes)
+        steps = [
+            OpenStep(
+                each.kind,
+                each.name,
+                each.since,
+                each.due_at,
+                each.attempt,
+                each.last_failure,
+                each.last_traceback,
+                to_json(each.last_heartbeat),
+            )
+            for each in told.waiting_for
+        ]
+        return RunDetails(
+            told.id,
+            told.run_id,
+            told.workflow_type,
+            told.version,
+            told.status,
+            told.started_at,
+            to_datetime(stream.last_microseconds),
+            to_json(told.attributes),
+            told.since,
+            steps,
+            told.pending_signals,
+            told.event_count,
+            told.cancel_requested,
+            told.reason,
+            told.traceback,
+            args,
+            result if told.status is Status.COMPLETED else None,
+            None if stream.parent is None else stream.parent[0],
+            stream.schedule,
+            self._gateway.has_engine(),
+        )
+
+    async def result(self, id: str, timeout: Duration | None = None) -> Json:
+        return to_json(await self._run(id).result(timeout))
+
+    async def signal(
+        self, id: str, name: str, payload: Json = None, key: str | None = None
+    ) -> None:
+        await self._run(id).signal(name, from_json(payload, "payload"), key)
+
+    async def query(
+        self,
+        id: str,
+        name: str,
+        args: Sequence[Json] = (),
+        *,
+        timeout: Duration | None = 10,
+        allow_ended: bool = False,
+    ) -> Json:
+        ask = self._run(id).query
+        return to_json(await ask(name, *arguments(args), timeout=timeout, allow_ended=allow_ended))
+
+    async def update(
+        self,
+        id: str,
+        name: str,
+        args: Sequence[Json] = (),
+        *,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Json:
+        return to_json(await self._run(id).update(name, *arguments(args), key=key, timeout=timeout))
+
+    async def cancel(self, id: str, reason: str | None = None) -> RunSummary:
+        before = await self.get(id)
+        await self._run(id).cancel(reason)
+        return self._after(before)
+
+    async def terminate(self, id: str, reason: str | None = None) -> RunSummary:
+        before = await self.get(id)
+        await self._run(id).terminate(reason)
+        return self._after(before)
+
+    async def pause(self, id: str) -> RunSummary:
+        before = await self.get(id)
+        await self._run(id).pause()
+        return self._after(before)
+
+    async def resume(self, id: str) -> RunSummary:
+        before = await self.get(id)
+        await self._run(id).resume()
+        return self._after(before)
+
+    async def retry(self, id: str, from_seq: int | None = None) -> RunSummary:
+        before = await self.get(id)
+        await self._run(id).retry(from_seq)
+        return self._after(before)
+
+    async def delete(self, id: str) -> None:
+        await self._run(id).delete()
+
+    def _run(self, id: str) -> AsyncRun[Any]:
+        return find_run(self._gateway, id)
+
+    def _after(self, before: RunSummary) -> RunSummary:
+        """Retention may remove a run as soon as it ends, and the change has been made even so."""
+        stream = read_stream(self._gateway.store, before.id)
+        return before if stream is None else self._summary(stream)
+
+    def _summary(self, stream: Stream) -> RunSummary:
+        row = rows.read_row(self._gateway.store, rows.owned_key(stream.key, rows.ATTRIBUTES))
+        return RunSummary(
+            stream.workflow_id,
+            stream.run_id,
+            stream.workflow_type,
+            stream.version,
+            stream.status,
+            to_datetime(int.from_bytes(stream.key[:8], "big")),
+            to_datetime(stream.last_microseconds),
+            {} if row is None else to_json(read_attributes(row)),
+        )
+
+    def _ends(self, id: str, max_bytes: int | None) -> tuple[Stream, Json, Json]:
+        """The current run, its arguments and its result."""
+        store = self._gateway.store
+        stream = current_stream(store, id)
+        first, last = (
+            event_at(store, stream, seq) for seq in (stream.run_start, stream.status_seq)
+        )
+        args = result = None
+        if isinstance(first, events.WorkflowStarted):
+            args, _ = call_to_json(first.input_data, max_bytes)
+        if isinstance(last, events.WorkflowCompleted):
+            result = stored_to_json(last.result_data, max_bytes)
+        return stream, args, result
+
+
+def arguments(args: Sequence[Json]) -> list[Any]:
+    return [from_json(each, f"argument {place}") for place, each in enumerate(args, 1)]
+
+
+def _place(cursor: str | None) -> bytes | None:
+    try:
+        key = bytes.fromhex(cursor) if cursor else None
+    except ValueError:
+        key = b""
+    if key is not None and len(key) != STREAM_KEY_BYTES:
+        raise InvalidValue(f"{brief(cursor)} is not a cursor; pass the `next` of a page")
+    return key

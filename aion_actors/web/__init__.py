@@ -1,0 +1,1 @@
+"""The HTTP API and the dashboard, as an ASGI app. They need the ``web`` extra."""

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from aion_actors.cli.demo.show import run_demo
-from aion_actors.model.errors import AionError
-from aion_actors.model.text import printable
+from aion_actors.cli import project
+from aion_actors.cli.commands import group
+from aion_actors.cli.exits import ExitCode, report
+from aion_actors.model.errors import Cancelled
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def aion() -> None:
-    """Durable workflows for Python, with no server to run."""
+app = group("Durable workflows for Python, with no server to run.")
+project.register(app)
 
 
 @app.command()
@@ -31,11 +30,41 @@ def demo(
     ),
 ) -> None:
     """Build a SHA-256 manifest of a folder, through a kill -9 halfway."""
+    from aion_actors.cli.demo.show import run_demo
+
     run_demo(folder, output)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
-    except (AionError, OSError) as error:
-        sys.exit(f"aion: {printable(str(error))}")
+        code = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        code = ExitCode.INTERRUPTED
+    except BrokenPipeError:
+        code = ExitCode.PIPE_CLOSED
+    except (Exception, Cancelled) as error:
+        code = report(error)
+    _settle_stdout()
+    sys.exit(code)
+
+
+def _run(words: list[str]) -> int:
+    """Typer's own entry would print errors as panels, and choose the exit codes."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("aion", words) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    return ExitCode.OK
+
+
+def _settle_stdout() -> None:
+    """If what is buffered cannot be written, drop it, or Python would complain as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

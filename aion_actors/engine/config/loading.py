@@ -76,13 +76,13 @@ class Config:
     """Gives what to run in place of an activity. The overrides in `activities` apply to that."""
 
 
-def load_config(path: str | os.PathLike[str]) -> Config:
-    """Read the file and import what it names. Raises `ConfigError`."""
+def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -> Config:
+    """Read the file and import what it names. `store` replaces its own. Raises `ConfigError`."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidValue(f"the config file must be a path, not {type(path).__name__}")
     file = _expand_user(path).absolute()
     top = read_file(file, _TOP_KEYS)
-    store = _store(top)
+    store = _store(top) if store is None else store
     engine = top.table("engine", ("lifespan", *SettingValues.__annotations__))
     checks = {key: functools.partial(check_setting, key) for key in SettingValues.__annotations__}
     settings = check_settings(engine.read(**checks))
@@ -105,6 +105,11 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         trees,
         _schedules(top.table("schedules"), registry),
     )
+
+
+def configured_store(path: str | os.PathLike[str]) -> str | Path:
+    """The store that `load_config` would give, found without importing anything."""
+    return _store(read_file(_expand_user(path).absolute(), _TOP_KEYS))
 
 
 def _store(top: Table) -> str | Path:

@@ -1,0 +1,87 @@
+"""Making a function a command that takes the shared options."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from aion_actors.cli.options import ConfigOption, JsonOption, Options, StoreOption
+
+F = TypeVar("F", bound=Callable[..., None])
+
+_NEGATIVE = re.compile(r"-\.?\d")
+
+
+def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Callable[[F], F]:
+    """Register a function whose first parameter is the `Options`. The help lists it in `panel`."""
+
+    def register(function: F) -> F:
+        def invoke(
+            context: typer.Context,
+            config: ConfigOption = None,
+            store: StoreOption = None,
+            json: JsonOption = False,
+            **own: Any,
+        ) -> None:
+            function(context.obj.then(config, store, json), **own)
+
+        shared = list(inspect.signature(invoke, eval_str=True).parameters.values())[:-1]
+        own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared)]
+        invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        invoke.__annotations__ = {each.name: each.annotation for each in parameters}
+        invoke.__name__, invoke.__doc__ = function.__name__, function.__doc__
+        app.command(name, cls=_Command, rich_help_panel=panel or None)(invoke)
+        return function
+
+    return register
+
+
+def group(help: str) -> typer.Typer:
+    """A set of commands. The shared options may come before the command's name."""
+    app = typer.Typer(
+        help=help,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    app.callback()(_remember)
+    return app
+
+
+def _remember(
+    context: typer.Context,
+    config: ConfigOption = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    context.obj = (context.obj or Options()).then(config, store, json)
+
+
+class _Command(TyperCommand):
+    """Takes ``-5`` for an argument, and still refuses a mistyped option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]
+        take_values = {name for each in options if not each.is_flag for name in each.opts}
+        named: list[str] = []
+        positional: list[str] = []
+        words = iter(args)
+        for word in words:
+            if word == "--":
+                positional += words
+            elif word == "-" or not word.startswith("-") or _NEGATIVE.match(word):
+                positional.append(word)
+            elif word not in take_values:
+                named.append(word)
+            elif (value := next(words, None)) is None:
+                return super().parse_args(ctx, [word])  # Which reports the missing value.
+            else:
+                named += [word, value]
+        return super().parse_args(ctx, [*named, "--", *positional])

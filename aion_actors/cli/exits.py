@@ -1,0 +1,54 @@
+"""How the command ends: its exit codes, and the one line that an error gets."""
+
+from __future__ import annotations
+
+import enum
+import os
+import traceback
+
+import typer
+
+from aion_actors.cli.output import note
+from aion_actors.model.errors import AionError, Failure, WorkflowFailed, WorkflowStalled
+
+
+class ExitCode(enum.IntEnum):
+    """Scripts rely on these. The last two are what a shell gives for SIGINT and SIGPIPE."""
+
+    OK = 0
+    ERROR = 1
+    USAGE = 2
+    FAILED = 3
+    STALLED = 4
+    TIMEOUT = 5
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+def report(error: BaseException) -> int:
+    """Say what went wrong, and return the exit code for it."""
+    if os.environ.get("AION_DEBUG"):
+        traceback.print_exception(error)
+    if isinstance(error, typer.TyperException):
+        return _report_usage(error)
+    # A business failure's class says as much as its message.
+    explains_itself = isinstance(error, AionError | OSError) and not isinstance(error, Failure)
+    note(str(error) if explains_itself else f"{type(error).__name__}: {error}".removesuffix(": "))
+    match error:
+        case WorkflowFailed() | Failure():
+            return ExitCode.FAILED
+        case WorkflowStalled():
+            return ExitCode.STALLED
+        case TimeoutError():
+            return ExitCode.TIMEOUT
+    return ExitCode.ERROR
+
+
+def _report_usage(error: typer.TyperException) -> int:
+    # With no command at all there is no message: the help has been printed in its place.
+    if message := error.format_message().strip():
+        context = getattr(error, "ctx", None)
+        path = "aion" if context is None else context.command_path
+        stop = "" if message.endswith((".", "?", "?)")) else "."
+        note(f"{message}{stop} See `{path} --help`.")
+    return ExitCode.USAGE

@@ -1,0 +1,100 @@
+"""The options that every command takes, and the store and the code that they lead to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import attrs
+import typer
+
+from aion_actors.engine.client import Client
+from aion_actors.engine.config.loading import Config, configured_store, load_config
+from aion_actors.model.errors import ConfigError
+from aion_actors.operations.verbs import Operations
+
+CONFIG_FILE = "aion.toml"
+
+_PANEL = "Shared options"
+ConfigOption = Annotated[
+    str | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help=f"The config file, if it is not ./{CONFIG_FILE}.",
+        rich_help_panel=_PANEL,
+    ),
+]
+StoreOption = Annotated[
+    str | None,
+    typer.Option(
+        "--store",
+        metavar="FOLDER",
+        help="The store, in place of AION_STORE and the config's.",
+        rich_help_panel=_PANEL,
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.", rich_help_panel=_PANEL)]
+
+
+@attrs.frozen
+class Options:
+    """``--config``, ``--store`` and ``--json``, wherever on the line they were given."""
+
+    config: str | None = None
+    store: str | None = None
+    json: bool = False
+
+    def then(self, config: str | None, store: str | None, json: bool) -> Options:
+        """With those that come later on the line, which win."""
+        return Options(
+            self.config if config is None else config,
+            self.store if store is None else store,
+            self.json or json,
+        )
+
+    def config_file(self) -> str | None:
+        """The one that was given, else the current folder's if there is one."""
+        if self.config is not None:
+            return self.config
+        return CONFIG_FILE if os.path.lexists(CONFIG_FILE) else None
+
+    def given_store(self) -> str | None:
+        """The store that is named outside any config file."""
+        return (os.environ.get("AION_STORE") or None) if self.store is None else self.store
+
+    def store_location(self) -> str | Path:
+        """None of the user's code is imported, so a broken module cannot lock an operator out."""
+        if (given := self.given_store()) is not None:
+            return given
+        return configured_store(self._needed_config("--config FILE or --store FOLDER"))
+
+    def load_config(self) -> Config:
+        """Imports the modules that the config names. Its store is the one that is to be used."""
+        with prints_aside():
+            return load_config(self._needed_config("--config FILE"), self.store)
+
+    def client(self, *, create: bool = False) -> Client:
+        return Client(self.store_location(), create=create)
+
+    @contextlib.contextmanager
+    def operations(self, *, create: bool = False) -> Iterator[Operations]:
+        with self.client(create=create) as client:
+            yield Operations(client.aio)
+
+    def _needed_config(self, remedy: str) -> str:
+        file = self.config_file()
+        if file is None:
+            raise ConfigError(
+                f"there is no {CONFIG_FILE} in {Path.cwd()}; give {remedy}, or run `aion init`"
+            )
+        return file
+
+
+def prints_aside() -> contextlib.AbstractContextManager[object]:
+    """Send what the user's code prints to stderr, where it cannot spoil the command's output."""
+    return contextlib.redirect_stdout(sys.stderr)

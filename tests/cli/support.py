@@ -1,0 +1,87 @@
+"""Running the command as a user does: in a process of its own, on pipes or on a terminal."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+
+from tests.support import PATIENCE_SECONDS
+
+_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def _invocation(args, cwd, env):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("AION_")}
+    command = [sys.executable, "-m", "aion_actors", *map(str, args)]
+    return {"args": command, "cwd": cwd, "env": inherited | (env or {})}
+
+
+def aion(*args, cwd, stdin="", env=None):
+    """Run it to its end."""
+    return subprocess.run(
+        **_invocation(args, cwd, env),
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=2 * PATIENCE_SECONDS,
+        check=False,
+    )
+
+
+def output_of(*args, **options):
+    """What it prints, given that it succeeds."""
+    done = aion(*args, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def json_of(*args, **options):
+    return json.loads(output_of("--json", *args, **options))
+
+
+def error_of(*args, code=1, **options):
+    """Its one line of error, given that it ends with `code` and prints nothing else."""
+    done = aion(*args, **options)
+    assert (done.returncode, done.stdout) == (code, ""), done.stderr
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("aion: ")
+    return line
+
+
+@contextlib.contextmanager
+def started(*args, cwd, env=None, **streams):
+    """Its process, which is killed at the end of the block if it is still there."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    options = _invocation(args, cwd, env) | pipes | streams
+    with subprocess.Popen(**options, encoding="utf-8") as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def on_terminal(*args, cwd, columns=120):
+    """All that it writes to a terminal, styles included."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (40, columns))
+    env = {"TERM": "xterm", "NO_COLOR": ""}
+    with (
+        open(ours, "rb", buffering=0) as screen,
+        started(*args, cwd=cwd, env=env, stdout=theirs, stderr=theirs) as process,
+    ):
+        os.close(theirs)
+        written = b""
+        # Linux ends a terminal's output with an error.
+        with contextlib.suppress(OSError):
+            while chunk := screen.read(65536):
+                written += chunk
+        process.wait(PATIENCE_SECONDS)
+    return written.decode().replace("\r\n", "\n")
+
+
+def unstyled(text):
+    return _STYLE.sub("", text)

@@ -238,7 +238,7 @@ def test_an_annotation_that_names_no_class_gives_plain_data(annotation):
         (list[int], "12", "should be list[int]"),
         (Sequence[int], "12", "should be Sequence[int]"),
         (tuple[int, int], (1,), "should be tuple[int, int]"),
-        (dict[int, int], {"1": 1}, "value{'1'} should be int"),
+        (dict[int, int], {"a": 1}, "value{'a'} should be int"),
         (dict[str, list[Cat]], {"a": [TOM, Cat(1)]}, "value['a'][1].name should be str"),
         (list[Cat] | None, [Cat(1)], "value[0].name should be str"),
         (int | None, "a", "should be int | None"),

@@ -3,11 +3,13 @@
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine import requests
+from aion_actors.engine import inspection, requests
 from aion_actors.engine.schedules import requests as schedules
 from aion_actors.engine.sharing import messages
 
 GOLDEN = [
+    (inspection.Measure(), b"\x93\x01\xc4\x01a\xa7Measure"),
+    (inspection.Survey(max_runs=2), b"\x94\x01\xc4\x01a\xa6Survey\x02"),
     (requests.AwaitUpdate(workflow_id="w", seq=3), b"\x95\x01\xc4\x01a\xabAwaitUpdate\xa1w\x03"),
     (requests.Cancel(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa6Cancel\xa1w\xa1r"),
     (
@@ -70,7 +72,7 @@ def test_a_request_keeps_its_bytes(sent, data):
 
 
 def test_every_stored_request_has_golden_bytes():
-    assert {type(each) for each, _ in GOLDEN} == set(messages._REQUESTS.values())
+    assert {type(each) for each, _ in GOLDEN} == set(messages.REQUESTS.values())
 
 
 def test_an_answer_keeps_its_bytes():

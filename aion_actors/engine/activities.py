@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import logging
-import time
-from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine.attempt import Attempt, Verdict, describe_attempt
-from aion_actors.engine.gates import Gate
+from aion_actors.engine.attempt import Attempt
 from aion_actors.engine.heartbeats import Heartbeats
 from aion_actors.engine.policies import ActivityOverrides
-from aion_actors.engine.process_executor import ProcessExecutor
 from aion_actors.engine.service import Service
 from aion_actors.engine.suspects import Suspects
+from aion_actors.engine.workers import Workers
 from aion_actors.history.ledger import OpenActivity
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -23,7 +21,6 @@ from aion_actors.model.status import Status
 from aion_actors.nif.activity import ActivityStep
 from aion_actors.nif.context import ProcessContext
 from aion_actors.runtime.coroutines import give_way
-from aion_actors.runtime.dirty import ThreadPool
 from aion_actors.runtime.replies import Reply
 from aion_actors.workflow.activity import Activity
 
@@ -41,22 +38,16 @@ class Activities(Service):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self._node = node
-        self._pool = node.config.thread_pool(
-            node.scheduler, "aion-activity", node.settings.activity_threads
-        )
+        self.workers = Workers(node, self)
         self._adapt = node.config.adapt
         self._overrides = (
             ActivityOverrides(node.config.activities) if node.config.activities else None
         )
-        self._executor = ProcessExecutor(node.settings.limits, node.settings.activity_processes)
-        self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
-        self._gates: dict[str, Gate] = {}
         self._suspects = Suspects(node, self)
-        node.scheduler.loop_worker.describe = describe_attempt
         self.heartbeats = Heartbeats(node)
         # By run id and ordinal.
         self._attempts: dict[str, dict[int, Attempt]] = {}
-        self._finished: deque[Attempt] = deque()
+        self._finished = self.workers.finished
         # What the open batch says of attempts.
         self._unstarted: dict[Attempt, None] = {}
         self._cancelling: dict[Attempt, None] = {}
@@ -64,7 +55,6 @@ class Activities(Service):
         # Those that a failed commit would have ended. It may have reached the disk even so.
         self.doubtful: dict[Attempt, None] = {}
         self._suspended = False
-        self._running = 0
         self._drained: Reply[None] | None = None
 
     def schedule(
@@ -134,12 +124,7 @@ class Activities(Service):
 
     @property
     def running(self) -> int:
-        return self._running
-
-    @property
-    def under_way(self) -> bool:
-        """Whether any attempt is running, or may begin to without being dispatched again."""
-        return bool(self._running) or any(gate.has_waiting for gate in self._gates.values())
+        return self.workers.running
 
     def begin(self, stream: Stream, attempt: Attempt) -> None:
         """Record the attempt's start. It is dispatched once that is durable."""
@@ -152,11 +137,9 @@ class Activities(Service):
         if self._drained is not None or (self._suspects.holding and self._suspects.hold(attempt)):
             return
         if activity.concurrency is None and activity.rate is None:
-            self._start(attempt)
-            return
-        if activity.name not in self._gates:
-            self._gates[activity.name] = Gate(self._node.scheduler, self._start)
-        self._gates[activity.name].enter(attempt)
+            self.workers.start(attempt)
+        else:
+            self.workers.start_in_turn(attempt)
 
     def cancel(self, stream: Stream, ordinal: int) -> None:
         self.heartbeats.clear(stream, ordinal)
@@ -168,17 +151,6 @@ class Activities(Service):
         for attempt in self._attempts.get(run_id, {}).values():
             self._cancelling[attempt] = None
 
-    def began(self, attempt: Attempt, at: float) -> None:
-        """An attempt with a timeout of either kind has left the queue."""
-        seconds = attempt._activity.timeout_seconds
-        if attempt._work is not None and seconds is not None:
-            timed_out = functools.partial(
-                self._timed_out, attempt, f"timed out after {seconds:g} s"
-            )
-            attempt._alarm = self._node.scheduler.alarms.at(at + seconds, timed_out)
-        if attempt._work is not None and attempt._activity.heartbeat_seconds is not None:
-            self._check_heartbeat(attempt, attempt._activity.heartbeat_seconds)
-
     def committed(self) -> None:
         cancelling, self._cancelling = self._cancelling, {}
         starting, self._unstarted = self._unstarted, {}
@@ -187,7 +159,7 @@ class Activities(Service):
             attempt.cancelled = True
         # Only now, or the place of one would be given to the next, only to be taken away.
         for attempt in cancelling:
-            self._stop(attempt)
+            self.workers.stop(attempt)
         for attempt in starting:
             if hasattr(attempt, "_activity") and not attempt.cancelled:
                 self.dispatch(attempt)
@@ -210,21 +182,15 @@ class Activities(Service):
         self._settle_doubts()
         self._suspended = False
         # Their details may have been in the batch that was lost.
-        for attempts in self._attempts.values():
-            for attempt in attempts.values():
-                if attempt._details is not None:
-                    self._node.scheduler.post(self.heartbeats.changed, attempt)
+        for attempt in self._each():
+            if attempt._details is not None:
+                self._node.scheduler.post(self.heartbeats.changed, attempt)
         self.ring()
 
     def drain(self, reply: Reply[None]) -> None:
         """Start nothing more, and settle `reply` when no attempt is running."""
         self._drained = reply
-        for gate in self._gates.values():
-            gate.close()
-        for attempts in self._attempts.values():
-            for attempt in attempts.values():
-                if attempt._work is not None and attempt._work.withdraw():
-                    self._release(attempt)
+        self.workers.drain(self._each())
         self.ring()
 
     def close(self) -> None:
@@ -236,13 +202,7 @@ class Activities(Service):
         self._record(len(self._finished))
         self.heartbeats.save_changed()
         self._note_interruptions()
-        for attempts in self._attempts.values():
-            for attempt in attempts.values():
-                attempt.cancelled = True
-                self._stop(attempt)
-        self._pool.close()
-        self._drivers.close()
-        self._executor.close()
+        self.workers.close(self._each())
 
     async def work(self) -> None:
         while self._finished and not self._suspended:
@@ -250,7 +210,7 @@ class Activities(Service):
             if self._finished:
                 await give_way()
         if self._drained is not None:
-            if not self._running:
+            if not self.workers.running:
                 self._drained.succeed(None)
         elif self._suspects.active and not self._suspended:
             if self._suspects.gathering():
@@ -352,58 +312,6 @@ class Activities(Service):
             del self._attempts[attempt._run_id]
         return True
 
-    def _start(self, attempt: Attempt) -> None:
-        self._running += 1
-        attempt._handed_at = time.perf_counter()
-        done = functools.partial(self._done, attempt)
-        if attempt._activity.executor == "process":
-            call = functools.partial(attempt._call_in_worker, self._executor)
-            attempt._work = self._drivers.run(call, done)
-        elif attempt._activity.is_async:
-            attempt._work = self._node.scheduler.loop_worker.run(attempt._await, done)
-        else:
-            attempt._work = self._pool.run(attempt._call, done)
-
-    def _done(self, attempt: Attempt, verdict: Any, error: BaseException | None) -> None:
-        # Without work, it has timed out or been cancelled, and this is its late result.
-        if attempt._work is not None:
-            self._release(attempt)
-            self._finish(attempt, verdict if error is None else attempt._raised(error))
-
-    def _check_heartbeat(self, attempt: Attempt, seconds: float) -> None:
-        scheduler, due = self._node.scheduler, attempt._beat_at + seconds
-        if due <= scheduler.clock.monotonic() + 1e-6:
-            self._timed_out(attempt, f"gave no heartbeat for {seconds:g} s")
-        else:
-            check = functools.partial(self._check_heartbeat, attempt, seconds)
-            attempt._heartbeat_alarm = scheduler.alarms.at(due, check)
-
-    def _timed_out(self, attempt: Attempt, how: str) -> None:
-        attempt.cancelled = True
-        self._stop(attempt)
-        error = TimeoutError(f"attempt {attempt.attempt} {how}")
-        self._finish(attempt, attempt._raised(error, timed_out=True))
-
-    def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
-        attempt._verdict = verdict
-        kind = (attempt._activity.name, type(verdict) is events.ActivityCompleted)
-        self._node.measures.attempts[kind].add(time.perf_counter() - attempt._handed_at)
-        self._finished.append(attempt)
-        if not self._rung:
-            self.ring()
-
-    def _stop(self, attempt: Attempt) -> None:
-        if attempt._work is not None:
-            attempt._work.abandon()
-            self._release(attempt)
-            if self._drained is not None:
-                self.ring()
-
-    def _release(self, attempt: Attempt) -> None:
-        attempt._work = None
-        self._running -= 1
-        if attempt._alarm is not None or attempt._heartbeat_alarm is not None:
-            self._node.scheduler.alarms.cancel(attempt._alarm)
-            self._node.scheduler.alarms.cancel(attempt._heartbeat_alarm)
-        if self._gates and (gate := self._gates.get(attempt._activity.name)) is not None:
-            gate.leave(attempt)
+    def _each(self) -> Iterator[Attempt]:
+        for attempts in self._attempts.values():
+            yield from attempts.values()

@@ -113,7 +113,7 @@ class Attempt:
         activity, node = self._activity, self._node
         if activity.timeout_seconds is not None or activity.heartbeat_seconds is not None:
             self._beat_at = node.scheduler.clock.monotonic()
-            node.scheduler.post(node.activities.began, self, self._beat_at)
+            node.scheduler.post(node.activities.workers.began, self, self._beat_at)
 
     def _call_in_worker(self, executor: ProcessExecutor) -> Verdict:
         try:

@@ -127,7 +127,9 @@ class Suspects:
             while (head := self._next()) and self._activities.is_wanted(head.attempt):
                 width = self._width(head)
                 room = width if room is None else min(room, width)
-                if len(self._started) >= room or (width == 1 and self._activities.under_way):
+                if len(self._started) >= room or (
+                    width == 1 and self._activities.workers.under_way
+                ):
                     if self._alarm is None:
                         self._wait(head.patience_seconds)
                     break

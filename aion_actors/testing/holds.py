@@ -102,7 +102,7 @@ class Holds:
         """Each has a key that changes when it begins or resumes, which renews our patience."""
         for token in self._offloaded:
             yield token, None
-        for attempts in node.activities._attempts.values() if node.activities._running else ():
+        for attempts in node.activities._attempts.values() if node.activities.running else ():
             for attempt in attempts.values():
                 work, awaited = attempt._work, self._parked.get(attempt)
                 if work is None or getattr(work, "withheld", False):

@@ -1,0 +1,137 @@
+"""Handing attempts to threads, the loop and worker processes, and timing them there."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from aion_actors.engine.attempt import Attempt, Verdict, describe_attempt
+from aion_actors.engine.gates import Gate
+from aion_actors.engine.process_executor import ProcessExecutor
+from aion_actors.engine.service import Service
+from aion_actors.model import events
+from aion_actors.runtime.dirty import ThreadPool
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+
+class Workers:
+    """It records nothing. An attempt with a verdict joins `finished`, and `service` is rung."""
+
+    def __init__(self, node: Node, service: Service) -> None:
+        self._node = node
+        self._service = service
+        self._pool = node.config.thread_pool(
+            node.scheduler, "aion-activity", node.settings.activity_threads
+        )
+        self._executor = ProcessExecutor(node.settings.limits, node.settings.activity_processes)
+        self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
+        self._gates: dict[str, Gate] = {}
+        self._draining = False
+        self.finished: deque[Attempt] = deque()
+        self.running = 0
+        node.scheduler.loop_worker.describe = describe_attempt
+
+    @property
+    def under_way(self) -> bool:
+        """Whether any attempt is running, or may begin to without being dispatched again."""
+        return bool(self.running) or any(gate.has_waiting for gate in self._gates.values())
+
+    def start_in_turn(self, attempt: Attempt) -> None:
+        """Start it when its activity's `concurrency` and `rate` allow."""
+        name = attempt._activity.name
+        if name not in self._gates:
+            self._gates[name] = Gate(self._node.scheduler, self.start)
+        self._gates[name].enter(attempt)
+
+    def start(self, attempt: Attempt) -> None:
+        self.running += 1
+        attempt._handed_at = time.perf_counter()
+        done = functools.partial(self._done, attempt)
+        if attempt._activity.executor == "process":
+            call = functools.partial(attempt._call_in_worker, self._executor)
+            attempt._work = self._drivers.run(call, done)
+        elif attempt._activity.is_async:
+            attempt._work = self._node.scheduler.loop_worker.run(attempt._await, done)
+        else:
+            attempt._work = self._pool.run(attempt._call, done)
+
+    def began(self, attempt: Attempt, at: float) -> None:
+        """An attempt with a timeout of either kind has left the queue."""
+        seconds = attempt._activity.timeout_seconds
+        if attempt._work is not None and seconds is not None:
+            timed_out = functools.partial(
+                self._timed_out, attempt, f"timed out after {seconds:g} s"
+            )
+            attempt._alarm = self._node.scheduler.alarms.at(at + seconds, timed_out)
+        if attempt._work is not None and attempt._activity.heartbeat_seconds is not None:
+            self._check_heartbeat(attempt, attempt._activity.heartbeat_seconds)
+
+    def stop(self, attempt: Attempt) -> None:
+        """It is no longer wanted, and will have no verdict."""
+        self._abandon(attempt)
+
+    def drain(self, attempts: Iterable[Attempt]) -> None:
+        """Take back those of the attempts that have not begun."""
+        self._draining = True
+        for gate in self._gates.values():
+            gate.close()
+        for attempt in attempts:
+            if attempt._work is not None and attempt._work.withdraw():
+                self._release(attempt)
+
+    def close(self, attempts: Iterable[Attempt]) -> None:
+        for attempt in attempts:
+            attempt.cancelled = True
+            self._abandon(attempt)
+        self._pool.close()
+        self._drivers.close()
+        self._executor.close()
+
+    def _done(self, attempt: Attempt, verdict: Any, error: BaseException | None) -> None:
+        # Without work, it has timed out or been cancelled, and this is its late result.
+        if attempt._work is not None:
+            self._release(attempt)
+            self._finish(attempt, verdict if error is None else attempt._raised(error))
+
+    def _check_heartbeat(self, attempt: Attempt, seconds: float) -> None:
+        scheduler, due = self._node.scheduler, attempt._beat_at + seconds
+        if due <= scheduler.clock.monotonic() + 1e-6:
+            self._timed_out(attempt, f"gave no heartbeat for {seconds:g} s")
+        else:
+            check = functools.partial(self._check_heartbeat, attempt, seconds)
+            attempt._heartbeat_alarm = scheduler.alarms.at(due, check)
+
+    def _timed_out(self, attempt: Attempt, how: str) -> None:
+        attempt.cancelled = True
+        self._abandon(attempt)
+        error = TimeoutError(f"attempt {attempt.attempt} {how}")
+        self._finish(attempt, attempt._raised(error, timed_out=True))
+
+    def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
+        attempt._verdict = verdict
+        kind = (attempt._activity.name, type(verdict) is events.ActivityCompleted)
+        self._node.measures.attempts[kind].add(time.perf_counter() - attempt._handed_at)
+        self.finished.append(attempt)
+        if not self._service._rung:
+            self._service.ring()
+
+    def _abandon(self, attempt: Attempt) -> None:
+        if attempt._work is not None:
+            attempt._work.abandon()
+            self._release(attempt)
+            if self._draining:
+                self._service.ring()
+
+    def _release(self, attempt: Attempt) -> None:
+        attempt._work = None
+        self.running -= 1
+        if attempt._alarm is not None or attempt._heartbeat_alarm is not None:
+            self._node.scheduler.alarms.cancel(attempt._alarm)
+            self._node.scheduler.alarms.cancel(attempt._heartbeat_alarm)
+        if self._gates and (gate := self._gates.get(attempt._activity.name)) is not None:
+            gate.leave(attempt)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.engine.versions import stored_route
+from aion_actors.model.limits import Limits
 from aion_actors.operations.histories import Histories
 from aion_actors.operations.overview import Overview
 from aion_actors.operations.runs import Runs
@@ -18,3 +20,15 @@ class Operations:
         self.histories = Histories(verbs)
         self.schedules = Schedules(verbs)
         self.overview = Overview(verbs)
+
+    @property
+    def limits(self) -> Limits:
+        return self.verbs._gateway.limits
+
+    def has_engine(self) -> bool:
+        """Whether any process runs the store's workflows now."""
+        return self.verbs._gateway.has_engine()
+
+    def routed_version(self, workflow: str) -> int | None:
+        """The version that `route` has set for its new runs, if any."""
+        return stored_route(self.verbs._gateway.store, workflow)

@@ -21,10 +21,9 @@ Arguments = Annotated[
     typer.Argument(metavar="[ARG]...", help="Each is JSON, a plain word, @file, or - for stdin."),
 ]
 
-_MEANT_AS_JSON = re.compile(
-    r"""[\s\ufeff]*(["[{]|'[\s"[{]|(true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?)\s*\Z)""",
-    re.ASCII,
-)
+_SCALAR = r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"
+# Editors and chat programs curl quotes, and such a word is broken JSON rather than a string.
+_MEANT_AS_JSON = re.compile(rf"""[\s\ufeff]*(["'\u201c\u2018[{{]|({_SCALAR})\s*\Z)""", re.ASCII)
 _CHUNK_BYTES = 1024 * 1024
 
 

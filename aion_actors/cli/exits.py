@@ -31,9 +31,7 @@ def report(error: BaseException) -> int:
         traceback.print_exception(error)
     if isinstance(error, typer.TyperException):
         return _report_usage(error)
-    # A business failure's class says as much as its message.
-    explains_itself = isinstance(error, AionError | OSError) and not isinstance(error, Failure)
-    note(str(error) if explains_itself else f"{type(error).__name__}: {error}".removesuffix(": "))
+    note(_line(error))
     match error:
         case WorkflowFailed() | Failure():
             return ExitCode.FAILED
@@ -42,6 +40,15 @@ def report(error: BaseException) -> int:
         case TimeoutError():
             return ExitCode.TIMEOUT
     return ExitCode.ERROR
+
+
+def _line(error: BaseException) -> str:
+    if isinstance(error, WorkflowStalled):
+        return str(error).removesuffix(error.traceback.rstrip()).rstrip()
+    # A business failure's class says as much as its message.
+    if isinstance(error, AionError | OSError) and not isinstance(error, Failure):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def _report_usage(error: typer.TyperException) -> int:

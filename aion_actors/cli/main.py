@@ -10,13 +10,15 @@ from typing import Annotated
 
 import typer
 
-from aion_actors.cli import project
+from aion_actors.cli import project, runs, schedules
 from aion_actors.cli.commands import group
 from aion_actors.cli.exits import ExitCode, report
 from aion_actors.model.errors import Cancelled
 
 app = group("Durable workflows for Python, with no server to run.")
 project.register(app)
+runs.register(app)
+app.add_typer(schedules.app, name="schedule", rich_help_panel="Steer runs")
 
 
 @app.command()
@@ -36,6 +38,9 @@ def demo(
 
 
 def main() -> None:
+    # A stream that the shell has closed is None.
+    sys.stdout = sys.stdout or io.TextIOWrapper(io.BytesIO())
+    sys.stderr = sys.stderr or io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

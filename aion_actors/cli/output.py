@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # A table is printed as its rows come, so it takes its widths from the first of them.
 _ROWS_MEASURED = 200
 _WIDEST_PADDING = 60
+_UNIT_MILLISECONDS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 
 
 class Styled(NamedTuple):
@@ -105,6 +106,17 @@ def note(text: str) -> None:
 def moment(time: datetime | None) -> str:
     """To the second, in UTC."""
     return "" if time is None else f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def span(seconds: float, *, exact: bool = False) -> str:
+    """Such as ``1h30m``. Unless `exact`, it stops at two units and at whole seconds."""
+    left = round(seconds * 1000) if exact else int(seconds) * 1000
+    parts: list[str] = []
+    for unit, size in _UNIT_MILLISECONDS.items():
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts if exact else parts[:2]) or "0s"
 
 
 @contextlib.contextmanager

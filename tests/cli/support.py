@@ -70,7 +70,7 @@ def on_terminal(*args, cwd, columns=120):
     termios.tcsetwinsize(theirs, (40, columns))
     env = {"TERM": "xterm", "NO_COLOR": ""}
     with (
-        open(ours, "rb", buffering=0) as screen,
+        os.fdopen(ours, "rb", buffering=0) as screen,
         started(*args, cwd=cwd, env=env, stdout=theirs, stderr=theirs) as process,
     ):
         os.close(theirs)

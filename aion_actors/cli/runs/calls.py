@@ -1,0 +1,102 @@
+"""``aion signal``, ``query``, ``update`` and ``result``."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Annotated
+
+import typer
+
+from aion_actors.cli.arguments import Arguments
+from aion_actors.cli.options import Options
+from aion_actors.cli.runs.common import (
+    Id,
+    Timeout,
+    explain_wait,
+    print_change,
+    print_value,
+    reader_for,
+)
+from aion_actors.model.errors import WorkflowNotFound
+from aion_actors.model.status import Status
+from aion_actors.operations.verbs import Operations
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="Its name in the workflow.")]
+Key = Annotated[
+    str | None,
+    typer.Option("--key", metavar="KEY", help="A repeat with the same key takes effect once."),
+]
+
+
+def signal(
+    options: Options,
+    id: Id,
+    name: Name,
+    payload: Annotated[
+        str | None,
+        typer.Argument(metavar="[PAYLOAD]", help="JSON, a plain word, @file, or - for stdin."),
+    ] = None,
+    key: Key = None,
+) -> None:
+    """Send a run a signal."""
+    with options.operations() as operations:
+        run = asyncio.run(operations.runs.get(id))
+        value = None if payload is None else reader_for(operations).value(payload, "the payload")
+        asyncio.run(operations.runs.signal(id, name, value, key))
+        # The signal may have ended the run, and its retention removed it.
+        with contextlib.suppress(WorkflowNotFound):
+            run = asyncio.run(operations.runs.get(id))
+        print_change(options, run, f"sent {name} to {id}", queued=not operations.has_engine())
+
+
+def query(
+    options: Options,
+    id: Id,
+    name: Name,
+    args: Arguments = None,
+    timeout: Timeout = "10s",
+    allow_ended: Annotated[
+        bool, typer.Option("--allow-ended", help="Replay a run that has ended to answer.")
+    ] = False,
+) -> None:
+    """Ask a run about its state, and print the answer."""
+    with options.operations() as operations:
+        asyncio.run(operations.runs.get(id))
+        values = reader_for(operations).arguments(args)
+        explain_wait(operations, timeout)
+        asked = operations.runs.query(id, name, values, timeout=timeout, allow_ended=allow_ended)
+        print_value(options, asyncio.run(asked))
+
+
+def update(
+    options: Options,
+    id: Id,
+    name: Name,
+    args: Arguments = None,
+    key: Key = None,
+    timeout: Timeout = None,
+) -> None:
+    """Call a run's update handler, and print what it returns."""
+    with options.operations() as operations:
+        run = asyncio.run(operations.runs.get(id))
+        values = reader_for(operations).arguments(args)
+        if not run.status.ended:
+            explain_wait(operations, timeout)
+        try:
+            value = asyncio.run(operations.runs.update(id, name, values, key=key, timeout=timeout))
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}; the update may still be handled") from None
+        print_value(options, value)
+
+
+def result(options: Options, id: Id, timeout: Timeout = None) -> None:
+    """Wait for a run to end, and print its result."""
+    with options.operations() as operations:
+        print_result(options, operations, id, timeout)
+
+
+def print_result(options: Options, operations: Operations, id: str, timeout: str | None) -> None:
+    if asyncio.run(operations.runs.get(id)).status in (Status.RUNNING, Status.PAUSED):
+        explain_wait(operations, timeout)
+    print_value(options, asyncio.run(operations.runs.result(id, timeout)))

@@ -1,0 +1,119 @@
+"""``aion describe``: where a run stands, why, and what to do about it."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+from datetime import UTC, datetime
+
+from aion_actors.cli.options import Options
+from aion_actors.cli.output import Cell, Styled, moment, on_terminal, print_json, print_line, span
+from aion_actors.cli.runs.common import Id, MaxValueBytes, styled_status
+from aion_actors.model.status import Status
+from aion_actors.operations.forms import OpenStep, RunDetails
+from aion_actors.operations.json_values import dumps
+
+_LABEL_WIDTH = 13
+_VALUE_BYTES_ON_A_TERMINAL = 2000
+_STEPS_ON_A_TERMINAL = 20
+
+
+def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) -> None:
+    """Show where a run stands: what it waits for, its attempts, and why it failed."""
+    if max_value_bytes is None and on_terminal() and not options.json:
+        max_value_bytes = _VALUE_BYTES_ON_A_TERMINAL
+    with options.operations() as operations:
+        run = asyncio.run(operations.runs.describe(id, max_value_bytes))
+    if options.json:
+        print_json(run)
+        return
+    _print_facts(run)
+    _print_steps(run.waiting_for)
+    _block("reason", run.reason)
+    _block("traceback", run.traceback)
+    if advice := _advice(run):
+        _field("next", Styled(advice, "bold"))
+
+
+def _print_facts(run: RunDetails) -> None:
+    version = f", version {run.version}" if run.version else ""
+    cancelling = ", and asked to cancel" if run.cancel_requested and not run.status.ended else ""
+    _field("id", run.id)
+    _field("workflow", run.workflow_type + version)
+    _field("status", styled_status(run.status), f" since {_when(run.since)}{cancelling}")
+    _field("started", _when(run.started_at))
+    _field("run id", run.run_id)
+    _field("events", f"{run.event_count:,}, the latest at {_when(run.updated_at)}")
+    _block("parent", run.parent_id)
+    _block("schedule", run.schedule)
+    if run.attributes:
+        _field("attributes", dumps(run.attributes))
+    if run.args:
+        _field("args", dumps(run.args))
+    if run.status is Status.COMPLETED:
+        _field("result", dumps(run.result))
+    if run.pending_signals:
+        _field("signals", f"{run.pending_signals:,} that its code has not taken")
+
+
+def _print_steps(steps: list[OpenStep]) -> None:
+    # Among thousands of steps, those that have failed are the ones to see.
+    ordered = sorted(steps, key=lambda step: step.last_failure is None)
+    shown = ordered[:_STEPS_ON_A_TERMINAL] if on_terminal() else ordered
+    tracebacks = set()
+    for step in shown:
+        parts = [f"since {_when(step.since)}"]
+        if step.attempt is not None:
+            parts.append(f"attempt {step.attempt}")
+        if step.due_at is not None:
+            parts.append(f"{'due' if step.attempt is None else 'next'} at {_when(step.due_at)}")
+        what = step.kind if step.name is None else f"{step.kind} {step.name}"
+        _field("waiting for", Styled(what, "cyan"), f" {', '.join(parts)}")
+        if step.last_heartbeat is not None:
+            _field("  heartbeat", dumps(step.last_heartbeat))
+        _block("  failure", step.last_failure)
+        if step.last_traceback not in tracebacks:
+            tracebacks.add(step.last_traceback)
+            _block("  traceback", step.last_traceback)
+    if len(steps) > len(shown):
+        _field("waiting for", f"{len(steps) - len(shown):,} more, which --json lists")
+
+
+def _advice(run: RunDetails) -> str | None:
+    def line(verb: str, id: str = run.id) -> str:
+        return f"`aion {verb} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}`"
+
+    engine = "" if run.engine_running else ", with an engine running"
+    match run.status:
+        case Status.STALLED:
+            return (
+                f"nothing is lost: fix the code and restart the engine, or {line('retry')} if the "
+                f"cause has passed; {line('terminate')} gives up"
+            )
+        case Status.FAILED if run.parent_id is not None:
+            return f"its parent may have taken the failure: see {line('describe', run.parent_id)}"
+        case Status.FAILED:
+            return f"fix the cause, then {line('retry')}{engine}; finished steps are not repeated"
+        case Status.PAUSED:
+            return line("resume") + engine
+        case Status.RUNNING if not run.engine_running:
+            return (
+                "no engine is running, so it cannot go on, and the signals that it waits for are "
+                "not known; start one, as with `aion serve`"
+            )
+    return None
+
+
+def _when(time: datetime) -> str:
+    seconds = (datetime.now(UTC) - time).total_seconds()
+    return f"{moment(time)} ({f'{span(seconds)} ago' if seconds >= 0 else f'in {span(-seconds)}'})"
+
+
+def _field(label: str, *cells: Cell) -> None:
+    print_line(Styled(label.ljust(_LABEL_WIDTH), "dim"), *cells)
+
+
+def _block(label: str, text: str | None) -> None:
+    """Its later lines are indented, so that none can pass for a field."""
+    for at, line in enumerate(text.rstrip().split("\n") if text else ()):
+        _field("" if at else label, line)

@@ -1,0 +1,94 @@
+"""``aion list``."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from aion_actors.cli.options import Options
+from aion_actors.cli.output import Cell, moment, note, on_terminal, print_json_array, print_table
+from aion_actors.cli.runs.common import print_outcome, styled_status
+from aion_actors.operations.filters import Filters
+from aion_actors.operations.forms import RunSummary
+from aion_actors.operations.json_values import dumps
+from aion_actors.operations.runs import MAX_PAGE, Runs
+
+_RUNS_ON_A_TERMINAL = 50
+_HEADINGS = ("id", "workflow", "version", "status", "started", "attributes")
+
+Time = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="Such as 2030-01-31T12:00Z, or 2h for two hours ago."),
+]
+
+
+def list_(
+    options: Options,
+    type: Annotated[
+        str | None, typer.Option("--type", metavar="NAME", help="The workflow's name.")
+    ] = None,
+    version: Annotated[int | None, typer.Option(metavar="N", help="Its version.")] = None,
+    status: Annotated[
+        list[str] | None,
+        typer.Option("--status", metavar="STATUS", help="Such as running, or failed,stalled."),
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CONDITION",
+            help="On an attribute: name=value, name~item or name>=10. May be repeated.",
+        ),
+    ] = None,
+    started_after: Time = None,
+    started_before: Time = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help=f"By default all, or on a terminal {_RUNS_ON_A_TERMINAL}."
+        ),
+    ] = None,
+    count: Annotated[bool, typer.Option("--count", help="Print only how many there are.")] = False,
+) -> None:
+    """List runs, newest first."""
+    filters = Filters(type, version, status or (), where or (), started_after, started_before)
+    with options.operations() as operations:
+        runs = operations.runs
+        if count:
+            wanted: tuple[Any, ...] = (*filters.arguments(), limit)
+            total = asyncio.run(operations.verbs.count(*wanted))
+            print_outcome(options, total, str(total))
+        elif options.json:
+            print_json_array(_each(runs, filters, limit))
+        elif limit is None and on_terminal():
+            page = asyncio.run(runs.list(filters, _RUNS_ON_A_TERMINAL))
+            print_table(_HEADINGS, map(_row, page.runs), "no runs match")
+            if page.next is not None:
+                note(f"these are the newest {_RUNS_ON_A_TERMINAL}; for more, give --limit")
+        else:
+            print_table(_HEADINGS, map(_row, _each(runs, filters, limit)), "no runs match")
+
+
+def _each(runs: Runs, filters: Filters, limit: int | None) -> Iterator[RunSummary]:
+    """A page is read only when the one before it has been printed."""
+    cursor, given = None, 0
+    while given != limit:
+        size = MAX_PAGE if limit is None else min(limit - given, MAX_PAGE)
+        page = asyncio.run(runs.list(filters, size, cursor))
+        yield from page.runs
+        cursor, given = page.next, given + len(page.runs)
+        if cursor is None:
+            return
+
+
+def _row(run: RunSummary) -> list[Cell]:
+    return [
+        run.id,
+        run.workflow_type,
+        str(run.version or "-"),
+        styled_status(run.status),
+        moment(run.started_at),
+        dumps(run.attributes) if run.attributes else "",
+    ]

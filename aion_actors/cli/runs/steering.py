@@ -1,0 +1,65 @@
+"""``aion cancel``, ``terminate``, ``pause``, ``resume``, ``retry`` and ``delete``."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+import typer
+
+from aion_actors.cli.options import Options
+from aion_actors.cli.runs.common import Id, print_change, print_outcome
+from aion_actors.operations.forms import RunSummary
+from aion_actors.operations.runs import Runs
+
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Kept in the run's history.")]
+
+
+def cancel(options: Options, id: Id, reason: Reason = None) -> None:
+    """Ask a run to stop. Its clean-up code runs."""
+    _steer(options, lambda runs: runs.cancel(id, reason), f"asked {id} to cancel")
+
+
+def terminate(options: Options, id: Id, reason: Reason = None) -> None:
+    """End a run at once, with no clean-up."""
+    _steer(options, lambda runs: runs.terminate(id, reason), f"terminated {id}")
+
+
+def pause(options: Options, id: Id) -> None:
+    """Run none of a run's code until it is resumed."""
+    _steer(options, lambda runs: runs.pause(id), f"paused {id}")
+
+
+def resume(options: Options, id: Id) -> None:
+    """Let a paused run go on."""
+    _steer(options, lambda runs: runs.resume(id), f"resumed {id}")
+
+
+def retry(
+    options: Options,
+    id: Id,
+    from_seq: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Abandon the history from this event on."),
+    ] = None,
+) -> None:
+    """Try a stalled or failed run again. Finished steps are not repeated."""
+    with options.operations() as operations:
+        print_outcome(options, asyncio.run(operations.runs.retry(id, from_seq)), f"retried {id}")
+
+
+def delete(options: Options, id: Id) -> None:
+    """Remove all that is stored of a run that has ended, and free its id."""
+    with options.operations() as operations:
+        run = asyncio.run(operations.runs.get(id))
+        asyncio.run(operations.runs.delete(id))
+        print_outcome(options, run, f"deleted {id}")
+
+
+def _steer(
+    options: Options, change: Callable[[Runs], Coroutine[Any, Any, RunSummary]], line: str
+) -> None:
+    with options.operations() as operations:
+        run = asyncio.run(change(operations.runs))
+        print_change(options, run, line, queued=not operations.has_engine())

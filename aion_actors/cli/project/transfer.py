@@ -1,0 +1,137 @@
+"""``aion backup``, ``export``, ``import`` and ``verify``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Annotated, Any, cast
+
+import typer
+
+from aion_actors.cli.options import Options
+from aion_actors.cli.output import print_json, print_line, progress
+from aion_actors.cli.project.stopping import stoppable
+from aion_actors.model.errors import InvalidValue, StoreError
+from aion_actors.stores.opening import verify_store
+
+
+def backup(
+    options: Options,
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
+) -> None:
+    """Copy the store as it is now. An engine may be running."""
+    if folder == "-":
+        raise InvalidValue("a backup is a folder; for a stream, use `aion export -`")
+    with stoppable(), options.client() as client, progress("Backing up"):
+        client.backup(folder)
+    _report(options, f"Backed up to {folder}.", folder=folder)
+
+
+def export(
+    options: Options,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Where to write, or - for stdout.")],
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="By default, the whole store.")
+    ] = None,
+) -> None:
+    """Write histories as JSON Lines. An engine may be running."""
+    with stoppable(), options.client() as client, progress("Exporting") as advance:
+        total = len(set(ids)) if ids else client.count()
+
+        def write(target: str | IO[str]) -> int:
+            return client.export_histories(target, ids or None, lambda done: advance(done, total))
+
+        if file == "-":
+            _to_stdout(write)
+            return
+        if _absolute(file).resolve().parent == _absolute(options.store_location()).resolve():
+            raise InvalidValue(f"{file} is in the store's own folder; export to another")
+        count = write(file)
+    _report(options, f"Exported {_ids(count)} to {file}.", file=file, exported=count)
+
+
+def import_(
+    options: Options,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An export, or - for stdin.")],
+) -> None:
+    """Add what the store lacks of an export. Its open runs go on."""
+    # The file comes first, so that a mistyped name leaves no new store behind.
+    with (
+        stoppable(),
+        _open_export(file) as opened,
+        options.client(create=True) as client,
+        progress("Importing") as advance,
+    ):
+        source = _Metered(opened, "standard input" if file == "-" else file, advance)
+        count = client.import_histories(cast("IO[str]", source))
+    _report(options, f"Imported {_ids(count)}.", imported=count)
+
+
+def verify(
+    options: Options,
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[FOLDER]", help="A backup, or any other store.")
+    ] = None,
+) -> None:
+    """Read all of the store, and report any damage. An engine may be running."""
+    location = options.store_location() if folder is None else folder
+    with stoppable(), progress("Verifying"):
+        verify_store(location)
+    _report(options, f"{location} is sound.", store=str(location), ok=True)
+
+
+class _Metered:
+    """As much of a text file as an import needs. Reading is most of an import's work."""
+
+    def __init__(
+        self, file: IO[str], name: str, advance: Callable[[int, int | None], None]
+    ) -> None:
+        self.name = name
+        self._file = file
+        self._advance = advance
+        self._done = 0
+        self._size = os.fstat(file.fileno()).st_size or None
+
+    def readline(self, limit: int) -> str:
+        line = self._file.readline(limit)
+        self._done += len(line)
+        self._advance(self._done, self._size)
+        return line
+
+
+def _open_export(file: str) -> IO[str]:
+    source = 0 if file == "-" else _absolute(file)
+    try:
+        return open(source, encoding="utf-8", errors="surrogateescape", closefd=file != "-")
+    except IsADirectoryError:
+        raise InvalidValue(
+            f"{file} is a folder, not an export; to restore a backup, use it as the store"
+        ) from None
+    except OSError as error:
+        raise InvalidValue(f"{file} cannot be read: {error.strerror}") from None
+
+
+def _to_stdout(write: Callable[[IO[str]], int]) -> None:
+    try:
+        with open(1, "w", encoding="utf-8", newline="\n", closefd=False) as stdout:
+            write(stdout)
+    except StoreError as error:
+        if isinstance(error.__cause__, BrokenPipeError):
+            raise error.__cause__ from None
+        raise
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111  # Path raises for ~nobody.
+
+
+def _ids(count: int) -> str:
+    return f"{count:,} workflow id{'' if count == 1 else 's'}"
+
+
+def _report(options: Options, text: str, **form: Any) -> None:
+    if options.json:
+        print_json(form)
+    else:
+        print_line(text)

@@ -14,7 +14,7 @@ from aion_actors.history.chunks import PAGE_BYTES, events_of, unpack
 from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
 from aion_actors.model.choices import whole_number
-from aion_actors.model.errors import StoreDamaged, WorkflowNotFound
+from aion_actors.model.errors import AionError, StoreDamaged, StoreError, WorkflowNotFound
 from aion_actors.model.events import Event, Family
 from aion_actors.operations.event_records import event_record
 from aion_actors.operations.forms import EventPage, EventRecord, Gap
@@ -64,6 +64,11 @@ class Histories:
             # A snapshot or retention may have taken them while we read.
             return await self._gateway.offload(read)
 
+    def standing(self, id: str) -> tuple[int, bool]:
+        """The number of the current run's first event, and whether that run has ended."""
+        stream = current_stream(self._gateway.store, find_run(self._gateway, id).id)
+        return stream.run_start, stream.status.ended
+
     async def follow_all(
         self, family: Sequence[str] = (), max_value_bytes: int | None = None
     ) -> AsyncGenerator[EventRecord | Gap | None, None]:
@@ -75,6 +80,7 @@ class Histories:
                     yield Gap(item.skipped)
                 else:
                     yield event_record(item, max_value_bytes)
+        raise self._cut_short()
 
     async def follow(
         self,
@@ -113,7 +119,7 @@ class Histories:
                     return
                 item = await anext(live, None)
                 if item is None:
-                    return
+                    raise self._cut_short()
                 if isinstance(item, Event) and item.seq <= seen + 1:
                     source = iter([item] if item.seq > seen else [])
                     continue
@@ -121,6 +127,11 @@ class Histories:
                 if stream.key != key:
                     raise WorkflowNotFound(f"workflow {id!r} was deleted, and its id used again")
                 source = self._stored(stream, seen)
+
+    def _cut_short(self) -> AionError:
+        """Why a subscription has ended, which a reader must not take for the end of its run."""
+        self._gateway.check_open()
+        return StoreError("no more events can be read, because the store failed")
 
     def _stored(self, stream: Stream, seen: int) -> Iterator[Event]:
         """Those that are kept, of all the id's runs."""

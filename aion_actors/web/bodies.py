@@ -1,0 +1,131 @@
+"""What requests carry, and the few answers that only HTTP needs a form for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
+
+from aion_actors.model.choices import nearest
+from aion_actors.model.misfits import brief
+
+DEFAULT_WAIT_SECONDS = 30
+# The engine reads durations, and its refusals say what one looks like.
+Duration = Annotated[
+    Any,
+    PlainValidator(lambda given: given),
+    WithJsonSchema({"type": ["number", "string", "null"]}),
+    Field(description='Seconds, or a string such as "1h30m".'),
+]
+Arguments = Annotated[list[Any], Field(description="The positional arguments.")]
+Key = Annotated[str | None, Field(description="A request with a repeated key takes effect once.")]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {brief(key)}; {nearest(key, cls.model_fields)}")
+        return given
+
+
+class Start(Body):
+    workflow: str
+    args: Arguments = []
+    id: str | None = Field(None, description="The same id and arguments give the same run.")
+    attributes: dict[str, Any] | None = None
+    run_timeout: Duration = None
+
+
+class Signal(Body):
+    name: str
+    payload: Any = None
+    key: Key = None
+
+
+class Query(Body):
+    name: str
+    args: Arguments = []
+    timeout: Duration = 10
+    allow_ended: bool = Field(False, description="Replay a run that has ended, to answer.")
+
+
+class Update(Body):
+    name: str
+    args: Arguments = []
+    key: Key = None
+    timeout: Duration = DEFAULT_WAIT_SECONDS
+
+
+class Reason(Body):
+    reason: str | None = None
+
+
+class Retry(Body):
+    from_seq: int | None = Field(None, description="Abandon the events from this number on.")
+
+
+class Nothing(Body):
+    pass
+
+
+class Timing(Body):
+    cron: str | None = None
+    every: Duration = None
+    timezone: str | None = None
+    overlap: str = Field("skip", description="skip, buffer_one, cancel_previous or allow.")
+    catch_up: str = Field("one", description="all, one or skip.")
+
+    def options(self) -> dict[str, Any]:
+        """Those that were given."""
+        return {key: getattr(self, key) for key in self.model_fields_set & {*Timing.model_fields}}
+
+
+class NewSchedule(Timing):
+    name: str
+    workflow: str
+    args: Arguments = []
+
+
+def _without_defaults(schema: dict[str, Any]) -> None:
+    """A generated client would send them, and so change what its caller left alone."""
+    for each in schema["properties"].values():
+        each.pop("default", None)
+
+
+class ScheduleChange(Timing):
+    """What is left out stays. The arguments are replaced together with the workflow."""
+
+    model_config = ConfigDict(json_schema_extra=_without_defaults)
+
+    workflow: str | None = None
+    args: Arguments = []
+
+
+@dataclass
+class Result:
+    result: Any
+
+
+@dataclass
+class Count:
+    count: int
+
+
+@dataclass
+class Triggered:
+    """`id` is the run's; null if the overlap policy skipped or buffered it."""
+
+    id: str | None
+
+
+@dataclass
+class BriefHealth:
+    """All that a caller without the token is told."""
+
+    ok: bool

@@ -1,0 +1,95 @@
+"""The engine's measures in Prometheus's text format."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from aion_actors.engine.measures import BOUNDS_SECONDS, Durations, Reading
+from aion_actors.model.status import Status
+from aion_actors.operations.forms import RunCount
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BOUNDS = (*map(str, BOUNDS_SECONDS), "+Inf")
+
+
+class Scrape(Collector):
+    """What one scrape found. What it could not read is None, and is left out, not given as 0."""
+
+    def __init__(self, counts: list[RunCount] | None, reading: Reading | None) -> None:
+        self._counts, self._reading = counts, reading
+
+    def text(self) -> bytes:
+        registry = CollectorRegistry()
+        registry.register(self)
+        return generate_latest(registry)
+
+    def collect(self) -> Iterator[Metric]:
+        counts, reading = self._counts, self._reading
+        yield _gauge("store_up", "Whether the store could be read.", counts is not None)
+        yield _gauge("engine_up", "Whether the store's owner answered.", reading is not None)
+        if counts is not None:
+            yield _runs(counts)
+        if reading is not None:
+            yield from _latencies(reading)
+            yield from _levels(reading)
+
+
+def _runs(counts: list[RunCount]) -> Metric:
+    runs = GaugeMetricFamily("aion_runs", "Runs in the store.", labels=["workflow_type", "status"])
+    found = {(each.workflow_type, each.status): each.count for each in counts}
+    # With the zeros, an alert on a status sees it clear.
+    for key in itertools.product(sorted({name for name, _ in found}), Status):
+        runs.add_metric([key[0], key[1].value], found.get(key, 0))
+    return runs
+
+
+def _latencies(reading: Reading) -> Iterator[Metric]:
+    commits = HistogramMetricFamily("aion_commit_duration_seconds", "The time of a commit.")
+    _add_durations(commits, [], reading.commits)
+    yield commits
+    attempts = HistogramMetricFamily(
+        "aion_activity_duration_seconds",
+        "From an attempt's handing to a worker until its end.",
+        labels=["activity", "outcome"],
+    )
+    for name, completed, durations in reading.attempts:
+        _add_durations(attempts, [name, "completed" if completed else "failed"], durations)
+    yield attempts
+
+
+def _levels(reading: Reading) -> Iterator[Metric]:
+    yield CounterMetricFamily("aion_commit_failures", "Failed commits.", reading.failed_commits)
+    yield _gauge("running_activities", "Attempts under way.", reading.running_attempts)
+    yield _gauge("resident_runs", "Runs that have a process.", reading.resident_runs)
+    yield _gauge("processes", "Live processes of the runtime.", reading.processes)
+    yield _gauge("mailbox_messages", "Messages in all mailboxes.", reading.mailbox_messages)
+    yield _gauge("mailbox_max_depth", "Messages in the fullest mailbox.", reading.deepest_mailbox)
+    depths = GaugeMetricFamily(
+        "aion_mailbox_depth", "Messages for a named, supervised process.", labels=["process"]
+    )
+    yield _filled(depths, reading.mailboxes)
+    restarts = CounterMetricFamily(
+        "aion_restarts", "Children that a supervisor has restarted.", labels=["supervisor"]
+    )
+    yield _filled(restarts, reading.restarts)
+
+
+def _gauge(name: str, meaning: str, value: int) -> Metric:
+    return GaugeMetricFamily(f"aion_{name}", meaning, value)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, int]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
+
+
+def _add_durations(family: HistogramMetricFamily, labels: list[str], durations: Durations) -> None:
+    counts, total_seconds = durations
+    buckets = list(zip(_BOUNDS, itertools.accumulate(counts), strict=True))
+    family.add_metric(labels, buckets, total_seconds)

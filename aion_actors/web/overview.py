@@ -1,0 +1,57 @@
+"""The routes of the engine as a whole: its trees, its health and its metrics."""
+
+from __future__ import annotations
+
+import contextlib
+
+from fastapi import APIRouter, Request, Response
+
+from aion_actors.model.errors import AionError
+from aion_actors.operations.forms import Health, Tree
+from aion_actors.web.bodies import BriefHealth
+from aion_actors.web.errors import answer
+from aion_actors.web.guard import ADMITTED
+from aion_actors.web.metrics import CONTENT_TYPE, Scrape
+from aion_actors.web.routing import ERRORS, Ops, api_router
+
+router = api_router("engine")
+# Not strict, as probes and scrapers add parameters of their own.
+probes = APIRouter(tags=["engine"], responses=ERRORS)
+
+
+@router.get("/tree", response_model=Tree)
+async def get_tree(ops: Ops, max_children: int = 20) -> Response:
+    """The live supervision trees, with up to `max_children` runs of each workflow type."""
+    return answer(await ops.overview.tree(max_children))
+
+
+@probes.head("/health", include_in_schema=False)
+@probes.get(
+    "/health",
+    response_model=Health | BriefHealth,
+    responses={503: {"model": Health | BriefHealth, "description": "Workflows cannot run."}},
+    openapi_extra={"security": [{}, {"bearer": []}]},
+)
+async def get_health(request: Request) -> Response:
+    """Whether the store can be read, and some engine is running its workflows."""
+    try:
+        health = await request.app.state.operations().overview.health()
+    except AionError as error:
+        health = Health(False, False, False, str(error))
+    told = health if request.scope[ADMITTED] else BriefHealth(health.ok)
+    return answer(told, 200 if health.ok else 503)
+
+
+@probes.get(
+    "/metrics",
+    response_class=Response,
+    responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
+)
+async def get_metrics(request: Request) -> Response:
+    """For Prometheus. Every process that shares the store gives its owner's figures."""
+    counts = reading = None
+    with contextlib.suppress(AionError):
+        counts = await request.app.state.operations().overview.counts()
+    with contextlib.suppress(AionError):
+        reading = await request.app.state.operations().overview.measures()
+    return Response(Scrape(counts, reading).text(), media_type=CONTENT_TYPE)

@@ -1,0 +1,162 @@
+"""The routes of runs. A function's name is its operation's id, and its docstring is published."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from fastapi import Depends, Query, Request, Response
+
+from aion_actors.operations.filters import Filters
+from aion_actors.operations.forms import EventPage, RunCount, RunDetails, RunPage, RunSummary
+from aion_actors.operations.runs import MAX_PAGE
+from aion_actors.web import bodies
+from aion_actors.web.errors import answer
+from aion_actors.web.routing import Id, MaxValueBytes, Ops, api_router, attended
+
+router = api_router("runs")
+
+Moment = Annotated[str | None, Query(description="ISO 8601, or a duration before now: `2h`.")]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+
+
+async def _filters(
+    type: str | None = None,
+    version: int | None = None,
+    status: Annotated[tuple[str, ...], Query(description="Repeat it, or use commas.")] = (),
+    where: Annotated[
+        tuple[str, ...], Query(description="`name=value`, `name~item` or `name>=10`.")
+    ] = (),
+    started_after: Moment = None,
+    started_before: Moment = None,
+) -> Filters:
+    return Filters(type, version, status, where, started_after, started_before)
+
+
+Wanted = Annotated[Filters, Depends(_filters)]
+
+
+@router.get("/runs", response_model=RunPage)
+async def list_runs(
+    ops: Ops, filters: Wanted, limit: Limit = 50, cursor: str | None = None
+) -> Response:
+    """The runs that pass the filters, newest first."""
+    return answer(await ops.runs.list(filters, limit, cursor))
+
+
+@router.get("/count", response_model=bodies.Count)
+async def count_runs(request: Request, ops: Ops, filters: Wanted) -> Response:
+    """How many runs pass the filters."""
+    return answer(bodies.Count(await attended(request, ops.runs.count(filters))))
+
+
+@router.get("/counts", response_model=list[RunCount])
+async def count_runs_by_type_and_status(ops: Ops) -> Response:
+    """In a large store the figures may be some seconds old."""
+    return answer(await ops.overview.counts())
+
+
+@router.post("/runs", response_model=RunSummary)
+async def start_run(ops: Ops, body: bodies.Start) -> Response:
+    """Start a run, durably. With an id, the request can be repeated safely."""
+    run = await ops.runs.start(
+        body.workflow,
+        body.args,
+        id=body.id,
+        attributes=body.attributes,
+        run_timeout=body.run_timeout,
+    )
+    return answer(run)
+
+
+@router.get("/runs/{id}", response_model=RunDetails)
+async def describe_run(ops: Ops, id: Id, max_value_bytes: MaxValueBytes = None) -> Response:
+    """Where the run stands, what it waits for, and why if it is stuck."""
+    return answer(await ops.runs.describe(id, max_value_bytes))
+
+
+@router.delete("/runs/{id}", status_code=204)
+async def delete_run(ops: Ops, id: Id) -> Response:
+    """Remove all that is stored of an id that has ended."""
+    await ops.runs.delete(id)
+    return Response(status_code=204)
+
+
+@router.get("/runs/{id}/history", response_model=EventPage)
+async def get_history(
+    ops: Ops,
+    id: Id,
+    run_id: str | None = None,
+    from_seq: int = 1,
+    limit: Limit = MAX_PAGE,
+    max_value_bytes: MaxValueBytes = None,
+) -> Response:
+    """A page of the events of the current run, or of an earlier one."""
+    page = await ops.histories.page(
+        id, run_id, from_seq=from_seq, limit=limit, max_value_bytes=max_value_bytes
+    )
+    return answer(page)
+
+
+@router.get("/runs/{id}/result", response_model=bodies.Result)
+async def get_result(
+    request: Request,
+    ops: Ops,
+    id: Id,
+    timeout: Annotated[str, Query(description="Seconds, or a duration such as `5m`.")] = str(
+        bodies.DEFAULT_WAIT_SECONDS
+    ),
+) -> Response:
+    """Wait for the result, through any continue-as-new."""
+    return answer(bodies.Result(await attended(request, ops.runs.result(id, timeout))))
+
+
+@router.post("/runs/{id}/signals", status_code=204)
+async def signal_run(ops: Ops, id: Id, body: bodies.Signal) -> Response:
+    """Deliver a signal, durably."""
+    await ops.runs.signal(id, body.name, body.payload, body.key)
+    return Response(status_code=204)
+
+
+@router.post("/runs/{id}/queries", response_model=bodies.Result)
+async def query_run(request: Request, ops: Ops, id: Id, body: bodies.Query) -> Response:
+    """Ask the run about its state. Nothing is recorded."""
+    ask = ops.runs.query(
+        id, body.name, body.args, timeout=body.timeout, allow_ended=body.allow_ended
+    )
+    return answer(bodies.Result(await attended(request, ask)))
+
+
+@router.post("/runs/{id}/updates", response_model=bodies.Result)
+async def update_run(request: Request, ops: Ops, id: Id, body: bodies.Update) -> Response:
+    """Call an update handler, and wait for its value. One that times out is still handled."""
+    call = ops.runs.update(id, body.name, body.args, key=body.key, timeout=body.timeout)
+    return answer(bodies.Result(await attended(request, call)))
+
+
+@router.post("/runs/{id}/cancel", response_model=RunSummary)
+async def cancel_run(ops: Ops, id: Id, body: bodies.Reason | None = None) -> Response:
+    """Let the run clean up and end."""
+    return answer(await ops.runs.cancel(id, body.reason if body else None))
+
+
+@router.post("/runs/{id}/terminate", response_model=RunSummary)
+async def terminate_run(ops: Ops, id: Id, body: bodies.Reason | None = None) -> Response:
+    """End the run at once, without running its code."""
+    return answer(await ops.runs.terminate(id, body.reason if body else None))
+
+
+@router.post("/runs/{id}/pause", response_model=RunSummary)
+async def pause_run(ops: Ops, id: Id, body: bodies.Nothing | None = None) -> Response:
+    """Run none of its code until it is resumed."""
+    return answer(await ops.runs.pause(id))
+
+
+@router.post("/runs/{id}/resume", response_model=RunSummary)
+async def resume_run(ops: Ops, id: Id, body: bodies.Nothing | None = None) -> Response:
+    return answer(await ops.runs.resume(id))
+
+
+@router.post("/runs/{id}/retry", response_model=RunSummary)
+async def retry_run(ops: Ops, id: Id, body: bodies.Retry | None = None) -> Response:
+    """Revive a stalled run, or follow a failed one with a run that inherits its work."""
+    return answer(await ops.runs.retry(id, body.from_seq if body else None))

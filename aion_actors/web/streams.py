@@ -1,0 +1,140 @@
+"""Events as they are committed, as server-sent events."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any
+
+from fastapi import Depends, Header, Query, Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from aion_actors.operations.forms import EventRecord, Gap
+from aion_actors.operations.json_values import dumps
+from aion_actors.web.errors import ErrorAnswer, explain
+from aion_actors.web.routing import Id, MaxValueBytes, Ops, api_router, attended
+from aion_actors.web.waits import Waits
+
+KEEP_ALIVE_SECONDS = 15.0
+# A write that does not block gives no other request a turn.
+_FRAMES_PER_PAUSE = 32
+_OPENING = "retry: 1000\n"
+_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+_STREAM: dict[str, Any] = {
+    "description": "Server-sent events. The data of each message is an EventRecord or a Gap.",
+    "content": {"text/event-stream": {"schema": {"type": "string"}}},
+}
+
+Items = AsyncGenerator[EventRecord | Gap | None, None]
+
+router = api_router("events")
+
+
+async def _families(
+    family: Annotated[tuple[str, ...], Query(description="Repeat it, or use commas.")] = (),
+) -> list[str]:
+    return [word for each in family for word in each.split(",") if word]
+
+
+Families = Annotated[list[str], Depends(_families)]
+
+
+@router.get("/events", response_class=Response, responses={200: _STREAM})
+async def follow_all(
+    request: Request, ops: Ops, family: Families, max_value_bytes: MaxValueBytes = None
+) -> Response:
+    """Every workflow's events from now on. It cannot be resumed."""
+    items = ops.histories.follow_all(family, max_value_bytes)
+    await attended(request, _next(items))
+    return EventStream(request.app.state.waits, items, f"{_OPENING}\n", numbered=False)
+
+
+@router.get(
+    "/runs/{id}/events",
+    response_class=Response,
+    responses={200: _STREAM, 204: {"description": "The run has ended, and has no more events."}},
+)
+async def follow_run(
+    request: Request,
+    ops: Ops,
+    id: Id,
+    family: Families,
+    after: Annotated[int | None, Query(ge=0, description="The last `seq` seen.")] = None,
+    last_event_id: Annotated[int | None, Header(ge=0, description="Overrides `after`.")] = None,
+    max_value_bytes: MaxValueBytes = None,
+) -> Response:
+    """The id's events, from the start of its current run or after a number, until it has ended."""
+    first_seq, has_ended = ops.histories.standing(id)
+    seen = next(each for each in (last_event_id, after, first_seq - 1) if each is not None)
+    items = ops.histories.follow(id, seen, family, max_value_bytes)
+    await attended(request, _next(items))
+    # A reader that is cut off before its first event must not resume from a later run's start.
+    opening = f"{_OPENING}id: {seen}\n\n"
+    if has_ended:
+        first = await attended(request, _next(items))
+        if first is None:
+            # The one answer after which an EventSource does not connect again.
+            return Response(status_code=204)
+        opening += _frame(first, numbered=True)
+    return EventStream(request.app.state.waits, items, opening, numbered=True)
+
+
+class EventStream(Response):
+    """Reads an item only once the last is written, so a slow reader is simply behind."""
+
+    def __init__(self, waits: Waits, items: Items, opening: str, *, numbered: bool) -> None:
+        super().__init__()
+        self.raw_headers = list(_HEADERS)
+        self._waits, self._items, self._opening = waits, items, opening
+        self._numbered = numbered
+        self._writing = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._items):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            try:
+                await self._waits.attend(receive, self._relay(send))
+                last = "event: end\ndata: {}\n\n"
+            except ClientDisconnect:
+                last = ""
+            except Exception as error:
+                last = f"event: interrupted\ndata: {dumps(ErrorAnswer(explain(error)[1]))}\n\n"
+        with contextlib.suppress(ClientDisconnect):
+            await self._write(send, last, more=False)
+
+    async def _relay(self, send: Send) -> None:
+        await self._write(send, self._opening)
+        keeping_alive, count = asyncio.create_task(self._keep_alive(send)), 0
+        try:
+            while (item := await _next(self._items)) is not None:
+                await self._write(send, _frame(item, self._numbered))
+                count += 1
+                if count % _FRAMES_PER_PAUSE == 0:
+                    await asyncio.sleep(0)
+        finally:
+            keeping_alive.cancel()
+
+    async def _keep_alive(self, send: Send) -> None:
+        with contextlib.suppress(ClientDisconnect):
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                await self._write(send, ": keep-alive\n\n")
+
+    async def _write(self, send: Send, text: str, more: bool = True) -> None:
+        async with self._writing:
+            try:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            except OSError:
+                raise ClientDisconnect from None
+
+
+async def _next(items: Items) -> EventRecord | Gap | None:
+    return await anext(items, None)
+
+
+def _frame(item: EventRecord | Gap, numbered: bool) -> str:
+    """`dumps` escapes every kind of line break, so the data is one line whatever it holds."""
+    number = f"id: {item.seq}\n" if numbered and isinstance(item, EventRecord) else ""
+    return f"{number}data: {dumps(item)}\n\n"

@@ -25,6 +25,7 @@ from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
+    from aion_actors.engine.tracing.spans import AttemptSpan
 
 Verdict = events.ActivityCompleted | events.ActivityFailed | events.ActivityAttemptFailed
 
@@ -53,6 +54,7 @@ class Attempt:
         "_run_id",
         "_saving",
         "_seed",
+        "_span",
         "_verdict",
         "_work",
         "attempt",
@@ -80,6 +82,9 @@ class Attempt:
         self._work: Work | None = None
         self._alarm: Alarm | None = None
         self._verdict: Verdict | None = None
+        self._span: AttemptSpan | None = (
+            None if node.tracing is None else node.tracing.attempt(stream, ordinal, attempt)
+        )
 
     @property
     def idempotency_key(self) -> str:
@@ -117,6 +122,8 @@ class Attempt:
 
     def _call_in_worker(self, executor: ProcessExecutor) -> Verdict:
         try:
+            if self._span is not None:
+                self._span.begin(self._activity.name)
             result_data = executor.run(self)
             policy = self._activity.retry
             judged = policy is not None and policy.judges_results
@@ -147,6 +154,8 @@ class Attempt:
 
     def _enter(self) -> tuple[Any, dict[str, Any]]:
         current.running.set(self)
+        if self._span is not None:
+            self._span.enter(self._activity.name)
         self._began()
         return arguments(self._activity.signature, self._command.input_data)
 

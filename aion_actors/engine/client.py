@@ -7,6 +7,7 @@ import contextlib
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.gateway import BlockingGateway
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
+from aion_actors.engine.settings import check_setting
 from aion_actors.model.errors import InvalidValue
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
@@ -19,16 +20,27 @@ class Client(Opened):
     """An engine's verbs, on a store that an engine in any process may be running, or none.
 
     A workflow can be given by its name. With ``create=False``, a missing store is an error.
+    With ``tracing=True``, a run that is started inside an OpenTelemetry span joins its trace.
     """
 
-    def __init__(self, store: Location, *, create: bool = True, clock: Clock | None = None) -> None:
+    def __init__(
+        self,
+        store: Location,
+        *,
+        create: bool = True,
+        tracing: bool = False,
+        clock: Clock | None = None,
+    ) -> None:
         check_location(store)
+        check_setting("tracing", tracing)
         if store == MEMORY:
             raise InvalidValue(f"no engine can share a client's {MEMORY!r} store; give a path")
         with contextlib.ExitStack() as stack:
             opened = store if isinstance(store, Store) else open_store(store, create=create)
             stack.callback(opened.close)
             endpoint = Endpoint(stack.enter_context(Runtime(clock=clock))._scheduler, opened, None)
+            if tracing:
+                endpoint.follow_callers()
             self._attach(endpoint, BlockingGateway(endpoint))
             self._start_polling(stack)
             stack.callback(self._stop)

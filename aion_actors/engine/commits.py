@@ -107,6 +107,8 @@ class Commits(Service):
             node.queries.refuse(stream.workflow_id, lambda: _store_error(message, cause))
             node.updates.rolled_back(stream, lambda: _store_error(message, cause))
         node.activities.rolled_back()
+        if node.tracing is not None:
+            node.tracing.rolled_back()
         node.timers.suspend(lambda: _store_error(message, cause))
         node.recovery.failed(cause, [stream.workflow_id for stream in lost])
         return _store_error(message, cause)

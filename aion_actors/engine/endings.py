@@ -106,6 +106,8 @@ class Endings:
         children = self.release(stream).children
         journal.append(stream, ending)
         journal.mark_ended(stream)
+        if node.tracing is not None:
+            node.tracing.ended(stream, ending)
         if stream.parent is not None:
             tidings = self._tidings(stream, ending, stream.parent[2])
             stream.parent_told = node.lifecycle.answer(stream.parent, tidings)

@@ -18,6 +18,7 @@ from aion_actors.engine.versions import stored_route
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.model.errors import AionError, Closed
+from aion_actors.model.events import Trace
 from aion_actors.model.ids import IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits, check_name
 from aion_actors.runtime.replies import Reply
@@ -44,8 +45,17 @@ class Endpoint:
         self.stir: Callable[[], None] = lambda: None
         """Called when there is something new to poll the store for."""
         self.query_readers: dict[tuple[Definition, str], Callable[[bytes], Any]] = {}
+        self.callers_trace: Callable[[], Trace] | None = None
+        """With tracing on, it reads the current span of the thread or task that starts a run."""
+        if config is not None and config.settings.tracing is not False:
+            self.follow_callers()
         self._learning = threading.Lock()
         self.remote = Remote(self)
+
+    def follow_callers(self) -> None:
+        from aion_actors.engine.tracing.contexts import callers_trace
+
+        self.callers_trace = callers_trace
 
     def closed_error(self) -> Closed:
         if self.scheduler.closed and not self.closed:

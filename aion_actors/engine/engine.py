@@ -186,3 +186,5 @@ class Engine(Opened):
                 finish(call(self._endpoint.close, node, timeout_seconds=CLOSING_SECONDS))
             except TimeoutError:
                 logger.warning("The engine is closing while something holds its scheduler")
+            if node is not None and node.tracing is not None:
+                node.tracing.join()

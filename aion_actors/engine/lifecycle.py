@@ -89,6 +89,9 @@ class Lifecycle:
             options.schedule,
             node.settings.continue_after_events,
         )
+        if node.tracing is not None:
+            started.trace = options.trace
+            node.tracing.starting(workflow_id or run_id, started)
         stream = write_start(journal, workflow_id, key, started, options.attributes_data)
         node.residency.wake(stream)
         return stream

@@ -39,6 +39,7 @@ from aion_actors.runtime.replies import Reply
 
 if TYPE_CHECKING:
     from aion_actors.engine.endpoint import Endpoint
+    from aion_actors.engine.tracing.hooks import Tracing
 
 
 class Node:
@@ -58,6 +59,13 @@ class Node:
         self.client: Any = None
 
         self.measures = Measures()
+        self.tracing: Tracing | None = None
+        if settings.tracing is not False:
+            from aion_actors.engine.tracing import hooks
+
+            self.tracing = hooks.Tracing(
+                self, None if settings.tracing is True else settings.tracing
+            )
         self.commits = Commits(self)
         self.journal = Journal(
             endpoint.store,
@@ -139,6 +147,8 @@ class Node:
         self.queries.close()
         self.results.close()
         self.updates.close()
+        if self.tracing is not None:
+            self.tracing.close()
 
     def _publish_limits(self) -> None:
         limits = self.settings.limits

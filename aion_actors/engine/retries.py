@@ -141,7 +141,11 @@ def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
         node.endings.release(stream)
     journal.close_run(stream)
     node.retention.run_closed(stream.workflow_type)
-    _, stream.run_id, _ = node.ids.new_run(node.now_microseconds())
+    _, run_id, _ = node.ids.new_run(node.now_microseconds())
+    note = events.WorkflowRetried(run_id, plan.abandoned, plan.deadlines, plan.clears_cancel)
+    if node.tracing is not None:
+        note.trace = node.tracing.retrying(stream, run_id) or ()
+    stream.run_id = run_id
     stream.retry_seq = stream.last_seq + 1
     stream.mark, stream.last_arrival = plan.mark, plan.last_arrival
     stream.cancel_requested, stream.parent_told = plan.cancel_requested, False
@@ -149,7 +153,6 @@ def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
         # There is no replay to count them.
         stream.pending_signals = plan.messages + len(stored_backlog(node, stream))
     node.queries.run_rewound(stream)
-    note = events.WorkflowRetried(stream.run_id, plan.abandoned, plan.deadlines, plan.clears_cancel)
     node.lifecycle.carry_on(stream, note)
     for ordinal, due in plan.deadlines:
         journal.set_deadline(stream, ordinal, due)

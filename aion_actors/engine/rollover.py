@@ -41,24 +41,24 @@ def roll_over(
     if process.open_updates:
         node.updates.run_closed(stream, process.open_updates)
     _, run_id, seed = node.ids.new_run(node.now_microseconds())
-    stream.history = history
-    journal.begin_run(
-        stream,
-        events.WorkflowStarted(
-            stream.workflow_type,
-            definition.version,
-            run_id,
-            seed,
-            command.input_data,
-            old.parent,
-            _timeout(node, old, definition),
-            old.schedule,
-            node.settings.continue_after_events,
-            carried,
-            bool(history.backlog),
-            cancel,
-        ),
+    started = events.WorkflowStarted(
+        stream.workflow_type,
+        definition.version,
+        run_id,
+        seed,
+        command.input_data,
+        old.parent,
+        _timeout(node, old, definition),
+        old.schedule,
+        node.settings.continue_after_events,
+        carried,
+        bool(history.backlog),
+        cancel,
     )
+    if node.tracing is not None:
+        node.tracing.continuing(stream, started)
+    stream.history = history
+    journal.begin_run(stream, started)
 
 
 def _timeout(node: Node, old: events.WorkflowStarted, new: Definition) -> int | None:

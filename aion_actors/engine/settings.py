@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import attrs
 
@@ -12,6 +12,9 @@ from aion_actors.model.choices import boolean, nearest, whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import Limits
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
 
 
 class SettingValues(TypedDict, total=False):
@@ -27,6 +30,7 @@ class SettingValues(TypedDict, total=False):
     max_turn_time: Duration | None
     max_activity_crashes: int | Literal["infinity"] | None
     check_arguments: bool
+    tracing: bool | TracerProvider
     max_value_bytes: int
     max_value_depth: int
     warn_events: int
@@ -48,6 +52,7 @@ class Settings:
     max_turn_time: float | None = 10.0
     max_activity_crashes: int | None = 8
     check_arguments: bool = True
+    tracing: bool | TracerProvider = False
     limits: Limits = attrs.Factory(Limits)
 
 
@@ -83,4 +88,23 @@ def check_setting(key: str, value: Any) -> object:
         return whole_number(value, key, least=2)
     if key == "check_arguments":
         return boolean(value, key)
+    if key == "tracing":
+        return _check_tracing(value)
     return whole_number(value, key, most=_CEILINGS.get(key))
+
+
+def _check_tracing(value: object) -> object:
+    if value is False:
+        return value
+    try:
+        from opentelemetry.sdk.trace import TracerProvider
+    except ImportError:
+        raise InvalidValue(
+            "tracing needs OpenTelemetry; install it with: pip install 'aion-actors[otel]'"
+        ) from None
+    if value is not True and not isinstance(value, TracerProvider):
+        raise InvalidValue(
+            "tracing must be true, false or a TracerProvider of the OpenTelemetry SDK, "
+            f"not {type(value).__name__}"
+        )
+    return value

@@ -15,7 +15,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import same_value
 from aion_actors.model.errors import IdConflict, InvalidValue, StoreDamaged
-from aion_actors.model.events import StepAddress
+from aion_actors.model.events import StepAddress, Trace
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -26,6 +26,7 @@ class StartOptions(NamedTuple):
     schedule: str | None = None
     timeout_seconds: float | None = None
     attributes_data: bytes | None = None
+    trace: Trace = ()
 
 
 def microseconds(seconds: float | None) -> int | None:
@@ -84,6 +85,8 @@ def take_up(node: Node, stream: Stream) -> None:
     if (timeout := started.timeout_microseconds) is not None:
         # Even if its sender has written the row, since the timer service has not heard of that.
         journal.set_deadline(stream, 0, started.recorded_microseconds + timeout)
+    if node.tracing is not None:
+        node.tracing.starting(stream.workflow_id, started)
     stream.reserved = False
     journal.rewrite(stream, recorded)
 

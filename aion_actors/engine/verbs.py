@@ -81,9 +81,11 @@ class AsyncVerbs:
         id, attributes = options.get("id"), options.get("attributes")
         workflow_id = None if id is None else check_name(id, "workflow id")
         input_data = definition.signature.pack(args, {}, limits)
+        callers_trace = gateway.endpoint.callers_trace
         checked = StartOptions(
             timeout_seconds=timeout_seconds(options.get("run_timeout")),
             attributes_data=None if attributes is None else encode_attributes(attributes),
+            trace=() if callers_trace is None else callers_trace(),
         )
         name, version = definition.name, definition.version
         if not version:
@@ -124,10 +126,12 @@ class AsyncVerbs:
         for offset in () if version else range(0, len(packed), _STARTS_PER_REQUEST):
             checked = [data for _, data in packed[offset : offset + _STARTS_PER_REQUEST]]
             version = await gateway.ask(requests.CheckStart(name, checked, offset)) or 0
+        callers_trace = gateway.endpoint.callers_trace
+        options = StartOptions(trace=() if callers_trace is None else callers_trace())
         runs: builtins.list[AsyncRun[Any]] = []
         for offset in range(0, len(packed), _STARTS_PER_REQUEST):
             part = packed[offset : offset + _STARTS_PER_REQUEST]
-            started = await gateway.ask(requests.Start(name, version, part, StartOptions()))
+            started = await gateway.ask(requests.Start(name, version, part, options))
             runs += [AsyncRun(gateway, identity) for identity in started]
         return runs
 

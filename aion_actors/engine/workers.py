@@ -73,6 +73,7 @@ class Workers:
 
     def stop(self, attempt: Attempt) -> None:
         """It is no longer wanted, and will have no verdict."""
+        self._end_span(attempt, "cancelled")
         self._abandon(attempt)
 
     def drain(self, attempts: Iterable[Attempt]) -> None:
@@ -87,6 +88,7 @@ class Workers:
     def close(self, attempts: Iterable[Attempt]) -> None:
         for attempt in attempts:
             attempt.cancelled = True
+            self._end_span(attempt, "interrupted")
             self._abandon(attempt)
         self._pool.close()
         self._drivers.close()
@@ -110,15 +112,25 @@ class Workers:
         attempt.cancelled = True
         self._abandon(attempt)
         error = TimeoutError(f"attempt {attempt.attempt} {how}")
-        self._finish(attempt, attempt._raised(error, timed_out=True))
+        verdict = attempt._raised(error, timed_out=True)
+        self._end_span(attempt, "timed_out", verdict)
+        self._finish(attempt, verdict)
 
     def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
         attempt._verdict = verdict
         kind = (attempt._activity.name, type(verdict) is events.ActivityCompleted)
         self._node.measures.attempts[kind].add(time.perf_counter() - attempt._handed_at)
+        if attempt._span is not None:
+            self._end_span(attempt, "completed" if kind[1] else "failed", verdict)
         self.finished.append(attempt)
         if not self._service._rung:
             self._service.ring()
+
+    def _end_span(self, attempt: Attempt, outcome: str, verdict: Verdict | None = None) -> None:
+        span, tracing = attempt._span, self._node.tracing
+        if span is not None and tracing is not None and not span.is_settled:
+            span.is_settled = True
+            tracing.attempt_ended(span, outcome, verdict)
 
     def _abandon(self, attempt: Attempt) -> None:
         if attempt._work is not None:

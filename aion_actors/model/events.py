@@ -22,10 +22,13 @@ from aion_actors.model.event_bases import (
 )
 from aion_actors.model.failures import decode_failure
 
+Trace = tuple[tuple[str, str], ...]
+"""A run's place in a trace, as names and W3C headers. It is empty without tracing."""
+
 
 @attrs.define
 class WorkflowStarted(Arrival, HasInput):
-    """The fields from `children` on are what a run inherits from the one that continued as it."""
+    """The fields from `children` to `cancel` are inherited from the run that continued as it."""
 
     family = Family.WORKFLOW
     workflow_type: str
@@ -42,6 +45,7 @@ class WorkflowStarted(Arrival, HasInput):
     has_backlog: bool = False
     cancel: tuple[str | None] | None = None
     """The reason of a cancel that had not been raised yet."""
+    trace: Trace = ()
 
 
 @attrs.define
@@ -108,6 +112,7 @@ class WorkflowRetried(Event):
     """The ordinal and the due time of each open timer. The ordinal 0 is the run's timeout."""
     clears_cancel: bool = False
     """Whether it withdraws the cancel that the run was started with."""
+    trace: Trace = ()
 
 
 @attrs.define

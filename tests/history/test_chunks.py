@@ -53,8 +53,8 @@ GOLDEN = {
     "9195550902a177c40166": events.ChildWorkflowCancelled(
         ordinal=2, child_id="w", failure_data=b"f"
     ),
-    "919e0109a17402a172c40173c4016993a170a171"
-    "0304a16e059192a163a663616e63656cc391a3776879": events.WorkflowStarted(
+    "919f0109a17402a172c40173c4016993a170a171"
+    "0304a16e059192a163a663616e63656cc391a37768799192a161a162": events.WorkflowStarted(
         workflow_type="t",
         version=2,
         run_id="r",
@@ -67,6 +67,7 @@ GOLDEN = {
         children=(("c", "cancel"),),
         has_backlog=True,
         cancel=("why",),
+        trace=(("a", "b"),),
     ),
     "919703090102c4016603c3": events.WorkflowFailed(
         turn=1, ordinal=2, failure_data=b"f", cause_seq=3, cleaned_up=True
@@ -85,7 +86,7 @@ GOLDEN = {
     "91920a09": events.WorkflowTimedOut(),
     "91920b09": events.WorkflowPaused(),
     "91920c09": events.WorkflowResumed(),
-    "91960d09a1729192010291920304c2": events.WorkflowRetried(
+    "91970d09a1729192010291920304c290": events.WorkflowRetried(
         run_id="r", abandoned=((1, 2),), deadlines=((3, 4),)
     ),
     "91950e090100a16e": events.PatchMarked(turn=1, ordinal=0, name="n"),

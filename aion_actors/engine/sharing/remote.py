@@ -119,6 +119,7 @@ class Remote:
                 started = events.WorkflowStarted(
                     start.workflow_type, start.version, run_id, seed, input_data, None, timeout
                 )
+                started.trace = options.trace
                 stream = write_start(journal, workflow_id, key, started, options.attributes_data)
                 stream.reserved = True
             streams.append(stream)

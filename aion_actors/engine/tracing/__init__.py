@@ -1,0 +1,1 @@
+"""OpenTelemetry spans for runs and attempts. Only `tracing=True` imports the modules in here."""

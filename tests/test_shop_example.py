@@ -1,0 +1,125 @@
+"""The shop example under uvicorn with several workers, over a loopback socket."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+import aion_actors as aion
+from tests.support import PATIENCE_SECONDS, wait_for
+from tests.test_examples import EXAMPLES
+
+WORKERS = 3
+LAMP = {"item": "lamp", "price": 40}
+WAITING = {"status": "running", "stage": "awaiting approval"}
+SHIPPED = {"status": "completed", "stage": "shipped"}
+
+
+class Shop:
+    def __init__(self, folder, server):
+        self.folder, self.server = folder, server
+        wait_for(lambda: len(self.logged("startup complete")) >= WORKERS)
+        (self._url,) = self.logged(r"running on (http://127\.0\.0\.1:\d+)")
+
+    def logged(self, pattern):
+        return re.findall(pattern, (self.folder / "log").read_text())
+
+    def send(self, method, path, body=None):
+        """On a new connection each time, so that any worker may answer."""
+        with httpx.Client(trust_env=False, verify=False, timeout=PATIENCE_SECONDS) as client:
+            return client.request(method, self._url + path, json=body)
+
+    def place(self, id, order=LAMP):
+        return self.send("PUT", f"/orders/{id}", order).status_code
+
+    def approve(self, id):
+        return self.send("POST", f"/orders/{id}/approval").status_code
+
+    def wait_until(self, id, state):
+        wait_for(lambda: self.send("GET", f"/orders/{id}").json() == state)
+
+
+@contextlib.contextmanager
+def serving(parent):
+    leftovers = shutil.ignore_patterns("*.aion", "__pycache__")
+    folder = shutil.copytree(EXAMPLES / "shop", parent / "shop", ignore=leftovers)
+    command = [sys.executable, "-m", "uvicorn", "app:app", f"--workers={WORKERS}", "--port=0"]
+    environment = {name: value for name, value in os.environ.items() if name != "AION_STORE"}
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+        ) as server,
+    ):
+        try:
+            yield Shop(folder, server)
+        finally:
+            if server.poll() is None:
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("shared")) as shop:
+        yield shop
+
+
+def test_repeated_requests_charge_and_ship_once(shop):
+    desk = {"item": "desk", "price": 250}
+    assert [shop.place("desk", desk) for _ in range(5)] == [202] * 5
+    shop.wait_until("desk", WAITING)
+    assert shop.approve("desk") == 202
+    shop.wait_until("desk", SHIPPED)
+    assert (shop.place("desk", desk), shop.approve("desk")) == (202, 202)
+    assert shop.logged("charged 250|shipped 'desk'") == ["charged 250", "shipped 'desk'"]
+
+
+def test_what_cannot_be_done_is_refused_with_a_status_that_says_why(shop):
+    assert shop.place("piano", {"item": "piano", "price": 9000}) == 202
+    shop.wait_until("piano", {"status": "failed", "stage": "paying"})
+    assert shop.place("piano") == 409
+    assert shop.approve("piano") == 409
+    assert shop.approve("unknown") == shop.send("GET", "/orders/unknown").status_code == 404
+    assert shop.place("x" * 500) == shop.place("bare", {}) == 422
+
+
+def test_the_dashboard_and_its_api_are_mounted(shop):
+    shop.place("regretted")
+    shop.wait_until("regretted", WAITING)
+    assert shop.send("GET", "/aion/").headers["content-type"].startswith("text/html")
+    assert shop.send("POST", "/aion/api/runs/order-regretted/cancel", {}).is_success
+    wait_for(lambda: shop.logged("refunded payment"))
+
+
+def test_orders_outlive_the_owner_and_sigterm_stops_every_worker_cleanly(tmp_path):
+    with serving(tmp_path) as shop:
+        for id in ("before", "left open"):
+            shop.place(id)
+            shop.wait_until(id, WAITING)
+        (owner,) = set(shop.logged(r"worker (\d+): charged"))
+        assert os.getpgid(int(owner)) == shop.server.pid
+        os.kill(int(owner), signal.SIGKILL)
+        wait_for(lambda: shop.logged("has taken over") or len(shop.logged("startup c")) > WORKERS)
+
+        assert shop.place("after") == 202
+        for id in ("before", "after"):
+            assert shop.approve(id) == 202
+            shop.wait_until(id, SHIPPED)
+        assert len(shop.logged("charged")) == 3
+        assert owner not in shop.logged(r"worker (\d+): shipped")
+
+        # uvicorn replaces the worker, and only one that has started can stop in good order.
+        wait_for(lambda: len(shop.logged("startup complete")) > WORKERS)
+        shop.server.terminate()
+        assert shop.server.wait(PATIENCE_SECONDS) == 0
+        assert len(shop.logged("shutdown complete")) == WORKERS
+        assert not shop.logged("Traceback|ERROR")
+    with aion.Engine(shop.folder / "shop.aion") as engine:
+        assert engine.is_owner
+        assert engine.get("order-left open").status() == "running"

@@ -18,7 +18,7 @@ from aion_actors.operations.json_values import loads
 
 Arguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[ARG]...", help="Each is JSON, a plain word, @file, or - for stdin."),
+    typer.Argument(metavar="ARG", help="Each is JSON, a plain word, @file, or - for stdin."),
 ]
 
 _SCALAR = r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?"

@@ -67,6 +67,14 @@ def _remember(
 class _Command(TyperCommand):
     """Takes ``-5`` for an argument, and still refuses a mistyped option."""
 
+    def get_params(self, ctx: Any) -> list[Any]:
+        """The help would show a flag as taking a ``<bool>``."""
+        params = super().get_params(ctx)
+        for each in params:
+            if isinstance(each, TyperOption) and each.is_flag:
+                each.metavar = ""
+        return params
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]
         take_values = {name for each in options if not each.is_flag for name in each.opts}

@@ -84,9 +84,7 @@ def create(
 def update(
     options: Options,
     name: Name,
-    workflow: Annotated[
-        str | None, typer.Argument(metavar="[WORKFLOW]", help=WORKFLOW_HELP)
-    ] = None,
+    workflow: Annotated[str | None, typer.Argument(metavar="WORKFLOW", help=WORKFLOW_HELP)] = None,
     args: Arguments = None,
     cron: Cron = None,
     every: Every = None,

@@ -8,8 +8,11 @@ import re
 import subprocess
 import sys
 import termios
+from pathlib import Path
 
 from tests.support import PATIENCE_SECONDS
+
+ROOT = Path(__file__).parents[2]
 
 _STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 

@@ -18,7 +18,7 @@ from aion_actors.cli.runs.common import (
     print_value,
     reader_for,
 )
-from aion_actors.model.errors import WorkflowNotFound
+from aion_actors.model.errors import Failure, WorkflowFailed, WorkflowNotFound
 from aion_actors.model.status import Status
 from aion_actors.operations.verbs import Operations
 
@@ -35,7 +35,7 @@ def signal(
     name: Name,
     payload: Annotated[
         str | None,
-        typer.Argument(metavar="[PAYLOAD]", help="JSON, a plain word, @file, or - for stdin."),
+        typer.Argument(metavar="PAYLOAD", help="JSON, a plain word, @file, or - for stdin."),
     ] = None,
     key: Key = None,
 ) -> None:
@@ -83,10 +83,14 @@ def update(
         values = reader_for(operations).arguments(args)
         if not run.status.ended:
             explain_wait(operations, timeout)
+        seen = asyncio.run(operations.histories.page(id, limit=1, max_value_bytes=1)).last_seq
         try:
             value = asyncio.run(operations.runs.update(id, name, values, key=key, timeout=timeout))
         except TimeoutError as error:
             raise TimeoutError(f"{error}; the update may still be handled") from None
+        except Failure as failure:
+            problem = f"{_class_name(operations, id, seen, failure)}: {failure}".removesuffix(": ")
+            raise WorkflowFailed(f"update {name!r} failed: {problem}") from None
         print_value(options, value)
 
 
@@ -100,3 +104,13 @@ def print_result(options: Options, operations: Operations, id: str, timeout: str
     if asyncio.run(operations.runs.get(id)).status in (Status.RUNNING, Status.PAUSED):
         explain_wait(operations, timeout)
     print_value(options, asyncio.run(operations.runs.result(id, timeout)))
+
+
+def _class_name(operations: Operations, id: str, after_seq: int, failure: Failure) -> str:
+    """Without the user's code a failure arrives as a plain `Failure`, but history has its name."""
+    with contextlib.suppress(WorkflowNotFound):
+        for event in asyncio.run(operations.histories.page(id, from_seq=after_seq + 1)).events:
+            stored = event.data.get("failure") if event.family == "update" else None
+            if stored and stored["message"] == str(failure):
+                return str(stored["type"])
+    return type(failure).__name__

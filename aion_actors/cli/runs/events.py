@@ -58,7 +58,7 @@ def history(
 def watch(
     options: Options,
     id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="Without one, every workflow.")
+        str | None, typer.Argument(metavar="ID", help="Without one, every workflow.")
     ] = None,
     after: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Begin after the id's event N.")

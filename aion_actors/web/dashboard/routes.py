@@ -1,0 +1,39 @@
+"""Data that only the dashboard reads. It is not in the schema, and may change with the page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fastapi import FastAPI, Response
+
+from aion_actors.history.stream import read_stream
+from aion_actors.operations.json_values import dumps
+from aion_actors.operations.verbs import Operations
+from aion_actors.web.dashboard.timelines import Timelines
+
+
+def add_routes(app: FastAPI, operations: Callable[[], Operations]) -> None:
+    timelines = Timelines()
+
+    @app.get("/api/dashboard/timeline", include_in_schema=False)
+    async def timeline(
+        id: str, run_id: str | None = None, start: int | None = None, end: int | None = None
+    ) -> Response:
+        return _json(await timelines.read(operations().verbs._gateway, id, run_id, (start, end)))
+
+    @app.get("/api/dashboard/schedules", include_in_schema=False)
+    async def schedules() -> Response:
+        """Each with the status of its last run: one that is stuck can hold up all later ticks."""
+        gateway, found = operations().verbs._gateway, await operations().schedules.list()
+
+        def last_status(id: str | None) -> str | None:
+            stream = None if id is None else read_stream(gateway.store, id)
+            return None if stream is None else stream.status
+
+        return await gateway.offload(
+            lambda: _json([{**vars(one), "last_status": last_status(one.last_id)} for one in found])
+        )
+
+
+def _json(form: object) -> Response:
+    return Response(dumps(form), media_type="application/json")

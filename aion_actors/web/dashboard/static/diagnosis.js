@@ -1,0 +1,99 @@
+// Why a run is where it is, for the top of its page.
+
+import { h } from "./dom.js";
+import { count, now, plural, roughly } from "./format.js";
+import { show } from "./json.js";
+import { moment, runLink } from "./parts.js";
+
+const MAX_WAITS = 8;
+const HEARTBEAT_CHARACTERS = 300;
+const MAX_FRAMES = 200;
+const FRAME_EDGE = /^(?=  File "|\S)/m;
+const OWN_FRAME = /^  File "[^"]*\/aion_actors\//;
+const ENDINGS = {
+  completed: "Completed",
+  failed: "Failed",
+  cancelled: "Cancelled",
+  terminated: "Terminated",
+  timed_out: "Timed out",
+  stalled: "Stalled",
+  paused: "Paused",
+};
+const ADVICE = {
+  paused: "It takes no step until it is resumed. What arrives meanwhile is kept.",
+  failed: "Once the cause is gone, a retry goes on from the failure and keeps the work done.",
+};
+const KINDS = { entity: "a reply from", condition: "a condition", message: "a message" };
+
+export function diagnosis(run) {
+  // What fails comes first, and a deadline after what it is the deadline of.
+  const rank = (wait) => (wait.last_failure ? 0 : wait.kind === "timeout" ? 2 : 1);
+  const waits = [...run.waiting_for].sort((one, other) => rank(one) - rank(other));
+  const failing = run.status === "running" && waits[0]?.last_failure;
+  const notes = [
+    ADVICE[run.status],
+    run.cancel_requested &&
+      waits.length > 0 &&
+      "It has been asked to cancel, and has not ended yet.",
+    run.pending_signals > 0 &&
+      `${plural(run.pending_signals, "signal")} arrived that it has not taken.`,
+    run.status === "running" &&
+      !run.engine_running &&
+      "With no engine, the signals it waits for are unknown.",
+  ].filter(Boolean);
+  return h(
+    `section.card.diagnosis.${failing ? "stalled" : run.status}`,
+    h("h2", headline(run, waits)),
+    run.reason && h("p.reason", run.reason),
+    notes.length > 0 && h("p.muted", notes.join(" ")),
+    run.traceback && traceback(run.traceback, true),
+    waits.length > 0 && h("ul.waits", waits.slice(0, MAX_WAITS).map(waitItem)),
+    waits.length > MAX_WAITS && h("p.muted", `And ${count(waits.length - MAX_WAITS)} more.`),
+  );
+}
+
+function headline(run, [first, ...others]) {
+  if (run.status !== "running") return [`${ENDINGS[run.status]} `, moment(run.since)];
+  if (!first) return run.engine_running ? "Running" : "Waiting for an engine";
+  if (first.last_failure) return `Retrying ${first.name} after a failure`;
+  const more = others.filter((each) => each.kind !== "timeout").length;
+  const what = [KINDS[first.kind] ?? first.kind, first.name].filter(Boolean).join(" ");
+  return `Waiting for ${what}${more ? ` and ${count(more)} more` : ""}`;
+}
+
+/** It opens at its end, and the engine's own frames are dimmed, so that the user's line shows. */
+function traceback(text, open) {
+  const frames = text.trimEnd().split(FRAME_EDGE, MAX_FRAMES + 1);
+  const shown =
+    frames.length > MAX_FRAMES
+      ? text
+      : frames.map((each) => h(OWN_FRAME.test(each) ? "span.own" : "span", each));
+  const box = h("div.from-end", { tabindex: 0 }, h("pre", shown));
+  return h("details.traceback", { open }, h("summary", "Traceback"), box);
+}
+
+function waitItem(wait, place) {
+  const isRun = wait.kind === "child" || wait.kind === "entity";
+  const overdue = wait.due_at && new Date(wait.due_at) < now() - 2000;
+  const due = wait.kind === "activity" ? "next attempt" : "fires";
+  const facts = [
+    ["for ", moment(wait.since, roughly(now() - new Date(wait.since)))],
+    wait.attempt && `attempt ${wait.attempt}${wait.due_at ? " failed" : ""}`,
+    wait.due_at &&
+      h(overdue ? "span.bad" : "span", overdue ? "was due " : `${due} `, moment(wait.due_at)),
+    wait.last_heartbeat !== null &&
+      `heartbeat ${show(wait.last_heartbeat).slice(0, HEARTBEAT_CHARACTERS)}`,
+  ].filter(Boolean);
+  return h(
+    "li",
+    { key: `${wait.kind} ${wait.name} ${wait.since}` },
+    h(
+      "div.wait",
+      h(`span.kind.${wait.kind}`, wait.kind),
+      wait.name && (isRun ? runLink(wait.name) : h("strong", wait.name)),
+      facts.map((each) => h("span.fact", each)),
+    ),
+    wait.last_failure && h("p.reason", wait.last_failure),
+    wait.last_traceback && traceback(wait.last_traceback, place === 0),
+  );
+}

@@ -1,0 +1,84 @@
+// Asking again and again, at a pace that the server can afford.
+
+const USUAL_MILLISECONDS = 1000;
+const HIDDEN_MILLISECONDS = 30_000;
+const LONGEST_MILLISECONDS = 60_000;
+const LONGEST_AFTER_FAILURE_MILLISECONDS = 8000;
+// However slow the answers, a poll keeps the server busy for a tenth of the time at most.
+const REST_FACTOR = 9;
+
+const polls = new Set();
+let frozen = false;
+let lastDialogAt = 0;
+
+export function restAfter(tookMilliseconds, failures, hidden) {
+  if (hidden) return Math.max(HIDDEN_MILLISECONDS, restAfter(tookMilliseconds, failures, false));
+  if (failures)
+    return Math.min(USUAL_MILLISECONDS * 2 ** failures, LONGEST_AFTER_FAILURE_MILLISECONDS);
+  return Math.min(
+    Math.max(USUAL_MILLISECONDS, tookMilliseconds * REST_FACTOR),
+    LONGEST_MILLISECONDS,
+  );
+}
+
+/** Calls `load`, then `show` with its answer or `fail` with its error, until it is stopped. */
+export class Poll {
+  #timer;
+  #loading = false;
+  #outdated = false;
+  #failures = 0;
+
+  constructor(load, show, fail) {
+    Object.assign(this, { load, show, fail });
+    polls.add(this);
+    queueMicrotask(() => this.refresh());
+  }
+
+  /** An answer that is on its way was asked for too early, and is dropped. */
+  async refresh() {
+    this.#outdated = this.#loading;
+    if (this.#loading || !polls.has(this)) return;
+    clearTimeout(this.#timer);
+    this.#loading = true;
+    const began = performance.now();
+    const [outcome] = await Promise.allSettled([this.load()]);
+    this.#loading = false;
+    if (!polls.has(this)) return;
+    if (this.#outdated) return this.refresh();
+    const failed = outcome.status === "rejected";
+    this.#failures = failed ? this.#failures + 1 : 0;
+    // Time spent typing a token says nothing of the server.
+    const took = began < lastDialogAt ? 0 : performance.now() - began;
+    const rest = restAfter(took, this.#failures, document.hidden);
+    this.#timer = setTimeout(() => frozen || this.refresh(), rest);
+    if (failed) this.fail(outcome.reason);
+    else this.show(outcome.value);
+  }
+
+  /** As `refresh`, but an answer that is on its way will do. */
+  hurry() {
+    if (!this.#loading) this.refresh();
+  }
+
+  stop() {
+    clearTimeout(this.#timer);
+    polls.delete(this);
+  }
+}
+
+document.addEventListener("close", () => (lastDialogAt = performance.now()), true);
+
+export function refreshAll() {
+  for (const poll of polls) poll.refresh();
+}
+
+export const isFrozen = () => frozen;
+
+export function freeze(wanted) {
+  frozen = wanted;
+  if (!frozen) refreshAll();
+}
+
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && !frozen) for (const poll of polls) poll.hurry();
+});

@@ -1,0 +1,146 @@
+// The buttons that change a run. Each asks first.
+
+import { post } from "./api.js";
+import { ask, field, toast } from "./dialog.js";
+import { h } from "./dom.js";
+import { withTyped } from "./json.js";
+
+const OPEN = ["running", "paused", "stalled"];
+const MAX_SUGGESTIONS = 12;
+
+const reason = () => ({
+  fields: field(
+    "Reason",
+    h("input", { name: "reason", autocomplete: "off" }),
+    "Optional. It is kept in the history.",
+  ),
+  body: (values) => ({ reason: values.reason || null }),
+});
+
+const ACTIONS = [
+  {
+    verb: "Retry",
+    path: "retry",
+    statuses: ["stalled", "failed", "cancelled", "terminated", "timed_out"],
+    urged: ["stalled", "failed"],
+    text: "It goes on from where it went wrong, and keeps the work that it had done.",
+    done: "Retried.",
+    form: retryForm,
+  },
+  {
+    verb: "Resume",
+    path: "resume",
+    statuses: ["paused"],
+    urged: ["paused"],
+    text: "It handles what has arrived meanwhile, in order.",
+    done: "Resumed.",
+  },
+  {
+    verb: "Signal",
+    path: "signals",
+    statuses: OPEN,
+    text: "The signal is stored, and the run takes it when its code asks for that name.",
+    done: "Signal sent.",
+    form: signalForm,
+  },
+  {
+    verb: "Pause",
+    path: "pause",
+    statuses: ["running"],
+    text: "It takes no step until it is resumed. Attempts under way, and its children, go on.",
+    done: "Paused.",
+  },
+  {
+    verb: "Cancel",
+    path: "cancel",
+    statuses: OPEN,
+    text: "Cancelled is raised in its code, which can clean up and undo its steps.",
+    done: "Asked to cancel.",
+    danger: true,
+    form: reason,
+  },
+  {
+    verb: "Terminate",
+    path: "terminate",
+    statuses: OPEN,
+    text: "It ends at once. None of its code runs, so nothing is cleaned up or undone.",
+    done: "Terminated.",
+    danger: true,
+    form: reason,
+  },
+];
+
+export function actionButtons(run, changed) {
+  return ACTIONS.filter((action) => action.statuses.includes(run.status)).map((action) => {
+    const look = action.urged?.includes(run.status) ? ".primary" : action.danger ? ".danger" : "";
+    return h(
+      `button${look}`,
+      { key: action.verb, onclick: () => confirm(action, run, changed) },
+      action.verb,
+    );
+  });
+}
+
+function confirm({ verb, path, text, done, danger, form }, run, changed) {
+  const { fields, body } = form?.(run) ?? {};
+  return ask({
+    title: `${verb} ${run.id}`,
+    text,
+    fields,
+    verb: `${verb} run`,
+    danger,
+    async submit(values) {
+      await post(`api/runs/-/${path}`, { id: run.id }, body?.(values));
+      toast(done, !run.engine_running && " It takes effect when an engine starts.");
+      changed();
+    },
+  });
+}
+
+function retryForm(run) {
+  const required = !["stalled", "failed"].includes(run.status);
+  const input = h("input", {
+    name: "from",
+    pattern: "[1-9][0-9]*",
+    inputmode: "numeric",
+    required,
+  });
+  const hint = `${required ? "" : "Optional. "}Events from this number on are abandoned, and their steps are taken again.`;
+  return {
+    fields: field("Go back to event", input, hint),
+    body: (values) => ({ from_seq: values.from ? Number(values.from) : null }),
+  };
+}
+
+function signalForm(run) {
+  const awaited = run.waiting_for.filter((each) => each.kind === "signal").map((each) => each.name);
+  const names = [...new Set(awaited)].slice(0, MAX_SUGGESTIONS);
+  const name = h("input", { name: "name", required: true, autocomplete: "off", value: names[0] });
+  const suggest = (each) =>
+    h("button.chip", { type: "button", onclick: () => (name.value = each) }, each);
+  const payload = h("textarea", {
+    name: "payload",
+    rows: 5,
+    spellcheck: "false",
+    placeholder: "null",
+  });
+  // Sending the same again after a lost answer must not deliver it twice.
+  const keys = new Map();
+  return {
+    fields: [
+      field("Name", name),
+      names.length > 0 && h("div.chips", h("span.muted", "It waits for"), names.map(suggest)),
+      field("Payload", payload, "JSON, sent as you type it."),
+    ],
+    body(values) {
+      const signal = JSON.stringify(values);
+      if (!keys.has(signal))
+        keys.set(signal, `dashboard-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`);
+      return withTyped(
+        { name: values.name, key: keys.get(signal) },
+        "payload",
+        values.payload.trim() || "null",
+      );
+    },
+  };
+}

@@ -1,0 +1,158 @@
+// The list of runs, with its counts and filters.
+
+import { changed, current, go, href, parameter } from "./address.js";
+import { get } from "./api.js";
+import { field } from "./dialog.js";
+import { h, hasSelection, patch } from "./dom.js";
+import { count, local } from "./format.js";
+import { Poll } from "./live.js";
+import { attributeChips, badge, empty, linkButton, moment, runLink } from "./parts.js";
+import { showErrorIn, statusName, table } from "./parts.js";
+
+const PAGE_ROWS = 50;
+const MAX_TYPES = 200;
+const STATUSES = "running stalled paused failed timed_out terminated cancelled completed".split(
+  " ",
+);
+const FILTERS = ["type", "status", "where", "started_after", "started_before"];
+
+const chosenStatuses = () => parameter("status")?.split(",") ?? [];
+
+export function runsPage() {
+  const tiles = h("nav.tiles", { "aria-label": "Filter by status" });
+  const types = h("datalist", { id: "types" });
+  const list = h("section.card", h("p.loading", "Loading…"));
+  const filters = filterForm();
+  // The API pages one way, so the way back is remembered.
+  const newerOf = new Map();
+  let counts = [];
+  let listed = null;
+
+  function showCounts(answer = counts) {
+    counts = answer;
+    patch(tiles, statusTiles(counts));
+    const names = [...new Set(counts.map((each) => each.workflow_type))].slice(0, MAX_TYPES);
+    patch(
+      types,
+      names.map((value) => h("option", { value })),
+    );
+  }
+
+  function load() {
+    const { query } = current();
+    const given = Object.fromEntries(
+      [...FILTERS, "cursor"].map((name) => [name, query.getAll(name)]),
+    );
+    return get("api/runs", { ...given, limit: PAGE_ROWS });
+  }
+
+  function showRuns({ runs, next }) {
+    // New runs would push the text that is being copied off the page.
+    if (listed === location.hash && hasSelection(list)) return;
+    listed = location.hash;
+    const cursor = parameter("cursor");
+    if (next) newerOf.set(next, cursor);
+    const pager = h(
+      "footer.pager",
+      linkButton("Newest", cursor && changed({ cursor: null })),
+      linkButton("Newer", newerOf.has(cursor) && changed({ cursor: newerOf.get(cursor) })),
+      linkButton("Older", next && changed({ cursor: next })),
+    );
+    const headings = ["Id", "Status", "Workflow", "Started", "Last event", "Attributes"];
+    patch(
+      list,
+      runs.length ? table(headings, runs.map(row)) : nothing(),
+      (cursor || next) && pager,
+    );
+  }
+
+  return {
+    title: "Runs",
+    content: h("div.runs", h("h1.unseen", "Runs"), tiles, filters.form, types, list),
+    polls: [
+      new Poll(() => get("api/counts"), showCounts, showErrorIn(tiles)),
+      new Poll(load, showRuns, showErrorIn(list)),
+    ],
+    moved() {
+      filters.fill();
+      showCounts();
+    },
+  };
+}
+
+function statusTiles(counts) {
+  const type = parameter("type");
+  const chosen = chosenStatuses();
+  return [null, ...STATUSES].map((status) => {
+    const total = counts
+      .filter(
+        (each) => (!type || each.workflow_type === type) && (!status || each.status === status),
+      )
+      .reduce((sum, each) => sum + each.count, 0);
+    const on = status ? chosen.includes(status) : !chosen.length;
+    return h(
+      `a.tile.${status ?? "all"}${total ? "" : ".none"}`,
+      { href: changed({ status: on ? null : status, cursor: null }), "aria-current": String(on) },
+      h("strong", count(total)),
+      h("span", statusName(status ?? "all")),
+    );
+  });
+}
+
+function filterForm() {
+  const input = (name, placeholder, list) =>
+    h("input", { name, placeholder, list, autocomplete: "off", spellcheck: "false" });
+  const form = h(
+    "form.filters",
+    field("Workflow", input("type", "any", "types")),
+    field("Attributes", input("where", "region=eu total>=100 tags~gift")),
+    field("Started after", input("started_after", "2h, or 2030-01-31T12:00Z")),
+    field("Started before", input("started_before", "now")),
+    h("button.primary", "Filter"),
+    h("a.button", { href: href("runs"), onclick: () => form.reset() }, "Clear"),
+  );
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    const values = Object.fromEntries(new FormData(form));
+    // A space ends a condition only outside quotes, and before the name and sign of the next.
+    const where = values.where.match(/(?:"(?:[^"\\]|\\.)*"|\S|\s+(?!\s|[^\s<>=~"]+[<>=~]))+/g);
+    go({ ...values, where: where?.map((each) => each.trim()), cursor: null });
+  };
+  const filled = new Map();
+
+  function fill() {
+    for (const each of form.querySelectorAll("input")) {
+      const text = current().query.getAll(each.name).join(" ");
+      if (filled.get(each) !== text) each.value = text;
+      filled.set(each, text);
+    }
+  }
+
+  fill();
+  return { form, fill };
+}
+
+function row(run) {
+  return h(
+    "tr",
+    { key: run.id },
+    h("td", runLink(run.id)),
+    h("td", badge(run.status)),
+    h("td", run.workflow_type, run.version > 1 && h("span.muted", ` v${run.version}`)),
+    h("td", moment(run.started_at, local(run.started_at).slice(0, 19))),
+    h("td", moment(run.updated_at)),
+    h("td", h("div.chips", attributeChips(run.attributes, 4))),
+  );
+}
+
+function nothing() {
+  if ([...FILTERS, "cursor"].some(parameter)) {
+    return empty("No run matches", h("a", { href: href("runs") }, "Clear the filters"));
+  }
+  return empty(
+    "No runs yet",
+    "Start one with ",
+    h("code", "aion start WORKFLOW"),
+    " and it will appear here.",
+  );
+}

@@ -1,0 +1,94 @@
+"""The timelines of the runs being looked at. A second look reads only the events that are new."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import threading
+import time
+from typing import Any
+
+from aion_actors.engine.gateway import Gateway
+from aion_actors.engine.reading import closed_run, current_stream, each_page, span_of
+from aion_actors.engine.run import find_run
+from aion_actors.history import rows
+from aion_actors.history.chunks import unpack
+from aion_actors.history.stream import Stream
+from aion_actors.model.errors import StoreDamaged
+from aion_actors.stores.contract import Store
+from aion_actors.web.dashboard.chart import chart
+from aion_actors.web.dashboard.steps import Steps
+
+_KEPT_RUNS = 8
+_EARLIER_RUNS = 20
+
+Window = tuple[int | None, int | None]
+
+
+class _Timeline:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._steps = Steps()
+        self._seen = 0
+        self._earlier: list[dict[str, Any]] | None = None
+        self._drawn_for: object = None
+        self._chart: dict[str, Any] = {}
+
+    def read(
+        self, store: Store, stream: Stream, run_id: str | None, window: Window
+    ) -> dict[str, Any]:
+        with self._lock:
+            steps, (first, last) = self._steps, span_of(store, stream, run_id)
+            if self._seen < last:
+                for page in each_page(store, stream, run_id, self._seen + 1):
+                    for event in page:
+                        steps.add(event)
+                        self._seen = event.seq
+            if self._earlier is None:
+                self._earlier = _earlier_runs(store, stream)
+            if self._drawn_for != (self._seen, window):
+                self._chart, self._drawn_for = chart(steps, *window), (self._seen, window)
+            return {
+                **self._chart,
+                "run_id": run_id or stream.run_id,
+                "first_seq": first,
+                "last_seq": last,
+                "began": steps.first_at,
+                "now": max(time.time_ns() // 1000, steps.last_at),
+                "ended": steps.ended or run_id is not None,
+                "earlier_runs": self._earlier,
+            }
+
+
+class Timelines:
+    def __init__(self) -> None:
+        self._kept = functools.lru_cache(_KEPT_RUNS)(lambda *identity: _Timeline())
+
+    async def read(
+        self, gateway: Gateway, id: str, run_id: str | None, window: Window
+    ) -> dict[str, Any]:
+        """Of the id's current run, or of an earlier one."""
+
+        def read() -> dict[str, Any]:
+            find_run(gateway, id, run_id)
+            store = gateway.store
+            stream = current_stream(store, id)
+            earlier = run_id if closed_run(store, stream, run_id) else None
+            which = earlier or (stream.run_id, stream.run_start)
+            return self._kept(id, stream.key, which).read(store, stream, earlier, window)
+
+        try:
+            return await gateway.offload(read)
+        except StoreDamaged:
+            # A snapshot or retention may have taken the events while we read.
+            return await gateway.offload(read)
+
+
+def _earlier_runs(store: Store, stream: Stream) -> list[dict[str, Any]]:
+    """The latest of them, newest first."""
+    prefix = rows.owned_key(stream.key, rows.CLOSED_RUN)
+    found = ((unpack(row), key) for key, row in rows.each_with_prefix(store, prefix))
+    return [
+        {"run_id": key[len(prefix) :].decode(), "event_count": last - first + 1, "ended": ended}
+        for (first, last, ended), key in heapq.nlargest(_EARLIER_RUNS, found)
+    ]

@@ -64,10 +64,10 @@ class Histories:
             # A snapshot or retention may have taken them while we read.
             return await self._gateway.offload(read)
 
-    def standing(self, id: str) -> tuple[int, bool]:
-        """The number of the current run's first event, and whether that run has ended."""
+    def standing(self, id: str) -> tuple[int, int, bool]:
+        """The numbers of the current run's first and last events, and whether it has ended."""
         stream = current_stream(self._gateway.store, find_run(self._gateway, id).id)
-        return stream.run_start, stream.status.ended
+        return stream.run_start, stream.last_seq, stream.status.ended
 
     async def follow_all(
         self, family: Sequence[str] = (), max_value_bytes: int | None = None
@@ -115,6 +115,8 @@ class Histories:
                         yield event_record(event, max_value_bytes)
                     if count % 256 == 0:
                         await self._gateway.pause()
+                if seen < stream.last_seq:
+                    raise WorkflowNotFound(f"workflow {id!r} was deleted while it was being read")
                 if ended or (stream.status.ended and seen == stream.last_seq):
                     return
                 item = await anext(live, None)

@@ -20,6 +20,7 @@ Authorize = Callable[[Request], bool | Awaitable[bool]]
 _NAME = r"[a-z0-9_.-]+"
 _AUTHORITY = re.compile(rf"(?:({_NAME})|\[([0-9a-f:.]+)\])(?::([0-9]{{1,5}}))?")
 _ALLOWED = re.compile(rf"\*|(\*\.)?{_NAME}")
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
@@ -43,8 +44,13 @@ class Access:
             raise InvalidValue("allowing every host needs a token, or any web page could get in")
 
     def check_peer(self, request: Request) -> None:
-        if self._local and not (request.client and is_loopback(request.client.host)):
+        if not self._local:
+            return
+        if not (request.client and is_loopback(request.client.host)):
             raise HTTPException(403, "with no token set, only loopback addresses are served")
+        # The peer is then a proxy, or whatever address the server has believed the header about.
+        if any(name in request.headers for name in _PROXY_HEADERS):
+            raise HTTPException(403, "with no token set, requests through a proxy are refused")
 
     def check_host(self, request: Request) -> None:
         """A page can point its own name at this machine, and would then pass for the same site."""

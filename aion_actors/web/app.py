@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from aion_actors.engine.opened import Opened
@@ -17,12 +18,13 @@ from aion_actors.operations.verbs import Operations
 from aion_actors.web import dashboard, overview, runs, schedules, streams
 from aion_actors.web.access import Access, Authorize
 from aion_actors.web.errors import error_answer
-from aion_actors.web.guard import Guard
+from aion_actors.web.guard import Guard, own_path
 from aion_actors.web.waits import Waits
 
 Source = Opened | Callable[[], Opened | None]
 
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
+_ROUTERS = (runs.router, streams.router, schedules.router, overview.router, overview.probes)
 
 
 def create_app(
@@ -56,7 +58,7 @@ def create_app(
     )
     app.state.operations, app.state.waits = _Current(source), Waits()
     app.add_middleware(Guard, access=access, max_request_bytes=max_request_bytes)
-    for router in (runs.router, streams.router, schedules.router, overview.router, overview.probes):
+    for router in _ROUTERS:
         app.include_router(router)
     dashboard.install(app, app.state.operations)
     return app
@@ -98,7 +100,17 @@ def _not_a_source(given: object) -> InvalidValue:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    if type(error) is HTTPException and error.status_code in (404, 405):
-        problem = f"there is no route {request.method} {brief(request.scope['path'])}"
-        error = HTTPException(error.status_code, problem, error.headers)
+    path = own_path(request.scope)
+    if type(error) is HTTPException and error.status_code == 404:
+        error = HTTPException(404, f"there is no route {brief(path)}")
+    elif type(error) is HTTPException and error.status_code == 405:
+        allowed = _methods(path) or (error.headers or {}).get("Allow", "")
+        error = HTTPException(405, f"{brief(path)} takes {allowed}", {"Allow": allowed})
     return error_answer(error)
+
+
+def _methods(path: str) -> str:
+    """The router would name only those of the first route that has the path."""
+    routes = (each for router in _ROUTERS for each in router.routes if isinstance(each, APIRoute))
+    matching = (each.methods or () for each in routes if each.path_regex.match(path))
+    return ", ".join(sorted(set[str]().union(*matching)))

@@ -12,10 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from aion_actors.model import errors
+from aion_actors.model.failures import encode_failure
 from aion_actors.model.logs import escape_traceback
 from aion_actors.model.misfits import brief
 from aion_actors.operations.forms import Json
-from aion_actors.operations.json_values import dumps, to_json
+from aion_actors.operations.json_values import dumps, stored_to_json
 
 logger = logging.getLogger("aion_actors.web")
 logger.addFilter(escape_traceback)
@@ -115,10 +116,7 @@ def _problem(error: BaseException) -> Problem:
 
 
 def _failure(failure: BaseException | None) -> Json:
-    try:
-        return to_json(failure)
-    except errors.InvalidValue:
-        return {"type": type(failure).__name__, "message": str(failure), "attributes": {}}
+    return None if failure is None else stored_to_json(encode_failure(failure))
 
 
 def _misfit(error: Mapping[str, Any]) -> str:
@@ -130,5 +128,5 @@ def _misfit(error: Mapping[str, Any]) -> str:
     name = f"the {'key' if place == 'body' else 'parameter'} {brief(path[0])}"
     if error["type"] == "missing":
         return f"{name} is required"
-    wrong = error["msg"].replace("Input should", "must")
+    wrong = error["msg"].partition(", unable")[0].replace("Input should", "must")
     return f"{name} {wrong}, not {brief(error['input'])}"

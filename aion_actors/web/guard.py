@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aion_actors.model.errors import Cancelled
+from aion_actors.model.errors import Cancelled, InvalidValue
 from aion_actors.web.access import Access
 from aion_actors.web.errors import error_answer
 
@@ -48,6 +48,7 @@ class Guard:
         try:
             # With no `receive`, so that `authorize` cannot read a body that has not been measured.
             await self._admit(Request(scope))
+            _check_path(scope)
             body = await self._read_body(Request(scope, receive))
             await self._app(scope, _replay(body, receive), send_with_headers)
         except ClientDisconnect:
@@ -61,7 +62,7 @@ class Guard:
             await error_answer(error)(scope, receive, send_with_headers)
 
     async def _admit(self, request: Request) -> None:
-        access, path = self._access, _own_path(request.scope)
+        access, path = self._access, own_path(request.scope)
         access.check_peer(request)
         access.check_host(request)
         access.check_origin(request)
@@ -101,11 +102,17 @@ class Guard:
         return bytes(body)
 
 
-def _own_path(scope: Scope) -> str:
+def own_path(scope: Scope) -> str:
     """The path as the router will see it, without the prefix that the app is mounted under."""
     path: str = scope["path"]
     rest = path.removeprefix(scope.get("root_path", ""))
     return rest if rest[:1] in ("", "/") else path
+
+
+def _check_path(scope: Scope) -> None:
+    """A server decodes a path before it is routed, so `a%2Fhistory` would be the history of `a`."""
+    if b"%2f" in (scope.get("raw_path") or b"").partition(b"?")[0].lower():
+        raise InvalidValue("a path cannot hold %2F; put - in its place, and give ?id= or ?name=")
 
 
 def _replay(body: bytes, receive: Receive) -> Receive:

@@ -74,9 +74,6 @@ async def _operations(request: Request) -> Operations:
 
 
 def _named(request: Request, key: str, in_path: str) -> str:
-    # A server decodes the path before routing, so `a%2Fhistory` would be the history of `a`.
-    if b"%2f" in (request.scope.get("raw_path") or b"").partition(b"?")[0].lower():
-        raise InvalidValue(f"a path cannot hold %2F; put - in the path, and give ?{key}=")
     in_query = request.query_params.getlist(key)
     if len(in_query) != (1 if in_path == "-" else 0):
         raise InvalidValue(f"give the {key} once: in the path, or as ?{key}= with - in the path")

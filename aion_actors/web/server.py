@@ -91,8 +91,8 @@ class HttpServer:
             lifespan="off",
             log_config=None,
             server_header=False,
-            # What a proxy on this machine passes on from elsewhere is then not taken for local.
-            proxy_headers=True,
+            proxy_headers=False,
+            workers=1,
             timeout_graceful_shutdown=_GRACE_SECONDS + 1,
         )
         server, loop = uvicorn.Server(config), asyncio.get_running_loop()

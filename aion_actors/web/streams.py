@@ -66,8 +66,9 @@ async def follow_run(
     max_value_bytes: MaxValueBytes = None,
 ) -> Response:
     """The id's events, from the start of its current run or after a number, until it has ended."""
-    first_seq, has_ended = ops.histories.standing(id)
-    seen = next(each for each in (last_event_id, after, first_seq - 1) if each is not None)
+    first_seq, last_seq, has_ended = ops.histories.standing(id)
+    asked = next(each for each in (last_event_id, after, first_seq - 1) if each is not None)
+    seen = min(asked, last_seq)
     items = ops.histories.follow(id, seen, family, max_value_bytes)
     await attended(request, _next(items))
     # A reader that is cut off before its first event must not resume from a later run's start.

@@ -26,11 +26,12 @@ class Waits:
         """Await `work`, or cancel it and raise `ClientDisconnect` or `Closed`."""
         stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         working, gone = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
+        endings: list[asyncio.Future[Any]] = [working, gone, stop]
         self._stops.add(stop)
         if self._stopping:
             stop.set_result(None)
         try:
-            await asyncio.wait([working, gone, stop], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if working.done():
                 return working.result()
             raise Closed("the server is stopping") if stop.done() else ClientDisconnect()

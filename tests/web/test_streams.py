@@ -85,10 +85,11 @@ def test_a_clients_stream_carries_on_when_the_owner_changes(engine, open_engine,
     assert (numbers(seen), end) == ([1, 2, 3, 4, 5], END)
 
 
-def test_a_stream_says_how_many_events_are_no_longer_kept(open_engine, serve):
-    engine = open_engine(*WORKFLOWS, continue_after_events=10)
-    for _ in range(12):
-        engine.entity(Shelf, "a").call("tea")
+def test_a_stream_says_how_many_events_are_no_longer_kept(engine, serve):
+    async def outlive_a_snapshot():
+        await asyncio.gather(*(engine.aio.entity(Shelf, "a").call("tea") for _ in range(150)))
+
+    asyncio.run(outlive_a_snapshot())
     (run,) = engine.list()
     run.terminate()
     gap, *kept, _ = read(serve(engine), "/api/runs/-/events", params={"id": run.id, "after": 0})

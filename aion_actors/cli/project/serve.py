@@ -93,15 +93,21 @@ class _Service:
     def run(self, web: Http | None, no_engine: bool) -> None:
         with contextlib.ExitStack() as closed_last, contextlib.ExitStack() as closed_first:
             # It binds first, so that no workflow runs in a process that is about to be refused.
-            url = web and closed_first.enter_context(web.server(self._source)).url
+            url = closed_first.enter_context(web.server(self._source)).url if web else None
             opened, store = self._open(no_engine)
             self._opened = closed_last.enter_context(opened)
             self._signals.check()
             self._announce(opened, store, url)
             try:
-                self._watch(opened)
+                self._wait_for_death(opened)
             except Stopped:
                 logger.info("Stopping. A second signal stops at once")
+            else:
+                closed_first.close()
+                # What is left of it may not close cleanly, and that would hide the cause.
+                with contextlib.suppress(Exception):
+                    closed_last.close()
+                raise AionError("the engine has stopped by itself. No run is lost; start it again")
         logger.info("Stopped")
 
     def _source(self) -> Opened:
@@ -136,9 +142,8 @@ class _Service:
         self._stdout.write(f"{line}\n")
         self._stdout.flush()
 
-    def _watch(self, opened: Opened) -> None:
+    def _wait_for_death(self, opened: Opened) -> None:
         endpoint = opened._endpoint
         while not endpoint.closed and endpoint.scheduler.actor.thread.is_alive():
             self._signals.check()
             time.sleep(_WATCH_SECONDS)
-        raise AionError("the engine has stopped by itself. No run is lost; start it again")

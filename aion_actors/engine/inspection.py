@@ -12,6 +12,7 @@ import attrs
 from aion_actors.engine.measures import Reading
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.tree import TypeSupervisor
+from aion_actors.history import rows
 from aion_actors.runtime import mailbox
 from aion_actors.runtime.coroutines import suspended_frames, user_line
 from aion_actors.runtime.state import ProcessState
@@ -31,6 +32,10 @@ class Check(Ping):
     """The answer is what is wrong with the engine, if anything is."""
 
     def apply(self, node: Node) -> str | None:
+        if node.recovery.problem is not None:
+            # Only a commit shows that the store works again, and an idle engine makes none.
+            node.journal.put(rows.PROBE, b"")
+            node.commits.flush()
         return node.recovery.problem
 
 

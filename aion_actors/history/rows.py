@@ -39,6 +39,8 @@ IMPORTED_SINCE = b"Xi"
 """When the oldest request of an import was sent, until the owner has come to that import."""
 LIMITS = b"Xl"
 """The latest owner's limits by name, unless they are the defaults."""
+PROBE = b"Xp"
+"""Written to see whether a failing store works again, and never read."""
 
 # The kinds of row in OWNED, which last as long as their stream.
 ATTRIBUTES = b"a"

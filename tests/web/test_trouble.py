@@ -150,3 +150,11 @@ def test_a_request_stops_waiting_when_its_client_goes(open_engine, serve, caplog
     wait_for(lambda: not server.app.state.waits)
     server.close()
     assert not caplog.records
+
+
+def test_an_idle_engine_is_healthy_again_once_its_store_works(store, serve):
+    with aion.Engine(store, WORKFLOWS) as engine:
+        http = serve(engine)
+        with store.broken():
+            assert refusal(post(http, "/api/runs", workflow="waiter")) == (503, "StoreError")
+        wait_for(lambda: http.get("/health").is_success)

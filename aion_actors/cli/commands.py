@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from aion_actors.cli.options import ConfigOption, JsonOption, Options, StoreOption
 
@@ -45,6 +45,7 @@ def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Ca
 def group(help: str) -> typer.Typer:
     """A set of commands. The shared options may come before the command's name."""
     app = typer.Typer(
+        cls=_Group,
         help=help,
         add_completion=False,
         no_args_is_help=True,
@@ -64,16 +65,24 @@ def _remember(
     context.obj = (context.obj or Options()).then(config, store, json)
 
 
+def _with_bare_flags(params: list[Any]) -> list[Any]:
+    """The help would show a flag as taking a ``<bool>``."""
+    for each in params:
+        if isinstance(each, TyperOption) and each.is_flag:
+            each.metavar = ""
+    return params
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
 class _Command(TyperCommand):
     """Takes ``-5`` for an argument, and still refuses a mistyped option."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        """The help would show a flag as taking a ``<bool>``."""
-        params = super().get_params(ctx)
-        for each in params:
-            if isinstance(each, TyperOption) and each.is_flag:
-                each.metavar = ""
-        return params
+        return _with_bare_flags(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]

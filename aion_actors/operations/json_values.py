@@ -57,7 +57,14 @@ def loads(text: str | bytes) -> Json:
             text = text.decode("utf-16" if wide else "utf-8")
         except UnicodeDecodeError as error:
             raise InvalidValue(f"not JSON: byte {error.start} is not {error.encoding}") from None
-    return value_json.parse_json(text.removeprefix("\ufeff"))
+    try:
+        return value_json.parse_json(text.removeprefix("\ufeff"))
+    except InvalidValue as error:
+        # That reads an export a line at a time, so it gives only the column.
+        if isinstance(cause := error.__context__, json.JSONDecodeError) and cause.lineno > 1:
+            place = f"line {cause.lineno}, column {cause.colno}"
+            raise InvalidValue(f"not JSON: {cause.msg} ({place})") from None
+        raise
 
 
 def dumps(form: object, *, indent: int | None = None) -> str:

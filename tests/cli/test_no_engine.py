@@ -1,6 +1,7 @@
 """The command on a store that no engine is running."""
 
 import json
+import signal
 import subprocess
 
 import pytest
@@ -100,6 +101,14 @@ def test_a_closed_pipe_is_quiet(crowded):
 def test_describe_and_a_timeout_both_say_that_no_engine_is_running(crowded):
     assert "aion serve" in output_of("describe", "first", cwd=crowded)
     assert "no engine" in error_of("result", "first", "--timeout", "10ms", code=5, cwd=crowded)
+
+
+def test_a_wait_for_an_engine_is_announced_and_can_be_interrupted(crowded):
+    with started("result", "first", cwd=crowded) as process:
+        assert "waiting" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+
+        assert (process.stderr.read(), process.wait()) == ("", 130)
 
 
 @pytest.mark.parametrize(

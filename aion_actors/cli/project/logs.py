@@ -29,6 +29,9 @@ def log_to_stderr(level: str, *, as_json: bool) -> None:
     handler.setFormatter(_JsonLines() if as_json else _Text())
     logging.basicConfig(level=choose(level, _LEVELS, "--log-level").upper(), handlers=[handler])
     logging.captureWarnings(True)
+    if logging.root.level == logging.INFO:
+        # Its greetings come from a logger named "uvicorn.error", and read as errors.
+        logging.getLogger("uvicorn").setLevel(logging.WARNING)
 
 
 def claim_stdout() -> IO[str]:

@@ -21,7 +21,7 @@ const ENDINGS = {
 };
 const ADVICE = {
   paused: "It takes no step until it is resumed. What arrives meanwhile is kept.",
-  failed: "Once the cause is gone, a retry goes on from the failure and keeps the work done.",
+  failed: "Retry it once the cause is gone. If it has cleaned up, give the event to go back to.",
 };
 const KINDS = { entity: "a reply from", condition: "a condition", message: "a message" };
 

@@ -78,3 +78,16 @@ export function hasSelection(element) {
   const selection = getSelection();
   return !selection.isCollapsed && element.contains(selection.anchorNode);
 }
+
+/** What is selected or has the focus stays where it is on the screen, whatever grows above it. */
+export function holdingPlace(change) {
+  const attended = () => {
+    const selection = getSelection();
+    return selection.isCollapsed ? document.activeElement : selection.anchorNode.parentElement;
+  };
+  const element = attended();
+  const before = element?.closest("main *")?.getBoundingClientRect();
+  change();
+  if (!scrollY || !before || before.bottom < 0 || before.top > innerHeight) return;
+  if (element === attended()) scrollBy(0, element.getBoundingClientRect().top - before.top);
+}

@@ -1,5 +1,7 @@
 // Asking again and again, at a pace that the server can afford.
 
+import { holdingPlace } from "./dom.js";
+
 const USUAL_MILLISECONDS = 1000;
 const HIDDEN_MILLISECONDS = 30_000;
 const LONGEST_MILLISECONDS = 60_000;
@@ -27,6 +29,7 @@ export class Poll {
   #loading = false;
   #outdated = false;
   #failures = 0;
+  #warm = false;
 
   constructor(load, show, fail) {
     Object.assign(this, { load, show, fail });
@@ -47,12 +50,13 @@ export class Poll {
     if (this.#outdated) return this.refresh();
     const failed = outcome.status === "rejected";
     this.#failures = failed ? this.#failures + 1 : 0;
-    // Time spent typing a token says nothing of the server.
-    const took = began < lastDialogAt ? 0 : performance.now() - began;
+    // Neither filling the server's caches nor typing a token says how slow the next answer will be.
+    const took = this.#warm && began > lastDialogAt ? performance.now() - began : 0;
+    this.#warm = true;
     const rest = restAfter(took, this.#failures, document.hidden);
     this.#timer = setTimeout(() => frozen || this.refresh(), rest);
     if (failed) this.fail(outcome.reason);
-    else this.show(outcome.value);
+    else holdingPlace(() => this.show(outcome.value));
   }
 
   /** As `refresh`, but an answer that is on its way will do. */

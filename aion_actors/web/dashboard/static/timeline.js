@@ -38,7 +38,7 @@ export function timeline(chart, reveal) {
       grouped && ", by name. Click a bar to zoom in.",
     ),
     legend(grouped),
-    zoomButtons(chart.start, end, zoomed),
+    zoomButtons(chart, end, zoomed),
   );
   if (!chart.step_count) {
     const text = "Activities, timers, signals, updates and children are drawn here.";
@@ -72,13 +72,14 @@ function legend(grouped) {
   return h("div.legend", !grouped && keys);
 }
 
-function zoomButtons(start, end, zoomed) {
+function zoomButtons({ start, began }, end, zoomed) {
   const part = (end - start) / 4;
+  const back = Math.min(2 * part, start - began);
   return h(
     "div.pager",
-    linkButton("‹", zoomed && zoomTo(start - 2 * part, end - 2 * part), "Pan earlier"),
+    linkButton("‹", back > 0 && zoomTo(start - back, end - back), "Pan earlier"),
     linkButton("+", part > 10 && zoomTo(start + part, end - part), "Zoom in"),
-    linkButton("−", zoomed && zoomTo(start - 2 * part, end + 2 * part), "Zoom out"),
+    linkButton("−", zoomed && zoomTo(start - back, end + 2 * part), "Zoom out"),
     linkButton("›", zoomed && zoomTo(start + 2 * part, end + 2 * part), "Pan later"),
     linkButton("Whole run", zoomed && changed({ start: null, end: null })),
   );

@@ -6,6 +6,7 @@ import traceback
 
 from aion_actors.model.errors import CannotRun, NonDeterminism
 from aion_actors.model.text import printable
+from aion_actors.runtime.coroutines import is_ours_or_pythons
 from aion_actors.runtime.exits import brief
 
 
@@ -52,8 +53,11 @@ def explain_crash(error: BaseException) -> tuple[str, str]:
 
 
 def format_traceback(error: BaseException) -> str:
-    """The traceback, with the middle cut out of a very long one."""
-    text = "".join(traceback.format_exception(error))
+    """The traceback from the user's first frame on, with the middle cut out of a very long one."""
+    first = error.__traceback__
+    while first is not None and is_ours_or_pythons(first.tb_frame):
+        first = first.tb_next
+    text = "".join(traceback.format_exception(type(error), error, first or error.__traceback__))
     return text if len(text) <= 20_000 else f"{text[:10_000]}\n...\n{text[-10_000:]}"
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from aion_actors.engine.registry import Registry
 from aion_actors.history import rows
 from aion_actors.history.attributes import update_attributes
 from aion_actors.history.journal import Journal
@@ -77,7 +78,7 @@ def take_up(node: Node, stream: Stream) -> None:
     journal = node.journal
     recorded = [event for page in journal.pages(stream) for event in page]
     started = _as_start(recorded[0], stream)
-    stream.version = started.version = _version(node, started)
+    stream.version = started.version = version_for(started, node.registry)
     started.continue_after_events = node.settings.continue_after_events
     definition = node.registry.find(started.workflow_type, started.version)
     if started.timeout_microseconds is None and definition is not None:
@@ -91,10 +92,10 @@ def take_up(node: Node, stream: Stream) -> None:
     journal.rewrite(stream, recorded)
 
 
-def _version(node: Node, started: events.WorkflowStarted) -> int:
+def version_for(started: events.WorkflowStarted, registry: Registry) -> int:
     """The routed one, unless the arguments fit only the one that their sender had."""
     try:
-        routed = node.registry.routed(started.workflow_type)
+        routed = registry.routed(started.workflow_type)
         if started.version and started.version != routed.version:
             routed.signature.unpack(started.input_data)
     except InvalidValue:

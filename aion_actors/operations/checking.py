@@ -15,6 +15,7 @@ from aion_actors.engine.reading import current_stream
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.replaying import Recording, execution_of, stored_runs
 from aion_actors.engine.settings import Settings
+from aion_actors.engine.starting import version_for
 from aion_actors.engine.versions import stored_route
 from aion_actors.history import rows
 from aion_actors.model.choices import nearest
@@ -157,13 +158,7 @@ def _check(store: Store, workflow_id: str, stage: _Stage, report: CheckReport) -
 def _take_up(started: WorkflowStarted, stage: _Stage) -> None:
     """Fill in what the store's next owner would, for a start that another process has written."""
     started.continue_after_events = stage.settings.continue_after_events
-    try:
-        routed = stage.registry.routed(started.workflow_type)
-        if started.version:
-            routed.signature.unpack(started.input_data)
-        started.version = routed.version
-    except InvalidValue:
-        started.version = started.version or 1
+    started.version = version_for(started, stage.registry)
 
 
 class _Stage:

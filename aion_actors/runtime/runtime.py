@@ -161,7 +161,8 @@ class Runtime:
             with contextlib.suppress(TimeoutError, ProcessExited):
                 self.join(self.spawn(_wind_up), seconds)
         finally:
-            scheduler.actor.stop()
+            with contextlib.suppress(pykka.ActorDeadError):
+                scheduler.actor.stop()
             scheduler.actor.thread.join(_JOIN_SECONDS + len(scheduler.processes) / 10_000)
             if scheduler.actor.thread.is_alive():
                 # The watchdog stays until the scheduler ends, since it may yet break the hold.

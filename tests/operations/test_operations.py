@@ -182,3 +182,9 @@ def test_with_no_engine_the_overview_says_so_and_queues_nothing(store_path):
         with pytest.raises(aion.NoEngine):
             asyncio.run(overview.tree())
         assert client._endpoint.store.inbox(0, 1) == []
+
+
+def test_a_traceback_begins_in_the_users_code(engine):
+    with pytest.raises(aion.WorkflowStalled) as stalled:
+        engine.start(crashes).result()
+    assert stalled.value.traceback.splitlines()[1].endswith("in crashes")

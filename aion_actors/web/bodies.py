@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
@@ -70,10 +70,6 @@ class Retry(Body):
     from_seq: int | None = Field(None, description="Abandon the events from this number on.")
 
 
-class Nothing(Body):
-    pass
-
-
 class Timing(Body):
     cron: str | None = None
     every: Duration = None
@@ -105,6 +101,13 @@ class ScheduleChange(Timing):
 
     workflow: str | None = None
     args: Arguments = []
+
+    @model_validator(mode="after")
+    def _refuse_arguments_alone(self) -> Self:
+        """The engine would take an empty list for no change."""
+        if self.workflow is None and "args" in self.model_fields_set:
+            raise ValueError("to change the key 'args', give the key 'workflow' too")
+        return self
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_origin
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from fastapi.dependencies.models import Dependant
@@ -36,18 +36,19 @@ class StrictRoute(APIRoute):
     """Refuses what it would otherwise ignore or misread, such as a mistyped filter."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle, known = super().get_route_handler(), _query_names(self.dependant)
+        handle, repeatable = super().get_route_handler(), _parameters(self.dependant)
+        takes_body = bool(self.dependant.body_params)
 
         async def handle_strictly(given: Request) -> Response:
             request = _ExactRequest(given.scope, given.receive)
-            for name in request.query_params:
-                if name not in known:
-                    raise InvalidValue(f"unknown parameter {brief(name)}; {nearest(name, known)}")
+            _check_parameters(request, repeatable)
             if body := await request.body():
                 try:
                     request.form_of_body = loads(body)
                 except InvalidValue as error:
-                    raise HTTPException(400, f"the body is {error}") from None
+                    raise HTTPException(400, f"the body cannot be read: {error}") from None
+            if not takes_body and request.form_of_body not in (None, {}):
+                raise InvalidValue(f"this route takes no body, not {brief(request.form_of_body)}")
             return await handle(request)
 
         return handle_strictly
@@ -63,9 +64,23 @@ async def attended(request: Request, work: Coroutine[Any, Any, T]) -> T:
     return await waits.attend(request.receive, work)
 
 
-def _query_names(dependant: Dependant) -> set[str]:
-    own = {each.alias for each in dependant.query_params}
-    return own.union(*map(_query_names, dependant.dependencies))
+def _parameters(dependant: Dependant) -> dict[str, bool]:
+    """Whether each of a route's query parameters may be repeated."""
+    repeatable = {
+        each.alias: get_origin(each.field_info.annotation) is tuple
+        for each in dependant.query_params
+    }
+    for each in dependant.dependencies:
+        repeatable |= _parameters(each)
+    return repeatable
+
+
+def _check_parameters(request: Request, repeatable: dict[str, bool]) -> None:
+    for name in request.query_params:
+        if name not in repeatable:
+            raise InvalidValue(f"unknown parameter {brief(name)}; {nearest(name, repeatable)}")
+        if not repeatable[name] and len(request.query_params.getlist(name)) > 1:
+            raise InvalidValue(f"the parameter {brief(name)} can be given only once")
 
 
 async def _operations(request: Request) -> Operations:
@@ -73,27 +88,24 @@ async def _operations(request: Request) -> Operations:
     return operations
 
 
-def _named(request: Request, key: str, in_path: str) -> str:
-    in_query = request.query_params.getlist(key)
-    if len(in_query) != (1 if in_path == "-" else 0):
+def _named(key: str, in_path: str, in_query: str | None) -> str:
+    if (in_path == "-") == (in_query is None):
         raise InvalidValue(f"give the {key} once: in the path, or as ?{key}= with - in the path")
-    return in_query[0] if in_query else in_path
+    return in_path if in_query is None else in_query
 
 
 async def _run_id(
-    request: Request,
     id: Annotated[str, Path(description="The workflow id, or `-` to give it as `?id=`.")],
     given: Annotated[str | None, Query(alias="id", description="Any id, even `a/b`.")] = None,
 ) -> str:
-    return _named(request, "id", id)
+    return _named("id", id, given)
 
 
 async def _schedule_name(
-    request: Request,
     name: Annotated[str, Path(description="The name, or `-` to give it as `?name=`.")],
     given: Annotated[str | None, Query(alias="name", description="Any name, even `a/b`.")] = None,
 ) -> str:
-    return _named(request, "name", name)
+    return _named("name", name, given)
 
 
 Ops = Annotated[Operations, Depends(_operations)]

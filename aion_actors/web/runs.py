@@ -146,13 +146,13 @@ async def terminate_run(ops: Ops, id: Id, body: bodies.Reason | None = None) -> 
 
 
 @router.post("/runs/{id}/pause", response_model=RunSummary)
-async def pause_run(ops: Ops, id: Id, body: bodies.Nothing | None = None) -> Response:
+async def pause_run(ops: Ops, id: Id) -> Response:
     """Run none of its code until it is resumed."""
     return answer(await ops.runs.pause(id))
 
 
 @router.post("/runs/{id}/resume", response_model=RunSummary)
-async def resume_run(ops: Ops, id: Id, body: bodies.Nothing | None = None) -> Response:
+async def resume_run(ops: Ops, id: Id) -> Response:
     return answer(await ops.runs.resume(id))
 
 

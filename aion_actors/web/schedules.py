@@ -36,18 +36,18 @@ async def delete_schedule(ops: Ops, name: Name) -> Response:
 
 
 @router.post("/schedules/{name}/pause", response_model=ScheduleSummary)
-async def pause_schedule(ops: Ops, name: Name, body: bodies.Nothing | None = None) -> Response:
+async def pause_schedule(ops: Ops, name: Name) -> Response:
     """Ticks that fall while it is paused are never run."""
     return answer(await ops.schedules.pause(name))
 
 
 @router.post("/schedules/{name}/resume", response_model=ScheduleSummary)
-async def resume_schedule(ops: Ops, name: Name, body: bodies.Nothing | None = None) -> Response:
+async def resume_schedule(ops: Ops, name: Name) -> Response:
     return answer(await ops.schedules.resume(name))
 
 
 @router.post("/schedules/{name}/trigger", response_model=bodies.Triggered)
-async def trigger_schedule(ops: Ops, name: Name, body: bodies.Nothing | None = None) -> Response:
+async def trigger_schedule(ops: Ops, name: Name) -> Response:
     """Tick now, even if it is paused."""
     return answer(bodies.Triggered(await ops.schedules.trigger(name)))
 

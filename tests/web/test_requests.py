@@ -23,7 +23,7 @@ def http():
         ("runs", b"\xff", 400, "not JSON"),
         ("runs", '{"id": "a", "id": "b"}', 400, "'id' is repeated"),
         ("runs", '{"args": [NaN]}', 400, "$float"),
-        pytest.param("runs", "[" * 100_000, 400, "deep", id="deep"),
+        pytest.param("runs", "[" * 100_000, 400, "cannot be read: the JSON is nested", id="deep"),
         pytest.param("runs", "9" * 5000, 400, "digits", id="digits"),
         ("runs", "", 422, "must be a JSON object"),
         ("runs", "[]", 422, "must be a JSON object"),
@@ -38,7 +38,7 @@ def http():
         ("runs", '{"workflow": "waiter", "run_timeout": []}', 422, "timeout"),
         ("runs", '{"workflow": "echo"}', 422, "value"),
         ("runs", '{"workflow": "ecko"}', 422, "not loaded"),
-        ("runs/a/pause", '{"reason": "x"}', 422, "unknown key 'reason'"),
+        ("runs/a/pause", '{"reason": "x"}', 422, "takes no body"),
         ("runs/a/retry", '{"from_seq": true}', 422, "'from_seq' must be"),
         ("runs/a/queries", '{"name": "q", "timeout": "soon"}', 422, "timeout"),
         ("runs/a/signals", '{"name": ""}', 422, "signal name"),
@@ -59,6 +59,8 @@ def test_a_bad_body_is_refused_with_what_is_wrong(http, path, body, status, says
         ("runs?status=brokn", "status"),
         ("runs?limit=x", "'limit' must be a valid integer, not 'x'"),
         ("runs?limit=1001", "1000"),
+        ("runs?type=echo&type=waiter", "'type' can be given only once"),
+        ("runs/a/events?after=1&after=2", "'after' can be given only once"),
         ("runs?cursor=zz", "cursor"),
         ("count?where=rank", "condition"),
         ("runs?started_after=never", "started_after"),
@@ -76,6 +78,22 @@ def test_a_bad_parameter_is_refused_with_what_is_wrong(http, path, says):
     answer = http.get(f"/api/{path}")
     assert refusal(answer) == (422, "InvalidValue")
     assert says in message(answer)
+
+
+def test_a_deletion_that_is_narrowed_by_a_body_deletes_nothing(http):
+    run = start(http, "echo", 1)
+    ok(http.get(f"{run}/result"))
+    assert refusal(http.request("DELETE", run, json={"run_id": "x"})) == (422, "InvalidValue")
+    assert ok(http.get(run))["status"] == "completed"
+    ok(http.request("DELETE", run, json={}))
+
+
+@pytest.mark.parametrize("args", [[], [2]])
+def test_the_arguments_of_a_schedule_cannot_be_changed_without_its_workflow(http, args):
+    ok(post(http, "/api/schedules", name="echoes", workflow="echo", args=[1], every="1h"))
+    answer = http.patch("/api/schedules/echoes", json={"args": args})
+    assert refusal(answer) == (422, "InvalidValue")
+    assert "'workflow' too" in message(answer)
 
 
 def test_the_schema_describes_bodies_errors_and_the_token(http):

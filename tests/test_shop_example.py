@@ -25,7 +25,7 @@ class Shop:
     def __init__(self, folder, server):
         self.folder, self.server = folder, server
         wait_for(lambda: len(self.logged("startup complete")) >= WORKERS)
-        (self._url,) = self.logged(r"running on (http://127\.0\.0\.1:\d+)")
+        (self.url,) = self.logged(r"running on (http://127\.0\.0\.1:\d+)")
 
     def logged(self, pattern):
         return re.findall(pattern, (self.folder / "log").read_text())
@@ -33,7 +33,7 @@ class Shop:
     def send(self, method, path, body=None):
         """On a new connection each time, so that any worker may answer."""
         with httpx.Client(trust_env=False, verify=False, timeout=PATIENCE_SECONDS) as client:
-            return client.request(method, self._url + path, json=body)
+            return client.request(method, self.url + path, json=body)
 
     def place(self, id, order=LAMP):
         return self.send("PUT", f"/orders/{id}", order).status_code
@@ -49,7 +49,8 @@ class Shop:
 def serving(parent):
     leftovers = shutil.ignore_patterns("*.aion", "__pycache__")
     folder = shutil.copytree(EXAMPLES / "shop", parent / "shop", ignore=leftovers)
-    command = [sys.executable, "-m", "uvicorn", "app:app", f"--workers={WORKERS}", "--port=0"]
+    (documented,) = re.findall(r"(?m)^ +(uvicorn .*)", (folder / "app.py").read_text())
+    command = [sys.executable, "-m", *documented.split(), "--port=0"]
     environment = {name: value for name, value in os.environ.items() if name != "AION_STORE"}
     with (
         (folder / "log").open("w") as log,
@@ -95,6 +96,15 @@ def test_the_dashboard_and_its_api_are_mounted(shop):
     assert shop.send("GET", "/aion/").headers["content-type"].startswith("text/html")
     assert shop.send("POST", "/aion/api/runs/order-regretted/cancel", {}).is_success
     wait_for(lambda: shop.logged("refunded payment"))
+
+
+def test_an_open_event_stream_does_not_keep_the_shop_from_stopping(tmp_path):
+    with serving(tmp_path) as shop:
+        with httpx.stream("GET", f"{shop.url}/aion/api/events", trust_env=False) as stream:
+            assert stream.status_code == 200
+            shop.server.terminate()
+            assert shop.server.wait(PATIENCE_SECONDS) == 0
+        assert len(shop.logged("shutdown complete")) == WORKERS
 
 
 def test_orders_outlive_the_owner_and_sigterm_stops_every_worker_cleanly(tmp_path):

@@ -1,6 +1,6 @@
 """A shop whose orders outlive its workers. It needs the ``web`` extra. In this folder:
 
-    uvicorn app:app --workers 3
+    uvicorn app:app --workers 3 --timeout-graceful-shutdown 3
 
     curl -X PUT localhost:8000/orders/1 --json '{"item": "lamp", "price": 40}'
     curl -X POST localhost:8000/orders/1/approval
@@ -8,6 +8,7 @@
 
 The dashboard is at http://localhost:8000/aion/. Every worker opens an engine and serves requests.
 One of them runs the orders, and the log gives its process id: kill it, and another takes over.
+Without the timeout, uvicorn would not stop while anybody was reading an event stream.
 """
 
 import contextlib

@@ -11,7 +11,7 @@ from aion_actors.history import resolver
 from aion_actors.history.rewind import EFFECTS
 from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.model import events
-from aion_actors.model.errors import NonDeterminism, history_full
+from aion_actors.model.errors import history_full
 from aion_actors.model.events import Command
 from aion_actors.nif.outcomes import SUSPENDED, Gone, Outcome, OutsideTurn, ReadOnly
 from aion_actors.nif.sources import Branch, Source, Step
@@ -184,11 +184,11 @@ class ProcessContext:
             return command
         recorded = self.expected()
         if recorded is None:
-            self.diverge(self._unexpected(command))
+            self.diverge(command.ordinal, self._unexpected(command))
             return command
         problem = resolver.difference(recorded, command, check_arguments=self.check_arguments)
         if problem is not None:
-            self.diverge(f"at step {command.ordinal}, {problem}")
+            self.diverge(command.ordinal, problem)
             return command
         if self.history.commands:
             self.history.commands.popleft()
@@ -230,10 +230,10 @@ class ProcessContext:
         if step.watchers:
             step.announce(self)
 
-    def diverge(self, problem: str, place: str | None = None) -> None:
+    def diverge(self, step: int, problem: resolver.Difference, place: str | None = None) -> None:
         """Halt because the code has left its history."""
         place = place or user_line(running_frames(sys._getframe()))
-        self.halt(NonDeterminism(f"{problem} ({place})" if place else problem))
+        self.halt(problem.error(step, place))
 
     def halt(self, fault: BaseException) -> None:
         """Stop the run for something that its code must not see, and so could not handle."""
@@ -255,10 +255,7 @@ class ProcessContext:
         self.mailbox.clear()
         self.main = self.branch = self.giving_way = self.fault = self.trails = None
 
-    def _unexpected(self, command: Command) -> str:
+    def _unexpected(self, command: Command) -> resolver.Difference:
         commands = self.history.commands
         later = f", and then {resolver.describe(commands[0])}" if commands else ""
-        return (
-            f"at step {command.ordinal}, history has a wait{later}, "
-            f"but the code took {resolver.describe(command)}"
-        )
+        return resolver.Difference(f"a wait{later}", resolver.describe(command))

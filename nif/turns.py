@@ -99,11 +99,8 @@ def check_complete(ctx: ProcessContext, main: Branch) -> None:
     """At the end of a turn: raise if it has not taken exactly the steps recorded for it."""
     if not ctx.live and (missing := ctx.expected()) is not None:
         parked = user_line(list(suspended_frames(main.coroutine)))
-        ctx.diverge(
-            f"at step {missing.ordinal}, history has {resolver.describe(missing)}, "
-            "but the code is waiting for something else",
-            parked,
-        )
+        idle = resolver.Difference(resolver.describe(missing), "waiting for something else", "is")
+        ctx.diverge(missing.ordinal, idle, parked)
     if ctx.fault is not None:
         raise ctx.fault
 

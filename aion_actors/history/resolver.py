@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import reprlib
+from typing import NamedTuple
 
 from aion_actors.model import events
+from aion_actors.model.errors import NonDeterminism
 from aion_actors.model.events import Command
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import differing_argument, pack_call
@@ -17,18 +19,33 @@ _ORDER_HINT = (
 )
 
 
-def difference(recorded: Command, actual: Command, *, check_arguments: bool) -> str | None:
-    """None if the two are the same step; otherwise a sentence that names both."""
+class Difference(NamedTuple):
+    """What history has and what the code did, in words."""
+
+    expected: str
+    actual: str
+    verb: str = "took"
+    hint: str = ""
+
+    def error(self, step: int, location: str | None) -> NonDeterminism:
+        expected, actual, verb, hint = self
+        problem = f"at step {step}, history has {expected}, but the code {verb} {actual}"
+        problem += f". {hint}" if hint else ""
+        return NonDeterminism(
+            problem, location=location, step=step, expected=expected, actual=actual
+        )
+
+
+def difference(recorded: Command, actual: Command, *, check_arguments: bool) -> Difference | None:
+    """None if the two are the same step."""
     if type(recorded) is not type(actual) or _identity(recorded) != _identity(actual):
-        return f"history has {describe(recorded)}, but the code took {describe(actual)}"
+        return Difference(describe(recorded), describe(actual))
     argument = _differing_argument(recorded, actual) if check_arguments else None
     if argument is None:
         return None
     label, was, now = argument
-    return (
-        f"history has {describe(recorded)} with {label} = {reprlib.repr(was)}, but the code gave "
-        f"{reprlib.repr(now)}. {_ORDER_HINT}"
-    )
+    expected = f"{describe(recorded)} with {label} = {reprlib.repr(was)}"
+    return Difference(expected, reprlib.repr(now), "gave", _ORDER_HINT)
 
 
 def describe(command: Command) -> str:

@@ -167,6 +167,22 @@ class WorkflowStalled(AionError):
 class NonDeterminism(AionError):
     """The code does not take the steps that the run's history recorded."""
 
+    def __init__(
+        self,
+        problem: str = "",
+        *,
+        location: str | None = None,
+        step: int | None = None,
+        expected: str | None = None,
+        actual: str | None = None,
+    ) -> None:
+        super().__init__(f"{problem} ({location})" if location else problem)
+        self.problem = problem
+        self.location = location
+        self.step = step
+        self.expected = expected
+        self.actual = actual
+
 
 class CannotRun(AionError):
     """A run is to stall, whatever its restart policy: it lacks something that can be supplied."""

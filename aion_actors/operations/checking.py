@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import time
 import traceback
@@ -40,9 +39,6 @@ from aion_actors.workflow.execution import Execution
 
 Kind = Literal["mismatch", "not_loaded", "crash", "never_yields", "cannot_run", "damaged"]
 
-_PLACE = re.compile(r"(.*) \(([/<].*:\d+ in \S+)\)", re.DOTALL)
-_STEPS = re.compile(r"at step (\d+), history has (.*?), but the code (?:took |gave |is )(.*)")
-_ADVICE = ". A loop over a set"
 # How long the watchdog has, past max_turn_time, to get code out of its call.
 _PATIENCE_SECONDS = 2.0
 
@@ -212,7 +208,7 @@ class _Stage:
         except Overrun as overrun:
             return self._never_yields(*overrun.args)
         except NonDeterminism as error:
-            return _mismatch(str(error), definition)
+            return _mismatch(error, definition)
         except CannotRun as error:
             return Problem("cannot_run", str(error))
         except BaseException as error:
@@ -245,14 +241,9 @@ class _Stage:
         return Problem("never_yields", message, place, traceback=stack or None)
 
 
-def _mismatch(text: str, definition: Definition) -> Problem:
-    problem = Problem("mismatch", text)
-    if placed := _PLACE.fullmatch(text):
-        problem.message, problem.location = placed.groups()
-    elif code := getattr(definition.function, "__code__", None):
+def _mismatch(error: NonDeterminism, definition: Definition) -> Problem:
+    place = error.location
+    if place is None and (code := getattr(definition.function, "__code__", None)):
         # A workflow that has returned has no frame left to point at.
-        problem.location = f"{code.co_filename}:{code.co_firstlineno} in {code.co_name}"
-    if steps := _STEPS.match(problem.message):
-        problem.step, problem.expected = int(steps[1]), steps[2]
-        problem.actual = steps[3].partition(_ADVICE)[0]
-    return problem
+        place = f"{code.co_filename}:{code.co_firstlineno} in {code.co_name}"
+    return Problem("mismatch", error.problem, place, error.step, error.expected, error.actual)

@@ -168,3 +168,15 @@ def test_beside_a_live_engine_a_reserved_start_takes_the_stored_route(tmp_path):
             assert output_of("check", cwd=tmp_path) == "Checked 1 open run: no problems.\n"
         client.start("flow")
     assert json_of("check", cwd=tmp_path)["checked"] == 2
+
+
+def test_an_argument_that_reads_like_the_message_is_reported_whole(tmp_path):
+    was, now = "a, but the code took b", "c. A loop over a set"
+    write_project(tmp_path, COMMON + workflow("flow", f"await ctx.run(charge, {was!r})", "1 / 0"))
+    assert aion("run", "flows:flow", cwd=tmp_path).returncode == 4
+    write_project(tmp_path, COMMON + workflow("flow", f"await ctx.run(charge, {now!r})"))
+
+    (finding,) = json_of("check", "--allow-stalled", cwd=tmp_path)["findings"]
+
+    assert finding["problem"]["expected"] == f"activity 'charge' with argument 1 = {was!r}"
+    assert finding["problem"]["actual"] == repr(now)

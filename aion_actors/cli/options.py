@@ -73,6 +73,11 @@ class Options:
             return given
         return configured_store(self._needed_config("--config FILE or --store FOLDER"))
 
+    def store_is_vacant(self) -> bool:
+        """Whether opening the store would create it."""
+        folder = absolute(self.store_location())
+        return not any(folder.iterdir()) if folder.is_dir() else not os.path.lexists(folder)
+
     def load_config(self) -> Config:
         """Imports the modules that the config names. Its store is the one that is to be used."""
         with prints_aside():
@@ -93,6 +98,10 @@ class Options:
                 f"there is no {CONFIG_FILE} in {Path.cwd()}; give {remedy}, or run `aion init`"
             )
         return file
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111  # Path raises for ~nobody.
 
 
 def prints_aside() -> contextlib.AbstractContextManager[object]:

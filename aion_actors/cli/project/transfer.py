@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
-from pathlib import Path
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import IO, Annotated, Any, cast
 
 import typer
 
-from aion_actors.cli.options import Options
+from aion_actors.cli.options import Options, absolute
 from aion_actors.cli.output import print_json, print_line, progress
 from aion_actors.cli.project.stopping import stoppable
+from aion_actors.engine.transfer.importing import check_export
 from aion_actors.model.errors import InvalidValue, StoreError
 from aion_actors.stores.opening import verify_store
 
@@ -45,7 +47,7 @@ def export(
         if file == "-":
             _to_stdout(write)
             return
-        if _absolute(file).resolve().parent == _absolute(options.store_location()).resolve():
+        if absolute(file).resolve().parent == absolute(options.store_location()).resolve():
             raise InvalidValue(f"{file} is in the store's own folder; export to another")
         count = write(file)
     _report(options, f"Exported {_ids(count)} to {file}.", file=file, exported=count)
@@ -56,15 +58,14 @@ def import_(
     file: Annotated[str, typer.Argument(metavar="FILE", help="An export, or - for stdin.")],
 ) -> None:
     """Add what the store lacks of an export. Its open runs go on."""
-    # The file comes first, so that a mistyped name leaves no new store behind.
-    with (
-        stoppable(),
-        _open_export(file) as opened,
-        options.client(create=True) as client,
-        progress("Importing") as advance,
-    ):
-        source = _Metered(opened, "standard input" if file == "-" else file, advance)
-        count = client.import_histories(cast("IO[str]", source))
+    name = "standard input" if file == "-" else file
+    with stoppable(), contextlib.ExitStack() as stack:
+        opened = stack.enter_context(_open_export(file))
+        if options.store_is_vacant():
+            # A file that is refused must not leave a new store behind.
+            opened = stack.enter_context(_checked(opened, name))
+        with options.client(create=True) as client, progress("Importing") as advance:
+            count = client.import_histories(cast("IO[str]", _Metered(opened, name, advance)))
     _report(options, f"Imported {_ids(count)}.", imported=count)
 
 
@@ -85,23 +86,42 @@ class _Metered:
     """As much of a text file as an import needs. Reading is most of an import's work."""
 
     def __init__(
-        self, file: IO[str], name: str, advance: Callable[[int, int | None], None]
+        self,
+        file: IO[str],
+        name: str,
+        advance: Callable[[int, int | None], None],
+        copy: IO[str] | None = None,
     ) -> None:
         self.name = name
         self._file = file
         self._advance = advance
+        self._copy = copy
         self._done = 0
         self._size = os.fstat(file.fileno()).st_size or None
 
     def readline(self, limit: int) -> str:
         line = self._file.readline(limit)
+        if self._copy is not None:
+            self._copy.write(line)
         self._done += len(line)
         self._advance(self._done, self._size)
         return line
 
 
+@contextlib.contextmanager
+def _checked(file: IO[str], name: str) -> Iterator[IO[str]]:
+    """The export, to be read again. What comes through a pipe is copied as it is checked."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as spool:
+        again, start = (file, file.tell()) if file.seekable() else (spool, 0)
+        with progress("Checking") as advance:
+            source = _Metered(file, name, advance, None if again is file else spool)
+            check_export(cast("IO[str]", source))
+        again.seek(start)
+        yield again
+
+
 def _open_export(file: str) -> IO[str]:
-    source = 0 if file == "-" else _absolute(file)
+    source = 0 if file == "-" else absolute(file)
     try:
         return open(source, encoding="utf-8", errors="surrogateescape", closefd=file != "-")
     except IsADirectoryError:
@@ -120,10 +140,6 @@ def _to_stdout(write: Callable[[IO[str]], int]) -> None:
         if isinstance(error.__cause__, BrokenPipeError):
             raise error.__cause__ from None
         raise
-
-
-def _absolute(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111  # Path raises for ~nobody.
 
 
 def _ids(count: int) -> str:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -46,8 +44,7 @@ def start(
         if not wait:
             raise typer.BadParameter("--timeout needs --wait; --run-timeout limits the run itself")
         to_seconds(timeout, "timeout")
-    location = options.store_location()
-    is_new = _is_vacant(location)
+    is_new = options.store_is_vacant()
     with contextlib.ExitStack() as stack:
         # A start that is refused must not leave a new store behind, so it is rehearsed in memory.
         client = Client(MemoryStore()) if is_new else options.client(create=True)
@@ -73,11 +70,6 @@ def start(
         if run.status.ended:
             note(f"this run was started before, and has ended as {run.status}")
         elif not operations.has_engine():
-            where = f" in a new store, {location}," if is_new else ""
+            where = f" in a new store, {options.store_location()}," if is_new else ""
             note(f"no engine is running, so this is queued{where} for the next one")
         print_outcome(options, run, run.id)
-
-
-def _is_vacant(location: str | Path) -> bool:
-    folder = Path(os.path.expanduser(location))  # noqa: PTH111  # Path raises for ~nobody.
-    return not any(folder.iterdir()) if folder.is_dir() else not os.path.lexists(folder)

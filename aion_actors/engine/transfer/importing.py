@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -26,6 +28,7 @@ from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model.errors import IdConflict, IdTaken, StoreError
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.stores.contract import Append, Commit, Store
+from aion_actors.stores.memory import MemoryStore
 
 _IDS_PER_COMMIT = 500
 _BYTES_PER_COMMIT = 4 * 1024 * 1024
@@ -54,6 +57,12 @@ def import_histories(
             return count
     except OSError as error:
         raise StoreError(f"the import has failed: {error}") from error
+
+
+def check_export(source: File) -> None:
+    """Raise what an import into a new store would, and write nothing."""
+    with contextlib.closing(MemoryStore()) as store, open(os.devnull, "wb") as spool:  # noqa: PTH123
+        _Plan(store, Reader(source, DEFAULT_LIMITS, store.shard_count), spool)
 
 
 class _Plan:

@@ -66,6 +66,15 @@ def test_an_export_cannot_replace_a_file_of_the_store(store):
 def test_a_bad_line_is_named(tmp_path):
     done = aion("import", "-", "--store", "new", stdin="{}\n", cwd=tmp_path)
     assert done.stderr.startswith("aion: standard input, line 1: not an export")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_that_is_cut_short_makes_no_store(store, tmp_path):
+    *lines, _ = output_of("export", "-", "--store", store, cwd=tmp_path).splitlines(keepends=True)
+    (tmp_path / "cut").write_text("".join(lines), encoding="utf-8")
+
+    assert "cut short" in error_of("import", "cut", "--store", "new", cwd=tmp_path)
+    assert not (tmp_path / "new").exists()
 
 
 @pytest.mark.parametrize("words", [["backup", "x"], ["export", "x"], ["import", "x"], ["verify"]])

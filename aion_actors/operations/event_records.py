@@ -58,6 +58,9 @@ def summary_of(event: Event) -> str:
         known = "type" in failure
         parts.append(f"{failure['type']}: {failure['message']}" if known else _shown(failure))
     parts += [data[key] for key in _TEXTS if data.get(key)]
+    if spans := data.get("abandoned"):
+        numbers = (str(first) if first == last else f"{first}-{last}" for first, last in spans)
+        parts.append(f"abandons event {', '.join(numbers)}")
     if "due_at" in data:
         parts.append(f"due {str(data['due_at']).split('.')[0]}Z")
     line = printable(" ".join(parts)[: _SUMMARY_CHARACTERS + 1])

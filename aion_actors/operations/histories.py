@@ -18,11 +18,10 @@ from aion_actors.model.errors import AionError, StoreDamaged, StoreError, Workfl
 from aion_actors.model.events import Event, Family
 from aion_actors.operations.event_records import event_record
 from aion_actors.operations.forms import EventPage, EventRecord, Gap
-from aion_actors.operations.runs import MAX_PAGE
+from aion_actors.operations.runs import LAST_SEQ, MAX_PAGE
 
 # A page stops short of its limit once its values come to about this.
 _MAX_PAGE_BYTES = 8 * 1024 * 1024
-_LAST_SEQ = 2**62
 
 
 class Histories:
@@ -42,7 +41,7 @@ class Histories:
         """Of the id's current run, or of an earlier one."""
         find_run(self._gateway, id, run_id)
         limit = whole_number(limit, "limit", most=MAX_PAGE)
-        from_seq = whole_number(from_seq, "from_seq", least=0, most=_LAST_SEQ)
+        from_seq = whole_number(from_seq, "from_seq", least=0, most=LAST_SEQ)
 
         def read() -> EventPage:
             store = self._gateway.store
@@ -97,7 +96,7 @@ class Histories:
         find_run(self._gateway, id)
         store, wanted = self._gateway.store, members(family or None, Family, "family")
         if after_seq is not None:
-            whole_number(after_seq, "the sequence number", least=0, most=_LAST_SEQ)
+            whole_number(after_seq, "the sequence number", least=0, most=LAST_SEQ)
         async with self._verbs.subscribe(id) as subscription:
             stream = current_stream(store, id)
             seen = stream.run_start - 1 if after_seq is None else min(after_seq, stream.last_seq)

@@ -28,6 +28,7 @@ from aion_actors.operations.json_values import from_json, stored_to_json, to_jso
 from aion_actors.stores.contract import STREAM_KEY_BYTES
 
 MAX_PAGE = 1000
+LAST_SEQ = 2**62
 
 
 class Runs:
@@ -80,8 +81,9 @@ class Runs:
 
         return await self._gateway.offload(read)
 
-    async def count(self, filters: Filters) -> int:
-        return await self._verbs.count(*filters.arguments())
+    async def count(self, filters: Filters, limit: int | None = None) -> int:
+        wanted: tuple[Any, ...] = (*filters.arguments(), limit)
+        return await self._verbs.count(*wanted)
 
     async def describe(self, id: str, max_value_bytes: int | None = None) -> RunDetails:
         told = await self._run(id).describe()
@@ -178,6 +180,8 @@ class Runs:
         return self._after(before)
 
     async def retry(self, id: str, from_seq: int | None = None) -> RunSummary:
+        if from_seq is not None:
+            whole_number(from_seq, "from_seq", most=LAST_SEQ)
         before = await self.get(id)
         await self._run(id).retry(from_seq)
         return self._after(before)

@@ -86,8 +86,10 @@ def test_a_failed_run_is_retried(engine, here):
     counter.deliveries.clear()
 
     assert "no van" in error_of("start", "delivery", "--id", "d", "--wait", code=3, cwd=here)
+    assert "from_seq can be at most" in error_of("retry", "d", "--from-seq", 10**30, cwd=here)
     output_of("retry", "d", cwd=here)
     assert output_of("result", "d", cwd=here) == "delivered\n"
+    assert "WorkflowRetried\tabandons event " in output_of("history", "d", cwd=here)
 
 
 def test_describe_shows_an_activity_between_attempts(engine, here):

@@ -133,3 +133,20 @@ def test_reading_imports_neither_rich_nor_the_web_app(crowded):
 
     assert "typer" in imported
     assert not imported & {"rich", "fastapi", "uvicorn"}
+
+
+def test_a_pipe_gets_utf_8_under_an_ascii_locale(store_path, tmp_path):
+    with aion.Client(store_path) as client:
+        client.start(counter.echo, id="thé ☕")
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    words, options = ("list", "--store", store_path), {"cwd": tmp_path, "env": env}
+
+    assert output_of(*words, **options).startswith("thé ☕\t")
+    assert json_of(*words, **options)[0]["id"] == "thé ☕"
+
+
+@pytest.mark.parametrize("workflow", ["echo", "noisy:echo"])
+def test_a_start_names_the_line_at_which_a_module_fails(project, workflow):
+    (project["cwd"] / "noisy.py").write_text("\n1 / 0\n")
+
+    assert "noisy.py:2" in error_of("start", workflow, **project)

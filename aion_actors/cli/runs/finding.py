@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from aion_actors.cli.options import Options, prints_aside
+from aion_actors.cli.project.user_code import naming_the_line
 from aion_actors.engine.config.imports import Importer
 from aion_actors.engine.registry import Registry
 from aion_actors.model.choices import nearest
@@ -33,13 +34,15 @@ def find_workflow(options: Options, operations: Operations, word: str) -> Any:
         importer = Importer(Path.cwd() if file is None else Path(file).absolute().parent)
         # A workflow's own name may have a colon, if there is anything to check it against.
         if importlib.util.find_spec(found[1]) or not (has_engine or file):
-            with prints_aside():
+            with prints_aside(), naming_the_line():
                 code = importer.attribute(word)
             name = definition_of(code).name
             return name if has_engine else code
     if has_engine or file is None:
         return word
-    return _configured(options.load_config().registry, operations, word, file)
+    with naming_the_line():
+        registry = options.load_config().registry
+    return _configured(registry, operations, word, file)
 
 
 def _configured(registry: Registry, operations: Operations, name: str, file: str) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -57,8 +57,7 @@ def list_(
     with options.operations() as operations:
         runs = operations.runs
         if count:
-            wanted: tuple[Any, ...] = (*filters.arguments(), limit)
-            total = asyncio.run(operations.verbs.count(*wanted))
+            total = asyncio.run(runs.count(filters, limit))
             print_outcome(options, total, str(total))
         elif options.json:
             print_json_array(_each(runs, filters, limit))

@@ -88,6 +88,7 @@ def test_what_cannot_be_done_is_refused_with_a_status_that_says_why(shop):
     assert shop.approve("piano") == 409
     assert shop.approve("unknown") == shop.send("GET", "/orders/unknown").status_code == 404
     assert shop.place("x" * 500) == shop.place("bare", {}) == 422
+    assert shop.place("negative", {"item": "lamp", "price": -5}) == 422
 
 
 def test_the_dashboard_and_its_api_are_mounted(shop):

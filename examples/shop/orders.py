@@ -15,6 +15,10 @@ class Order:
     item: str
     price: int
 
+    def __post_init__(self) -> None:
+        if self.price <= 0:
+            raise ValueError("the price must be above 0")
+
 
 class CardDeclined(aion.Failure):
     pass

@@ -165,6 +165,28 @@ def test_what_goes_wrong_in_a_run_is_told_apart(http):
     assert refusal(slow) == (504, "TimeoutError")
 
 
+class Tally(aion.Entity):
+    state: int
+
+    async def init(self, ctx):
+        self.state = 0
+
+    async def handle_cast(self, ctx, amount):
+        self.state += amount
+
+    async def handle_call(self, ctx, factor):
+        return self.state * factor
+
+
+def test_an_entity_that_exists_takes_messages_as_updates(serve):
+    with aion.Engine(":memory:", [Tally]) as engine:
+        http, path = serve(engine), "/api/runs/-/updates?id=Tally/ann"
+        assert refusal(post(http, path, name="handle_cast", args=[2])) == (404, "WorkflowNotFound")
+        engine.entity(Tally, "ann").cast(1)
+        ok(post(http, path, name="handle_cast", args=[2]))
+        assert ok(post(http, path, name="handle_call", args=[10])) == {"result": 30}
+
+
 def test_a_schedule_is_created_changed_triggered_and_deleted(http):
     body = {"name": "a/b", "workflow": "echo", "args": [1], "every": "1h", "overlap": "allow"}
     created = ok(post(http, "/api/schedules", **body))

@@ -88,6 +88,8 @@ def choose_runs(
     if ids:
         streams = [current_stream(store, check_name(each, "workflow id")) for each in ids]
         found = [each.workflow_id for each in streams if not types or each.workflow_type in types]
+        if not found:
+            raise InvalidValue("none of those ids is of those types, so there is nothing to check")
     else:
         # Twice, since a live engine may move a run to a part of the index that has been read.
         found = [*_open_ids(store, types), *_open_ids(store, types)]

@@ -151,7 +151,12 @@ def test_a_terminal_gets_a_bar_and_ids_as_text(project):
 
 @pytest.mark.parametrize(
     ("words", "problem"),
-    [(["--type", "swaped"], "'swapped'"), (["nobody"], "'nobody'"), (["--store", "no"], "no")],
+    [
+        (["--type", "swaped"], "'swapped'"),
+        (["nobody"], "'nobody'"),
+        (["--store", "no"], "no"),
+        (["same", "--type", "swapped"], "nothing to check"),
+    ],
 )
 def test_a_mistyped_name_does_not_pass_for_a_clean_check(project, words, problem):
     assert problem in error_of("check", *words, cwd=project)

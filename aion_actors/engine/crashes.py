@@ -46,8 +46,8 @@ def explain_crash(error: BaseException) -> tuple[str, str]:
         return printable(str(error)), ""
     what = f"{type(error).__name__}: {message_of(error)}"
     return (
-        f"{printable(what[:2000])}. Nothing is lost: fix the cause and restart the engine, or "
-        "terminate the run",
+        f"{printable(what[:2000])}. Nothing is lost: fix the cause, and then restart the engine or "
+        "retry the run; or terminate it",
         "\n".join(map(printable, format_traceback(error).split("\n"))),
     )
 

@@ -250,7 +250,7 @@ class AsyncRun(Identified, Generic[R_co]):
         With `from_seq`, the events from that number on are abandoned. This handle, which is
         returned, then stands for the new run. Raises `RetryRefused` with the reason.
         """
-        from_seq = None if from_seq is None else whole_number(from_seq, "from_seq")
+        from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
         self._identity = RunIdentity(*await self._gateway.ask(requests.Retry(self.id, from_seq)))
         return self
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 
-from aion_actors.model.errors import IdTaken, StoreConflict, StoreError
+from aion_actors.model.errors import IdTaken, ShardLost, StoreConflict, StoreError
 from aion_actors.stores.contract import MAX_ROW_KEY_BYTES, STREAM_KEY_BYTES, Append, Commit
 
 MAX_NUMBER = 2**63 - 1
@@ -52,7 +52,7 @@ def check_commit(commit: Commit, shard_count: int) -> None:
 
 def check_epoch(shard: int, held: int, latest: int) -> None:
     if held != latest:
-        raise StoreConflict(
+        raise ShardLost(
             f"shard {shard} is at epoch {latest}, not {held}: this writer no longer owns it"
         )
 

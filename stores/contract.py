@@ -105,8 +105,8 @@ class Store(abc.ABC):
         """Apply `commit` atomically, and return once it would survive a power cut.
 
         Raises `StoreConflict` for an epoch that is not the shard's latest, an `expected_seq` that
-        is not the stream's last, or an inbox message that is gone; and its subclass `IdTaken` for
-        an id that is taken.
+        is not the stream's last, or an inbox message that is gone: for the epoch as its subclass
+        `ShardLost`, and for an id that is taken as `IdTaken`.
         """
 
     @abc.abstractmethod

@@ -22,6 +22,7 @@ from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
 from aion_actors.model import events
 from aion_actors.model.errors import InvalidValue, WorkflowStalled
+from aion_actors.model.ids import FIRST_SHARD, shard_of
 from aion_actors.runtime.replies import Reply
 from aion_actors.workflow.definition import Definition
 
@@ -39,6 +40,11 @@ class Request:
     """Whether it is recorded after any deadline that has passed."""
     exported: ClassVar[bool] = True
     """Whether an export has it, if it is still in the inbox. It may be acknowledged by then."""
+
+    def shard(self, shard_count: int) -> int:
+        """Whose owner it is for: that of its `workflow_id`, if it has one."""
+        workflow_id = getattr(self, "workflow_id", None)
+        return FIRST_SHARD if workflow_id is None else shard_of(workflow_id, shard_count)
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
         """Arrange for `reply`. If that has to wait, return what a later owner would go on with."""

@@ -215,6 +215,14 @@ class StoreConflict(StoreError):
     """A commit expected another state than the store holds, and wrote nothing."""
 
 
+class ShardLost(StoreConflict):
+    """Another owner has taken a shard that the commit was to write."""
+
+
+class CommitInDoubt(StoreError):
+    """The store was lost in the middle of a commit, which may or may not have been made."""
+
+
 class IdTaken(StoreConflict):
     """Another process took an id first. Nothing is wrong, and the work is simply done again."""
 

@@ -10,6 +10,9 @@ from hashlib import blake2b
 
 from aion_actors.model.limits import MAX_NAME_BYTES
 
+FIRST_SHARD = 0
+"""Its owner does what has to be done in one place: schedules, retention and configured trees."""
+
 # What is left of an id once "/", 16 hex digits, "." and an ordinal have their room.
 _PARENT_BYTES = MAX_NAME_BYTES - 40
 
@@ -39,6 +42,9 @@ class IdSource:
 
 
 def shard_of(workflow_id: str, shard_count: int) -> int:
+    """A schedule's stream, whose id begins with a NUL, is in the first."""
+    if shard_count == 1 or workflow_id.startswith("\0"):
+        return FIRST_SHARD
     return zlib.crc32(workflow_id.encode()) % shard_count
 
 

@@ -71,7 +71,11 @@ async def approve(run: OrderRun) -> None:
 
 
 @app.get("/orders/{id}")
-async def show(run: OrderRun) -> dict[str, str]:
+async def show(run: OrderRun) -> dict[str, str | None]:
     # The status first: once that says the run has ended, the stage is its last.
     status = await run.status()
-    return {"status": status, "stage": await run.query(Checkout.progress, allow_ended=True)}
+    try:
+        return {"status": status, "stage": await run.query(Checkout.progress, allow_ended=True)}
+    except aion.WorkflowStalled:
+        # Its code has a bug, and can answer nothing until that is mended.
+        return {"status": "stalled", "stage": None}

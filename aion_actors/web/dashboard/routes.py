@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 
 from aion_actors.history.stream import read_stream
 from aion_actors.operations.json_values import dumps
 from aion_actors.operations.verbs import Operations
 from aion_actors.web.dashboard.timelines import Timelines
+from aion_actors.web.routing import StrictRoute
 
 
 def add_routes(app: FastAPI, operations: Callable[[], Operations]) -> None:
     timelines = Timelines()
+    router = APIRouter(prefix="/api/dashboard", route_class=StrictRoute, include_in_schema=False)
 
-    @app.get("/api/dashboard/timeline", include_in_schema=False)
+    @router.get("/timeline")
     async def timeline(
         id: str, run_id: str | None = None, start: int | None = None, end: int | None = None
     ) -> Response:
         return _json(await timelines.read(operations().verbs._gateway, id, run_id, (start, end)))
 
-    @app.get("/api/dashboard/schedules", include_in_schema=False)
+    @router.get("/schedules")
     async def schedules() -> Response:
         """Each with the status of its last run: one that is stuck can hold up all later ticks."""
         gateway, found = operations().verbs._gateway, await operations().schedules.list()
@@ -33,6 +35,8 @@ def add_routes(app: FastAPI, operations: Callable[[], Operations]) -> None:
         return await gateway.offload(
             lambda: _json([{**vars(one), "last_status": last_status(one.last_id)} for one in found])
         )
+
+    app.include_router(router)
 
 
 def _json(form: object) -> Response:

@@ -9,12 +9,13 @@ import time
 from typing import Any
 
 from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.reading import closed_run, current_stream, each_page, span_of
+from aion_actors.engine.reading import closed_run, current_stream, each_page, event_at, span_of
 from aion_actors.engine.run import find_run
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model.errors import StoreDamaged
+from aion_actors.model.events import WorkflowStarted
 from aion_actors.stores.contract import Store
 from aion_actors.web.dashboard.chart import chart
 from aion_actors.web.dashboard.steps import Steps
@@ -75,13 +76,28 @@ class Timelines:
             stream = current_stream(store, id)
             earlier = run_id if closed_run(store, stream, run_id) else None
             which = earlier or (stream.run_id, stream.run_start)
-            return self._kept(id, stream.key, which).read(store, stream, earlier, window)
+            drawn = self._kept(id, stream.key, which).read(store, stream, earlier, window)
+            return {**drawn, "is_entity": _is_entity(gateway, stream)}
 
         try:
             return await gateway.offload(read)
         except StoreDamaged:
             # A snapshot or retention may have taken the events while we read.
             return await gateway.offload(read)
+
+
+def _is_entity(gateway: Gateway, stream: Stream) -> bool:
+    """The store does not say, so without the code this goes by how an entity is started."""
+    definition = gateway.endpoint.registry.find(stream.workflow_type, stream.version)
+    if definition is not None:
+        return definition.is_entity
+    kind, id = stream.workflow_type, stream.workflow_id
+    if not id.startswith(f"{kind}/"):
+        return False
+    match event_at(gateway.store, stream, stream.run_start):
+        case WorkflowStarted(args=[key, None | bytes()]):
+            return id == f"{kind}/{key}"
+    return False
 
 
 def _earlier_runs(store: Store, stream: Stream) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 import aion_actors as aion
+from aion_actors.web import HttpServer
 from tests.support import events_of, wait_for, wait_for_event
 from tests.web.dashboard import world
 from tests.web.dashboard.gestures import confirm, expect_status, follow, press
@@ -16,7 +17,7 @@ def test_a_failing_activity_is_explained_at_the_top(engine, visit):
     expect(why.locator("h2")).to_have_text("Retrying deliver after a failure")
     expect(why).to_contain_text(re.compile("attempt 1 failed.*next attempt in (59 min|1 h)"))
     expect(why.locator(".reason")).to_contain_text("ConnectionError: no route")
-    expect(why.locator("pre span:not(.own)", has_text="in deliver")).to_be_visible()
+    expect(why.locator("pre")).to_contain_text("in deliver")
 
 
 def test_the_timeline_draws_each_kind_of_step_and_leads_to_children_and_events(engine, visit):
@@ -195,3 +196,67 @@ def test_an_unknown_id_says_so_until_its_run_starts(engine, visit):
     expect_status(page, "running")
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def visit_later(visit, id, seconds):
+    """The run's page, with its timeline as it will be after so long."""
+
+    def later(route):
+        chart = route.fetch().json()
+        route.fulfill(json={**chart, "now": chart["now"] + seconds * 10**6})
+
+    page = visit("runs")
+    page.route("**/timeline?*", later, times=1)
+    page.clock.install()
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 1)
+    page.evaluate("id => location.hash = `#/run?id=${id}`", id)
+    return page
+
+
+def test_a_wait_is_folded_only_to_make_room_for_other_steps(engine, visit):
+    wait_for_event(engine.start(world.sleeper, id="asleep"), aion.events.TimerStarted)
+    page = visit_later(visit, "asleep", 4000)
+    bar = page.locator(".lane.timer .bar")
+    assert bar.evaluate("bar => parseFloat(bar.style.width)") > 99
+    expect(page.locator(".fold")).to_have_count(0)
+
+    wait_for_event(engine.start(world.Order, id="folded"), aion.events.TimerStarted, 2)
+    expect(visit_later(visit, "folded", 4000).locator(".fold")).to_have_count(1)
+
+
+def test_no_two_ticks_read_alike_at_any_zoom(visit):
+    axes = visit("runs").evaluate("""async () => {
+        const { timeScale } = await import("./static/time-scale.js");
+        const sizes = Array.from({ length: 40 }, (_, power) => 10 * 2 ** power);
+        return [0, ...sizes].flatMap((start) => sizes.map((length) =>
+            timeScale(start, start + length, [], 0).ticks.map((tick) => tick.text)));
+    }""")
+    assert ["0", "0.05 ms", "0.1 ms", "0.15 ms", "0.2 ms", "0.25 ms", "0.3 ms"] in axes
+    assert [labels for labels in axes if len(set(labels)) < len(labels)] == []
+
+
+def test_events_that_a_retry_abandoned_are_accounted_for(engine, visit):
+    engine.start(world.refuser, id="refused")
+    page = visit("run", id="refused")
+    confirm(page, "Retry")
+    expect(page.locator(".events header")).to_contain_text("1 to 4 of 4, less 1 abandoned")
+    rows = ["WorkflowStarted", "Event 2 was abandoned", "WorkflowRetried", "WorkflowFailed"]
+    expect(page.locator(".event, .abandoned")).to_contain_text(rows)
+
+
+def test_a_version_is_shown_once_it_is_chosen(tmp_path, visit):
+    path = tmp_path / "idle.aion"
+    aion.Engine(path).close()
+    with aion.Client(path) as client, HttpServer(client, port=0) as server:
+        client.start("waiter", id="early")
+        page = visit("run", at=server.url, refusals=True, id="early")
+        expect(page.locator(".facts dd").first).to_have_text("waiter")
+        with aion.Engine(path, [world.waiter]):
+            expect(page.locator(".facts dd").first).to_have_text("waiter v1")
+        page.close()
+
+
+def test_an_entity_is_offered_no_signal(engine, visit):
+    engine.entity(world.Tally, "a").call(1)
+    buttons = visit("run", id="Tally/a").locator(".actions button")
+    expect(buttons).to_have_text(["Pause", "Cancel", "Terminate"])

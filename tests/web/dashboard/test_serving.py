@@ -80,3 +80,18 @@ def test_a_timeline_begins_afresh_after_a_retry_or_a_reuse_of_the_id(engine, htt
     assert http.get("/api/dashboard/timeline?id=twice").status_code == 404
     engine.start(world.echo, id="twice").result()
     assert outcomes() == [("completed", "done")]
+
+
+@pytest.mark.parametrize("path", ["timeline?id=a&strat=1", "timeline?id=a&id=b", "schedules?x=1"])
+def test_a_mistyped_or_repeated_parameter_is_refused_as_by_the_api(http, path):
+    refusal = http.get("/api/runs?x=1").status_code
+    assert http.get(f"/api/dashboard/{path}").status_code == refusal >= 400
+
+
+def test_an_entity_is_told_from_a_workflow_without_its_code(tmp_path):
+    path = tmp_path / "kinds.aion"
+    with aion.Engine(path, world.WORKFLOWS) as engine:
+        engine.entity(world.Tally, 7).call(1)
+        engine.start(world.echo, 7, id="echo/7").result()
+    with aion.Client(path) as client, serving(client) as http:
+        assert [timeline(http, id)["is_entity"] for id in ("Tally/7", "echo/7")] == [True, False]

@@ -72,4 +72,19 @@ class Order(aion.Workflow):
         pass
 
 
-WORKFLOWS = [echo, waiter, courier, checked, buggy, fan, Order]
+@aion.workflow
+async def sleeper(ctx: aion.Context) -> None:
+    await ctx.sleep("36500d")
+
+
+@aion.workflow
+async def refuser(ctx: aion.Context) -> None:
+    raise aion.Failure("no")
+
+
+class Tally(aion.Entity):
+    async def handle_call(self, ctx: aion.Context, message: int) -> int:
+        return message
+
+
+WORKFLOWS = [echo, waiter, courier, checked, buggy, fan, Order, sleeper, refuser, Tally]

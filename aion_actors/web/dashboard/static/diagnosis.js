@@ -7,9 +7,6 @@ import { moment, runLink } from "./parts.js";
 
 const MAX_WAITS = 8;
 const HEARTBEAT_CHARACTERS = 300;
-const MAX_FRAMES = 200;
-const FRAME_EDGE = /^(?=  File "|\S)/m;
-const OWN_FRAME = /^  File "[^"]*\/aion_actors\//;
 const ENDINGS = {
   completed: "Completed",
   failed: "Failed",
@@ -61,14 +58,9 @@ function headline(run, [first, ...others]) {
   return `Waiting for ${what}${more ? ` and ${count(more)} more` : ""}`;
 }
 
-/** It opens at its end, and the engine's own frames are dimmed, so that the user's line shows. */
+/** It opens at its end, where the error is. */
 function traceback(text, open) {
-  const frames = text.trimEnd().split(FRAME_EDGE, MAX_FRAMES + 1);
-  const shown =
-    frames.length > MAX_FRAMES
-      ? text
-      : frames.map((each) => h(OWN_FRAME.test(each) ? "span.own" : "span", each));
-  const box = h("div.from-end", { tabindex: 0 }, h("pre", shown));
+  const box = h("div.from-end", { tabindex: 0 }, h("pre", text.trimEnd()));
   return h("details.traceback", { open }, h("summary", "Traceback"), box);
 }
 

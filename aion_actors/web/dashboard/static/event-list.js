@@ -45,6 +45,8 @@ export function eventList(id, runId) {
     if (!page) return;
     const { events, from, first_seq, last_seq, next } = page;
     const range = events.length ? `${count(events[0].seq)} to ${count(events.at(-1).seq)}` : "none";
+    const abandoned = events.length && events.at(-1).seq - events[0].seq + 1 - events.length;
+    const less = abandoned ? `, less ${count(abandoned)} abandoned` : "";
     const latest = linkButton("Latest", (next || !page.following) && changed({ from: null }));
     latest.onclick = () => {
       page.following = false;
@@ -64,10 +66,14 @@ export function eventList(id, runId) {
     const header = h(
       "header",
       h("h2", "Events"),
-      h("span.muted", `${range} of ${count(last_seq)}`),
+      h("span.muted", `${range} of ${count(last_seq)}${less}`),
       paged && [jump(), pager],
     );
-    patch(element, header, events.map(row));
+    const rows = events.flatMap((event, place) => [
+      gap(place ? events[place - 1].seq + 1 : Math.max(from, first_seq), event.seq - 1),
+      row(event),
+    ]);
+    patch(element, header, rows, next !== null && gap(events.at(-1).seq + 1, next - 1));
     const target = wanted && element.querySelector(`[data-seq="${wanted}"]`);
     if (target) {
       wanted = null;
@@ -154,4 +160,12 @@ export function eventList(id, runId) {
 
   const poll = new Poll(load, draw, showErrorIn(element));
   return { element, poll, follow, reveal };
+}
+
+/** Within a run, only a retry leaves numbers out. */
+function gap(first, last) {
+  if (first > last) return null;
+  const which =
+    first === last ? `Event ${count(first)} was` : `Events ${count(first)} to ${count(last)} were`;
+  return h("p.abandoned.muted", { key: `gap ${first}` }, `${which} abandoned by a retry.`);
 }

@@ -42,6 +42,7 @@ const ACTIONS = [
     text: "The signal is stored, and the run takes it when its code asks for that name.",
     done: "Signal sent.",
     form: signalForm,
+    workflowsOnly: true,
   },
   {
     verb: "Pause",
@@ -70,8 +71,10 @@ const ACTIONS = [
   },
 ];
 
-export function actionButtons(run, changed) {
-  return ACTIONS.filter((action) => action.statuses.includes(run.status)).map((action) => {
+export function actionButtons(run, isEntity, changed) {
+  const applies = ({ statuses, workflowsOnly }) =>
+    statuses.includes(run.status) && !(isEntity && workflowsOnly);
+  return ACTIONS.filter(applies).map((action) => {
     const look = action.urged?.includes(run.status) ? ".primary" : action.danger ? ".danger" : "";
     return h(
       `button${look}`,

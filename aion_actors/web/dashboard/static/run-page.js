@@ -53,7 +53,9 @@ export function runPage() {
   }
 
   function showChart(answer) {
+    const wasEntity = drawn?.is_entity ?? false;
     drawn = answer;
+    if (described && drawn.is_entity !== wasEntity) showRun(described);
     patch(chart, timeline(drawn, events.reveal));
     events.follow(drawn);
   }
@@ -79,6 +81,8 @@ export function runPage() {
   function heading(run, isEarlier) {
     const fact = (name, ...content) => h("div", { key: name }, h("dt", name), h("dd", content));
     const ofType = href("runs", { type: run.workflow_type });
+    // It is 0 until an engine takes the run up and chooses.
+    const chosenVersion = run.version > 0 && ` v${run.version}`;
     const changedRun = () => {
       described = null;
       for (const poll of polls) poll.refresh();
@@ -86,10 +90,10 @@ export function runPage() {
     return [
       h("h1.id", id),
       !isEarlier && badge(run.status),
-      !isEarlier && h("div.actions", actionButtons(run, changedRun)),
+      !isEarlier && h("div.actions", actionButtons(run, drawn?.is_entity, changedRun)),
       h(
         "dl.facts",
-        fact("Workflow", h("a", { href: ofType }, run.workflow_type), ` v${run.version}`),
+        fact("Workflow", h("a", { href: ofType }, run.workflow_type), chosenVersion),
         fact("Started", moment(run.started_at, local(run.started_at).slice(0, 19))),
         fact("Last event", moment(run.updated_at)),
         run.parent_id !== null && fact("Parent", runLink(run.parent_id)),

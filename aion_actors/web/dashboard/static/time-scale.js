@@ -5,13 +5,17 @@ import { duration, roughly } from "./format.js";
 const MAX_FOLDS = 3;
 const FOLD_WIDTH = 14;
 const SHORTEST_FOLD = 2_000_000;
+const WORTH_ROOM = 1_000_000;
 const TICK_SECONDS = [
   1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200,
 ];
 
-/** A day's wait would squeeze all else into a pixel, so the longest gaps in `times` are folded. */
-export function timeScale(start, end, times, origin) {
-  const folds = quietGaps([start, ...times.filter((at) => at > start && at < end), end]);
+/**
+ * A day's wait would squeeze all else into a pixel, so the longest gaps in `times` are folded.
+ * `shortest` is the length of the shortest step that has any.
+ */
+export function timeScale(start, end, times, origin, shortest = Infinity) {
+  const folds = quietGaps([start, ...times.filter((at) => at > start && at < end), end], shortest);
   const unfolded = end - start - folds.reduce((sum, each) => sum + each.length, 0);
   const rate = (100 - folds.length * FOLD_WIDTH) / unfolded;
 
@@ -36,7 +40,7 @@ export function timeScale(start, end, times, origin) {
     for (let at = base + Math.ceil((from - base) / step) * step; at <= to; at += step) {
       if (place(to) - place(at) < 6) break;
       if (!each) ticks.push({ at: place(at), text: offset(at - base, step) });
-      else if (at > base) ticks.push({ at: place(at), text: `+${duration((at - base) / 1000)}` });
+      else if (at > base) ticks.push({ at: place(at), text: `+${offset(at - base, step)}` });
     }
   }
   return {
@@ -52,18 +56,21 @@ export function timeScale(start, end, times, origin) {
 
 function offset(microseconds, step) {
   if (!microseconds) return "0";
-  if (step >= microseconds / 20) return duration(microseconds / 1000);
-  const digits = Math.min(Math.max(Math.ceil(6 - Math.log10(step)), 0), 6);
-  return `${(microseconds / 1e6).toFixed(digits)} s`;
+  // `duration` rounds, which would give close ticks the same label.
+  if (microseconds < 1e6) return `${microseconds / 1000} ms`;
+  if (step < 1e6 || step < microseconds / 20) return `${microseconds / 1e6} s`;
+  return duration(microseconds / 1000);
 }
 
-function quietGaps(times) {
+function quietGaps(times, shortest) {
   times.sort((one, other) => one - other);
   const gaps = times.slice(1).map((to, each) => ({ from: times[each], length: to - times[each] }));
   gaps.sort((one, other) => other.length - one.length);
   for (let folded = Math.min(MAX_FOLDS, gaps.length - 1); folded > 0; folded--) {
     const rest = gaps.slice(folded).reduce((sum, each) => sum + each.length, 0);
-    if (rest > 0 && gaps[folded - 1].length > Math.max(2 * rest, SHORTEST_FOLD)) {
+    // The instants around a lone wait hold nothing to make room for.
+    const isWorthRoom = rest >= Math.min(shortest, WORTH_ROOM);
+    if (isWorthRoom && gaps[folded - 1].length > Math.max(2 * rest, SHORTEST_FOLD)) {
       return gaps.slice(0, folded).sort((one, other) => one.from - other.from);
     }
   }

@@ -28,7 +28,9 @@ export function timeline(chart, reveal) {
     step.end,
     ...step.phases.map(([, at]) => at),
   ]);
-  const scale = timeScale(chart.start, end, grouped ? [] : times, chart.began);
+  const lengths = chart.steps.map((step) => (step.end ?? latest) - step.start);
+  const shortest = Math.min(...lengths.filter((each) => each > 0));
+  const scale = timeScale(chart.start, end, grouped ? [] : times, chart.began, shortest);
   const header = h(
     "header",
     h("h2", "Timeline"),

@@ -30,6 +30,7 @@ from aion_actors.model.errors import InvalidValue, StoreDamaged, StoreError, Wor
 from aion_actors.model.ids import shard_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.misfits import brief
+from aion_actors.stores.cluster import ClusterStore, read_heads
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import open_store
 
@@ -37,6 +38,7 @@ Progress = Callable[[int], object]
 """Is told how many workflow ids are done. What it raises stops the work."""
 
 _LIVE_ATTEMPTS = 3
+_HEADS_PER_READ = 500
 
 
 def export_histories(
@@ -58,6 +60,14 @@ def export_histories(
             return export.of_one_moment(store, file, folder)
     except OSError as error:
         raise StoreError(f"the export to {brief(target)} cannot be written: {error}") from error
+
+
+def every_id(store: Store) -> Iterator[str]:
+    """That of each stream: the workflows', then the schedules'."""
+    for _, workflow_id in rows.each_with_prefix(store, rows.RUNS_OF_TYPE):
+        yield workflow_id.decode()
+    for key, _ in rows.each_with_prefix(store, rows.SCHEDULES):
+        yield stream_id(key[len(rows.SCHEDULES) :].decode())
 
 
 @contextlib.contextmanager
@@ -103,8 +113,15 @@ class _Export:
 
     def of_one_moment(self, store: Store, file: IO[str], folder: Path | None) -> int:
         """A few ids are seldom worth a copy of the store, and some stores cannot make one."""
-        if self._ids is not None and (count := self._if_still(store, file, folder)) is not None:
-            return count
+        is_cluster = isinstance(store, ClusterStore)
+        if self._ids is not None or is_cluster:
+            if (count := self._if_still(store, file, folder)) is not None:
+                return count
+            if is_cluster:
+                raise StoreError(
+                    "the runs keep changing, and an export must be of one moment; export fewer "
+                    "ids, stop the nodes, or export from a copy that pg_dump has made"
+                )
         with tempfile.TemporaryDirectory(prefix="aion-export-", dir=folder) as scratch:
             try:
                 store.backup(Path(scratch))
@@ -139,7 +156,14 @@ class _Export:
         return None
 
     def _fingerprint(self, store: Store) -> bytes:
-        state: Iterable[object] = map(store.head, self._stream_ids(store))
+        """Heads never go back, so two that agree show the state at the first's read of the mail.
+
+        That read is one for all inboxes, and comes last. So a message between two runs is either
+        in the export or has had its effect there, whichever nodes they are on.
+        """
+        ids = self._stream_ids(store)
+        pages = iter(lambda: list(itertools.islice(ids, _HEADS_PER_READ)), [])
+        state: Iterable[object] = (head for page in pages for head in read_heads(store, page))
         if self._ids is None:
             tables = (rows.each_with_prefix(store, each) for each in (rows.SCHEDULES, rows.ROUTES))
             state = itertools.chain(state, *tables)
@@ -149,13 +173,7 @@ class _Export:
         return digest.digest()
 
     def _stream_ids(self, store: Store) -> Iterator[str]:
-        if self._ids is not None:
-            yield from self._ids
-            return
-        for _, workflow_id in rows.each_with_prefix(store, rows.RUNS_OF_TYPE):
-            yield workflow_id.decode()
-        for key, _ in rows.each_with_prefix(store, rows.SCHEDULES):
-            yield stream_id(key[len(rows.SCHEDULES) :].decode())
+        return every_id(store) if self._ids is None else iter(self._ids)
 
     def _requests(self, store: Store) -> Iterator[Message]:
         chosen = None if self._ids is None else set(self._ids)

@@ -9,13 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
-from aion_actors.engine.sharing.messages import (
-    SHARD,
-    Message,
-    read_message,
-    wake_message,
-    write_message,
-)
+from aion_actors.engine.sharing.messages import Message, wake_message, write_message
 from aion_actors.engine.transfer import queued
 from aion_actors.engine.transfer.exporting import Progress
 from aion_actors.engine.transfer.history import History, stored_events
@@ -26,6 +20,7 @@ from aion_actors.history.chunks import new_packer, unpack
 from aion_actors.history.event_json import event_to_json
 from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model.errors import IdConflict, IdTaken, StoreError
+from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.stores.contract import Append, Commit, Store
 from aion_actors.stores.memory import MemoryStore
@@ -76,7 +71,10 @@ class _Plan:
         self._last = Commit()
         self._pack = new_packer()
         self._last_seqs: dict[str, int] = {}
-        self._to_wake: list[str] = []
+        # By each shard whose owner has to hear of the import. The first runs retention.
+        self._to_wake: dict[int, list[str]] = {FIRST_SHARD: []}
+        self._oldest_request: dict[int, int] = {}
+        self._has_open = self._was_imported = False
         self._keys: set[bytes] = set()
         self._awaited: dict[str, tuple[str, int]] = {}
         for history in reader.histories():
@@ -86,6 +84,7 @@ class _Plan:
             key = rows.ROUTES + name.encode()
             if rows.read_row(store, key) is None:
                 self._last.rows[key] = b"%d" % version
+                self._to_wake = {each: [] for each in range(store.shard_count)} | self._to_wake
         self._take_requests(reader.requests)
 
     def commits(self) -> Iterator[Commit]:
@@ -104,10 +103,10 @@ class _Plan:
         if self._spooled_sizes or commit.appends or commit.rows or self._last.posts:
             # First, and dated before any deadline, so that the owner knows the new timers when it
             # puts the requests in order with them.
-            commit.posts = [(SHARD, wake_message(self._to_wake, 0)), *self._last.posts]
-            if self._last.posts:
-                oldest = min(read_message(data).sent_microseconds for _, data in self._last.posts)
-                commit.rows[rows.IMPORTED_SINCE] = b"%d" % oldest
+            commit.posts = [(shard, wake_message(ids, 0)) for shard, ids in self._to_wake.items()]
+            commit.posts += self._last.posts
+            for shard, oldest in self._oldest_request.items():
+                commit.rows[rows.shard_prefix(rows.IMPORTED_SINCE, shard)] = b"%d" % oldest
             yield commit
 
     def _take(self, history: History) -> None:
@@ -117,7 +116,14 @@ class _Plan:
             raise self._lines.refusal(problem, history.line)
         self._last_seqs[stream.workflow_id] = stream.last_seq
         self._keys.add(stream.key)
-        if self._is_there(history):
+        is_there = self._is_there(history)
+        # The requests are written with the open runs, or if there are none with the last ended one.
+        if not stream.status.ended:
+            self._was_imported = is_there or (self._has_open and self._was_imported)
+            self._has_open = True
+        elif not self._has_open:
+            self._was_imported = is_there
+        if is_there:
             return
         if stream.status.ended:
             packed = self._pack((history.append(), list(history.rows.items())))
@@ -125,8 +131,9 @@ class _Plan:
             return
         self._last.appends.append(history.append())
         self._last.rows.update(history.rows)
+        to_wake = self._to_wake.setdefault(stream.shard, [])
         if stream.has_work:
-            self._to_wake.append(stream.workflow_id)
+            to_wake.append(stream.workflow_id)
         if not self._lines.whole_store:
             for _, other_id in history.awaited.values():
                 self._awaited[other_id] = (stream.workflow_id, history.line)
@@ -136,12 +143,26 @@ class _Plan:
         # The inbox is read before the heads, so one that is being carried out shows in either.
         here = Counter(map(write_message, queued.waiting(self._store) if messages else ()))
         for message in messages:
-            data, target = write_message(message), queued.target_of(message) or ""
-            head = self._store.head(target)
+            data = write_message(message)
             if here[data]:
                 here[data] -= 1
-            elif head is None or head.last_seq == self._last_seqs.get(target):
-                self._last.posts.append((SHARD, data))
+            elif not self._may_have_had_it(queued.target_of(message) or ""):
+                shard, sent = (
+                    message.request.shard(self._store.shard_count),
+                    message.sent_microseconds,
+                )
+                self._last.posts.append((shard, data))
+                self._to_wake.setdefault(shard, [])
+                self._oldest_request[shard] = min(sent, self._oldest_request.get(shard, sent))
+
+    def _may_have_had_it(self, target: str) -> bool:
+        head = self._store.head(target)
+        if head is None:
+            return False
+        if target in self._last_seqs:
+            return head.last_seq != self._last_seqs[target]
+        # An entity that the request was to create: it has done so here, or the store had its own.
+        return self._was_imported or not self._last_seqs
 
     def _is_there(self, history: History) -> bool:
         """One that has gone on since is there too: an import may be repeated after it has run."""

@@ -8,13 +8,14 @@ from typing import Any
 
 from aion_actors.engine import requests
 from aion_actors.engine.schedules.record import stream_id
-from aion_actors.engine.sharing.messages import REQUESTS, SHARD, Message, read_message
+from aion_actors.engine.sharing.messages import REQUESTS, Message, read_message
 from aion_actors.engine.transfer.parts import SPEC
 from aion_actors.history import json_fields
 from aion_actors.history.json_fields import INT, NAME, TIME, VALUE, Field, Form
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import Limits
 from aion_actors.model.misfits import Misfit, brief
+from aion_actors.stores.cluster import Mail, read_mail
 from aion_actors.stores.contract import Store
 
 
@@ -44,11 +45,20 @@ _FORMS = {
 }
 
 
+def all_mail(store: Store) -> list[Mail]:
+    """What is in every inbox at one moment, oldest first."""
+    return read_mail(store, range(store.shard_count), sys.maxsize)
+
+
+def is_change(message: Message) -> bool:
+    """Whether it is part of the store's state, and not only of use to a caller who waits."""
+    return type(message.request).__name__ in _FORMS
+
+
 def waiting(store: Store) -> Iterator[Message]:
     """The requests for a change, oldest first, as if nobody waited for their answers."""
-    for _, data in store.inbox(SHARD, sys.maxsize):
-        message = read_message(data)
-        if type(message.request).__name__ in _FORMS:
+    for mail in all_mail(store):
+        if is_change(message := read_message(mail.message)):
             yield message._replace(answer_key=None)
 
 

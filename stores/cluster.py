@@ -34,7 +34,7 @@ class ClusterStore(Store):
     """A handle owns its shards for as long as its lease runs, by the store's own clock.
 
     `acquire` takes a shard whose owner's lease has run out, and renews the caller's. Until that
-    happens, the former owner's commits and its next `renew` succeed. `close` ends the lease at once.
+    happens, the former owner's commits and its next `renew` succeed. `close` ends it at once.
     Every method returns or raises within a bounded time, and a handle that is frozen at any point
     holds up no other.
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.attempt import Attempt
@@ -62,7 +63,7 @@ class Activities(Service):
     ) -> None:
         """Record a live turn's step with its first attempt, unless the turn has cancelled it."""
         step = process.steps.get(command.ordinal)
-        if type(step) is not ActivityStep or self._drained is not None:
+        if type(step) is not ActivityStep or self._is_winding_down(stream):
             self._node.journal.append(stream, command)
             return
         self._node.journal.append_attempted(stream, command)
@@ -83,7 +84,7 @@ class Activities(Service):
         if wanted is None:
             return
         if attempt is None:
-            if self._drained is not None:
+            if self._is_winding_down(stream):
                 return
             is_suspect = wanted.starts and self._suspects.suspects(wanted)
             attempt = self._add(stream, ordinal, wanted.attempt)
@@ -154,18 +155,12 @@ class Activities(Service):
     def committed(self) -> None:
         cancelling, self._cancelling = self._cancelling, {}
         starting, self._unstarted = self._unstarted, {}
-        for attempt in cancelling:
-            self._remove(attempt)
-            attempt.cancelled = True
-        # Only now, or the place of one would be given to the next, only to be taken away.
-        for attempt in cancelling:
-            self.workers.stop(attempt)
+        if cancelling:
+            self._withdraw(cancelling)
         for attempt in starting:
             if hasattr(attempt, "_activity") and not attempt.cancelled:
                 self.dispatch(attempt)
         self._recording = []
-        if cancelling and self._suspects.active:
-            self.ring()
 
     def rolled_back(self) -> None:
         """Keep results whose record was lost, and record them when the store is back."""
@@ -201,8 +196,23 @@ class Activities(Service):
             self._finished.clear()
         self._record(len(self._finished))
         self.heartbeats.save_changed()
-        self._note_interruptions()
+        self._note_interruptions(self._node.epochs)
         self.workers.close(self._each())
+
+    def open_by_shard(self) -> Counter[int]:
+        return Counter(self._node.shards.of(attempt.workflow_id) for attempt in self._each())
+
+    def hand_over(self, shards: Collection[int]) -> None:
+        """Record what their next owner should know of these shards' attempts."""
+        if not self._suspended:
+            self._record(len(self._finished))
+            self.heartbeats.save_changed()
+            self._note_interruptions(shards)
+
+    def forget(self, shards: Collection[int]) -> None:
+        """Cancel these shards' attempts, and record nothing more of them."""
+        shard_of = self._node.shards.of
+        self._withdraw([each for each in self._each() if shard_of(each.workflow_id) in shards])
 
     async def work(self) -> None:
         while self._finished and not self._suspended:
@@ -222,12 +232,28 @@ class Activities(Service):
             except StoreError as error:
                 self._node.commits.abort(error)
 
-    def _note_interruptions(self) -> None:
+    def _is_winding_down(self, stream: Stream) -> bool:
+        return self._drained is not None or stream.shard in self._node.shards.leaving
+
+    def _withdraw(self, attempts: Collection[Attempt]) -> None:
+        for attempt in attempts:
+            self._remove(attempt)
+            attempt.cancelled = True
+        # Only now, or the place of one would be given to the next, only to be taken away.
+        for attempt in attempts:
+            self.workers.stop(attempt)
+        if self._suspects.active:
+            self.ring()
+
+    def _note_interruptions(self, shards: Collection[int]) -> None:
         """Tell a later engine that these attempts were not cut off by the process's death."""
         journal = self._node.journal
         try:
             for attempts in self._attempts.values():
-                stream = journal.find_open(next(iter(attempts.values())).workflow_id)
+                workflow_id = next(iter(attempts.values())).workflow_id
+                if self._node.shards.of(workflow_id) not in shards:
+                    continue
+                stream = journal.find_open(workflow_id)
                 for ordinal, attempt in attempts.items():
                     if stream and stream.run_id == attempt._run_id and self.is_wanted(attempt):
                         journal.append(stream, events.ActivityInterrupted(ordinal))

@@ -11,9 +11,9 @@ from aion_actors.engine.settings import check_setting
 from aion_actors.model.errors import InvalidValue
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
-from aion_actors.runtime.runtime import Runtime
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import MEMORY, open_store
+from aion_actors.supervision.tree import Runtime
 
 
 class Client(Opened):
@@ -38,7 +38,8 @@ class Client(Opened):
         with contextlib.ExitStack() as stack:
             opened = store if isinstance(store, Store) else open_store(store, create=create)
             stack.callback(opened.close)
-            endpoint = Endpoint(stack.enter_context(Runtime(clock=clock))._scheduler, opened, None)
+            self.runtime = stack.enter_context(Runtime(clock=clock))
+            endpoint = Endpoint(self.runtime._scheduler, opened, None)
             if tracing:
                 endpoint.follow_callers()
             self._attach(endpoint, BlockingGateway(endpoint))

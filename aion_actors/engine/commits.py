@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.service import Service
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import StoreError, what_failed
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.replies import Reply
 
@@ -80,11 +80,12 @@ class Commits(Service):
         node.measures.commits.add(time.perf_counter() - began)
         replies, self._replies = self._replies, []
         effects, self._effects = self._effects, []
-        node.subscriptions.publish(batch.tails)
+        if not node.is_clustered:
+            node.subscriptions.publish(batch.tails)
         node.recovery.committed()
-        node.inbox.committed()
+        node.inbox.committed(batch.posts)
         node.activities.committed()
-        node.timers.committed(batch.earliest_due)
+        node.timers.committed(batch.dues)
         for reply, value, problem in replies:
             self.answer(reply, value, problem)
         for effect in effects:
@@ -97,7 +98,7 @@ class Commits(Service):
         node.measures.failed_commits += 1
         lost = node.journal.roll_back()
         replies, self._replies, self._effects = self._replies, [], []
-        message = f"nothing was recorded, because the store failed: {cause}"
+        message = what_failed(cause)
         node.feed.rolled_back()
         node.inbox.rolled_back(lambda: _store_error(message, cause))
         for reply, _, _ in replies:

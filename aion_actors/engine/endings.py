@@ -12,8 +12,9 @@ from aion_actors.history.ledger import Ledger
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import ChildFailed, Failure, StoreDamaged, WorkflowCrashed
-from aion_actors.model.events import Event
+from aion_actors.model.events import Event, StepAddress
 from aion_actors.model.failures import describe_failure, encode_failure
+from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.status import Status
 
 if TYPE_CHECKING:
@@ -35,17 +36,41 @@ class Endings:
         if not (children := self._end_one(stream, ending)):
             return
         # A queue and not recursion, since terminations can run down a chain of any length.
-        orphans = deque([(stream.workflow_id, children)])
+        orphans, courier = deque([(stream.workflow_id, children)]), self._node.courier
         while orphans:
             parent_id, children = orphans.popleft()
-            reason = parent_closed(parent_id)
-            for child, policy in self.running_children(parent_id, children):
+            reason, near = parent_closed(parent_id), []
+            for child_id, policy in children:
+                if not courier.is_far(stream, child_id):
+                    near.append((child_id, policy))
+                elif policy != "abandon":
+                    courier.stop(child_id, reason, policy == "terminate", parent_id)
+            for child, policy in self.running_children(parent_id, near):
                 if policy == "cancel":
                     self._node.lifecycle.cancel(child, reason)
                 elif policy == "terminate":
                     left = self._end_one(child, events.WorkflowTerminated(reason))
                     self._stop_process(child)
                     orphans.append((child.workflow_id, left))
+
+    def cancel_from(self, origin: Stream, workflow_id: str, reason: str | None) -> None:
+        """Have a run of any shard cancelled, if it is open."""
+        send = (
+            self._node.courier.stop if self._node.courier.is_far(origin, workflow_id) else self.stop
+        )
+        send(workflow_id, reason, False, None)
+
+    def stop(
+        self, workflow_id: str, reason: str | None, terminate: bool, parent_id: str | None
+    ) -> None:
+        """Cancel or terminate a run if it is open and, given `parent_id`, that one's child."""
+        stream = self._journal.find_open(workflow_id)
+        if stream is None or parent_id not in (None, stream.parent and stream.parent[0]):
+            return
+        if terminate:
+            self.impose(stream, events.WorkflowTerminated(reason))
+        else:
+            self._node.lifecycle.cancel(stream, reason)
 
     def impose(self, stream: Stream, ending: Event) -> None:
         """End a run without running its code."""
@@ -60,13 +85,13 @@ class Endings:
         self.impose(stream, events.WorkflowFailed(0, 0, failure_data))
         self._node.lifecycle.report(stream, "has crashed, and its policy is to fail it", trace)
 
-    def join(self, target: Stream, joiner: Stream, ordinal: int) -> None:
-        """Answer a step of `joiner` with the end of `target`, now or when that comes."""
-        if target.status.ended:
-            ending = self._journal.event_at(target, target.status_seq)
-            self._node.lifecycle.arrive(joiner, self._tidings(target, ending, ordinal))
-        else:
-            self._journal.add_joiner(target, (joiner.workflow_id, joiner.run_id, ordinal))
+    def join(self, target: Stream, address: StepAddress) -> events.Answer | None:
+        """The end of `target` as a step's answer; or None, and the step gets it when it comes."""
+        if not target.status.ended:
+            self._journal.add_joiner(target, address)
+            return None
+        ending = self._journal.event_at(target, target.status_seq)
+        return self._tidings(target, ending, address[2])
 
     def release(self, stream: Stream) -> Ledger:
         """Cancel the current run's timers, joins and attempts, and return its open steps."""
@@ -110,14 +135,17 @@ class Endings:
             node.tracing.ended(stream, ending)
         if stream.parent is not None:
             tidings = self._tidings(stream, ending, stream.parent[2])
-            stream.parent_told = node.lifecycle.answer(stream.parent, tidings)
+            stream.parent_told = node.lifecycle.answer(stream.shard, stream.parent, tidings)
         for address in journal.take_joiners(stream) if stream.joined else ():
-            told = node.lifecycle.answer(address, self._tidings(stream, ending, address[2]))
+            tidings = self._tidings(stream, ending, address[2])
+            told = node.lifecycle.answer(stream.shard, address, tidings)
             stream.parent_told |= (
                 told and stream.parent is not None and address[0] == stream.parent[0]
             )
-        if stream.schedule is not None:
+        if stream.schedule is not None and stream.shard == FIRST_SHARD:
             node.schedules.run_ended(stream.schedule)
+        elif stream.schedule is not None:
+            node.courier.scheduled_run_ended(stream.schedule)
         node.results.publish(stream, ending)
         node.updates.run_closed(stream, None)
         node.retention.run_closed(stream.workflow_type)

@@ -8,10 +8,11 @@ from typing import Any
 
 import attrs
 
+from aion_actors.engine.cluster.lease import Lease
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.node import Node
 from aion_actors.engine.registry import Registry
-from aion_actors.engine.requests import Follow, Request, Result
+from aion_actors.engine.requests import Request, Result
 from aion_actors.engine.sharing.remote import Remote
 from aion_actors.engine.subscriptions import Subscription, Subscriptions
 from aion_actors.engine.versions import stored_route
@@ -42,6 +43,8 @@ class Endpoint:
         self.closed = False
         self.node: Node | None = None
         """Set once this process owns the store and has opened it."""
+        self.lease: Lease | None = None
+        """An engine's, in a cluster."""
         self.stir: Callable[[], None] = lambda: None
         """Called when there is something new to poll the store for."""
         self.query_readers: dict[tuple[Definition, str], Callable[[bytes], Any]] = {}
@@ -77,11 +80,11 @@ class Endpoint:
                 return stand_in(check_name(workflow, "a workflow's name"))
             return self.learn(definition_of(workflow))
         definition = self.registry.startable(workflow)
-        return definition if self.node is not None else self.routed(definition.name)
+        return definition if self.node and self.node.epochs else self.routed(definition.name)
 
     def routed(self, name: str) -> Definition:
         """Only the owner's registry follows the routes as they change."""
-        version = None if self.node is not None else stored_route(self.store, name)
+        version = None if self.node and self.node.epochs else stored_route(self.store, name)
         return self.registry.find(name, version or 0) or self.registry.routed(name)
 
     def learn(self, definition: Definition) -> Definition:
@@ -91,14 +94,19 @@ class Endpoint:
                 self.registry.replace(definition)
         return definition
 
-    def submit(self, reply: Reply[Any], request: Request) -> None:
-        """However it goes, the caller is answered."""
+    @property
+    def sees_every_commit(self) -> bool:
+        return self.node is not None and self.lease is None
+
+    def submit(self, reply: Reply[Any], request: Request, shard: int | None = None) -> None:
+        """For the owner of `shard`, if that is given. However it goes, the caller is answered."""
+        node, lease = self.node, self.lease
         if self.closed:
             reply.fail(self.closed_error())
-        elif self.node is not None:
-            self.node.submit(reply, request)
+        elif node is not None and (lease is None or _is_for(node, lease, request, shard)):
+            node.submit(reply, request)
         else:
-            self.remote.submit(reply, request)
+            self.remote.submit(reply, request, shard)
 
     def withdraw(self, reply: Reply[Any], request: Request) -> None:
         self.remote.withdraw(reply, request)
@@ -107,20 +115,20 @@ class Endpoint:
 
     def subscribe(self, reply: Reply[Any], id: str | None, subscription: Subscription) -> None:
         try:
-            if self.node is None and not self.closed:
+            if not (self.sees_every_commit or self.closed):
                 self.remote.follow()
             self.subscriptions.add(id, subscription)
+            if not self.sees_every_commit:
+                self.remote.ask_for_feed()
         except AionError:
             subscription.close()
             raise
-        if self.node is None:
-            self.remote.submit(reply, Follow())
-        else:
-            reply.succeed(None)
+        reply.succeed(None)
 
     def become_owner(self, reply: Reply[None], node: Node) -> None:
         """Open `node`, whose tree has started. After a `StoreError` this can be tried again."""
-        self.remote.stop_following()
+        if self.lease is None:
+            self.remote.stop_following()
         node.open(reply)
         self.node = node
         # A type may have been loaded since the tree started.
@@ -135,3 +143,11 @@ class Endpoint:
         self.remote.close()
         self.subscriptions.close()
         reply.succeed(None)
+
+
+def _is_for(node: Node, lease: Lease, request: Request, shard: int | None) -> bool:
+    if shard is None and request.place != "shard":
+        # One without shards has no inbox, and so hears of no route and no follower.
+        return request.place == "this process" or (lease.is_running and bool(node.epochs))
+    shard = request.shard(node.shards.count) if shard is None else shard
+    return lease.covers(shard, node.epochs.get(shard))

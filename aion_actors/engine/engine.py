@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import operator
 import os
 from collections.abc import Iterable
 from typing import Any, Self, Unpack
 
+from aion_actors.engine.cluster.lease import Lease
+from aion_actors.engine.cluster.placement import Placement
 from aion_actors.engine.config.loading import Config, load_config
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.gateway import BlockingGateway
@@ -19,18 +22,18 @@ from aion_actors.engine.process_executor import refuse_in_starting_worker
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.settings import SettingValues, check_settings
-from aion_actors.engine.sharing.messages import SHARD
 from aion_actors.engine.tree import TREES, configured_child
 from aion_actors.engine.verbs import Verbs
-from aion_actors.model.errors import AionError, ChildStartError, InvalidValue, StoreError
+from aion_actors.model.errors import AionError, ChildStartError, Closed, InvalidValue, StoreError
+from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.text import printable
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.messages import Invoke
 from aion_actors.runtime.threads import Ticker
+from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import MEMORY, open_store
-from aion_actors.supervision.specs import Supervisor
 from aion_actors.supervision.tree import Runtime, Tree
 from aion_actors.workflow.definition import WorkflowCode
 from aion_actors.workflow.entity import Entity
@@ -42,11 +45,11 @@ _AFTER_FAILURE_SECONDS = 1.0
 
 
 class Engine(Opened):
-    """Runs workflows over a store: a folder's path, or ``":memory:"``.
+    """Runs workflows over a store: a folder's path, ``":memory:"`` or a PostgreSQL URL.
 
     It is running once it is made, and carries on every run that the store holds. If another engine
-    owns the store, this one stands by: it has every verb, and takes over when that one goes. Use it
-    in ``with`` or ``async with``, or call `close`.
+    owns the store, this one stands by: it has every verb, and takes over when that one goes. On
+    PostgreSQL each engine runs a share. Use it in ``with`` or ``async with``, or call `close`.
     """
 
     def __init__(
@@ -82,6 +85,8 @@ class Engine(Opened):
         """The supervisor whose children are the trees of the config file."""
         if self._node is None:
             raise AionError("this engine stands by; the trees run in the one that owns the store")
+        if FIRST_SHARD not in self._node.shards.owned:
+            raise AionError("the trees run on the node that owns shard 0, and this one does not")
         return self.runtime.tree(TREES)
 
     def _open(self, config: Config, clock: Clock | None) -> None:
@@ -90,6 +95,7 @@ class Engine(Opened):
         self._config = config
         self._node: Node | None = None
         self._deps = None
+        self._runs_trees = False
         with contextlib.ExitStack() as stack:
             store = location if isinstance(location, Store) else open_store(location)
             stack.callback(store.close)
@@ -104,16 +110,19 @@ class Engine(Opened):
                 stack.callback(held.exit, max(grace, CLOSING_SECONDS))
             if location != MEMORY:
                 self._start_polling(stack)
+            if isinstance(store, ClusterStore):
+                # Until the node has stopped, or its last commits could be fenced off.
+                lease = endpoint.lease = Lease(store)
+                _keep_ticking(stack, Ticker("aion-lease", lease.keep_up))
             stack.callback(self._stop_node)
             # The users' trees stop first, while they can still use the engine.
             stack.callback(self._stop_trees)
-            if self._take_over():
-                for name, tree in config.trees.items():
-                    self._start_tree(name, tree)
+            if endpoint.lease is not None:
+                self._join(stack, endpoint.lease)
+            elif self._take_over():
+                self._start_trees(at_open=True)
             else:
-                standby = Ticker("aion-standby", self._stand_by)
-                standby.thread.start()
-                stack.callback(standby.close)
+                _keep_ticking(stack, Ticker("aion-standby", self._stand_by))
             self._keep(stack)
 
     def _new_gateway(self, endpoint: Endpoint) -> BlockingGateway:
@@ -121,19 +130,25 @@ class Engine(Opened):
 
     def _take_over(self) -> bool:
         """Become the store's owner, unless it has one. A `StoreError` allows another try."""
-        endpoint, gateway = self._endpoint, self._gateway
         if self._node is None:
-            epoch = endpoint.store.acquire(SHARD)
+            epoch = self._endpoint.store.acquire(FIRST_SHARD)
             if epoch is None:
                 return False
-            self._node = Node(endpoint, {SHARD: epoch}, self._config)
-            self._node.client, self._node.deps = Verbs(gateway), self._deps
-            finish(gateway.call(self._node.tree.start))
-        finish(gateway.call(endpoint.become_owner, self._node))
-        # Wait for what was queued to be recorded. If the store fails, that is tried again anyway.
-        with contextlib.suppress(StoreError):
-            finish(gateway.ask(Ping()))
+            self._make_node({FIRST_SHARD: epoch})
+        finish(self._gateway.call(self._endpoint.become_owner, self._node))
+        self._catch_up()
         return True
+
+    def _make_node(self, epochs: dict[int, int]) -> Node:
+        node = self._node = Node(self._endpoint, epochs, self._config)
+        node.client, node.deps = Verbs(self._gateway), self._deps
+        finish(self._gateway.call(node.tree.start))
+        return node
+
+    def _catch_up(self) -> None:
+        """Wait for what was queued to be recorded. If the store fails, that is tried again."""
+        with contextlib.suppress(StoreError):
+            finish(self._gateway.ask(Ping()))
 
     def _stand_by(self) -> float | None:
         if not self._closing.acquire(blocking=False):
@@ -144,16 +159,7 @@ class Engine(Opened):
             if not self._take_over():
                 return _STANDBY_SECONDS
             logger.info("This engine has taken over its store")
-            for name, tree in self._config.trees.items():
-                try:
-                    self._start_tree(name, tree)
-                except ChildStartError as error:
-                    logger.critical(
-                        "The configured tree %r did not start at the takeover (%s). Workflows "
-                        "carry on. Restart the engine to try it again",
-                        name,
-                        printable(str(error)),
-                    )
+            self._start_trees(at_open=False)
         except StoreError as error:
             logger.error("This engine could not take over, and will keep trying: %s", error)
             return _AFTER_FAILURE_SECONDS
@@ -161,19 +167,77 @@ class Engine(Opened):
             self._closing.release()
         return None
 
-    def _start_tree(self, name: str, tree: Supervisor) -> None:
-        child = configured_child(name, tree)
-        self.trees.start_child(child)
-        if self._node is not None:
-            self._node.tree.configured.append(child)
+    def _join(self, stack: contextlib.ExitStack, lease: Lease) -> None:
+        """Become a node of the cluster, with as much of its share as is free now."""
+        node = self._make_node({})
+        finish(self._gateway.call(self._endpoint.become_owner, node))
+        placement = Placement(lease, self._gateway, node)
+        finish(placement.step())
+        self._catch_up()
+        if FIRST_SHARD in node.shards.owned:
+            self._start_trees(at_open=True)
+        ticker = Ticker(
+            "aion-placement", functools.partial(self._keep_place, placement, lease, node)
+        )
+        lease.on_doubt = ticker.ring
+        _keep_ticking(stack, ticker)
+
+    def _keep_place(self, placement: Placement, lease: Lease, node: Node) -> float | None:
+        seconds = placement.pause_seconds
+        if not self._closing.acquire(blocking=False):
+            return seconds
+        try:
+            try:
+                seconds = finish(placement.step())
+            except StoreError as error:
+                logger.debug("This node could not look after its shards: %s", error)
+            # Once the lease has run out, another node may be running them.
+            is_on_duty = lease.covers(FIRST_SHARD, node.epochs.get(FIRST_SHARD))
+            if is_on_duty and not self._runs_trees:
+                self._start_trees(at_open=False)
+            elif self._runs_trees and not is_on_duty:
+                self._stop_configured_trees()
+        except Closed:
+            return None
+        except Exception:
+            logger.exception("This node failed to look after its shards, and will try again")
+            seconds = _AFTER_FAILURE_SECONDS
+        finally:
+            self._closing.release()
+        return seconds
+
+    def _start_trees(self, *, at_open: bool) -> None:
+        self._runs_trees = True
+        for name, tree in self._config.trees.items():
+            child = configured_child(name, tree)
+            try:
+                self.trees.start_child(child)
+            except ChildStartError as error:
+                if at_open:
+                    raise
+                logger.critical(
+                    "The configured tree %r did not start at the takeover (%s). Workflows "
+                    "carry on. Restart the engine to try it again",
+                    name,
+                    printable(str(error)),
+                )
+            else:
+                if self._node is not None:
+                    self._node.tree.configured.append(child)
 
     def _stop_trees(self) -> None:
-        grace = self._config.settings.shutdown_grace
-        self.runtime._stop_trees(grace)
-        for child in reversed(self._node.tree.configured if self._node else ()):
-            stop = Invoke(operator.methodcaller("terminate_child", child.id))
+        self.runtime._stop_trees(self._config.settings.shutdown_grace)
+        self._stop_configured_trees()
+
+    def _stop_configured_trees(self) -> None:
+        grace = max(self._config.settings.shutdown_grace, 1.0)
+        configured, self._runs_trees = self._node.tree.configured if self._node else [], False
+        while configured:
+            child = configured.pop()
             with contextlib.suppress(TimeoutError, AionError):
-                self.runtime.call(TREES, stop, child.start.stop_seconds() + max(grace, 1.0))
+                for verb in ("terminate_child", "delete_child"):
+                    call = Invoke(operator.methodcaller(verb, child.id))
+                    self.runtime.call(TREES, call, child.start.stop_seconds() + grace)
 
     def _stop_node(self) -> None:
         node, call = self._node, self._gateway.call
@@ -188,3 +252,8 @@ class Engine(Opened):
                 logger.warning("The engine is closing while something holds its scheduler")
             if node is not None and node.tracing is not None:
                 node.tracing.join()
+
+
+def _keep_ticking(stack: contextlib.ExitStack, ticker: Ticker) -> None:
+    ticker.thread.start()
+    stack.callback(ticker.close)

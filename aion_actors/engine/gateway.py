@@ -12,19 +12,24 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aion_actors.engine.endpoint import Endpoint
+from aion_actors.engine.moved import Moved
 from aion_actors.engine.requests import Request
-from aion_actors.engine.sharing.messages import SHARD
+from aion_actors.engine.sharing.owners import Owners
 from aion_actors.engine.tree import TypeSupervisor
-from aion_actors.model.errors import Deadlock, IdTaken
+from aion_actors.model.errors import Deadlock, IdTaken, ShardLost
 from aion_actors.model.limits import Limits
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import LoopReply, ProcessReply, Reply, ThreadReply
+from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import Store
 
 T = TypeVar("T")
 
 _INSTEAD = "ctx.client in a process; in a workflow, its own ctx or an activity"
+
+# Another process's start or takeover cost the batch that the request was in, or its shard has left.
+_ASK_AGAIN = (IdTaken, ShardLost, Moved)
 
 
 class Gateway(abc.ABC):
@@ -49,18 +54,20 @@ class Gateway(abc.ABC):
 
     def has_engine(self) -> bool:
         """Whether any process runs the store's workflows now."""
-        return self.endpoint.node is not None or self.store.is_owned(SHARD)
+        return self.endpoint.node is not None or Owners(self.store).exist()
 
     def timed_out(self, problem: str) -> TimeoutError:
         return TimeoutError(problem if self.has_engine() else f"{problem}; no engine is running")
 
-    async def ask(self, request: Request, timeout_seconds: float | None = None) -> Any:
-        """Make a request of the store's owner, and return its answer once that is durable."""
+    async def ask(
+        self, request: Request, timeout_seconds: float | None = None, shard: int | None = None
+    ) -> Any:
+        """Make a request of its run's owner, or of that of `shard`. The answer is durable."""
         endpoint = self.endpoint
         while True:
             self.check_open()
             reply = self._new_reply()
-            self._scheduler.request(endpoint.submit, reply, request)
+            self._scheduler.request(endpoint.submit, reply, request, shard)
             try:
                 await self._wait(reply, timeout_seconds)
             finally:
@@ -68,9 +75,18 @@ class Gateway(abc.ABC):
                     self._scheduler.post(endpoint.withdraw, reply, request)
             if not reply.done:
                 raise self.timed_out(f"no answer came within {timeout_seconds:g} s")
-            # Another process's start got in first, and cost the batch that this request was in.
-            if type(reply.error) is not IdTaken:
+            error = reply.error
+            if error is None or type(error) not in _ASK_AGAIN:
                 return reply.outcome()
+            if isinstance(error, Moved) and error.rest is not None:
+                request = error.rest
+
+    async def ask_all(self, request: Request) -> None:
+        """Make a request of every owner. A node that takes shards later reads the store then."""
+        await self.ask(request)
+        if isinstance(self.store, ClusterStore):
+            for shard in await self.offload(Owners(self.store).one_shard_each):
+                await self.ask(request, shard=shard)
 
     async def call(
         self, function: Callable[..., object], *args: object, timeout_seconds: float | None = None

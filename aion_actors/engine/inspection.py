@@ -31,6 +31,8 @@ _MAX_DEPTH = 50
 class Check(Ping):
     """The answer is what is wrong with the engine, if anything is."""
 
+    place = "this process"
+
     def apply(self, node: Node) -> str | None:
         if node.recovery.problem is not None:
             # Only a commit shows that the store works again, and an idle engine makes none.
@@ -42,6 +44,8 @@ class Check(Ping):
 @attrs.define
 class Measure(Ping):
     """The answer is a `Reading`."""
+
+    place = "this process"
 
     def apply(self, node: Node) -> Reading:
         measures, states = node.measures, node.scheduler.processes
@@ -69,6 +73,7 @@ class Measure(Ping):
 class Survey(Ping):
     """The answer is the host, the process's id, the number of processes, and each tree's root."""
 
+    place = "this process"
     max_runs: int
 
     def apply(self, node: Node) -> object:

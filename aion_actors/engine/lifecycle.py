@@ -72,7 +72,7 @@ class Lifecycle:
         input_data: bytes,
         options: StartOptions,
     ) -> Stream:
-        """Start a run of an id that has none."""
+        """Start a run of an id that has none, whichever node owns its shard."""
         node, journal = self._node, self._journal
         seconds = options.timeout_seconds
         if seconds is None and (definition := node.registry.find(workflow_type, version)):
@@ -93,7 +93,10 @@ class Lifecycle:
             started.trace = options.trace
             node.tracing.starting(workflow_id or run_id, started)
         stream = write_start(journal, workflow_id, key, started, options.attributes_data)
-        node.residency.wake(stream)
+        if stream.shard in node.epochs:
+            node.residency.wake(stream)
+        else:
+            node.courier.created(stream, started.timeout_microseconds)
         return stream
 
     def signal(
@@ -127,12 +130,15 @@ class Lifecycle:
         self._journal.append(stream, arrival)
         self._node.residency.wake(stream)
 
-    def answer(self, address: StepAddress, answer: events.Answer) -> bool:
-        """Give a step of another run its answer, and say whether that run was still open."""
+    def answer(self, shard: int, address: StepAddress, answer: events.Answer) -> bool:
+        """Give a run's step its answer from `shard`, and say whether that run was still open."""
         other = self._journal.find_open(address[0])
         if other is None or other.run_id != address[1]:
             return False
-        self.arrive(other, answer)
+        if other.shard == shard:
+            self.arrive(other, answer)
+        else:
+            self._node.courier.answer(address, answer)
         return True
 
     def cancel(self, stream: Stream, reason: str | None) -> None:

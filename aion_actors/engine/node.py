@@ -8,14 +8,14 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-import attrs
-
 from aion_actors.engine.activities import Activities
+from aion_actors.engine.cluster.shards import Shards
 from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.endings import Endings
 from aion_actors.engine.lifecycle import Lifecycle
 from aion_actors.engine.measures import Measures
+from aion_actors.engine.moved import Moved
 from aion_actors.engine.policies import WorkflowPolicy
 from aion_actors.engine.queries import Queries
 from aion_actors.engine.recovery import Recovery
@@ -24,18 +24,17 @@ from aion_actors.engine.residency import Residency
 from aion_actors.engine.results import Results
 from aion_actors.engine.retention import Retention
 from aion_actors.engine.schedules.service import Schedules
+from aion_actors.engine.sharing.courier import Courier
 from aion_actors.engine.sharing.feed import FeedWriter
 from aion_actors.engine.sharing.inbox import Inbox
 from aion_actors.engine.starting import take_up
 from aion_actors.engine.timers import Timers
 from aion_actors.engine.tree import EngineTree
 from aion_actors.engine.updates import Updates
-from aion_actors.engine.versions import restore_routes
-from aion_actors.history import rows
 from aion_actors.history.journal import Journal
 from aion_actors.model.errors import AionError, Closed
-from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.runtime.replies import Reply
+from aion_actors.stores.cluster import ClusterStore
 
 if TYPE_CHECKING:
     from aion_actors.engine.endpoint import Endpoint
@@ -47,7 +46,10 @@ class Node:
 
     def __init__(self, endpoint: Endpoint, epochs: dict[int, int], config: Config) -> None:
         scheduler = self.scheduler = endpoint.scheduler
-        self.shards = list(epochs)
+        self.epochs = epochs
+        """Of the shards that it owns. In a cluster they change."""
+        self.lease = endpoint.lease
+        self.is_clustered = isinstance(endpoint.store, ClusterStore)
         self.config = config
         self.registry = config.registry
         settings = self.settings = config.settings
@@ -75,6 +77,8 @@ class Node:
             self.commits.ring,
             functools.partial(take_up, self),
         )
+        self.shards = Shards(self)
+        self.courier = Courier(self)
         self.lifecycle = Lifecycle(self)
         self.endings = Endings(self)
         self.updates = Updates(self)
@@ -82,7 +86,7 @@ class Node:
         self.retention = Retention(self)
         self.subscriptions = endpoint.subscriptions
         self.inbox = Inbox(self)
-        self.feed = FeedWriter(self.journal)
+        self.feed = FeedWriter(self.journal, endpoint.ids.own_key() if self.is_clustered else b"")
         self.activities = Activities(self)
         self.timers = Timers(self)
         self.residency = Residency(self)
@@ -103,6 +107,9 @@ class Node:
         if self.closed:
             reply.fail(Closed("the engine is closed"))
             return
+        if self.is_clustered and not self._is_for_us(request):
+            reply.fail(Moved())
+            return
         changes = self.journal.changes
         try:
             request.perform(self, reply)
@@ -118,19 +125,7 @@ class Node:
         return self.config.policies.get(workflow_type, self.config.default_policy)
 
     def open(self, reply: Reply[None]) -> None:
-        try:
-            self._publish_limits()
-            restore_routes(self)
-            self.recovery.start_up()
-            self.inbox.resume()
-            for workflow_type in self.registry.names:
-                self.retention.watch(workflow_type)
-            if self.config.schedules is not None:
-                self.schedules.reconcile(self.config.schedules)
-            self.commits.flush()
-        except Exception as error:
-            raise self.commits.abort(error) from error
-        self.timers.resume()
+        self.shards.take_up(self.epochs)
         reply.succeed(None)
 
     def drain(self, reply: Reply[None]) -> None:
@@ -150,8 +145,6 @@ class Node:
         if self.tracing is not None:
             self.tracing.close()
 
-    def _publish_limits(self) -> None:
-        limits = self.settings.limits
-        row = None if limits == DEFAULT_LIMITS else self.journal.pack(attrs.asdict(limits))
-        if self.journal.row(rows.LIMITS) != row:
-            self.journal.put(rows.LIMITS, row)
+    def _is_for_us(self, request: Request) -> bool:
+        """It may have been held while its shard left."""
+        return request.place != "shard" or request.shard(self.shards.count) in self.epochs

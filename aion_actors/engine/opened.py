@@ -42,9 +42,11 @@ class Opened(Verbs):
 
     @property
     def is_owner(self) -> bool:
-        """Whether this runs the store's workflows."""
-        endpoint = self._endpoint
-        return endpoint.node is not None and not (endpoint.closed or endpoint.scheduler.closed)
+        """Whether this runs the store's workflows, or in a cluster some of them."""
+        endpoint, node = self._endpoint, self._endpoint.node
+        return bool(node and node.shards.owned) and not (
+            endpoint.closed or endpoint.scheduler.closed
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from aion_actors.history import rows
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import IdTaken, StoreDamaged, StoreError
+from aion_actors.model.errors import IdTaken, ShardLost, StoreDamaged, StoreError
 from aion_actors.model.status import Status
 from aion_actors.runtime.alarms import Alarm
 
@@ -35,26 +35,29 @@ class Recovery:
         """Why the store is failing, until it works again."""
         self._alarm: Alarm | None = None
 
-    def start_up(self) -> None:
+    def start_up(self, shards: Collection[int]) -> None:
         """Queue the runs that have work to do, and try the stalled ones again.
 
         A parked run is not looked at: a row in the timer index or a caller will wake it.
         """
         node = self._node
+        if not shards:
+            return
         for prefix, workflow_id in rows.partitions(node.journal.store, rows.INDEX):
             _, status = rows.read_index_prefix(prefix)
             if not status.ended:
-                self._check_partition(prefix, status, workflow_id)
-        for shard in node.shards:
+                self._check_partition(prefix, status, workflow_id, shards)
+        for shard in shards:
             work = rows.each_with_prefix(node.journal.store, rows.shard_prefix(rows.WORK, shard))
             node.residency.enqueue(value.decode() for _, value in work)
 
-    def revive(self, index_prefix: bytes) -> None:
+    def revive(self, index_prefix: bytes, shards: Collection[int]) -> None:
         """Try again the stalled runs of one type and version."""
         journal = self._node.journal
         stored = (value.decode() for _, value in rows.each_with_prefix(journal.store, index_prefix))
         for workflow_id in [*stored, *journal.batch.streams]:
-            stream = journal.find_open(workflow_id)
+            is_chosen = self._node.shards.of(workflow_id) in shards
+            stream = journal.find_open(workflow_id) if is_chosen else None
             if stream and stream.index_prefix() == index_prefix and not self._needs_retry(stream):
                 self._node.lifecycle.carry_on(stream, events.WorkflowRevived())
 
@@ -65,7 +68,10 @@ class Recovery:
             self.has_met_taken_id = True
             self._node.scheduler.post(self._resume)
             return
-        if not self._failures:
+        if isinstance(cause, ShardLost) and self._node.lease is not None:
+            self._node.lease.break_off()
+        elif self.problem is None:
+            self.problem = f"the store is failing: {cause}"
             logger.error(
                 "The store failed, and the engine will keep trying it: %s",
                 cause,
@@ -76,12 +82,12 @@ class Recovery:
             alarms = self._node.scheduler.alarms
             self._alarm = alarms.after(min(delay, _LONGEST_DELAY_SECONDS), self._try_again)
         self._failures += 1
-        self.problem = f"the store is failing: {cause}"
 
     def committed(self) -> None:
         if self._failures and self._alarm is None:
+            if self.problem is not None:
+                logger.warning("The store works again")
             self._failures, self.problem = 0, None
-            logger.warning("The store works again")
 
     def _needs_retry(self, stream: Stream) -> bool:
         try:
@@ -116,7 +122,9 @@ class Recovery:
             self._node.results.look_again(workflow_id)
             self._node.updates.look_again(workflow_id)
 
-    def _check_partition(self, prefix: bytes, status: Status, workflow_id: str) -> None:
+    def _check_partition(
+        self, prefix: bytes, status: Status, workflow_id: str, shards: Collection[int]
+    ) -> None:
         journal = self._node.journal
         sample = journal.find_open(workflow_id)
         if sample is None:
@@ -134,4 +142,4 @@ class Recovery:
                 workflow_id,
             )
         elif status is Status.STALLED:
-            self.revive(prefix)
+            self.revive(prefix, shards)

@@ -40,6 +40,8 @@ class Request:
     """Whether it is recorded after any deadline that has passed."""
     exported: ClassVar[bool] = True
     """Whether an export has it, if it is still in the inbox. It may be acknowledged by then."""
+    place: ClassVar[str] = "shard"
+    """Who carries it out in a cluster: its "shard"'s owner, "any node", or "this process"."""
 
     def shard(self, shard_count: int) -> int:
         """Whose owner it is for: that of its `workflow_id`, if it has one."""
@@ -55,8 +57,8 @@ class Request:
         """Make the change, and return the answer."""
         return None
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
-        remote.ask(reply, self)
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
+        remote.ask(reply, shard, self)
 
     def portable(self, answer: Any) -> object:
         """As much of the answer as can go through the store."""
@@ -70,11 +72,12 @@ class Ping(Request):
     With no owner it is answered at once, since the next one begins with the inbox.
     """
 
+    place = "any node"
     exported = False
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         if remote.has_owner():
-            remote.queue(reply, self)
+            remote.queue(reply, shard, self)
         else:
             reply.succeed(None)
 
@@ -83,13 +86,15 @@ class Ping(Request):
 class Drain(Request):
     """A `Ping` that waits for the inbox even in the owner's own process."""
 
+    place = "any node"
+
     def perform(self, node: Node, reply: Reply[Any]) -> None:
         node.inbox.catch_up()
         node.inbox.hold(reply, Ping())
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         if remote.has_owner():
-            remote.queue(reply, Ping())
+            remote.queue(reply, shard, Ping())
         else:
             reply.succeed(None)
 
@@ -98,6 +103,7 @@ class Drain(Request):
 class Start(Request):
     """Each run is its id, if it has one, and its input. The version 0 stands for an unknown one."""
 
+    place = "any node"
     workflow_type: str
     version: int
     runs: Sequence[tuple[str | None, bytes]]
@@ -112,7 +118,7 @@ class Start(Request):
             RunIdentity.of(start(id, name, version, data, options)[0]) for id, data in self.runs
         ]
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         remote.reserve(reply, self)
 
 
@@ -159,12 +165,16 @@ class Imported(Request):
 
     exported = False
     workflow_ids: Sequence[str]
+    for_shard: int = FIRST_SHARD
+
+    def shard(self, shard_count: int) -> int:
+        return self.for_shard
 
     def apply(self, node: Node) -> object:
         node.residency.enqueue(self.workflow_ids)
-        node.journal.put(rows.IMPORTED_SINCE, None)
+        node.journal.put(rows.shard_prefix(rows.IMPORTED_SINCE, self.for_shard), None)
         node.inbox.look_for_import()
-        node.timers.committed(0)
+        node.timers.committed({self.for_shard: 0})
         node.retention.survey()
         versions.restore_routes(node)
         return None
@@ -186,13 +196,13 @@ class Signal(Request):
         node.lifecycle.signal(*signal, admitted=self.admitted)
         return None
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         stream, key = current_stream(remote.store, self.workflow_id), self.key
         if key and remote.journal.row(rows.owned_key(stream.key, rows.SIGNAL_KEY, key)) is not None:
             reply.succeed(None)
             return
         check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
-        remote.queue(reply, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
+        remote.queue(reply, shard, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
 
 
 @attrs.define
@@ -219,7 +229,7 @@ class Update(Request):
         seq = node.updates.request(reply, self)
         return None if seq is None else AwaitUpdate(self.workflow_id, seq)
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         find = current_stream if self.entity is None else read_stream
         stream, key = find(remote.store, self.workflow_id), self.key
         if stream is not None and not (
@@ -227,7 +237,7 @@ class Update(Request):
         ):
             check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
         send = remote.post if self.waits else remote.queue
-        send(reply, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
+        send(reply, shard, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
 
     def _definition(self, node: Node) -> Definition | None:
         """None if the code is missing, and the request has to be kept until it is there."""
@@ -259,6 +269,9 @@ class AwaitUpdate(Request):
         node.updates.wait(reply, node.lifecycle.stream(self.workflow_id), self.seq)
         return self
 
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
+        remote.post(reply, shard, self)
+
 
 @attrs.define
 class Query(Request):
@@ -274,13 +287,13 @@ class Query(Request):
         node.queries.ask(reply, self.workflow_id, self.name, self.input_data, self.allow_ended)
         return self
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         # An entity's first message is acknowledged as queued before the entity exists.
-        find = read_stream if remote.has_mail() else current_stream
+        find = read_stream if remote.has_mail(shard) else current_stream
         stream = find(remote.store, self.workflow_id)
         if stream is not None and stream.status.ended and not self.allow_ended:
             raise not_running(stream)
-        remote.ask(reply, self, patient=True)
+        remote.ask(reply, shard, self, patient=True)
 
     def portable(self, answer: Any) -> object:
         return answer[0], None
@@ -295,7 +308,7 @@ class Result(Request):
     def perform(self, node: Node, reply: Reply[Any]) -> None:
         node.results.wait(reply, self.workflow_id)
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         remote.watch(reply, self.workflow_id)
 
 
@@ -305,14 +318,14 @@ class _Command(Request):
 
     workflow_id: str
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         stream = current_stream(remote.store, self.workflow_id)
         if isinstance(self, Cancel) and stream.cancel_requested:
             reply.succeed(None)
         elif stream.status.ended:
             raise not_running(stream)
         else:
-            remote.queue(reply, self)
+            remote.queue(reply, shard, self)
 
 
 @attrs.define
@@ -373,28 +386,38 @@ class Route(Request):
 
 
 @attrs.define
+class Rerouted(Ping):
+    """Another node has stored a route."""
+
+    def apply(self, node: Node) -> None:
+        versions.restore_routes(node)
+
+
+@attrs.define
 class Load(Request):
     """Code stays in the process that has it, so this and `Unload` never reach the inbox."""
 
+    place = "this process"
     definition: Definition
 
     def apply(self, node: Node) -> None:
         versions.load(node, self.definition)
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         remote.registry.load(self.definition)
         reply.succeed(None)
 
 
 @attrs.define
 class Unload(Request):
+    place = "this process"
     workflow_type: str
     version: int
 
     def apply(self, node: Node) -> None:
         versions.unload(node, self.workflow_type, self.version)
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         versions.check_unused(remote.registry, remote.store, self.workflow_type, self.version)
         remote.registry.unload(self.workflow_type, self.version)
         reply.succeed(None)
@@ -404,11 +427,12 @@ class Unload(Request):
 class Follow(Request):
     """Another process has subscriptions, and wants the feed kept for a while yet."""
 
+    place = "any node"
     exported = False
 
     def apply(self, node: Node) -> None:
         node.feed.extend()
 
-    def forward(self, remote: Remote, reply: Reply[Any]) -> None:
+    def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         remote.journal.put(rows.FOLLOWED, b"")
-        remote.queue(reply, self)
+        remote.queue(reply, shard, self)

@@ -226,7 +226,8 @@ class Residency(Service):
 
     def _needs_process(self, stream: Stream) -> bool:
         asked = stream.workflow_id in self._node.queries.waiting
-        return not self._closed and (stream.has_work or (asked and stream.status != Status.STALLED))
+        wanted = stream.has_work or (asked and stream.status != Status.STALLED)
+        return wanted and not self._closed and stream.shard in self._node.epochs
 
     def _admit(self, stream: Stream, pool: Pool) -> None:
         node, workflow_type = self._node, stream.workflow_type

@@ -22,46 +22,46 @@ class Results:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._waiting: dict[str, dict[Reply[Any], None]] = {}
+        self.waiting: dict[str, dict[Reply[Any], None]] = {}
 
     def wait(self, reply: Reply[Any], workflow_id: str) -> None:
         node = self._node
         stream = node.lifecycle.stream(workflow_id)
-        if _is_settled(stream) and stream.status_seq <= stream.committed_seq:
+        if is_settled(stream) and stream.status_seq <= stream.committed_seq:
             reply.succeed((node.journal.event_at(stream, stream.status_seq), stream.version))
         else:
-            self._waiting.setdefault(workflow_id, {})[reply] = None
+            self.waiting.setdefault(workflow_id, {})[reply] = None
 
     def look_again(self, workflow_id: str) -> None:
         journal = self._node.journal
-        stream = journal.find(workflow_id) if workflow_id in self._waiting else None
-        if stream is not None and _is_settled(stream):
+        stream = journal.find(workflow_id) if workflow_id in self.waiting else None
+        if stream is not None and is_settled(stream):
             self.publish(stream, journal.event_at(stream, stream.status_seq))
 
     def withdraw(self, reply: Reply[Any], workflow_id: str) -> None:
-        replies = self._waiting.get(workflow_id)
+        replies = self.waiting.get(workflow_id)
         if replies is not None:
             replies.pop(reply, None)
             if not replies:
-                del self._waiting[workflow_id]
+                del self.waiting[workflow_id]
 
     def publish(self, stream: Stream, event: Event) -> None:
         """Tell those who are waiting when `event` has been committed."""
 
         def tell() -> None:
-            for reply in self._waiting.pop(stream.workflow_id, ()):
+            for reply in self.waiting.pop(stream.workflow_id, ()):
                 reply.succeed((event, stream.version))
 
         self._node.commits.after(tell)
 
     def close(self) -> None:
-        waiting, self._waiting = self._waiting, {}
+        waiting, self.waiting = self.waiting, {}
         for workflow_id, replies in waiting.items():
             for reply in replies:
                 reply.fail(Closed(f"the engine closed before workflow {workflow_id!r} ended"))
 
 
-def _is_settled(stream: Stream) -> bool:
+def is_settled(stream: Stream) -> bool:
     return stream.status.ended or stream.status is Status.STALLED
 
 

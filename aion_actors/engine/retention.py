@@ -13,6 +13,7 @@ from aion_actors.history.chunks import unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import StillRunning, StoreDamaged, StoreError
+from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.coroutines import give_way
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _RUNS_PER_COMMIT = 200
 _AFTER_FAILURE_SECONDS = 5.0
+_SHORTEST_MICROSECONDS = 1_000_000
 
 
 class Retention(Service):
@@ -72,12 +74,14 @@ class Retention(Service):
         node = self._node
         clock, alarms = node.scheduler.clock, node.scheduler.alarms
         alarms.cancel(self._alarm)
+        if not self._is_on_duty:
+            return
         monotonic, now = clock.monotonic(), node.now_microseconds()
         try:
             if not self._surveyed:
                 self._survey()
             for workflow_type in list(self._due):
-                while not node.closed and self._due.get(workflow_type, now + 1) <= now:
+                while self._is_on_duty and self._due.get(workflow_type, now + 1) <= now:
                     node.commits.flush()
                     self._expire(workflow_type, now)
                     await give_way()
@@ -89,6 +93,27 @@ class Retention(Service):
         if self._due:
             seconds = min((min(self._due.values()) - now) / 1e6, 60 * clock.recheck_seconds)
             self._alarm = alarms.at(monotonic + seconds, self.ring)
+
+    def expire(self, workflow_id: str, run_id: str, key: bytes) -> None:
+        """Remove a run whose row `key` has been taken out of the index of ended runs."""
+        journal = self._node.journal
+        try:
+            stream = journal.find(workflow_id)
+        except StoreDamaged:
+            return
+        if stream is None:
+            return
+        if stream.run_id != run_id:
+            self._drop_closed_run(stream, run_id)
+        elif workflow_id not in journal.batch.streams:
+            self._remove(stream)
+        else:
+            # An earlier run of it is in this batch.
+            journal.put(key, journal.pack((workflow_id, run_id)))
+
+    @property
+    def _is_on_duty(self) -> bool:
+        return FIRST_SHARD in self._node.epochs and not self._node.closed
 
     def _survey(self) -> None:
         """Watch each type that has ended runs, whether or not its code is still loaded."""
@@ -109,25 +134,20 @@ class Retention(Service):
         prefix = rows.ENDED + rows.name_hash(workflow_type)
         page = journal.store.scan(prefix, rows.after_prefix(prefix), _RUNS_PER_COMMIT)
         expired = [row for row in page if rows.read_ended_key(row[0]) + retention <= now]
-        if not page:
+        if not page and self._node.is_clustered:
+            # Other nodes tell of no ends, but a run that ends from now on lasts this long.
+            self._due[workflow_type] = now + max(retention, _SHORTEST_MICROSECONDS)
+        elif not page:
             del self._due[workflow_type]
         elif not expired:
             self._due[workflow_type] = rows.read_ended_key(page[0][0]) + retention
         for key, value in expired:
             journal.put(key, None)
             workflow_id, run_id = unpack(value)
-            try:
-                stream = journal.find(workflow_id)
-            except StoreDamaged:
-                continue
-            if stream is None:
-                continue
-            if stream.run_id != run_id:
-                self._drop_closed_run(stream, run_id)
-            elif workflow_id not in journal.batch.streams:
-                self._remove(stream)
+            if self._node.shards.owns(workflow_id):
+                self.expire(workflow_id, run_id, key)
             else:
-                journal.put(key, value)  # An earlier run of it is in this batch.
+                self._node.courier.expired(workflow_id, run_id, key)
 
     def _drop_closed_run(self, stream: Stream, run_id: str) -> None:
         journal = self._node.journal

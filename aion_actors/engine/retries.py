@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from aion_actors.engine import late_answers
+from aion_actors.engine.effects import acceptance, perform
 from aion_actors.engine.endings import parent_closed
 from aion_actors.engine.rollover import stored_backlog
-from aion_actors.engine.turn_commit import perform
 from aion_actors.history import rewind, rows
 from aion_actors.history.rewind import Rewind
 from aion_actors.history.stream import Stream
@@ -38,30 +39,60 @@ def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
     if from_seq is not None and not stream.run_start < from_seq <= stream.last_seq:
         bounds = f"{stream.run_start + 1} to {stream.last_seq}"
         raise _refusal(stream, f"from_seq must number one of its events, from {bounds}")
-    # All is planned before anything is recorded, so a child's refusal changes nothing.
-    plans = {workflow_id: (stream, _plan(node, stream, from_seq))}
-    unexamined = [workflow_id]
-    while unexamined:
-        parent_stream, plan = plans[unexamined.pop()]
-        for child in _children_to_revive(node, parent_stream, plan, strict=from_seq is None):
-            try:
-                if child.status.ended or child.cancel_requested:
-                    plans[child.workflow_id] = (child, _plan_child(node, child, parent_stream))
-                    unexamined.append(child.workflow_id)
-            except RetryRefused as refused:
-                if from_seq is None:
-                    raise _refusal(stream, f"it waits for a child, and {refused}") from None
-    for each, plan in plans.values():
-        _apply(node, each, plan)
-    # Only now that all are open again, or a step could be answered with an abandoned end.
-    for each, plan in plans.values():
-        for command in plan.unanswered:
-            if not (
-                isinstance(command, events.EntityMessageSent)
-                and late_answers.take_up(node, each, command)
-            ):
-                perform(node, each, command)
+    _carry_out(node, stream, _plan(node, stream, from_seq), strict=from_seq is None)
     return stream
+
+
+def follow_parent(node: Node, child_id: str, parent_id: str, awaited: bool, strict: bool) -> None:
+    """A parent in another shard has been retried. If the child cannot be, its end stands."""
+    child = node.journal.find_open(child_id, or_ended=True)
+    if child is not None and _is_unfinished_child(child, parent_id):
+        with contextlib.suppress(RetryRefused):
+            if (plan := _plan_child(node, child, parent_id, awaited)) is not None:
+                _carry_out(node, child, plan, strict=strict)
+
+
+def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> None:
+    """All is planned before anything is recorded, so a child's refusal changes nothing.
+
+    A child in another shard is planned for only to find a refusal. Its owner plans again.
+    """
+    plans, far = [(stream, plan)], []
+    unexamined = [(stream, plan, True)]
+    while unexamined:
+        parent, plan, is_near = unexamined.pop()
+        for child, awaited in _unfinished_children(node, parent, plan, strict=strict):
+            stays_near = is_near and child.shard == stream.shard
+            if is_near and not stays_near:
+                far.append((child.workflow_id, parent.workflow_id, awaited, strict))
+            try:
+                childs_plan = _plan_child(node, child, parent.workflow_id, awaited)
+            except RetryRefused as refused:
+                if strict:
+                    raise _refusal(stream, f"it waits for a child, and {refused}") from None
+                continue
+            if childs_plan is not None:
+                unexamined.append((child, childs_plan, stays_near))
+                plans += [(child, childs_plan)] if stays_near else []
+    for each, plan in plans:
+        _apply(node, each, plan)
+    for message in far:
+        node.courier.parent_retried(*message)
+    # Only now that all are open again, or a step could be answered with an abandoned end.
+    for each, plan in plans:
+        for command in plan.unanswered:
+            _ask_again(node, each, command, command.ordinal in plan.unheard)
+
+
+def _ask_again(node: Node, stream: Stream, command: events.Command, is_unheard: bool) -> None:
+    if is_unheard and (accepted := acceptance(command)) is not None:
+        # It has left for another shard, and would be delivered twice.
+        node.journal.append(stream, accepted)
+    elif not (
+        isinstance(command, events.EntityMessageSent)
+        and late_answers.take_up(node, stream, command)
+    ):
+        perform(node, stream, command)
 
 
 def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:
@@ -83,10 +114,17 @@ def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:
     return plan
 
 
-def _plan_child(node: Node, child: Stream, parent: Stream) -> Rewind:
-    """A child that only its parent's end has stopped goes back to before that."""
+def _plan_child(node: Node, child: Stream, parent_id: str, awaited: bool) -> Rewind | None:
+    """A child that only its parent's end has stopped goes back to before that.
+
+    There is no plan for one that goes on anyway, or that was inherited and ended by itself.
+    """
+    if not (child.status.ended or child.cancel_requested):
+        return None
     history = _history(node, child)
-    closes = _closes(history, child, parent)
+    closes = _closes(history, child, parent_id)
+    if not (awaited or closes):
+        return None
     if not closes or child.status in (Status.FAILED, Status.TIMED_OUT):
         return _plan(node, child, None)
     now, is_open = node.now_microseconds(), not child.status.ended
@@ -96,9 +134,9 @@ def _plan_child(node: Node, child: Stream, parent: Stream) -> Rewind:
     return plan
 
 
-def _closes(history: list[events.Event], child: Stream, parent: Stream) -> list[int]:
+def _closes(history: list[events.Event], child: Stream, parent_id: str) -> list[int]:
     """The numbers of the events by which the parent's end stopped the child."""
-    reason = parent_closed(parent.workflow_id)
+    reason = parent_closed(parent_id)
     if child.cancel_requested and getattr(history[0], "cancel", None) == (reason,):
         cleared = any(getattr(each, "clears_cancel", False) for each in history)
         if not cleared:
@@ -110,8 +148,10 @@ def _history(node: Node, stream: Stream) -> list[events.Event]:
     return [event for page in node.journal.pages(stream) for event in page]
 
 
-def _children_to_revive(node: Node, parent: Stream, plan: Rewind, *, strict: bool) -> list[Stream]:
-    """Its own unfinished children that it will await again, or that it inherited and closed."""
+def _unfinished_children(
+    node: Node, parent: Stream, plan: Rewind, *, strict: bool
+) -> list[tuple[Stream, bool]]:
+    """Those that it has inherited or will await again, and for each whether it is the latter."""
     steps = [*plan.unanswered, *(plan.undone_effects if strict else ())]
     spawned = {
         each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowStarted)
@@ -123,15 +163,14 @@ def _children_to_revive(node: Node, parent: Stream, plan: Rewind, *, strict: boo
         child = node.journal.find(child_id)
         if child is None and strict and child_id in spawned:
             raise _refusal(parent, f"its child {child_id!r} has been deleted; {_OVERRIDE}")
-        if child is None or child.parent is None or child.parent[0] != parent.workflow_id:
-            continue
-        if child.status is not Status.COMPLETED and (
-            child_id in spawned
-            or child_id in joined
-            or _closes(_history(node, child), child, parent)
-        ):
-            found.append(child)
+        if child is not None and _is_unfinished_child(child, parent.workflow_id):
+            found.append((child, child_id in spawned or child_id in joined))
     return found
+
+
+def _is_unfinished_child(child: Stream, parent_id: str) -> bool:
+    is_child = child.parent is not None and child.parent[0] == parent_id
+    return is_child and child.status is not Status.COMPLETED
 
 
 def _apply(node: Node, stream: Stream, plan: Rewind) -> None:

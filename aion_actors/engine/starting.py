@@ -75,6 +75,8 @@ def check_same(journal: Journal, stream: Stream, workflow_type: str, input_data:
 
 def take_up(node: Node, stream: Stream) -> None:
     """Make a reserved start the one that this engine would have written."""
+    if stream.shard not in node.epochs:
+        return
     journal = node.journal
     recorded = [event for page in journal.pages(stream) for event in page]
     started = _as_start(recorded[0], stream)

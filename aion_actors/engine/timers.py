@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.service import Service
@@ -25,7 +25,9 @@ class Timers(Service):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self._node = node
-        # No committed timer is due before this; None if there is none.
+        # No committed timer of the shard is due before this. One that is absent has none.
+        self._due = dict.fromkeys(node.epochs, 0)
+        # The earliest of those.
         self._next_due: int | None = 0
         self._alarm: Alarm | None = None
         self._behind: deque[tuple[int, Reply[Any], Request]] = deque()
@@ -51,20 +53,33 @@ class Timers(Service):
 
     def is_overdue(self, moment: int) -> bool:
         """Whether a timer that has yet to fire, committed or not, may be due by then."""
-        dues = (self._next_due, self._node.journal.batch.earliest_due)
+        dues = (self._next_due, *self._node.journal.batch.dues.values())
         return any(due is not None and due <= moment for due in dues)
 
-    def committed(self, earliest_due: int | None) -> None:
-        if earliest_due is not None and (self._next_due is None or earliest_due < self._next_due):
-            self._next_due = earliest_due
-            self.ring()
+    def committed(self, dues: Mapping[int, int]) -> None:
+        """The store has timers at these times, by shard."""
+        for shard, due in dues.items():
+            if shard in self._node.epochs and due <= self._due.get(shard, due):
+                self._due[shard] = due
+                if self._next_due is None or due < self._next_due:
+                    self._next_due = due
+                    self.ring()
+
+    def adopt(self, shards: Iterable[int]) -> None:
+        self.catching_up, self._started_at = True, self._node.now_microseconds()
+        self.committed(dict.fromkeys(shards, 0))
+
+    def forget(self, shards: Iterable[int]) -> None:
+        for shard in shards:
+            self._due.pop(shard, None)
 
     def suspend(self, error: Callable[[], StoreError]) -> None:
         """The store has failed: what was fired in the lost batch is due again.
 
         Until `resume`, timers fire only to make way for a caller.
         """
-        self._suspended, self._next_due = True, 0
+        self._suspended = True
+        self._due, self._next_due = dict.fromkeys(self._node.epochs, 0), 0
         while self._behind:
             self._behind.popleft()[1].fail(error())
 
@@ -88,7 +103,8 @@ class Timers(Service):
         horizon = node.inbox.horizon(now)
         try:
             if self._next_due is not None and self._next_due <= horizon:
-                self._next_due = self._fire_due(horizon)
+                self._fire_due(horizon)
+                self._next_due = min(self._due.values(), default=None)
                 horizon = node.inbox.horizon(horizon)
         except StoreError as error:
             node.commits.abort(error)
@@ -113,27 +129,31 @@ class Timers(Service):
             seconds = min((due - now) / 1e6, clock.recheck_seconds)
             self._alarm = alarms.at(monotonic + seconds, self.ring)
 
-    def _fire_due(self, now: int) -> int | None:
-        """Fire a page of timers, and return when the first of the rest is due."""
-        journal = self._node.journal
-        upcoming = []
-        for shard in self._node.shards:
+    def _fire_due(self, now: int) -> None:
+        """Fire about a page of timers, and note when the first of each shard's rest is due."""
+        journal, inbox, room = self._node.journal, self._node.inbox, _TIMERS_PER_COMMIT
+        for due, shard in sorted((due, shard) for shard, due in self._due.items()):
+            if due > now or room <= 0:
+                return
             prefix = rows.shard_prefix(rows.TIMERS, shard)
             boundary = prefix + (now + 1).to_bytes(8, "big")
             page = journal.store.scan(prefix, boundary, _TIMERS_PER_COMMIT)
             if page:
                 # After the scan, so that an import that it has seen is seen here too.
-                self._node.inbox.look_for_import()
-                if (horizon := self._node.inbox.horizon(now)) < now:
-                    return self._fire_due(horizon) if horizon >= 0 else 0
+                inbox.look_for_import()
+                if (horizon := inbox.horizon(now)) < now:
+                    self._fire_due(horizon)
+                    return
+            room -= len(page)
             for key, value in page:
                 if key not in journal.batch.rows:
                     self._fire(key, value)
             if len(page) < _TIMERS_PER_COMMIT:
                 page = journal.store.scan(boundary, rows.after_prefix(prefix), 1)
             if page:
-                upcoming.append(rows.read_timer_key(page[-1][0])[0])
-        return min(upcoming, default=None)
+                self._due[shard] = rows.read_timer_key(page[-1][0])[0]
+            else:
+                del self._due[shard]
 
     def _fire(self, key: bytes, value: bytes) -> None:
         node = self._node

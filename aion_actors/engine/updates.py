@@ -37,7 +37,7 @@ class Updates:
         self._node = node
         self._journal = node.journal
         # By workflow id and the request's number.
-        self._waiting: dict[str, dict[int, list[Reply[Any]]]] = {}
+        self.waiting: dict[str, dict[int, list[Reply[Any]]]] = {}
         # Ids whose waiters' outcomes may be in a failed commit that reached the disk even so.
         self._doubtful: set[str] = set()
 
@@ -86,9 +86,9 @@ class Updates:
 
     def look_again(self, workflow_id: str) -> None:
         """Tell the waiters what the history says of their updates."""
-        if workflow_id in self._waiting and (stream := self._journal.find(workflow_id)):
+        if workflow_id in self.waiting and (stream := self._journal.find(workflow_id)):
             self._tell_outcomes(stream)
-            seqs = self._waiting.get(workflow_id, ())
+            seqs = self.waiting.get(workflow_id, ())
             over = [seq for seq in seqs if not self._is_pending(stream, seq)]
             self._once_durable(stream, over, lambda reply: reply.fail(_cut_off(workflow_id)))
             if stream.status is Status.STALLED:
@@ -123,9 +123,10 @@ class Updates:
             journal.put(key_row, journal.pack((seq, *outcome)))
         if command.caller is not None:
             journal.remove_joiner(stream, command.caller)
-            answer = events.EntityFailed if command.failed else events.EntityAnswered
-            if not node.lifecycle.answer(command.caller, answer(command.caller[2], command.data)):
-                late_answers.keep(node, stream, command)
+            if node.courier.is_far(stream, command.caller[0]):
+                node.courier.call_answered(stream, command.caller[0], command)
+            else:
+                late_answers.tell(node, stream.workflow_id, command)
         self._once_durable(stream, (seq,), lambda reply: reply.succeed(outcome))
 
     def run_closed(self, stream: Stream, only: Iterable[int] | None) -> None:
@@ -141,7 +142,7 @@ class Updates:
 
     def rolled_back(self, stream: Stream, error: Callable[[], BaseException]) -> None:
         """Fail those whose requests were in the lost batch. The others are still recorded."""
-        waiting = self._waiting.get(stream.workflow_id, ())
+        waiting = self.waiting.get(stream.workflow_id, ())
         if waiting:
             self._doubtful.add(stream.workflow_id)
         lost = [seq for seq in waiting if seq > stream.committed_seq]
@@ -149,11 +150,11 @@ class Updates:
 
     def close(self) -> None:
         problem = "the engine closed first; the update is recorded, and will still be handled"
-        for workflow_id, waiting in list(self._waiting.items()):
+        for workflow_id, waiting in list(self.waiting.items()):
             self._settle(workflow_id, list(waiting), lambda reply: reply.fail(Closed(problem)))
 
     def _once_durable(self, stream: Stream, only: Iterable[int] | None, tell: _Tell) -> None:
-        if (waiting := self._waiting.get(stream.workflow_id)) is not None:
+        if (waiting := self.waiting.get(stream.workflow_id)) is not None:
             seqs = list(waiting if only is None else only)
             for seq in seqs:
                 for reply in waiting.get(seq, ()):
@@ -162,7 +163,7 @@ class Updates:
             self._node.commits.after(lambda: self._settle(stream.workflow_id, seqs, tell))
 
     def _tell_outcomes(self, stream: Stream) -> None:
-        if seqs := set(self._waiting.get(stream.workflow_id, ())):
+        if seqs := set(self.waiting.get(stream.workflow_id, ())):
             for seq, outcome in self._outcomes(stream, min(seqs)).items():
                 if seq in seqs:
                     self._once_durable(stream, (seq,), operator.methodcaller("succeed", outcome))
@@ -181,7 +182,7 @@ class Updates:
         }
 
     def _add_waiter(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
-        self._waiting.setdefault(stream.workflow_id, {}).setdefault(seq, []).append(reply)
+        self.waiting.setdefault(stream.workflow_id, {}).setdefault(seq, []).append(reply)
 
     def _refuse_if_stalled(self, stream: Stream) -> None:
         if (stalled := self._stall_of(stream)) is not None:
@@ -195,12 +196,12 @@ class Updates:
         return None
 
     def _settle(self, workflow_id: str, seqs: list[int], tell: _Tell) -> None:
-        waiting = self._waiting.get(workflow_id, {})
+        waiting = self.waiting.get(workflow_id, {})
         for seq in seqs:
             for reply in waiting.pop(seq, ()):
                 tell(reply)
         if not waiting:
-            self._waiting.pop(workflow_id, None)
+            self.waiting.pop(workflow_id, None)
 
     def _is_pending(self, stream: Stream, seq: int) -> bool:
         backlog_row = rows.owned_key(stream.key, rows.BACKLOG, seq)

@@ -194,11 +194,11 @@ class AsyncVerbs:
         id = None if workflow_id is None else check_name(workflow_id, "workflow id")
         gateway, endpoint = self._gateway, self._gateway.endpoint
         gateway.check_open()
-        if endpoint.node is not None:
+        if endpoint.sees_every_commit:
             endpoint.subscriptions.add(id, subscription)
         else:
             endpoint.scheduler.request(endpoint.subscribe, Reply(), id, subscription)
-            subscription._begin = functools.partial(gateway.ask, requests.Follow())
+            subscription._begin = functools.partial(gateway.ask_all, requests.Follow())
         return subscription
 
     async def load(self, workflow: WorkflowCode[Any] | type[Entity]) -> None:
@@ -211,6 +211,8 @@ class AsyncVerbs:
         checked = None if version is None else whole_number(version, "version")
         name = check_name(name, "a workflow's name")
         await self._gateway.ask(requests.Route(name, checked))
+        if self._gateway.store.shard_count > 1:
+            await self._gateway.ask_all(requests.Rerouted())
 
     async def unload(self, name: str, version: int) -> None:
         """Drop a version's code. Raises `StillRunning` if an open run uses it."""
@@ -240,7 +242,7 @@ class AsyncVerbs:
             lambda: transfer.import_histories(store, source, on_progress, limits)
         )
         # Or the caller's next signal could overtake those that were waiting in the file.
-        await self._gateway.ask(requests.Drain())
+        await self._gateway.ask_all(requests.Drain())
         return count
 
 

@@ -20,8 +20,11 @@ logger = logging.getLogger("aion_actors")
 
 def restore_routes(node: Node) -> None:
     """A route is stored, so that a restart does not undo a rollback."""
-    for key, value in rows.each_with_prefix(node.journal.store, rows.ROUTES):
-        name, version = key[len(rows.ROUTES) :].decode(), int(value)
+    stored = rows.each_with_prefix(node.journal.store, rows.ROUTES)
+    routes = {key[len(rows.ROUTES) :].decode(): int(value) for key, value in stored}
+    for name in node.registry.routes.keys() - routes.keys():
+        node.registry.route(name, None)
+    for name, version in routes.items() - node.registry.routes.items():
         node.registry.route(name, version)
         if name in node.registry.names and node.registry.find(name, version) is None:
             logger.warning(
@@ -37,7 +40,8 @@ def load(node: Node, definition: Definition) -> None:
     node.registry.load(definition)
     node.tree.supervise_type(definition.name)
     node.retention.watch(definition.name)
-    node.recovery.revive(rows.index_prefix(definition.name, definition.version, Status.STALLED))
+    stalled = rows.index_prefix(definition.name, definition.version, Status.STALLED)
+    node.recovery.revive(stalled, node.epochs)
 
 
 def route(node: Node, name: str, version: int | None) -> None:

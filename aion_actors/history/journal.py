@@ -33,7 +33,7 @@ class Batch:
 
     __slots__ = (
         "consumed",
-        "earliest_due",
+        "dues",
         "joiners",
         "posts",
         "removed",
@@ -53,7 +53,8 @@ class Batch:
         self.posts: list[tuple[int, bytes]] = []
         # Once it is committed: the events that it added to each stream.
         self.tails: list[list[Event]] = []
-        self.earliest_due: int | None = None
+        # By shard: the earliest deadline that it sets.
+        self.dues: dict[int, int] = {}
 
 
 class Journal:
@@ -101,7 +102,7 @@ class Journal:
                     self.changes = changes
         return stream
 
-    def find_open(self, workflow_id: str) -> Stream | None:
+    def find_open(self, workflow_id: str, *, or_ended: bool = False) -> Stream | None:
         """The id's stream, to add an arrival to; None if its run has ended or cannot be read.
 
         One damaged record must not hold up the timers and results of every other run.
@@ -111,7 +112,7 @@ class Journal:
         except StoreDamaged as error:
             logger.error("Workflow %r cannot go on: %s", workflow_id, error)
             return None
-        return stream if stream is not None and stream.status in OPEN_STATUSES else None
+        return stream if or_ended or (stream and stream.status in OPEN_STATUSES) else None
 
     def holds(self, workflow_id: str) -> bool:
         """Whether the id's stream is in memory."""
@@ -222,11 +223,11 @@ class Journal:
         stream.history.ledger.activities[command.ordinal] = OpenActivity(command, 1, 1, 0, now)
 
     def set_deadline(self, stream: Stream, ordinal: int, due: int, attempt: int = 0) -> None:
-        batch = self.batch
+        dues = self.batch.dues
         key = rows.timer_key(stream.shard, due, stream.key, ordinal)
         self.put(key, self.pack((stream.workflow_id, stream.run_id, attempt)))
-        if batch.earliest_due is None or due < batch.earliest_due:
-            batch.earliest_due = due
+        if due <= dues.get(stream.shard, due):
+            dues[stream.shard] = due
 
     def clear_deadline(self, stream: Stream, ordinal: int, due: int) -> None:
         self.put(rows.timer_key(stream.shard, due, stream.key, ordinal), None)
@@ -239,6 +240,7 @@ class Journal:
         self.batch.rows[key] = value
 
     def post(self, shard: int, message: bytes) -> None:
+        self.changes += 1
         self.batch.posts.append((shard, message))
         self._on_change()
 
@@ -372,6 +374,8 @@ class Journal:
                 changed[index + stream.key] = workflow_id.encode()
                 stream.stored_index = index
             tail, seq = stream.tail, stream.last_seq
+            if stream.shard not in self._epochs and seq > len(tail):
+                raise RuntimeError(f"workflow {workflow_id!r} was changed away from its owner")
             chunk = pack(rows_of(tail)) if tail else b""
             share = (workflow_id, stream.key, seq - len(tail), seq, chunk, pack(stream.summary()))
             appends.append(_new_tuple(Append, share))

@@ -47,6 +47,8 @@ class Rewind:
     deadlines: tuple[tuple[int, int], ...]
     unanswered: list[Command]
     """Kept steps that asked something of another run, and have to ask again."""
+    unheard: set[int]
+    """The ordinals of those that never had an answer. What they asked may be on its way."""
     undone_effects: list[Command]
     """Abandoned steps that did something to the world, and may be taken again."""
     cancel_requested: bool
@@ -139,6 +141,7 @@ def plan(
             for ordinal, step in steps.items()
             if isinstance(step, _ASKS_ANOTHER_RUN) and ordinal not in answered
         ],
+        steps.keys() - {event.ordinal for event in history if isinstance(event, Answer)},
         [each for each in commands if isinstance(each, EFFECTS) and each.turn >= first_undone],
         any(isinstance(event, events.WorkflowCancelRequested) for event in kept),
         sum(isinstance(event, Queued) for event in kept),

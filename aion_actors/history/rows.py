@@ -32,7 +32,11 @@ AWAITED = b"Xw"
 QUEUED = b"Xq"
 """By workflow id: how many messages have been queued for it since an engine was last up."""
 FEED = b"Xf"
-"""By the count of events so far: ``[workflow_id, last_seq, chunk, run ids]`` for each stream."""
+"""By the count of events so far: ``[workflow_id, last_seq, chunk, run ids]`` for each stream.
+
+In a cluster each node has a feed, and its 16 bytes come before the count."""
+FEED_ENDS = b"Xh"
+"""By a node's 16 bytes: ``[count of events in its feed, time]``."""
 FOLLOWED = b"Xo"
 """Present while the feed is wanted."""
 IMPORTED_SINCE = b"Xi"

@@ -13,7 +13,7 @@ from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Event, StepAddress
 from aion_actors.model.status import Status
-from aion_actors.stores.contract import Store
+from aion_actors.stores.contract import Head, Store
 
 STATUS_AFTER: dict[type[Event], Status] = {
     events.WorkflowCompleted: Status.COMPLETED,
@@ -138,8 +138,10 @@ class Stream:
 def read_stream(store: Store, workflow_id: str) -> Stream | None:
     """The id's stream as last committed. Any thread may call this."""
     head = store.head(workflow_id)
-    if head is None:
-        return None
+    return None if head is None else stream_of(workflow_id, head)
+
+
+def stream_of(workflow_id: str, head: Head) -> Stream:
     try:
         status, *rest = unpack(head.summary)
         stream = Stream(workflow_id, head.stream, head.last_seq, rows.STATUSES[status], *rest)

@@ -223,6 +223,13 @@ class CommitInDoubt(StoreError):
     """The store was lost in the middle of a commit, which may or may not have been made."""
 
 
+def what_failed(cause: Exception) -> str:
+    """What a commit's error means for those who had a share in it."""
+    if isinstance(cause, CommitInDoubt):
+        return f"this may or may not have been recorded, because the store failed: {cause}"
+    return f"nothing was recorded, because the store failed: {cause}"
+
+
 class IdTaken(StoreConflict):
     """Another process took an id first. Nothing is wrong, and the work is simply done again."""
 

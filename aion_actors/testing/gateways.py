@@ -46,17 +46,22 @@ class VirtualGateway(Gateway):
     def bind(self, endpoint: Endpoint, driver: Driver) -> None:
         self.endpoint, self._scheduler, self.driver = endpoint, endpoint.scheduler, driver
 
-    async def ask(self, request: requests.Request, timeout_seconds: float | None = None) -> Any:
+    async def ask(
+        self,
+        request: requests.Request,
+        timeout_seconds: float | None = None,
+        shard: int | None = None,
+    ) -> Any:
         if not self._is_the_test():
-            return await super().ask(request, timeout_seconds)
+            return await super().ask(request, timeout_seconds, shard)
         if isinstance(request, requests.Query) and not _explaining.get():
             # An engine that is never quiet still answers queries.
             await self.reach(None, timeout_seconds)
         if not isinstance(request, requests.Result | requests.Update):
-            return await super().ask(request, timeout_seconds)
+            return await super().ask(request, timeout_seconds, shard)
         token = _moves_clock.set(True)
         try:
-            return await super().ask(request, timeout_seconds)
+            return await super().ask(request, timeout_seconds, shard)
         except (Stuck, TimeoutError) as error:
             cause = error
         finally:

@@ -5,9 +5,48 @@ import pytest
 import aion_actors as aion
 from aion_actors.engine import inspection, requests
 from aion_actors.engine.schedules import requests as schedules
-from aion_actors.engine.sharing import messages
+from aion_actors.engine.sharing import between, messages
 
 GOLDEN = [
+    (
+        between.CallAnswered(workflow_id="w", entity_id="e", event=b"c"),
+        b"\x96\x01\xc4\x01a\xacCallAnswered\xa1w\xa1e\xc4\x01c",
+    ),
+    (
+        between.CallNotPending(workflow_id="w", run_id="r", seq=3),
+        b"\x96\x01\xc4\x01a\xaeCallNotPending\xa1w\xa1r\x03",
+    ),
+    (
+        between.CallTakenUp(workflow_id="w", caller=("c", "r", 2), seq=3),
+        b"\x96\x01\xc4\x01a\xabCallTakenUp\xa1w\x93\xa1c\xa1r\x02\x03",
+    ),
+    (between.Created(workflow_id="w", due=5), b"\x95\x01\xc4\x01a\xa7Created\xa1w\x05"),
+    (
+        between.Expired(workflow_id="w", run_id="r", key=b"k"),
+        b"\x96\x01\xc4\x01a\xa7Expired\xa1w\xa1r\xc4\x01k",
+    ),
+    (
+        between.ParentRetried(workflow_id="w", parent_id="p", awaited=True, strict=False),
+        b"\x97\x01\xc4\x01a\xadParentRetried\xa1w\xa1p\xc3\xc2",
+    ),
+    (between.ScheduledRunEnded(name="s"), b"\x94\x01\xc4\x01a\xb1ScheduledRunEnded\xa1s"),
+    (
+        between.Step(workflow_id="w", sender_id="s", run_id="r", seq=3, event=b"c"),
+        b"\x98\x01\xc4\x01a\xa4Step\xa1w\xa1s\xa1r\x03\xc4\x01c",
+    ),
+    (
+        between.StepAnswered(workflow_id="w", run_id="r", event=b"c"),
+        b"\x96\x01\xc4\x01a\xacStepAnswered\xa1w\xa1r\xc4\x01c",
+    ),
+    (
+        between.Stop(workflow_id="w", reason="r", terminate=True, parent_id="p"),
+        b"\x97\x01\xc4\x01a\xa4Stop\xa1w\xa1r\xc3\xa1p",
+    ),
+    (requests.Rerouted(), b"\x93\x01\xc4\x01a\xa8Rerouted"),
+    (
+        requests.Imported(workflow_ids=("w",), for_shard=2),
+        b"\x95\x01\xc4\x01a\xa8Imported\x91\xa1w\x02",
+    ),
     (inspection.Measure(), b"\x93\x01\xc4\x01a\xa7Measure"),
     (inspection.Survey(max_runs=2), b"\x94\x01\xc4\x01a\xa6Survey\x02"),
     (requests.AwaitUpdate(workflow_id="w", seq=3), b"\x95\x01\xc4\x01a\xabAwaitUpdate\xa1w\x03"),
@@ -18,7 +57,6 @@ GOLDEN = [
     ),
     (requests.Delete(workflow_id="w", terminate=True), b"\x95\x01\xc4\x01a\xa6Delete\xa1w\xc3"),
     (requests.Follow(), b"\x93\x01\xc4\x01a\xa6Follow"),
-    (requests.Imported(workflow_ids=("w",)), b"\x94\x01\xc4\x01a\xa8Imported\x91\xa1w"),
     (requests.Pause(workflow_id="w"), b"\x94\x01\xc4\x01a\xa5Pause\xa1w"),
     (requests.Ping(), b"\x93\x01\xc4\x01a\xa4Ping"),
     (

@@ -19,14 +19,14 @@ from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.settings import check_settings
 from aion_actors.engine.sharing import feed, remote
-from aion_actors.engine.sharing.messages import SHARD, read_message
+from aion_actors.engine.sharing.messages import read_message
 from aion_actors.engine.verbs import AsyncVerbs
 from aion_actors.history import attributes, rows
 from aion_actors.history.chunks import events_of, unpack
 from aion_actors.history.stream import read_stream
 from aion_actors.model.errors import StoreError
 from aion_actors.model.event_bases import Answer as Answer, Arrival as Arrival, Command as Command
-from aion_actors.model.ids import IdSource
+from aion_actors.model.ids import FIRST_SHARD, IdSource
 from aion_actors.runtime import exits, scheduler
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.replies import CallbackReply
@@ -143,10 +143,10 @@ class Machine:
     async def take_over(self):
         """As `Engine._take_over`."""
         if self._node is None:
-            epoch = self._store.acquire(SHARD)
+            epoch = self._store.acquire(FIRST_SHARD)
             if epoch is None:
                 return False
-            self._node = Node(self._endpoint, {SHARD: epoch}, self._config)
+            self._node = Node(self._endpoint, {FIRST_SHARD: epoch}, self._config)
             await self._gateway.call(self._node.tree.start)
         await self._gateway.call(self._endpoint.become_owner, self._node)
         with contextlib.suppress(StoreError):
@@ -254,14 +254,14 @@ def appended(commit):
 def inbox(store):
     """By position: each request's kind, its target and its bytes."""
     found = {}
-    for position, data in store.inbox(SHARD, 1_000_000):
+    for position, data in store.inbox(FIRST_SHARD, 1_000_000):
         request = read_message(data).request
         found[position] = (type(request).__name__, getattr(request, "workflow_id", None), data)
     return found
 
 
 def is_owned(store):
-    return store.is_owned(SHARD)
+    return store.is_owned(FIRST_SHARD)
 
 
 def touches_inbox(commit):

@@ -18,6 +18,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import same_value
 from aion_actors.model.errors import IdConflict, ScheduleNotFound
+from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.times import to_datetime
 
 if TYPE_CHECKING:
@@ -168,8 +169,14 @@ class Schedules:
         latest, previous = record.timing.latest(record.next_due, now), self._previous(record)
         if previous is not None and latest > record.next_due:
             deadline = self._journal.ledger_of(previous).due.get(0)
-            if deadline is not None and deadline <= latest:
+            if deadline is None or deadline > latest:
+                return
+            if previous.shard == FIRST_SHARD:
                 self._node.endings.impose(previous, events.WorkflowTimedOut())
+            else:
+                # Its own shard's timer will end it, and meanwhile it is in no tick's way.
+                record.last_id = None
+                self._journal.put(record_key(name), self._journal.pack(attrs.astuple(record)))
 
     def _must_wait(self, record: Record) -> bool:
         return record.spec.overlap in ("skip", "buffer_one") and self._previous(record) is not None
@@ -181,7 +188,8 @@ class Schedules:
             self._note(events.ScheduleTriggered(record.name, due, None))
             return
         if spec.overlap == "cancel_previous" and (previous := self._previous(record)) is not None:
-            node.lifecycle.cancel(previous, f"schedule {record.name!r} ticked again")
+            reason = f"schedule {record.name!r} ticked again"
+            node.endings.cancel_from(self._stream(record.name), previous.workflow_id, reason)
         if spec.workflow_type in node.registry.names:
             record.version = node.registry.routed(spec.workflow_type).version
         options = StartOptions(schedule=record.name)

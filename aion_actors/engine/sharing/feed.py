@@ -2,18 +2,23 @@
 
 While any process follows, each commit copies its events to a row, whose key counts the events so
 far. A reader that finds a gap knows how many it has missed. With nobody following there is no feed.
+
+Nodes commit at the same time, so in a cluster each has a feed of its own, and a row that says where
+that ends. One read of those rows gives a moment up to which all feeds can be merged.
 """
 
 from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from aion_actors.engine.subscriptions import Subscriptions
 from aion_actors.history import rows
 from aion_actors.history.chunks import events_of, rows_of, unpack
 from aion_actors.history.journal import Journal
 from aion_actors.model.events import Event
+from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import Chunk, Store
 
 LEASE_SECONDS = 60.0
@@ -22,25 +27,38 @@ LEASE_SECONDS = 60.0
 _KEPT_ROWS = 20_000
 _KEPT_BYTES = 32 * 1024 * 1024
 _ROWS_PER_READ = 100
-_END = rows.after_prefix(rows.FEED)
+# A live node that is followed says where its feed ends far more often than this.
+_ABANDONED_SECONDS = 86_400
+_MAX_FEEDS = 10_000
 
 
-def _key(position: int) -> bytes:
-    return rows.FEED + position.to_bytes(8, "big")
+def _key(name: bytes, position: int) -> bytes:
+    return rows.FEED + name + position.to_bytes(8, "big")
 
 
 def _position(key: bytes) -> int:
-    return int.from_bytes(key[len(rows.FEED) :], "big")
+    return int.from_bytes(key[-8:], "big")
 
 
-def _latest_position(store: Store) -> int:
-    last = store.scan(rows.FEED, _END, 1, reverse=True)
-    return _position(last[0][0]) if last else 0
+def _ends(store: Store) -> dict[bytes, tuple[int, int]]:
+    """By each node's name: its feed's latest position, and when it said so."""
+    found = store.scan(rows.FEED_ENDS, rows.after_prefix(rows.FEED_ENDS), _MAX_FEEDS)
+    return {key[len(rows.FEED_ENDS) :]: unpack(row) for key, row in found}
+
+
+def _latest_positions(store: Store) -> dict[bytes, int]:
+    if isinstance(store, ClusterStore):
+        return {name: position for name, (position, _) in _ends(store).items()}
+    last = store.scan(rows.FEED, rows.after_prefix(rows.FEED), 1, reverse=True)
+    return {b"": _position(last[0][0]) if last else 0}
 
 
 class FeedWriter:
-    def __init__(self, journal: Journal) -> None:
+    """`name` is empty unless the store is a cluster's."""
+
+    def __init__(self, journal: Journal, name: bytes) -> None:
         self._journal = journal
+        self._name = name
         self._kept: deque[tuple[bytes, int]] = deque()
         self._kept_bytes = self._position = 0
         self._until: float | None = None
@@ -50,6 +68,18 @@ class FeedWriter:
         self._restore()
         self._until = time.monotonic() + LEASE_SECONDS
         self._journal.put(rows.FOLLOWED, b"")
+        self._note_end()
+
+    def adopt(self) -> None:
+        """A follower told only the nodes that had shards. And one that died has left its feed."""
+        journal = self._journal
+        if self._until is None and rows.read_row(journal.store, rows.FOLLOWED) is not None:
+            self._until = time.monotonic() + LEASE_SECONDS
+        for name, (_, said_at) in _ends(journal.store).items():
+            if name != self._name and said_at < time.time() - _ABANDONED_SECONDS:
+                journal.put(rows.FEED_ENDS + name, None)
+                for key, _ in rows.each_with_prefix(journal.store, rows.FEED + name):
+                    journal.put(key, None)
 
     def rolled_back(self) -> None:
         self._is_stale = True
@@ -84,10 +114,16 @@ class FeedWriter:
 
     def _add(self, count: int, entries: object) -> None:
         self._position += count
-        key, row = _key(self._position), self._journal.pack(entries)
+        key, row = _key(self._name, self._position), self._journal.pack(entries)
         self._journal.put(key, row)
         self._kept.append((key, len(row)))
         self._kept_bytes += len(row)
+        self._note_end()
+
+    def _note_end(self) -> None:
+        if self._name:
+            end = self._journal.pack((self._position, int(time.time())))
+            self._journal.put(rows.FEED_ENDS + self._name, end)
 
     def _trim(self, most_rows: int) -> None:
         kept = self._kept
@@ -99,9 +135,8 @@ class FeedWriter:
     def _restore(self) -> None:
         if self._is_stale:
             store = self._journal.store
-            self._kept = deque(
-                (key, len(row)) for key, row in rows.each_with_prefix(store, rows.FEED)
-            )
+            stored = rows.each_with_prefix(store, rows.FEED + self._name)
+            self._kept = deque((key, len(row)) for key, row in stored)
             self._kept_bytes = sum(size for _, size in self._kept)
             self._position = _position(self._kept[-1][0]) if self._kept else 0
             followed = rows.read_row(store, rows.FOLLOWED) is not None
@@ -115,20 +150,46 @@ class FeedReader:
     def __init__(self, store: Store, subscriptions: Subscriptions) -> None:
         self._store = store
         self._subscriptions = subscriptions
-        self._position = _latest_position(store)
+        self._positions = _latest_positions(store)
 
     def read(self) -> bool:
         """Pass on all that is there by now, and say whether there was any."""
-        before, latest = self._position, _latest_position(self._store)
-        while self._position < latest:
-            for key, row in self._store.scan(_key(self._position + 1), _END, _ROWS_PER_READ):
+        behind = {
+            name: latest
+            for name, latest in _latest_positions(self._store).items()
+            if latest > self._positions.setdefault(name, 0)
+        }
+        if len(behind) == 1:
+            ((name, latest),) = behind.items()
+            for position, missed, tails in self._rows(name, latest):
+                self._pass_on(missed, tails)
+                self._positions[name] = position
+        elif behind:
+            found = [row for each in behind.items() for row in self._rows(*each)]
+            tails = [tail for _, _, each in found for tail in each]
+            # A stream is in two feeds once it has moved. Its times never decrease.
+            tails.sort(key=lambda tail: (tail[0].recorded_microseconds, tail[0].seq))
+            self._pass_on(sum(missed for _, missed, _ in found), tails)
+            self._positions.update(behind)
+        return bool(behind)
+
+    def _rows(self, name: bytes, latest: int) -> Iterator[tuple[int, int, list[list[Event]]]]:
+        """Up to `latest`: each row's position, how many events were missed before it, its tails."""
+        position, stop = self._positions[name], _key(name, latest + 1)
+        while position < latest:
+            page = self._store.scan(_key(name, position + 1), stop, _ROWS_PER_READ)
+            if not page:
+                yield latest, latest - position, []
+                return
+            for key, row in page:
                 tails = [_tail(*entry) for entry in unpack(row)]
-                missed = _position(key) - sum(map(len, tails)) - self._position
-                self._position = _position(key)
-                if missed:
-                    self._subscriptions.skip(missed)
-                self._subscriptions.publish(tails)
-        return self._position > before
+                missed, position = _position(key) - sum(map(len, tails)) - position, _position(key)
+                yield position, missed, tails
+
+    def _pass_on(self, missed: int, tails: list[list[Event]]) -> None:
+        if missed:
+            self._subscriptions.skip(missed)
+        self._subscriptions.publish(tails)
 
 
 def _tail(workflow_id: str, last_seq: int, data: bytes, run_ids: list[str]) -> list[Event]:

@@ -9,18 +9,19 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.requests import AwaitUpdate, Request
 from aion_actors.engine.service import Service
 from aion_actors.engine.sharing import messages
-from aion_actors.engine.sharing.messages import SHARD, Message
+from aion_actors.engine.sharing.messages import Message
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.model.errors import AionError, Closed, StoreDamaged, StoreError
 from aion_actors.model.text import printable
 from aion_actors.runtime.replies import Reply
+from aion_actors.stores.cluster import Mail, read_mail
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -63,7 +64,7 @@ class Inbox(Service):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self._node = node
-        self._page: deque[tuple[int, Message | None]] = deque()
+        self._page: deque[tuple[Mail, Message | None]] = deque()
         self._started_at = self._catch_up_to = node.now_microseconds()
         self._suspended = True
         # Until what was queued while no engine was up is recorded, this engine's own callers wait.
@@ -90,6 +91,20 @@ class Inbox(Service):
         self._catch_up_to = self._node.now_microseconds()
         self.ring()
 
+    def adopt(self) -> None:
+        """The node has more shards, whose inboxes may have been unattended."""
+        self.catch_up()
+        self._started_at = self._catch_up_to
+
+    def forget(self, shards: Collection[int]) -> None:
+        """Leave these shards' messages, and the requests that wait, to their next owner."""
+        self._page = deque(each for each in self._page if each[0].shard not in shards)
+        for key, reply in list(self._open.items()):
+            if reply.message.request.shard(self._node.shards.count) in shards:
+                del self._open[key]
+        self._imported_since = None
+        self.ring()
+
     def hold(self, reply: Reply[Any], request: Request) -> None:
         self._held.append((reply, request))
 
@@ -104,9 +119,15 @@ class Inbox(Service):
 
     def look_for_import(self) -> None:
         """An import's timers are there at once, while its older requests are last in the inbox."""
-        row = self._node.journal.row(rows.IMPORTED_SINCE)
-        self._imported_since = None if row is None else int(row)
-        if row is not None:
+        journal, owned = self._node.journal, self._node.epochs
+        stored = rows.each_with_prefix(journal.store, rows.IMPORTED_SINCE)
+        times = [
+            int(row)
+            for key, row in stored
+            if int.from_bytes(key[-2:], "big") in owned and key not in journal.batch.rows
+        ]
+        self._imported_since = min(times, default=None)
+        if times:
             self.ring()
 
     def resume(self) -> None:
@@ -121,6 +142,8 @@ class Inbox(Service):
             except StoreDamaged as error:
                 logger.error("A caller in another process will get no answer: %s", error)
                 self._node.journal.put(row_key, None)
+                continue
+            if reply.message.request.shard(self._node.shards.count) not in self._node.epochs:
                 continue
             self._open[key] = reply
             if reply.detached and not reply.done:
@@ -158,7 +181,10 @@ class Inbox(Service):
                 node.journal.put(_awaited_key(key), None)
                 self._settled.append(reply)
 
-    def committed(self) -> None:
+    def committed(self, posts: list[tuple[int, bytes]]) -> None:
+        if posts and any(shard in self._node.epochs for shard, _ in posts):
+            self.idle = False
+            self.ring()
         if self._begun or self._settled:
             for reply in self._settled:
                 self._open.pop(reply.message.answer_key or b"", None)
@@ -204,13 +230,13 @@ class Inbox(Service):
 
     def _read_page(self) -> None:
         message = None
-        for position, data in self._node.journal.store.inbox(SHARD, _MESSAGES_PER_COMMIT):
+        for mail in read_mail(self._node.journal.store, self._node.epochs, _MESSAGES_PER_COMMIT):
             try:
-                message = messages.read_message(data)
+                message = messages.read_message(mail.message)
             except StoreDamaged as error:
                 logger.error("A request from another process is lost: %s", error)
                 message = None
-            self._page.append((position, message))
+            self._page.append((mail, message))
         if self._has_more:
             self._node.timers.ring()
         if self._page:
@@ -226,13 +252,13 @@ class Inbox(Service):
         node, page = self._node, self._page
         now = node.now_microseconds()
         while page:
-            position, message = page[0]
+            (shard, position, _), message = page[0]
             if message is not None:
                 if node.timers.is_overdue(self.horizon(now)):
                     return
                 self._handle(position, message)
             page.popleft()
-            node.journal.consume(SHARD, position)
+            node.journal.consume(shard, position)
 
     def _handle(self, position: int, message: Message) -> None:
         reply, key = StoredReply(self, message, has_row=False), message.answer_key
@@ -271,7 +297,8 @@ class Inbox(Service):
     def _caught_up(self) -> None:
         node = self._node
         for key, _ in rows.each_with_prefix(node.journal.store, rows.QUEUED):
-            node.journal.put(key, None)
+            if node.shards.owns(key[len(rows.QUEUED) :].decode()):
+                node.journal.put(key, None)
         self.catching_up, self._caught_up_in_batch = False, bool(self._begun)
         node.timers.ring()
         held, self._held = self._held, []

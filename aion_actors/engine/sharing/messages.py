@@ -14,16 +14,24 @@ import attrs
 from aion_actors.engine import inspection, requests
 from aion_actors.engine.requests import Request
 from aion_actors.engine.schedules import requests as schedules
+from aion_actors.engine.sharing import between
 from aion_actors.history.chunks import pack, unpack
 from aion_actors.model import errors
 from aion_actors.model.errors import AionError, StoreDamaged
 
-SHARD = 0
-"""Whose inbox requests go to. An LMDB store has no other."""
-
 REQUESTS: dict[str, type[Request]] = {
     kind.__name__: kind
     for kind in (
+        between.CallAnswered,
+        between.CallNotPending,
+        between.CallTakenUp,
+        between.Created,
+        between.Expired,
+        between.ParentRetried,
+        between.ScheduledRunEnded,
+        between.Step,
+        between.StepAnswered,
+        between.Stop,
         inspection.Measure,
         inspection.Survey,
         requests.AwaitUpdate,
@@ -35,6 +43,7 @@ REQUESTS: dict[str, type[Request]] = {
         requests.Pause,
         requests.Ping,
         requests.Query,
+        requests.Rerouted,
         requests.Reserved,
         requests.Resume,
         requests.Retry,

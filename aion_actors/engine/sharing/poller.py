@@ -10,15 +10,17 @@ import contextlib
 import time
 from typing import TYPE_CHECKING
 
-from aion_actors.engine.sharing.messages import SHARD
 from aion_actors.model.errors import StoreError
 from aion_actors.runtime.threads import Ticker
+from aion_actors.stores.cluster import ClusterStore, read_mail
 
 if TYPE_CHECKING:
     from aion_actors.engine.endpoint import Endpoint
 
 _SHORTEST_SECONDS = 0.0005
 _LONGEST_SECONDS = 0.05
+# Where a poll is a round trip to a server, which also gives hints.
+_CLUSTER_SECONDS = (0.002, 0.2)
 
 
 class Poller:
@@ -28,6 +30,10 @@ class Poller:
         self._is_slow = True
         self._is_polling = False
         self.ticker = Ticker("aion-poller", self._tick)
+        self._shortest, self._longest = _SHORTEST_SECONDS, _LONGEST_SECONDS
+        if isinstance(endpoint.store, ClusterStore):
+            self._shortest, self._longest = _CLUSTER_SECONDS
+            endpoint.store.listen(self.stir)
 
     def stir(self) -> None:
         """Something has happened, or is now waited for."""
@@ -40,7 +46,7 @@ class Poller:
         # Said first, so that a `stir` from here on rings again.
         self._is_slow = True
         endpoint, node = self._endpoint, self._endpoint.node
-        if node is not None and node.inbox.idle and self._has_messages():
+        if node is not None and node.inbox.idle and self._has_messages(node.shards.owned):
             node.inbox.idle = False
             endpoint.scheduler.post(node.inbox.ring)
             self._active_at = time.monotonic()
@@ -50,13 +56,13 @@ class Poller:
         elif not self._is_polling:
             self._is_polling = True
             endpoint.scheduler.post(self._poll)
-        seconds = max((time.monotonic() - self._active_at) / 8, _SHORTEST_SECONDS)
-        self._is_slow = seconds > 2 * _SHORTEST_SECONDS
-        return min(seconds, _LONGEST_SECONDS)
+        seconds = max((time.monotonic() - self._active_at) / 8, self._shortest)
+        self._is_slow = seconds > 2 * self._shortest
+        return min(seconds, self._longest)
 
-    def _has_messages(self) -> bool:
+    def _has_messages(self, shards: tuple[int, ...]) -> bool:
         with contextlib.suppress(StoreError):
-            return bool(self._endpoint.store.inbox(SHARD, 1))
+            return bool(read_mail(self._endpoint.store, shards, 1))
         return True  # The inbox's own read then meets the error, and deals with it.
 
     def _poll(self) -> None:

@@ -18,14 +18,25 @@ from aion_actors.engine.identity import RunIdentity
 from aion_actors.engine.requests import Follow, Ping, Request, Reserved, Result, Start
 from aion_actors.engine.sharing import messages
 from aion_actors.engine.sharing.feed import LEASE_SECONDS, FeedReader
-from aion_actors.engine.sharing.messages import SHARD, Message
+from aion_actors.engine.sharing.messages import Message
+from aion_actors.engine.sharing.owners import Owners, may_pass
 from aion_actors.engine.sharing.watching import WatchedRuns
 from aion_actors.engine.starting import check_same, microseconds, write_start
 from aion_actors.history import rows
 from aion_actors.history.journal import Journal
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.errors import Closed, IdConflict, IdTaken, NoEngine, StoreDamaged, StoreError
+from aion_actors.model.errors import (
+    Closed,
+    CommitInDoubt,
+    IdConflict,
+    IdTaken,
+    NoEngine,
+    StoreDamaged,
+    StoreError,
+    what_failed,
+)
+from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.runtime.replies import Reply
 
@@ -43,6 +54,7 @@ _SPENT_BYTES = 1024 * 1024
 
 class _Call(NamedTuple):
     reply: Reply[Any]
+    shard: int
     request: Request
     patience_seconds: float
     """How long it waits without an owner. With 0 it is then acknowledged as queued."""
@@ -60,7 +72,7 @@ class Remote:
         self._prefix = rows.ANSWERS + endpoint.ids.own_key()
         self._numbers = itertools.count()
         # Who has a share in the open batch, and what follows for each once that is durable.
-        self._batch: list[tuple[Reply[Any], Request, Callable[[], object]]] = []
+        self._batch: list[tuple[Reply[Any], int, Request, Callable[[], object]]] = []
         self._is_commit_due = False
         self._counted: set[bytes] = set()
         self._unsent: dict[Reply[Any], _Call] = {}
@@ -68,6 +80,7 @@ class Remote:
         self._keys: dict[Reply[Any], bytes] = {}
         self._spent: dict[bytes, int] = {}
         self._owner_seen = -math.inf
+        self._owners = Owners(self.store)
         self._runs = WatchedRuns(self.store)
         self._feed: FeedReader | None = None
         self._renewal_due = 0.0
@@ -78,32 +91,32 @@ class Remote:
         return bool(self._sent or self._unsent or self._runs.waiting or self._feed)
 
     def has_owner(self) -> bool:
-        return self.store.is_owned(SHARD)
+        return self._owners.exist()
 
-    def has_mail(self) -> bool:
-        """Whether any request waits for the owner."""
-        return bool(self.store.inbox(SHARD, 1))
+    def has_mail(self, shard: int) -> bool:
+        """Whether any request waits for the shard's owner."""
+        return bool(self.store.inbox(shard, 1))
 
     def queued(self, workflow_id: str) -> int:
         """How many signals and updates have been queued for a run since an engine was last up."""
         return int(self.journal.row(rows.QUEUED + workflow_id.encode()) or 0)
 
-    def submit(self, reply: Reply[Any], request: Request) -> None:
-        journal = self.journal
-        before = journal.changes, len(journal.batch.posts)
+    def submit(self, reply: Reply[Any], request: Request, shard: int | None = None) -> None:
+        journal, before = self.journal, self.journal.changes
+        shard = request.shard(self.store.shard_count) if shard is None else shard
         try:
-            request.forward(self, reply)
+            request.forward(self, reply, shard)
         except IdConflict as error:
             # The start that it conflicts with may be in the open batch, and yet be lost.
-            self._after_commit(reply, request, functools.partial(reply.fail, error))
+            self._after_commit(reply, shard, request, functools.partial(reply.fail, error))
         except Exception as error:
             reply.fail(error)
-            if (journal.changes, len(journal.batch.posts)) != before:
+            if journal.changes != before:
                 # It has left half of its changes in the batch, so the others begin again.
                 journal.roll_back()
                 batch, self._batch, self._counted = self._batch, [], set()
-                for other_reply, other_request, _ in batch:
-                    self.submit(other_reply, other_request)
+                for other_reply, other_shard, other_request, _ in batch:
+                    self.submit(other_reply, other_request, other_shard)
 
     def reserve(self, reply: Reply[Any], start: Start) -> None:
         journal, options, streams = self.journal, start.options, []
@@ -123,31 +136,41 @@ class Remote:
                 stream = write_start(journal, workflow_id, key, started, options.attributes_data)
                 stream.reserved = True
             streams.append(stream)
-        if new := [stream.workflow_id for stream in streams if stream.tail]:
-            self._write(Reserved(new), None)
+        new: dict[int, list[str]] = {}
+        for stream in streams:
+            if stream.tail:
+                new.setdefault(stream.shard, []).append(stream.workflow_id)
+        for shard, workflow_ids in new.items():
+            self._write(shard, Reserved(workflow_ids), None)
         identities = [RunIdentity.of(stream) for stream in streams]
-        self._after_commit(reply, start, lambda: reply.succeed(identities))
+        self._after_commit(reply, FIRST_SHARD, start, lambda: reply.succeed(identities))
 
-    def queue(self, reply: Reply[Any], request: Request, counts_for: str | None = None) -> None:
+    def queue(
+        self, reply: Reply[Any], shard: int, request: Request, counts_for: str | None = None
+    ) -> None:
         """Send a request that is answered by the owner, or with None once there is no owner."""
         if self.has_owner():
-            self._send(_Call(reply, request, 0, self._clock.monotonic()))
+            self._send(_Call(reply, shard, request, 0, self._clock.monotonic()))
             return
-        self._write(request, None)
+        self._write(shard, request, None)
         self._count(counts_for)
         # An engine that has opened meanwhile may be past the inbox, and its callers must see this.
-        self._after_commit(reply, request, lambda: Ping().forward(self, reply))
+        self._after_commit(reply, shard, request, lambda: Ping().forward(self, reply, shard))
 
-    def post(self, reply: Reply[Any], request: Request, counts_for: str | None = None) -> None:
+    def post(
+        self, reply: Reply[Any], shard: int, request: Request, counts_for: str | None = None
+    ) -> None:
         """Send a request now, and wait for its answer however long there is no owner."""
         if not self.has_owner():
             self._count(counts_for)
-        self._send(_Call(reply, request, math.inf, self._clock.monotonic()))
+        self._send(_Call(reply, shard, request, math.inf, self._clock.monotonic()))
 
-    def ask(self, reply: Reply[Any], request: Request, *, patient: bool = False) -> None:
+    def ask(
+        self, reply: Reply[Any], shard: int, request: Request, *, patient: bool = False
+    ) -> None:
         """Send a request once there is an owner. Unless `patient`, give up if none comes."""
         seconds = math.inf if patient else _PATIENCE_SECONDS
-        call = _Call(reply, request, seconds, self._clock.monotonic())
+        call = _Call(reply, shard, request, seconds, self._clock.monotonic())
         if self.has_owner():
             self._send(call)
         else:
@@ -173,6 +196,10 @@ class Remote:
         self._feed.read()
         self._endpoint.stir()
 
+    def ask_for_feed(self) -> None:
+        for shard in self._owners.one_shard_each():
+            self.submit(Reply(), Follow(), shard)
+
     def stop_following(self) -> None:
         if self._feed is not None:
             self._feed.read()
@@ -190,6 +217,8 @@ class Remote:
             if self._feed is not None:
                 found |= self._read_feed(self._feed)
         except StoreError as error:
+            if may_pass(self.store, error):
+                return found
             problem = f"the request's fate is unknown, because the store failed: {error}"
             self._fail_calls(lambda: StoreError(problem))
             if self._feed is not None:
@@ -223,17 +252,17 @@ class Remote:
 
     def _send(self, call: _Call) -> None:
         key = self._prefix + next(self._numbers).to_bytes(8, "big")
-        self._write(call.request, key)
+        self._write(call.shard, call.request, key)
 
         def sent() -> None:
             self._sent[key], self._keys[call.reply] = call, key
             self._endpoint.stir()
 
-        self._after_commit(call.reply, call.request, sent)
+        self._after_commit(call.reply, call.shard, call.request, sent)
 
-    def _write(self, request: Request, answer_key: bytes | None) -> None:
+    def _write(self, shard: int, request: Request, answer_key: bytes | None) -> None:
         message = Message(self._clock.wall_microseconds(), answer_key, request)
-        self.journal.post(SHARD, messages.write_message(message))
+        self.journal.post(shard, messages.write_message(message))
 
     def _count(self, workflow_id: str | None) -> None:
         if workflow_id is not None:
@@ -242,9 +271,9 @@ class Remote:
             self._counted.add(key)
 
     def _after_commit(
-        self, reply: Reply[Any], request: Request, then: Callable[[], object]
+        self, reply: Reply[Any], shard: int, request: Request, then: Callable[[], object]
     ) -> None:
-        self._batch.append((reply, request, then))
+        self._batch.append((reply, shard, request, then))
         self._commit_soon()
 
     def _commit_soon(self) -> None:
@@ -264,23 +293,22 @@ class Remote:
         except Exception as error:
             journal.roll_back()
             self._is_commit_due = False
-            for reply, request, _ in batch:
+            for reply, shard, request, _ in batch:
                 if isinstance(error, IdTaken):
-                    self.submit(reply, request)
+                    self.submit(reply, request, shard)
                 elif type(request) is Ping:
                     # It follows a request that is durable, which its caller must not send again.
                     reply.succeed(None)
                 else:
-                    reply.fail(
-                        StoreError(f"nothing was recorded, because the store failed: {error}")
-                    )
+                    kind = CommitInDoubt if isinstance(error, CommitInDoubt) else StoreError
+                    reply.fail(kind(what_failed(error)))
             return
         self._is_commit_due = False
         with contextlib.suppress(StoreError):
             # An engine that has opened meanwhile may have cleared the counts before ours came.
             for key in counted if counted and self.has_owner() else ():
                 journal.put(key, None)
-        for reply, _, then in batch:
+        for reply, _, _, then in batch:
             try:
                 then()
             except StoreError as error:
@@ -324,7 +352,7 @@ class Remote:
             if not self._endpoint.subscriptions.any_open():
                 self._feed = None
             elif self.has_owner():
-                self.submit(Reply(), Follow())
+                self.ask_for_feed()
             self._renewal_due = time.monotonic() + LEASE_SECONDS / 3
         return feed.read()
 

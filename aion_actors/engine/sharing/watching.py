@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict
 from typing import Any
 
 from aion_actors.engine.reading import current_stream, event_at
-from aion_actors.model.errors import AionError, StoreDamaged
+from aion_actors.engine.results import is_settled
+from aion_actors.engine.sharing.owners import may_pass
+from aion_actors.history.stream import stream_of
+from aion_actors.model.errors import AionError, StoreDamaged, StoreError
 from aion_actors.model.events import Event
-from aion_actors.model.status import Status
 from aion_actors.runtime.replies import Reply
+from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import Store
 
 # However many callers wait, a poll costs no more than this many reads.
@@ -34,9 +38,22 @@ class WatchedRuns:
     def poll(self) -> bool:
         """Look at those that have gone longest without, and say whether any has ended."""
         before = len(self.waiting)
-        for _ in range(min(before, _RUNS_PER_POLL)):
-            self._look_at(next(iter(self.waiting)))
+        workflow_ids = list(itertools.islice(self.waiting, _RUNS_PER_POLL))
+        for workflow_id in workflow_ids:
+            self.waiting.move_to_end(workflow_id)
+        for workflow_id in self._worth_a_look(workflow_ids):
+            self._look_at(workflow_id)
         return len(self.waiting) < before
+
+    def _worth_a_look(self, workflow_ids: list[str]) -> list[str]:
+        """Where each read is a round trip, one read of them all comes first."""
+        if not workflow_ids or not isinstance(self._store, ClusterStore):
+            return workflow_ids
+        try:
+            heads = zip(workflow_ids, self._store.heads(workflow_ids), strict=True)
+            return [id for id, head in heads if head is None or is_settled(stream_of(id, head))]
+        except StoreError as error:
+            return [] if may_pass(self._store, error) else workflow_ids
 
     def _look_at(self, workflow_id: str) -> None:
         outcome, problem = None, None
@@ -47,15 +64,13 @@ class WatchedRuns:
                 # It may have been deleted between the two reads.
                 outcome = self._outcome(workflow_id)
         except AionError as error:
-            problem = error
-        if outcome is None and problem is None:
-            self.waiting.move_to_end(workflow_id)
-        else:
+            problem = None if may_pass(self._store, error) else error
+        if outcome is not None or problem is not None:
             for reply in self.waiting.pop(workflow_id):
                 reply.settle(outcome, problem)
 
     def _outcome(self, workflow_id: str) -> tuple[Event, int] | None:
         stream = current_stream(self._store, workflow_id)
-        if stream.status.ended or stream.status is Status.STALLED:
+        if is_settled(stream):
             return event_at(self._store, stream, stream.status_seq), stream.version
         return None

@@ -1,0 +1,1 @@
+"""Sharing out a store's shards among the engines that run on it."""

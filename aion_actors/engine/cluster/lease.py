@@ -1,0 +1,72 @@
+"""This node's lease on its shards, as far as it can tell without asking."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from aion_actors.model.errors import StoreError
+from aion_actors.stores.cluster import ClusterStore
+
+logger = logging.getLogger("aion_actors")
+
+_RENEWALS_PER_LEASE = 5
+
+
+class Lease:
+    """The store fences off a former owner's commits. This stops it answering from memory too.
+
+    It is counted from before each renewal was sent, so it runs out here first.
+    """
+
+    def __init__(self, store: ClusterStore, now: Callable[[], float] = time.monotonic) -> None:
+        self.store = store
+        self.now = now
+        self.on_doubt: Callable[[], None] = lambda: None
+        """Called when this node may have lost a shard."""
+        self._label = f"{socket.gethostname()}:{os.getpid()}"
+        # Or a renewal's answer could replace that of a later `acquire`.
+        self._asking = threading.Lock()
+        self._epochs: dict[int, int] = {}
+        self._until = -math.inf
+
+    @property
+    def is_running(self) -> bool:
+        return self.now() < self._until
+
+    def covers(self, shard: int, epoch: int | None) -> bool:
+        return epoch is not None and self._epochs.get(shard) == epoch and self.is_running
+
+    def renew(self) -> None:
+        with self._asking:
+            began = self.now()
+            self._epochs = self.store.renew(self._label)
+            self._until = began + self.store.lease_seconds
+
+    def keep_up(self) -> float:
+        """Renew it if the store allows, and return the seconds until that is due again."""
+        seconds, had_run_out = self.store.lease_seconds / _RENEWALS_PER_LEASE, not self.is_running
+        try:
+            self.renew()
+        except StoreError as error:
+            logger.debug("This node could not renew its lease: %s", error)
+            return seconds / 4
+        if had_run_out:
+            self.on_doubt()
+        return seconds
+
+    def acquire(self, shard: int) -> int | None:
+        with self._asking:
+            if (epoch := self.store.acquire(shard)) is not None:
+                self._epochs = {**self._epochs, shard: epoch}
+            return epoch
+
+    def break_off(self) -> None:
+        """The store has refused an epoch of ours."""
+        self._until = -math.inf
+        self.on_doubt()

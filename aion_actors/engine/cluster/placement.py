@@ -1,0 +1,93 @@
+"""Taking and giving up shards until this node has its share.
+
+Every node works out the same shares from the store's list of members, so none has to lead. Two
+that disagree for a moment only try for the same shard, and the store gives it to one.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from aion_actors.engine.cluster.lease import Lease
+from aion_actors.model.ids import FIRST_SHARD
+from aion_actors.stores.cluster import Member
+
+if TYPE_CHECKING:
+    from aion_actors.engine.gateway import Gateway
+    from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
+
+_LOOKS_PER_LEASE = 20
+_SHORTEST_SECONDS = 0.05
+# A shard that the member whose share it is leaves for this much of a lease is anyone's.
+_NEGLECT = 0.3
+
+
+def share_of(members: Sequence[Member], shard_count: int) -> int:
+    """How many shards this handle should own. The oldest members have one more than the rest."""
+    each, spare = divmod(shard_count, len(members))
+    return each + any(member.is_self for member in members[:spare])
+
+
+class Placement:
+    def __init__(self, lease: Lease, gateway: Gateway, node: Node) -> None:
+        self._lease, self._store = lease, lease.store
+        self._call = gateway.call
+        self._node = node
+        self._free_since: dict[int, float] = {}
+        self._leave_by = self._keep_until = 0.0
+
+    @property
+    def pause_seconds(self) -> float:
+        return self._store.lease_seconds / _LOOKS_PER_LEASE
+
+    async def step(self) -> float:
+        """Returns the seconds until the next. After a `StoreError` it can be taken again."""
+        lease, node = self._lease, self._node
+        if not lease.is_running:
+            lease.renew()
+        members = self._store.members()
+        held = next((member.epochs for member in members if member.is_self), None)
+        if held is None:
+            lease.renew()
+            return _SHORTEST_SECONDS
+        if lost := {
+            shard for shard, epoch in dict(node.epochs).items() if held.get(shard) != epoch
+        }:
+            logger.warning("This node's lease ran out, and %d of its shards were taken", len(lost))
+            await self._call(node.shards.lose, lost)
+        if node.shards.leaving:
+            await self._call(node.shards.leave, lease.now() >= self._leave_by)
+        for shard in held.keys() - node.shards.owned:
+            self._store.release(shard)
+        share, free = share_of(members, self._store.shard_count), self._free(members)
+        spare = len(node.shards.owned) - max(share, FIRST_SHARD in node.epochs)
+        if free and not node.shards.leaving:
+            await self._take(free, -spare)
+        elif spare > 0 and not node.shards.leaving and lease.now() >= self._keep_until:
+            self._leave_by = lease.now() + node.settings.shutdown_grace
+            await self._call(node.shards.begin_leaving, spare)
+        is_settled = not node.shards.leaving and len(node.shards.owned) >= share
+        return self.pause_seconds if is_settled else min(self.pause_seconds, _SHORTEST_SECONDS)
+
+    def _free(self, members: Sequence[Member]) -> list[int]:
+        taken, now = {shard for member in members for shard in member.epochs}, self._lease.now()
+        free = [shard for shard in range(self._store.shard_count) if shard not in taken]
+        self._free_since = {shard: self._free_since.get(shard, now) for shard in free}
+        return free
+
+    async def _take(self, free: list[int], wanted: int) -> None:
+        lease, seconds, epochs = self._lease, self._store.lease_seconds, dict[int, int]()
+        for shard in free:
+            is_neglected = lease.now() - self._free_since[shard] >= _NEGLECT * seconds
+            if (len(epochs) < wanted or is_neglected) and (epoch := lease.acquire(shard)):
+                epochs[shard] = epoch
+                if len(epochs) > wanted:
+                    # Its member may be dead, in which case its lease will have run out by then.
+                    self._keep_until = lease.now() + seconds
+        if epochs:
+            await self._call(self._node.shards.adopt, epochs)
+            logger.info("This node took %d shards, and has %d", len(epochs), len(self._node.epochs))

@@ -1,0 +1,153 @@
+"""What a run tells a run of another shard. Like all requests, these are a stored format.
+
+Nobody waits for their answers, and none is refused: each looks at its run as that now is.
+`workflow_id` is the receiver's, and an `event` is a chunk of one.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from aion_actors.engine import effects, late_answers, retries
+from aion_actors.engine.requests import Request
+from aion_actors.history.chunks import events_of
+from aion_actors.stores.contract import Chunk
+
+if TYPE_CHECKING:
+    from aion_actors.engine.node import Node
+
+
+def _read(event: bytes, seq: int = 1) -> Any:
+    return events_of(Chunk(seq, event))[0]
+
+
+@attrs.define
+class Created(Request):
+    """Another node has written the run's start. `due` is its run timeout, if it has one."""
+
+    exported = False
+    workflow_id: str
+    due: int | None
+
+    def apply(self, node: Node) -> None:
+        if (stream := node.journal.find_open(self.workflow_id)) is not None:
+            node.residency.wake(stream)
+            if self.due is not None:
+                node.timers.committed({stream.shard: self.due})
+
+
+@attrs.define
+class Step(Request):
+    """A signal, a join or an entity's message, which is event `seq` of the sender."""
+
+    workflow_id: str
+    sender_id: str
+    run_id: str
+    seq: int
+    event: bytes
+
+    def apply(self, node: Node) -> None:
+        command = _read(self.event, self.seq)
+        address = (self.sender_id, self.run_id, command.ordinal)
+        if (answer := effects.receive(node, address, command)) is not None:
+            node.courier.answer(address, answer)
+
+
+@attrs.define
+class StepAnswered(Request):
+    workflow_id: str
+    run_id: str
+    event: bytes
+
+    def apply(self, node: Node) -> None:
+        stream = node.journal.find_open(self.workflow_id)
+        if stream is not None and stream.run_id == self.run_id:
+            node.lifecycle.arrive(stream, _read(self.event))
+
+
+@attrs.define
+class CallAnswered(Request):
+    """An entity has handled a call, whose caller may since have ended or been retried."""
+
+    workflow_id: str
+    entity_id: str
+    event: bytes
+
+    def apply(self, node: Node) -> None:
+        late_answers.tell(node, self.entity_id, _read(self.event))
+
+
+@attrs.define
+class CallTakenUp(Request):
+    """A retry waits for the call that an earlier run sent as its event `seq`."""
+
+    workflow_id: str
+    caller: tuple[str, str, int]
+    seq: int
+
+    def apply(self, node: Node) -> None:
+        if not late_answers.join_pending(node, self.workflow_id, self.caller, self.seq):
+            node.courier.send(CallNotPending(*self.caller[:2], self.seq))
+
+
+@attrs.define
+class CallNotPending(Request):
+    """If the entity has answered that call, the answer came before this."""
+
+    workflow_id: str
+    run_id: str
+    seq: int
+
+    def apply(self, node: Node) -> None:
+        caller = node.journal.find_open(self.workflow_id)
+        if caller and caller.run_id == self.run_id and late_answers.give_up(node, caller, self.seq):
+            call: Any = node.journal.event_at(caller, self.seq)
+            effects.perform(node, caller, call)
+            node.residency.wake(caller)
+
+
+@attrs.define
+class Stop(Request):
+    """Cancel or terminate the run if it is open, and if given, a child of `parent_id`."""
+
+    workflow_id: str
+    reason: str | None
+    terminate: bool
+    parent_id: str | None
+
+    def apply(self, node: Node) -> None:
+        node.endings.stop(self.workflow_id, self.reason, self.terminate, self.parent_id)
+
+
+@attrs.define
+class ParentRetried(Request):
+    workflow_id: str
+    parent_id: str
+    awaited: bool
+    strict: bool
+
+    def apply(self, node: Node) -> None:
+        retries.follow_parent(node, self.workflow_id, self.parent_id, self.awaited, self.strict)
+
+
+@attrs.define
+class ScheduledRunEnded(Request):
+    name: str
+
+    def apply(self, node: Node) -> None:
+        node.schedules.run_ended(self.name)
+
+
+@attrs.define
+class Expired(Request):
+    """The run's retention is up. `key` was its row in the index of ended runs."""
+
+    exported = False
+    workflow_id: str
+    run_id: str
+    key: bytes
+
+    def apply(self, node: Node) -> None:
+        node.retention.expire(self.workflow_id, self.run_id, self.key)

@@ -80,9 +80,9 @@ def read_message(data: bytes) -> Message:
     return Message(sent, answer_key, request or _Unknown(name))
 
 
-def wake_message(workflow_ids: Iterable[str], now_microseconds: int) -> bytes:
+def wake_message(shard: int, workflow_ids: Iterable[str]) -> bytes:
     """What tells the owner of runs that have been written behind its back."""
-    return write_message(Message(now_microseconds, None, requests.Imported(list(workflow_ids))))
+    return write_message(Message(0, None, requests.Imported(list(workflow_ids), shard)))
 
 
 def write_answer(now_microseconds: int, value: object, error: BaseException | None) -> bytes:

@@ -103,7 +103,9 @@ class _Plan:
         if self._spooled_sizes or commit.appends or commit.rows or self._last.posts:
             # First, and dated before any deadline, so that the owner knows the new timers when it
             # puts the requests in order with them.
-            commit.posts = [(shard, wake_message(ids, 0)) for shard, ids in self._to_wake.items()]
+            commit.posts = [
+                (shard, wake_message(shard, ids)) for shard, ids in self._to_wake.items()
+            ]
             commit.posts += self._last.posts
             for shard, oldest in self._oldest_request.items():
                 commit.rows[rows.shard_prefix(rows.IMPORTED_SINCE, shard)] = b"%d" % oldest

@@ -34,6 +34,11 @@ class Lease:
         self._asking = threading.Lock()
         self._epochs: dict[int, int] = {}
         self._until = -math.inf
+        self._is_cut_off = False
+
+    @property
+    def seconds_left(self) -> float:
+        return self._until - self.now()
 
     @property
     def is_running(self) -> bool:
@@ -54,8 +59,13 @@ class Lease:
         try:
             self.renew()
         except StoreError as error:
-            logger.debug("This node could not renew its lease: %s", error)
+            if not (self.is_running or self._is_cut_off):
+                self._is_cut_off = True
+                logger.warning("This node cannot renew its lease, and will keep trying: %s", error)
             return seconds / 4
+        if self._is_cut_off:
+            self._is_cut_off = False
+            logger.warning("This node has renewed its lease")
         if had_run_out:
             self.on_doubt()
         return seconds

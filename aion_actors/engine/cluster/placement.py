@@ -7,11 +7,13 @@ that disagree for a moment only try for the same shard, and the store gives it t
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from aion_actors.engine.cluster.lease import Lease
+from aion_actors.model.errors import Closed
 from aion_actors.model.ids import FIRST_SHARD
+from aion_actors.runtime.replies import Reply
 from aion_actors.stores.cluster import Member
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("aion_actors")
 
+T = TypeVar("T")
+
 _LOOKS_PER_LEASE = 20
 _SHORTEST_SECONDS = 0.05
 # A shard that the member whose share it is leaves for this much of a lease is anyone's.
@@ -27,15 +31,20 @@ _NEGLECT = 0.3
 
 
 def share_of(members: Sequence[Member], shard_count: int) -> int:
-    """How many shards this handle should own. The oldest members have one more than the rest."""
+    """How many shards this handle should own.
+
+    Those left over go one each to the first shard's owner, which never gives that up, and then to
+    the oldest members.
+    """
     each, spare = divmod(shard_count, len(members))
-    return each + any(member.is_self for member in members[:spare])
+    ranked = sorted(members, key=lambda member: FIRST_SHARD not in member.epochs)
+    return each + any(member.is_self for member in ranked[:spare])
 
 
 class Placement:
     def __init__(self, lease: Lease, gateway: Gateway, node: Node) -> None:
         self._lease, self._store = lease, lease.store
-        self._call = gateway.call
+        self._gateway = gateway
         self._node = node
         self._free_since: dict[int, float] = {}
         self._leave_by = self._keep_until = 0.0
@@ -64,14 +73,24 @@ class Placement:
         for shard in held.keys() - node.shards.owned:
             self._store.release(shard)
         share, free = share_of(members, self._store.shard_count), self._free(members)
-        spare = len(node.shards.owned) - max(share, FIRST_SHARD in node.epochs)
-        if free and not node.shards.leaving:
+        spare = len(node.shards.owned) - len(node.shards.leaving) - share
+        # Even while others are leaving, or a dead node's shards would wait out their grace.
+        if free:
             await self._take(free, -spare)
         elif spare > 0 and not node.shards.leaving and lease.now() >= self._keep_until:
             self._leave_by = lease.now() + node.settings.shutdown_grace
             await self._call(node.shards.begin_leaving, spare)
         is_settled = not node.shards.leaving and len(node.shards.owned) >= share
         return self.pause_seconds if is_settled else min(self.pause_seconds, _SHORTEST_SECONDS)
+
+    async def _call(self, change: Callable[[Reply[None], T], None], argument: T) -> None:
+        def unless_closed(reply: Reply[None]) -> None:
+            # Closing does not wait for a step that the server is holding up.
+            if self._node.closed:
+                raise Closed("the engine is closed")
+            change(reply, argument)
+
+        await self._gateway.call(unless_closed)
 
     def _free(self, members: Sequence[Member]) -> list[int]:
         taken, now = {shard for member in members for shard in member.epochs}, self._lease.now()

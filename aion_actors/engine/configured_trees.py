@@ -1,0 +1,52 @@
+"""Starting and stopping the config file's trees, which run in one engine at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import operator
+
+from aion_actors.engine.node import Node
+from aion_actors.engine.tree import TREES, configured_child
+from aion_actors.model.errors import AionError, ChildStartError
+from aion_actors.model.text import printable
+from aion_actors.runtime.messages import Invoke
+from aion_actors.supervision.tree import Runtime
+
+logger = logging.getLogger("aion_actors")
+
+
+class ConfiguredTrees:
+    def __init__(self, runtime: Runtime, node: Node) -> None:
+        self._runtime, self._node = runtime, node
+        self.are_started = False
+
+    def start(self, *, at_open: bool) -> None:
+        """At open, one that fails raises. Later there is no caller to tell, and it is logged."""
+        self.are_started = True
+        for name, tree in self._node.config.trees.items():
+            child = configured_child(name, tree)
+            try:
+                self._runtime.tree(TREES).start_child(child)
+            except ChildStartError as error:
+                if at_open:
+                    raise
+                logger.critical(
+                    "The configured tree %r did not start at the takeover (%s). Workflows "
+                    "carry on. Restart the engine to try it again",
+                    name,
+                    printable(str(error)),
+                )
+            else:
+                self._node.tree.configured.append(child)
+
+    def stop(self) -> None:
+        self.are_started = False
+        grace, started = max(self._node.settings.shutdown_grace, 1.0), self._node.tree.configured
+        while started:
+            child = started.pop()
+            # Both are sent even to a scheduler that is held up, or the next start would clash.
+            for verb in ("terminate_child", "delete_child"):
+                call = Invoke(operator.methodcaller(verb, child.id))
+                with contextlib.suppress(TimeoutError, AionError):
+                    self._runtime.call(TREES, call, child.start.stop_seconds() + grace)

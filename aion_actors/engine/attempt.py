@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextvars
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.crashes import format_traceback, message_of
@@ -121,10 +123,14 @@ class Attempt:
             node.scheduler.post(node.activities.workers.began, self, self._beat_at)
 
     def _call_in_worker(self, executor: ProcessExecutor) -> Verdict:
+        if self._span is not None:
+            self._span.begin(self._activity.name)
+        return self._judge(functools.partial(executor.run, self))
+
+    def _judge(self, fetch: Callable[[], bytes]) -> Verdict:
+        """The verdict on a run in another process, whose encoded result `fetch` gives."""
         try:
-            if self._span is not None:
-                self._span.begin(self._activity.name)
-            result_data = executor.run(self)
+            result_data = fetch()
             policy = self._activity.retry
             judged = policy is not None and policy.judges_results
             value = self._activity.signature.read_result(result_data) if judged else None

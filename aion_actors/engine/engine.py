@@ -7,13 +7,15 @@ import functools
 import logging
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from typing import Any, Self, Unpack
 
 from aion_actors.engine.cluster.lease import Lease
 from aion_actors.engine.cluster.placement import Placement
 from aion_actors.engine.config.loading import Config, load_config
 from aion_actors.engine.endpoint import Endpoint
+from aion_actors.engine.executors.named import Executors
 from aion_actors.engine.gateway import BlockingGateway
 from aion_actors.engine.lifespan import Lifespan, LifespanFactory
 from aion_actors.engine.node import Node
@@ -59,6 +61,7 @@ class Engine(Opened):
         lifespan: LifespanFactory | None = None,
         *,
         clock: Clock | None = None,
+        executors: Mapping[str, Executor] | None = None,
         **settings: Unpack[SettingValues],
     ) -> None:
         checked = check_settings(settings)
@@ -66,7 +69,8 @@ class Engine(Opened):
         if lifespan is not None and not callable(lifespan):
             raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
         check_location(store)
-        self._open(Config(store, registry, checked, lifespan), clock)
+        lent = Executors.lent(executors)
+        self._open(Config(store, registry, checked, lifespan, executors=lent), clock)
 
     @classmethod
     def from_config(
@@ -97,6 +101,7 @@ class Engine(Opened):
         self._deps = None
         self._runs_trees = False
         with contextlib.ExitStack() as stack:
+            stack.enter_context(config.executors.opened())
             store = location if isinstance(location, Store) else open_store(location)
             stack.callback(store.close)
             self.runtime = Runtime(clock=clock, offload_threads=config.settings.offload_threads)

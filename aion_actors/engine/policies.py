@@ -58,6 +58,8 @@ class ActivityOverride:
 
     def apply(self, activity: Activity[..., Any]) -> Activity[..., Any]:
         options = dict(self.others)
+        if "executor_options" in options:
+            options["executor_options"] = activity.executor_options | options["executor_options"]
         if retry := self.retry_for(activity):
             options["retry"] = retry
         return activity.options(**options)

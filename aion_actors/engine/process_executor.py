@@ -18,14 +18,13 @@ from typing import TYPE_CHECKING, Any
 from aion_actors.engine import process_worker
 from aion_actors.model.errors import AionError
 from aion_actors.model.failures import decode_failure
-from aion_actors.model.limits import Limits
 from aion_actors.runtime import forks
 
 if TYPE_CHECKING:
     from aion_actors.engine.attempt import Attempt
 
 _POLL_SECONDS = 0.05
-_CANCEL_GRACE_SECONDS = 1.0
+CANCEL_GRACE_SECONDS = 1.0
 # A worker's name for as long as it is importing the main script.
 _STARTING = "aion-worker-starting"
 _GUARD = (
@@ -54,11 +53,34 @@ def refuse_in_starting_worker() -> None:
         raise AionError(f"an engine was opened while a worker process was starting. {_GUARD}")
 
 
+def request_for(attempt: Attempt) -> process_worker.Request:
+    return process_worker.Request(
+        attempt.workflow_id,
+        attempt.attempt,
+        attempt.idempotency_key,
+        attempt._command.input_data,
+        attempt._details,
+        attempt._node.settings.limits,
+    )
+
+
+def result_of(outcome: tuple[Any, ...]) -> bytes:
+    """The encoded result in a worker's last message. Raises what the attempt raised."""
+    kind, *rest = outcome
+    if kind == "result":
+        return bytes(rest[0])
+    if kind == "failure":
+        raise decode_failure(rest[0], strict=False)
+    if kind == "refused":
+        raise process_worker.Refused(rest[0])
+    raise RemoteError(*rest)
+
+
 def _rebuild(pickled: list[bytes], message: str) -> BaseException:
     """The exception itself if it can be had, or else a bare one of the nearest class that can."""
     for data in pickled:
         with contextlib.suppress(Exception):
-            # This comes from our own child over a private pipe, and is never stored.
+            # This comes from a worker that runs the program's own code, and is never stored.
             found = pickle.loads(data)
             error = found.__new__(found, message) if isinstance(found, type) else found
             if isinstance(error, BaseException):
@@ -90,8 +112,7 @@ class _Worker:
 
 
 class ProcessExecutor:
-    def __init__(self, limits: Limits, size: int) -> None:
-        self._limits = limits
+    def __init__(self, size: int) -> None:
         self._size = size
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
@@ -105,21 +126,15 @@ class ProcessExecutor:
         """On a pool thread: the attempt's encoded result. Raises what it raised."""
         worker = self._take()
         try:
-            kind, *rest = self._converse(worker, attempt)
+            outcome = self._converse(worker, attempt)
         except (EOFError, OSError):
-            worker.process.join(_CANCEL_GRACE_SECONDS)
+            worker.process.join(CANCEL_GRACE_SECONDS)
             code = worker.process.exitcode
             self._give_back(worker, reusable=False)
             hint = "" if worker.has_spoken else f" as it started; see its stderr. {_GUARD}"
             raise WorkerDied(f"its worker process ended with exit code {code}{hint}") from None
         self._give_back(worker, reusable=True)
-        if kind == "result":
-            return bytes(rest[0])
-        if kind == "failure":
-            raise decode_failure(rest[0], strict=False)
-        if kind == "refused":
-            raise process_worker.Refused(rest[0])
-        raise RemoteError(*rest)
+        return result_of(outcome)
 
     def close(self) -> None:
         self._at_exit.cancel()
@@ -135,10 +150,8 @@ class ProcessExecutor:
 
     def _converse(self, worker: _Worker, attempt: Attempt) -> tuple[Any, ...]:
         function = attempt._activity.function
-        identity = (attempt.workflow_id, attempt.attempt, attempt.idempotency_key)
         place = (function.__module__, function.__qualname__)
-        input_data = attempt._command.input_data
-        worker.pipe.send(("run", place, input_data, identity, attempt._details, self._limits))
+        worker.pipe.send(("run", place, request_for(attempt)))
         kill_at = None
         while True:
             if worker.pipe.poll(_POLL_SECONDS):
@@ -154,7 +167,7 @@ class ProcessExecutor:
                 raise EOFError  # A process that it started may be holding the pipe open.
             if attempt.cancelled and kill_at is None:
                 worker.pipe.send(("cancel",))
-                kill_at = time.monotonic() + _CANCEL_GRACE_SECONDS
+                kill_at = time.monotonic() + CANCEL_GRACE_SECONDS
             elif kill_at is not None and time.monotonic() > kill_at:
                 worker.process.kill()
                 raise EOFError  # A last-moment result must not get a dying worker reused.

@@ -16,7 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from aion_actors.engine.crashes import format_traceback, message_of
 from aion_actors.model.codec import decode, encode
@@ -49,12 +49,31 @@ def stored_result(value: object, limits: Limits) -> bytes:
         raise Refused(f"its result cannot be stored: {error}") from None
 
 
-class _RemoteAttempt:
-    """What `current_activity()` gives in a worker."""
+class Request(NamedTuple):
+    """All of an attempt that another process needs, but its code."""
 
-    def __init__(self, send: Callable[[object], None], request: tuple[Any, ...]) -> None:
-        _, self._place, self._input_data, identity, self._details, self._limits = request
-        self.workflow_id, self.attempt, self.idempotency_key = identity
+    workflow_id: str
+    attempt: int
+    idempotency_key: str
+    input_data: bytes
+    details: bytes | None
+    limits: Limits
+
+
+class RemoteAttempt:
+    """What `current_activity()` gives in a worker. `load` gives the code; `dumps` is for errors."""
+
+    def __init__(
+        self,
+        send: Callable[[tuple[Any, ...]], None],
+        request: Request,
+        load: Callable[[], tuple[Callable[..., Any], Signature]],
+        dumps: Callable[[object], bytes] = pickle.dumps,
+    ) -> None:
+        self.workflow_id, self.attempt, self.idempotency_key = request[:3]
+        self._input_data, self._details, self._limits = request[3:]
+        self._load = load
+        self._dumps = dumps
         self.cancelled = False
         self._send = send
         self._interrupt: Callable[[], object] | None = None
@@ -106,7 +125,7 @@ class _RemoteAttempt:
 
     def _outcome(self) -> tuple[Any, ...]:
         try:
-            function, signature = _find(*self._place)
+            function, signature = self._load()
             self._send(("began",))
             current.running.set(self)
             args, kwargs = arguments(signature, self._input_data)
@@ -122,7 +141,7 @@ class _RemoteAttempt:
             pickled = []
             for each in (error, *type(error).__mro__):
                 with contextlib.suppress(Exception):
-                    pickled.append(pickle.dumps(each))
+                    pickled.append(self._dumps(each))
             words = (type(error).__name__, message_of(error), format_traceback(error))
             return "error", pickled, *words
 
@@ -133,7 +152,7 @@ def serve(pipe: Connection) -> None:
     # what stops. Unlike SIG_IGN, a handler is not handed down to programs that an activity runs.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    attempts: queue.SimpleQueue[_RemoteAttempt] = queue.SimpleQueue()
+    attempts: queue.SimpleQueue[RemoteAttempt] = queue.SimpleQueue()
 
     def listen() -> None:
         latest = None
@@ -141,7 +160,8 @@ def serve(pipe: Connection) -> None:
             while True:
                 message = pipe.recv()
                 if message[0] == "run":
-                    attempts.put(latest := _RemoteAttempt(pipe.send, message))
+                    load = functools.partial(find, *message[1])
+                    attempts.put(latest := RemoteAttempt(pipe.send, message[2], load))
                 elif latest is not None:
                     latest._cancel()
         os._exit(0)  # The engine is gone, and nobody wants the result.
@@ -151,8 +171,20 @@ def serve(pipe: Connection) -> None:
         attempts.get()._perform()
 
 
+def place_of(function: Callable[..., Any]) -> tuple[str, str] | None:
+    """Where `find` will find the function in another process, if it will."""
+    if not inspect.isfunction(function):
+        return None
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    if (found.function if isinstance(found, Activity) else found) is not function:
+        return None
+    return function.__module__, function.__qualname__
+
+
 @functools.cache
-def _find(module: str, qualname: str) -> tuple[Callable[..., Any], Signature]:
+def find(module: str, qualname: str) -> tuple[Callable[..., Any], Signature]:
     found: Any = functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
     if isinstance(found, Activity):
         return found.function, found.signature

@@ -1,4 +1,4 @@
-"""Handing attempts to threads, the loop and worker processes, and timing them there."""
+"""Handing attempts to threads, the loop, worker processes and executors, and timing them there."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from aion_actors.engine.gates import Gate
 from aion_actors.engine.process_executor import ProcessExecutor
 from aion_actors.engine.service import Service
 from aion_actors.model import events
-from aion_actors.runtime.dirty import ThreadPool
+from aion_actors.model.errors import CannotRun, StoreError
+from aion_actors.runtime.dirty import Done, ThreadPool
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -28,7 +29,7 @@ class Workers:
         self._pool = node.config.thread_pool(
             node.scheduler, "aion-activity", node.settings.activity_threads
         )
-        self._executor = ProcessExecutor(node.settings.limits, node.settings.activity_processes)
+        self._executor = ProcessExecutor(node.settings.activity_processes)
         self._drivers = ThreadPool(node.scheduler, "aion-process", node.settings.activity_processes)
         self._gates: dict[str, Gate] = {}
         self._draining = False
@@ -52,9 +53,8 @@ class Workers:
         self.running += 1
         attempt._handed_at = time.perf_counter()
         done = functools.partial(self._done, attempt)
-        if attempt._activity.executor == "process":
-            call = functools.partial(attempt._call_in_worker, self._executor)
-            attempt._work = self._drivers.run(call, done)
+        if attempt._activity.executor != "thread":
+            self._start_elsewhere(attempt, done)
         elif attempt._activity.is_async:
             attempt._work = self._node.scheduler.loop_worker.run(attempt._await, done)
         else:
@@ -93,6 +93,36 @@ class Workers:
         self._pool.close()
         self._drivers.close()
         self._executor.close()
+
+    def _start_elsewhere(self, attempt: Attempt, done: Done) -> None:
+        activity = attempt._activity
+        if activity.executor == "process":
+            call = functools.partial(attempt._call_in_worker, self._executor)
+            attempt._work = self._drivers.run(call, done)
+            return
+        try:
+            executor = self._node.config.executors.find(activity.executor, activity.name)
+        except CannotRun as error:
+            self.running -= 1
+            # Not at once: attempts are started as a commit is being wound up.
+            self._node.scheduler.post(self._stall, attempt, error)
+        else:
+            attempt._work = executor.run(attempt, done)
+
+    def _stall(self, attempt: Attempt, error: CannotRun) -> None:
+        node = self._node
+        if (gate := self._gates.get(attempt._activity.name)) is not None:
+            gate.leave(attempt)
+        if node.closed or not node.activities.is_wanted(attempt):
+            return
+        # It stays open, and without code, so the run's next replay offers it again.
+        del attempt._activity
+        try:
+            if (stream := node.journal.find_open(attempt.workflow_id)) is not None:
+                node.residency.drop(stream.workflow_id)
+                node.lifecycle.stall(stream, error)
+        except StoreError as failure:
+            node.commits.abort(failure)
 
     def _done(self, attempt: Attempt, verdict: Any, error: BaseException | None) -> None:
         # Without work, it has timed out or been cancelled, and this is its late result.

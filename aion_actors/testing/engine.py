@@ -16,6 +16,7 @@ import attrs
 from aion_actors.engine.config.loading import Config, load_config
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.engine import Engine
+from aion_actors.engine.executors.named import Executors
 from aion_actors.engine.gateway import BlockingGateway
 from aion_actors.engine.lifespan import LifespanFactory
 from aion_actors.engine.opened import CLOSING_SECONDS
@@ -111,7 +112,8 @@ class VirtualEngine(Engine):
         self._blocking: VirtualBlockingGateway | None = None
         # The file's overrides go under a mock, so that its executor is not the mock's.
         self._overrides = ActivityOverrides(config.activities)
-        self._begin(attrs.evolve(config, activities={}, adapt=self._adapt), MemoryStore())
+        config = attrs.evolve(config, activities={}, adapt=self._adapt, executors=Executors())
+        self._begin(config, MemoryStore())
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str] = "aion.toml", **options: Any) -> Self:

@@ -11,6 +11,7 @@ from typing import Any
 from aion_actors.model.errors import InvalidValue
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.executor_options import LOCAL_EXECUTORS
 
 AnyActivity = Activity[..., Any]
 Fake = Callable[..., Any]
@@ -44,7 +45,8 @@ class Mocks:
     def apply(self, activity: AnyActivity) -> AnyActivity:
         named = self._fakes.get(_identity(activity))
         if not named:
-            return activity
+            is_local = activity.executor in LOCAL_EXECUTORS
+            return activity if is_local else with_function(activity, activity.function)
         _, fake = named.get(activity.name) or next(iter(named.values()))
         return with_function(activity, _calling(fake, activity))
 

@@ -10,21 +10,19 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import tenacity
 
-from aion_actors.model.choices import choose, whole_number
+from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.process import is_async
+from aion_actors.workflow.executor_options import check_executor_options, executor_name
 from aion_actors.workflow.namespaces import defining_namespace
 from aion_actors.workflow.retry import Retry, RetryPolicy
 
 P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
-
-
-EXECUTORS = ("thread", "process")
 
 
 class ActivityOptions(TypedDict, total=False):
@@ -35,6 +33,7 @@ class ActivityOptions(TypedDict, total=False):
     timeout: Duration | None
     heartbeat: Duration | None
     executor: str
+    executor_options: Mapping[str, Any] | None
     concurrency: int | None
     rate: str | None
 
@@ -60,7 +59,9 @@ class Activity(Generic[P, R_co]):
         self.heartbeat_seconds = None if heartbeat is None else to_seconds(heartbeat, "heartbeat")
         self.concurrency = None if concurrency is None else whole_number(concurrency, "concurrency")
         self.rate = None if (rate := options.get("rate")) is None else parse_rate(rate)
-        self.executor = choose(options.get("executor", "thread"), EXECUTORS, "executor")
+        self.executor = executor_name(options["executor"]) if "executor" in options else "thread"
+        needs = options.get("executor_options")
+        self.executor_options = {} if needs is None else check_executor_options(needs)
         if self.executor == "process" and (
             not inspect.isfunction(function) or "<" in function.__qualname__
         ):

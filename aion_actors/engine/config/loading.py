@@ -13,8 +13,10 @@ from typing import Any
 import attrs
 
 from aion_actors.engine.config import imports
+from aion_actors.engine.config.executors import executor_options, read_executors
 from aion_actors.engine.config.tables import Table, items, read_file, text
 from aion_actors.engine.config.trees import read_trees
+from aion_actors.engine.executors.named import Executors
 from aion_actors.engine.lifespan import LifespanFactory
 from aion_actors.engine.policies import ActivityOverride, WorkflowPolicy
 from aion_actors.engine.registry import Registry
@@ -27,10 +29,20 @@ from aion_actors.runtime.dirty import Pool, ThreadPool
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.stores.contract import Store
 from aion_actors.supervision.specs import Supervisor
-from aion_actors.workflow.activity import EXECUTORS, Activity, parse_rate
+from aion_actors.workflow.activity import Activity, parse_rate
+from aion_actors.workflow.executor_options import executor_name
 from aion_actors.workflow.retry import Retry
 
-_TOP_KEYS = ("store", "modules", "engine", "workflows", "activities", "supervisors", "schedules")
+_TOP_KEYS = (
+    "store",
+    "modules",
+    "engine",
+    "workflows",
+    "activities",
+    "executors",
+    "supervisors",
+    "schedules",
+)
 
 _duration = functools.partial(to_seconds, what="it")
 _POLICY_CHECKS: dict[str, Any] = {
@@ -43,7 +55,7 @@ _POLICY_CHECKS: dict[str, Any] = {
 _ACTIVITY_CHECKS: dict[str, Any] = {
     "timeout": _duration,
     "heartbeat": _duration,
-    "executor": lambda value: choose(value, EXECUTORS, "it"),
+    "executor": lambda value: executor_name(text(value)),
     "concurrency": lambda value: whole_number(value, "it"),
     "rate": lambda value: parse_rate(value) and value,
 }
@@ -74,6 +86,7 @@ class Config:
     """Makes the pool that `def` activities run on, given its name and size."""
     adapt: Callable[[Activity[..., Any]], Activity[..., Any]] | None = None
     """Gives what to run in place of an activity. The overrides in `activities` apply to that."""
+    executors: Executors = attrs.Factory(Executors)
 
 
 def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -> Config:
@@ -93,7 +106,8 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
     lifespan = engine.read(lifespan=lambda value: _lifespan(importer.attribute(value)))
     default_policy, policies = _policies(top.table("workflows"), registry)
     trees = read_trees(top.table("supervisors"), importer)
-    activities = _activities(top.table("activities"))
+    executors = read_executors(top.table("executors"), importer)
+    activities = _activities(top.table("activities"), executors)
     return Config(
         store,
         registry,
@@ -104,6 +118,7 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         activities,
         trees,
         _schedules(top.table("schedules"), registry),
+        executors=executors,
     )
 
 
@@ -166,15 +181,21 @@ def _policies(
     return default, {name: attrs.evolve(default, **values) for name, values in given.items()}
 
 
-def _activities(section: Table) -> dict[str, ActivityOverride]:
+def _activities(section: Table, executors: Executors) -> dict[str, ActivityOverride]:
     known = imports.loaded_activities() if section.values else {}
     overrides = {}
     for name in section.values:
-        table = section.table(name, ("retry", *_ACTIVITY_CHECKS))
+        table = section.table(name, ("retry", "executor_options", *_ACTIVITY_CHECKS))
         if name not in known:
             hint = nearest(name, known)
             raise section.error(name, f"no imported module has an activity of that name; {hint}")
-        values: dict[str, Any] = {"others": table.read(**_ACTIVITY_CHECKS)}
+        others = table.read(**_ACTIVITY_CHECKS)
+        if (executor := others.get("executor", "thread")) not in executors.names:
+            hint = nearest(executor, executors.names)
+            raise table.error("executor", f"there is no [executors.{executor}]; {hint}")
+        if "executor_options" in table.values:
+            others["executor_options"] = executor_options(table, "executor_options")
+        values: dict[str, Any] = {"others": others}
         if "retry" in table.values:
             values["retry"] = table.table("retry", _RETRY_CHECKS).read(**_RETRY_CHECKS)
         overrides[name] = ActivityOverride(**values)

@@ -1,0 +1,1 @@
+"""Executors with a name: Ray, and any `concurrent.futures.Executor`."""

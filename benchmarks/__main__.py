@@ -109,7 +109,10 @@ def main(arguments: list[str]) -> int:
     # Not the temporary folder by default, which is often in memory, where a sync costs nothing.
     results = runner.run(plan, options.folder or options.output, options.output / "results.json")
     _write(results, earlier, options.output)
-    if any("failed" in each["sides"].get("aion", ()) for each in results["workloads"].values()):
+    workloads = results["workloads"].values()
+    if any(
+        "failed" in each["sides"].get(catalog.our_side(each["group"]), ()) for each in workloads
+    ):
         print("A measurement of aion-actors FAILED.", file=sys.stderr)
         return 1
     return 0 if results["finished"] else 130

@@ -9,6 +9,10 @@ from collections.abc import Iterable
 DURABLE_PEERS = ("dbos-sqlite", "dbos-postgres", "temporal", "temporal-local")
 
 
+def our_side(group: str) -> str:
+    return "aion-postgres" if group in ("postgres", "database") else "aion"
+
+
 @dataclasses.dataclass(frozen=True)
 class Figure:
     key: str
@@ -83,6 +87,26 @@ def _entity(name: str, size: int) -> Workload:
     )
 
 
+def _on_postgres(name: str, stage: str, sizes: tuple, counts: str, figure: Figure, **more):
+    by_side = dict(zip(("aion-postgres", "dbos-postgres"), sizes, strict=True))
+    figure = dataclasses.replace(figure, against=("dbos-postgres",))
+    return Workload(f"postgres-{name}", "postgres", (stage,), by_side, counts, (figure,), **more)
+
+
+def _database_work(name: str, size: int, counts: str, each: str) -> Workload:
+    titles = {
+        "server_ms": "ms of the server's CPU",
+        "node_ms": "ms of the node's CPU",
+        "transactions": "transactions, reads too,",
+        "syncs": "syncs",
+        "wal_kib": "KiB of WAL",
+        "disk_kib": "KiB of tables",
+    }
+    figures = tuple(_cost(key, f"{title} per {each}") for key, title in titles.items())
+    stages = (f"{name.replace('-', '_')}_cost",)
+    return Workload(f"{name}-cost", "database", stages, {"aion-postgres": size}, counts, figures)
+
+
 _QUICK_SIDES = ("aion", "dbos-sqlite", "dbos-postgres", "temporal-local")
 _KINDS = {"def": "def", "async": "async def"}
 
@@ -127,6 +151,22 @@ WORKLOADS = (
              _cost("kib", "KiB per parked run, all in memory", None, DURABLE_PEERS),
              _cost("seconds", "s to answer parked runs after a kill", 15, DURABLE_PEERS),
              once=("temporal",)),
+    *(
+        _on_postgres(f"workflows-{kind}", "workflows", (4000, 250), "workflows",
+                     Figure("rate", f"workflows of 3 {words} activities/s, PostgreSQL", False, 10),
+                     activity=kind)
+        for kind, words in _KINDS.items()
+    ),
+    _on_postgres("sequential", "sequential", (1500, 400), "activities",
+                 _cost("ms", "ms per sequential def activity, PostgreSQL")),
+    _on_postgres("signals", "signals", (600, 100), "runs, at most 100 at once",
+                 Figure("rate", "signals/s, 10 to each run, PostgreSQL")),
+    _on_postgres("children", "children", (4000, 120), "children",
+                 Figure("rate", "children/s, one parent, PostgreSQL")),
+    _database_work("workflow", 4000, "workflows", "workflow of 3 activities"),
+    _database_work("remote-workflow", 3000, "workflows", "workflow, from a client"),
+    _database_work("lone-step", 2000, "activities", "activity of a lone run"),
+    _database_work("child", 4000, "children", "child"),
     _growth("step", 4000, "activities", "step"),
     _growth("child", 5000, "children", "child"),
     _growth("page", 10_000, "runs", "listed page"),

@@ -19,7 +19,7 @@ COLUMNS = 3
 def _panel(axes: Axes, row: Row, most_bars: int) -> None:
     sides = [*row.samples, *row.failed]
     values = [max(0.0, row.median(side) or 0.0) for side in sides]
-    bars = axes.barh(sides, values, color=[OURS if side == "aion" else THEIRS for side in sides])
+    bars = axes.barh(sides, values, color=[OURS if side == row.ours else THEIRS for side in sides])
     labels = [cell(row, side) for side in sides]
     axes.bar_label(bars, labels, padding=3)
     notes = ["lower is better" if row.figure.lower_is_better else "higher is better"]

@@ -37,8 +37,8 @@ def _program(name: str | Path, *args: str) -> str:
     return output.strip()
 
 
-def _dbos_on_postgres() -> str:
-    package, programs = _package("dbos"), servers.postgres_programs()
+def _on_postgres(name: str) -> str:
+    package, programs = _package(name), servers.postgres_programs()
     if programs is None:
         raise Missing("PostgreSQL's initdb is not on the PATH")
     return f"{package}, {_program(programs / 'postgres', '--version')}"
@@ -55,6 +55,14 @@ def _erlang() -> str:
     return _program("erl", "-noshell", "-eval", show)
 
 
+_MODULES = {
+    "mailbox": "mailbox",
+    "durable": "durable",
+    "postgres": "durable",
+    "database": "database",
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Side:
     library: str
@@ -64,7 +72,7 @@ class Side:
     server: Callable[[Path], contextlib.AbstractContextManager[str]] | None = None
 
     def module(self, group: str) -> str:
-        return f"{self.library}_{group if group in ('mailbox', 'durable') else 'conditions'}"
+        return f"{self.library}_{_MODULES.get(group, 'conditions')}"
 
 
 _DBOS = (
@@ -83,6 +91,12 @@ SIDES = {
         lambda: _package("aion-actors"),
         "The public API with default settings, on LMDB with every commit synced. Only the entity "
         "workloads change a setting: hibernate_after=0, to force each wake.",
+    ),
+    "aion-postgres": Side(
+        "aion",
+        lambda: f"{_package('aion-actors')}, {_on_postgres('psycopg')}",
+        "One node with default settings and 64 shards, on a server set up as for dbos-postgres.",
+        servers.postgres,
     ),
     "asyncio": Side(
         "asyncio",
@@ -106,7 +120,7 @@ SIDES = {
     ),
     "dbos-postgres": Side(
         "dbos",
-        _dbos_on_postgres,
+        lambda: _on_postgres("dbos"),
         f"A new local cluster with fsync and synchronous_commit on, and LISTEN/NOTIFY. {_DBOS}",
         servers.postgres,
     ),

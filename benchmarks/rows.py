@@ -6,7 +6,7 @@ import dataclasses
 import statistics
 from typing import Any
 
-from benchmarks.catalog import Figure
+from benchmarks.catalog import Figure, our_side
 
 Results = dict[str, Any]
 
@@ -20,6 +20,10 @@ class Row:
     failed: list[str]
     absent: list[str]
     """Peers that the target names, and that gave no figure."""
+
+    @property
+    def ours(self) -> str:
+        return our_side(self.group)
 
     def median(self, side: str) -> float | None:
         return statistics.median(self.samples[side]) if side in self.samples else None
@@ -37,13 +41,13 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        return self.times_better(self.median("aion"), self.median(self.best_peer or ""))
+        return self.times_better(self.median(self.ours), self.median(self.best_peer or ""))
 
     @property
     def met(self) -> bool | None:
         """None if there is no target, or nothing to hold against it."""
         figure = self.figure
-        value = self.ratio if figure.against else self.median("aion")
+        value = self.ratio if figure.against else self.median(self.ours)
         if figure.reach is None or value is None:
             return None
         if figure.lower_is_better and not figure.against:

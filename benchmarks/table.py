@@ -42,10 +42,10 @@ def _verdict(row: Row) -> str:
 def _group(members: list[Row], sides: list[str], earlier: dict[tuple[str, str], Row]) -> str:
     lines = [["workload", "figure", *sides, "our range", "ratio", "reach", "verdict", "vs earlier"]]
     for row in members:
-        ours, old = row.samples.get("aion", []), earlier.get((row.workload, row.figure.key))
+        ours, old = row.samples.get(row.ours, []), earlier.get((row.workload, row.figure.key))
         change = ""
-        if old and (gain := row.times_better(row.median("aion"), old.median("aion"))):
-            change = f"{gain:.2f}x, was {number(old.median('aion'))}"
+        if old and (gain := row.times_better(row.median(row.ours), old.median(row.ours))):
+            change = f"{gain:.2f}x, was {number(old.median(row.ours))}"
             change += f" and {number(old.ratio)}x" if old.ratio else ""
         spread = f"{number(min(ours))} to {number(max(ours))}" if len(ours) > 1 else ""
         ratio = f"{number(row.ratio)}x {row.best_peer}" if row.ratio else ""

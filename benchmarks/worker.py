@@ -23,6 +23,6 @@ def measure(job: Job) -> Figures:
 if __name__ == "__main__":
     job = Job(**json.loads(os.environ[JOB_VARIABLE]))
     job.report(measure(job))
-    if job.side != "aion":
+    if not job.side.startswith("aion"):
         # Some peers leave threads that take seconds to notice that they should stop.
         os._exit(0)

@@ -57,7 +57,7 @@ WORKFLOWS = [def_steps, async_steps, listener, child, parent]
 
 class Driver:
     def __init__(self, job: Job, store: Any = None) -> None:
-        self._store = store or Path(job.folder, "bench.aion")
+        self._store = store or job.address or Path(job.folder, "bench.aion")
         steps = def_steps if job.activity == "def" else async_steps
         self._workflows = {"steps": steps, "listener": listener, "parent": parent}
 

@@ -87,11 +87,14 @@ def postgres_programs() -> Path | None:
     return newest and newest.parent
 
 
-@contextlib.contextmanager
-def postgres(folder: Path) -> Iterator[str]:
-    programs, port, password = postgres_programs(), _free_port(), secrets.token_hex(16)
-    log, user = folder / "postgres.log", {}
-    with contextlib.ExitStack() as stack:
+class PostgresCluster:
+    """A new cluster's files, which last as long as `stack`, and a port to serve them on."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self.port, self.password = _free_port(), secrets.token_hex(16)
+        self.url = f"postgresql://bench:{self.password}@{LOOPBACK}:{self.port}/postgres"
+        self.log = folder / "postgres.log"
+        self._programs, user = postgres_programs(), {}
         if os.geteuid() == 0:
             # It refuses to run as root, and another user may have no way into our folder.
             nobody = pwd.getpwnam("nobody")
@@ -102,23 +105,36 @@ def postgres(folder: Path) -> Iterator[str]:
                     raise Failed("the user nobody cannot reach the folder; give another --folder")
                 elsewhere.chmod(0o711)
                 folder = elsewhere
-        home = folder / "postgres"
+        self.home = home = folder / "postgres"
+        self._options = {"cwd": home, **user}
         home.mkdir(mode=0o700)
-        (home / "password").write_text(password)
+        (home / "password").write_text(self.password)
         for path in (home, home / "password") if user else ():
             os.chown(path, user["user"], user["group"])
-        create = [programs / "initdb", "-D", "data", "-U", "bench", "-E", "UTF8", "--no-locale"]
-        create += ["--no-sync", "--auth=scram-sha-256", "--pwfile=password"]
-        with running(create, log, cwd=home, **user) as process:
+        create = [self._programs / "initdb", "-D", "data", "-U", "bench", "-E", "UTF8"]
+        create += ["--no-locale", "--no-sync", "--auth=scram-sha-256", "--pwfile=password"]
+        with running(create, self.log, **self._options) as process:
             if process.wait(_START_SECONDS):
-                raise Failed(f"{tail(log)}\ninitdb failed")
+                raise Failed(f"{tail(self.log)}\ninitdb failed")
+
+    @contextlib.contextmanager
+    def serving(self, **settings: object) -> Iterator[subprocess.Popen[bytes]]:
+        serve = [self._programs / "postgres", "-D", "data", "-h", LOOPBACK, "-k", ""]
+        for name, value in {"port": self.port, **settings}.items():
+            serve += ["-c", f"{name}={value}"]
+        with running(serve, self.log, signal.SIGQUIT, **self._options) as process:
+            _await_start(process, self.log, lambda text: "ready to accept" in text)
+            yield process
+
+
+@contextlib.contextmanager
+def postgres(folder: Path) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        cluster = PostgresCluster(folder, stack)
         # Or writing the new cluster back would slow the first commits.
         os.sync()
-        serve = [programs / "postgres", "-D", "data", "-h", LOOPBACK, "-p", str(port), "-k", ""]
-        serve += ["-c", "fsync=on", "-c", "synchronous_commit=on", "-c", "shared_buffers=256MB"]
-        process = stack.enter_context(running(serve, log, signal.SIGQUIT, cwd=home, **user))
-        _await_start(process, log, lambda text: "ready to accept connections" in text)
-        yield f"postgresql://bench:{password}@{LOOPBACK}:{port}/postgres"
+        with cluster.serving(fsync="on", synchronous_commit="on", shared_buffers="256MB"):
+            yield cluster.url
 
 
 @contextlib.contextmanager

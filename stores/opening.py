@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 
 from aion_actors.model.errors import StoreError
 from aion_actors.stores import lmdb_survey
 from aion_actors.stores.contract import Store
 from aion_actors.stores.lmdb import LmdbStore
+from aion_actors.stores.locations import (
+    POSTGRES_PREFIXES,
+    is_connection_string,
+    is_url,
+    scheme_of,
+    shown,
+)
 from aion_actors.stores.memory import MemoryStore
+
+__all__ = ["MEMORY", "is_url", "open_store", "shown", "verify_store"]
 
 MEMORY = ":memory:"
 
-_CHOICES = f"give the path of a folder, or {MEMORY!r}"
-# One slash is enough, because a URL that has been through pathlib has lost the other.
-_URL = re.compile(r"\s*([a-z][a-z0-9+._-]+)(:[a-z0-9+]+)?:/", re.IGNORECASE)
-_CONNECTION_STRING = re.compile(r"://|(^|[\s;])(password|dbname)\s*=", re.IGNORECASE)
+_CHOICES = f"give the path of a folder, a postgresql:// URL, or {MEMORY!r}"
 
 
 def open_store(location: str | os.PathLike[str], *, create: bool = True) -> Store:
-    """Open the store in the folder `location`, or a new one in memory for ``":memory:"``."""
+    """Open the store in a folder or at a PostgreSQL URL, or a new one for ``":memory:"``."""
     text = os.fspath(location)
+    if text.startswith(POSTGRES_PREFIXES):
+        return _open_postgres(text, create)
     return MemoryStore() if text == MEMORY else LmdbStore(_folder(text), create=create)
 
 
@@ -34,16 +41,35 @@ def verify_store(location: str | os.PathLike[str]) -> None:
     text = os.fspath(location)
     if text == MEMORY:
         raise StoreError("an in-memory store has no files to check; give the path of a folder")
+    if text.startswith(POSTGRES_PREFIXES):
+        raise StoreError(
+            f"{shown(text)} has no files of ours to check; use PostgreSQL's pg_amcheck or "
+            "pg_dump, or `aion export`, which reads every run"
+        )
     lmdb_survey.verify(_folder(text))
+
+
+def _open_postgres(url: str, create: bool) -> Store:
+    try:
+        from aion_actors.stores.postgres import PostgresStore
+    except ImportError as error:
+        raise StoreError(
+            "a PostgreSQL store needs psycopg: pip install 'aion-actors[postgres]'"
+        ) from error
+    return PostgresStore(url, create=create)
 
 
 def _folder(text: str) -> Path:
     if not text.strip():
         raise StoreError(f"the store's location is empty; {_CHOICES}")
     # These may hold a password, so no more than the scheme is repeated.
-    if url := _URL.match(text):
-        raise StoreError(f"a {url[1]}:// URL is not a supported store; {_CHOICES}")
-    if _CONNECTION_STRING.search(text):
+    if scheme := scheme_of(text):
+        if f"{scheme.lower()}://" in POSTGRES_PREFIXES:
+            raise StoreError(
+                "a postgresql:// URL must begin with exactly that, and be a str rather than a Path"
+            )
+        raise StoreError(f"a {scheme}:// URL is not a supported store; {_CHOICES}")
+    if is_connection_string(text):
         raise StoreError(f"a connection string is not a supported store; {_CHOICES}")
     try:
         return Path(text).expanduser()

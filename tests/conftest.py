@@ -1,6 +1,15 @@
+from pathlib import Path
+
 import pytest
 
 import aion_actors as aion
+from tests.postgres.server import Server
+
+ON_BOTH_STORES = {
+    Path(__file__).parent / folder for folder in ("engine", "engine/tracing", "sharing", "workflow")
+}
+# Enough that two runs are usually of different shards, and few enough to open quickly.
+SHARDS = 4
 
 
 @pytest.fixture
@@ -19,18 +28,52 @@ def store_path(tmp_path):
     return tmp_path / "test.aion"
 
 
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    is_behaviour = test.path.parent in ON_BOTH_STORES and "location" in metafunc.fixturenames
+    if is_behaviour and not test.get_closest_marker("lmdb_only"):
+        metafunc.parametrize("location", ["lmdb", "postgres"], indirect=True)
+
+
 @pytest.fixture
-def open_engine(store_path):
-    """Opens an engine on the test's LMDB store. Calling it again closes that one: a restart."""
+def location(request, store_path):
+    """The test's store: `store_path`, and in the folders `ON_BOTH_STORES` a PostgreSQL URL too."""
+    if getattr(request, "param", "lmdb") == "lmdb":
+        return store_path
+    return request.getfixturevalue("postgres").new_url(shards=SHARDS)
+
+
+@pytest.fixture
+def open_engine(location):
+    """Opens an engine on the test's store. Calling it again closes that one: a restart."""
     engines = []
 
     def open_engine(*workflows, **options):
         if engines:
             engines.pop().close()
         options.setdefault("shutdown_grace", 0)
-        engines.append(aion.Engine(store_path, workflows, **options))
+        engines.append(aion.Engine(location, workflows, **options))
         return engines[-1]
 
     yield open_engine
     for engine in engines:
         engine.close()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The server that tests share. One that stops or restarts it takes `own_postgres`."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """A store that does not exist yet. Further keys can be added with ``&``."""
+    return postgres.new_url()
+
+
+@pytest.fixture
+def own_postgres():
+    with Server() as server:
+        yield server

@@ -1,8 +1,22 @@
 """Ways of waiting on a condition, and of looking at histories, that many tests share."""
 
+import os
 import time
 
+import pytest
+
 PATIENCE_SECONDS = 30
+
+
+def require(name, problem):
+    """Skip for `problem`, if there is one, or fail where `name` has to be tested."""
+    __tracebackhide__ = True
+    if not problem:
+        return
+    required = [each.strip() for each in os.environ.get("AION_REQUIRE", "").split(",")]
+    if os.environ.get("CI") == "true" or name in required:
+        pytest.fail(problem)
+    pytest.skip(problem)
 
 
 def wait_for(condition):

@@ -72,4 +72,6 @@ class Opened(Verbs):
 
 def check_location(store: object) -> None:
     if not isinstance(store, str | os.PathLike | Store):
-        raise InvalidValue(f"store must be a path or ':memory:', not {type(store).__name__}")
+        raise InvalidValue(
+            f"store must be a path, a postgresql:// URL or ':memory:', not {type(store).__name__}"
+        )

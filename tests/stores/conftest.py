@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from aion_actors.stores.lmdb import LmdbStore
+from aion_actors.stores.opening import open_store
 
 PRELUDE = """
 import os, signal, sys
@@ -30,6 +31,18 @@ def open_lmdb(folder):
         yield lambda path=folder, **options: handles.enter_context(
             closing(LmdbStore(path, **options))
         )
+
+
+@pytest.fixture
+def open_postgres(postgres_url):
+    """Opens handles, on `postgres_url` by default, and closes them after the test."""
+    with ExitStack() as handles:
+
+        def open_handle(url=postgres_url, *, create=True, **keys):
+            url += "".join(f"&aion_{key}={value}" for key, value in keys.items())
+            return handles.enter_context(closing(open_store(url, create=create)))
+
+        yield open_handle
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from contextlib import suppress
 import attrs
 import pytest
 
-from aion_actors.model.errors import IdTaken, StoreConflict, StoreError
+from aion_actors.model.errors import IdTaken, ShardLost, StoreConflict, StoreError
 from aion_actors.stores.contract import Chunk, Commit, Head
 from aion_actors.stores.memory import MemoryStore
 from tests.stores.helpers import PLENTY, all_rows, append, stream
@@ -27,7 +27,12 @@ def lmdb_opener(open_lmdb):
     return lambda: open_lmdb(initial_map_bytes=1)
 
 
-@pytest.fixture(params=["memory", "lmdb"])
+@pytest.fixture
+def postgres_opener(open_postgres):
+    return open_postgres
+
+
+@pytest.fixture(params=["memory", "lmdb", "postgres"])
 def open_handle(request):
     """Opens another handle on the test's one store."""
     return request.getfixturevalue(f"{request.param}_opener")
@@ -154,7 +159,7 @@ def test_the_inbox_is_in_order_and_never_reuses_a_position(store, open_handle):
 
 
 REFUSALS = {
-    "wrong epoch": (StoreConflict, {"epochs": {0: 99}}),
+    "wrong epoch": (ShardLost, {"epochs": {0: 99}}),
     "behind the stream": (StoreConflict, {"appends": [append(1, 1, 3)]}),
     "ahead of the stream": (StoreConflict, {"appends": [append(1, 3, 4)]}),
     "no such stream": (StoreConflict, {"appends": [append(3, 1, 2)]}),

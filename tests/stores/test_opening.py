@@ -38,7 +38,7 @@ def test_a_missing_store_is_made_only_on_request():
     [
         ("", "empty"),
         ("  ", "empty"),
-        ("postgresql://ann:secret@db.invalid/runs", "postgresql:// URL"),
+        ("mysql://ann:secret@db.invalid/runs", "mysql:// URL"),
         (Path("postgresql://ann:secret@db.invalid/runs"), "postgresql:// URL"),
         ("postgresql+psycopg://db.invalid/runs?password=secret", "URL"),
         ("host=db.invalid password=secret", "connection string"),

@@ -28,6 +28,7 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.runtime.dirty import Pool, ThreadPool
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.stores.contract import Store
+from aion_actors.stores.locations import POSTGRES_PREFIXES, is_connection_string, is_url
 from aion_actors.supervision.specs import Supervisor
 from aion_actors.workflow.activity import Activity, parse_rate
 from aion_actors.workflow.executor_options import executor_name
@@ -133,10 +134,10 @@ def _store(top: Table) -> str | Path:
         return override
     if given is None:
         raise top.error("store", 'is missing; give a folder, as in store = "shop.aion"')
-    if given == ":memory:":
+    if given == ":memory:" or given.startswith(POSTGRES_PREFIXES):
         return given
-    if "://" in given:
-        raise top.error("store", 'cannot be a URL; give a folder, or ":memory:"')
+    if is_url(given) or is_connection_string(given):
+        raise top.error("store", "cannot be a URL other than postgresql://; give one, or a folder")
     if any(character < " " for character in given):
         problem = f"{given!r} has a control character; put a path with backslashes in single quotes"
         raise top.error("store", problem)

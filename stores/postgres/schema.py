@@ -1,0 +1,101 @@
+"""Finding a store's schema, or creating it."""
+
+from __future__ import annotations
+
+from importlib import resources
+
+from psycopg import sql
+
+from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.stores.contract import FORMAT_VERSION
+from aion_actors.stores.postgres.address import DEFAULT_SHARDS, Address
+from aion_actors.stores.postgres.connection import Connection, Lost, Rejected
+
+_OCCUPIED = "AI000"
+
+_SURVEY = b"""
+SELECT count(*) FILTER (WHERE name = 'aion_format'), count(*)
+FROM pg_namespace AS n, LATERAL (
+    SELECT relname FROM pg_class WHERE relnamespace = n.oid
+    UNION ALL SELECT proname FROM pg_proc WHERE pronamespace = n.oid
+) AS contents (name)
+WHERE nspname = $1
+"""
+
+# A schema that exists and is empty is used, so that a role needs no right to create one.
+_CLAIM = """
+SELECT pg_advisory_xact_lock({lock}), set_config('aion.schema', {name}, true);
+DO $$
+DECLARE
+    space oid := (SELECT oid FROM pg_namespace WHERE nspname = current_setting('aion.schema'));
+BEGIN
+    IF space IS NULL THEN
+        EXECUTE format('CREATE SCHEMA %I', current_setting('aion.schema'));
+    ELSIF EXISTS (SELECT FROM pg_class WHERE relnamespace = space) THEN
+        RAISE SQLSTATE {occupied};
+    END IF;
+END $$;
+"""
+
+_FILL = """
+INSERT INTO aion_format VALUES ({version}, {shards});
+INSERT INTO shards (shard) SELECT generate_series(0, {shards} - 1);
+"""
+
+
+def prepare(connection: Connection, address: Address, create: bool) -> int:
+    """See that the address has a store that we can use, and return its number of shards."""
+    try:
+        if not _exists(connection, address):
+            if not create:
+                raise StoreError(f"there is no store at {address.shown}")
+            _create(connection, address)
+        return _shard_count(connection, address)
+    except (Lost, Rejected) as error:
+        raise StoreError(f"cannot open the store at {address.shown}: {error}") from None
+
+
+def _exists(connection: Connection, address: Address) -> bool:
+    found = connection.run(_SURVEY, [address.schema.encode()])
+    marked, occupied = (any(found.get_value(0, column)) for column in (0, 1))
+    if occupied and not marked:
+        raise StoreError(
+            f"the schema {address.schema!r} at {address.shown} holds something other than a store; "
+            "name a new or empty one with aion_schema"
+        )
+    return marked
+
+
+def _create(connection: Connection, address: Address) -> None:
+    """All in one message, so that a creator who freezes holds up nobody."""
+    lock = int.from_bytes(address.digest) >> 1
+    claim = sql.SQL(_CLAIM).format(lock=lock, name=address.schema, occupied=_OCCUPIED)
+    fill = _FILL.format(version=FORMAT_VERSION, shards=address.shard_count or DEFAULT_SHARDS)
+    folder = resources.files(__package__)
+    parts = [(folder / f"{name}.sql").read_bytes() for name in ("tables", "data", "leases")]
+    try:
+        connection.script(b"".join([claim.as_bytes(), *parts, fill.encode()]))
+    except Rejected as error:
+        if error.state != _OCCUPIED or not _exists(connection, address):
+            raise
+
+
+def _shard_count(connection: Connection, address: Address) -> int:
+    table = sql.Identifier(address.schema, "aion_format").as_bytes()
+    # The version is read alone, since a newer format may have changed all the rest.
+    found = connection.script(b"SELECT version FROM " + table)
+    version = (found.get_value(0, 0) or b"") if found.ntuples == 1 else b""
+    if not version.isdigit():
+        raise StoreDamaged(f"the table aion_format at {address.shown} gives no version")
+    if int(version) > FORMAT_VERSION:
+        raise StoreError(
+            f"the store at {address.shown} has format {int(version)}, which is newer than this "
+            f"release's {FORMAT_VERSION}; upgrade aion-actors"
+        )
+    count = int(connection.script(b"SELECT shard_count FROM " + table).get_value(0, 0))
+    if address.shard_count not in (None, count):
+        raise StoreError(
+            f"the store at {address.shown} was created with {count} shards, which cannot be "
+            "changed; leave aion_shards out"
+        )
+    return count

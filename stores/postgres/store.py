@@ -1,0 +1,215 @@
+"""The store contract on PostgreSQL. Every call is one statement, and its own transaction."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from aion_actors.model.errors import StoreError
+from aion_actors.stores import checks
+from aion_actors.stores.cluster import ClusterStore, Mail, Member
+from aion_actors.stores.contract import Chunk, Commit, Head
+from aion_actors.stores.postgres import address, schema, wire
+from aion_actors.stores.postgres.commits import Committer, bounded
+from aion_actors.stores.postgres.connection import Connection, Lost, Rejected, Result
+from aion_actors.stores.postgres.listener import Listener, listening
+from aion_actors.stores.postgres.pool import Pool
+from aion_actors.stores.postgres.wire import int8, number
+
+_HEAD = b"SELECT stream, last_seq, summary FROM heads WHERE id = $1"
+_HEADS = b"SELECT stream, last_seq, summary, id FROM heads WHERE id = ANY ($1)"
+_CHUNKS = b"SELECT * FROM read_chunks($1, $2, $3)"
+_SCAN = b"SELECT key, value FROM entries WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3"
+_SCAN_BACK = _SCAN.replace(b"LIMIT", b"DESC LIMIT")
+_INBOXES = b"""
+SELECT mail.* FROM unnest($1::bigint[]) AS wanted, LATERAL (
+    SELECT shard, position, message FROM inbox WHERE shard = wanted ORDER BY position LIMIT $2
+) AS mail ORDER BY position LIMIT $2
+"""
+_ACQUIRE = b"SELECT acquire($1, $2, $3, $4)"
+_RELEASE = b"UPDATE shards SET owner = NULL WHERE owner = $1 AND shard = $2"
+_IS_OWNED = b"SELECT is_owned($1)"
+_RENEW = b"SELECT * FROM renew($1, $2, $3, $4)"
+_MEMBERS = b"SELECT * FROM live_members()"
+_LEAVE = b"SELECT leave($1, $2)"
+
+_BRIEF_SECONDS = 2.0
+
+
+class PostgresStore(ClusterStore):
+    """A schema of a PostgreSQL database."""
+
+    def __init__(self, url: str, *, create: bool = True) -> None:
+        self._address = place = address.parse(url)
+        connection = Connection(place)
+        try:
+            self.shard_count = schema.prepare(connection, place, create)
+        except BaseException:
+            connection.close()
+            raise
+        self.lease_seconds = place.lease_seconds
+        self._id = os.urandom(8).hex().encode()
+        self._lease = (self._id, wire.float8(self.lease_seconds))
+        # A renewal on a dead connection is given up in time to make another.
+        self._renewal_seconds = max(self.lease_seconds / 3, _BRIEF_SECONDS)
+        self._claims = itertools.count(1)
+        # Apart, so that no kind of work waits for a connection behind a slower kind.
+        self._reads, self._writes, self._leases = Pool(place, 4), Pool(place, 3), Pool(place, 2)
+        self._reads.keep(connection)
+        self._committer = Committer(self._writes, place, self._id)
+        self._listeners: list[Listener] = []
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._closed = self._has_joined = False
+
+    def __repr__(self) -> str:
+        return f"PostgresStore({self._address.shown!r})"
+
+    def acquire(self, shard: int) -> int | None:
+        self._check_shard(shard)
+        self._has_joined = True
+        values = (*self._lease, int8(shard), int8(next(self._claims)))
+        epoch = self._writes.call(_ACQUIRE, values).get_value(0, 0)
+        return None if epoch is None else number(epoch)
+
+    def release(self, shard: int) -> None:
+        self._check_shard(shard)
+        self._writes.call(_RELEASE, (self._id, int8(shard)))
+
+    def is_owned(self, shard: int) -> bool:
+        self._check_shard(shard)
+        return any(self._reads.call(_IS_OWNED, (int8(shard),)).get_value(0, 0))
+
+    def renew(self, label: str) -> dict[int, int]:
+        self._check_open()
+        self._has_joined = True
+        text = label.replace("\0", " ").encode(errors="replace")
+        values = (*self._lease, text, listening(self._address))
+        found = self._leases.call(_RENEW, values, self._renewal_seconds)
+        return {number(shard): number(epoch) for shard, epoch in _rows(found)}
+
+    def members(self) -> list[Member]:
+        self._check_open()
+        members: dict[bytes, Member] = {}
+        found = self._leases.call(_MEMBERS, (), self._renewal_seconds)
+        for key, label, age, silence, shard, epoch in _rows(found):
+            if key not in members:
+                times = wire.seconds(age), wire.seconds(silence)
+                members[key] = Member(key.decode(), label.decode(), {}, key == self._id, *times)
+            if shard:
+                members[key].epochs[number(shard)] = number(epoch)
+        return list(members.values())
+
+    def commit(self, commit: Commit) -> None:
+        self._check_settled()
+        checks.check_commit(commit, self.shard_count)
+        self._committer.commit(commit)
+
+    def head(self, workflow_id: str) -> Head | None:
+        found = self._read(_HEAD, checks.id_key(workflow_id) or b"")
+        if not found.ntuples:
+            return None
+        field = found.get_value
+        return Head(field(0, 0), number(field(0, 1)), field(0, 2))
+
+    def heads(self, workflow_ids: Sequence[str]) -> list[Head | None]:
+        keys = [checks.id_key(each) or b"" for each in workflow_ids]
+        found = _rows(self._read(_HEADS, wire.bytea_array(keys)))
+        heads = {key: Head(stream, number(seq), summary) for stream, seq, summary, key in found}
+        return [heads.get(key) for key in keys]
+
+    def chunks(self, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
+        found = self._read(_CHUNKS, stream, _count(from_seq), _count(max_bytes))
+        return [Chunk(number(seq), events) for seq, events in _rows(found)]
+
+    def scan(
+        self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
+    ) -> list[tuple[bytes, bytes]]:
+        found = self._read(_SCAN_BACK if reverse else _SCAN, start, stop, _count(limit))
+        field = found.get_value
+        return [(field(row, 0), field(row, 1)) for row in range(found.ntuples)]
+
+    def inbox(self, shard: int, limit: int) -> list[tuple[int, bytes]]:
+        return [(position, message) for _, position, message in self.inboxes([shard], limit)]
+
+    def inboxes(self, shards: Collection[int], limit: int) -> list[Mail]:
+        for each in (min(shards), max(shards)) if shards else ():
+            self._check_shard(each)
+        found = _rows(self._read(_INBOXES, wire.int8_array(set(shards)), _count(limit)))
+        return [Mail(number(shard), number(place), message) for shard, place, message in found]
+
+    def listen(self, hint: Callable[[], None]) -> None:
+        # Before the lock too, which a forked child may have inherited held.
+        self._check_open()
+        with self._lock:
+            self._check_open()
+            self._listeners.append(Listener(self._address, self._id, hint))
+
+    def backup(self, target: Path) -> None:
+        self._check_open()
+        raise StoreError(
+            f"{self._address.shown} cannot be backed up to a folder; use pg_dump with --schema, "
+            "or `aion export`"
+        )
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            for listener in self._listeners:
+                listener.close()
+            self._leave()
+        finally:
+            for pool in (self._reads, self._writes, self._leases):
+                pool.close()
+
+    def _leave(self) -> None:
+        # A renewal that ended after this would begin a new lease.
+        deadline = time.monotonic() + _BRIEF_SECONDS
+        self._leases.await_calls(deadline)
+        self._writes.await_calls(deadline)
+        writers = self._committer.finished_writers()
+        if self._has_joined or writers:
+            # If the server is away, the lease runs out and the rows are swept.
+            with contextlib.suppress(Lost, Rejected, StoreError):
+                self._writes.once(_LEAVE, (self._id, wire.bytea_array(writers)), _BRIEF_SECONDS)
+
+    def _read(self, statement: bytes, *values: bytes) -> Result:
+        self._check_settled()
+        return self._reads.call(statement, values)
+
+    def _check_settled(self) -> None:
+        self._check_open()
+        if self._committer.doubts:
+            self._committer.end_doubts()
+
+    def _check_shard(self, shard: int) -> None:
+        self._check_open()
+        checks.check_shard(shard, self.shard_count)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreError(f"the store at {self._address.shown} is closed")
+        if os.getpid() != self._pid:
+            raise StoreError(
+                f"the store at {self._address.shown} was opened before this process was forked; "
+                "open it again in the child"
+            )
+
+
+def _count(value: int) -> bytes:
+    return int8(max(bounded(value), 0))
+
+
+def _rows(result: Result) -> list[list[bytes]]:
+    field, columns = result.get_value, range(result.nfields)
+    return [[field(row, column) for column in columns] for row in range(result.ntuples)]

@@ -4,10 +4,14 @@ BIN = $(VENV)/bin
 SEEDS ?= 20000
 KILLS ?= 500
 
-.PHONY: test demo lint docs bench bench-full bench-check soak wheel clean
+.PHONY: test test-all demo lint docs bench bench-full bench-check soak wheel clean
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -rfEs $(ARGS)
+
+# Ray is a large download, so `make test` skips its tests until this has installed it.
+test-all: $(VENV)/.has-test $(VENV)/.has-ray
+	$(BIN)/pytest -rfEs $(ARGS)
 
 demo: $(VENV)/.has-package
 	$(BIN)/aion demo $(FOLDER)

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import aion_actors as aion
 from aion_actors.web import HttpServer
-from tests.support import PATIENCE_SECONDS
+from tests.support import PATIENCE_SECONDS, require
 from tests.web.dashboard.world import WORKFLOWS
 
 FLAGS = [
@@ -32,9 +32,7 @@ def browser():
     path = next(filter(None, map(shutil.which, names or ["chromium", "chromium-browser"])), None)
     if path is None:
         problem = "Chromium is not on PATH or at AION_CHROMIUM, so the dashboard is not tested"
-        if os.environ.get("CI") == "true" or "chromium" in os.environ.get("AION_REQUIRE", ""):
-            pytest.fail(problem)
-        pytest.skip(problem)
+        require("chromium", problem)
     expect.set_options(timeout=PATIENCE_SECONDS * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)

@@ -1,0 +1,182 @@
+"""Leases, fencing and lost connections."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+
+from aion_actors.model.errors import CommitInDoubt, IdTaken, ShardLost, StoreError
+from aion_actors.stores.contract import Commit
+from tests.stores.helpers import append, output_of
+from tests.stores.proxy import MARK, Proxy
+from tests.support import wait_for
+
+OPEN = "from aion_actors.stores.opening import open_store; store = open_store(sys.argv[2])\n"
+
+
+def table(url, name):
+    return f"{url.rpartition('aion_schema=')[2]}.{name}"
+
+
+@contextmanager
+def posts_held_up(server, url):
+    with server.connect() as connection, connection.transaction():
+        connection.execute(f"LOCK {table(url, 'inbox')} IN SHARE MODE")
+        yield
+
+
+def await_blocked(server, count):
+    wait_for(lambda: len(server.sql("SELECT 1 FROM pg_locks WHERE NOT granted")) >= count)
+
+
+def messages(store):
+    return [message for _, message in store.inbox(0, 10)]
+
+
+@pytest.fixture
+def proxied(postgres, postgres_url, open_postgres):
+    with ExitStack() as stack:
+
+        def open_through_proxy(**faults):
+            proxy = stack.enter_context(closing(Proxy(postgres.port, **faults)))
+            url = postgres_url.replace(f":{postgres.port}/", f":{proxy.port}/")
+            return proxy, stack.enter_context(closing(open_postgres(url)))
+
+        yield open_through_proxy
+
+
+def test_members_are_listed_oldest_first_until_they_close(open_postgres):
+    first, second = open_postgres(), open_postgres()
+    assert first.renew("first") == {}
+    second.acquire(5)
+    assert second.renew("second") == {5: 1}
+    listed = [(each.label, each.epochs, each.is_self) for each in first.members()]
+    assert listed == [("first", {}, True), ("second", {5: 1}, False)]
+    second.close()
+    assert [each.label for each in first.members()] == ["first"]
+
+
+def test_a_lapsed_owner_goes_on_until_its_shard_is_taken(open_postgres):
+    slow, other = open_postgres(lease="100ms"), open_postgres()
+    epochs = {0: slow.acquire(0), 1: slow.acquire(1)}
+    wait_for(lambda: not other.members())
+    slow.commit(Commit(epochs=epochs))
+    assert other.acquire(1) == 2
+    with pytest.raises(ShardLost, match="shard 1"):
+        slow.commit(Commit(epochs=epochs))
+    assert slow.renew("slow") == {0: 1}
+
+
+def test_a_new_owner_waits_for_the_former_ones_running_commit(
+    postgres, postgres_url, open_postgres
+):
+    former, other = open_postgres(lease="100ms"), open_postgres()
+    commit = Commit(epochs={0: former.acquire(0)}, posts=[(0, b"m")])
+    wait_for(lambda: not other.is_owned(0))
+    with ThreadPoolExecutor() as pool, posts_held_up(postgres, postgres_url):
+        pool.submit(former.commit, commit)
+        await_blocked(postgres, 1)
+        taking = pool.submit(lambda: (other.acquire(0), messages(other)))
+        await_blocked(postgres, 2)
+        assert other.renew("not held up") == {}
+    assert taking.result() == (2, [b"m"])
+
+
+def test_of_two_writers_creating_one_id_the_second_is_told(postgres, postgres_url, open_postgres):
+    store = open_postgres()
+    with ThreadPoolExecutor() as pool, posts_held_up(postgres, postgres_url):
+        pool.submit(store.commit, Commit(appends=[append(1, 0, 1)], posts=[(0, b"m")]))
+        await_blocked(postgres, 1)
+        rival = append(2, 0, 1)._replace(workflow_id="w1")
+        second = pool.submit(store.commit, Commit(appends=[rival]))
+        await_blocked(postgres, 2)
+    assert isinstance(second.exception(), IdTaken)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_silenced_writer_loses_its_shard_and_is_swept(
+    postgres, postgres_url, open_postgres, spawn, ending
+):
+    script = """epochs = {0: store.acquire(0)}
+while True: store.commit(Commit(epochs=epochs, rows={b"k": bytes(50_000)}))"""
+    store = open_postgres()
+    writer = spawn(OPEN + script, f"{postgres_url}&aion_lease=100ms")
+    wait_for(lambda: store.scan(b"a", b"z", 1))
+    writer.send_signal(ending)
+    store.commit(Commit(epochs={0: wait_for(lambda: store.acquire(0))}, rows={b"k": None}))
+    store.renew("heir")
+    assert postgres.sql(f"SELECT label FROM {table(postgres_url, 'members')}") == [("heir",)]
+
+
+def test_a_forked_child_cannot_use_the_handle_or_harm_it(postgres_url, spawn):
+    script = """store.acquire(0)
+if os.fork() == 0:
+    try: store.head("w")
+    except StoreError as error: print("forked" in str(error))
+    store.close(); sys.exit()
+os.wait(); print(store.renew("parent")); store.close()"""
+    assert output_of(spawn(OPEN + script, postgres_url)) == ["True", "{0: 1}"]
+
+
+def test_batched_reads_keep_their_order(open_postgres):
+    store = open_postgres()
+    odd = append(1, 0, 1)._replace(workflow_id="\0s")
+    store.commit(Commit(appends=[odd], posts=[(9, b"a"), (2, b"b"), (3, b"c"), (9, b"d")]))
+    assert [head and head.stream for head in store.heads(["x", "\0s", ""])] == [
+        None,
+        odd.stream,
+        None,
+    ]
+    assert [mail.message for mail in store.inboxes({2, 9}, 9)] == [b"a", b"b", b"d"]
+    assert [mail.message for mail in store.inboxes({2, 9}, 1)] == [b"a"]
+
+
+def test_another_handles_post_gives_a_hint(open_postgres):
+    hints = threading.Semaphore(0)
+    open_postgres().listen(hints.release)
+    assert hints.acquire(timeout=30)
+    open_postgres().commit(Commit(posts=[(0, b"m")]))
+    assert hints.acquire(timeout=30)
+
+
+@pytest.mark.parametrize("delivers", [True, False])
+def test_a_commit_on_a_cut_connection_is_made_once(proxied, delivers):
+    proxy, store = proxied(delivers=delivers)
+    store.commit(Commit(appends=[append(1, 0, 1)], posts=[(0, MARK)]))
+    assert proxy.has_cut.is_set()
+    assert messages(store) == [MARK]
+
+
+def test_a_cut_commit_that_is_still_running_is_made_once(postgres, postgres_url, proxied):
+    _, store = proxied(delivers=True)
+    with ThreadPoolExecutor() as pool, posts_held_up(postgres, postgres_url):
+        committing = pool.submit(store.commit, Commit(posts=[(0, MARK)]))
+        await_blocked(postgres, 2)
+    # Under load the wait above can outlast the store's.
+    assert isinstance(committing.exception(), CommitInDoubt | None)
+    assert messages(store) == [MARK]
+
+
+def test_a_commit_whose_fate_cannot_be_learnt_is_in_doubt(proxied):
+    proxy, store = proxied(delivers=False, then_refuses=True)
+    with pytest.raises(CommitInDoubt):
+        store.commit(Commit(posts=[(0, MARK)]))
+    proxy.refusing = False
+    assert messages(store) == []
+
+
+def test_data_and_leases_outlast_a_crash_of_the_server(own_postgres, open_postgres):
+    url = own_postgres.new_url()
+    store, other = open_postgres(url, lease="1h"), open_postgres(url)
+    store.commit(Commit(epochs={0: store.acquire(0)}, posts=[(0, b"m")]))
+    own_postgres.sql(f"UPDATE {table(url, 'members')} SET renewed = now() - interval '1 day'")
+    own_postgres.stop(immediate=True)
+    with pytest.raises(StoreError) as failure:
+        store.commit(Commit(posts=[(0, b"never")]))
+    assert failure.type is StoreError
+    own_postgres.start()
+    assert (other.acquire(0), store.renew("back"), messages(other)) == (None, {0: 1}, [b"m"])

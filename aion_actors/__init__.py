@@ -9,6 +9,7 @@ from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.engine.run import AsyncRun
 from aion_actors.engine.schedules.record import ScheduleInfo
 from aion_actors.engine.subscriptions import Lagged, Subscription
+from aion_actors.engine.transfer.migrating import Migration, migrate_store
 from aion_actors.history.search import Contains, Range
 from aion_actors.model.errors import (
     ActivityFailed,
@@ -110,6 +111,7 @@ __all__ = [
     "Lagged",
     "MailboxFull",
     "ManualClock",
+    "Migration",
     "NameTaken",
     "NoEngine",
     "NonDeterminism",
@@ -150,6 +152,7 @@ __all__ = [
     "activity",
     "current_activity",
     "events",
+    "migrate_store",
     "query",
     "update",
     "verify_store",

@@ -106,9 +106,14 @@ def _output(target: File) -> Iterator[tuple[IO[str], Path | None]]:
         os.close(folder)
 
 
+class _UnderWay(StoreError):
+    """Without the message its sender would wait for ever, and with it, it might come twice."""
+
+
 class _Export:
     def __init__(self, ids: list[str] | None, on_progress: Progress | None) -> None:
         self._ids = ids
+        self._chosen = set(ids or ())
         self._on_progress = on_progress
 
     def of_one_moment(self, store: Store, file: IO[str], folder: Path | None) -> int:
@@ -144,6 +149,10 @@ class _Export:
                 lines = LineWriter(draft, whole_store=self._ids is None, bound_for=file)
                 try:
                     count = self._write(store, lines)
+                except _UnderWay:
+                    if attempt == _LIVE_ATTEMPTS:
+                        raise
+                    continue
                 except (StoreDamaged, WorkflowNotFound):
                     # Retention can drop a closed run's events and leave the head as it was.
                     if attempt == _LIVE_ATTEMPTS and before == self._fingerprint(store):
@@ -176,9 +185,9 @@ class _Export:
         return every_id(store) if self._ids is None else iter(self._ids)
 
     def _requests(self, store: Store) -> Iterator[Message]:
-        chosen = None if self._ids is None else set(self._ids)
         for message in queued.waiting(store):
-            if chosen is None or queued.target_of(message) in chosen:
+            ends = queued.target_of(message), queued.asker_of(message)
+            if self._ids is None or not self._chosen.isdisjoint(ends):
                 yield message
 
     def _write(self, store: Store, lines: LineWriter) -> int:
@@ -200,6 +209,11 @@ class _Export:
                 route = (key[len(rows.ROUTES) :].decode(), int(version))
                 lines.write({"kind": "route", **dump_fields(parts.ROUTE, route)})
         for message in self._requests(store):
+            if self._ids is not None and (target := queued.target_of(message)) not in self._chosen:
+                raise _UnderWay(
+                    f"a message from {queued.asker_of(message)!r} is on its way to {target!r}; "
+                    "export the two together, or again once a node has delivered it"
+                )
             lines.write(queued.request_line(message))
         lines.end()
         return count

@@ -75,6 +75,7 @@ class _Plan:
         self._to_wake: dict[int, list[str]] = {FIRST_SHARD: []}
         self._oldest_request: dict[int, int] = {}
         self._has_open = self._was_imported = False
+        self._there: set[str] = set()
         self._keys: set[bytes] = set()
         self._awaited: dict[str, tuple[str, int]] = {}
         for history in reader.histories():
@@ -126,6 +127,7 @@ class _Plan:
         elif not self._has_open:
             self._was_imported = is_there
         if is_there:
+            self._there.add(stream.workflow_id)
             return
         if stream.status.ended:
             packed = self._pack((history.append(), list(history.rows.items())))
@@ -148,7 +150,7 @@ class _Plan:
             data = write_message(message)
             if here[data]:
                 here[data] -= 1
-            elif not self._may_have_had_it(queued.target_of(message) or ""):
+            elif not self._may_have_come(message):
                 shard, sent = (
                     message.request.shard(self._store.shard_count),
                     message.sent_microseconds,
@@ -157,7 +159,11 @@ class _Plan:
                 self._to_wake.setdefault(shard, [])
                 self._oldest_request[shard] = min(sent, self._oldest_request.get(shard, sent))
 
-    def _may_have_had_it(self, target: str) -> bool:
+    def _may_have_come(self, message: Message) -> bool:
+        if self._was_imported and queued.asker_of(message) in self._there:
+            # It came with its sender, and may have left no trace in its target.
+            return True
+        target = queued.target_of(message) or ""
         head = self._store.head(target)
         if head is None:
             return False

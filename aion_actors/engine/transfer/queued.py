@@ -8,6 +8,7 @@ from typing import Any
 
 from aion_actors.engine import requests
 from aion_actors.engine.schedules.record import stream_id
+from aion_actors.engine.sharing import between
 from aion_actors.engine.sharing.messages import REQUESTS, Message, read_message
 from aion_actors.engine.transfer.parts import SPEC
 from aion_actors.history import json_fields
@@ -68,6 +69,14 @@ def target_of(message: Message) -> str | None:
     if isinstance(request, requests.Route):
         return None
     return str(request.workflow_id) if hasattr(request, "workflow_id") else stream_id(request.name)
+
+
+def asker_of(message: Message) -> str | None:
+    """The id of the run that sent it, if that is owed an answer."""
+    request = message.request
+    if isinstance(request, between.Step):
+        return request.sender_id
+    return request.caller[0] if isinstance(request, between.CallTakenUp) else None
 
 
 def request_line(message: Message) -> dict[str, Any]:

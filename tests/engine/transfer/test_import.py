@@ -20,8 +20,17 @@ from aion_actors.stores.contract import Commit
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.stores.opening import open_store
 from tests.engine.helpers import Declined, deadline, echo, failure_of, waiter
-from tests.engine.transfer.world import AWKWARD, IDS, WORKFLOWS, Account, pass_a_snapshot, repaired
-from tests.support import PATIENCE_SECONDS, wait_for, wait_for_event
+from tests.engine.transfer.world import (
+    AWKWARD,
+    IDS,
+    WORKFLOWS,
+    Account,
+    finish_every_run,
+    pass_a_snapshot,
+    repaired,
+    result,
+)
+from tests.support import wait_for, wait_for_event
 
 TABLES = (
     *(rows.TIMERS, rows.WORK, rows.INDEX, rows.JOINERS, rows.RUNS_OF_TYPE),
@@ -32,10 +41,6 @@ TABLES = (
 def contents(store):
     found = [list(rows.each_with_prefix(store, table)) for table in TABLES]
     return found, [store.head(workflow_id) for workflow_id in IDS]
-
-
-def result(engine, workflow_id):
-    return engine.get(workflow_id).result(timeout=PATIENCE_SECONDS)
 
 
 def test_an_import_rebuilds_every_head_and_row(original, exported, store):
@@ -59,24 +64,7 @@ def test_open_runs_carry_on_after_an_import(exported, open_engine, store_path, c
     with aion.Client(store_path) as client:
         assert (engine if by == "the engine" else client).import_histories(exported) == len(IDS)
     engine = engine or open_engine(*WORKFLOWS, clock=clock)
-
-    engine.get("child").signal("go", "hello")
-    assert (result(engine, "parent"), result(engine, "joiner")) == ("child said hello", "hello")
-    engine.get("roller").signal("go")
-    assert repr(result(engine, "roller")) == repr(AWKWARD)
-    engine.get("collector").signal("add", 1, key="first")
-    assert engine.get("collector").query("seen") == [1]
-    assert engine.entity(Account, "saver").call(10, key="first deposit") == 10
-    assert engine.entity(Account, "saver").call(0) == 111
-    engine.get("Account/retried").signal("settle")
-    engine.get("answered").retry()
-    assert engine.get("paused").status() == "paused"
-
-    clock.advance("1h")
-    assert (result(engine, "sleeper"), result(engine, "uploader")) == ("awake", {"sent": 5})
-    assert result(engine, "retried") == result(engine, "answered") == (-1, "repaired", None)
-    tick = wait_for(lambda: next(iter(engine.schedules.list())).last_id)
-    assert repr(result(engine, tick)) == repr(AWKWARD)
+    finish_every_run(engine, clock)
 
 
 def test_a_run_with_a_turn_to_take_is_woken_by_the_import(engine, tmp_path):

@@ -138,3 +138,29 @@ def populate(engine):
     engine.schedules.create("nightly", echo, 1, cron="30 2 * * *", timezone="Europe/Berlin")
     engine.route("echo", 1)
     wait_for(lambda: engine.get("failed").status() == "failed")
+
+
+def result(engine, workflow_id):
+    return engine.get(workflow_id).result(timeout=PATIENCE_SECONDS)
+
+
+def finish_every_run(engine, clock):
+    """Check that a copy of the world carries on as the original would."""
+    repaired.set()
+    engine.get("child").signal("go", "hello")
+    assert (result(engine, "parent"), result(engine, "joiner")) == ("child said hello", "hello")
+    engine.get("roller").signal("go")
+    assert repr(result(engine, "roller")) == repr(AWKWARD)
+    engine.get("collector").signal("add", 1, key="first")
+    assert engine.get("collector").query("seen") == [1]
+    assert engine.entity(Account, "saver").call(10, key="first deposit") == 10
+    assert engine.entity(Account, "saver").call(0) == 111
+    engine.get("Account/retried").signal("settle")
+    engine.get("answered").retry()
+    assert engine.get("paused").status() == "paused"
+
+    clock.advance("1h")
+    assert (result(engine, "sleeper"), result(engine, "uploader")) == ("awake", {"sent": 5})
+    assert result(engine, "retried") == result(engine, "answered") == (-1, "repaired", None)
+    tick = wait_for(lambda: next(iter(engine.schedules.list())).last_id)
+    assert repr(result(engine, tick)) == repr(AWKWARD)

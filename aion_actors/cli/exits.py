@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import enum
 import os
+import re
+import sys
 import traceback
 
 import typer
 
 from aion_actors.cli.output import note
 from aion_actors.model.errors import AionError, Failure, WorkflowFailed, WorkflowStalled
+from aion_actors.stores.opening import shown
+
+_URL = re.compile(r"postgres(ql)?(\+\w+)?://.*", re.IGNORECASE | re.DOTALL)
 
 
 class ExitCode(enum.IntEnum):
@@ -28,10 +33,10 @@ class ExitCode(enum.IntEnum):
 def report(error: BaseException) -> int:
     """Say what went wrong, and return the exit code for it."""
     if os.environ.get("AION_DEBUG"):
-        traceback.print_exception(error)
+        sys.stderr.write(_without_passwords("".join(traceback.format_exception(error))))
     if isinstance(error, typer.TyperException):
         return _report_usage(error)
-    note(_line(error))
+    note(_without_passwords(_line(error)))
     match error:
         case WorkflowFailed() | Failure():
             return ExitCode.FAILED
@@ -40,6 +45,15 @@ def report(error: BaseException) -> int:
         case TimeoutError():
             return ExitCode.TIMEOUT
     return ExitCode.ERROR
+
+
+def _without_passwords(text: str) -> str:
+    """A store's URL that was put in the wrong place is repeated as whatever it was taken for."""
+    for word in sys.argv[1:]:
+        if url := _URL.search(word):
+            for spelling in (url[0], repr(url[0])[1:-1]):
+                text = text.replace(spelling, shown(url[0]))
+    return text
 
 
 def _line(error: BaseException) -> str:
@@ -53,7 +67,7 @@ def _line(error: BaseException) -> str:
 
 def _report_usage(error: typer.TyperException) -> int:
     # With no command at all there is no message: the help has been printed in its place.
-    if message := error.format_message().strip():
+    if message := _without_passwords(error.format_message().strip()):
         context = getattr(error, "ctx", None)
         path = "aion" if context is None else context.command_path
         stop = "" if message.endswith((".", "?", "?)")) else "."

@@ -14,8 +14,9 @@ import typer
 
 from aion_actors.engine.client import Client
 from aion_actors.engine.config.loading import Config, configured_store, load_config
-from aion_actors.model.errors import ConfigError
+from aion_actors.model.errors import ConfigError, InvalidValue, StoreError
 from aion_actors.operations.verbs import Operations
+from aion_actors.stores.opening import is_url, open_store, shown
 
 CONFIG_FILE = "aion.toml"
 
@@ -33,8 +34,8 @@ StoreOption = Annotated[
     str | None,
     typer.Option(
         "--store",
-        metavar="FOLDER",
-        help="The store, in place of AION_STORE and the config's.",
+        metavar="STORE",
+        help="A folder or a postgresql:// URL, in place of AION_STORE and the config's.",
         rich_help_panel=_PANEL,
     ),
 ]
@@ -60,7 +61,7 @@ class Options:
     def config_file(self) -> str | None:
         """The one that was given, else the current folder's if there is one."""
         if self.config is not None:
-            return self.config
+            return not_a_url(self.config, "--config")
         return CONFIG_FILE if os.path.lexists(CONFIG_FILE) else None
 
     def given_store(self) -> str | None:
@@ -73,9 +74,20 @@ class Options:
             return given
         return configured_store(self._needed_config("--config FILE or --store FOLDER"))
 
+    def shown_store(self) -> str:
+        return shown(self.store_location())
+
     def store_is_vacant(self) -> bool:
         """Whether opening the store would create it."""
-        folder = absolute(self.store_location())
+        location = self.store_location()
+        if is_url(location):
+            try:
+                open_store(location, create=False).close()
+            except StoreError:
+                # Any cause but its absence is met again by the attempt to create it.
+                return True
+            return False
+        folder = absolute(location)
         return not any(folder.iterdir()) if folder.is_dir() else not os.path.lexists(folder)
 
     def load_config(self) -> Config:
@@ -98,6 +110,13 @@ class Options:
                 f"there is no {CONFIG_FILE} in {Path.cwd()}; give {remedy}, or run `aion init`"
             )
         return file
+
+
+def not_a_url(path: str, what: str) -> str:
+    """As a path, a store's URL would put its password in a message or in a folder's name."""
+    if is_url(path):
+        raise InvalidValue(f"{what} must be a path, not a URL; a store is chosen with --store")
+    return path
 
 
 def absolute(path: str | Path) -> Path:

@@ -144,12 +144,48 @@ class TreeNode:
 
 @dataclass
 class Tree:
-    """The trees of the engine that owns the store, in the process `os_pid` on `host`."""
+    """The trees of one engine, which is in the process `os_pid` on `host`."""
 
     host: str
     os_pid: int
     process_count: int
     roots: list[TreeNode]
+
+
+@dataclass
+class NodeSummary:
+    """A running engine. Its `label` is ``host:pid``, and `is_self` if it is the one that answers.
+
+    The one that `runs_schedules` also runs retention and the configured trees. A folder's owner has
+    no lease, and so no `id`, age or silence; and no `label` unless it answers.
+    """
+
+    id: str | None
+    label: str | None
+    shards: list[int]
+    runs_schedules: bool
+    is_self: bool
+    age_seconds: float | None
+    silent_seconds: float | None
+
+
+@dataclass
+class Placement:
+    """Where a workflow id runs. `node` is null while its shard has no owner."""
+
+    id: str
+    shard: int
+    node: NodeSummary | None
+
+
+@dataclass
+class Nodes:
+    """The live nodes, oldest first. `run` is null unless an id was asked about."""
+
+    shard_count: int
+    nodes: list[NodeSummary]
+    unowned_shards: list[int]
+    run: Placement | None
 
 
 @dataclass
@@ -161,9 +197,14 @@ class RunCount:
 
 @dataclass
 class Health:
-    """`ok` if the store can be read and some engine is running its workflows and can commit."""
+    """`ok` if the store can be read and some engine is running its workflows and can commit.
+
+    `unowned_shards` is how many have no owner, or null if the store cannot be read. While others
+    have one it leaves `ok` alone: that is no fault of this process, and a takeover mends it.
+    """
 
     ok: bool
     engine_running: bool
     is_owner: bool
     problem: str | None
+    unowned_shards: int | None

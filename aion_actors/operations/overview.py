@@ -16,7 +16,9 @@ from aion_actors.history.stream import read_stream
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import AionError, NoEngine
 from aion_actors.model.status import Status
-from aion_actors.operations.forms import Health, RunCount, Tree, TreeNode
+from aion_actors.operations.forms import Health, Nodes, RunCount, Tree, TreeNode
+from aion_actors.operations.nodes import choose_node, list_nodes, read_nodes
+from aion_actors.stores.cluster import ClusterStore
 
 _ANSWER_SECONDS = 5.0
 # Counting reads a row for each run, so it is given at most this share of the time.
@@ -33,31 +35,57 @@ class Overview:
 
     async def health(self) -> Health:
         """Never raises. It asks the engine only if that is in this process, and writes nothing."""
-        gateway, running = self._gateway, False
-        is_owner = gateway.endpoint.node is not None
+        gateway, running, unowned = self._gateway, False, None
+        is_owner = bool(gateway.endpoint.node and gateway.endpoint.node.epochs)
         try:
-            gateway.store.scan(rows.ROUTES, rows.after_prefix(rows.ROUTES), 1)
-            running = gateway.has_engine()
+            found = await self.ownership()
+            running, unowned = bool(found.nodes), len(found.unowned_shards)
+            is_owner = any(each.is_self and each.shards for each in found.nodes)
             problem = None if running else "no engine is running"
-            if is_owner:
+            if gateway.endpoint.lease and not any(each.is_self for each in found.nodes):
+                problem = "this node's lease has run out"
+            elif gateway.endpoint.node is not None:
                 problem = await gateway.ask(Check(), _ANSWER_SECONDS)
         except (AionError, TimeoutError) as error:
             problem = str(error)
-        return Health(problem is None, running, is_owner, problem)
+        return Health(problem is None, running, is_owner, problem, unowned)
 
-    async def tree(self, max_children: int = 20) -> Tree:
-        """Raises `NoEngine`. Of a type's runs, it shows `max_children` that have a process."""
+    async def ownership(self) -> Nodes:
+        """`nodes`, as far as the store alone can tell. Raises if that cannot be read."""
+
+        def read() -> Nodes:
+            rows.read_row(self._gateway.store, rows.PROBE)
+            return read_nodes(self._gateway)
+
+        return await self._gateway.offload(read)
+
+    async def nodes(self, id: str | None = None) -> Nodes:
+        """Who owns which shards, and with an `id` who owns that run."""
+        return await list_nodes(self._gateway, id)
+
+    async def tree(self, max_children: int = 20, node: str | None = None) -> Tree:
+        """Raises `NoEngine`. Of a type's runs, it shows `max_children` that have a process.
+
+        `node` is a label or an id. By default it is this process, or else who runs the schedules.
+        """
         request = Survey(whole_number(max_children, "max_children", least=0, most=1000))
-        answer = await self._gateway.ask(request, _ANSWER_SECONDS)
+        shard = None if node is None else choose_node(await self.nodes(), node).shards[0]
+        answer = await self._gateway.ask(request, _ANSWER_SECONDS, shard=shard)
         if answer is None:
             raise NoEngine("no engine is running, so there are no processes to show")
         host, os_pid, count, roots = answer
         return Tree(host, os_pid, count, list(map(_node, roots)))
 
     async def measures(self) -> Reading | None:
-        """Those of the engine that owns the store, since it took over; None if none answers."""
+        """Those of a folder's owner, since it took over; None if none answers.
+
+        In a cluster they are this process's own or none, so that those of all nodes add up.
+        """
+        gateway = self._gateway
+        if isinstance(gateway.store, ClusterStore) and gateway.endpoint.node is None:
+            return None
         with contextlib.suppress(TimeoutError):
-            answer = await self._gateway.ask(Measure(), _ANSWER_SECONDS)
+            answer = await gateway.ask(Measure(), _ANSWER_SECONDS)
             return None if answer is None else Reading(*answer)
         return None
 

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from aion_actors.engine.measures import BOUNDS_SECONDS, Durations, Reading
 from aion_actors.model.status import Status
-from aion_actors.operations.forms import RunCount
+from aion_actors.operations.forms import Nodes, RunCount
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (*map(str, BOUNDS_SECONDS), "+Inf")
@@ -20,8 +20,10 @@ _BOUNDS = (*map(str, BOUNDS_SECONDS), "+Inf")
 class Scrape(Collector):
     """What one scrape found. What it could not read is None, and is left out, not given as 0."""
 
-    def __init__(self, counts: list[RunCount] | None, reading: Reading | None) -> None:
-        self._counts, self._reading = counts, reading
+    def __init__(
+        self, counts: list[RunCount] | None, reading: Reading | None, nodes: Nodes | None
+    ) -> None:
+        self._counts, self._reading, self._nodes = counts, reading, nodes
 
     def text(self) -> bytes:
         registry = CollectorRegistry()
@@ -31,12 +33,29 @@ class Scrape(Collector):
     def collect(self) -> Iterator[Metric]:
         counts, reading = self._counts, self._reading
         yield _gauge("store_up", "Whether the store could be read.", counts is not None)
-        yield _gauge("engine_up", "Whether the store's owner answered.", reading is not None)
+        is_up = reading is not None or _is_left_to_others(self._nodes)
+        yield _gauge("engine_up", "Whether the engine answered.", is_up)
+        if self._nodes is not None:
+            yield from _ownership(self._nodes)
         if counts is not None:
             yield _runs(counts)
         if reading is not None:
             yield from _latencies(reading)
             yield from _levels(reading)
+
+
+def _is_left_to_others(found: Nodes | None) -> bool:
+    """Whether a cluster is running, of which this process is no node."""
+    leased = [] if found is None else [each for each in found.nodes if each.id is not None]
+    return bool(leased) and not any(each.is_self for each in leased)
+
+
+def _ownership(found: Nodes) -> Iterator[Metric]:
+    # A folder's owner, which has no id, is spoken for by every process.
+    owned = sum(len(each.shards) for each in found.nodes if each.is_self or each.id is None)
+    yield _gauge("nodes", "Live nodes of the store.", len(found.nodes))
+    yield _gauge("shards_owned", "Shards that this node owns.", owned)
+    yield _gauge("shards_unowned", "Shards that no node owns.", len(found.unowned_shards))
 
 
 def _runs(counts: list[RunCount]) -> Metric:

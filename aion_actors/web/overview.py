@@ -1,4 +1,4 @@
-"""The routes of the engine as a whole: its trees, its health and its metrics."""
+"""The routes of the engine as a whole: its nodes, its trees, its health and its metrics."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextlib
 from fastapi import APIRouter, Request, Response
 
 from aion_actors.model.errors import AionError
-from aion_actors.operations.forms import Health, Tree
+from aion_actors.operations.forms import Health, Nodes, Tree
 from aion_actors.web.bodies import BriefHealth
 from aion_actors.web.errors import answer
 from aion_actors.web.guard import ADMITTED
@@ -20,9 +20,18 @@ probes = APIRouter(tags=["engine"], responses=ERRORS)
 
 
 @router.get("/tree", response_model=Tree)
-async def get_tree(ops: Ops, max_children: int = 20) -> Response:
-    """The live supervision trees, with up to `max_children` runs of each workflow type."""
-    return answer(await ops.overview.tree(max_children))
+async def get_tree(ops: Ops, max_children: int = 20, node: str | None = None) -> Response:
+    """The live supervision trees, with up to `max_children` runs of each workflow type.
+
+    `node` chooses whose, by its label or its id.
+    """
+    return answer(await ops.overview.tree(max_children, node))
+
+
+@router.get("/nodes", response_model=Nodes)
+async def get_nodes(ops: Ops, id: str | None = None) -> Response:
+    """The running engines and their shards, and with a workflow `id` the owner of that run."""
+    return answer(await ops.overview.nodes(id))
 
 
 @probes.head("/health", include_in_schema=False)
@@ -37,7 +46,7 @@ async def get_health(request: Request) -> Response:
     try:
         health = await request.app.state.operations().overview.health()
     except AionError as error:
-        health = Health(False, False, False, str(error))
+        health = Health(False, False, False, str(error), None)
     told = health if request.scope[ADMITTED] else BriefHealth(health.ok)
     return answer(told, 200 if health.ok else 503)
 
@@ -48,10 +57,12 @@ async def get_health(request: Request) -> Response:
     responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
 )
 async def get_metrics(request: Request) -> Response:
-    """For Prometheus. Every process that shares the store gives its owner's figures."""
-    counts = reading = None
+    """For Prometheus. A node gives its own figures, and any process on a folder its owner's."""
+    counts = reading = nodes = None
+    with contextlib.suppress(AionError):
+        nodes = await request.app.state.operations().overview.ownership()
     with contextlib.suppress(AionError):
         counts = await request.app.state.operations().overview.counts()
     with contextlib.suppress(AionError):
         reading = await request.app.state.operations().overview.measures()
-    return Response(Scrape(counts, reading).text(), media_type=CONTENT_TYPE)
+    return Response(Scrape(counts, reading, nodes).text(), media_type=CONTENT_TYPE)

@@ -4,7 +4,7 @@ import typer
 from typer.core import TyperCommand
 
 from aion_actors.cli.commands import command
-from aion_actors.cli.project import check, init, run, serve, transfer
+from aion_actors.cli.project import check, init, migrate, run, serve, transfer
 from aion_actors.cli.project.http import BareHttp
 
 
@@ -20,3 +20,4 @@ def register(app: typer.Typer) -> None:
     command(app, panel="Store")(transfer.export)
     command(app, "import", panel="Store")(transfer.import_)
     command(app, panel="Store")(transfer.verify)
+    command(app, panel="Store")(migrate.migrate)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from aion_actors.cli.options import Options
+from aion_actors.cli.options import Options, not_a_url
 from aion_actors.cli.output import Styled, note, print_json, print_line
 from aion_actors.cli.project.templates import FILES, NEXT_STEPS
 from aion_actors.model.errors import InvalidValue
@@ -19,11 +19,14 @@ _OPTIONAL = ".gitignore"
 
 def init(
     options: Options,
-    folder: Annotated[Path, typer.Argument(help="It is made if it is missing.")] = Path(),
+    given: Annotated[
+        str, typer.Argument(metavar="[FOLDER]", help="It is made if it is missing.")
+    ] = ".",
 ) -> None:
     """Create a small working project, with tests. No file is overwritten."""
     if options.config is not None or options.store is not None:
         raise typer.BadParameter("init takes a FOLDER, and neither --config nor --store")
+    folder = Path(not_a_url(given, "FOLDER"))
     if os.path.lexists(folder) and not folder.is_dir():
         raise InvalidValue(f"{folder} is not a folder")
     kept = [name for name in FILES if os.path.lexists(folder / name)]

@@ -24,7 +24,8 @@ from aion_actors.engine.opened import Opened
 from aion_actors.model.errors import AionError, Closed
 from aion_actors.model.text import printable
 from aion_actors.operations.json_values import dumps
-from aion_actors.stores.opening import MEMORY
+from aion_actors.stores.cluster import ClusterStore
+from aion_actors.stores.opening import MEMORY, shown
 
 logger = logging.getLogger("aion_actors")
 
@@ -32,7 +33,12 @@ _PANEL = "HTTP"
 _WATCH_SECONDS = 0.2
 # At Python's own threshold, the collector takes about a tenth of a busy engine's time.
 _YOUNG_OBJECTS = 20_000
-_ROLES = {"owner": "owner of", "standby": "standing by for", "client": "client of"}
+_ROLES = {
+    "owner": "owner of",
+    "standby": "standing by for",
+    "client": "client of",
+    "node": "node of",
+}
 
 
 def _option(name: str, metavar: str | None, help: str) -> object:
@@ -83,6 +89,14 @@ def serve(
             _Service(options, signals, stdout).run(web, no_engine)
 
 
+def _role(opened: Opened) -> str:
+    if not isinstance(opened, Engine):
+        return "client"
+    if isinstance(opened._endpoint.store, ClusterStore):
+        return "node"
+    return "owner" if opened.is_owner else "standby"
+
+
 class _Service:
     def __init__(self, options: Options, signals: StopSignals, stdout: IO[str]) -> None:
         self._options = options
@@ -97,7 +111,7 @@ class _Service:
             opened, store = self._open(no_engine)
             self._opened = closed_last.enter_context(opened)
             self._signals.check()
-            self._announce(opened, store, url)
+            self._announce(opened, shown(store), url)
             try:
                 self._wait_for_death(opened)
             except Stopped:
@@ -131,10 +145,10 @@ class _Service:
             gc.set_threshold(_YOUNG_OBJECTS)
         return open_engine(config), config.store
 
-    def _announce(self, opened: Opened, store: object, url: str | None) -> None:
-        role = "owner" if opened.is_owner else "standby" if isinstance(opened, Engine) else "client"
+    def _announce(self, opened: Opened, store: str, url: str | None) -> None:
+        role = _role(opened)
         if self._options.json:
-            form = {"role": role, "store": str(store), "url": url, "os_pid": os.getpid()}
+            form = {"role": role, "store": store, "url": url, "os_pid": os.getpid()}
             line = dumps({"event": "ready", **form})
         else:
             line = printable(f"Ready: {_ROLES[role]} {store}{f', at {url}' if url else ''}")

@@ -10,12 +10,12 @@ from typing import IO, Annotated, Any, cast
 
 import typer
 
-from aion_actors.cli.options import Options, absolute
+from aion_actors.cli.options import Options, absolute, not_a_url
 from aion_actors.cli.output import print_json, print_line, progress
 from aion_actors.cli.project.stopping import stoppable
 from aion_actors.engine.transfer.importing import check_export
 from aion_actors.model.errors import InvalidValue, StoreError
-from aion_actors.stores.opening import verify_store
+from aion_actors.stores.opening import shown, verify_store
 
 
 def backup(
@@ -25,6 +25,7 @@ def backup(
     """Copy the store as it is now. An engine may be running."""
     if folder == "-":
         raise InvalidValue("a backup is a folder; for a stream, use `aion export -`")
+    not_a_url(folder, "FOLDER")
     with stoppable(), options.client() as client, progress("Backing up"):
         client.backup(folder)
     _report(options, f"Backed up to {folder}.", folder=folder)
@@ -38,6 +39,7 @@ def export(
     ] = None,
 ) -> None:
     """Write histories as JSON Lines. An engine may be running."""
+    not_a_url(file, "FILE")
     with stoppable(), options.client() as client, progress("Exporting") as advance:
         total = len(set(ids)) if ids else client.count()
 
@@ -58,7 +60,7 @@ def import_(
     file: Annotated[str, typer.Argument(metavar="FILE", help="An export, or - for stdin.")],
 ) -> None:
     """Add what the store lacks of an export. Its open runs go on."""
-    name = "standard input" if file == "-" else file
+    name = "standard input" if file == "-" else not_a_url(file, "FILE")
     with stoppable(), contextlib.ExitStack() as stack:
         opened = stack.enter_context(_open_export(file))
         if options.store_is_vacant():
@@ -79,7 +81,8 @@ def verify(
     location = options.store_location() if folder is None else folder
     with stoppable(), progress("Verifying"):
         verify_store(location)
-    _report(options, f"{location} is sound.", store=str(location), ok=True)
+    name = shown(location)
+    _report(options, f"{name} is sound.", store=name, ok=True)
 
 
 class _Metered:

@@ -3,7 +3,7 @@
 import typer
 
 from aion_actors.cli.commands import command
-from aion_actors.cli.runs import calls, describing, events, listing, starting, steering, tree
+from aion_actors.cli.runs import calls, describing, events, listing, nodes, starting, steering, tree
 
 _PANELS = {
     "Start and talk to runs": (
@@ -21,7 +21,14 @@ _PANELS = {
         steering.retry,
         steering.delete,
     ),
-    "Inspect": (listing.list_, describing.describe, events.history, events.watch, tree.tree),
+    "Inspect": (
+        listing.list_,
+        describing.describe,
+        events.history,
+        events.watch,
+        tree.tree,
+        nodes.nodes,
+    ),
 }
 
 

@@ -70,6 +70,6 @@ def start(
         if run.status.ended:
             note(f"this run was started before, and has ended as {run.status}")
         elif not operations.has_engine():
-            where = f" in a new store, {options.store_location()}," if is_new else ""
+            where = f" in a new store, {options.shown_store()}," if is_new else ""
             note(f"no engine is running, so this is queued{where} for the next one")
         print_outcome(options, run, run.id)

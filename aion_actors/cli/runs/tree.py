@@ -17,10 +17,14 @@ def tree(
     max_children: Annotated[
         int, typer.Option(metavar="N", min=0, max=1000, help="The runs to show of each workflow.")
     ] = 20,
+    node: Annotated[
+        str | None,
+        typer.Option("--node", metavar="NODE", help="Whose, as `aion nodes` names it."),
+    ] = None,
 ) -> None:
     """Show the running engine's supervision tree."""
     with options.operations() as operations:
-        found = asyncio.run(operations.overview.tree(max_children))
+        found = asyncio.run(operations.overview.tree(max_children, node))
     if options.json:
         print_json(found)
         return

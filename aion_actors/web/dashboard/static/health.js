@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
-import { local } from "./format.js";
+import { local, plural } from "./format.js";
 import { Poll, freeze, isFrozen, refreshAll } from "./live.js";
 
 const pulse = document.getElementById("pulse");
@@ -25,6 +25,11 @@ function show(next) {
 
 function answered(health) {
   heardAt = Date.now();
+  if (health.ok && health.unowned_shards) {
+    const headline = `No node owns ${plural(health.unowned_shards, "shard")}.`;
+    const detail = "The runs there wait until one takes over.";
+    return show({ kind: "ill", label: "Degraded", headline, detail });
+  }
   if (health.ok) return show({ kind: "up", label: "Live" });
   // Without the token, that is all that is told.
   if (!("engine_running" in health)) return show({ kind: "ill", label: "Unwell" });

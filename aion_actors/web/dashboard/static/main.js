@@ -3,6 +3,7 @@
 import { current, href } from "./address.js";
 import { h, printable } from "./dom.js";
 import { watchHealth } from "./health.js";
+import { nodesPage } from "./nodes-page.js";
 import { empty } from "./parts.js";
 import { runPage } from "./run-page.js";
 import { runsPage } from "./runs-page.js";
@@ -15,6 +16,7 @@ const PAGES = new Map([
   ["run", runPage],
   ["tree", treePage],
   ["schedules", schedulesPage],
+  ["nodes", nodesPage],
 ]);
 const main = document.querySelector("main");
 const search = document.getElementById("go");

@@ -1,11 +1,12 @@
 // The engine's supervision trees.
 
-import { changed, parameter } from "./address.js";
+import { changed, href, parameter } from "./address.js";
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { count } from "./format.js";
 import { Poll } from "./live.js";
-import { empty, runLink, showErrorIn, table } from "./parts.js";
+import { nodeName } from "./nodes-page.js";
+import { empty, linkButton, runLink, showErrorIn, table } from "./parts.js";
 
 const USUAL_RUNS = 20;
 const MORE_RUNS = 200;
@@ -14,16 +15,17 @@ const MAX_ROWS = 600;
 export function treePage() {
   const card = h("section.card.tree", h("p.loading", "Loading…"));
   const folded = new Set();
-  let tree;
+  let shown;
 
-  function draw(answer = tree) {
-    tree = answer;
+  function draw(answer = shown) {
+    shown = answer;
+    const [tree, nodes] = shown;
     const rows = [];
     for (const root of tree.roots) addRows(rows, root, []);
     const processes = `${count(tree.process_count)} processes in pid ${tree.os_pid} on ${tree.host}`;
     patch(
       card,
-      h("header", h("h1", "Supervision"), h("span.muted", processes)),
+      h("header", h("h1", "Supervision"), h("span.muted", processes), choice(tree, nodes)),
       table(["Process", "Strategy", "Restarts", "Mailbox", "Parked in", "Line"], rows),
       rows.length >= MAX_ROWS &&
         h("p.muted", `The first ${MAX_ROWS} rows. Fold a supervisor to see others.`),
@@ -58,6 +60,10 @@ export function treePage() {
   }
 
   function failed(error) {
+    if (parameter("node") && ["NoEngine", "InvalidValue"].includes(error.type)) {
+      const link = h("a", { href: href("nodes") }, "See the nodes");
+      return patch(card, empty("That node has left, or has no shards", link));
+    }
     if (error.type !== "NoEngine") return showErrorIn(card)(error);
     patch(
       card,
@@ -70,8 +76,27 @@ export function treePage() {
     );
   }
 
-  const load = () => get("api/tree", { max_children: parameter("more") ? MORE_RUNS : USUAL_RUNS });
+  // A store with one shard never has a choice, and its owner need not be asked twice.
+  let isSingle = false;
+  async function load() {
+    const max_children = parameter("more") ? MORE_RUNS : USUAL_RUNS;
+    const [tree, found] = await Promise.all([
+      get("api/tree", { max_children, node: parameter("node") }),
+      isSingle ? null : get("api/nodes"),
+    ]);
+    isSingle ||= found.shard_count === 1;
+    return [tree, found?.nodes ?? []];
+  }
+
   return { title: "Supervision", content: card, polls: [new Poll(load, draw, failed)] };
+}
+
+function choice(tree, nodes) {
+  const isShown = (node) =>
+    parameter("node") === node.id || (!parameter("node") && node.label === `${tree.host}:${tree.os_pid}`);
+  const button = (node) =>
+    linkButton(nodeName(node), !isShown(node) && node.shards.length && changed({ node: node.id }));
+  return nodes.length > 1 && h("nav.pager", { "aria-label": "Nodes" }, nodes.map(button));
 }
 
 function row(key, node, depth, twist) {

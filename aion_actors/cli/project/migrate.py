@@ -1,0 +1,58 @@
+"""``aion migrate``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import attrs
+import typer
+
+from aion_actors.cli.options import Options
+from aion_actors.cli.output import Styled, print_json, print_line, progress
+from aion_actors.cli.project.stopping import stoppable
+from aion_actors.engine.transfer.migrating import Migration, migrate_store
+from aion_actors.stores.opening import shown
+
+
+def migrate(
+    options: Options,
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[SOURCE] URL",
+            help="The store's folder, by default the project's, and a postgresql:// URL.",
+        ),
+    ],
+) -> None:
+    """Copy the store to PostgreSQL, and verify the copy. No engine may be running."""
+    *given, url = places
+    if len(given) > 1:
+        raise typer.BadParameter("give one URL, after at most one SOURCE")
+    if given and options.store is not None:
+        raise typer.BadParameter("give the source as SOURCE or as --store, not both")
+    source = given[0] if given else options.store_location()
+    with stoppable(), progress("Migrating") as advance:
+        done = migrate_store(source, url, advance)
+    old, new = shown(source), shown(url)
+    if options.json:
+        print_json({"source": old, "target": new, **attrs.asdict(done), "verified": True})
+        return
+    print_line(Styled(f"Copied {old} to {new}, and verified the copy.", "green"))
+    print_line(_counts(done))
+    print_line()
+    print_line("Next:")
+    print_line(
+        "  1. Make the URL the store of every engine and client: in AION_STORE or aion.toml."
+    )
+    print_line("  2. Start `aion serve` on each machine. `aion nodes` shows who owns what.")
+    warning = f"Do not start an engine on {old} again: its open runs would run twice."
+    print_line("  3. ", Styled(warning, "bold"))
+    print_line("     It is unchanged. Move it out of the way, and keep it as a backup.")
+
+
+def _counts(done: Migration) -> str:
+    return (
+        f"Workflow ids: {done.workflow_ids:,} ({done.open_runs:,} open). Timers: {done.timers:,}. "
+        f"Schedules: {done.schedules:,}. Queued requests: {done.queued_requests:,}. "
+        f"Shards: {done.shards:,}."
+    )

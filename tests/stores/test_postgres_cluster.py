@@ -180,3 +180,57 @@ def test_data_and_leases_outlast_a_crash_of_the_server(own_postgres, open_postgr
     assert failure.type is StoreError
     own_postgres.start()
     assert (other.acquire(0), store.renew("back"), messages(other)) == (None, {0: 1}, [b"m"])
+
+
+def test_a_frozen_listener_is_cut_off_once_its_socket_is_full(
+    postgres, postgres_url, open_postgres, spawn
+):
+    store = open_postgres(postgres_url, lease="100ms")
+    script = "store.listen(print); signal.pause()"
+    frozen = spawn(OPEN + script, postgres_url)
+    frozen.stdout.readline()
+    frozen.send_signal(signal.SIGSTOP)
+    [(pid, query)] = postgres.sql(
+        "SELECT pid, query FROM pg_stat_activity WHERE query LIKE 'LISTEN%' "
+        "ORDER BY backend_start DESC LIMIT 1"
+    )
+    flood = "SELECT pg_notify(%s, n || repeat('x', 7000)) FROM generate_series(1, 300) AS n"
+
+    def is_cut_off():
+        postgres.sql(flood, [query.split()[1]])
+        store.renew("awake")
+        return not postgres.sql("SELECT 1 FROM pg_stat_activity WHERE pid = %s", [pid])
+
+    wait_for(is_cut_off)
+
+
+def test_commits_and_reads_use_indexes_though_planned_on_empty_tables(
+    postgres, postgres_url, open_postgres
+):
+    store = open_postgres(f"{postgres_url}&application_name=planned")
+    names = [table(postgres_url, name) for name in ("heads", "chunks", "entries", "inbox")]
+    postgres.sql(f"VACUUM ANALYZE {', '.join(names)}")
+    many = range(100, 3100)
+    for number in range(20):
+        store.commit(Commit(appends=[append(number, 0, 1)], posts=[(0, b"m")]))
+        store.commit(
+            Commit(
+                removals=[f"w{number - 1}"],
+                appends=[append(number, 1, 2)],
+                trims=[(store.head(f"w{number}").stream, 2)],
+                rows={b"%d" % number: b"v", b"%d" % (number - 1): None},
+                consumed=[mail[:2] for mail in store.inboxes([0], 1)],
+            )
+        )
+        if number == 0:
+            rows, posts = {b"k%d" % n: b"v" for n in many}, [(1, b"m")] * len(many)
+            store.commit(Commit(appends=[append(n, 0, 1) for n in many], rows=rows, posts=posts))
+    store.close()
+    sessions = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'planned'"
+    wait_for(lambda: not postgres.sql(sessions))
+    counts = (
+        "SELECT sum(n_tup_ins), sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_user_tables "
+        "WHERE relid = ANY (%s::regclass[])"
+    )
+    wait_for(lambda: postgres.sql(counts, [names])[0][0] > 4 * len(many))
+    assert postgres.sql(counts, [names])[0][1] < len(many)

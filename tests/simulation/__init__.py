@@ -5,6 +5,8 @@
 `workflows`   the code that interprets them, and notes all that it observes
 `callers`     random use of the verbs, with each answer checked as it is given
 `world`       the loop that picks what happens next, and the faults
+`cluster`     a world of several nodes, on the store in `cluster_store`
+`seeds`       which world a seed gives
 `record`      every commit that was written, checked as it is written
 `audit`       the checks that need the whole store
 `internals`   the only module that knows more of the engine than its public API

@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter
 
-from tests.simulation.world import simulate
+from tests.simulation.seeds import simulate
 
 _FAILURES_SHOWN = 20
 

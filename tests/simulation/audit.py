@@ -9,7 +9,7 @@ from tests.simulation import internals
 from tests.simulation.record import token_of
 
 
-def check_rows(world):
+def check_rows(world, *, at_rest=False):
     """These hold after any commit."""
     histories = world.record.histories
     found, wanted = internals.derived_rows(world.record.store, histories), defaultdict(list)
@@ -34,12 +34,20 @@ def check_rows(world):
         wanted["timers"] += [(id, run.id, *each) for each in run.deadlines.items()]
         for ordinal, step in run.open.items():
             target = getattr(step, "child_id", None) or getattr(step, "target_id", None)
-            if target and histories[target].run.started.parent != (id, run.id, ordinal):
+            if target in histories and histories[target].run.started.parent != (id, run.id, ordinal):
                 wanted["joiners"].append((target, id, run.id, ordinal))
             if isinstance(step, events.ActivityScheduled):
                 open_activities.append((id, ordinal))
         if _has_work(history) and id not in found["work"]:
             world.fail("rows agree with histories", f"{id} has work, and no row says so")
+    for rows in (found, wanted):
+        # A join of another shard takes effect later, and can so outlast the run that made it.
+        rows["joiners"] = [
+            (target, id, run_id, ordinal)
+            for target, id, run_id, ordinal in rows["joiners"]
+            if not world.record.is_far(target, id)
+            or (at_rest and run_id == histories[id].run.id and not histories[id].ended)
+        ]
     tables = ("statuses", "types", "attributes", "ended", "keys", "backlog", "timers", "joiners")
     for table in tables:
         if sorted(found[table]) != sorted(wanted[table]):
@@ -55,7 +63,7 @@ def check_rows(world):
 
 def check_at_rest(world):
     """Nothing more will happen unless a caller acts, so nothing may be left half done."""
-    record, found = world.record, check_rows(world)
+    record, found = world.record, check_rows(world, at_rest=True)
     for table in ("timers", "work"):
         stuck = [
             each
@@ -75,6 +83,8 @@ def check_at_rest(world):
             child = record.histories.get(getattr(step, "child_id", None))
             if child is not None and child.ended:
                 world.fail("every run ends", f"{history.id} has not been told the end of {step}")
+            if isinstance(step, events.SignalSent) or getattr(step, "name", "") == "handle_cast":
+                world.fail("every run ends", f"{history.id} has had no answer to {step}")
 
 
 def check_messages(world):

@@ -29,8 +29,9 @@ _UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine, TimeoutError)
 
 
 class Caller:
-    def __init__(self, world, name):
-        self._world, self._name, self._rng = world, name, world.rng
+    def __init__(self, world, name, host=None):
+        self._world, self.name, self._rng = world, name, world.rng
+        self._host = host
         self._histories = world.record.histories
         self._numbers = itertools.count()
 
@@ -50,14 +51,14 @@ class Caller:
     async def do(self, verb, id, *args):
         """One use of a verb. Only a refusal that the store bears out is let pass."""
         world = self._world
-        world.trace("%s: %s %s", self._name, verb, id)
+        world.trace("%s: %s %s", self.name, verb, id)
         try:
             await getattr(self, f"_{verb}")(id, *args)
             outcome = "done"
         except (*_UNSURE, aion.WorkflowStalled, aion.NotRunning) as error:
             outcome = type(error).__name__
             self._check_refusal(verb, id, error)
-        world.trace("%s: %s %s: %s", self._name, verb, id, outcome)
+        world.trace("%s: %s %s: %s", self.name, verb, id, outcome)
         world.reached[f"verb: {verb}" if outcome == "done" else f"caller got: {outcome}"] += 1
 
     def _check_refusal(self, verb, id, error):
@@ -73,13 +74,13 @@ class Caller:
 
     def _require(self, condition, problem):
         if not condition:
-            self._world.fail(_EARLY, f"{self._name}: {problem}, which is not on disk")
+            self._world.fail(_EARLY, f"{self.name}: {problem}, which is not on disk")
 
     async def _verbs(self):
-        while not (hosts := [each for each in self._world.hosts if each.is_open]):
+        while not (hosts := [each for each in self._world.hosts if each.takes_calls]):
             await sleep(self._world, 0.5)
-        host = self._rng.choice(hosts)
-        self._world.trace("%s: uses %s", self._name, host.name)
+        host = self._host if self._host in hosts else self._rng.choice(hosts)
+        self._world.trace("%s: uses %s", self.name, host.name)
         self._world.reached[f"call from: {host.role}"] += 1
         return host.machine.verbs
 
@@ -112,7 +113,7 @@ class Caller:
 
     async def _send(self, id, kind, send):
         """``send(token, key)``, which is repeated if it has a key and its fate is unknown."""
-        world, token = self._world, f"<{self._name}.{next(self._numbers)}>"
+        world, token = self._world, f"<{self.name}.{next(self._numbers)}>"
         key = token if self._rng.random() < 0.5 else None
         if key:
             world.keyed.add(key)
@@ -136,7 +137,7 @@ class Caller:
             queued = world.record.is_queued(kind, id, token) or token in world.record.too_late
             self._require(queued, f"{token} was acknowledged")
             world.reached["acknowledged as queued"] += 1
-        world.acknowledged[self._name, id].append(token)
+        world.acknowledged[self.name, id].append(token)
         if key and self._rng.random() < 0.3:
             world.reached["key: repeated after success"] += 1
             await send(token, key)

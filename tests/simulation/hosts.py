@@ -16,13 +16,18 @@ class Host:
     def __init__(self, world, name, *, is_engine):
         self.world, self.name, self.is_engine = world, name, is_engine
         self.dead = self.closing = self.closed = self._opened = self._taking_over = False
-        self.store = _FaultyStore(self, world.record.store.reopen())
+        self.frozen = False
+        self.tickers = []
+        self.handle = world.record.store.reopen()
+        is_shared = isinstance(self.handle, internals.ClusterStore)
+        self.store = (_FaultyClusterStore if is_shared else _FaultyStore)(self, self.handle)
+        skew = world.plan.skew_seconds and world.plan.skew_seconds * world.rng.uniform(-1, 1)
         self.polled = None
         self._waits = {}
         self._subscription = None
         self._published = {}
         self.machine = internals.Machine(
-            world.clock,
+            internals.SkewedClock(world.clock, skew) if skew else world.clock,
             self.store,
             world.rng.randbytes(16),
             self._wait,
@@ -35,6 +40,18 @@ class Host:
     @property
     def is_open(self):
         return self._opened and not self.dead
+
+    @property
+    def can_run(self):
+        return not (self.dead or self.frozen)
+
+    @property
+    def takes_calls(self):
+        return self.is_open and not self.frozen
+
+    def is_current(self, workflow_id):
+        """Whether no other engine can have run that workflow since this one took it."""
+        return not self.dead
 
     @property
     def role(self):
@@ -102,7 +119,9 @@ class Host:
             self.machine.shut_down()
         finally:
             self.world.running.pop()
-        self.store.close()
+        # A dead node's lease has to run out.
+        if not (self.dead and self.tickers):
+            self.store.close()
         if self._waits and not self.dead:
             self.world.fail("every caller is answered", f"{self.name} closed on a waiting caller")
         self.dead = True
@@ -166,6 +185,7 @@ class _FaultyStore:
         return self._read(self._store.inbox, *args)
 
     def _read(self, read, *args, **options):
+        self._host.world.in_store_call(self._host)
         if self._host.world.read_fails(self._host):
             raise aion.StoreError(INJECTED)
         return read(*args, **options)
@@ -177,6 +197,7 @@ class _FaultyStore:
         self.attempted_commits += 1
         host.read_subscription()
         world.let_others_run()
+        world.in_store_call(host)
         fault = world.commit_fault(host)
         world.trace("%s commits%s", host.name, f": {fault}" if fault else "")
         if fault not in ("crash before commit", "failed commit"):
@@ -186,12 +207,55 @@ class _FaultyStore:
                 world.trace("%s is refused: %r", host.name, error)
                 world.reached[f"store refused: {type(error).__name__}"] += 1
                 raise
-            world.record.written(commit)
+            world.record.written(commit, self._store)
+            world.in_store_call(host)
         if fault is not None:
             world.reached[f"fault: {fault}"] += 1
             world.unreported_commits += fault == "failed commit that was written"
             host.dead = fault.startswith("crash")
+            raise self._failure(fault)
+
+    def _failure(self, fault):
+        return aion.StoreError(INJECTED)
+
+
+@internals.ClusterStore.register
+class _FaultyClusterStore(_FaultyStore):
+    def heads(self, *args):
+        return self._read(self._store.heads, *args)
+
+    def inboxes(self, *args):
+        return self._read(self._store.inboxes, *args)
+
+    def members(self):
+        return self._read(self._store.members)
+
+    def renew(self, label):
+        return self._change(self._store.renew, label)
+
+    def release(self, shard):
+        return self._change(self._store.release, shard)
+
+    def acquire(self, shard):
+        former = self._store.owners[shard]
+        epoch, world = self._change(self._store.acquire, shard), self._host.world
+        if epoch and any(host.handle is former and not host.dead for host in world.hosts):
+            world.reached["shard: taken from a live node"] += 1
+        return epoch
+
+    def _change(self, change, argument):
+        """It can fail before it is made, or after."""
+        host = self._host
+        if host.dead or host.world.read_fails(host):
             raise aion.StoreError(INJECTED)
+        answer = change(argument)
+        if host.world.read_fails(host):
+            raise aion.StoreError(INJECTED)
+        return answer
+
+    def _failure(self, fault):
+        is_in_doubt = fault != "failed commit" or self._host.world.rng.random() < 0.3
+        return (internals.CommitInDoubt if is_in_doubt else aion.StoreError)(INJECTED)
 
 
 class _Pool:
@@ -219,7 +283,10 @@ class _Work:
 
     def _begin(self):
         host = self._host
-        if self.withdraw() and not host.dead:
+        if host.frozen and self._queued:
+            host.world.after(0.1, self._begin)
+        elif self.withdraw() and not host.dead:
+            host.world.working = host
             verdict = self._function()
             seconds = host.world.rng.choice((0, 0, 0, 0.01, 0.1, 0.5, 1, 3))
             host.world.after(seconds, lambda: host.machine.post(self._done, verdict, None))

@@ -9,6 +9,8 @@ from collections import defaultdict
 from typing import NamedTuple
 from unittest import mock
 
+from aion_actors.engine.cluster.lease import Lease
+from aion_actors.engine.cluster.placement import Placement
 from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.endpoint import Endpoint
@@ -18,18 +20,19 @@ from aion_actors.engine.policies import WorkflowPolicy
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.settings import check_settings
-from aion_actors.engine.sharing import feed, remote
+from aion_actors.engine.sharing import feed, owners, remote
 from aion_actors.engine.sharing.messages import read_message
 from aion_actors.engine.verbs import AsyncVerbs
 from aion_actors.history import attributes, rows
 from aion_actors.history.chunks import events_of, unpack
 from aion_actors.history.stream import read_stream
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import CommitInDoubt as CommitInDoubt, StoreError
 from aion_actors.model.event_bases import Answer as Answer, Arrival as Arrival, Command as Command
-from aion_actors.model.ids import FIRST_SHARD, IdSource
+from aion_actors.model.ids import FIRST_SHARD, IdSource, shard_of as shard_of
 from aion_actors.runtime import exits, scheduler
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.replies import CallbackReply
+from aion_actors.stores.cluster import ClusterStore as ClusterStore, read_mail
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Chunk
 from aion_actors.stores.memory import MemoryStore as MemoryStore
 
@@ -57,12 +60,23 @@ class VirtualClock(Clock):
         pass
 
 
+class SkewedClock(VirtualClock):
+    """Another machine's, whose wall time is a little off."""
+
+    def __init__(self, clock, seconds):
+        self._clock, self._skew = clock, round(seconds * 1e6)
+
+    elapsed_microseconds = property(lambda self: self._clock.elapsed_microseconds)
+    offset_microseconds = property(lambda self: self._clock.offset_microseconds + self._skew)
+
+
 @contextlib.contextmanager
 def simulated(clock, steps_per_slice):
-    """Put the feed's lease on `clock`. Short slices let things happen while a batch is open."""
-    time = types.SimpleNamespace(monotonic=clock.monotonic)
+    """Put real time on `clock`. Short slices let things happen while a batch is open."""
+    time = types.SimpleNamespace(monotonic=clock.monotonic, time=clock.monotonic)
     with (
         mock.patch.object(feed, "time", time),
+        mock.patch.object(owners, "time", time),
         mock.patch.object(remote, "time", time),
         mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),
     ):
@@ -141,7 +155,7 @@ class Machine:
         return heap[0][0] if heap else math.inf
 
     async def take_over(self):
-        """As `Engine._take_over`."""
+        """As a standby does."""
         if self._node is None:
             epoch = self._store.acquire(FIRST_SHARD)
             if epoch is None:
@@ -149,27 +163,64 @@ class Machine:
             self._node = Node(self._endpoint, {FIRST_SHARD: epoch}, self._config)
             await self._gateway.call(self._node.tree.start)
         await self._gateway.call(self._endpoint.become_owner, self._node)
-        with contextlib.suppress(StoreError):
-            await self._gateway.ask(Ping())
+        await self.catch_up()
         return True
 
+    async def catch_up(self):
+        with contextlib.suppress(StoreError):
+            if self._node.epochs:
+                await self._gateway.ask(Ping())
+
+    def new_lease(self, now):
+        self._endpoint.lease = Lease(self._store, now)
+        return self._endpoint.lease
+
+    async def join(self):
+        """As `Membership.begin`."""
+        self._node = Node(self._endpoint, {}, self._config)
+        await self._gateway.call(self._node.tree.start)
+        await self._gateway.call(self._endpoint.become_owner, self._node)
+        self._placement = Placement(self._endpoint.lease, self._gateway, self._node)
+        await self._placement.step()
+
+    async def keep_place(self):
+        try:
+            return await self._placement.step()
+        except StoreError:
+            return self._placement.pause_seconds
+
+    def shards(self):
+        return sorted(self._node.epochs)
+
+    def epoch(self, shard):
+        return self._node.epochs.get(shard)
+
+    def owns(self, workflow_id):
+        return self.is_owner and self._node.shards.owns(workflow_id)
+
+    def holds(self, epochs):
+        """Whether it knows that it has just these, and means to keep them."""
+        node, lease = self._node, self._endpoint.lease
+        is_covered = lease.is_running and all(lease.covers(*each) for each in epochs.items())
+        return is_covered and node.epochs == epochs and not node.shards.leaving
+
     async def close(self):
-        """As `Engine._stop_node`."""
+        """As an engine does."""
         node, call = self._node, self._gateway.call
         if node is not None:
             with contextlib.suppress(TimeoutError):
                 await call(node.drain, timeout_seconds=node.settings.shutdown_grace)
         await call(self._endpoint.close, node)
 
-    def has_mail(self, inbox_has_messages):
-        return inbox_has_messages and self.is_owner and self._node.inbox.idle
+    def has_mail(self, shards):
+        return self.is_owner and self._node.inbox.idle and not shards.isdisjoint(self._node.epochs)
 
     def waits_for_store(self):
         return self._endpoint.remote.is_waiting and not self._endpoint.closed
 
-    def poll(self, inbox_has_messages):
+    def poll(self, shards_with_mail):
         """As one tick of the poller's thread."""
-        if self.has_mail(inbox_has_messages):
+        if self.has_mail(shards_with_mail):
             self._node.inbox.idle = False
             self.post(self._node.inbox.ring)
         if self.waits_for_store():
@@ -252,15 +303,31 @@ def appended(commit):
 
 
 def inbox(store):
-    """By position: each request's kind, its target and its bytes."""
+    """By position: each request's kind, its target, its bytes and its shard."""
     found = {}
-    for position, data in store.inbox(FIRST_SHARD, 1_000_000):
+    for shard, position, data in read_mail(store, range(store.shard_count), 1_000_000):
         request = read_message(data).request
-        found[position] = (type(request).__name__, getattr(request, "workflow_id", None), data)
+        found[position] = (_kind(request), getattr(request, "workflow_id", None), data, shard)
     return found
 
 
+def _kind(request):
+    if (name := type(request).__name__) == "Stop":
+        return "Terminate" if request.terminate else "Cancel"
+    if name == "Step":
+        return type(events_of(Chunk(request.seq, request.event))[0]).__name__
+    return name
+
+
+def shards_written(store, commit):
+    """Those that it changes as only their owner may."""
+    ids = [*commit.removals, *(each.workflow_id for each in commit.appends if each.expected_seq)]
+    return {shard_of(id, store.shard_count) for id in ids} | {at for at, _ in commit.consumed}
+
+
 def is_owned(store):
+    if isinstance(store, ClusterStore):
+        return bool(store.members())
     return store.is_owned(FIRST_SHARD)
 
 

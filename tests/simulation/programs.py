@@ -44,8 +44,10 @@ def seconds(rng):
 class Programs:
     """Each seed leaves some kinds of step out, so that the others meet more often."""
 
-    def __init__(self, rng, depth):
+    def __init__(self, rng, depth, reaching_weight):
         self._rng = rng
+        reaching = _REACHING | {"send": _SIMPLE["send"]}
+        self._reaching = {kind: weight * reaching_weight for kind, weight in reaching.items()}
         self._left_out = {kind for kind in KINDS if rng.random() < 0.2} - {"activity"}
         self.shared = [self._program(1, reaches=False) for _ in range(2)]
         self.roots = {id: [self._program(depth), self._program(0)] for id in ROOT_IDS}
@@ -68,7 +70,7 @@ class Programs:
 
     def _step(self, depth, reaches):
         rng = self._rng
-        weights = _SIMPLE | (_NESTED if depth else {}) | (_REACHING if depth and reaches else {})
+        weights = _SIMPLE | (_NESTED if depth else {}) | (self._reaching if depth and reaches else {})
         kinds = [kind for kind in weights if kind not in self._left_out]
         (kind,) = rng.choices(kinds, [weights[kind] for kind in kinds])
         step = [kind, *self._arguments(kind, depth - 1, reaches)]

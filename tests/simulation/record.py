@@ -83,11 +83,12 @@ class History:
 
 
 class Record:
-    def __init__(self, world):
+    def __init__(self, world, store):
         self._world, self._fail = world, world.fail
-        self.store = internals.MemoryStore()
+        self.store = store
         self.histories = {}
         self.inbox = {}
+        self.shards_with_mail = set()
         self.commits = 0
         # By run id: the turn, the time and the substance of all that its live turns saw.
         self.observations = {}
@@ -99,8 +100,11 @@ class Record:
         self._bodies = Counter()
         self._keys = {}
 
-    def written(self, commit):
+    def written(self, commit, handle):
         self.commits += 1
+        for shard in internals.shards_written(self.store, commit):
+            if self.store.shard_count > 1 and self.store.owners[shard] is not handle:
+                self._fail("only an owner writes", f"another has changed shard {shard}")
         added = []
         for id, after_seq, new in internals.appended(commit):
             former = self.histories.get(id)
@@ -117,18 +121,23 @@ class Record:
             history.head = internals.read_head(self.store, id)
             if history.head[:2] != (history.status, history.run.id):
                 self._fail("heads agree with histories", f"{id} is {history.head}")
-        for history, run, event in added:
-            self._check_other_streams(history, run, event)
         if internals.touches_inbox(commit):
             before, self.inbox = self.inbox, internals.inbox(self.store)
+            self.shards_with_mail = {each[3] for each in self.inbox.values()}
             for position in before:
                 if position not in self.inbox:
-                    self._check_consumed(*before[position])
+                    self._check_consumed(*before[position][:3])
             if not internals.is_owned(self.store):
-                for position, (kind, id, data) in self.inbox.items():
+                for position, (kind, id, data, _) in self.inbox.items():
                     if kind == "Signal" and position not in before:
                         now = self._world.clock.wall_microseconds()
                         self._queued[token_in(data)] = now, len(self.histories[id].events)
+        for history, run, event in added:
+            self._check_other_streams(history, run, event)
+
+    def is_far(self, one, other):
+        count = self.store.shard_count
+        return internals.shard_of(one, count) != internals.shard_of(other, count)
 
     def is_queued(self, kind, id, token=None):
         return any(
@@ -136,13 +145,14 @@ class Record:
             for each in self.inbox.values()
         )
 
-    def attempt_began(self, job, attempt, idempotency_key):
+    def attempt_began(self, job, current):
+        attempt, idempotency_key = current.attempt, current.idempotency_key
         run, ordinal = self._jobs.get(token_in(job.encode()), (None, None))
         self._bodies[job, attempt] += 1
         if run is None or self._bodies[job, attempt] > run.starts[ordinal, attempt]:
             problem = f"attempt {attempt} of {job} runs, and no start of it is recorded"
             self._fail("nothing leaves before its commit", problem)
-        elif ordinal in run.answers:
+        elif ordinal in run.answers and self._world.working.is_current(current.workflow_id):
             self._fail("a recorded activity is not repeated", f"{job} runs after its outcome")
         if self._keys.setdefault(job, idempotency_key) != idempotency_key:
             self._fail("attempts share one key", job)
@@ -261,10 +271,19 @@ class Record:
         if kind is events.SignalSent or kind is events.EntityMessageSent:
             target, answer = self.histories.get(event.target_id), run.answers.get(event.ordinal)
             arrived = target is not None and token_of(event) in target.messages
-            if kind is events.SignalSent:
+            if self.is_far(history.id, event.target_id):
+                self._world.reached[f"between shards: {kind.__name__}"] += 1
+                whole = not arrived and self.is_queued(
+                    kind.__name__, event.target_id, token_of(event)
+                )
+            elif kind is events.SignalSent:
                 whole = answer is not None and arrived == (type(answer) is events.SignalDelivered)
             else:
                 whole = arrived
+        elif kind is events.SignalDelivered or kind is events.SignalRefused:
+            sent = run.steps[event.ordinal]
+            arrived = token_of(sent) in getattr(self.histories.get(sent.target_id), "messages", ())
+            whole = arrived == (kind is events.SignalDelivered)
         elif kind is events.ChildWorkflowStarted:
             child = self.histories.get(event.child_id)
             whole = child is not None and (
@@ -279,6 +298,9 @@ class Record:
             if (address := run.started.parent) is not None:
                 parent = self._run_at(address)
                 whole = parent.end is not None or address[2] in parent.answers
+                if not whole and self.is_far(history.id, address[0]):
+                    self._world.reached["between shards: a child's end"] += 1
+                    whole = self.is_queued("StepAnswered", address[0])
             self._check_children(history, run)
         if not whole:
             self._fail("a turn commits atomically", f"{history.id} has only its half of {event}")
@@ -300,6 +322,9 @@ class Record:
                 told = [type(e) for e in child.events if getattr(e, "reason", None) == reason]
                 self._world.reached[f"parent close: {policy}"] += bool(told) or not child.ended
                 asked = child.has(events.WorkflowCancelRequested)
+                if policy != "abandon" and self.is_queued(policy.title(), child.id):
+                    self._world.reached[f"between shards: {policy}"] += 1
+                    continue
                 kept = {
                     "abandon": not told,
                     "terminate": child.ended,
@@ -319,9 +344,13 @@ class Record:
                 done = True
             # Its caller is told that the run has stalled.
             done = done or (kind == "Update" and history.has(events.WorkflowStalled))
-        elif kind == "Cancel":
-            done = history.ended or history.has(events.WorkflowCancelRequested)
-        elif kind == "Terminate":
-            done = history.ended
+        elif kind in ("SignalSent", "EntityMessageSent"):
+            is_refused = kind == "SignalSent" and (history is None or history.ended)
+            done = is_refused or (history is not None and token_in(data) in history.messages)
+        elif kind in ("Cancel", "Terminate"):
+            done = history.ended or (kind == "Cancel" and history.has(events.WorkflowCancelRequested))
+            # A spawn that only attached to a run has no say in its end.
+            parent = history.run.started.parent
+            done |= b"its parent" in data and not (parent and repr(parent[0]).encode() in data)
         if not done:
             self._fail("nothing acknowledged is lost", f"a {kind} for {id} left the inbox unused")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.simulation import callers, internals, programs, world
-from tests.simulation.world import simulate
+from tests.simulation.seeds import simulate
 
 SEEDS = range(500)
 
@@ -68,7 +68,7 @@ def test_the_seeds_reach_every_feature_and_fault(outcomes):
 
 
 def test_a_seed_takes_the_same_course_in_any_process(outcomes):
-    script = "from tests.simulation.world import *; print(*(simulate(s).digest for s in range(20)))"
+    script = "from tests.simulation.seeds import *; print(*(simulate(s).digest for s in range(20)))"
     for hash_seed in ("1", "2"):
         assert _python("-c", script, PYTHONHASHSEED=hash_seed).split() == [
             each.digest for each in outcomes[:20]

@@ -28,7 +28,7 @@ class Stage:
 def work(job: str) -> str:
     """`job` is a token that no other step has, and then how it is to go."""
     attempt, mode = aion.current_activity(), job.rpartition(" ")[2]
-    Stage.world.record.attempt_began(job, attempt.attempt, attempt.idempotency_key)
+    Stage.world.record.attempt_began(job, attempt)
     if mode == "declined":
         raise Declined(job)
     if mode == "broken" or (mode == "flaky" and attempt.attempt < 3):
@@ -55,7 +55,7 @@ class Observer:
         self._host = self.world.running[-1]
         self._log = self.world.record.observations.setdefault(ctx.run_id, [])
         self.count = self._tokens = 0
-        if not self._host.dead:
+        if self._host.is_current(ctx.workflow_id):
             # Turns past the mark were lost before they were committed.
             while self._log and self._log[-1][0] > self.position.mark:
                 self._log.pop()
@@ -63,18 +63,18 @@ class Observer:
 
     @property
     def active(self):
-        return not (self._host.dead or self.position.dropped)
+        return not self.position.dropped and self._host.is_current(self.ctx.workflow_id)
 
     def token(self):
         self._tokens += 1
         return f"<{self.ctx.run_id}.{self._tokens}>"
 
     def see(self, *what):
+        index, self.count = self.count, self.count + 1
         if not self.active:
             return
-        log, index, live = self._log, self.count, self.position.live
+        log, live = self._log, self.position.live
         entry = (self.position.turn, self.ctx.now(), *what)
-        self.count += 1
         if live and index == len(log):
             log.append(entry)
             self.world.trace("  %s sees %s", self.ctx.workflow_id, what)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import heapq
 import itertools
 import logging
@@ -12,7 +11,6 @@ import math
 import random
 import traceback
 from collections import Counter, defaultdict
-from typing import NamedTuple
 
 import aion_actors as aion
 from tests.simulation import audit, internals, programs
@@ -42,15 +40,6 @@ _MOST_TICKS = 200_000
 _MOST_ROUNDS = 200
 
 
-class Outcome(NamedTuple):
-    seed: int
-    failure: tuple[str, str] | None
-    """The check that failed first, and how."""
-    reached: Counter
-    digest: str
-    """Of every history and observation. A seed gives the same one in any process."""
-
-
 class Plan:
     """What kind of run a seed is. Each has only some of the faults, so none drowns the others."""
 
@@ -74,6 +63,7 @@ class Plan:
             "max_activity_crashes": rng.choice((None, 3, 8)),
             "max_turn_time": None,
         }
+        self.shards, self.skew_seconds = 1, 0
         self.policy = {
             "backoff": rng.choice((None, 0.05)),
             "max_restarts": rng.choice((1, 3, 3)),
@@ -84,29 +74,24 @@ class _Stop(Exception):
     pass
 
 
-def simulate(seed, trace=None):
-    """Run one seed. `trace` is given a line for each thing that happens."""
-    world = World(seed, trace)
-    world.run()
-    state = [(id, each.events) for id, each in world.record.histories.items()]
-    stable = [[(type(e), e.recorded_microseconds) for e in events] for _, events in state]
-    text = repr(([id for id, _ in state], stable, world.record.observations, world.ticks))
-    return Outcome(seed, world.failure, +world.reached, hashlib.sha256(text.encode()).hexdigest())
-
-
 class World(logging.Handler):
+    reaching_weight = 1
+    """How many times as likely a step that reaches another run is made."""
+
     def __init__(self, seed, trace):
         super().__init__(logging.WARNING)
         self.rng = random.Random(seed)
         self.plan = Plan(self.rng)
-        self.programs = programs.Programs(self.rng, 3 if self.plan.is_large else 2)
+        self.programs = programs.Programs(self.rng, 3 if self.plan.is_large else 2, self.reaching_weight)
         self.clock = internals.VirtualClock()
-        self.record = Record(self)
+        self.record = Record(self, self.new_store())
         self.failure = None
         self.reached = Counter()
         self.hosts, self.tasks = [], []
         # The hosts that are in the middle of a step, innermost last.
         self.running = []
+        # The host whose activity is running, or ran last.
+        self.working = None
         self.glitches = Counter()
         # What callers have been told: tokens by sender and target, and those that were refused.
         self.acknowledged, self.refused, self.keyed = defaultdict(list), [], set()
@@ -134,6 +119,15 @@ class World(logging.Handler):
             except Exception:
                 self.fail("no unexpected error", traceback.format_exc())
 
+    def new_store(self):
+        return internals.MemoryStore()
+
+    def new_host(self, name, is_engine):
+        return Host(self, name, is_engine=is_engine)
+
+    def in_store_call(self, host):
+        """`host` is about to read or commit, or has just committed."""
+
     def fail(self, check, problem):
         """Never raises: the engine, which may be the caller, would take that for its own fault."""
         if self.failure is None and not self._finished:
@@ -151,10 +145,11 @@ class World(logging.Handler):
         return entry
 
     def wall_clock_is_steady(self):
-        return not self.reached["fault: wall clock set back"]
+        return not (self.reached["fault: wall clock set back"] or self.plan.skew_seconds)
 
     def latest_wall_microseconds(self):
-        return max(self._latest_wall, self.clock.wall_microseconds())
+        ahead = self.clock.wall_microseconds() + round(self.plan.skew_seconds * 1e6)
+        return max(self._latest_wall, ahead)
 
     def commit_fault(self, host):
         plan, rng = self.plan, self.rng
@@ -297,34 +292,41 @@ class World(logging.Handler):
             self.fail("replay appends nothing", "a history grew")
 
     def _run_until_at_rest(self):
-        rng, agenda, clock = self.rng, self._agenda, self.clock
         while self.failure is None:
-            self.ticks += 1
-            if self.ticks > _MOST_TICKS:
-                self.fail("every run ends", "the engine never comes to rest")
-            self._bury_the_dead()
-            choices = []
-            for host in self.hosts:
-                if self._is_ready(host):
-                    choices.append(host.step)
-                if self._should_poll(host):
-                    choices.append(functools.partial(self._poll, host))
-            if agenda and agenda[0][0] <= clock.elapsed_microseconds:
-                choices.append(self._run_agenda)
-            if not choices:
-                if not self._move_to_next_deadline():
-                    return
-                continue
-            rng.choice(choices)()
-            if rng.random() < 0.02:
-                clock.elapsed_microseconds += rng.choice((1, 1000, 10_000, 100_000))
-            if self._faults_left and rng.random() < self.plan.other_fault_rate:
-                self._inject()
+            if not self._tick():
+                return
         raise _Stop
+
+    def _tick(self):
+        """Have one thing happen, and say whether there was any."""
+        rng = self.rng
+        self.ticks += 1
+        if self.ticks > _MOST_TICKS:
+            self.fail("every run ends", "the engine never comes to rest")
+        self._bury_the_dead()
+        if not (choices := self._choices()):
+            return self._move_to_next_deadline()
+        rng.choice(choices)()
+        if rng.random() < 0.02:
+            self.clock.elapsed_microseconds += rng.choice((1, 1000, 10_000, 100_000))
+        if self._faults_left and rng.random() < self.plan.other_fault_rate:
+            self._inject()
+        return True
+
+    def _choices(self):
+        choices = []
+        for host in self.hosts:
+            if self._is_ready(host):
+                choices.append(host.step)
+            if host.can_run and self._should_poll(host):
+                choices.append(functools.partial(self._poll, host))
+        if self._agenda and self._agenda[0][0] <= self.clock.elapsed_microseconds:
+            choices.append(self._run_agenda)
+        return choices
 
     def _is_ready(self, host):
         machine = host.machine
-        return not host.dead and (
+        return host.can_run and (
             machine.has_jobs() or self.clock.real_seconds_until(machine.next_alarm_seconds()) == 0
         )
 
@@ -335,13 +337,13 @@ class World(logging.Handler):
 
     def _should_poll(self, host):
         machine = host.machine
-        return machine.has_mail(bool(self.record.inbox)) or (
+        return machine.has_mail(self.record.shards_with_mail) or (
             machine.waits_for_store() and host.polled != self._news()
         )
 
     def _poll(self, host):
         host.polled = self._news()
-        host.machine.poll(bool(self.record.inbox))
+        host.machine.poll(self.record.shards_with_mail)
 
     def _run_agenda(self):
         for action in heapq.heappop(self._agenda)[-1][:]:
@@ -351,7 +353,7 @@ class World(logging.Handler):
         agenda = self._agenda
         while agenda and not agenda[0][-1]:
             heapq.heappop(agenda)
-        alarms = [host.machine.next_alarm_seconds() * 1e6 for host in self.hosts]
+        alarms = [host.machine.next_alarm_seconds() * 1e6 for host in self.hosts if host.can_run]
         due = min([*alarms, agenda[0][0] if agenda else math.inf])
         if due == math.inf:
             return False
@@ -364,13 +366,14 @@ class World(logging.Handler):
         def boot():
             name = f"{'engine' if is_engine else 'client'}{next(self._host_numbers)}"
             self.trace("%s starts", name)
-            self.hosts.append(Host(self, name, is_engine=is_engine))
+            self.hosts.append(self.new_host(name, is_engine))
             Task(self, self.hosts[-1].open())
 
         self.after(seconds, boot)
 
     def _bury_the_dead(self):
-        for host in [h for h in self.hosts if h.dead or (h.closed and not h.machine.has_jobs())]:
+        gone = [h for h in self.hosts if h.dead or (h.closed and not h.machine.has_jobs())]
+        for host in (each for each in gone if each not in self.running):
             self.trace("%s has %s", host.name, "died" if host.dead else "closed")
             self.hosts.remove(host)
             host.bury()
@@ -382,13 +385,20 @@ class World(logging.Handler):
                     self.after(delay, lambda other=other: Task(self, other.take_over()))
 
     def _inject(self):
-        rng, clock = self.rng, self.clock
-        hosts = [host for host in self.hosts if not host.dead]
+        rng = self.rng
+        hosts = [host for host in self.hosts if host.can_run]
         if not (self.plan.other_faults and hosts):
             return
         fault = rng.choice(self.plan.other_faults)
-        owner = next((host for host in hosts if host.machine.is_owner), None)
-        host = owner if owner and rng.random() < 0.7 else rng.choice(hosts)
+        owners = [host for host in hosts if host.machine.is_owner]
+        if what := self._cause(fault, rng.choice(owners if owners and rng.random() < 0.7 else hosts)):
+            self._faults_left -= 1
+            self.reached[f"fault: {fault}"] += 1
+            self.trace("fault: %s: %s", fault, what)
+
+    def _cause(self, fault, host):
+        """Returns what it was done to, if it could be done."""
+        rng, clock, owner = self.rng, self.clock, host.machine.is_owner and host
         jump = round(rng.choice((0.01, 0.6, 3, 100, 10**6)) * 1e6)
         what = f"{jump / 1e6} s"
         match fault:
@@ -407,7 +417,4 @@ class World(logging.Handler):
                 clock.offset_microseconds -= jump
             case "wall clock set forward":
                 clock.offset_microseconds += jump
-        if what:
-            self._faults_left -= 1
-            self.reached[f"fault: {fault}"] += 1
-            self.trace("fault: %s: %s", fault, what)
+        return what

@@ -1,0 +1,144 @@
+"""A `ClusterStore` in memory, whose leases run on the clock that it is given."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+
+import attrs
+
+from aion_actors.stores import checks
+from aion_actors.stores.cluster import ClusterStore, Mail, Member
+from aion_actors.stores.memory import MemoryStore
+
+
+@attrs.define
+class _Lease:
+    id: str
+    since: float
+    renewed: float
+    label: str = ""
+
+
+class MemoryCluster(MemoryStore, ClusterStore):
+    """Streams and rows are kept as in a store of one shard, and each message with its shard."""
+
+    def __init__(self, shard_count, lease_seconds, now=time.monotonic):
+        super().__init__()
+        self.shard_count, self.lease_seconds, self._now = shard_count, lease_seconds, now
+        # All handles share these.
+        self.owners = [None] * shard_count
+        self.epochs = [0] * shard_count
+        self.withheld = set()
+        """Shards whose inboxes seem empty, so that their messages stay on their way."""
+        self._leases, self._hints, self._numbers = {}, {}, itertools.count()
+
+    def reopen(self):
+        handle = copy.copy(self)
+        handle._closed = False
+        return handle
+
+    def acquire(self, shard):
+        with self._contents.lock:
+            self._check(shard)
+            if self._is_live(self.owners[shard]):
+                return None
+            self._extend()
+            self.owners[shard] = self
+            self.epochs[shard] += 1
+            return self.epochs[shard]
+
+    def release(self, shard):
+        with self._contents.lock:
+            self._check(shard)
+            if self.owners[shard] is self:
+                self.owners[shard] = None
+
+    def is_owned(self, shard):
+        with self._contents.lock:
+            self._check(shard)
+            return self._is_live(self.owners[shard])
+
+    def renew(self, label):
+        with self._contents.lock:
+            self._check()
+            self._extend().label = label
+            return self._held_by(self)
+
+    def members(self):
+        with self._contents.lock:
+            self._check()
+            now = self._now()
+            return [
+                Member(
+                    lease.id,
+                    lease.label,
+                    self._held_by(handle),
+                    handle is self,
+                    now - lease.since,
+                    now - lease.renewed,
+                )
+                for handle, lease in self._leases.items()
+                if self._is_live(handle)
+            ]
+
+    def count_members(self):
+        return sum(map(self._is_live, self._leases))
+
+    def commit(self, commit):
+        with self._contents.lock:
+            contents = self._open_contents()
+            checks.check_commit(commit, self.shard_count)
+            for shard, epoch in commit.epochs.items():
+                checks.check_epoch(shard, epoch, self.epochs[shard])
+            plain = attrs.evolve(commit, epochs={}, posts=[(0, each) for each in commit.posts])
+            contents.check(plain)
+            contents.apply(plain)
+            hints = [hint for handle, hint in self._hints.items() if handle is not self]
+        for hint in hints if commit.posts or commit.consumed else ():
+            hint()
+
+    def heads(self, workflow_ids):
+        return [self.head(each) for each in workflow_ids]
+
+    def inbox(self, shard, limit):
+        return [each[1:] for each in self.inboxes([shard], limit)]
+
+    def inboxes(self, shards, limit):
+        with self._contents.lock:
+            self._check(*shards)
+            found = (
+                Mail(shard, position, message)
+                for position, (shard, message) in self._contents.inbox.items()
+                if shard in shards and shard not in self.withheld
+            )
+            return list(itertools.islice(found, limit))
+
+    def listen(self, hint):
+        with self._contents.lock:
+            self._hints[self] = hint
+
+    def close(self):
+        with self._contents.lock:
+            self._closed = True
+            self._leases.pop(self, None)
+            self._hints.pop(self, None)
+
+    def _check(self, *shards):
+        self._open_contents()
+        for shard in shards:
+            checks.check_shard(shard, self.shard_count)
+
+    def _extend(self):
+        now = self._now()
+        lease = self._leases.setdefault(self, _Lease(f"node{next(self._numbers)}", now, now))
+        lease.renewed = now
+        return lease
+
+    def _is_live(self, handle):
+        lease = self._leases.get(handle)
+        return lease is not None and self._now() < lease.renewed + self.lease_seconds
+
+    def _held_by(self, handle):
+        return {at: self.epochs[at] for at, owner in enumerate(self.owners) if owner is handle}

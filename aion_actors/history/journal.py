@@ -302,6 +302,8 @@ class Journal:
         seq = stream.run_start
         while seq <= stream.committed_seq:
             page = read_page(self.store, stream.key, seq)
+            # Another node may have added to the stream since its head was read.
+            del page[stream.committed_seq - seq + 1 :]
             seq = page[-1].seq + 1
             yield without_abandoned(page, retried)
         yield without_abandoned(stream.tail[seq - stream.committed_seq - 1 :], retried)

@@ -100,7 +100,7 @@ class Connection:
         self._stopping = False
         # Where we connected to; None if we have not, or the program did.
         self._address: str | None = None
-        self._joining = False
+        self.is_joining = False
         self._failure: tuple[float, str] | None = None
         self._thread: threading.Thread = threading.Thread(
             target=self._serve, args=(previous and previous._thread,), name="aion-ray", daemon=True
@@ -142,7 +142,7 @@ class Connection:
             self._failure = time.monotonic(), f"Ray could not be reached or started: {error}"
             raise RayUnavailable(self._failure[1]) from error
         finally:
-            self._joining = False
+            self.is_joining = False
         if None not in (cluster.address, self._address) and cluster.address != self._address:
             raise RayUnavailable(
                 f"another engine has connected this process to the Ray at {self._address!r}, "
@@ -155,7 +155,7 @@ class Connection:
     def _initialise(self, ray: Any, cluster: RayCluster) -> None:
         address = check_address(cluster.address or os.environ.get("RAY_ADDRESS") or _LOCAL)
         options = {"logging_level": logging.WARNING, **cluster.init}
-        self._joining = address != _LOCAL
+        self.is_joining = address != _LOCAL
         with contextlib.ExitStack() as stack:
             stack.enter_context(_leaving_signals_alone())
             if address == _LOCAL:
@@ -169,12 +169,12 @@ class Connection:
         self._address = address
 
     def _stop(self) -> None:
-        if self._pid != os.getpid():
+        if self._stopping or self._pid != os.getpid():
             return
         self._stopping = True
         self.call_soon(self._loop.stop)
         # A cluster that does not answer is tried for minutes, and nothing runs on it meanwhile.
-        self._thread.join(1.0 if self._joining else _CLOSING_SECONDS)
+        self._thread.join(1.0 if self.is_joining else _CLOSING_SECONDS)
         if self._thread.is_alive():
             logger.warning("The engine is closing while Ray is still connecting or stopping")
 
@@ -186,8 +186,7 @@ class Connection:
             if tasks := asyncio.all_tasks(loop):
                 for task in tasks:
                     task.cancel()
-                with contextlib.suppress(RuntimeError):  # It was told to stop twice.
-                    loop.run_until_complete(asyncio.wait(tasks, timeout=_CANCELLING_SECONDS))
+                loop.run_until_complete(asyncio.wait(tasks, timeout=_CANCELLING_SECONDS))
             if self._address is not None:
                 shutdown = import_ray().shutdown
                 waits = "wait_for_processes" in inspect.signature(shutdown).parameters

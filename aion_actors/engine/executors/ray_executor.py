@@ -74,7 +74,7 @@ class RayExecutor:
             every.add_done_callback(lambda _: landed.set_result(None))
 
         # The connection may be another engine's too, so its end cannot be relied on to stop them.
-        if self.flights and connection.call_soon(wait_for_flights):
+        if self.flights and not connection.is_joining and connection.call_soon(wait_for_flights):
             concurrent.futures.wait([landed], CANCEL_GRACE_SECONDS + _KILLING_SECONDS)
         connection.release()
 

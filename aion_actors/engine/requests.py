@@ -266,7 +266,7 @@ class AwaitUpdate(Request):
     seq: int
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request:
-        node.updates.wait(reply, node.lifecycle.stream(self.workflow_id), self.seq)
+        node.updates.wait_again(reply, node.lifecycle.stream(self.workflow_id), self.seq)
         return self
 
     def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:

@@ -14,7 +14,7 @@ from aion_actors.history.chunks import PAGE_BYTES, events_of, unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import decode
-from aion_actors.model.errors import Closed, IdConflict, NotRunning, WorkflowStalled
+from aion_actors.model.errors import AionError, Closed, IdConflict, NotRunning, StoreError, WorkflowStalled
 from aion_actors.model.signatures import pack_call
 from aion_actors.model.status import Status
 from aion_actors.runtime.replies import Reply
@@ -38,7 +38,7 @@ class Updates:
         self._journal = node.journal
         # By workflow id and the request's number.
         self.waiting: dict[str, dict[int, list[Reply[Any]]]] = {}
-        # Ids whose waiters' outcomes may be in a failed commit that reached the disk even so.
+        # Ids whose waiters' outcomes may be recorded already, as by a commit that reported failure.
         self._doubtful: set[str] = set()
 
     def request(self, reply: Reply[Any], update: Update) -> int | None:
@@ -76,13 +76,21 @@ class Updates:
 
     def wait(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
         """Have `reply` wait for the outcome of an update that was recorded earlier."""
-        self._refuse_if_stalled(stream)
-        if self._is_pending(stream, seq):
+        if self._is_pending(stream, seq) and stream.status is not Status.STALLED:
             self._add_waiter(reply, stream, seq)
         elif (outcome := self._outcomes(stream, seq).get(seq)) is not None:
             self._node.commits.answer(reply, outcome)
         else:
-            raise _cut_off(stream.workflow_id)
+            self._refuse_if_stalled(stream)
+            raise self._without_outcome(stream)
+
+    def wait_again(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
+        """`wait`, for one who waited at another node. The outcome may have come meanwhile."""
+        self.wait(reply, stream, seq)
+        if stream.workflow_id in self.waiting:
+            self._doubtful.add(stream.workflow_id)
+            # Later, so that all who come together share one reading of the history.
+            self._node.scheduler.post(self._settle_doubt, stream.workflow_id)
 
     def look_again(self, workflow_id: str) -> None:
         """Tell the waiters what the history says of their updates."""
@@ -90,7 +98,7 @@ class Updates:
             self._tell_outcomes(stream)
             seqs = self.waiting.get(workflow_id, ())
             over = [seq for seq in seqs if not self._is_pending(stream, seq)]
-            self._once_durable(stream, over, lambda reply: reply.fail(_cut_off(workflow_id)))
+            self._once_durable(stream, over, lambda reply: reply.fail(self._without_outcome(stream)))
             if stream.status is Status.STALLED:
                 note = self._journal.event_at(stream, stream.status_seq)
                 if isinstance(note, events.WorkflowStalled):
@@ -152,6 +160,24 @@ class Updates:
         problem = "the engine closed first; the update is recorded, and will still be handled"
         for workflow_id, waiting in list(self.waiting.items()):
             self._settle(workflow_id, list(waiting), lambda reply: reply.fail(Closed(problem)))
+
+    def _settle_doubt(self, workflow_id: str) -> None:
+        node = self._node
+        try:
+            if workflow_id in self._doubtful:
+                self.look_again(workflow_id)
+        except StoreError as error:
+            node.commits.abort(error)
+            node.recovery.failed(error, [workflow_id])
+
+    def _without_outcome(self, stream: Stream) -> AionError:
+        definition = self._node.registry.find(stream.workflow_type, stream.version)
+        if stream.status.ended or definition is None or not definition.is_entity:
+            return _cut_off(stream.workflow_id)
+        return AionError(
+            f"entity {stream.workflow_id!r} has handled the call, but a snapshot has since "
+            "replaced its answer; that of a call with a key is kept"
+        )
 
     def _once_durable(self, stream: Stream, only: Iterable[int] | None, tell: _Tell) -> None:
         if (waiting := self.waiting.get(stream.workflow_id)) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from typing import Annotated, Any
 
@@ -14,8 +15,9 @@ from aion_actors.cli.project.logs import LogLevel, claim_stdout, log_to_stderr
 from aion_actors.cli.project.stopping import Stopped, stoppable
 from aion_actors.cli.project.user_code import find_workflow, naming_the_line, open_engine
 from aion_actors.engine.blocking_run import Run
+from aion_actors.engine.client import Client
 from aion_actors.engine.config.loading import Config
-from aion_actors.engine.engine import Engine
+from aion_actors.engine.opened import Opened
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import CheckStart
 from aion_actors.engine.settings import Settings
@@ -26,7 +28,7 @@ from aion_actors.model.text import printable
 from aion_actors.operations.json_values import dumps, to_json
 from aion_actors.operations.runs import arguments
 from aion_actors.runtime.blocking import finish
-from aion_actors.stores.opening import MEMORY
+from aion_actors.stores.opening import MEMORY, is_url
 from aion_actors.workflow.definition import definition_of
 
 
@@ -56,7 +58,7 @@ def run(
         definition = definition_of(workflow)
         # A mistake in these should not cost an engine's start, which wakes other runs.
         definition.signature.pack(values, {}, registry.limits)
-        with open_engine(config) as engine:
+        with _open(config) as engine:
             if not kept:
                 note("running in memory, so nothing is kept; --store FOLDER makes it durable")
             elif not engine.is_owner:
@@ -82,7 +84,18 @@ def _load(options: Options, target: str) -> tuple[Config, Any]:
     return config, workflow
 
 
-def _check_owner(engine: Engine, name: str, seconds: float | None) -> None:
+def _open(config: Config) -> Opened:
+    """As a node, it would take a share of a live cluster's runs, whose code it may lack."""
+    if is_url(config.store):
+        with contextlib.ExitStack() as stack:
+            client = stack.enter_context(Client(config.store))
+            if client._gateway.has_engine():
+                stack.pop_all()
+                return client
+    return open_engine(config)
+
+
+def _check_owner(engine: Opened, name: str, seconds: float | None) -> None:
     """The owner runs it, and would accept a workflow that it lacks only to stall it."""
     try:
         finish(engine._gateway.ask(CheckStart(name, [], None), seconds))

@@ -99,11 +99,13 @@ def test_the_commands_work_across_two_nodes(project, postgres, postgres_url):
             output_of("signal", id, "name", "Ada", **here)
             assert http.get(f"/api/runs/{id}/result").text.count("hi, Ada") == 1
         assert json_of("describe", "early", **here)["waiting_for"][0]["name"] == "name"
+        ran = aion("run", "flows:echo", "1", **here)
+        assert (ran.stdout, "another engine is serving" in ran.stderr) == ("1\n", True)
         assert output_of("check", **here) == "Checked 1 open run: no problems.\n"
         output_of("cancel", "early", **here)
         assert json.loads(watcher.stdout.readlines()[-1])["event"] == "WorkflowCancelled"
-        assert len(json_of("list", "--status", "completed", **here)) == 2
-        assert json_of("export", "runs.jsonl", **here)["exported"] == 3
+        assert len(json_of("list", "--status", "completed", **here)) == 3
+        assert json_of("export", "runs.jsonl", **here)["exported"] == 4
         assert "pg_dump" in error_of("backup", "copy", **here)
         assert "no live node is named 'elsewhere:1'" in error_of(
             "tree", "--node", "elsewhere:1", **here

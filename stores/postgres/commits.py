@@ -14,10 +14,11 @@ from aion_actors.stores.contract import Append, Commit
 from aion_actors.stores.postgres.address import Address
 from aion_actors.stores.postgres.connection import READ_ONLY, Lost, Rejected
 from aion_actors.stores.postgres.pool import MAX_TRIES, RACES, Pool
+from aion_actors.stores.postgres.routines import revised
 from aion_actors.stores.postgres.wire import bytea_array, int8, int8_array
 
-_WRITE = b"CALL write(%s)" % b", ".join(b"$%d" % place for place in range(1, 23))
-_SETTLE = b"SELECT settle($1, $2)"
+_WRITE = revised(b"CALL write(%s)" % b", ".join(b"$%d" % place for place in range(1, 23)))
+_SETTLE = revised(b"SELECT settle($1, $2)")
 
 _REFUSED = "AI001"
 # Errors that cannot come from the notification that follows a commit, and so mean it was not made.

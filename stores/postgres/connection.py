@@ -72,6 +72,8 @@ class Connection:
         self._session = _connect(address, patience_seconds)
         self._libpq = self._session.pgconn
         self._prepared: dict[bytes, bytes] = {}
+        self._unreplicated = unreplicated = list[bool]()
+        self._libpq.notice_handler = lambda notice: _heed(notice, unreplicated)
         self.socket = self._libpq.socket
         self._poll = select.poll()
         self._poll.register(self.socket, select.POLLIN)
@@ -160,6 +162,8 @@ class Connection:
             if result.status == _FAILED and _field(result, "SEVERITY_NONLOCALIZED") != "ERROR":
                 raise Lost(_one_line(result.error_message.decode(errors="replace")))
             last = result
+        if self._unreplicated:
+            raise Lost("no synchronous standby confirmed the commit in time")
         if last.status == _FAILED:
             fields = ("SQLSTATE", "MESSAGE_PRIMARY", "MESSAGE_DETAIL")
             raise Rejected(*(_field(last, name) for name in fields))
@@ -182,6 +186,12 @@ def _connect(address: Address, patience_seconds: float | None) -> psycopg.Connec
         problem = _one_line(error).removeprefix("connection failed: ")
     # Raised out here, since psycopg's error holds the failed connection and so its password.
     raise StoreError(f"cannot connect to {address.shown}: {problem}")
+
+
+def _heed(notice: Result, unreplicated: list[bool]) -> None:
+    # A timeout ends a procedure's wait for its standby with a mere warning, and reports success.
+    if _field(notice, "SOURCE_FUNCTION") == "SyncRepWaitForLSN":
+        unreplicated.append(True)
 
 
 def _field(result: Result, name: str) -> str:

@@ -1,5 +1,6 @@
 -- A commit holds its shards' fences shared, and a new owner takes one alone. They are advisory
 -- locks, which write nothing. Shards share them beyond 128, to spare the server's table of locks.
+-- Nodes of other revisions take the same locks, so these two results belong to the stored format.
 CREATE FUNCTION fence_space() RETURNS integer LANGUAGE sql STABLE
 AS $$ SELECT 'shards'::regclass::oid::integer $$;
 
@@ -14,6 +15,7 @@ END $$;
 
 -- Rows are found by "= ANY", or by a lateral subquery that OFFSET 0 keeps from becoming a join.
 -- Either way the batch drives the index, whatever the planner believes of the table's size.
+-- A culprit is found by NOT IN, which hashes the batch where "<> ALL" would search it for each row.
 CREATE PROCEDURE write(
     writer bytea, number bigint, channel text, sender text,
     owned bigint[], epochs bigint[], removals bytea[],
@@ -70,7 +72,7 @@ BEGIN
                     THEN 'id' ELSE 'seq' END,
                 place, (SELECT last_seq FROM heads WHERE stream = u.stream))
             FROM unnest(new_ids, streams[:creations]) WITH ORDINALITY AS u (id, stream, place)
-            WHERE u.stream <> ALL (done);
+            WHERE u.stream NOT IN (SELECT unnest(done));
         END IF;
     END IF;
 
@@ -88,7 +90,7 @@ BEGIN
             FROM unnest(streams, expected_seqs) WITH ORDINALITY AS u (stream, expected, place)
             LEFT JOIN LATERAL (SELECT last_seq FROM heads WHERE stream = u.stream OFFSET 0) AS h
                 ON true
-            WHERE place > creations AND u.stream <> ALL (done)
+            WHERE place > creations AND u.stream NOT IN (SELECT unnest(done))
                 AND h.last_seq IS DISTINCT FROM expected;
             -- Another commit has moved the row, but changed only its summary.
             RAISE serialization_failure;
@@ -129,7 +131,7 @@ BEGIN
         IF cardinality(taken) < cardinality(consumed_positions) THEN
             PERFORM refuse('message', place, NULL)
             FROM unnest(consumed_positions) WITH ORDINALITY AS u (position, place)
-            WHERE u.position <> ALL (taken);
+            WHERE u.position NOT IN (SELECT unnest(taken));
         END IF;
     END IF;
     IF cardinality(posts) > 0 THEN

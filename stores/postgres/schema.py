@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from importlib import resources
-
 from psycopg import sql
 
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores.contract import FORMAT_VERSION
+from aion_actors.stores.postgres import routines
 from aion_actors.stores.postgres.address import DEFAULT_SHARDS, Address
 from aion_actors.stores.postgres.connection import Connection, Lost, Rejected
 
 _OCCUPIED = "AI000"
+
+_ROUTINES = routines.revised(routines.SOURCE)
+# They are created together, so one stands for all.
+_HAS_ROUTINES = routines.revised(b"SELECT to_regprocedure('fence_space()') IS NOT NULL")
 
 _SURVEY = b"""
 SELECT count(*) FILTER (WHERE name = 'aion_format'), count(*)
@@ -50,7 +53,10 @@ def prepare(connection: Connection, address: Address, create: bool) -> int:
             if not create:
                 raise StoreError(f"there is no store at {address.shown}")
             _create(connection, address)
-        return _shard_count(connection, address)
+        count = _shard_count(connection, address)
+        if not _has_routines(connection):
+            _add_routines(connection, address)
+        return count
     except (Lost, Rejected) as error:
         raise StoreError(f"cannot open the store at {address.shown}: {error}") from None
 
@@ -71,13 +77,28 @@ def _create(connection: Connection, address: Address) -> None:
     lock = int.from_bytes(address.digest) >> 1
     claim = sql.SQL(_CLAIM).format(lock=lock, name=address.schema, occupied=_OCCUPIED)
     fill = _FILL.format(version=FORMAT_VERSION, shards=address.shard_count or DEFAULT_SHARDS)
-    folder = resources.files(__package__)
-    parts = [(folder / f"{name}.sql").read_bytes() for name in ("tables", "data", "leases")]
+    parts = [claim.as_bytes(), routines.read("tables"), _ROUTINES, fill.encode()]
     try:
-        connection.script(b"".join([claim.as_bytes(), *parts, fill.encode()]))
+        connection.script(b"".join(parts))
     except Rejected as error:
         if error.state != _OCCUPIED or not _exists(connection, address):
             raise
+
+
+def _has_routines(connection: Connection) -> bool:
+    return any(connection.run(_HAS_ROUTINES, ()).get_value(0, 0))
+
+
+def _add_routines(connection: Connection, address: Address) -> None:
+    """Of several who try together, the catalogue's unique index lets one through."""
+    try:
+        connection.script(_ROUTINES)
+    except Rejected as error:
+        if not _has_routines(connection):
+            raise StoreError(
+                f"cannot add this release's routines to the store at {address.shown}: {error}; "
+                "open it once as a role that has CREATE on its schema"
+            ) from None
 
 
 def _shard_count(connection: Connection, address: Address) -> int:

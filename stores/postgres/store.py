@@ -19,11 +19,12 @@ from aion_actors.stores.postgres.commits import Committer, bounded
 from aion_actors.stores.postgres.connection import Connection, Lost, Rejected, Result
 from aion_actors.stores.postgres.listener import Listener, listening
 from aion_actors.stores.postgres.pool import Pool
+from aion_actors.stores.postgres.routines import revised
 from aion_actors.stores.postgres.wire import int8, number
 
 _HEAD = b"SELECT stream, last_seq, summary FROM heads WHERE id = $1"
 _HEADS = b"SELECT stream, last_seq, summary, id FROM heads WHERE id = ANY ($1)"
-_CHUNKS = b"SELECT * FROM read_chunks($1, $2, $3)"
+_CHUNKS = revised(b"SELECT * FROM read_chunks($1, $2, $3)")
 _SCAN = b"SELECT key, value FROM entries WHERE key >= $1 AND key < $2 ORDER BY key LIMIT $3"
 _SCAN_BACK = _SCAN.replace(b"LIMIT", b"DESC LIMIT")
 _INBOXES = b"""
@@ -31,12 +32,12 @@ SELECT mail.* FROM unnest($1::bigint[]) AS wanted, LATERAL (
     SELECT shard, position, message FROM inbox WHERE shard = wanted ORDER BY position LIMIT $2
 ) AS mail ORDER BY position LIMIT $2
 """
-_ACQUIRE = b"SELECT acquire($1, $2, $3, $4)"
+_ACQUIRE = revised(b"SELECT acquire($1, $2, $3, $4)")
 _RELEASE = b"UPDATE shards SET owner = NULL WHERE owner = $1 AND shard = $2"
-_IS_OWNED = b"SELECT is_owned($1)"
-_RENEW = b"SELECT * FROM renew($1, $2, $3, $4)"
-_MEMBERS = b"SELECT * FROM live_members()"
-_LEAVE = b"SELECT leave($1, $2)"
+_IS_OWNED = revised(b"SELECT is_owned($1)")
+_RENEW = revised(b"SELECT * FROM renew($1, $2, $3, $4)")
+_MEMBERS = revised(b"SELECT * FROM live_members()")
+_LEAVE = revised(b"SELECT leave($1, $2)")
 
 _BRIEF_SECONDS = 2.0
 

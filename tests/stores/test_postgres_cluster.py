@@ -97,6 +97,45 @@ def test_of_two_writers_creating_one_id_the_second_is_told(postgres, postgres_ur
     assert isinstance(second.exception(), IdTaken)
 
 
+def test_a_commit_that_is_a_deadlocks_victim_is_made_again(postgres, postgres_url, open_postgres):
+    store = open_postgres()
+    with ThreadPoolExecutor() as pool, postgres.connect() as rival, rival.transaction():
+        # Whoever looks for the deadlock first is its victim.
+        rival.execute("SET deadlock_timeout = '1h'")
+        rival.execute(f"LOCK {table(postgres_url, 'inbox')} IN SHARE MODE")
+        with postgres.connect() as gate, gate.transaction():
+            gate.execute(f"LOCK {table(postgres_url, 'entries')} IN SHARE MODE")
+            commit = Commit(appends=[append(1, 0, 1)], rows={b"k": b"v"}, posts=[(0, b"m")])
+            committing = pool.submit(store.commit, commit)
+            await_blocked(postgres, 1)
+            crossing = pool.submit(rival.execute, f"LOCK {table(postgres_url, 'heads')}")
+            await_blocked(postgres, 2)
+        crossing.result()
+    committing.result()
+    assert (store.head("w1").last_seq, messages(store)) == (1, [b"m"])
+
+
+@pytest.mark.parametrize(("asked", "used"), [("off", "on"), ("remote_apply", "remote_apply")])
+def test_commits_are_synchronous_whatever_is_asked(
+    postgres, postgres_url, open_postgres, asked, used
+):
+    store = open_postgres(f"{postgres_url}&options=-c%20synchronous_commit%3D{asked}")
+    inbox = table(postgres_url, "inbox")
+    postgres.sql(f"ALTER TABLE {inbox} ADD mode text DEFAULT current_setting('synchronous_commit')")
+    store.commit(Commit(posts=[(0, b"m")]))
+    assert postgres.sql(f"SELECT mode FROM {inbox}") == [(used,)]
+
+
+def test_a_commit_that_no_standby_has_confirmed_is_in_doubt(own_postgres, open_postgres):
+    url = own_postgres.new_url()
+    open_postgres(url)
+    own_postgres.settings["synchronous_standby_names"] = "absent"
+    own_postgres.restart()
+    store = open_postgres(f"{url}&options=-c%20statement_timeout%3D1s")
+    with pytest.raises(CommitInDoubt):
+        store.commit(Commit(posts=[(0, b"m")]))
+
+
 @pytest.mark.parametrize("ending", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_silenced_writer_loses_its_shard_and_is_swept(
     postgres, postgres_url, open_postgres, spawn, ending

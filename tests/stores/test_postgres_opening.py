@@ -11,6 +11,7 @@ import pytest
 from aion_actors.model.errors import StoreError
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.opening import open_store, shown, verify_store
+from tests.stores.helpers import output_of
 
 
 def refusal_of(url, words, **options):
@@ -71,3 +72,13 @@ def test_backup_and_verify_say_what_to_use_instead(postgres_url, open_postgres, 
     for call in (lambda: open_postgres().backup(tmp_path), lambda: verify_store(postgres_url)):
         with pytest.raises(StoreError, match="pg_dump"):
             call()
+
+
+def test_without_psycopg_the_extra_is_named(spawn):
+    script = """sys.modules["psycopg"] = None
+import aion_actors as aion
+try: aion.Client("postgresql://ann:hunter2@%2Fnowhere/shop")
+except StoreError as error: print(error)"""
+    assert output_of(spawn(script)) == [
+        "a PostgreSQL store needs psycopg: pip install 'aion-actors[postgres]'"
+    ]

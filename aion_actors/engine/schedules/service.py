@@ -141,6 +141,9 @@ class Schedules:
         return late_microseconds <= min(round(up_seconds * 1e6), _LATE_MICROSECONDS)
 
     def _fire(self, record: Record, due: int, workflow_id: str) -> None:
+        if record.buffered is not None:
+            # A run of another shard may have ended, with word of that still on its way.
+            self._start_waiting(record)
         if not self._must_wait(record):
             self._start(record, due, workflow_id)
         elif record.spec.overlap == "buffer_one" and record.buffered is None:

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 _RUNS_PER_COMMIT = 200
 _AFTER_FAILURE_SECONDS = 5.0
+# How long a node of a cluster goes between looks at the ended runs of a type.
 _SHORTEST_MICROSECONDS = 1_000_000
+_LONGEST_MICROSECONDS = 60_000_000
 
 
 class Retention(Service):
@@ -141,6 +143,9 @@ class Retention(Service):
             del self._due[workflow_type]
         elif not expired:
             self._due[workflow_type] = rows.read_ended_key(page[0][0]) + retention
+        if self._node.is_clustered:
+            # Others can add rows that are older: by an import, or by putting one back in `expire`.
+            self._due[workflow_type] = min(self._due[workflow_type], now + _LONGEST_MICROSECONDS)
         for key, value in expired:
             journal.put(key, None)
             workflow_id, run_id = unpack(value)

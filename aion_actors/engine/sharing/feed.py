@@ -65,6 +65,9 @@ class FeedWriter:
         self._is_stale = True
 
     def extend(self) -> None:
+        if self._name and self._journal.row(rows.FEED_ENDS + self._name) is None:
+            # Another node may have swept it up as abandoned. Readers would find that a gap.
+            self._is_stale = True
         self._restore()
         self._until = time.monotonic() + LEASE_SECONDS
         self._journal.put(rows.FOLLOWED, b"")
@@ -73,8 +76,8 @@ class FeedWriter:
     def adopt(self) -> None:
         """A follower told only the nodes that had shards. And one that died has left its feed."""
         journal = self._journal
-        if self._until is None and rows.read_row(journal.store, rows.FOLLOWED) is not None:
-            self._until = time.monotonic() + LEASE_SECONDS
+        if rows.read_row(journal.store, rows.FOLLOWED) is not None:
+            self.extend()
         for name, (_, said_at) in _ends(journal.store).items():
             if name != self._name and said_at < time.time() - _ABANDONED_SECONDS:
                 journal.put(rows.FEED_ENDS + name, None)

@@ -211,13 +211,14 @@ class AsyncVerbs:
         checked = None if version is None else whole_number(version, "version")
         name = check_name(name, "a workflow's name")
         await self._gateway.ask(requests.Route(name, checked))
-        if self._gateway.store.shard_count > 1:
-            await self._gateway.ask_all(requests.Rerouted())
+        await self._spread_routes()
 
     async def unload(self, name: str, version: int) -> None:
         """Drop a version's code. Raises `StillRunning` if an open run uses it."""
         name, version = check_name(name, "a workflow's name"), whole_number(version, "version")
         await self._gateway.ask(requests.Unload(name, version))
+        # A route to that version has gone with it.
+        await self._spread_routes()
 
     async def backup(self, folder: str | os.PathLike[str]) -> None:
         """Make a new or empty folder a copy of the store as it is now. Work goes on meanwhile."""
@@ -244,6 +245,10 @@ class AsyncVerbs:
         # Or the caller's next signal could overtake those that were waiting in the file.
         await self._gateway.ask_all(requests.Drain())
         return count
+
+    async def _spread_routes(self) -> None:
+        if self._gateway.store.shard_count > 1:
+            await self._gateway.ask_all(requests.Rerouted())
 
 
 class Verbs:

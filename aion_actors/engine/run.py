@@ -24,6 +24,7 @@ from aion_actors.model.errors import (
     InvalidValue,
     NotRunning,
     QueryFailed,
+    StoreError,
     WorkflowNotFound,
     WorkflowStalled,
 )
@@ -252,6 +253,10 @@ class AsyncRun(Identified, Generic[R_co]):
         """
         from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
         self._identity = RunIdentity(*await self._gateway.ask(requests.Retry(self.id, from_seq)))
+        if self._gateway.endpoint.store.shard_count > 1:
+            # Children in other shards follow by the inbox, and the caller may turn to them next.
+            with contextlib.suppress(StoreError):
+                await self._gateway.ask_all(requests.Drain())
         return self
 
     async def delete(self) -> None:

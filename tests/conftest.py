@@ -3,13 +3,12 @@ from pathlib import Path
 import pytest
 
 import aion_actors as aion
+from tests.postgres.reused import ReusedSchema
 from tests.postgres.server import Server
 
 ON_BOTH_STORES = {
     Path(__file__).parent / folder for folder in ("engine", "engine/tracing", "sharing", "workflow")
 }
-# Enough that two runs are usually of different shards, and few enough to open quickly.
-SHARDS = 4
 
 
 @pytest.fixture
@@ -40,7 +39,13 @@ def location(request, store_path):
     """The test's store: `store_path`, and in the folders `ON_BOTH_STORES` a PostgreSQL URL too."""
     if getattr(request, "param", "lmdb") == "lmdb":
         return store_path
-    return request.getfixturevalue("postgres").new_url(shards=SHARDS)
+    return request.getfixturevalue("reused_schema").empty_url()
+
+
+@pytest.fixture(scope="session")
+def reused_schema(postgres):
+    with postgres.connect() as connection:
+        yield ReusedSchema(postgres, connection)
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from aion_actors.stores.cluster import read_mail
+
 PATIENCE_SECONDS = 30
 
 
@@ -29,6 +31,12 @@ def wait_for(condition):
         time.sleep(pause)
         pause = min(pause * 2, 0.05)
     return value
+
+
+def await_delivery(engine):
+    """Wait until what runs have sent to runs of other shards is recorded there."""
+    store = engine._endpoint.store
+    wait_for(lambda: not read_mail(store, range(store.shard_count), 1))
 
 
 def kinds(run):

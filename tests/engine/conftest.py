@@ -21,14 +21,14 @@ def threads():
 
 
 @pytest.fixture
-def open_watched(store_path):
+def open_watched(location):
     """Like `open_engine`, but gives the engine's `WatchedStore` too."""
     engines = []
 
     def open_watched(*workflows, **options):
         if engines:
             engines.pop().close()
-        store = WatchedStore(open_store(store_path))
+        store = WatchedStore(open_store(location))
         engines.append(aion.Engine(store, workflows, shutdown_grace=0, **options))
         return engines[-1], store
 

@@ -7,6 +7,7 @@ import threading
 import aion_actors as aion
 from aion_actors.history import rows
 from aion_actors.history.chunks import events_of
+from aion_actors.stores.cluster import ClusterStore, read_mail
 from aion_actors.stores.contract import Chunk, Store
 from tests.support import PATIENCE_SECONDS, wait_for
 
@@ -31,6 +32,10 @@ class Gate:
 
 class WatchedStore(Store):
     """A real store whose commits can be counted, failed and held."""
+
+    def __new__(cls, real):
+        bases = (cls, _Clustered) if isinstance(real, ClusterStore) else (cls,)
+        return super().__new__(type(cls.__name__, bases, {}))
 
     def __init__(self, real):
         self.real = real
@@ -58,6 +63,9 @@ class WatchedStore(Store):
 
     def keys(self, *tables):
         return [key for table in tables for key, _ in rows.each_with_prefix(self.real, table)]
+
+    def mail(self):
+        return read_mail(self.real, range(self.shard_count), 10_000)
 
     def commit(self, commit):
         if (gate := self._gate) is not None:
@@ -96,6 +104,34 @@ class WatchedStore(Store):
 
     def close(self):
         self.real.close()
+
+
+class _Clustered(ClusterStore):
+    """What a `WatchedStore` has besides, if its real store does."""
+
+    @property
+    def lease_seconds(self):
+        return self.real.lease_seconds
+
+    def renew(self, label):
+        return self.real.renew(label)
+
+    def members(self):
+        return self.real.members()
+
+    def heads(self, workflow_ids):
+        return self.real.heads(workflow_ids)
+
+    def inboxes(self, shards, limit):
+        return self.real.inboxes(shards, limit)
+
+    def listen(self, hint):
+        self.real.listen(hint)
+
+
+def for_a_victim(location):
+    """The same store for a process that is killed, whose shards are then soon free."""
+    return f"{location}&aion_lease=1s" if isinstance(location, str) else location
 
 
 def lands_but_fails(store, kind):

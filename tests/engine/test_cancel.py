@@ -138,6 +138,7 @@ def test_each_policy_applies_however_the_parent_ends(start_engine, clock, end):
 @pytest.mark.parametrize(
     ("policy", "status"), [("cancel", "cancelled"), ("terminate", "terminated")]
 )
+@pytest.mark.lmdb_only("only within a shard could a policy recurse")
 def test_a_policy_runs_down_a_chain_deeper_than_the_stack(open_engine, policy, status):
     @aion.workflow
     async def link(ctx, left):

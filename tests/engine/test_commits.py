@@ -6,7 +6,7 @@ import aion_actors as aion
 from aion_actors import events
 from aion_actors.history import rows
 from tests.engine.helpers import Collector, deadline, double, running, waiter
-from tests.support import events_of, kinds, wait_for, wait_for_event
+from tests.support import await_delivery, events_of, kinds, wait_for, wait_for_event
 
 
 def test_nothing_leaves_before_its_commit(open_watched, threads):
@@ -129,6 +129,7 @@ def test_a_signal_does_not_beat_a_deadline_that_passed_while_the_store_failed(op
     assert run.result() == "late signal"
 
 
+@pytest.mark.lmdb_only("runs of different shards change in different commits")
 def test_a_turn_commits_with_what_it_writes_to_other_streams(open_watched):
     @aion.workflow
     async def parent(ctx):
@@ -204,10 +205,15 @@ def test_a_spawn_that_found_its_id_running_leaves_no_joiner_row(open_watched):
     @aion.workflow
     async def attaches(ctx):
         ctx.spawn(waiter, id="running")
+        await ctx.receive("go")
 
     engine, store = open_watched(attaches, waiter)
     other = engine.start(waiter, id="running")
-    engine.start(attaches).result()
+    run = engine.start(attaches)
+    wait_for(lambda: store.keys(rows.JOINERS))
+    run.signal("go")
+    run.result()
+    await_delivery(engine)
     assert other.status() == "running"
     assert not store.keys(rows.JOINERS)
 

@@ -9,7 +9,7 @@ import pytest
 import aion_actors as aion
 from aion_actors import events
 from tests.engine.helpers import Declined, double
-from tests.support import PATIENCE_SECONDS, wait_for, wait_for_event
+from tests.support import PATIENCE_SECONDS, await_delivery, wait_for, wait_for_event
 
 
 @attrs.define
@@ -134,6 +134,7 @@ def test_messages_wait_their_turn_across_a_restart_and_snapshots(reopen, threads
     engine = reopen()
     run = engine.start(teller, "slow", id="teller")
     wait_for_event(run, events.EntityMessageSent, 2)
+    await_delivery(engine)
     account = engine.entity(Account, "ann")
     list(threads.map(account.cast, [1] * 450))
     assert account.query("amount") == 10
@@ -187,6 +188,7 @@ def test_delete_releases_those_who_wait(reopen, threads):
     engine = reopen()
     run, account = engine.start(teller, "slow"), engine.entity(Account, "ann")
     wait_for_event(run, events.EntityMessageSent, 2)
+    await_delivery(engine)
     queued = threads.submit(account.call, 1)
     wait_for_event(engine.get(account.id), events.UpdateRequested, 3)
     account.delete()
@@ -203,6 +205,7 @@ def test_a_first_message_that_could_not_be_recorded_creates_nothing(open_watched
     assert account.call(2, key="k") == Balance(2)
 
 
+@pytest.mark.lmdb_only("slow over a connection")
 def test_neither_the_stream_nor_the_cost_of_a_wake_grows_with_the_messages(open_watched):
     def cost_after(count):
         """The worst of some moments that together span the time between two snapshots."""

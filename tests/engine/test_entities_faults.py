@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import aion_actors as aion
+from tests.engine.helpers import for_a_victim
 from tests.engine.test_entities import Account, Balance, teller
 from tests.support import PATIENCE_SECONDS
 
@@ -49,8 +50,8 @@ def test_each_message_counts_once_while_commits_fail(open_watched, threads, hibe
     assert store.failures
 
 
-def test_a_killed_engine_forgets_no_answer_and_no_key(open_engine, store_path):
-    command = [sys.executable, "-c", CALLING_FOR_EVER, store_path]
+def test_a_killed_engine_forgets_no_answer_and_no_key(open_engine, location):
+    command = [sys.executable, "-c", CALLING_FOR_EVER, for_a_victim(location)]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE) as child:
         before = [child.stdout.readline() for _ in range(250)]
         child.kill()

@@ -78,11 +78,11 @@ def exists(engine, id, run_id=None):
 
 
 @pytest.fixture
-def open_retaining(tmp_path, clock, monkeypatch):
+def open_retaining(tmp_path, location, clock, monkeypatch):
     """Like `open_watched`, from an aion.toml with these tables and this module's workflows."""
     engines, stores = [], []
 
-    def watched(location):
+    def watched(_):
         stores.append(WatchedStore(open_store(location)))
         return stores[-1]
 
@@ -197,6 +197,7 @@ def test_a_parent_replays_after_its_child_is_deleted(open_engine):
     assert (engine.get("a").result(), exists(engine, "child")) == (3, False)
 
 
+@pytest.mark.lmdb_only("it measures the files")
 def test_the_space_of_deleted_runs_is_used_again(open_engine, store_path):
     engine, sizes = open_engine(echo), []
     for _ in range(12):

@@ -5,7 +5,7 @@ import pytest
 import aion_actors as aion
 from aion_actors import events
 from tests.engine.helpers import Collector, failure_of
-from tests.support import PATIENCE_SECONDS, wait_for, wait_for_event
+from tests.support import PATIENCE_SECONDS, await_delivery, wait_for, wait_for_event
 
 
 @pytest.fixture
@@ -56,6 +56,7 @@ def test_a_retry_takes_up_an_entity_call_and_does_not_repeat_it(open_engine, fla
 
     engine = open_engine(pay, Account)
     assert isinstance(failure_of(engine.start(pay, id="pay")), aion.ActivityFailed)
+    await_delivery(engine)
     if settled == "before the retry":
         engine.get("Account/a").signal("settle")
         assert engine.entity(Account, "a").query("balance") == 70
@@ -79,6 +80,7 @@ def test_a_retry_that_would_send_a_signal_again_is_refused(open_engine):
     failure_of(run)
     with pytest.raises(aion.RetryRefused, match="repeat a message"):
         run.retry()
+    await_delivery(engine)
     assert sink.query("seen") == [1]
 
 
@@ -261,5 +263,7 @@ def test_a_cast_that_is_refused_is_logged(open_engine, caplog):
         for number in range(3):
             ctx.entity(Sink, "s").cast(number)
 
-    open_engine(flood, Sink, max_pending_signals=2).start(flood).result()
+    engine = open_engine(flood, Sink, max_pending_signals=2)
+    engine.start(flood).result()
+    await_delivery(engine)
     assert caplog.text.count("had a message refused") == 1

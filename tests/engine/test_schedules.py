@@ -10,7 +10,7 @@ import aion_actors as aion
 from aion_actors import events
 from aion_actors.history import rows
 from tests.engine.helpers import echo, waiter
-from tests.support import wait_for
+from tests.support import await_delivery, wait_for
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 HOUR = timedelta(hours=1)
@@ -35,6 +35,7 @@ class Timetable:
         """A change to any schedule, even one that is refused, waits for the ticks that are due."""
         with pytest.raises(aion.ScheduleNotFound):
             self.schedules.pause("nothing")
+        await_delivery(self.engine)
 
     def advance(self, duration="1h", times=1):
         for _ in range(times):
@@ -64,6 +65,7 @@ class Timetable:
         run = self.runs()[-1]
         run.signal("go")
         run.result()
+        await_delivery(self.engine)
 
 
 @pytest.fixture(params=[{}, {"hibernate_after": 0}], ids=["resident", "hibernated"])
@@ -109,6 +111,7 @@ def test_buffer_one_starts_one_waiting_tick_when_the_run_ends(table):
     assert table.started() == [1, 2]
     table.advance()
     table.runs()[-1].terminate()
+    await_delivery(table.engine)
     table.finish_last()
     assert (table.started(), table.skipped()) == ([1, 2, 4], [3])
 

@@ -58,15 +58,16 @@ def recover(clock, condition):
 
 
 @pytest.mark.parametrize("overlap", ["skip", "allow"])
+@pytest.mark.lmdb_only("slow, since each victim waits out the lease of the last")
 def test_kills_on_both_sides_of_a_commit_lose_and_repeat_no_tick(
-    open_engine, store_path, clock, overlap
+    open_engine, location, clock, overlap
 ):
     with open_engine(echo, clock=clock) as engine:
         engine.schedules.create("job", echo, 0, every="1h", overlap=overlap, catch_up="all")
     # The hours that have passed, and the commit to die at. The last two are in mid catch-up.
     kills = [(1, 0, "before"), (1, 0, "after"), (250, 1, "after"), (500, 1, "before")]
     for kill in kills:
-        command = [sys.executable, "-c", VICTIM, store_path, *map(str, kill)]
+        command = [sys.executable, "-c", VICTIM, location, *map(str, kill)]
         done = subprocess.run(
             command, cwd=Path(__file__).parents[2], capture_output=True, timeout=100
         )

@@ -89,6 +89,7 @@ def plain_filter(records, type, version, status, attributes, after, before, limi
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.lmdb_only("slow over a connection")
 def test_list_and_count_agree_with_a_plain_filter(open_engine, clock, seed):
     rng, records, workflows = random.Random(seed), [], []
     for version in (1, 2):
@@ -124,6 +125,7 @@ async def numbered(ctx, number):
     ctx.set_attributes(number=number, even=number % 2 == 0, tags=["all", str(number)])
 
 
+@pytest.mark.lmdb_only("slow over a connection")
 def test_a_page_reads_as_many_rows_in_a_store_ten_times_the_size(open_watched, monkeypatch):
     engine, store = open_watched(numbered)
     scan, read = store.scan, []

@@ -10,11 +10,11 @@ from tests.sharing.shop import WORKFLOWS
 
 
 class Site:
-    """Opens engines and clients on one LMDB store. Each has its `WatchedStore` as `.watched`."""
+    """Opens engines and clients on one store. Each has its `WatchedStore` as `.watched`."""
 
-    def __init__(self, path, stack):
-        self._path, self._stack = path, stack
-        self.store = stack.enter_context(contextlib.closing(WatchedStore(open_store(path))))
+    def __init__(self, location, stack):
+        self._location, self._stack = location, stack
+        self.store = stack.enter_context(contextlib.closing(WatchedStore(open_store(location))))
 
     def engine(self, workflows=WORKFLOWS, **options):
         return self._open(aion.Engine, workflows, shutdown_grace=0, **options)
@@ -23,14 +23,14 @@ class Site:
         return self._open(aion.Client, **options)
 
     def queued(self):
-        return len(self.store.inbox(0, 10_000))
+        return len(self.store.mail())
 
     def leftovers(self):
         """All that the processes have left for each other."""
-        return self.store.keys(b"X") + self.store.inbox(0, 10)
+        return self.store.keys(b"X") + self.store.mail()
 
     def _open(self, kind, *args, **options):
-        store = WatchedStore(open_store(self._path))
+        store = WatchedStore(open_store(self._location))
         opened = self._stack.enter_context(kind(store, *args, **options))
         opened.watched = store
         return opened
@@ -43,7 +43,7 @@ def threads():
 
 
 @pytest.fixture
-def site(store_path, threads):
+def site(location, threads):
     """It closes before `threads` is joined, which frees any thread that still waits."""
     with contextlib.ExitStack() as stack:
-        yield Site(store_path, stack)
+        yield Site(location, stack)

@@ -176,9 +176,10 @@ def test_idle_engines_and_clients_commit_nothing(site, threads):
     run.query("seen")
     threads.submit(run.result)
     commits, polls = [len(each.watched.commits) for each in everyone], []
-    inbox = owner.watched.inbox
-    owner.watched.inbox = lambda *args: polls.append(None) or inbox(*args)
-    wait_for(lambda: len(polls) > 50)
+    name, enough = ("inboxes", 15) if owner.watched.shard_count > 1 else ("inbox", 50)
+    read = getattr(owner.watched, name)
+    setattr(owner.watched, name, lambda *args: polls.append(None) or read(*args))
+    wait_for(lambda: len(polls) > enough)
     assert [len(each.watched.commits) for each in everyone] == commits
 
 

@@ -35,8 +35,8 @@ GOLDEN = [
         b"\x98\x01\xc4\x01a\xa4Step\xa1w\xa1s\xa1r\x03\xc4\x01c",
     ),
     (
-        between.StepAnswered(workflow_id="w", run_id="r", event=b"c"),
-        b"\x96\x01\xc4\x01a\xacStepAnswered\xa1w\xa1r\xc4\x01c",
+        between.StepAnswered(workflow_id="w", run_id="r", event=b"c", seq=3),
+        b"\x97\x01\xc4\x01a\xacStepAnswered\xa1w\xa1r\xc4\x01c\x03",
     ),
     (
         between.Stop(workflow_id="w", reason="r", terminate=True, parent_id="p"),

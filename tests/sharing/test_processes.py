@@ -2,6 +2,8 @@ import contextlib
 import signal
 import sys
 
+import pytest
+
 from aion_actors import events
 from tests.faults.hosts import Host
 from tests.faults.programs import output_of
@@ -9,6 +11,7 @@ from tests.sharing.shop import TEA, Cart, Shelf
 from tests.support import events_of, kinds, wait_for, wait_for_event
 
 
+@pytest.mark.lmdb_only("a cluster has no one owner")
 def test_four_workers_carry_on_when_the_owner_is_killed(site, tmp_path):
     client = site.client()
     cart, supplier = client.start(Cart, TEA, id="cart"), client.start("waiter", id="supplier")
@@ -70,6 +73,6 @@ with aion.Client(sys.argv[1]) as client:
 """
 
 
-def test_a_forked_child_cannot_use_a_client_and_its_exit_harms_nothing(store_path):
-    output = output_of([sys.executable, "-c", _FORKS, store_path])
+def test_a_forked_child_cannot_use_a_client_and_its_exit_harms_nothing(location):
+    output = output_of([sys.executable, "-c", _FORKS, location])
     assert output.split() == ["True"] * 4 + ["parent", "1"]

@@ -47,10 +47,10 @@ def test_a_start_that_fails_half_way_leaves_its_id_free(site, monkeypatch):
     assert [run.id for run in client.list()] == ["whole"]
 
 
-def test_queued_signals_go_first_even_if_the_commit_that_took_them_fails(site, store_path):
+def test_queued_signals_go_first_even_if_the_commit_that_took_them_fails(site, location):
     run = site.client().start(Approval)
     run.signal("approve", "queued")
-    store = WatchedStore(open_store(store_path))
+    store = WatchedStore(open_store(location))
     store.fails = lambda commit: commit.consumed
     with aion.Engine(store, [Approval]) as engine:
         with pytest.raises(aion.StoreError):

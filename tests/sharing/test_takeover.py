@@ -180,5 +180,5 @@ def test_the_feed_stops_once_nobody_follows(site, monkeypatch):
         client.subscribe()
     for number in range(3):
         owner.start(echo, number).result()
-    # One row stays, to hold the feed's position.
-    assert [key[:2] for key in site.leftovers()] == [b"Xf"]
+    # One row stays, to hold the feed's position; and in a cluster, one that points to it.
+    assert [key[:2] for key in site.leftovers()] in ([b"Xf"], [b"Xf", b"Xh"])

@@ -7,7 +7,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from tests.support import PATIENCE_SECONDS, events_of, wait_for
+from tests.support import PATIENCE_SECONDS, await_delivery, events_of, wait_for
 
 gates = defaultdict(threading.Event)
 calls = []
@@ -83,6 +83,7 @@ class Stage:
 
     def settle(self):
         """Wait until the code has seen all that is recorded."""
+        await_delivery(self.engine)
         self.run.query("outcome", allow_ended=True, timeout=PATIENCE_SECONDS)
 
     def signal(self, name, payload=None, to="main"):
@@ -108,6 +109,7 @@ class Stage:
     def finish_child(self, workflow_id, value):
         self.signal("go", value, to=workflow_id)
         self.engine.get(workflow_id).result(PATIENCE_SECONDS)
+        await_delivery(self.engine)
 
     def events(self, kind):
         return events_of(self.run, kind)

@@ -9,6 +9,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import sampling
 
 import aion_actors as aion
+from tests.engine.helpers import for_a_victim
 from tests.engine.tracing import programs
 from tests.engine.tracing.conftest import Collector, is_under
 from tests.engine.tracing.programs import WORKFLOWS, Asked, steps
@@ -65,8 +66,8 @@ def test_nor_does_moving_to_another_store(open_traced, spans, tmp_path):
     assert_one_whole_trace(spans)
 
 
-def test_attempts_before_and_after_a_kill_are_under_one_span(open_traced, spans, store_path):
-    command = [sys.executable, "-m", programs.__name__, store_path]
+def test_attempts_before_and_after_a_kill_are_under_one_span(open_traced, spans, location):
+    command = [sys.executable, "-m", programs.__name__, for_a_victim(location)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=Path(__file__).parents[3], text=True, **pipes) as victim:
         before = victim.stdout.readline()
@@ -97,11 +98,11 @@ def test_a_run_that_began_untraced_is_traced_from_then_on(open_traced, spans):
     assert is_under(spans.one("workflow child"), spans.one("workflow steps"))
 
 
-def test_a_start_with_no_engine_up_keeps_its_caller_and_trace_state(open_traced, spans, store_path):
+def test_a_start_with_no_engine_up_keeps_its_caller_and_trace_state(open_traced, spans, location):
     state = trace.TraceState([("vendor", "x")])
     caller = trace.SpanContext(7, 8, True, trace.TraceFlags(1), state)
     with (
-        aion.Client(store_path, tracing=True) as client,
+        aion.Client(location, tracing=True) as client,
         trace.use_span(trace.NonRecordingSpan(caller)),
     ):
         client.start(steps, STEPS, id="a")

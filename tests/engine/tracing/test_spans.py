@@ -127,12 +127,12 @@ def test_a_stalled_run_that_is_rewound_ends_as_retried(open_traced, spans):
 
 @pytest.mark.parametrize("caller", ["owner", "standby", "client"])
 @pytest.mark.parametrize("verb", ["start", "aio", "start_many"])
-def test_a_run_joins_the_trace_of_its_caller(open_traced, spans, store_path, caller, verb):
+def test_a_run_joins_the_trace_of_its_caller(open_traced, spans, location, caller, verb):
     owner = open_traced()
     opened = {
         "owner": lambda: contextlib.nullcontext(owner),
-        "standby": lambda: aion.Engine(store_path, [steps], tracing=spans.provider),
-        "client": lambda: aion.Client(store_path, tracing=True),
+        "standby": lambda: aion.Engine(location, [steps], tracing=spans.provider),
+        "client": lambda: aion.Client(location, tracing=True),
     }
     with opened[caller]() as source, spans.tracer.start_as_current_span("request"):
         if verb == "aio":

@@ -1,0 +1,114 @@
+"""Callers and subscribers carry on while shards move from node to node."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from aion_actors import events
+from aion_actors.engine.sharing import feed
+from tests.cluster.neighbours import open_nodes_fixture  # noqa: F401
+from tests.engine.helpers import Collector, echo, waiter
+from tests.sharing.shop import TEA, WORKFLOWS, Cart, Item, Shelf
+from tests.support import PATIENCE_SECONDS, events_of, wait_for, wait_for_event
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(40) as pool:
+        yield pool
+
+
+@pytest.fixture
+def group(threads, open_nodes):
+    """It closes before `threads` is joined, which frees any thread that still waits."""
+    return open_nodes(2, *WORKFLOWS)
+
+
+def shuffle(group, between=lambda: None):
+    """Have the second node lose shards to a newcomer, and then gain the first's and those."""
+    for move in (group.join, *[lambda i=i: group.close(group.nodes[i]) for i in (0, 1)]):
+        between()
+        move()
+    between()
+
+
+def test_those_who_wait_are_answered_by_whichever_node_has_the_run_by_then(group, threads):
+    callers = [group.nodes[1], group.client]
+    carts = [group.client.start(Cart, TEA, id=id) for id in group.ids_on_every_shard()]
+    handles = [caller.get(cart.id) for cart in carts for caller in callers]
+    results = [threads.submit(each.result) for each in handles]
+    updates = [threads.submit(each.update, "add_when_released", "jam") for each in handles]
+    supplier = group.client.start(waiter, id="supplier")
+    shelves = [group.client.entity(Shelf, group.key_on(node, Shelf)) for node in group.nodes]
+    calls = [threads.submit(shelf.call, "slow") for shelf in shelves]
+    for cart in carts:
+        wait_for_event(cart, events.UpdateRequested, 2)
+    shuffle(group)
+    supplier.signal("go")
+    for cart in carts:
+        cart.signal("release")
+    assert sorted(each.result(PATIENCE_SECONDS) for each in updates) == [2] * 6 + [3] * 6
+    assert [each.result(PATIENCE_SECONDS) for each in calls] == [Item("slow")] * 2
+    for cart in carts:
+        cart.signal("close")
+    assert [len(each.result(PATIENCE_SECONDS)) for each in results] == [3] * 12
+
+
+def test_signals_queries_and_subscriptions_miss_and_repeat_nothing(group, threads):
+    callers, done = [group.nodes[1], group.client], threading.Event()
+    subscriptions = [caller.subscribe(capacity=100_000) for caller in callers]
+    runs = [group.client.start(Collector, id=id) for id in group.ids_on_every_shard()]
+    sent = dict.fromkeys(runs, 0)
+
+    def keep_sending(run):
+        for caller in itertools.cycle(callers):
+            if done.is_set():
+                return
+            handle = caller.get(run.id)
+            handle.signal("add", sent[run])
+            sent[run] += 1
+            assert handle.query("seen", timeout=PATIENCE_SECONDS) == list(range(sent[run]))
+
+    def let_all_advance():
+        before = dict(sent)
+        wait_for(
+            lambda: (
+                all(sent[run] > before[run] + 1 for run in runs)
+                or any(each.done() for each in senders)
+            )
+        )
+
+    senders = [threads.submit(keep_sending, run) for run in runs]
+    try:
+        shuffle(group, let_all_advance)
+    finally:
+        done.set()
+    for run, sender in zip(runs, senders, strict=True):
+        sender.result(PATIENCE_SECONDS)
+        run.signal("add")
+        assert run.result() == list(range(sent[run]))
+        assert len(events_of(run, events.SignalReceived)) == sent[run] + 1
+    histories = {run.id: run.history() for run in runs}
+    for subscription in subscriptions:
+        seen = {run.id: [] for run in runs}
+        for _ in range(sum(map(len, histories.values()))):
+            event = subscription.get(PATIENCE_SECONDS)
+            seen[event.workflow_id].append(event)
+        assert seen == histories
+
+
+def test_a_feed_that_was_swept_up_as_abandoned_begins_again_without_a_gap(open_nodes, monkeypatch):
+    group = open_nodes(1, echo)
+    (node,) = group.nodes
+    with node.subscribe():
+        node.start(echo, 1).result()
+    with monkeypatch.context() as patch:
+        patch.setattr(feed, "_ABANDONED_SECONDS", -60)
+        newcomer = group.join()
+        newcomer.start(echo, 1, id=group.id_on(newcomer)).result()
+    with group.client.subscribe() as subscription:
+        run = node.start(echo, 2, id=group.id_on(node))
+        run.result()
+        assert [subscription.get(PATIENCE_SECONDS) for _ in range(2)] == run.history()

@@ -15,6 +15,7 @@ from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Request, Result
 from aion_actors.engine.sharing.remote import Remote
 from aion_actors.engine.subscriptions import Subscription, Subscriptions
+from aion_actors.engine.transfer.unfinished import refuse_unfinished
 from aion_actors.engine.versions import stored_route
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
@@ -34,6 +35,7 @@ class Endpoint:
     def __init__(
         self, scheduler: Scheduler, store: Store, config: Config | None, ids: IdSource | None = None
     ) -> None:
+        refuse_unfinished(store)
         self.scheduler = scheduler
         self.store = store
         self.config = config

@@ -14,7 +14,14 @@ from aion_actors.history.chunks import PAGE_BYTES, events_of, unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import decode
-from aion_actors.model.errors import AionError, Closed, IdConflict, NotRunning, StoreError, WorkflowStalled
+from aion_actors.model.errors import (
+    AionError,
+    Closed,
+    IdConflict,
+    NotRunning,
+    StoreError,
+    WorkflowStalled,
+)
 from aion_actors.model.signatures import pack_call
 from aion_actors.model.status import Status
 from aion_actors.runtime.replies import Reply
@@ -98,7 +105,9 @@ class Updates:
             self._tell_outcomes(stream)
             seqs = self.waiting.get(workflow_id, ())
             over = [seq for seq in seqs if not self._is_pending(stream, seq)]
-            self._once_durable(stream, over, lambda reply: reply.fail(self._without_outcome(stream)))
+            self._once_durable(
+                stream, over, lambda reply: reply.fail(self._without_outcome(stream))
+            )
             if stream.status is Status.STALLED:
                 note = self._journal.event_at(stream, stream.status_seq)
                 if isinstance(note, events.WorkflowStalled):

@@ -34,7 +34,11 @@ def check_rows(world, *, at_rest=False):
         wanted["timers"] += [(id, run.id, *each) for each in run.deadlines.items()]
         for ordinal, step in run.open.items():
             target = getattr(step, "child_id", None) or getattr(step, "target_id", None)
-            if target in histories and histories[target].run.started.parent != (id, run.id, ordinal):
+            if target in histories and histories[target].run.started.parent != (
+                id,
+                run.id,
+                ordinal,
+            ):
                 wanted["joiners"].append((target, id, run.id, ordinal))
             if isinstance(step, events.ActivityScheduled):
                 open_activities.append((id, ordinal))

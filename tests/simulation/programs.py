@@ -70,7 +70,9 @@ class Programs:
 
     def _step(self, depth, reaches):
         rng = self._rng
-        weights = _SIMPLE | (_NESTED if depth else {}) | (self._reaching if depth and reaches else {})
+        weights = (
+            _SIMPLE | (_NESTED if depth else {}) | (self._reaching if depth and reaches else {})
+        )
         kinds = [kind for kind in weights if kind not in self._left_out]
         (kind,) = rng.choices(kinds, [weights[kind] for kind in kinds])
         step = [kind, *self._arguments(kind, depth - 1, reaches)]

@@ -348,7 +348,9 @@ class Record:
             is_refused = kind == "SignalSent" and (history is None or history.ended)
             done = is_refused or (history is not None and token_in(data) in history.messages)
         elif kind in ("Cancel", "Terminate"):
-            done = history.ended or (kind == "Cancel" and history.has(events.WorkflowCancelRequested))
+            done = history.ended or (
+                kind == "Cancel" and history.has(events.WorkflowCancelRequested)
+            )
             # A spawn that only attached to a run has no say in its end.
             parent = history.run.started.parent
             done |= b"its parent" in data and not (parent and repr(parent[0]).encode() in data)

@@ -82,7 +82,9 @@ class World(logging.Handler):
         super().__init__(logging.WARNING)
         self.rng = random.Random(seed)
         self.plan = Plan(self.rng)
-        self.programs = programs.Programs(self.rng, 3 if self.plan.is_large else 2, self.reaching_weight)
+        self.programs = programs.Programs(
+            self.rng, 3 if self.plan.is_large else 2, self.reaching_weight
+        )
         self.clock = internals.VirtualClock()
         self.record = Record(self, self.new_store())
         self.failure = None
@@ -391,7 +393,9 @@ class World(logging.Handler):
             return
         fault = rng.choice(self.plan.other_faults)
         owners = [host for host in hosts if host.machine.is_owner]
-        if what := self._cause(fault, rng.choice(owners if owners and rng.random() < 0.7 else hosts)):
+        if what := self._cause(
+            fault, rng.choice(owners if owners and rng.random() < 0.7 else hosts)
+        ):
             self._faults_left -= 1
             self.reached[f"fault: {fault}"] += 1
             self.trace("fault: %s: %s", fault, what)

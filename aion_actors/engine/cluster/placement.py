@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from aion_actors.engine.cluster.lease import Lease
+from aion_actors.engine.transfer.unfinished import refuse_unfinished
 from aion_actors.model.errors import Closed
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.runtime.replies import Reply
@@ -100,6 +101,8 @@ class Placement:
 
     async def _take(self, free: list[int], wanted: int) -> None:
         lease, seconds, epochs = self._lease, self._store.lease_seconds, dict[int, int]()
+        # A migration may have begun, and died, since this engine opened the store.
+        refuse_unfinished(self._store)
         for shard in free:
             is_neglected = lease.now() - self._free_since[shard] >= _NEGLECT * seconds
             if (len(epochs) < wanted or is_neglected) and (epoch := lease.acquire(shard)):

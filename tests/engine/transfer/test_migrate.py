@@ -9,7 +9,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.engine.transfer.unfinished import UNFINISHED, refuse_unfinished
+from aion_actors.engine.transfer.unfinished import UNFINISHED
 from aion_actors.history import rows
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.opening import open_store
@@ -35,11 +35,12 @@ def lines_of(location):
 
 
 def is_runnable(url):
-    with contextlib.closing(open_store(url)) as store:
-        try:
-            refuse_unfinished(store)
-        except aion.StoreError:
-            return False
+    try:
+        aion.Client(url).close()
+    except aion.StoreError:
+        with pytest.raises(aion.StoreError, match="a migration into this store has not finished"):
+            aion.Engine(url, WORKFLOWS)
+        return False
     return True
 
 

@@ -228,6 +228,8 @@ class Remote:
         return found
 
     def close(self) -> None:
+        with contextlib.suppress(StoreError):
+            self.stop_following()
         self._feed = None
         if next(self._numbers):
             with contextlib.suppress(StoreError):

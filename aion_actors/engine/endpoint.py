@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +27,12 @@ from aion_actors.model.ids import IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits, check_name
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
+from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition, definition_of, stand_in
+
+# Every call needs them, and in a cluster reading them is a round trip.
+_LIMITS_STAND_SECONDS = 1.0
 
 
 class Endpoint:
@@ -54,6 +60,7 @@ class Endpoint:
         """With tracing on, it reads the current span of the thread or task that starts a run."""
         if config is not None and config.settings.tracing is not False:
             self.follow_callers()
+        self._limits, self._limits_stand_until = DEFAULT_LIMITS, -math.inf
         self._learning = threading.Lock()
         self.remote = Remote(self)
 
@@ -71,9 +78,13 @@ class Endpoint:
         """An engine's own. A client keeps to those of the store's latest owner."""
         if self.config is not None:
             return self.config.settings.limits
-        row = rows.read_row(self.store, rows.LIMITS)
-        known = attrs.fields_dict(Limits)
-        return Limits(**{k: v for k, v in (unpack(row) if row else {}).items() if k in known})
+        if time.monotonic() >= self._limits_stand_until:
+            row = rows.read_row(self.store, rows.LIMITS)
+            stored, known = unpack(row) if row else {}, attrs.fields_dict(Limits)
+            self._limits = Limits(**{name: each for name, each in stored.items() if name in known})
+            if isinstance(self.store, ClusterStore):
+                self._limits_stand_until = time.monotonic() + _LIMITS_STAND_SECONDS
+        return self._limits
 
     def startable(self, workflow: object) -> Definition:
         """What to check a new run's arguments with. A client has only a stand-in for a name."""

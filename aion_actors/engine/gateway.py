@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from aion_actors.engine.moved import Moved
 from aion_actors.engine.requests import Request
 from aion_actors.engine.sharing.owners import Owners
 from aion_actors.engine.tree import TypeSupervisor
-from aion_actors.model.errors import Deadlock, IdTaken, ShardLost
+from aion_actors.model.errors import Deadlock, IdTaken, ShardLost, StoreError
 from aion_actors.model.limits import Limits
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.process import Process
@@ -57,19 +58,24 @@ class Gateway(abc.ABC):
         return self.endpoint.node is not None or Owners(self.store).exist()
 
     def timed_out(self, problem: str) -> TimeoutError:
-        return TimeoutError(problem if self.has_engine() else f"{problem}; no engine is running")
+        try:
+            hint = "" if self.has_engine() else "; no engine is running"
+        except StoreError as error:
+            hint = f"; {error}"
+        return TimeoutError(problem + hint)
 
     async def ask(
         self, request: Request, timeout_seconds: float | None = None, shard: int | None = None
     ) -> Any:
         """Make a request of its run's owner, or of that of `shard`. The answer is durable."""
-        endpoint = self.endpoint
+        endpoint, left = self.endpoint, timeout_seconds
+        began = 0.0 if timeout_seconds is None else time.monotonic()
         while True:
             self.check_open()
             reply = self._new_reply()
             self._scheduler.request(endpoint.submit, reply, request, shard)
             try:
-                await self._wait(reply, timeout_seconds)
+                await self._wait(reply, left)
             finally:
                 if not reply.done:
                     self._scheduler.post(endpoint.withdraw, reply, request)
@@ -80,13 +86,24 @@ class Gateway(abc.ABC):
                 return reply.outcome()
             if isinstance(error, Moved) and error.rest is not None:
                 request = error.rest
+            if timeout_seconds is not None:
+                left = max(began + timeout_seconds - time.monotonic(), 0)
 
     async def ask_all(self, request: Request) -> None:
         """Make a request of every owner. A node that takes shards later reads the store then."""
         await self.ask(request)
-        if isinstance(self.store, ClusterStore):
-            for shard in await self.offload(Owners(self.store).one_shard_each):
+        store, asked = self.store, set[tuple[int, int]]()
+        # An answer was a member's only if that still has the shard afterwards, at the same epoch.
+        while isinstance(store, ClusterStore) and (
+            unheard := [
+                min(member.epochs.items())
+                for member in await self.offload(store.members)
+                if member.epochs and asked.isdisjoint(member.epochs.items())
+            ]
+        ):
+            for shard, _ in unheard:
                 await self.ask(request, shard=shard)
+            asked.update(unheard)
 
     async def call(
         self, function: Callable[..., object], *args: object, timeout_seconds: float | None = None

@@ -1,17 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -p tests.postgres.skips
 SEEDS ?= 20000
 KILLS ?= 500
 
 .PHONY: test test-all demo lint docs bench bench-full bench-check soak wheel clean
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -rfEs $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Ray is a large download, so `make test` skips its tests until this has installed it.
 test-all: $(VENV)/.has-test $(VENV)/.has-ray
-	$(BIN)/pytest -rfEs $(ARGS)
+	$(PYTEST) $(ARGS)
 
 demo: $(VENV)/.has-package
 	$(BIN)/aion demo $(FOLDER)

@@ -23,6 +23,8 @@ _SETTLE = revised(b"SELECT settle($1, $2)")
 _REFUSED = "AI001"
 # Errors that cannot come from the notification that follows a commit, and so mean it was not made.
 _BEFORE_COMMIT = (READ_ONLY, "22", "23", "3F", "40", "42", "P0")
+# The server hangs up on a message of 1 GiB, which would look like a lost connection.
+_MAX_BYTES = 1023 * 1024 * 1024
 _SETTLING_SECONDS = 2.0
 _PAUSE_SECONDS = 0.05
 # The server forgets a writer after a day.
@@ -53,6 +55,11 @@ class Committer:
         new_ids = [each.workflow_id.encode() for each in appends]
         appends += [each for each in commit.appends if each.expected_seq]
         values = self._notice + _encode(commit, new_ids, appends)
+        if (size := sum(map(len, values))) > _MAX_BYTES:
+            raise StoreError(
+                f"a commit of {size:,} bytes is over PostgreSQL's limit of {_MAX_BYTES:,}; "
+                "keep large data elsewhere and pass a reference"
+            )
         try:
             writer = self._idle.pop()
         except IndexError:

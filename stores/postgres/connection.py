@@ -10,9 +10,11 @@ import contextlib
 import math
 import os
 import select
+import socket
+import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -29,6 +31,7 @@ READ_ONLY = "25006"
 _STATEMENT_SECONDS = 30
 _ANSWER_MARGIN_SECONDS = 2
 _SETUP_SECONDS = 10
+_LARGE_BYTES = 8 * 1024 * 1024
 _BINARY = pq.Format.BINARY
 _FAILED = pq.ExecStatus.FATAL_ERROR
 
@@ -111,7 +114,12 @@ class Connection:
                 self._libpq.send_prepare(name, statement)
                 self._answer(deadline)
                 self._prepared[statement] = name
-            self._libpq.send_query_prepared(name, values, [_BINARY] * len(values), _BINARY)
+            formats = [_BINARY] * len(values)
+            if sum(map(len, values)) < _LARGE_BYTES:
+                self._libpq.send_query_prepared(name, values, formats, _BINARY)
+            else:
+                with self._blocking(deadline):
+                    self._libpq.send_query_prepared(name, values, formats, _BINARY)
             return self._answer(deadline)
         except psycopg.OperationalError as error:
             raise Lost(_one_line(error)) from None
@@ -145,6 +153,30 @@ class Connection:
         with contextlib.suppress(psycopg.Error, OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), self._libpq.socket, inheritable=False)
             self.close()
+
+    @contextlib.contextmanager
+    def _blocking(self, deadline: float) -> Iterator[None]:
+        """Have libpq send a message in one call, which the socket's end cuts short if it is late.
+
+        Otherwise it moves all that is left each time the socket fills: quadratic, and with the GIL.
+        """
+        with socket.socket(fileno=os.dup(self.socket)) as twin:
+
+            def cut() -> None:
+                with contextlib.suppress(OSError):
+                    twin.shutdown(socket.SHUT_RDWR)
+
+            alarm = threading.Timer(min(deadline - time.monotonic(), threading.TIMEOUT_MAX), cut)
+            alarm.daemon = True
+            # No thread starts while the interpreter exits, and then the slow way has to do.
+            with contextlib.suppress(RuntimeError):
+                alarm.start()
+                self._libpq.nonblocking = 0
+            try:
+                yield
+            finally:
+                alarm.cancel()
+        self._libpq.nonblocking = 1
 
     def _answer(self, deadline: float) -> Result:
         libpq = self._libpq

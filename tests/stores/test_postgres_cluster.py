@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -198,6 +199,32 @@ def test_a_cut_commit_that_is_still_running_is_made_once(postgres, postgres_url,
     # Under load the wait above can outlast the store's.
     assert isinstance(committing.exception(), CommitInDoubt | None)
     assert messages(store) == [MARK]
+
+
+def test_a_large_commit_to_a_session_that_has_stopped_reading_is_made_on_another(
+    postgres, postgres_url, open_postgres
+):
+    keys = "application_name=deaf&tcp_user_timeout=0&options=-c%20statement_timeout%3D2s"
+    store = open_postgres(f"{postgres_url}&{keys}")
+    store.commit(Commit(posts=[(0, b"first")]))
+    [(pid,)] = postgres.sql(
+        "SELECT pid FROM pg_stat_activity WHERE application_name = 'deaf' AND query LIKE 'CALL%'"
+    )
+    large = bytes(16 * 1024 * 1024)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        store.commit(Commit(posts=[(0, large)]))
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert messages(store) == [b"first", large]
+
+
+def test_a_commit_too_large_for_the_server_is_refused_unsent(open_postgres, monkeypatch):
+    store = open_postgres()
+    monkeypatch.setattr("aion_actors.stores.postgres.commits._MAX_BYTES", 1000)
+    with pytest.raises(StoreError, match="over PostgreSQL's limit"):
+        store.commit(Commit(posts=[(0, bytes(1000))]))
+    assert messages(store) == []
 
 
 def test_a_commit_whose_fate_cannot_be_learnt_is_in_doubt(proxied):

@@ -97,6 +97,8 @@ class Node:
 
     def submit(self, reply: Reply[Any], request: Request) -> None:
         """Make a caller's request, after whatever has to be recorded before it."""
+        if self.is_clustered:
+            self.shards.mind_lapse()
         if self.inbox.catching_up:
             self.inbox.hold(reply, request)
         elif not (request.ordered and self.timers.hold(reply, request)):

@@ -97,6 +97,8 @@ class Timers(Service):
         alarms.cancel(self._alarm)
         if self._closed or (self._suspended and not self._behind):
             return
+        if node.is_clustered:
+            node.shards.mind_lapse()
         # In this order, a clock that jumps between the readings makes the alarm early, not late.
         monotonic, now = clock.monotonic(), node.now_microseconds()
         # A message that waits in the inbox goes before the timers that fell due after it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -29,12 +30,27 @@ class Shards:
         """Any thread may read this."""
         self.leaving: frozenset[int] = frozenset()
         """Those that are to go once their running attempts have ended. They start no others."""
+        self._member_until = -math.inf
+        self._is_lapsed = False
 
     def of(self, workflow_id: str) -> int:
         return shard_of(workflow_id, self.count)
 
     def owns(self, workflow_id: str) -> bool:
         return self.of(workflow_id) in self._node.epochs
+
+    def mind_lapse(self) -> None:
+        """Put the inbox before callers and timers, if the lease may have run out since last time.
+
+        With no member, requests are acknowledged as queued, though the shards may still be ours.
+        """
+        if (lease := self._node.lease) is None:
+            return
+        now, seconds_left = lease.now(), lease.seconds_left
+        was_lapsed, self._is_lapsed = self._is_lapsed, seconds_left <= 0
+        if lease.now() >= self._member_until and not (was_lapsed and self._is_lapsed):
+            self._node.inbox.catch_up()
+        self._member_until = now + seconds_left
 
     def take_up(self, shards: Collection[int]) -> None:
         """Carry on the work of shards that the node now owns. This may be repeated if it fails."""

@@ -42,7 +42,7 @@ def receive(node: Node, sender: StepAddress, command: Command) -> Answer | None:
         return _refused(node, sender[0], command, refusal)
 
 
-def acceptance(command: Command) -> Answer | None:
+def _acceptance(command: Command) -> Answer | None:
     """The answer of a step that is only handed over: a signal or a cast."""
     if isinstance(command, events.SignalSent):
         return events.SignalDelivered(command.ordinal)
@@ -116,7 +116,7 @@ def _set_attributes(node: Node, stream: Stream, command: events.SearchAttributes
 
 def _take_signal(node: Node, sender: StepAddress, command: events.SignalSent) -> Answer | None:
     node.lifecycle.signal(command.target_id, command.name, command.payload_data, sender[0])
-    return acceptance(command)
+    return _acceptance(command)
 
 
 def _take_join(
@@ -130,7 +130,7 @@ def _take_join(
 def _take_message(
     node: Node, sender: StepAddress, command: events.EntityMessageSent
 ) -> Answer | None:
-    accepted = acceptance(command)
+    accepted = _acceptance(command)
     if accepted is None and command.target_id == sender[0]:
         raise IdConflict(f"entity {sender[0]!r} cannot wait for a call to itself")
     # The sender's node has the entity's code. If ours lacks it, the message is kept.

@@ -1,4 +1,7 @@
-"""Answering a call to an entity. If its caller ended first, a retry takes it up unrepeated."""
+"""Answers to a call to an entity, and to any message for another shard.
+
+If its sender ended first, a retry takes the message up unrepeated.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
+from aion_actors.model.codec import encode
 from aion_actors.model.events import StepAddress
 from aion_actors.model.status import Status
 
@@ -17,44 +21,66 @@ if TYPE_CHECKING:
 
 
 def tell(node: Node, entity_id: str, done: events.UpdateCompleted) -> None:
-    """Give an outcome to its caller, whose shard this node owns, or to that one's retry.
+    """Give an outcome to its caller, whose shard this node owns, or to that one's retry."""
+    if done.caller is None:
+        return
+    caller_id, run_id, ordinal = done.caller
+    answer = (events.EntityFailed if done.failed else events.EntityAnswered)(ordinal, done.data)
+    retry = deliver(node, caller_id, run_id, done.caller_seq, answer)
+    if retry is not None and (entity := node.journal.find_open(entity_id)) is not None:
+        node.journal.remove_joiner(entity, (caller_id, retry.run_id, ordinal))
 
-    If the caller has ended, it is kept for a retry.
+
+def deliver(
+    node: Node, sender_id: str, run_id: str, seq: int, answer: events.Answer
+) -> Stream | None:
+    """Answer the sender's event `seq`, and return its stream if a retry has had the answer.
+
+    If the sender has ended, the answer is kept for a retry.
     """
     journal = node.journal
-    caller = None if done.caller is None else journal.find_open(done.caller[0], or_ended=True)
-    if done.caller is None or caller is None or done.caller_seq < caller.run_start:
-        return
-    key, ordinal = _key(caller, done.caller_seq), done.caller[2]
-    answer = (events.EntityFailed if done.failed else events.EntityAnswered)(ordinal, done.data)
-    if caller.status.ended:
-        if caller.status is not Status.COMPLETED:
-            journal.put(key, journal.pack((done.failed, done.data)))
-    elif caller.run_id == done.caller[1]:
-        node.lifecycle.arrive(caller, answer)
-    elif give_up(node, caller, done.caller_seq):
-        if (entity := journal.find_open(entity_id)) is not None:
-            journal.remove_joiner(entity, (caller.workflow_id, caller.run_id, ordinal))
-        node.lifecycle.arrive(caller, answer)
+    sender = journal.find_open(sender_id, or_ended=True)
+    if sender is None or seq < sender.run_start:
+        return None
+    if sender.status.ended:
+        if sender.status is not Status.COMPLETED:
+            failure_data = getattr(answer, "failure_data", None)
+            data = failure_data or getattr(answer, "result_data", encode(None))
+            journal.put(_key(sender, seq), journal.pack((failure_data is not None, data)))
+    elif sender.run_id == run_id:
+        node.lifecycle.arrive(sender, answer)
+    elif give_up(node, sender, seq):
+        node.lifecycle.arrive(sender, answer)
+        return sender
+    return None
 
 
-def take_up(node: Node, caller: Stream, call: events.EntityMessageSent) -> bool:
-    """Say whether the call is seen to without being sent again now.
+def take_up(
+    node: Node, sender: Stream, step: events.SignalSent | events.EntityMessageSent, unheard: bool
+) -> bool:
+    """Say whether the step is seen to without being sent again now.
 
-    One that failed has had no effect, since its entity's state was put back.
+    One that failed has had no effect: it was refused, or its entity's state was put back.
     """
-    journal, key = node.journal, _key(caller, call.seq)
+    journal, key = node.journal, _key(sender, step.seq)
     kept = list(unpack(row)) if (row := journal.row(key)) else []
+    is_signal = isinstance(step, events.SignalSent)
     if len(kept) == 2 and not kept[0]:
-        node.lifecycle.arrive(caller, events.EntityAnswered(call.ordinal, kept[1]))
+        delivered = events.SignalDelivered(step.ordinal)
+        answer = delivered if is_signal else events.EntityAnswered(step.ordinal, kept[1])
+        node.lifecycle.arrive(sender, answer)
         return True
-    address = (caller.workflow_id, caller.run_id, call.ordinal)
-    if node.courier.is_far(caller, call.target_id):
-        node.courier.call_taken_up(call.target_id, address, call.seq)
-    elif not join_pending(node, call.target_id, address, call.seq):
-        return False
-    journal.put(key, journal.pack((caller.run_id,)))
-    return True
+    address = (sender.workflow_id, sender.run_id, step.ordinal)
+    is_call = not is_signal and step.name == "handle_call"
+    is_pending = unheard and len(kept) < 2
+    # Any other message is sure of an answer, whatever becomes of its target.
+    if is_call and not node.courier.is_far(sender, step.target_id):
+        is_pending = join_pending(node, step.target_id, address, step.seq)
+    elif is_call and is_pending:
+        node.courier.call_taken_up(step.target_id, address, step.seq)
+    if is_pending or kept:
+        journal.put(key, journal.pack((sender.run_id,)) if is_pending else None)
+    return is_pending
 
 
 def join_pending(node: Node, entity_id: str, caller: StepAddress, seq: int) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from aion_actors.engine import late_answers
-from aion_actors.engine.effects import acceptance, perform
+from aion_actors.engine.effects import perform
 from aion_actors.engine.endings import parent_closed
+from aion_actors.engine.late_answers import take_up
 from aion_actors.engine.rollover import stored_backlog
 from aion_actors.history import rewind, rows
 from aion_actors.history.rewind import Rewind
@@ -81,18 +81,9 @@ def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> Non
     # Only now that all are open again, or a step could be answered with an abandoned end.
     for each, plan in plans:
         for command in plan.unanswered:
-            _ask_again(node, each, command, command.ordinal in plan.unheard)
-
-
-def _ask_again(node: Node, stream: Stream, command: events.Command, is_unheard: bool) -> None:
-    if is_unheard and (accepted := acceptance(command)) is not None:
-        # It has left for another shard, and would be delivered twice.
-        node.journal.append(stream, accepted)
-    elif not (
-        isinstance(command, events.EntityMessageSent)
-        and late_answers.take_up(node, stream, command)
-    ):
-        perform(node, stream, command)
+            unheard = command.ordinal in plan.unheard
+            if not (isinstance(command, _SENDS) and take_up(node, each, command, unheard)):
+                perform(node, each, command)
 
 
 def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:

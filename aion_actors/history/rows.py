@@ -56,7 +56,7 @@ HEARTBEAT = b"h"
 FIRST_INPUT = b"i"
 """The first run's input, once another run has followed it."""
 LATE_ANSWER = b"l"
-"""By a call's number: ``[failed, data]`` that came after the run ended, or ``[run_id]`` of the
+"""By a send's number: ``[failed, data]`` that came after the run ended, or ``[run_id]`` of the
 retry that waits for it."""
 CLOSED_RUN = b"r"
 """By run id: ``[first event, last event, time of its end]`` of a run that another has followed."""

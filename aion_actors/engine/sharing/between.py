@@ -13,6 +13,7 @@ import attrs
 from aion_actors.engine import effects, late_answers, retries
 from aion_actors.engine.requests import Request
 from aion_actors.history.chunks import events_of
+from aion_actors.model import events
 from aion_actors.stores.contract import Chunk
 
 if TYPE_CHECKING:
@@ -51,17 +52,28 @@ class Step(Request):
     def apply(self, node: Node) -> None:
         command = _read(self.event, self.seq)
         address = (self.sender_id, self.run_id, command.ordinal)
+        if is_join := isinstance(command, events.ChildWorkflowJoined):
+            sender = node.journal.find_open(self.sender_id)
+            if sender is None or sender.run_id != self.run_id:
+                # Its row would stay for as long as the target runs. A retry joins afresh.
+                return
         if (answer := effects.receive(node, address, command)) is not None:
-            node.courier.answer(address, answer)
+            node.courier.answer(address, answer, 0 if is_join else self.seq)
 
 
 @attrs.define
 class StepAnswered(Request):
+    """`seq` numbers the message that was taken or refused. A wait for a run's end has 0."""
+
     workflow_id: str
     run_id: str
     event: bytes
+    seq: int
 
     def apply(self, node: Node) -> None:
+        if self.seq:
+            late_answers.deliver(node, self.workflow_id, self.run_id, self.seq, _read(self.event))
+            return
         stream = node.journal.find_open(self.workflow_id)
         if stream is not None and stream.run_id == self.run_id:
             node.lifecycle.arrive(stream, _read(self.event))

@@ -43,8 +43,8 @@ class Courier:
         origin = (sender.workflow_id, sender.run_id, command.seq)
         self.send(between.Step(target_id, *origin, self._pack(command)))
 
-    def answer(self, address: StepAddress, answer: events.Answer) -> None:
-        self.send(between.StepAnswered(*address[:2], self._pack(answer)))
+    def answer(self, address: StepAddress, answer: events.Answer, seq: int = 0) -> None:
+        self.send(between.StepAnswered(*address[:2], self._pack(answer), seq))
 
     def call_answered(self, entity: Stream, caller_id: str, done: events.UpdateCompleted) -> None:
         self.send(between.CallAnswered(caller_id, entity.workflow_id, self._pack(done)))

@@ -9,6 +9,7 @@
 `seeds`       which world a seed gives
 `record`      every commit that was written, checked as it is written
 `audit`       the checks that need the whole store
-`internals`   the only module that knows more of the engine than its public API
+`internals`   what the rest has to know of the engine beyond its public API
+`sabotage`    ways to break the engine, which the seeds must catch
 ============  ===================================================================
 """

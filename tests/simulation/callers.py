@@ -7,6 +7,7 @@ import itertools
 import aion_actors as aion
 from aion_actors import events
 from tests.simulation import programs
+from tests.simulation.hosts import TAKEN
 from tests.simulation.record import ENDINGS
 from tests.simulation.tasks import Died, sleep
 from tests.simulation.workflows import Program, Tally
@@ -58,6 +59,11 @@ class Caller:
         except (*_UNSURE, aion.WorkflowStalled, aion.NotRunning) as error:
             outcome = type(error).__name__
             self._check_refusal(verb, id, error)
+        except aion.AionError as error:
+            # Only a caller whose node was cut off from the store can be that late.
+            if "a snapshot has since" not in str(error) or not world.reached[TAKEN]:
+                raise
+            outcome = "word that its answer is gone"
         world.trace("%s: %s %s: %s", self.name, verb, id, outcome)
         world.reached[f"verb: {verb}" if outcome == "done" else f"caller got: {outcome}"] += 1
 

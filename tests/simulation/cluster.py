@@ -9,7 +9,7 @@ import aion_actors as aion
 from tests.simulation import internals
 from tests.simulation.callers import Caller
 from tests.simulation.cluster_store import MemoryCluster
-from tests.simulation.hosts import Host
+from tests.simulation.hosts import TAKEN, Host
 from tests.simulation.tasks import Died, Task, sleep
 from tests.simulation.world import World
 
@@ -67,7 +67,7 @@ class Cluster(World):
         return "nothing was recorded" in str(error)
 
     def may_stall(self, reason):
-        lost = "max_activity_crashes" in reason and self.reached["shard: taken from a live node"]
+        lost = "max_activity_crashes" in reason and self.reached[TAKEN]
         return lost or super().may_stall(reason)
 
     def _choices(self):
@@ -143,9 +143,14 @@ class Cluster(World):
         ids = [h.id for h in histories if not (h.ended or h.is_entity) and host.machine.owns(h.id)]
         if id := ids and self.rng.choice(ids):
             Task(self, caller.do("signal", id))
-        await sleep(self, self.rng.choice((0.01, 0.5)))
+        for _ in range(self.rng.choice((1, 2, 2))):
+            await sleep(self, self.rng.choice((0.01, 0.3)))
         self.trace("%s thaws", host.name)
         host.frozen = False
+        if self.rng.random() < 0.5:
+            # Its other threads can be quicker than its poller.
+            host.polls = False
+            self.after(0.2, lambda: setattr(host, "polls", True))
         if id:
             await sleep(self, self.rng.choice((0, 0, 0.001)))
             self.reached["query at a thawed node"] += 1

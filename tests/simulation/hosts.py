@@ -10,13 +10,14 @@ from tests.simulation.tasks import Died, Task, park, sleep
 from tests.simulation.workflows import WORKFLOWS
 
 INJECTED = "an injected fault"
+TAKEN = "shard: taken from a live node"
 
 
 class Host:
     def __init__(self, world, name, *, is_engine):
         self.world, self.name, self.is_engine = world, name, is_engine
         self.dead = self.closing = self.closed = self._opened = self._taking_over = False
-        self.frozen = False
+        self.frozen, self.polls = False, True
         self.tickers = []
         self.handle = world.record.store.reopen()
         is_shared = isinstance(self.handle, internals.ClusterStore)
@@ -63,8 +64,11 @@ class Host:
                 await self.take_over()
             self._opened = True
             if self.world.rng.random() < 0.3:
-                with contextlib.suppress(aion.StoreError):
+                try:
                     self._subscription = await self.machine.verbs.subscribe(capacity=10**6)
+                except aion.StoreError as error:
+                    # Subscriptions are held weakly, and the collector must decide nothing.
+                    self._kept = error
 
     async def take_over(self):
         if self._taking_over or self.closing or self.dead or self.machine.is_owner:
@@ -185,9 +189,12 @@ class _FaultyStore:
         return self._read(self._store.inbox, *args)
 
     def _read(self, read, *args, **options):
-        self._host.world.in_store_call(self._host)
-        if self._host.world.read_fails(self._host):
-            raise aion.StoreError(INJECTED)
+        host, world = self._host, self._host.world
+        # One that fails as it is made is as if it had never been.
+        if host in world.hosts:
+            world.in_store_call(host)
+            if world.read_fails(host):
+                raise aion.StoreError(INJECTED)
         return read(*args, **options)
 
     def commit(self, commit):
@@ -240,7 +247,7 @@ class _FaultyClusterStore(_FaultyStore):
         former = self._store.owners[shard]
         epoch, world = self._change(self._store.acquire, shard), self._host.world
         if epoch and any(host.handle is former and not host.dead for host in world.hosts):
-            world.reached["shard: taken from a live node"] += 1
+            world.reached[TAKEN] += 1
         return epoch
 
     def _change(self, change, argument):

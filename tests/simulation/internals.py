@@ -11,7 +11,6 @@ from unittest import mock
 
 from aion_actors.engine.cluster.lease import Lease
 from aion_actors.engine.cluster.placement import Placement
-from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.gateway import Gateway
@@ -81,15 +80,6 @@ def simulated(clock, steps_per_slice):
         mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),
     ):
         yield
-
-
-def answer_before_commits(monkeypatch):
-    """Break the engine, to show that the simulator notices."""
-
-    def answer(commits, reply, value, error=None):
-        reply.settle(value, error)
-
-    monkeypatch.setattr(Commits, "answer", answer)
 
 
 class _Gateway(Gateway):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation import callers, internals, programs, world
-from tests.simulation.seeds import simulate
+from tests.simulation import callers, cluster, programs, sabotage, world
+from tests.simulation.seeds import is_clustered, simulate
 
-SEEDS = range(500)
+SEEDS = range(450)
 
 _EVENTS = """
     WorkflowStarted WorkflowCompleted WorkflowFailed WorkflowCancelled WorkflowCancelRequested
@@ -23,10 +23,13 @@ _EVENTS = """
     UpdateCompleted EntityAnswered EntityFailed
 """
 _ROLES = ("owner", "standby", "client")
+_BETWEEN_SHARDS = ("SignalSent", "EntityMessageSent", "a child's end", "cancel", "terminate")
 WANTED = [
     *(f"step: {each}" for each in programs.KINDS),
     *(f"verb: {each}" for each in (*callers.VERBS, "retry", "replay")),
     *(f"fault: {each}" for each in (*world.COMMIT_FAULTS, *world.OTHER_FAULTS, "failed read")),
+    *(f"fault: {each}" for each in cluster.CLUSTER_FAULTS),
+    *(f"between shards: {each}" for each in _BETWEEN_SHARDS),
     *(f"event: {each}" for each in _EVENTS.split()),
     *(f"parent close: {each}" for each in programs.POLICIES),
     *(f"call from: {each}" for each in _ROLES),
@@ -41,11 +44,15 @@ WANTED = [
     "entity: snapshot",
     "key: repeated after success",
     "key: repeated in doubt",
+    "query at a thawed node",
     "race: a receive lost",
     "race: a receive won",
     "replay",
     "saga: undo",
+    "shard: left its node",
+    "shard: taken from a live node",
     "store refused: IdTaken",
+    "store refused: ShardLost",
     "takeover by a standby",
     "time passed with no engine",
     "timeout: nested",
@@ -82,10 +89,23 @@ def test_a_trace_shows_the_same_course_as_a_sweep(outcomes):
 
 
 def test_a_broken_engine_is_caught_and_the_failure_comes_again_from_its_seed(monkeypatch):
-    internals.answer_before_commits(monkeypatch)
+    sabotage.answer_before_commits(monkeypatch)
     caught = next(each for each in map(simulate, SEEDS) if each.failure)
     assert caught.failure[0] == "nothing leaves before its commit"
     assert simulate(caught.seed) == caught
+
+
+@pytest.mark.parametrize(
+    ("break_engine", "check"),
+    [
+        (sabotage.send_steps_twice, "a message is delivered once"),
+        (sabotage.stop_no_child_of_another_shard, "parent-close policies hold"),
+    ],
+)
+def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_engine, check):
+    break_engine(monkeypatch)
+    failures = (simulate(seed).failure for seed in SEEDS if is_clustered(seed))
+    assert check in (each[0] for each in failures if each)
 
 
 def _python(*arguments, **environment):

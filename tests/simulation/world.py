@@ -320,7 +320,7 @@ class World(logging.Handler):
         for host in self.hosts:
             if self._is_ready(host):
                 choices.append(host.step)
-            if host.can_run and self._should_poll(host):
+            if host.can_run and host.polls and self._should_poll(host):
                 choices.append(functools.partial(self._poll, host))
         if self._agenda and self._agenda[0][0] <= self.clock.elapsed_microseconds:
             choices.append(self._run_agenda)

@@ -13,7 +13,7 @@ from aion_actors.engine.node import Node
 from aion_actors.engine.opened import CLOSING_SECONDS
 from aion_actors.engine.requests import Ping
 from aion_actors.engine.verbs import Verbs
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import Closed, StoreError
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.threads import Ticker
 from aion_actors.supervision.tree import Runtime
@@ -56,13 +56,15 @@ class Host:
         node, call = self.node, self.gateway.call
         try:
             if node is not None:
-                with contextlib.suppress(TimeoutError):
+                with contextlib.suppress(TimeoutError, Closed):
                     finish(call(node.drain, timeout_seconds=node.settings.shutdown_grace))
         finally:
             try:
                 finish(call(self.endpoint.close, node, timeout_seconds=CLOSING_SECONDS))
             except TimeoutError:
                 logger.warning("The engine is closing while something holds its scheduler")
+            except Closed:
+                pass  # Its runtime has gone first, and all the node's work with it.
             if node is not None and node.tracing is not None:
                 node.tracing.join()
 

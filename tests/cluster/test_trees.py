@@ -1,0 +1,100 @@
+"""The configured trees run on one node of a cluster."""
+
+import contextlib
+import threading
+
+import pytest
+
+import aion_actors as aion
+from tests.cluster.group import open_group_fixture  # noqa: F401
+from tests.cluster.neighbours import shards_of
+from tests.stores.proxy import Proxy
+from tests.support import PATIENCE_SECONDS, wait_for
+
+running = set()
+may_start = threading.Event()
+
+
+class Sentry(aion.Server):
+    async def init(self, ctx, name):
+        self.name = name
+        running.add(name)
+        await ctx.offload(may_start.wait, 2 * PATIENCE_SECONDS)
+
+    async def terminate(self, ctx, reason):
+        running.remove(self.name)
+
+
+class Link(Proxy):
+    """One node's way to the server, which can stop carrying without a word to either end."""
+
+    def __init__(self, port):
+        self.carrying = threading.Event()
+        self.carrying.set()
+        super().__init__(port, delivers=True)
+
+    def url(self, direct):
+        return direct.replace(f":{self._target}/", f":{self.port}/")
+
+    def _relay(self, source):
+        self.carrying.wait()
+        super()._relay(source)
+
+
+@pytest.fixture
+def open_node(tmp_path):
+    def open_node(group, name, url=None):
+        path = tmp_path / f"{name}.toml"
+        path.write_text(
+            f'store = "{url or group.url}"\n[supervisors.watch]\n'
+            f'children = [{{ id = "sentry", start = "{__name__}:Sentry", args = ["{name}"] }}]\n'
+        )
+        return group.add(aion.Engine.from_config(path))
+
+    running.clear()
+    may_start.set()
+    return open_node
+
+
+def test_the_trees_run_on_one_node_and_move_when_it_goes(open_group, open_node):
+    group = open_group(shards=4)
+    first, second = open_node(group, "first"), open_node(group, "second")
+    group.settle()
+    wait_for(lambda: running == {"first"})
+    with pytest.raises(aion.AionError, match="the node that owns shard 0"):
+        second.trees.children()
+    group.close(first)
+    wait_for(lambda: running == {"second"})
+    assert list(second.trees.children()) == ["watch"]
+
+
+def test_a_tree_that_is_slow_to_start_does_not_keep_shards_from_moving(open_group, open_node):
+    group = open_group(shards=4)
+    first, _ = open_node(group, "first"), open_node(group, "second")
+    may_start.clear()
+    try:
+        group.close(first)
+        wait_for(lambda: running == {"second"})
+        open_node(group, "third")
+        group.settle()
+    finally:
+        may_start.set()
+
+
+def test_a_node_that_is_cut_off_stops_its_trees_and_can_run_them_again(
+    open_group, open_node, postgres
+):
+    group = open_group(shards=4, lease="2s")
+    link = group.stack.enter_context(contextlib.closing(Link(postgres.port)))
+    first, second = open_node(group, "first", link.url(group.url)), open_node(group, "second")
+    group.settle()
+    link.carrying.clear()
+    try:
+        wait_for(lambda: running == {"second"})
+    finally:
+        link.carrying.set()
+    wait_for(lambda: 0 not in shards_of(first))
+    group.settle()
+    assert running == {"second"}
+    group.close(second)
+    wait_for(lambda: running == {"first"})

@@ -24,6 +24,7 @@ from typing import Any
 from aion_actors.engine.attempt import Attempt, Verdict
 from aion_actors.engine.process_executor import WorkerDied, request_for, result_of
 from aion_actors.engine.process_worker import Refused, RemoteAttempt, Request, find, place_of
+from aion_actors.model.errors import ConfigError
 from aion_actors.runtime.dirty import Done, Work
 
 logger = logging.getLogger("aion_actors")
@@ -93,8 +94,14 @@ class _Driver:
         except BrokenExecutor:
             if self._make is None or self._closed:
                 raise
-        self.executor.shutdown(wait=False)
-        self.executor = self._make()
+        try:
+            # First, so that after a failure the next attempt still finds the old one broken.
+            broken, self.executor = self.executor, self._make()
+        except ConfigError as error:
+            raise BrokenExecutor(f"another could not be made: {error}") from error
+        broken.shutdown(wait=False)
+        if self._closed:
+            _shut_down(self.executor)
         return self.executor.submit(job)
 
     def _watch(self) -> None:
@@ -188,8 +195,13 @@ class _Job:
         if self._interrupt is not None:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
                 self._interrupt()
-        if self.future is not None:
-            self.future.cancel()
+        # Before Python 3.12, a process pool that breaks fails no future after a cancelled one.
+        # There is no need to cancel there, since a job that is unwanted pickles as nothing.
+        if self.future is not None and not isinstance(self._driver.executor, ProcessPoolExecutor):
+            try:
+                self.future.cancel()
+            except Exception as error:
+                logger.warning("The executor %r could not cancel: %r", self._driver.name, error)
 
     def ended(self, future: Future[Any]) -> None:
         if self.unwanted:
@@ -233,13 +245,17 @@ def _perform(
     place: tuple[str, str], request: Request, marker: Path | None
 ) -> tuple[tuple[Any, ...], bytes | None]:
     """In the other process: the outcome, and the details of the last heartbeat."""
+    last: tuple[Any, ...] = ()
 
     def send(message: tuple[Any, ...]) -> None:
+        nonlocal last
+        last = message
         if message[0] == "began" and marker is not None:
             marker.unlink(missing_ok=True)
 
     attempt = RemoteAttempt(send, request, functools.partial(find, *place))
-    return contextvars.Context().run(attempt._outcome), attempt._details
+    contextvars.Context().run(attempt._perform)
+    return last, attempt._details
 
 
 def _shut_down(executor: Executor) -> None:

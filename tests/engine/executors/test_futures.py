@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -37,6 +38,11 @@ def thread():
 def hold(folder: Path):
     (folder / "pid").write_text(str(os.getpid()))
     wait_for((folder / "go").exists)
+
+
+@aion.activity(executor="pool")
+def say():
+    print("said")
 
 
 def holder_in(folder):
@@ -114,6 +120,71 @@ def test_a_queued_attempt_is_taken_back_when_the_engine_closes(open_engine, thre
 def test_what_an_attempt_raises_in_a_process_pool_is_judged_as_on_a_thread(open_engine, processes):
     engine = open_engine(calling("pool", retry=TWICE), executors={"pool": processes})
     check_errors_are_judged_as_on_a_thread(engine)
+
+
+def test_a_broken_process_pool_fails_what_was_queued_behind_a_cancelled_attempt(
+    open_engine, tmp_path
+):
+    with process_pool() as pool:
+        engine = open_engine(call, running(hold, tmp_path), executors={"pool": pool})
+        engine.start("single")
+        pid = holder_in(tmp_path)
+        # The pool takes the first two from its queue before it has a worker for them.
+        runs = [engine.start(call, "whoami") for _ in range(4)]
+        wait_for(lambda: len(pool._pending_work_items) == 5)
+        job = pool._pending_work_items[3].fn
+        runs[2].cancel()
+        wait_for(lambda: job.unwanted and job.look())
+        os.kill(pid, signal.SIGKILL)
+        assert wait_for_event(runs[3], events.ActivityFailed).failure.type == "WorkerDied"
+
+
+def test_what_an_attempt_prints_in_a_process_pool_is_not_left_in_a_buffer(
+    open_engine, capfd, monkeypatch
+):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with process_pool() as pool:
+        open_engine(running(say), executors={"pool": pool}).start("single").result()
+        assert capfd.readouterr().out == "said\n"
+
+
+def test_a_future_that_cannot_be_cancelled_stops_no_other_cancel(open_engine, tmp_path, caplog):
+    class Stubborn(ThreadPoolExecutor):
+        def submit(self, function):
+            future = super().submit(function)
+            future.cancel = lambda: 1 / 0
+            return future
+
+    with Stubborn(1) as pool:
+        engine = open_engine(call, executors={"pool": pool})
+        for name in "ab":
+            run = engine.start(call, "until_cancelled", tmp_path / name)
+            worker_of(run)
+            run.cancel()
+            wait_for((tmp_path / name).exists)
+        wait_for(lambda: "could not cancel" in caplog.text)
+
+
+def test_a_factory_that_fails_to_replace_its_executor_is_tried_again(project):
+    code = f"""
+        from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
+        from {__name__} import TWICE, calling
+        call = calling("pool", retry=TWICE)
+
+        class Broken(Executor):
+            error = BrokenExecutor
+            def submit(self, function):
+                raise self.error
+            def shutdown(self, wait):
+                self.error = RuntimeError
+
+        kinds = [Broken, lambda: 1 / 0, ThreadPoolExecutor]
+        def make():
+            return kinds.pop(0)()
+    """
+    run = project.open('[executors.pool]\nfactory = "APP:make"', code).start("call", "whoami")
+    assert run.result()[2] == 2
+    assert "ZeroDivisionError" in events_of(run, events.ActivityAttemptFailed)[0].failure.message
 
 
 def test_what_a_process_pool_cannot_do_is_refused(open_engine, processes):

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from aion_actors.model.choices import nearest, normalise, whole_number
+from aion_actors.model.choices import choose, nearest, normalise, whole_number
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import check_name
 
@@ -61,6 +61,11 @@ def _resources(value: object, what: str) -> dict[str, Any]:
     return amounts
 
 
+def _strategy(value: object, what: str) -> Any:
+    # An object of Ray's is for Ray to judge.
+    return choose(value, ("default", "spread"), what).upper() if isinstance(value, str) else value
+
+
 EXECUTOR_OPTIONS: dict[str, Callable[[Any, str], Any]] = {
     "num_cpus": _amount,
     "num_gpus": _amount,
@@ -69,7 +74,6 @@ EXECUTOR_OPTIONS: dict[str, Callable[[Any, str], Any]] = {
     "accelerator_type": check_name,
     "label_selector": _table,
     "runtime_env": _table,
-    # It may be an object of Ray's, which only Ray can judge.
-    "scheduling_strategy": lambda value, _: value,
+    "scheduling_strategy": _strategy,
     "max_calls": lambda value, what: whole_number(value, what, least=0),
 }

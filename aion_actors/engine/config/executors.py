@@ -7,10 +7,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from concurrent.futures import Executor
+from pathlib import Path
 from typing import Any
 
 from aion_actors.engine.config.imports import Importer
-from aion_actors.engine.config.tables import Table, text
+from aion_actors.engine.config.tables import Table, items, text
 from aion_actors.engine.executors.futures import FuturesExecutor
 from aion_actors.engine.executors.named import Executors, NamedExecutor, own_name
 from aion_actors.engine.executors.ray_cluster import (
@@ -58,7 +59,7 @@ def executor_options(table: Table, key: str) -> dict[str, Any]:
 
 def _option(name: str, value: object) -> Any:
     if name == "scheduling_strategy":
-        return choose(value, ("default", "spread"), "it").upper()
+        text(value)  # A file cannot hold an object of Ray's.
     return EXECUTOR_OPTIONS[name](value, "it")
 
 
@@ -68,11 +69,30 @@ def _cluster(tables: list[Table]) -> RayCluster:
     for table in tables:
         own = table.read(address=lambda value: check_address(text(value)))
         if "init" in table.values:
-            own["init"] = table.table("init").values
+            own["init"] = _init(table.table("init"))
         for key, value in own.items():
             if given.setdefault(key, value) != value:
                 raise table.error(key, "differs from another executor's; a process has one Ray")
     return RayCluster(**given)
+
+
+def _init(table: Table) -> dict[str, Any]:
+    """Its folders are relative to the file, as the store is. Ray would start from the process's."""
+
+    def located(value: object) -> str:
+        given = text(value)
+        try:
+            return given if "://" in given else str(table.file.parent / Path(given).expanduser())
+        except RuntimeError:
+            raise InvalidValue(f"{given!r} starts with a home folder that is unknown") from None
+
+    if "runtime_env" not in table.values:
+        return table.values
+    environment = table.table("runtime_env")
+    folders = environment.read(
+        working_dir=located, py_modules=lambda value: [located(each) for each in items(value)]
+    )
+    return {**table.values, "runtime_env": {**environment.values, **folders}}
 
 
 def _check_ray(table: Table) -> None:

@@ -12,9 +12,11 @@ import importlib.util
 import inspect
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import attrs
@@ -22,10 +24,12 @@ import attrs
 from aion_actors.engine.process_executor import WorkerDied
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue
+from aion_actors.stores.lmdb_folder import READERS_FILE
 
 logger = logging.getLogger("aion_actors")
 
 _LOCAL = "local"
+_TESTED_VERSION = "2.61"
 _CLOSING_SECONDS = 30.0
 _CANCELLING_SECONDS = 5.0
 
@@ -97,7 +101,7 @@ class Connection:
         self._users = 0
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
-        self._stopping = False
+        self._stopping = self._is_hooked = False
         # Where we connected to; None if we have not, or the program did.
         self._address: str | None = None
         self.is_joining = False
@@ -122,8 +126,8 @@ class Connection:
                 return
         self._stop()
 
-    def connect(self, cluster: RayCluster, asked_at: float) -> Any:
-        """On the loop, which it blocks: Ray's module, connected."""
+    def connect(self, cluster: RayCluster, store: object, asked_at: float) -> Any:
+        """On the loop, which it blocks: Ray's module, connected. `store` is the engine's."""
         if self._stopping:
             raise asyncio.CancelledError
         # Those that waited behind a try that failed share its fate, rather than each try in turn.
@@ -131,11 +135,12 @@ class Connection:
             raise RayUnavailable(self._failure[1])
         try:
             ray = import_ray()
-            # Ours must run before the exit hook that Ray has registered by now.
-            atexit.unregister(self._stop)
-            atexit.register(self._stop)
+            if not self._is_hooked:
+                # Ours must run before the exit hook that Ray has registered by now.
+                atexit.register(self._stop)
+                self._is_hooked = True
             if not ray.is_initialized():
-                self._initialise(ray, cluster)
+                self._initialise(ray, cluster, store)
             elif ray.util.client.ray.is_connected():
                 check_address("ray://")
         except Exception as error:
@@ -152,9 +157,11 @@ class Connection:
             raise asyncio.CancelledError
         return ray
 
-    def _initialise(self, ray: Any, cluster: RayCluster) -> None:
+    def _initialise(self, ray: Any, cluster: RayCluster, store: object) -> None:
         address = check_address(cluster.address or os.environ.get("RAY_ADDRESS") or _LOCAL)
         options = {"logging_level": logging.WARNING, **cluster.init}
+        if environment := options.get("runtime_env"):
+            options["runtime_env"] = _without_store(environment, store)
         self.is_joining = address != _LOCAL
         with contextlib.ExitStack() as stack:
             stack.enter_context(_leaving_signals_alone())
@@ -188,10 +195,20 @@ class Connection:
                     task.cancel()
                 loop.run_until_complete(asyncio.wait(tasks, timeout=_CANCELLING_SECONDS))
             if self._address is not None:
-                shutdown = import_ray().shutdown
-                waits = "wait_for_processes" in inspect.signature(shutdown).parameters
-                shutdown(**({"wait_for_processes": True} if waits else {}))
+                import_ray().shutdown(wait_for_processes=True)
         atexit.unregister(self._stop)
+
+
+def _without_store(environment: Mapping[str, Any], store: object) -> dict[str, Any]:
+    """Ray reads what it uploads, and closing a store's lock file drops this process's locks."""
+    excludes = [*(environment.get("excludes") or ()), READERS_FILE]
+    modules = environment.get("py_modules", ())
+    if isinstance(store, str | os.PathLike):
+        for folder in filter(None, (environment.get("working_dir"), *modules)):
+            with contextlib.suppress(ValueError):  # It is not in that one.
+                inside = Path(store).resolve().relative_to(Path(folder).resolve())
+                excludes.append("/" + re.sub(r"[][*?\\]", r"\\\g<0>", inside.as_posix()))
+    return {**environment, "excludes": excludes}
 
 
 @contextlib.contextmanager
@@ -233,7 +250,13 @@ def _constants() -> Any:
 
 @contextlib.contextmanager
 def _attribute(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name, None)
+    if not hasattr(owner, name):
+        # Setting it would do nothing, and Ray would go on to do what it is there to prevent.
+        raise InvalidValue(
+            f"Ray {import_ray().__version__} has no {name}, which the engine needs to set it up; "
+            f"install Ray {_TESTED_VERSION}, or call ray.init() in the program"
+        )
+    before = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield

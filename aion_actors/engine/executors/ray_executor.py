@@ -114,7 +114,8 @@ class _Flight:
                 return
             if attempt._span is not None:
                 attempt._span.begin(attempt._activity.name)
-            ray = self._connection.connect(self._executor.cluster, self._asked_at)
+            store = attempt._node.config.store
+            ray = self._connection.connect(self._executor.cluster, store, self._asked_at)
             if self._unwanted:
                 return
             self._stream = self._submit(ray)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import faulthandler
 import os
+import socket
+import sys
 import threading
 
 import ray
 from ray.cluster_utils import Cluster
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import aion_actors as aion
 from aion_actors.engine.executors.ray_cluster import keeping_to_this_machine
+from tests import support
 from tests.engine.executors.common import calling
+from tests.engine.executors.test_ray import SLOWEST_SECONDS
 from tests.engine.helpers import failure_of, running
 from tests.engine.test_process_executor import TWICE, is_gone, worker_of
 from tests.support import events_of, wait_for
@@ -58,11 +64,12 @@ def failure_on_ray(activity, *args):
 def lose_a_node(cluster):
     """The engine joins by RAY_ADDRESS, and leaves the cluster up."""
     node = cluster.add_node(num_cpus=1, **SMALL)
-    with aion.Engine(":memory:", [calling("ray", retry=TWICE)]) as engine:
+    # Softly, so that the retry goes to the head.
+    there = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node.node_id, soft=True)}
+    with aion.Engine(":memory:", [calling("ray", retry=TWICE, executor_options=there)]) as engine:
         run = engine.start("call", "hang")
         pid = worker_of(run)
         cluster.remove_node(node, allow_graceful=False)
-        cluster.add_node(num_cpus=1, **SMALL)
         assert run.result() == (2, pid)
         assert events_of(run, aion.events.ActivityAttemptFailed)[0].failure.type == "WorkerDied"
     assert not ray.is_initialized()
@@ -80,12 +87,34 @@ def use_the_programs_connection():
     ray.shutdown()
 
 
-if __name__ == "__main__":
-    with keeping_to_this_machine():
-        checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-        head = {"num_cpus": 0, "include_dashboard": False, "_system_config": checks, **SMALL}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
+def use_a_cluster():
+    checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    head = {"num_cpus": 1, "include_dashboard": False, "_system_config": checks, **SMALL}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
         os.environ["RAY_ADDRESS"] = cluster.address
         lose_a_node(cluster)
         use_the_programs_connection()
+    finally:
+        ray.shutdown()
         cluster.shutdown()
+
+
+def find_no_cluster():
+    with socket.socket() as closed, aion.Engine(":memory:", [calling("ray")]) as engine:
+        closed.bind(("127.0.0.1", 0))
+        address = os.environ["RAY_ADDRESS"] = f"127.0.0.1:{closed.getsockname()[1]}"
+        failure = failure_of(engine.start("call", "whoami"))
+        assert (failure.type, address in failure.message) == ("RayUnavailable", True), failure
+        del ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER
+        with aion.Engine(":memory:", [calling("ray", retry=TWICE)]) as other:
+            run = other.start("call", "whoami")
+            assert "has no RAY_DISABLE_FAILURE_SIGNAL_HANDLER" in failure_of(run).message
+            assert len(events_of(run, aion.events.ActivityAttemptFailed)) == 1
+
+
+if __name__ == "__main__":
+    support.PATIENCE_SECONDS = SLOWEST_SECONDS / 4
+    faulthandler.dump_traceback_later(SLOWEST_SECONDS - 30)
+    with keeping_to_this_machine():
+        globals()[sys.argv[1]]()

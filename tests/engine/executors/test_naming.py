@@ -61,6 +61,7 @@ def test_without_ray_the_extra_is_named(project):
         ({"memory": "1GB"}, "memory must be a number"),
         ({"resources": {"GPU": 1}}, "use num_gpus"),
         ({"resources": {"disk": True}}, "disk"),
+        ({"scheduling_strategy": "spred"}, "did you mean 'spread'"),
         ([1], "must be a dict"),
     ],
 )
@@ -105,6 +106,7 @@ def test_the_file_makes_an_executor_and_moves_an_activity_to_it(project):
         ('[executors.a]\nfactory = "APP:log"', "must name a class or a function"),
         ('[executors.a]\nfactory = "builtins:dict"', "must return a concurrent"),
         ('[executors.ray]\noptions = { num_cpus = "2" }', "options.num_cpus"),
+        ("[executors.ray.init.runtime_env]\nworking_dir = 1", "runtime_env.working_dir"),
         ('[executors.ray]\naddress = "ray://127.0.0.1:1"', "Ray Client"),
         (
             '[executors.ray]\naddress = "local"\n[executors.b]\ntype = "ray"\naddress = "auto"',

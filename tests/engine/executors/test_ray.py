@@ -1,5 +1,6 @@
 """Ray changes the process that imports it, so each test's body runs in a host of the module's."""
 
+import atexit
 import faulthandler
 import functools
 import multiprocessing
@@ -7,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import types
 from concurrent.futures import ProcessPoolExecutor
@@ -17,24 +19,33 @@ import pytest
 import aion_actors as aion
 from aion_actors import events
 from aion_actors.engine.executors.ray_cluster import why_no_ray
+from tests import support
 from tests.engine.executors.common import calling, check_errors_are_judged_as_on_a_thread
 from tests.engine.helpers import failure_of, running
 from tests.engine.test_process_executor import TWICE, Point, is_gone, worker_of
 from tests.support import events_of, require, wait_for, wait_for_event
 
 CONFIG = f"""
-store = ":memory:"
+store = "lab[1].aion"
 modules = ["{__name__}"]
 
 [executors.big]
 type = "ray"
-init = {{ num_cpus = 2, object_store_memory = 80_000_000, resources = {{ slot = 1 }} }}
 options = {{ num_cpus = 2, resources = {{ slot = 0.5 }} }}
+
+[executors.big.init]
+num_cpus = 2
+object_store_memory = 80_000_000
+resources = {{ slot = 1 }}
+runtime_env = {{ working_dir = "." }}
 
 [activities.granted]
 executor_options = {{ num_cpus = 0.5 }}
 """
 host_state = types.SimpleNamespace()
+# Ray starts a dozen processes, which on a busy machine takes many times as long as on a quiet one.
+SLOWEST_SECONDS = 600
+pytestmark = pytest.mark.timeout(SLOWEST_SECONDS + 60)
 
 
 @aion.activity(executor="big", executor_options={"num_cpus": 1, "memory": 1000})
@@ -50,6 +61,10 @@ def keep_the_gil(path: Path):
     sum(range(10**13))
 
 
+def uploaded():
+    return sorted(path.name for path in Path().iterdir())
+
+
 ask = running(granted)
 
 
@@ -61,16 +76,27 @@ def signal_handling():
     return caught, signal.getsignal(signal.SIGTERM), faulthandler.is_enabled()
 
 
-def isolated(folder):
-    return {
-        "HOME": str(folder),  # Ray keeps a token there.
-        "RAY_ADDRESS": "",
-        "RAY_worker_niceness": "0",  # Or its workers starve on a busy machine.
-    }
+@pytest.fixture(scope="module")
+def isolated():
+    """The environment for a process that uses Ray."""
+    require("ray", why_no_ray())
+    # Ray's sockets go in it, and their paths must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield {
+            "HOME": folder,  # Ray keeps a token there.
+            "RAY_TMPDIR": folder,  # And there its logs, and the address that "auto" stands for.
+            "RAY_ADDRESS": "",
+            "RAY_worker_niceness": "0",  # Or its workers starve on a busy machine.
+            "RAY_memory_monitor_refresh_ms": "0",  # Or others' use of memory has them killed.
+            "RAY_raylet_start_wait_time_s": str(SLOWEST_SECONDS),
+            "RAY_agent_register_timeout_ms": str(SLOWEST_SECONDS * 1000),
+            "RAY_worker_register_timeout_seconds": str(SLOWEST_SECONDS),
+        }
 
 
-def open_host(folder):
-    os.environ.update(isolated(folder))
+def open_host(folder, environment):
+    os.environ.update(environment)
+    support.PATIENCE_SECONDS = SLOWEST_SECONDS / 4
     (folder / "aion.toml").write_text(CONFIG)
     host_state.signals = signal_handling()
     host_state.engine = aion.Engine.from_config(folder / "aion.toml")
@@ -96,10 +122,9 @@ def close_host():
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    require("ray", why_no_ray())
+def host(tmp_path_factory, isolated):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(open_host, tmp_path_factory.mktemp("ray")).result()
+        pool.submit(open_host, tmp_path_factory.mktemp("ray"), isolated).result()
         yield pool
         pool.submit(close_host).result()
 
@@ -130,6 +155,19 @@ def test_a_local_cluster_is_on_loopback_and_takes_no_signals(_):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     assert "dashboard" not in ray._private.worker._global_node.all_processes
     assert signal_handling() == host_state.signals
+
+
+@hosted
+def test_the_working_dir_is_the_files_folder_without_the_store(_):
+    with open_engine([running(aion.activity(uploaded, executor="ray"))]) as engine:
+        assert engine.start("single").result() == ["aion.toml"]
+
+
+@hosted
+def test_attempts_leave_no_exit_hooks_behind(_):
+    before = atexit._ncallbacks()
+    host_state.engine.start(ask).result()
+    assert atexit._ncallbacks() == before
 
 
 @hosted
@@ -208,7 +246,20 @@ def test_an_option_that_ray_init_lacks_is_refused_by_name(folder):
         aion.Engine.from_config(folder / "aion.toml")
 
 
-def test_a_main_script_uses_a_cluster_of_its_own_which_loses_a_node_and_is_left_up(tmp_path):
-    require("ray", why_no_ray())
-    command = [sys.executable, "-m", "tests.engine.executors.ray_script"]
-    subprocess.run(command, env=os.environ | isolated(tmp_path), check=True, timeout=110)
+def run_script(part, environment):
+    command = [sys.executable, "-m", "tests.engine.executors.ray_script", part]
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=SLOWEST_SECONDS)
+
+
+def test_a_main_script_uses_a_cluster_of_its_own_which_loses_a_node_and_is_left_up(isolated):
+    run_script("use_a_cluster", isolated)
+
+
+def test_a_ray_that_cannot_be_reached_or_set_up_is_unavailable_and_is_retried(isolated):
+    briefly = {
+        "RAY_AUTH_MODE": "disabled",  # Or it stops sooner, for want of a token.
+        "RAY_NUM_REDIS_GET_RETRIES": "1",
+        "RAY_py_gcs_connect_timeout_s": "1",
+        "RAY_gcs_rpc_server_connect_timeout_s": "1",
+    }
+    run_script("find_no_cluster", isolated | briefly)

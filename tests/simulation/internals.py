@@ -72,7 +72,8 @@ class SkewedClock(VirtualClock):
 @contextlib.contextmanager
 def simulated(clock, steps_per_slice):
     """Put real time on `clock`. Short slices let things happen while a batch is open."""
-    time = types.SimpleNamespace(monotonic=clock.monotonic, time=clock.monotonic)
+    # The date stands still, so no feed is swept up as a dead node's.
+    time = types.SimpleNamespace(monotonic=clock.monotonic, time=lambda: 0)
     with (
         mock.patch.object(feed, "time", time),
         mock.patch.object(owners, "time", time),

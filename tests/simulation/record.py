@@ -105,7 +105,7 @@ class Record:
         for shard in internals.shards_written(self.store, commit):
             if self.store.shard_count > 1 and self.store.owners[shard] is not handle:
                 self._fail("only an owner writes", f"another has changed shard {shard}")
-        added = []
+        added, existing = [], set(self.histories)
         for id, after_seq, new in internals.appended(commit):
             former = self.histories.get(id)
             if not after_seq:
@@ -126,7 +126,7 @@ class Record:
             self.shards_with_mail = {each[3] for each in self.inbox.values()}
             for position in before:
                 if position not in self.inbox:
-                    self._check_consumed(*before[position][:3])
+                    self._check_consumed(*before[position][:3], existing)
             if not internals.is_owned(self.store):
                 for position, (kind, id, data, _) in self.inbox.items():
                     if kind == "Signal" and position not in before:
@@ -334,7 +334,7 @@ class Record:
                 if not kept[policy] and (child.id != "shared" or not told):
                     self._fail("parent-close policies hold", f"{child.id} under {policy!r}")
 
-    def _check_consumed(self, kind, id, data):
+    def _check_consumed(self, kind, id, data, existing):
         history, done = self.histories.get(id), True
         if kind in ("Signal", "Update"):
             token = token_in(data)
@@ -345,7 +345,7 @@ class Record:
             # Its caller is told that the run has stalled.
             done = done or (kind == "Update" and history.has(events.WorkflowStalled))
         elif kind in ("SignalSent", "EntityMessageSent"):
-            is_refused = kind == "SignalSent" and (history is None or history.ended)
+            is_refused = kind == "SignalSent" and (id not in existing or history.ended)
             done = is_refused or (history is not None and token_in(data) in history.messages)
         elif kind in ("Cancel", "Terminate"):
             done = history.ended or (

@@ -16,7 +16,6 @@ import traceback
 from pathlib import Path
 
 import aion_actors as aion
-from aion_actors.model.errors import CommitInDoubt
 from tests.faults import kill_load
 
 _WORKERS_APART = 10_000
@@ -51,7 +50,7 @@ class Persistent:
             while True:
                 try:
                     value = getattr(self._handle, name)(*args, **keywords)
-                except (CommitInDoubt, aion.StoreDamaged):
+                except (aion.CommitInDoubt, aion.StoreDamaged):
                     raise
                 except aion.StoreError:
                     time.sleep(0.05)
@@ -65,7 +64,7 @@ def put_load(verbs, number, report, resting):
     """A step whose fate is unknown ends its worker, as a kill would, and another begins."""
     for worker in itertools.count(number, _WORKERS_APART):
         report("worker", worker)
-        with contextlib.suppress(CommitInDoubt, aion.NoEngine):
+        with contextlib.suppress(aion.CommitInDoubt, aion.NoEngine):
             for _ in kill_load.work(Persistent(verbs), worker):
                 report("acknowledged", worker)
                 report("step")

@@ -7,6 +7,7 @@ but not what those are doing by then. ``--lease default --only kill freeze`` mea
 import argparse
 import collections
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -38,6 +39,8 @@ def main():
     parser.add_argument("--lease", default="2s", help="a duration, or 'default'")
     parser.add_argument("--only", nargs="+", choices=_FAULTS, default=_FAULTS)
     options = parser.parse_args()
+    # The server would otherwise outlive this program.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"seed {options.seed}", flush=True)
     chance, began = random.Random(options.seed), time.monotonic()
     keys = {} if options.lease == "default" else {"lease": options.lease}

@@ -102,13 +102,40 @@ def test_signals_queries_and_subscriptions_miss_and_repeat_nothing(group, thread
 def test_a_feed_that_was_swept_up_as_abandoned_begins_again_without_a_gap(open_nodes, monkeypatch):
     group = open_nodes(1, echo)
     (node,) = group.nodes
-    with node.subscribe():
-        node.start(echo, 1).result()
+    id = group.ids_on_every_shard()[0]
+    old = group.client.subscribe(id)
+    node.start(echo, 1).result()
+    # A new subscription begins by reading the feed to its end.
+    group.client.subscribe().close()
     with monkeypatch.context() as patch:
         patch.setattr(feed, "_ABANDONED_SECONDS", -60)
         newcomer = group.join()
         newcomer.start(echo, 1, id=group.id_on(newcomer)).result()
-    with group.client.subscribe() as subscription:
-        run = node.start(echo, 2, id=group.id_on(node))
-        run.result()
+    assert group.owner(id) is node
+    new = node.subscribe(id)
+    run = node.start(echo, 2, id=id)
+    run.result()
+    for subscription in (old, new):
         assert [subscription.get(PATIENCE_SECONDS) for _ in range(2)] == run.history()
+
+
+def test_a_node_that_closes_first_gives_its_subscribers_what_is_committed(group):
+    node = group.nodes[0]
+    subscription = node.subscribe()
+    node._endpoint.remote.poll = lambda: False
+    runs = [node.start(echo, 1, id=group.id_on(node)) for _ in range(3)]
+    assert [run.result() for run in runs] == [1] * 3
+    node.close()
+    assert len(list(subscription)) == 6
+
+
+def test_a_node_that_missed_a_followers_word_feeds_it_all_the_same(group):
+    deaf = group.nodes[1]
+    subscription = group.client.subscribe()
+    writer = deaf._endpoint.node.feed
+    writer.extend = lambda: None
+    group.client.subscribe()
+    writer._until = 0
+    run = deaf.start(echo, 1, id=group.id_on(deaf))
+    run.result()
+    assert [subscription.get(PATIENCE_SECONDS) for _ in range(2)] == run.history()

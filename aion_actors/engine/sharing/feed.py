@@ -9,6 +9,7 @@ that ends. One read of those rows gives a moment up to which all feeds can be me
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -63,14 +64,20 @@ class FeedWriter:
         self._kept_bytes = self._position = 0
         self._until: float | None = None
         self._is_stale = True
+        self._extensions = 0
+        # What the row `FOLLOWED` held when this term began.
+        self._followed: bytes | None = None
 
     def extend(self) -> None:
-        if self._name and self._journal.row(rows.FEED_ENDS + self._name) is None:
-            # Another node may have swept it up as abandoned. Readers would find that a gap.
+        name = self._name
+        if name and self._position and self._journal.row(rows.FEED_ENDS + name) is None:
+            # Another node has swept it up as abandoned, and readers may still hold places in it.
+            self._name = hashlib.shake_128(name).digest(len(name))
             self._is_stale = True
         self._restore()
-        self._until = time.monotonic() + LEASE_SECONDS
-        self._journal.put(rows.FOLLOWED, b"")
+        self._extensions += 1
+        self._begin_term(self._name and self._name + b"%d" % self._extensions)
+        self._journal.put(rows.FOLLOWED, self._followed)
         self._note_end()
 
     def adopt(self) -> None:
@@ -95,12 +102,15 @@ class FeedWriter:
             return
         journal = self._journal
         if time.monotonic() > self._until:
-            self._until = None
-            journal.put(rows.FOLLOWED, None)
-            # A follower that was only frozen finds this gap, and its readers get `Lagged`.
-            self._add(1, [])
-            self._trim(1)
-            return
+            followed = journal.row(rows.FOLLOWED)
+            # A change means that a follower has spoken since, though not to this node.
+            self._begin_term(None if followed == self._followed else followed)
+            if self._followed is None:
+                journal.put(rows.FOLLOWED, None)
+                # A follower that was only frozen finds this gap, and its readers get `Lagged`.
+                self._add(1, [])
+                self._trim(1)
+                return
         streams = [stream for stream in journal.batch.streams.values() if stream.tail]
         if streams:
             entries = [
@@ -114,6 +124,10 @@ class FeedWriter:
             ]
             self._add(sum(len(stream.tail) for stream in streams), entries)
             self._trim(_KEPT_ROWS)
+
+    def _begin_term(self, followed: bytes | None) -> None:
+        self._followed = followed
+        self._until = None if followed is None else time.monotonic() + LEASE_SECONDS
 
     def _add(self, count: int, entries: object) -> None:
         self._position += count
@@ -142,8 +156,7 @@ class FeedWriter:
             self._kept = deque((key, len(row)) for key, row in stored)
             self._kept_bytes = sum(size for _, size in self._kept)
             self._position = _position(self._kept[-1][0]) if self._kept else 0
-            followed = rows.read_row(store, rows.FOLLOWED) is not None
-            self._until = time.monotonic() + LEASE_SECONDS if followed else None
+            self._begin_term(rows.read_row(store, rows.FOLLOWED))
             self._is_stale = False
 
 

@@ -24,6 +24,7 @@ from aion_actors.model.errors import (
     InvalidValue,
     NotRunning,
     QueryFailed,
+    StoreDamaged,
     StoreError,
     WorkflowNotFound,
     WorkflowStalled,
@@ -36,6 +37,7 @@ from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.runtime.state import Pid
+from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition, stand_in
 from aion_actors.workflow.execution import WAITS_QUERY
 
@@ -271,8 +273,7 @@ class AsyncRun(Identified, Generic[R_co]):
         if not self._pinned:
             return None
         store, stream = self._gateway.store, self._stream()
-        span = closed_run(store, stream, self.run_id)
-        last = None if span is None else event_at(store, stream, span[1])
+        last = _closed_runs_event(store, stream, self.run_id, -1)
         return last if type(last) in STATUS_AFTER else None
 
 
@@ -280,12 +281,24 @@ def find_run(gateway: Gateway, workflow_id: str, run_id: str | None = None) -> A
     stream = current_stream(gateway.store, check_name(workflow_id, "workflow id"))
     identity = RunIdentity.of(stream)
     if run_id is not None and run_id != stream.run_id:
-        span = closed_run(gateway.store, stream, check_name(run_id, "run id"))
-        if span is None:
+        first = _closed_runs_event(gateway.store, stream, check_name(run_id, "run id"), 0)
+        if first is None:
             raise WorkflowNotFound(f"workflow {workflow_id!r} has no run {run_id!r}")
-        version = getattr(event_at(gateway.store, stream, span[0]), "version", stream.version)
+        version = getattr(first, "version", stream.version)
         identity = identity._replace(run_id=run_id, version=version)
     return AsyncRun(gateway, identity, pinned=run_id is not None)
+
+
+def _closed_runs_event(store: Store, stream: Stream, run_id: str, end: int) -> Event | None:
+    """The first (0) or last (-1) event of an earlier run of the id, if that is kept."""
+    span = closed_run(store, stream, run_id)
+    try:
+        return None if span is None else event_at(store, stream, span[end])
+    except StoreDamaged:
+        # Retention or a delete may have taken it between the two reads.
+        if closed_run(store, stream, run_id) is None:
+            return None
+        raise
 
 
 async def send_query(

@@ -332,3 +332,19 @@ def test_a_history_that_expires_while_it_is_read_is_not_taken_for_damage(open_re
 
     store.chunks = chunks_after_expiry
     assert {event.run_id for event in run.history()} == {engine.get("a").run_id} != {run.run_id}
+
+
+def test_an_earlier_run_that_expires_as_it_is_looked_up_is_not_found(open_retaining, clock):
+    engine, store = open_retaining()
+    first = engine.start(Laps, id="a")
+    next_lap(engine)
+    wait_for_event(engine.get("a"), events.ActivityCompleted)
+
+    def expire_first(*args):
+        del store.chunks
+        clock.advance("1d")
+        wait_for(lambda: not exists(engine, "a", first.run_id))
+        return store.chunks(*args)
+
+    store.chunks = expire_first
+    assert not exists(engine, "a", first.run_id)

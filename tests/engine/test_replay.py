@@ -262,6 +262,7 @@ def park_lengthy(open_watched, sends):
     return sum(len(append.events) for commit in store.commits for append in commit.appends)
 
 
+@pytest.mark.lmdb_only("slow over a connection")
 def test_replay_takes_work_in_proportion_to_history(open_watched):
     def calls_to_replay(sends):
         park_lengthy(open_watched, sends)
@@ -273,6 +274,7 @@ def test_replay_takes_work_in_proportion_to_history(open_watched):
     assert 3 * short < calls_to_replay(2000) < 4.2 * short
 
 
+@pytest.mark.lmdb_only("slow over a connection")
 def test_other_processes_run_while_a_long_history_is_read_once_and_replayed(open_watched):
     written = park_lengthy(open_watched, 33_334)
     engine, store = open_watched(lengthy)

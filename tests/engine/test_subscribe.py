@@ -14,7 +14,13 @@ from tests.engine.helpers import Collector, double, echo, running, waiter
 from tests.support import PATIENCE_SECONDS, wait_for
 
 
-def drained(subscription):
+def catch_up(engine):
+    """A cluster's events come by a feed, which a new subscription first reads to its end."""
+    engine.subscribe().close()
+
+
+def drained(engine, subscription):
+    catch_up(engine)
     subscription.close()
     return list(subscription)
 
@@ -29,10 +35,12 @@ def test_a_subscription_gives_what_history_does_filtered_by_id_and_family(open_e
     runs = [engine.start(single, id=name) for name in "ab"]
     assert [run.result() for run in runs] == [4, 4]
     a, b = (run.history() for run in runs)
-    assert drained(one) == a
-    assert drained(several) == [b[0], b[-1]]
-    assert sorted(drained(everything), key=lambda each: each.workflow_id) == a + b
-    assert sorted(drained(activities), key=lambda each: each.workflow_id) == a[1:-1] + b[1:-1]
+    assert drained(engine, one) == a
+    assert drained(engine, several) == [b[0], b[-1]]
+    assert sorted(drained(engine, everything), key=lambda each: each.workflow_id) == a + b
+    assert (
+        sorted(drained(engine, activities), key=lambda each: each.workflow_id) == a[1:-1] + b[1:-1]
+    )
 
 
 def test_an_id_is_followed_through_continue_as_new_and_a_run_is_not(open_engine):
@@ -47,8 +55,8 @@ def test_an_id_is_followed_through_continue_as_new_and_a_run_is_not(open_engine)
     by_id, by_run = engine.subscribe("a"), engine.subscribe(run_id=run.run_id)
     run.signal("go")
     run.result()
-    assert drained(by_run) == run.history()[1:]
-    assert drained(by_id) == run.history()[1:] + engine.get("a").history()
+    assert drained(engine, by_run) == run.history()[1:]
+    assert drained(engine, by_id) == run.history()[1:] + engine.get("a").history()
 
 
 def test_after_a_restart_nothing_that_is_replayed_comes_again(open_engine):
@@ -60,7 +68,7 @@ def test_after_a_restart_nothing_that_is_replayed_comes_again(open_engine):
     run = engine.get("a")
     run.signal("add")
     assert run.result() == [1]
-    assert list(before) + drained(after) == run.history()
+    assert list(before) + drained(engine, after) == run.history()
 
 
 def test_a_slow_reader_is_told_exactly_how_many_of_its_events_it_missed(open_engine):
@@ -71,9 +79,10 @@ def test_a_slow_reader_is_told_exactly_how_many_of_its_events_it_missed(open_eng
         for number in range(count):
             run.signal("add", number)
         engine.start(echo, 0).result()
+        catch_up(engine)
         assert [slow.get(0) for _ in missed] == missed
         assert [slow.get(0).payload for _ in range(3)] == list(range(count))[-3:]
-    assert drained(slow) == []
+    assert drained(engine, slow) == []
 
 
 def test_a_reader_that_races_the_engine_accounts_for_every_event(open_engine, threads):
@@ -82,6 +91,7 @@ def test_a_reader_that_races_the_engine_accounts_for_every_event(open_engine, th
         reading = threads.submit(list, subscription)
         for run in engine.start_many(echo, range(500)):
             run.result()
+        catch_up(engine)
     items = reading.result(PATIENCE_SECONDS)
     assert sum(getattr(item, "skipped", 1) for item in items) == 1000
 

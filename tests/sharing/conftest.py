@@ -30,7 +30,11 @@ class Site:
         return self.store.keys(b"X") + self.store.mail()
 
     def _open(self, kind, *args, **options):
-        store = WatchedStore(open_store(self._location))
+        location = self._location
+        if isinstance(location, str) and not self.store.members():
+            # The first node then looks too seldom to share its shards, so that a second stands by.
+            location += "&aion_lease=1h"
+        store = WatchedStore(open_store(location))
         opened = self._stack.enter_context(kind(store, *args, **options))
         opened.watched = store
         return opened

@@ -1,10 +1,12 @@
-"""Saves a store and its histories: ``python -m tests.saved.make tests/saved/format_N``.
+"""Saves a store of each kind, and an export: ``python -m tests.saved.make tests/saved/format_N``.
 
 Run it once, for a new format. What a release has saved is never made again, since the point is that
 later code reads what that release wrote.
 """
 
 import contextlib
+import gzip
+import re
 import sys
 import tempfile
 import traceback
@@ -13,6 +15,9 @@ from unittest import mock
 
 import aion_actors as aion
 from aion_actors import events
+from aion_actors.stores.opening import open_store
+from tests.postgres.dumps import dump, restore
+from tests.postgres.server import Server
 from tests.saved import programs as p
 from tests.support import wait_for, wait_for_event
 
@@ -73,10 +78,7 @@ def queue_some(client):
     client.entity(p.Account, "ada").cast(1000)
 
 
-def main(folder):
-    clock = aion.ManualClock(p.SAVED_AT)
-    p.saving.set()
-    folder.mkdir()
+def save_lmdb(folder, clock):
     with tempfile.TemporaryDirectory() as scratch:
         live, killed = Path(scratch, "live"), Path(scratch, "killed")
         with aion.Engine(live, p.WORKFLOWS, clock=clock, shutdown_grace=0) as engine:
@@ -88,7 +90,37 @@ def main(folder):
             client.export_histories(folder / "histories.jsonl")
 
 
+def save_postgres(folder, clock):
+    """The dump is of a live node, so its lease and its shards are there as after a kill."""
+    with Server() as server:
+        live = f"{server.url}?aion_lease=1s"
+        with aion.Engine(live, p.WORKFLOWS, clock=clock, shutdown_grace=0) as engine:
+            run_everything(engine)
+            killed = restore(server, dump(server.url))
+        with contextlib.closing(open_store(killed)) as store:
+            wait_for(lambda: not store.members())
+        with aion.Client(killed, clock=clock) as client:
+            queue_some(client)
+        # An older psql does not know these commands.
+        sql = re.sub(rb"(?m)^\\(un)?restrict .*\n", b"", dump(killed))
+    (folder / "postgres.sql.gz").write_bytes(gzip.compress(sql, mtime=0))
+
+
+def main(folder):
+    p.saving.set()
+    folder.mkdir()
+    for save in (save_lmdb, save_postgres):
+        save(folder, aion.ManualClock(p.SAVED_AT))
+
+
+def without_frames(error, value=None, frames=None):
+    return traceback.format_exception_only(value or error)
+
+
 if __name__ == "__main__":
-    # Tracebacks would name the folders of whoever runs this.
-    with mock.patch("traceback.format_exception", traceback.format_exception_only):
+    # Tracebacks would name the folders of whoever runs this, and a node's label their machine.
+    with (
+        mock.patch("traceback.format_exception", without_frames),
+        mock.patch("socket.gethostname", lambda: "localhost"),
+    ):
         main(Path(sys.argv[1]))

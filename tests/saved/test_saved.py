@@ -1,12 +1,16 @@
 """What each stored format has saved still opens whole, and its open runs resume."""
 
+import gzip
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import aion_actors as aion
 from aion_actors.stores.contract import FORMAT_VERSION
+from tests.postgres.dumps import restore
 from tests.saved import programs as p
 from tests.support import wait_for
 
@@ -23,14 +27,26 @@ def saved(request):
     return request.param
 
 
-@pytest.fixture(params=["store", "histories"])
-def engine(request, saved, store_path, open_engine, clock):
-    if request.param == "store":
-        shutil.copytree(saved / "store", store_path)
-        aion.verify_store(store_path)
-    else:
+@pytest.fixture(params=["store", "histories", "postgres", "migrated"])
+def location(request, saved, store_path, clock):
+    if request.param == "postgres":
+        sql = gzip.decompress((saved / "postgres.sql.gz").read_bytes())
+        return restore(request.getfixturevalue("postgres"), sql)
+    if request.param == "histories":
         with aion.Client(store_path, clock=clock) as client:
             client.import_histories(saved / "histories.jsonl")
+        return store_path
+    shutil.copytree(saved / "store", store_path)
+    aion.verify_store(store_path)
+    if request.param == "store":
+        return store_path
+    url = request.getfixturevalue("postgres_url")
+    aion.migrate_store(store_path, url)
+    return url
+
+
+@pytest.fixture
+def engine(open_engine, clock):
     return open_engine(*p.WORKFLOWS, clock=clock)
 
 
@@ -41,6 +57,8 @@ def ending_of(run):
 
 
 def test_runs_that_had_work_to_do_finish_by_themselves(engine):
+    # A server that has just started gives the saved node's lease afresh.
+    wait_for(lambda: engine.get("stalled").status() != "stalled")
     assert engine.get("stalled").result() == "mended"
     assert engine.get("reserved").result() == "before any engine"
     assert engine.get("queued for").result() == "from the inbox"
@@ -88,3 +106,10 @@ def test_ended_runs_are_read_found_and_retried(engine):
     assert {run.id for run in engine.list(status="failed")} == {"failed", "retried"}
     assert [run.id for run in engine.list(attributes={"total": aion.Range(10, 20)})] == ["parent"]
     assert engine.get("retried").retry().result() == "charged"
+
+
+def test_the_next_format_can_be_saved_and_names_no_local_folder(postgres, tmp_path):
+    root, folder = Path(__file__).parents[2], tmp_path / "format"
+    subprocess.run([sys.executable, "-m", "tests.saved.make", folder], cwd=root, check=True)
+    assert {each.name for each in folder.iterdir()} == {each.name for each in SAVED[-1].iterdir()}
+    assert str(root) not in (folder / "histories.jsonl").read_text()

@@ -13,17 +13,19 @@ from aion_actors.stores import checks
 from aion_actors.stores.contract import Append, Commit
 from aion_actors.stores.postgres.address import Address
 from aion_actors.stores.postgres.connection import READ_ONLY, Lost, Rejected
+from aion_actors.stores.postgres.pieces import Parcel
 from aion_actors.stores.postgres.pool import MAX_TRIES, RACES, Pool
 from aion_actors.stores.postgres.routines import revised
 from aion_actors.stores.postgres.wire import bytea_array, int8, int8_array
 
-_WRITE = revised(b"CALL write(%s)" % b", ".join(b"$%d" % place for place in range(1, 23)))
+_WRITE = revised(b"CALL write(%s)" % b", ".join(b"$%d" % place for place in range(1, 25)))
 _SETTLE = revised(b"SELECT settle($1, $2)")
 
 _REFUSED = "AI001"
 # Errors that cannot come from the notification that follows a commit, and so mean it was not made.
 _BEFORE_COMMIT = (READ_ONLY, "22", "23", "3F", "40", "42", "P0")
-# The server hangs up on a message of 1 GiB, which would look like a lost connection.
+# The server hangs up on a message of 1 GiB, which would look like a lost connection. Large values
+# go ahead, so it takes millions of keys to come near this.
 _MAX_BYTES = 1023 * 1024 * 1024
 _SETTLING_SECONDS = 2.0
 _PAUSE_SECONDS = 0.05
@@ -51,15 +53,26 @@ class Committer:
         """Those whose last commit could still be made."""
 
     def commit(self, commit: Commit) -> None:
+        parcel = Parcel(commit)
+        try:
+            self._commit(parcel.rest, parcel)
+        except StoreError as error:
+            if parcel and not isinstance(error, CommitInDoubt):
+                parcel.abandon(self._pool)
+            raise
+
+    def _commit(self, commit: Commit, parcel: Parcel) -> None:
         appends = [each for each in commit.appends if not each.expected_seq]
         new_ids = [each.workflow_id.encode() for each in appends]
         appends += [each for each in commit.appends if each.expected_seq]
-        values = self._notice + _encode(commit, new_ids, appends)
+        values = self._notice + _encode(commit, new_ids, appends) + parcel.claim()
         if (size := sum(map(len, values))) > _MAX_BYTES:
             raise StoreError(
-                f"a commit of {size:,} bytes is over PostgreSQL's limit of {_MAX_BYTES:,}; "
-                "keep large data elsewhere and pass a reference"
+                f"a commit's ids and keys take {size:,} bytes, which is over PostgreSQL's limit of "
+                f"{_MAX_BYTES:,}; change fewer runs at a time"
             )
+        if parcel:
+            parcel.send(self._pool)
         try:
             writer = self._idle.pop()
         except IndexError:

@@ -22,7 +22,8 @@ CREATE PROCEDURE write(
     new_ids bytea[], streams bytea[], expected_seqs bigint[], last_seqs bigint[],
     new_events bytea[], summaries bytea[], trim_streams bytea[], trim_seqs bigint[],
     dropped_keys bytea[], put_keys bytea[], put_values bytea[],
-    consumed_shards bigint[], consumed_positions bigint[], post_shards bigint[], posts bytea[]
+    consumed_shards bigint[], consumed_positions bigint[], post_shards bigint[], posts bytea[],
+    staged bytea[], staged_bytes bigint
 ) LANGUAGE plpgsql AS $$
 DECLARE
     creations integer := cardinality(new_ids);
@@ -49,6 +50,16 @@ BEGIN
             PERFORM refuse('epoch', u.place, s.epoch)
             FROM unnest(owned, epochs) WITH ORDINALITY AS u (shard, epoch, place)
             LEFT JOIN shards AS s USING (shard) WHERE s.epoch IS DISTINCT FROM u.epoch;
+        END IF;
+    END IF;
+
+    IF staged_bytes > 0 THEN
+        WITH claimed AS (
+            UPDATE pieces SET spare_from = NULL WHERE reference = ANY (staged)
+            RETURNING octet_length(data) AS size)
+        SELECT staged_bytes - coalesce(sum(size), 0) INTO staged_bytes FROM claimed;
+        IF staged_bytes <> 0 THEN
+            RAISE 'the large values that were sent ahead of this commit are gone';
         END IF;
     END IF;
 
@@ -155,6 +166,33 @@ CREATE FUNCTION settle(writer bytea, number bigint) RETURNS boolean LANGUAGE sql
     ON CONFLICT (id) DO UPDATE SET settled = greatest(writers.settled, number), used = now()
     RETURNING made = number
 $$;
+
+-- Deletes about so many bytes of spare pieces, and waits for nobody.
+CREATE FUNCTION sweep_pieces(bytes bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    place tid;
+    size integer;
+BEGIN
+    LOCK pieces IN ROW EXCLUSIVE MODE NOWAIT;
+    FOR place, size IN
+        SELECT ctid, octet_length(data) FROM pieces WHERE spare_from <= now()
+        ORDER BY spare_from FOR UPDATE SKIP LOCKED
+    LOOP
+        DELETE FROM pieces WHERE ctid = place;
+        bytes := bytes - greatest(size, 1024);
+        EXIT WHEN bytes <= 0;
+    END LOOP;
+EXCEPTION WHEN lock_not_available THEN
+END $$;
+
+-- It sweeps more than it adds, so that spare pieces cannot pile up however fast they come.
+CREATE FUNCTION stage_pieces(wholes bytea[], starts bigint[], parts bytea[])
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM sweep_pieces(2 * sum(greatest(octet_length(part), 1024))) FROM unnest(parts) AS part;
+    INSERT INTO pieces (reference, start, data, spare_from)
+    SELECT *, now() + interval '1 day' FROM unnest(wholes, starts, parts) ON CONFLICT DO NOTHING;
+END $$;
 
 CREATE FUNCTION read_chunks(wanted bytea, from_seq bigint, max_bytes bigint)
 RETURNS TABLE (seq bigint, data bytea) LANGUAGE plpgsql STABLE AS $$

@@ -51,6 +51,7 @@ DECLARE
 BEGIN
     -- A renewal that a crash loses is made up for by serving_since.
     SET LOCAL synchronous_commit = off;
+    PERFORM sweep_pieces(4 * 1024 * 1024);
     PERFORM extend_lease(me, new_label, seconds);
 
     DELETE FROM members WHERE id = ANY (ARRAY(

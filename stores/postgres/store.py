@@ -1,4 +1,4 @@
-"""The store contract on PostgreSQL. Every call is one statement, and its own transaction."""
+"""The store contract on PostgreSQL. But for large values, every call is one statement."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores import checks
 from aion_actors.stores.cluster import ClusterStore, Mail, Member
 from aion_actors.stores.contract import Chunk, Commit, Head
-from aion_actors.stores.postgres import address, schema, wire
+from aion_actors.stores.postgres import address, pieces, schema, wire
 from aion_actors.stores.postgres.commits import Committer, bounded
 from aion_actors.stores.postgres.connection import Connection, Lost, Rejected, Result
 from aion_actors.stores.postgres.listener import Listener, listening
@@ -40,6 +41,8 @@ _MEMBERS = revised(b"SELECT * FROM live_members()")
 _LEAVE = revised(b"SELECT leave($1, $2)")
 
 _BRIEF_SECONDS = 2.0
+
+Row = TypeVar("Row", bound=Sequence[bytes])
 
 
 class PostgresStore(ClusterStore):
@@ -125,15 +128,26 @@ class PostgresStore(ClusterStore):
         return [heads.get(key) for key in keys]
 
     def chunks(self, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
-        found = self._read(_CHUNKS, stream, _count(from_seq), _count(max_bytes))
-        return [Chunk(number(seq), events) for seq, events in _rows(found)]
+        def read() -> list[list[bytes]]:
+            found = _rows(self._read(_CHUNKS, stream, _count(from_seq), _count(max_bytes)))
+            # The server has counted a reference as the few bytes that it is.
+            room = max_bytes
+            for count, (_, events) in enumerate(found, 1):
+                if (room := room - pieces.size_of(events)) <= 0:
+                    return found[:count]
+            return found
+
+        return [Chunk(number(seq), events) for seq, events in self._whole(read)]
 
     def scan(
         self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
     ) -> list[tuple[bytes, bytes]]:
-        found = self._read(_SCAN_BACK if reverse else _SCAN, start, stop, _count(limit))
-        field = found.get_value
-        return [(field(row, 0), field(row, 1)) for row in range(found.ntuples)]
+        def read() -> list[tuple[bytes, bytes]]:
+            found = self._read(_SCAN_BACK if reverse else _SCAN, start, stop, _count(limit))
+            field = found.get_value
+            return [(field(row, 0), field(row, 1)) for row in range(found.ntuples)]
+
+        return self._whole(read)
 
     def inbox(self, shard: int, limit: int) -> list[tuple[int, bytes]]:
         return [(position, message) for _, position, message in self.inboxes([shard], limit)]
@@ -141,7 +155,8 @@ class PostgresStore(ClusterStore):
     def inboxes(self, shards: Collection[int], limit: int) -> list[Mail]:
         for each in (min(shards), max(shards)) if shards else ():
             self._check_shard(each)
-        found = _rows(self._read(_INBOXES, wire.int8_array(set(shards)), _count(limit)))
+        values = wire.int8_array(set(shards)), _count(limit)
+        found = self._whole(lambda: _rows(self._read(_INBOXES, *values)))
         return [Mail(number(shard), number(place), message) for shard, place, message in found]
 
     def listen(self, hint: Callable[[], None]) -> None:
@@ -187,6 +202,25 @@ class PostgresStore(ClusterStore):
     def _read(self, statement: bytes, *values: bytes) -> Result:
         self._check_settled()
         return self._reads.call(statement, values)
+
+    def _whole(self, read: Callable[[], list[Row]]) -> list[Row]:
+        """The rows of `read`, with the value in the place of a reference in their last column."""
+        gone: set[bytes] = set()
+        while True:
+            found: list[Any] = read()
+            for place, row in enumerate(found):
+                if pieces.is_reference(row[-1]):
+                    if row[-1] in gone:
+                        raise StoreDamaged(
+                            f"a large value at {self._address.shown} lacks rows of the table pieces"
+                        )
+                    if (value := pieces.fetch(self._reads, row[-1])) is None:
+                        # Unless it is damaged, its row has gone too since it was read.
+                        gone.add(row[-1])
+                        break
+                    found[place] = type(row)((*row[:-1], value))
+            else:
+                return found
 
     def _check_settled(self) -> None:
         self._check_open()

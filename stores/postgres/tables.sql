@@ -34,6 +34,44 @@ CREATE TABLE inbox (
     autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false
 );
 
+-- A large value's row holds a reference of 32 bytes, and the value is here. Pieces that no row refers
+-- to, not yet or no longer, have a time from which they may be swept.
+CREATE TABLE pieces (
+    start bigint,
+    spare_from timestamptz,
+    reference bytea,
+    data bytea NOT NULL,
+    PRIMARY KEY (reference, start)
+) WITH (vacuum_truncate = false);
+CREATE INDEX ON pieces (spare_from) WHERE spare_from IS NOT NULL;
+
+-- Deleting them here could outlast any statement's limit. The minute is for those who are reading.
+CREATE FUNCTION spare_pieces() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format(
+        'UPDATE %I.pieces SET spare_from = now() + ''1 minute'' WHERE reference = ($1).%I',
+        TG_TABLE_SCHEMA, TG_ARGV[0]) USING OLD;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER spare_pieces AFTER DELETE ON chunks FOR EACH ROW
+WHEN (octet_length(OLD.events) = 32 AND substr(OLD.events, 1, 8) = E'\\301pieces\\301')
+EXECUTE FUNCTION spare_pieces('events');
+
+CREATE TRIGGER spare_pieces AFTER DELETE ON entries FOR EACH ROW
+WHEN (octet_length(OLD.value) = 32 AND substr(OLD.value, 1, 8) = E'\\301pieces\\301')
+EXECUTE FUNCTION spare_pieces('value');
+
+CREATE TRIGGER spare_replaced_pieces AFTER UPDATE ON entries FOR EACH ROW
+WHEN (octet_length(OLD.value) = 32 AND substr(OLD.value, 1, 8) = E'\\301pieces\\301'
+    AND OLD.value <> NEW.value)
+EXECUTE FUNCTION spare_pieces('value');
+
+CREATE TRIGGER spare_pieces AFTER DELETE ON inbox FOR EACH ROW
+WHEN (octet_length(OLD.message) = 32
+    AND substr(OLD.message, 1, 8) = E'\\301pieces\\301')
+EXECUTE FUNCTION spare_pieces('message');
+
 -- claim tells an owner who asks again, having lost the answer, from one who asks anew.
 CREATE TABLE shards (
     shard bigint PRIMARY KEY,

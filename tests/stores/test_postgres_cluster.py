@@ -202,8 +202,9 @@ def test_a_cut_commit_that_is_still_running_is_made_once(postgres, postgres_url,
 
 
 def test_a_large_commit_to_a_session_that_has_stopped_reading_is_made_on_another(
-    postgres, postgres_url, open_postgres
+    postgres, postgres_url, open_postgres, monkeypatch
 ):
+    monkeypatch.setattr("aion_actors.stores.postgres.pieces._VALUE_BYTES", 16 * 1024 * 1024)
     keys = "application_name=deaf&tcp_user_timeout=0&options=-c%20statement_timeout%3D2s"
     store = open_postgres(f"{postgres_url}&{keys}")
     store.commit(Commit(posts=[(0, b"first")]))
@@ -219,11 +220,11 @@ def test_a_large_commit_to_a_session_that_has_stopped_reading_is_made_on_another
     assert messages(store) == [b"first", large]
 
 
-def test_a_commit_too_large_for_the_server_is_refused_unsent(open_postgres, monkeypatch):
+def test_a_commit_with_too_many_keys_for_the_server_is_refused_unsent(open_postgres, monkeypatch):
     store = open_postgres()
     monkeypatch.setattr("aion_actors.stores.postgres.commits._MAX_BYTES", 1000)
     with pytest.raises(StoreError, match="over PostgreSQL's limit"):
-        store.commit(Commit(posts=[(0, bytes(1000))]))
+        store.commit(Commit(rows={b"%d" % n: b"" for n in range(200)}, posts=[(0, b"m")]))
     assert messages(store) == []
 
 

@@ -11,7 +11,7 @@ import pytest
 from aion_actors.model.errors import ShardLost, StoreError
 from aion_actors.stores.contract import Commit
 
-DIGESTS = {1: "95018dd41e1ac4b6"}
+DIGESTS = {1: "e38d8295ae8eb4b5"}
 
 
 @pytest.fixture
@@ -34,7 +34,10 @@ def earlier(postgres, schema, open_postgres, routines):
             return connection.execute(routines.revised(statement, 0))
 
         connection.execute(f"SET search_path = {schema}")
-        ours = f"SELECT proname FROM pg_proc WHERE pronamespace = '{schema}'::regnamespace"
+        ours = (
+            f"SELECT proname FROM pg_proc WHERE pronamespace = '{schema}'::regnamespace "
+            "AND prorettype <> 'trigger'::regtype"
+        )
         connection.execute("DROP ROUTINE " + ", ".join(name for (name,) in postgres.sql(ours)))
         run(routines.SOURCE)
         yield run

@@ -11,7 +11,13 @@ from aion_actors.history.attributes import update_attributes
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import encode
-from aion_actors.model.errors import IdConflict, NotRunning, TooManySignals, WorkflowNotFound
+from aion_actors.model.errors import (
+    IdConflict,
+    NotRunning,
+    StoreDamaged,
+    TooManySignals,
+    WorkflowNotFound,
+)
 from aion_actors.model.events import Answer, Command, StepAddress
 from aion_actors.model.failures import encode_failure
 
@@ -87,7 +93,17 @@ def _spawn(node: Node, stream: Stream, command: events.ChildWorkflowStarted) -> 
     except IdConflict as refusal:
         node.journal.append(stream, _refused(node, stream.workflow_id, command, refusal))
         return
-    if not is_new:
+    except StoreDamaged:
+        # Its owner may have deleted it between two of our reads.
+        if not node.courier.is_far(stream, command.child_id):
+            raise
+        is_new = False
+    if is_new:
+        return
+    if node.courier.is_far(stream, command.child_id):
+        # Not as a join, since the id may be free, or a stranger's, by the time that arrives.
+        node.courier.step(stream, command.child_id, command)
+    else:
         join = events.ChildWorkflowJoined(command.turn, command.ordinal, command.child_id)
         _ask(node, stream, join)
 
@@ -127,6 +143,14 @@ def _take_join(
     return node.endings.join(node.lifecycle.stream(command.child_id), sender)
 
 
+def _take_spawn(
+    node: Node, sender: StepAddress, command: events.ChildWorkflowStarted
+) -> Answer | None:
+    start = (command.child_id, command.workflow_type, command.version, command.input_data)
+    child, is_new = node.lifecycle.start(*start, StartOptions(sender))
+    return None if is_new else node.endings.join(child, sender)
+
+
 def _take_message(
     node: Node, sender: StepAddress, command: events.EntityMessageSent
 ) -> Answer | None:
@@ -155,6 +179,7 @@ _EFFECTS: dict[type, Callable[[Node, Stream, Any], None]] = {
 }
 _RECEIVERS: dict[type, Callable[[Node, StepAddress, Any], Answer | None]] = {
     events.SignalSent: _take_signal,
+    events.ChildWorkflowStarted: _take_spawn,
     events.ChildWorkflowJoined: _take_join,
     events.EntityMessageSent: _take_message,
 }

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.moved import Moved
-from aion_actors.engine.requests import Request
+from aion_actors.engine.requests import Request, Start
 from aion_actors.engine.sharing.owners import Owners
 from aion_actors.engine.tree import TypeSupervisor
-from aion_actors.model.errors import Deadlock, IdTaken, ShardLost, StoreError
+from aion_actors.model.errors import Deadlock, IdTaken, ShardLost, StoreDamaged, StoreError
 from aion_actors.model.limits import Limits
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.process import Process
@@ -31,6 +31,8 @@ _INSTEAD = "ctx.client in a process; in a workflow, its own ctx or an activity"
 
 # Another process's start or takeover cost the batch that the request was in, or its shard has left.
 _ASK_AGAIN = (IdTaken, ShardLost, Moved)
+# A start reads its id's run in two steps, and another node may delete that in between.
+_MOST_REREADS = 5
 
 
 class Gateway(abc.ABC):
@@ -68,7 +70,7 @@ class Gateway(abc.ABC):
         self, request: Request, timeout_seconds: float | None = None, shard: int | None = None
     ) -> Any:
         """Make a request of its run's owner, or of that of `shard`. The answer is durable."""
-        endpoint, left = self.endpoint, timeout_seconds
+        endpoint, left, rereads = self.endpoint, timeout_seconds, 0
         began = 0.0 if timeout_seconds is None else time.monotonic()
         while True:
             self.check_open()
@@ -82,7 +84,11 @@ class Gateway(abc.ABC):
             if not reply.done:
                 raise self.timed_out(f"no answer came within {timeout_seconds:g} s")
             error = reply.error
-            if error is None or type(error) not in _ASK_AGAIN:
+            if error is None:
+                return reply.outcome()
+            if type(error) is StoreDamaged and type(request) is Start and rereads < _MOST_REREADS:
+                rereads += 1
+            elif type(error) not in _ASK_AGAIN:
                 return reply.outcome()
             if isinstance(error, Moved) and error.rest is not None:
                 request = error.rest

@@ -5,14 +5,16 @@ If its sender ended first, a retry takes the message up unrepeated.
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from aion_actors.engine.rollover import stored_backlog
 from aion_actors.history import rows
-from aion_actors.history.chunks import unpack
+from aion_actors.history.chunks import read_page, unpack
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import encode
+from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import StepAddress
 from aion_actors.model.status import Status
 
@@ -40,7 +42,7 @@ def deliver(
     """
     journal = node.journal
     sender = journal.find_open(sender_id, or_ended=True)
-    if sender is None or seq < sender.run_start:
+    if sender is None or seq < sender.run_start or not _descends_from(node, sender, run_id):
         return None
     if sender.status.ended:
         if sender.status is not Status.COMPLETED:
@@ -105,8 +107,27 @@ def _key(caller: Stream, seq: int) -> bytes:
     return rows.owned_key(caller.key, rows.LATE_ANSWER, seq)
 
 
+def _descends_from(node: Node, sender: Stream, run_id: str) -> bool:
+    """Whether its run is that one or a retry of it, and not of a later use of a deleted id."""
+    if sender.run_id == run_id or not sender.retry_seq:
+        return sender.run_id == run_id
+    if node.journal.row(rows.owned_key(sender.key, rows.CLOSED_RUN, run_id)) is not None:
+        return True
+    # Retention may have taken that row. A retry may have abandoned the note of an earlier one.
+    beginnings = (events.WorkflowStarted, events.WorkflowRetried)
+    with contextlib.suppress(StoreDamaged):
+        seq = sender.run_start
+        while seq <= min(sender.retry_seq, sender.committed_seq):
+            page = read_page(node.journal.store, sender.key, seq)
+            if any(isinstance(each, beginnings) and each.run_id == run_id for each in page):
+                return True
+            seq += len(page)
+    return False
+
+
 def _is_pending(node: Node, entity: Stream, caller_id: str, seq: int) -> bool:
-    pending = False
+    # By run, since one that had the id before a delete may have a call of the same number.
+    pending: dict[str, bool] = {}
     backlog: list[events.Event] = [*stored_backlog(node, entity)]
     for page in (backlog, *node.journal.pages(entity)):
         for event in page:
@@ -115,5 +136,5 @@ def _is_pending(node: Node, entity: Stream, caller_id: str, seq: int) -> bool:
                 and event.caller is not None
                 and (event.caller[0], event.caller_seq) == (caller_id, seq)
             ):
-                pending = isinstance(event, events.UpdateRequested)
-    return pending
+                pending[event.caller[1]] = isinstance(event, events.UpdateRequested)
+    return any(pending.values())

@@ -45,6 +45,7 @@ class Updates:
         self._journal = node.journal
         # By workflow id and the request's number.
         self.waiting: dict[str, dict[int, list[Reply[Any]]]] = {}
+        self._stream_keys: dict[str, bytes] = {}
         # Ids whose waiters' outcomes may be recorded already, as by a commit that reported failure.
         self._doubtful: set[str] = set()
 
@@ -165,6 +166,11 @@ class Updates:
         lost = [seq for seq in waiting if seq > stream.committed_seq]
         self._settle(stream.workflow_id, lost, lambda reply: reply.fail(error()))
 
+    def forget(self, workflow_id: str) -> tuple[bytes, dict[int, list[Reply[Any]]]]:
+        """The id's shard has gone. Returns its stream's key, and those who waited."""
+        self._doubtful.discard(workflow_id)
+        return self._stream_keys.pop(workflow_id), self.waiting.pop(workflow_id)
+
     def close(self) -> None:
         problem = "the engine closed first; the update is recorded, and will still be handled"
         for workflow_id, waiting in list(self.waiting.items()):
@@ -218,6 +224,7 @@ class Updates:
 
     def _add_waiter(self, reply: Reply[Any], stream: Stream, seq: int) -> None:
         self.waiting.setdefault(stream.workflow_id, {}).setdefault(seq, []).append(reply)
+        self._stream_keys[stream.workflow_id] = stream.key
 
     def _refuse_if_stalled(self, stream: Stream) -> None:
         if (stalled := self._stall_of(stream)) is not None:
@@ -237,6 +244,7 @@ class Updates:
                 tell(reply)
         if not waiting:
             self.waiting.pop(workflow_id, None)
+            self._stream_keys.pop(workflow_id, None)
 
     def _is_pending(self, stream: Stream, seq: int) -> bool:
         backlog_row = rows.owned_key(stream.key, rows.BACKLOG, seq)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from aion_actors.engine.moved import Moved
-from aion_actors.engine.requests import AwaitUpdate
+from aion_actors.engine.sharing.moved_updates import AwaitMovedUpdate
 from aion_actors.engine.versions import restore_routes
 from aion_actors.history import rows
 from aion_actors.model.errors import StoreError
@@ -125,9 +125,10 @@ class Shards:
             for waiter in node.results.waiting.pop(workflow_id):
                 waiter.fail(Moved())
         for workflow_id in gone(node.updates.waiting):
-            for seq, waiters in node.updates.waiting.pop(workflow_id).items():
+            stream_key, waiting = node.updates.forget(workflow_id)
+            for seq, waiters in waiting.items():
                 for waiter in waiters:
-                    waiter.fail(Moved(AwaitUpdate(workflow_id, seq)))
+                    waiter.fail(Moved(AwaitMovedUpdate(workflow_id, seq, stream_key)))
         node.inbox.forget(shards)
         reply.succeed(None)
 

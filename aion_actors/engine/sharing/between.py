@@ -41,7 +41,10 @@ class Created(Request):
 
 @attrs.define
 class Step(Request):
-    """A signal, a join or an entity's message, which is event `seq` of the sender."""
+    """A signal, a join, an entity's message or a spawn that found its id in use.
+
+    It is event `seq` of the sender.
+    """
 
     workflow_id: str
     sender_id: str
@@ -52,7 +55,7 @@ class Step(Request):
     def apply(self, node: Node) -> None:
         command = _read(self.event, self.seq)
         address = (self.sender_id, self.run_id, command.ordinal)
-        if is_join := isinstance(command, events.ChildWorkflowJoined):
+        if is_join := isinstance(command, events.ChildWorkflowJoined | events.ChildWorkflowStarted):
             sender = node.journal.find_open(self.sender_id)
             if sender is None or sender.run_id != self.run_id:
                 # Its row would stay for as long as the target runs. A retry joins afresh.

@@ -32,7 +32,6 @@ from aion_actors.model.errors import (
     IdConflict,
     IdTaken,
     NoEngine,
-    StoreDamaged,
     StoreError,
     what_failed,
 )
@@ -121,11 +120,7 @@ class Remote:
     def reserve(self, reply: Reply[Any], start: Start) -> None:
         journal, options, streams = self.journal, start.options, []
         for workflow_id, input_data in start.runs:
-            try:
-                stream = self._repeated(workflow_id, start.workflow_type, input_data)
-            except StoreDamaged:
-                # The owner may have dropped its first run between two of our reads.
-                stream = self._repeated(workflow_id, start.workflow_type, input_data)
+            stream = self._repeated(workflow_id, start.workflow_type, input_data)
             if stream is None:
                 key, run_id, seed = self._endpoint.ids.new_run(self._clock.wall_microseconds())
                 timeout = microseconds(options.timeout_seconds)

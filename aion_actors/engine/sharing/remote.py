@@ -236,10 +236,7 @@ class Remote:
         while self._batch:
             self._commit()
         self._fail_calls(lambda: Closed("it was closed first; a request that was sent stays sent"))
-        for replies in self._runs.waiting.values():
-            for reply in replies:
-                reply.fail(Closed("it was closed before the run ended"))
-        self._runs.waiting.clear()
+        self._runs.close()
 
     def _repeated(self, workflow_id: str | None, workflow_type: str, data: bytes) -> Stream | None:
         stream = None if workflow_id is None else self.journal.find(workflow_id)

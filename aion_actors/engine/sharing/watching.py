@@ -10,7 +10,7 @@ from aion_actors.engine.reading import current_stream, event_at
 from aion_actors.engine.results import is_settled
 from aion_actors.engine.sharing.owners import may_pass
 from aion_actors.history.stream import stream_of
-from aion_actors.model.errors import AionError, StoreDamaged, StoreError
+from aion_actors.model.errors import AionError, Closed, StoreDamaged, StoreError
 from aion_actors.model.events import Event
 from aion_actors.runtime.replies import Reply
 from aion_actors.stores.cluster import ClusterStore
@@ -18,32 +18,49 @@ from aion_actors.stores.contract import Store
 
 # However many callers wait, a poll costs no more than this many reads.
 _RUNS_PER_POLL = 100
+# The latest waits are the likeliest to be short, and must not queue behind thousands of long ones.
+_NEWEST_PER_POLL = 25
 
 
 class WatchedRuns:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.waiting: OrderedDict[str, dict[Reply[Any], None]] = OrderedDict()
+        # The same ids, in the order of their turns.
+        self._turns: OrderedDict[str, None] = OrderedDict()
 
     def add(self, reply: Reply[Any], workflow_id: str) -> None:
         self.waiting.setdefault(workflow_id, {})[reply] = None
+        self.waiting.move_to_end(workflow_id)
+        self._turns[workflow_id] = None
         self._look_at(workflow_id)
 
     def withdraw(self, reply: Reply[Any], workflow_id: str) -> None:
         replies = self.waiting.get(workflow_id, {})
         replies.pop(reply, None)
         if not replies:
-            self.waiting.pop(workflow_id, None)
+            self._forget(workflow_id)
 
     def poll(self) -> bool:
-        """Look at those that have gone longest without, and say whether any has ended."""
+        """Look at the newest and at those whose turn it is, and say whether any has ended."""
         before = len(self.waiting)
-        workflow_ids = list(itertools.islice(self.waiting, _RUNS_PER_POLL))
-        for workflow_id in workflow_ids:
-            self.waiting.move_to_end(workflow_id)
-        for workflow_id in self._worth_a_look(workflow_ids):
+        chosen = dict.fromkeys(itertools.islice(reversed(self.waiting), _NEWEST_PER_POLL))
+        while len(chosen) < min(before, _RUNS_PER_POLL):
+            workflow_id = next(iter(self._turns))
+            self._turns.move_to_end(workflow_id)
+            chosen[workflow_id] = None
+        for workflow_id in self._worth_a_look(list(chosen)):
             self._look_at(workflow_id)
         return len(self.waiting) < before
+
+    def close(self) -> None:
+        for workflow_id in list(self.waiting):
+            for reply in self._forget(workflow_id):
+                reply.fail(Closed("it was closed before the run ended"))
+
+    def _forget(self, workflow_id: str) -> dict[Reply[Any], None]:
+        self._turns.pop(workflow_id, None)
+        return self.waiting.pop(workflow_id, {})
 
     def _worth_a_look(self, workflow_ids: list[str]) -> list[str]:
         """Where each read is a round trip, one read of them all comes first."""
@@ -66,7 +83,7 @@ class WatchedRuns:
         except AionError as error:
             problem = None if may_pass(self._store, error) else error
         if outcome is not None or problem is not None:
-            for reply in self.waiting.pop(workflow_id):
+            for reply in self._forget(workflow_id):
                 reply.settle(outcome, problem)
 
     def _outcome(self, workflow_id: str) -> tuple[Event, int] | None:

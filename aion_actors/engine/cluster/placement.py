@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from aion_actors.engine.cluster.lease import Lease
+from aion_actors.engine.requests import Rerouted
 from aion_actors.engine.transfer.unfinished import refuse_unfinished
+from aion_actors.history import rows
 from aion_actors.model.errors import Closed
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.runtime.replies import Reply
@@ -48,7 +50,7 @@ class Placement:
         self._gateway = gateway
         self._node = node
         self._free_since: dict[int, float] = {}
-        self._leave_by = self._keep_until = 0.0
+        self._leave_by = self._keep_until = self._routes_due = 0.0
 
     @property
     def pause_seconds(self) -> float:
@@ -81,6 +83,7 @@ class Placement:
         elif spare > 0 and not node.shards.leaving and lease.now() >= self._keep_until:
             self._leave_by = lease.now() + node.settings.shutdown_grace
             await self._call(node.shards.begin_leaving, spare)
+        await self._mind_routes()
         is_settled = not node.shards.leaving and len(node.shards.owned) >= share
         return self.pause_seconds if is_settled else min(self.pause_seconds, _SHORTEST_SECONDS)
 
@@ -92,6 +95,15 @@ class Placement:
             change(reply, argument)
 
         await self._gateway.call(unless_closed)
+
+    async def _mind_routes(self) -> None:
+        """It is the caller of `route` who tells the nodes, and it may have gone before it could."""
+        if (now := self._lease.now()) >= self._routes_due:
+            self._routes_due = now + self._store.lease_seconds
+            routes = dict(self._node.registry.routes)
+            stored = rows.each_with_prefix(self._store, rows.ROUTES)
+            if routes != {key[len(rows.ROUTES) :].decode(): int(row) for key, row in stored}:
+                await self._call(self._node.handle, Rerouted())
 
     def _free(self, members: Sequence[Member]) -> list[int]:
         taken, now = {shard for member in members for shard in member.epochs}, self._lease.now()

@@ -1,0 +1,49 @@
+"""What a caller that waits, or has stopped waiting, means for the others."""
+
+import asyncio
+
+import aion_actors as aion
+from tests.cluster.shares import is_even
+from tests.engine.helpers import waiter
+from tests.sharing.shop import first_edition, second_edition
+from tests.simulation.cluster_store import MemoryCluster
+from tests.support import wait_for
+
+
+def test_a_route_reaches_every_node_even_if_its_caller_goes_first():
+    store, editions = MemoryCluster(2, lease_seconds=2), [first_edition, second_edition]
+    handles = [store.reopen(), store.reopen()]
+    with aion.Engine(store, editions) as near, aion.Engine(handles[0], editions) as far:
+        wait_for(lambda: is_even(store, 2) and far.is_owner)
+        # The second node never hears from the caller.
+        store.withheld.add(1)
+
+        async def route_and_go():
+            async with aion.Client(handles[1]) as client:
+                routing = asyncio.create_task(client.aio.route("edition", 1))
+                await asyncio.to_thread(wait_for, lambda: near.start("edition").version == 1)
+                routing.cancel()
+
+        asyncio.run(route_and_go())
+        wait_for(lambda: far.start("edition").version == 1)
+
+
+def test_the_newest_wait_for_a_result_does_not_queue_behind_the_old_ones():
+    store = MemoryCluster(2, lease_seconds=600)
+    handle, polls = store.reopen(), []
+    heads = handle.heads
+    handle.heads = lambda ids: polls.append(list(ids)) or heads(ids)
+
+    async def wait_for_all(client):
+        runs = [await client.aio.start(waiter, id=f"run-{number}") for number in range(1000)]
+        waits = [asyncio.create_task(run.result()) for run in runs]
+        await asyncio.to_thread(wait_for, lambda: any(runs[-1].id in each for each in polls))
+        polls.clear()
+        await asyncio.to_thread(wait_for, lambda: len(set().union(*polls[:])) == len(runs))
+        assert all(runs[-1].id in each and len(each) <= 100 for each in polls[:])
+        for run in runs:
+            await run.signal("go", 1)
+        assert await asyncio.gather(*waits) == [1] * len(runs)
+
+    with aion.Engine(store, [waiter]), aion.Client(handle) as client:
+        asyncio.run(wait_for_all(client))

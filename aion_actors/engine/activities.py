@@ -215,8 +215,12 @@ class Activities(Service):
         self._withdraw([each for each in self._each() if shard_of(each.workflow_id) in shards])
 
     async def work(self) -> None:
+        scales = self._node.commits.scales
         while self._finished and not self._suspended:
-            self._record(_RESULTS_PER_SLICE)
+            if not scales.in_use:
+                self._record(_RESULTS_PER_SLICE)
+            else:
+                self._record_what_fits()
             if self._finished:
                 await give_way()
         if self._drained is not None:
@@ -259,6 +263,15 @@ class Activities(Service):
                         journal.append(stream, events.ActivityInterrupted(ordinal))
         except StoreError as error:
             logger.warning("The attempts that this stop cuts off could not be noted: %s", error)
+
+    def _record_what_fits(self) -> None:
+        journal, scales = self._node.journal, self._node.commits.scales
+        for _ in range(_RESULTS_PER_SLICE):
+            if not self._finished or self._suspended or (scales.is_full and journal.dirty):
+                return
+            if (verdict := self._finished[0]._verdict) is not None:
+                scales.add([verdict])
+            self._record(1)
 
     def _record(self, count: int) -> None:
         node = self._node

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from aion_actors.engine.scales import Scales
 from aion_actors.engine.service import Service
 from aion_actors.model.errors import StoreError, what_failed
 from aion_actors.runtime.coroutines import give_way
@@ -32,6 +33,7 @@ class Commits(Service):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self._node = node
+        self.scales = Scales()
         self._replies: list[tuple[Reply[Any], object, BaseException | None]] = []
         self._effects: list[Callable[[], object]] = []
 
@@ -82,6 +84,7 @@ class Commits(Service):
         effects, self._effects = self._effects, []
         if not node.is_clustered:
             node.subscriptions.publish(batch.tails)
+        self.scales.committed()
         node.recovery.committed()
         node.inbox.committed(batch.posts)
         node.activities.committed()
@@ -97,6 +100,7 @@ class Commits(Service):
         node = self._node
         node.measures.failed_commits += 1
         lost = node.journal.roll_back()
+        self.scales.lost(event for stream in lost for event in stream.tail)
         replies, self._replies, self._effects = self._replies, [], []
         message = what_failed(cause)
         node.feed.rolled_back()

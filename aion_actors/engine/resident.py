@@ -92,6 +92,7 @@ class Resident:
         self._rung = True
         node.residency.wake(stream)
         guarded, asked = node.scheduler.tripwire.call, node.queries.waiting
+        scales = node.commits.scales
         try:
             execution = self._execute(await self._load())
             if stream.mark:
@@ -101,7 +102,9 @@ class Resident:
                 while process.history.arrivals and not execution.ended:
                     if asked:
                         self._serve_queries(execution)
-                    if process.budget <= 0:
+                    if scales.in_use:
+                        await self._weighed_turn(execution)
+                    elif process.budget <= 0:
                         await self._turn(execution)
                     elif guarded(Execution.take_turn, execution):
                         await self._rest_of_turn(execution)
@@ -232,6 +235,14 @@ class Resident:
             yield self._give_way()
         if self._node.scheduler.tripwire.call(Execution.take_turn, execution):
             yield from self._rest_of_turn(execution)
+
+    @types.coroutine
+    def _weighed_turn(self, execution: Execution) -> Generator[object, None, None]:
+        journal, scales = self._node.journal, self._node.commits.scales
+        yield from self._turn(execution)
+        while scales.is_full and journal.dirty:
+            yield self._give_way()
+        scales.add_turn(execution.process.commands)
 
     @types.coroutine
     def _rest_of_turn(self, execution: Execution) -> Generator[object, None, None]:

@@ -169,6 +169,27 @@ def test_a_run_waits_for_its_own_node_to_load_its_code(open_nodes):
     assert far.start(waiter, id=group.id_on(far)).describe().status == "running"
 
 
+def test_an_entity_whose_node_lacks_its_code_takes_the_senders_version(open_nodes):
+    class Mirror(aion.Entity, version=2):
+        async def handle_call(self, ctx, message):
+            return message
+
+    @aion.workflow
+    async def visitor(ctx, key):
+        return await ctx.entity(Mirror, key).call("hello")
+
+    group = open_nodes(2, visitor)
+    near, far = group.nodes
+    near.load(Mirror)
+    keys = (str(number) for number in range(100))
+    key = next(each for each in keys if group.owner(near.entity(Mirror, each).id) is far)
+    run = near.start(visitor, key, id=group.id_on(near))
+    wait_for(lambda: near.count("Mirror", status="stalled"))
+    assert [each.version for each in near.list("Mirror")] == [2]
+    far.load(Mirror)
+    assert run.result() == "hello"
+
+
 def test_unloading_a_routed_version_leaves_all_nodes_with_one_route(open_nodes):
     group = open_nodes(2, first_edition, second_edition)
     near, far = group.nodes

@@ -31,8 +31,8 @@ GOLDEN = [
     ),
     (between.ScheduledRunEnded(name="s"), b"\x94\x01\xc4\x01a\xb1ScheduledRunEnded\xa1s"),
     (
-        between.Step(workflow_id="w", sender_id="s", run_id="r", seq=3, event=b"c"),
-        b"\x98\x01\xc4\x01a\xa4Step\xa1w\xa1s\xa1r\x03\xc4\x01c",
+        between.Step(workflow_id="w", sender_id="s", run_id="r", seq=3, event=b"c", version=2),
+        b"\x99\x01\xc4\x01a\xa4Step\xa1w\xa1s\xa1r\x03\xc4\x01c\x02",
     ),
     (
         between.StepAnswered(workflow_id="w", run_id="r", event=b"c", seq=3),

@@ -6,6 +6,7 @@ Nobody waits for their answers, and none is refused: each looks at its run as th
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -14,6 +15,7 @@ from aion_actors.engine import effects, late_answers, retries
 from aion_actors.engine.requests import Request
 from aion_actors.history.chunks import events_of
 from aion_actors.model import events
+from aion_actors.model.errors import IdConflict
 from aion_actors.stores.contract import Chunk
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ class Created(Request):
 class Step(Request):
     """A signal, a join, an entity's message or a spawn that found its id in use.
 
-    It is event `seq` of the sender.
+    It is event `seq` of the sender. `version` is the entity's there, in case this node lacks it.
     """
 
     workflow_id: str
@@ -51,9 +53,15 @@ class Step(Request):
     run_id: str
     seq: int
     event: bytes
+    version: int = 0
 
     def apply(self, node: Node) -> None:
         command = _read(self.event, self.seq)
+        if self.version and command.workflow_type not in node.registry.names:
+            # `receive` meets the conflict again, and answers with it.
+            with contextlib.suppress(IdConflict):
+                entity = (self.workflow_id, command.workflow_type, command.key_data)
+                node.updates.entity(*entity, self.version)
         address = (self.sender_id, self.run_id, command.ordinal)
         if is_join := isinstance(command, events.ChildWorkflowJoined | events.ChildWorkflowStarted):
             sender = node.journal.find_open(self.sender_id)

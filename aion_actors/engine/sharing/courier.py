@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 class Courier:
     def __init__(self, node: Node) -> None:
         self._journal = node.journal
+        self._registry = node.registry
         self._now = node.now_microseconds
         self._shard_count = node.journal.store.shard_count
 
@@ -41,7 +42,10 @@ class Courier:
 
     def step(self, sender: Stream, target_id: str, command: events.Command) -> None:
         origin = (sender.workflow_id, sender.run_id, command.seq)
-        self.send(between.Step(target_id, *origin, self._pack(command)))
+        registry, version = self._registry, 0
+        if type(command) is events.EntityMessageSent and command.workflow_type in registry.names:
+            version = registry.routed(command.workflow_type).version
+        self.send(between.Step(target_id, *origin, self._pack(command), version))
 
     def answer(self, address: StepAddress, answer: events.Answer, seq: int = 0) -> None:
         self.send(between.StepAnswered(*address[:2], self._pack(answer), seq))

@@ -81,6 +81,16 @@ class Copy:
         while mail := target.inboxes(range(target.shard_count), _BATCH_ITEMS):
             yield Commit(consumed=[(each.shard, each.position) for each in mail])
 
+    def tidying(self) -> Iterator[Commit]:
+        """For a target that was found empty. What a client has added since stays for `compare`."""
+        leftovers = (rows.LIMITS, *_LEFT_BEHIND)
+        found = (key for key, _ in every_row(self._target) if key.startswith(leftovers))
+        for keys in _batches(key for key in found if key != UNFINISHED):
+            yield Commit(rows=dict.fromkeys(keys))
+        mail = queued.all_mail(self._target)
+        for asked in _batches(m for m in mail if not queued.is_change(read_message(m.message))):
+            yield Commit(consumed=[(each.shard, each.position) for each in asked])
+
     def writing(self) -> Iterator[Commit]:
         """What fills it. Each commit must be made before the next is asked for."""
         placed = ((self._placed(*row), row[1]) for row in kept_rows(self._source))
@@ -119,11 +129,12 @@ class Copy:
     def _streams(self) -> Iterator[Commit]:
         """A commit takes one chunk a stream, so many streams are copied side by side."""
         # By the target's rows, so that it never has a stream which `clearing` would not find.
-        ids = every_id(self._target)
+        # An id that the source lacks is left for `compare` to name.
+        heads = ((each, self._source.head(each)) for each in every_id(self._target))
+        fresh = ((workflow_id, head, 0) for workflow_id, head in heads if head is not None)
         unfinished: deque[tuple[str, Head, int]] = deque()
         while True:
-            for workflow_id in itertools.islice(ids, _BATCH_ITEMS - len(unfinished)):
-                unfinished.append((workflow_id, self._head(workflow_id), 0))
+            unfinished.extend(itertools.islice(fresh, _BATCH_ITEMS - len(unfinished)))
             if not unfinished:
                 return
             commit, size, before = Commit(), 0, len(unfinished)
@@ -161,12 +172,6 @@ class Copy:
             for shard in range(self._target.shard_count)
         ]
 
-    def _head(self, workflow_id: str) -> Head:
-        head = self._source.head(workflow_id)
-        if head is None:
-            raise StoreDamaged(f"{_name(workflow_id)} is in the source's index, and has no history")
-        return head
-
     def _compare_rows(self) -> None:
         """The target is read in order and the source by key, which is the one that is local."""
         count = 0
@@ -186,7 +191,9 @@ class Copy:
             raise Difference("the time of a queued import differs")
 
     def _compare_stream(self, workflow_id: str, copied: Head | None) -> None:
-        head = self._head(workflow_id)
+        head = self._source.head(workflow_id)
+        if head is None:
+            raise StoreDamaged(f"{_name(workflow_id)} is in the source's index, and has no history")
         if copied != head:
             raise _difference(f"the head of {_name(workflow_id)}", head, copied)
         both = _chunks(self._source, head), _chunks(self._target, head)

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -17,7 +17,7 @@ from aion_actors.engine.transfer import queued
 from aion_actors.engine.transfer.copying import Copy, Difference, kept_rows
 from aion_actors.engine.transfer.unfinished import UNFINISHED
 from aion_actors.history import rows
-from aion_actors.model.errors import InvalidValue, ShardLost, StoreError
+from aion_actors.model.errors import InvalidValue, ShardLost, StoreDamaged, StoreError
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.stores.cluster import ClusterStore, Mail
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Commit, Store
@@ -27,6 +27,10 @@ from aion_actors.stores.opening import MEMORY, open_store
 _MIGRATING = " (migrating)"
 _LOOK_AGAIN_SECONDS = 0.1
 _REPEAT = "No node will run the target until a migration has finished"
+_SOURCE_CHANGED = (
+    "a client wrote to the source during the migration; stop every process that uses it, and "
+    "migrate again"
+)
 
 
 @attrs.frozen
@@ -98,10 +102,12 @@ class _Move:
 
     def run(self) -> Migration:
         self._take_target()
-        if rows.read_row(self._target, UNFINISHED) is None and _has_contents(self._target):
+        if rows.read_row(self._target, UNFINISHED) is not None:
+            self._make_copy(self._copy.clearing)
+        elif _has_contents(self._target):
             self._accept_if_same()
         else:
-            self._make_copy()
+            self._make_copy(self._copy.tidying)
         if self._on_progress is not None:
             self._on_progress(self._total, self._total)
         return Migration(
@@ -140,29 +146,42 @@ class _Move:
                 "the target has runs, schedules or requests of its own, and is not a copy of the "
                 f"source: {difference}. Give an empty database, or another aion_schema in the URL"
             ) from None
+        if self._source_has_changed():
+            raise StoreError(
+                "a client wrote to the source while the finished copy was verified, and the copy "
+                "lacks that; stop every process that uses it, and migrate to another aion_schema"
+            )
 
-    def _make_copy(self) -> None:
+    def _make_copy(self, emptying: Callable[[], Iterator[Commit]]) -> None:
         self._commit(Commit(rows={UNFINISHED: b""}))
         try:
-            for step in (self._copy.clearing, self._copy.writing):
+            for step in (emptying, self._copy.writing):
                 for commit in step():
                     self._commit(commit)
             self._copy.compare()
+            if not self._source_has_changed():
+                self._commit(Commit(rows={UNFINISHED: None}))
+                return
+            problem = _SOURCE_CHANGED
         except Difference as difference:
-            self._check_source()
-            raise StoreError(f"the copy is not true: {difference}. {_REPEAT}") from None
-        self._check_source()
-        self._commit(Commit(rows={UNFINISHED: None}))
-
-    def _check_source(self) -> None:
-        """The lock does not hold clients off. A start or a request of theirs is in the inbox."""
-        if _changes(queued.all_mail(self._source)) != _changes(self._mail) or (
-            _census(self._source)[0] != self._tables
-        ):
-            raise StoreError(
-                "a client wrote to the source during the migration; stop every process that uses "
-                f"it, and migrate again. {_REPEAT}"
+            problem = (
+                _SOURCE_CHANGED
+                if self._source_has_changed()
+                else f"the copy is not true: {difference}. If a client has written to the target "
+                "meanwhile, the next try discards that"
             )
+        except StoreDamaged:
+            raise
+        except StoreError as error:
+            raise StoreError(f"the migration has stopped. {_REPEAT}. The cause: {error}") from error
+        raise StoreError(f"{problem}. {_REPEAT}")
+
+    def _source_has_changed(self) -> bool:
+        """The lock does not hold clients off. A start or a request of theirs is in the inbox."""
+        return (
+            _changes(queued.all_mail(self._source)) != _changes(self._mail)
+            or _census(self._source)[0] != self._tables
+        )
 
     def _commit(self, commit: Commit) -> None:
         self._renew()
@@ -171,7 +190,7 @@ class _Move:
             self._target.commit(commit)
         except ShardLost:
             raise StoreError(
-                f"the migration stalled for longer than its lease, and lost the target. {_REPEAT}"
+                "the migration stalled for longer than its lease, and lost the target"
             ) from None
 
     def _advance(self, steps: int) -> None:

@@ -129,6 +129,37 @@ def test_a_client_that_wrote_meanwhile_is_noticed(source, postgres_url, share):
     assert aion.migrate_store(source, postgres_url).workflow_ids == len(IDS) + 1
 
 
+def test_a_client_that_wrote_while_a_finished_copy_was_verified_is_noticed(source, postgres_url):
+    def write():
+        with aion.Client(source) as client:
+            client.start(echo, 1, id="late")
+
+    aion.migrate_store(source, postgres_url)
+    with pytest.raises(aion.StoreError, match=r"a client wrote to the source.*copy lacks"):
+        aion.migrate_store(source, postgres_url, once_past(0.49, write))
+
+
+def test_what_a_client_starts_on_the_empty_target_is_not_cleared_in_silence(source, postgres_url):
+    with aion.Client(postgres_url) as client:
+
+        def start_as_it_begins(commit):
+            if commit.rows.get(UNFINISHED) is not None:
+                client.start(echo, 1, id="early")
+
+        with pytest.raises(aion.StoreError, match=r"only in the target.*a client has written"):
+            aion.migrate_store(source, tampering(postgres_url, start_as_it_begins))
+        assert client.get("early").id == "early"
+
+
+def test_a_migration_that_loses_the_server_says_what_to_do(source, own_postgres):
+    url = own_postgres.new_url(lease="1s")
+    with pytest.raises(aion.StoreError, match="No node will run the target until"):
+        aion.migrate_store(source, url, once_past(0.2, own_postgres.stop))
+    own_postgres.start()
+    aion.migrate_store(source, url)
+    assert lines_of(url) == lines_of(source)
+
+
 def test_a_target_with_a_live_node_or_other_runs_is_refused_untouched(source, postgres_url):
     with aion.Engine(postgres_url, [echo]) as engine:
         engine.start(echo, 1, id="theirs").result()

@@ -11,7 +11,11 @@ POSTGRES_PREFIXES = ("postgresql://", "postgres://")
 
 # One slash is enough, because a URL that has been through pathlib has lost the other.
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+._-]+)(:[a-z0-9+]+)?:/", re.IGNORECASE)
-_CONNECTION_STRING = re.compile(r"://|(^|[\s;])((ssl)?password|dbname)\s*=", re.IGNORECASE)
+# The last choice is a login whose scheme is missing or mistyped, as in "ann:secret@db/shop".
+_CONNECTION_STRING = re.compile(
+    r"://|(^|[\s;?&])((ssl)?password|dbname)\s*=|^\s*(postgres(ql)?/+|//)?[^/:@\s]+:[^/]*@",
+    re.IGNORECASE,
+)
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%~-]*)(?::[0-9]{0,5})?"
 # Strict, since a password with a bare "@", "/" or "?" spills into the parts that get shown.
 _URL = re.compile(

@@ -5,14 +5,17 @@ from __future__ import annotations
 import enum
 import os
 import re
+import reprlib
 import sys
 import traceback
+from pathlib import Path
 
 import typer
 
 from aion_actors.cli.output import note
 from aion_actors.model.errors import AionError, Failure, WorkflowFailed, WorkflowStalled
-from aion_actors.stores.opening import shown
+from aion_actors.model.misfits import brief
+from aion_actors.stores.locations import is_connection_string, shown
 
 _URL = re.compile(r"postgres(ql)?(\+\w+)?://.*", re.IGNORECASE | re.DOTALL)
 
@@ -33,10 +36,10 @@ class ExitCode(enum.IntEnum):
 def report(error: BaseException) -> int:
     """Say what went wrong, and return the exit code for it."""
     if os.environ.get("AION_DEBUG"):
-        sys.stderr.write(_without_passwords("".join(traceback.format_exception(error))))
+        sys.stderr.write(without_passwords("".join(traceback.format_exception(error))))
     if isinstance(error, typer.TyperException):
         return _report_usage(error)
-    note(_without_passwords(_line(error)))
+    note(without_passwords(_line(error)))
     match error:
         case WorkflowFailed() | Failure():
             return ExitCode.FAILED
@@ -47,12 +50,17 @@ def report(error: BaseException) -> int:
     return ExitCode.ERROR
 
 
-def _without_passwords(text: str) -> str:
+def without_passwords(text: str) -> str:
     """A store's URL that was put in the wrong place is repeated as whatever it was taken for."""
     for word in sys.argv[1:]:
+        value = word.partition("=")[2] if word.startswith("--") else word
         if url := _URL.search(word):
-            for spelling in (url[0], repr(url[0])[1:-1]):
-                text = text.replace(spelling, shown(url[0]))
+            value = url[0]
+        elif "://" in value or not is_connection_string(value):
+            continue
+        quoted = (quote(value)[1:-1] for quote in (repr, reprlib.repr, brief))
+        for spelling in (value, str(Path(value)), *quoted):
+            text = text.replace(spelling, shown(value))
     return text
 
 
@@ -67,7 +75,7 @@ def _line(error: BaseException) -> str:
 
 def _report_usage(error: typer.TyperException) -> int:
     # With no command at all there is no message: the help has been printed in its place.
-    if message := _without_passwords(error.format_message().strip()):
+    if message := without_passwords(error.format_message().strip()):
         context = getattr(error, "ctx", None)
         path = "aion" if context is None else context.command_path
         stop = "" if message.endswith((".", "?", "?)")) else "."

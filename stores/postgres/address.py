@@ -55,7 +55,12 @@ class Address:
 
 
 def parse(url: str) -> Address:
-    parts = split_url(url) if url.startswith(POSTGRES_PREFIXES) and url.isprintable() else None
+    if not url.isprintable():
+        raise StoreError(
+            "the PostgreSQL URL is malformed: it has a line break or another invisible character, "
+            "perhaps at its end"
+        )
+    parts = split_url(url) if url.startswith(POSTGRES_PREFIXES) else None
     if parts is None:
         raise StoreError(_MALFORMED)
     ours, theirs = _sort_keys(parts.query)

@@ -8,10 +8,11 @@ import attrs
 import typer
 
 from aion_actors.cli.options import Options
-from aion_actors.cli.output import Styled, print_json, print_line, progress
+from aion_actors.cli.output import Styled, note, print_json, print_line, progress
 from aion_actors.cli.project.stopping import stoppable
 from aion_actors.engine.transfer.migrating import Migration, migrate_store
-from aion_actors.stores.opening import shown
+from aion_actors.model.errors import InvalidValue
+from aion_actors.stores.opening import is_url, shown
 
 
 def migrate(
@@ -31,8 +32,17 @@ def migrate(
     if given and options.store is not None:
         raise typer.BadParameter("give the source as SOURCE or as --store, not both")
     source = given[0] if given else options.store_location()
-    with stoppable(), progress("Migrating") as advance:
-        done = migrate_store(source, url, advance)
+    if not given and options.store is None and is_url(source):
+        raise InvalidValue(
+            "the project's store is a URL already, in AION_STORE or the config; name the folder "
+            "to copy, as in `aion migrate FOLDER URL`"
+        )
+    try:
+        with stoppable(), progress("Migrating") as advance:
+            done = migrate_store(source, url, advance)
+    except typer.Exit:
+        note("stopped before the copy was verified. The source is unchanged; migrate again")
+        raise
     old, new = shown(source), shown(url)
     if options.json:
         print_json({"source": old, "target": new, **attrs.asdict(done), "verified": True})

@@ -47,6 +47,8 @@ def run(
     log_level: LogLevel = "warning",
 ) -> None:
     """Run one workflow and print its result. It needs no config."""
+    if "://" in target:
+        raise InvalidValue("give MODULE:WORKFLOW, not a URL; a store is chosen with --store")
     seconds = None if timeout is None else to_seconds(timeout, "--timeout")
     id = None if id is None else check_name(id, "--id")
     log_to_stderr(log_level, as_json=options.json)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 
 import httpx
 import pytest
@@ -11,7 +12,7 @@ from aion_actors.cli.runs.nodes import ranges
 from aion_actors.model.ids import shard_of
 from tests.cli.project.support import serving, write_project
 from tests.cli.support import aion, error_of, json_of, on_terminal, output_of, started, unstyled
-from tests.support import wait_for
+from tests.support import PATIENCE_SECONDS, wait_for
 
 
 @pytest.fixture
@@ -46,6 +47,9 @@ def test_migrate_moves_the_projects_store_and_says_what_to_do_next(project, post
         "list --config URL",
         "list URL",
         "migrate URL s.aion",
+        "run URL",
+        "demo URL",
+        "serve --http 0 --token-file URL",
     ],
 )
 def test_a_refusal_creates_no_schema_and_shows_no_password(project, postgres, postgres_url, words):
@@ -57,6 +61,39 @@ def test_a_refusal_creates_no_schema_and_shows_no_password(project, postgres, po
     schema = postgres_url.rpartition("=")[2]
     assert not postgres.sql("select from pg_namespace where nspname = %s", [schema])
     assert {each.name for each in project.iterdir()} <= {"aion.toml", "flows.py", "__pycache__"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("serve", "--log-level", "postgresql://127.0.0.1/shop?user=ann&password=hunter2"),
+        ("list", "host=127.0.0.1 password=hunter2"),
+        ("list", "--store", "ann:hunter2@127.0.0.1/shop"),
+        ("list", "ann:hunter2@127.0.0.1/shop"),
+    ],
+)
+def test_a_password_in_the_wrong_place_is_not_repeated(project, words):
+    done = aion(*words, cwd=project, env={"AION_DEBUG": "1"})
+    assert done.returncode in (1, 2)
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+def test_migrate_asks_for_the_folder_if_the_project_has_the_url_already(project, postgres_url):
+    error = error_of("migrate", postgres_url, cwd=project, env={"AION_STORE": postgres_url})
+    assert "aion migrate FOLDER URL" in error
+
+
+def test_an_interrupted_migration_says_that_it_is_unfinished(project, postgres, postgres_url):
+    with Client(project / "s.aion") as client:
+        client.start("greet", "hello")
+    Client(postgres_url).close()
+    with postgres.connect() as holder, holder.transaction():
+        holder.execute(f"lock {postgres_url.rpartition('=')[2]}.chunks")
+        with started("migrate", postgres_url, cwd=project) as process:
+            wait_for(lambda: postgres.sql("select from pg_locks where not granted"))
+            process.send_signal(signal.SIGINT)
+            assert "migrate again" in process.stderr.readline()
+            assert process.wait(PATIENCE_SECONDS) == 130
 
 
 def test_a_wrong_password_is_not_shown(project, postgres, postgres_url):

@@ -85,6 +85,16 @@ class Runs:
         wanted: tuple[Any, ...] = (*filters.arguments(), limit)
         return await self._verbs.count(*wanted)
 
+    async def types(self) -> set[str]:
+        """The workflows of which the store has a run."""
+        store = self._gateway.store
+
+        def read() -> set[str]:
+            found = (read_stream(store, id) for _, id in rows.partitions(store, rows.RUNS_OF_TYPE))
+            return {stream.workflow_type for stream in found if stream is not None}
+
+        return await self._gateway.offload(read)
+
     async def describe(self, id: str, max_value_bytes: int | None = None) -> RunDetails:
         told = await self._run(id).describe()
         try:

@@ -75,6 +75,14 @@ def test_the_store_option_beats_the_variable_which_beats_the_config(crowded, pro
     assert by_variable == by_option == MANY + 1
 
 
+@pytest.mark.parametrize(("option", "printed"), [("--limit=5", ""), ("--count", "0\n")])
+def test_a_mistyped_type_gets_a_hint(crowded, option, printed):
+    done = support.aion("list", "--type", "ecko", option, cwd=crowded)
+    assert (done.returncode, done.stdout) == (0, printed)
+    assert done.stderr == "aion: the store has no run of 'ecko'; did you mean 'echo'?\n"
+    assert not support.aion("list", "--type", "echo", "--status=failed", option, cwd=crowded).stderr
+
+
 def test_a_listing_runs_through_pages_without_importing_the_code(crowded, tmp_path):
     found = json_of("list", "--config", crowded / "aion.toml", "--limit", MANY, cwd=tmp_path)
 

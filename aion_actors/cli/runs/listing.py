@@ -8,9 +8,12 @@ from typing import Annotated
 
 import typer
 
+from aion_actors.cli.exits import without_passwords
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Cell, moment, note, on_terminal, print_json_array, print_table
 from aion_actors.cli.runs.common import print_outcome, styled_status
+from aion_actors.model.choices import nearest
+from aion_actors.model.misfits import brief
 from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import RunSummary
 from aion_actors.operations.json_values import dumps
@@ -68,6 +71,16 @@ def list_(
                 note(f"these are the newest {_RUNS_ON_A_TERMINAL}; for more, give --limit")
         else:
             print_table(_HEADINGS, map(_row, _each(runs, filters, limit)), "no runs match")
+        if type:
+            _hint_at_type(runs, type)
+
+
+def _hint_at_type(runs: Runs, name: str) -> None:
+    """It is no error, since a workflow may have had no run yet."""
+    if not asyncio.run(runs.count(Filters(name), 1)):
+        types = asyncio.run(runs.types())
+        hint = f"; {nearest(name, types)}" if types else ""
+        note(without_passwords(f"the store has no run of {brief(name)}{hint}"))
 
 
 def _each(runs: Runs, filters: Filters, limit: int | None) -> Iterator[RunSummary]:

@@ -7,7 +7,6 @@ import contextlib
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.inspection import Survey
 from aion_actors.engine.reading import current_stream
-from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue, NoEngine
 from aion_actors.model.ids import FIRST_SHARD, shard_of
 from aion_actors.model.limits import check_name
@@ -61,8 +60,9 @@ def choose_node(found: Nodes, name: str) -> NodeSummary:
     if not found.nodes:
         raise NoEngine("no engine is running, so there are no processes to show")
     if not named:
-        labels = {each.label for each in found.nodes if each.label}
-        raise InvalidValue(f"no live node is named {brief(name)}; {nearest(name, labels)}")
+        # Labels are all alike, so the nearest to that of a node that has left is no likelier.
+        labels = ", ".join(each.label or "one that does not answer" for each in found.nodes)
+        raise InvalidValue(f"no live node is named {brief(name)}; the live ones are {labels}")
     if len(named) > 1:
         ids = ", ".join(str(each.id) for each in named)
         raise InvalidValue(f"several nodes are labelled {name}; give one of their ids: {ids}")

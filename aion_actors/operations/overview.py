@@ -21,6 +21,7 @@ from aion_actors.operations.nodes import choose_node, list_nodes, read_nodes
 from aion_actors.stores.cluster import ClusterStore
 
 _ANSWER_SECONDS = 5.0
+_SURVEY_TRIES = 3
 # Counting reads a row for each run, so it is given at most this share of the time.
 _COUNTING_SHARE = 0.05
 _ALWAYS_RECOUNTED_SECONDS = 0.01
@@ -69,12 +70,28 @@ class Overview:
         `node` is a label or an id. By default it is this process, or else who runs the schedules.
         """
         request = Survey(whole_number(max_children, "max_children", least=0, most=1000))
-        shard = None if node is None else choose_node(await self.nodes(), node).shards[0]
-        answer = await self._gateway.ask(request, _ANSWER_SECONDS, shard=shard)
+        if node is None:
+            answer = await self._gateway.ask(request, _ANSWER_SECONDS)
+        else:
+            answer = await self._survey_of(node, request)
         if answer is None:
             raise NoEngine("no engine is running, so there are no processes to show")
         host, os_pid, count, roots = answer
         return Tree(host, os_pid, count, list(map(_node, roots)))
+
+    async def _survey_of(self, node: str, request: Survey) -> Any:
+        """A node is asked through one of its shards, which may pass to another meanwhile."""
+        for _ in range(_SURVEY_TRIES):
+            chosen = choose_node(await self.nodes(), node)
+            try:
+                answer = await self._gateway.ask(request, _ANSWER_SECONDS, shard=chosen.shards[0])
+            except TimeoutError:
+                raise TimeoutError(
+                    f"node {chosen.label or node} gave no answer within {_ANSWER_SECONDS:g} s"
+                ) from None
+            if answer is None or chosen.label == f"{answer[0]}:{answer[1]}":
+                return answer
+        raise NoEngine(f"the shards of node {node} keep moving; ask again")
 
     async def measures(self) -> Reading | None:
         """Those of a folder's owner, since it took over; None if none answers.

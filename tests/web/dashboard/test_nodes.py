@@ -1,6 +1,7 @@
 """The pages and the probes of a store that several nodes share."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -10,7 +11,7 @@ import aion_actors as aion
 from aion_actors.stores.opening import open_store
 from aion_actors.web import HttpServer
 from tests.engine.helpers import waiter
-from tests.support import wait_for
+from tests.support import PATIENCE_SECONDS, wait_for
 
 
 @pytest.fixture
@@ -83,6 +84,43 @@ def test_a_node_with_no_shards_is_healthy_and_repeats_no_others_figures(serve, p
     owner.post("/api/runs", json={"workflow": "waiter"}).raise_for_status()
     wait_for(lambda: gauges(owner, *names) == [1, 2, 1, 1])
     assert gauges(spare, *names) == [1, 2, 0, 0]
+
+
+def test_a_node_whose_lease_has_run_out_is_unhealthy_until_it_renews(serve, postgres, postgres_url):
+    url = f"{postgres_url}&aion_shards=1&aion_lease=1s"
+    http = serve(aion.Engine(url, [waiter]))
+    with postgres.connect() as holder, holder.transaction():
+        # Its renewals wait for the row, while its reads go on.
+        holder.execute(f"select from {postgres_url.rpartition('=')[2]}.members for update")
+        with contextlib.closing(open_store(f"{postgres_url}&aion_lease=1h")) as other:
+            other.renew("elsewhere:1")
+            wait_for(lambda: [each.label for each in other.members()] == ["elsewhere:1"])
+            health = http.get("/health")
+    assert (health.status_code, health.json()["engine_running"]) == (503, True)
+    assert health.json()["problem"] == "this node's lease has run out"
+    wait_for(lambda: http.get("/health").status_code == 200)
+
+
+def test_a_dead_nodes_heir_does_not_answer_for_its_tree(serve, postgres, postgres_url):
+    url = f"{postgres_url}&aion_shards=1&aion_lease=1h"
+    http, inbox = serve(aion.Client(url)), f"select from {postgres_url.rpartition('=')[2]}.inbox"
+    with ThreadPoolExecutor() as pool:
+        with contextlib.closing(open_store(url)) as dead:
+            dead.renew("elsewhere:1")
+            dead.acquire(0)
+            asked = pool.submit(http.get, "/api/tree?node=elsewhere:1", timeout=PATIENCE_SECONDS)
+            serve(aion.Engine(f"{postgres_url}&aion_lease=1s", [waiter]))
+            wait_for(lambda: postgres.sql(inbox))
+        error = asked.result().json()["error"]
+    assert "elsewhere:1" in error["message"]
+
+
+def test_a_lost_server_is_not_taken_for_a_missing_engine(visit, serve, own_postgres):
+    http = serve(aion.Client(own_postgres.new_url()))
+    own_postgres.stop()
+    page = visit("nodes", at=str(http.base_url), refusals=True)
+    expect(page.locator("#outage")).to_contain_text("The store cannot be read. cannot connect")
+    assert own_postgres.password not in page.content()
 
 
 def test_a_folder_has_one_node(visit):

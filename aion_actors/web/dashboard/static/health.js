@@ -37,6 +37,10 @@ function answered(health) {
     const headline = "The engine is in trouble.";
     return show({ kind: "ill", label: "Unwell", headline, detail: health.problem });
   }
+  if (health.unowned_shards === null) {
+    const headline = "The store cannot be read.";
+    return show({ kind: "ill", label: "No store", headline, detail: health.problem });
+  }
   const detail =
     "No run makes progress and no schedule ticks until one starts. Signals are kept for it.";
   const other = health.problem !== "no engine is running" && health.problem;

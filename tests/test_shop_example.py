@@ -46,9 +46,10 @@ class Shop:
 
 
 @contextlib.contextmanager
-def serving(parent):
+def serving(parent, edit_orders=str):
     leftovers = shutil.ignore_patterns("*.aion", "__pycache__")
     folder = shutil.copytree(EXAMPLES / "shop", parent / "shop", ignore=leftovers)
+    (folder / "orders.py").write_text(edit_orders((folder / "orders.py").read_text()))
     (documented,) = re.findall(r"(?m)^ +(uvicorn .*)", (folder / "app.py").read_text())
     command = [sys.executable, "-m", *documented.split(), "--port=0"]
     environment = {name: value for name, value in os.environ.items() if name != "AION_STORE"}
@@ -97,6 +98,13 @@ def test_the_dashboard_and_its_api_are_mounted(shop):
     assert shop.send("GET", "/aion/").headers["content-type"].startswith("text/html")
     assert shop.send("POST", "/aion/api/runs/order-regretted/cancel", {}).is_success
     wait_for(lambda: shop.logged("refunded payment"))
+
+
+def test_a_stalled_order_has_a_status_and_no_stage(tmp_path):
+    with serving(tmp_path, lambda code: code.replace("order.price", "order.cost")) as shop:
+        shop.place("stuck")
+        shop.wait_until("stuck", {"status": "stalled", "stage": None})
+        assert "cost" in shop.send("GET", "/aion/api/runs/order-stuck").json()["reason"]
 
 
 def test_an_open_event_stream_does_not_keep_the_shop_from_stopping(tmp_path):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 
+import msgpack
+
 from aion_actors.history import rows
 from aion_actors.history.chunks import EVENT_CLASSES, new_packer, read_page, rows_of, unpack
 from aion_actors.history.ledger import EFFECTS, Ledger, OpenActivity
@@ -26,6 +28,7 @@ _ARRIVALS = {kind for kind in EVENT_CLASSES.values() if issubclass(kind, Arrival
 _OF_CONSEQUENCE = {*STATUS_AFTER, events.TimerStarted, events.ActivityAttemptFailed}
 # A named tuple's own constructor is a function in Python.
 _new_tuple = tuple.__new__
+_EVENTS_PACKED_AT_ONCE = 8
 
 
 class Batch:
@@ -82,6 +85,7 @@ class Journal:
         self._take_up = take_up
         self._streams: dict[str, Stream] = {}
         self.pack = new_packer()
+        self._array_header = msgpack.Packer().pack_array_header
 
     @property
     def dirty(self) -> bool:
@@ -343,6 +347,11 @@ class Journal:
             del self._streams[workflow_id]
         return list(batch.streams.values())
 
+    def _pack_long(self, tail: list[Event]) -> bytes:
+        """A chunk. One call for it all could hold the GIL until the node's lease had run out."""
+        pack = self.pack
+        return b"".join([self._array_header(len(tail)), *[pack(row) for row in rows_of(tail)]])
+
     def _follow_up(self, stream: Stream, event: Event) -> None:
         if type(event) is events.TimerStarted:
             self.set_deadline(stream, event.ordinal, event.due_microseconds)
@@ -378,7 +387,10 @@ class Journal:
             tail, seq = stream.tail, stream.last_seq
             if stream.shard not in self._epochs and seq > len(tail):
                 raise RuntimeError(f"workflow {workflow_id!r} was changed away from its owner")
-            chunk = pack(rows_of(tail)) if tail else b""
+            if len(tail) <= _EVENTS_PACKED_AT_ONCE:
+                chunk = pack(rows_of(tail)) if tail else b""
+            else:
+                chunk = self._pack_long(tail)
             share = (workflow_id, stream.key, seq - len(tail), seq, chunk, pack(stream.summary()))
             appends.append(_new_tuple(Append, share))
         return appends

@@ -127,6 +127,8 @@ def test_a_bad_key_or_value_is_named_with_advice(project, config, key, advice):
         (b"", "store: is missing"),
         (b"stor = 'data'", "did you mean 'store'"),
         (b"store = ' '", "store: must be a string"),
+        (b"[store]\npassword = 'secret'", "store: must be a string that is not empty, not a table"),
+        (b"store = 'data'\nmodules = ['postgresql://ann:secret@db']", "not a module's name"),
         (b'store = "data\\new"', "single quotes"),
         (b"store = 'nosuch://ann:secret@db/shop'", "store: cannot be a URL"),
         (b"store = 'data'\nmodules = 'shop'", "modules: must be a list"),

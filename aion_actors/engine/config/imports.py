@@ -14,6 +14,7 @@ from typing import Any
 from aion_actors.engine.config.tables import text
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue
+from aion_actors.stores.locations import shown
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.definition import Workflow, WorkflowFunction
 from aion_actors.workflow.entity import Entity
@@ -30,7 +31,7 @@ class Importer:
     def module(self, value: object) -> ModuleType:
         name = text(value)
         if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
-            raise InvalidValue(f"{name!r} is not a module's name, such as 'shop.workflows'")
+            raise InvalidValue(f"{shown(name)!r} is not a module's name, such as 'shop.workflows'")
         self._refuse_shadowed(name.partition(".")[0])
         try:
             return importlib.import_module(name)

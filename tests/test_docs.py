@@ -33,7 +33,11 @@ def output_of(arguments, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def has_examples(page):
+    return any(language == "python" or "$ python " in body for language, body in blocks(page))
+
+
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_examples_print_what_the_page_says(page, tmp_path):
     remaining, checked = iter(blocks(page)), 0
     for language, body in remaining:

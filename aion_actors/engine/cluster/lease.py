@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -16,6 +17,8 @@ from aion_actors.stores.cluster import ClusterStore
 logger = logging.getLogger("aion_actors")
 
 _RENEWALS_PER_LEASE = 5
+# On Linux, `time.monotonic` stands still while the machine is suspended, and the lease does not.
+_NOW = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class Lease:
@@ -24,7 +27,7 @@ class Lease:
     It is counted from before each renewal was sent, so it runs out here first.
     """
 
-    def __init__(self, store: ClusterStore, now: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, store: ClusterStore, now: Callable[[], float] = _NOW) -> None:
         self.store = store
         self.now = now
         self.on_doubt: Callable[[], None] = lambda: None

@@ -21,7 +21,7 @@ from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
 from aion_actors.model import events
-from aion_actors.model.errors import InvalidValue, WorkflowStalled
+from aion_actors.model.errors import InvalidValue, WorkflowNotFound, WorkflowStalled
 from aion_actors.model.ids import FIRST_SHARD, shard_of
 from aion_actors.runtime.replies import Reply
 from aion_actors.workflow.definition import Definition
@@ -259,14 +259,24 @@ class Update(Request):
 
 @attrs.define
 class AwaitUpdate(Request):
-    """The rest of an `Update` that has been recorded as event `seq`."""
+    """The rest of an `Update` that has been recorded as event `seq`.
+
+    A node that has lost the run gives its stream's key. One that was frozen asks late, when `seq`
+    may number an event of the id's next use.
+    """
 
     exported = False
     workflow_id: str
     seq: int
+    stream: bytes | None = None
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request:
-        node.updates.wait_again(reply, node.lifecycle.stream(self.workflow_id), self.seq)
+        stream = node.journal.find(self.workflow_id)
+        if stream is None or self.stream not in (None, stream.key):
+            raise WorkflowNotFound(
+                f"workflow {self.workflow_id!r} had recorded the call, but has since been deleted"
+            )
+        node.updates.wait_again(reply, stream, self.seq)
         return self
 
     def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
@@ -360,11 +370,15 @@ class Resume(_Command):
 
 @attrs.define
 class Retry(Request):
+    """The answer is the new run, and the most inboxes that lie between it and a descendant."""
+
     workflow_id: str
     from_seq: int | None
 
-    def apply(self, node: Node) -> RunIdentity:
-        return RunIdentity.of(retry(node, self.workflow_id, self.from_seq))
+    def apply(self, node: Node) -> tuple[RunIdentity, int]:
+        stream = node.lifecycle.stream(self.workflow_id)
+        hops = retry(node, stream, self.from_seq)
+        return RunIdentity.of(stream), hops
 
 
 @attrs.define

@@ -24,11 +24,11 @@ _SENDS = (events.SignalSent, events.EntityMessageSent)
 _CLOSES = (events.WorkflowCancelRequested, events.WorkflowTerminated)
 
 
-def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
-    stream = node.lifecycle.stream(workflow_id)
+def retry(node: Node, stream: Stream, from_seq: int | None) -> int:
+    """Returns how many messages between shards, one after another, take it to every descendant."""
     if stream.status is Status.STALLED and from_seq is None:
         node.lifecycle.carry_on(stream, events.WorkflowRevived())
-        return stream
+        return 0
     if stream.status in (Status.RUNNING, Status.PAUSED, Status.COMPLETED):
         raise _refusal(stream, f"it is {stream.status}")
     if from_seq is None and stream.parent_told and stream.parent is not None:
@@ -39,8 +39,7 @@ def retry(node: Node, workflow_id: str, from_seq: int | None) -> Stream:
     if from_seq is not None and not stream.run_start < from_seq <= stream.last_seq:
         bounds = f"{stream.run_start + 1} to {stream.last_seq}"
         raise _refusal(stream, f"from_seq must number one of its events, from {bounds}")
-    _carry_out(node, stream, _plan(node, stream, from_seq), strict=from_seq is None)
-    return stream
+    return _carry_out(node, stream, _plan(node, stream, from_seq), strict=from_seq is None)
 
 
 def follow_parent(node: Node, child_id: str, parent_id: str, awaited: bool, strict: bool) -> None:
@@ -52,18 +51,19 @@ def follow_parent(node: Node, child_id: str, parent_id: str, awaited: bool, stri
                 _carry_out(node, child, plan, strict=strict)
 
 
-def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> None:
+def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> int:
     """All is planned before anything is recorded, so a child's refusal changes nothing.
 
     A child in another shard is planned for only to find a refusal. Its owner plans again.
     """
-    plans, far = [(stream, plan)], []
-    unexamined = [(stream, plan, True)]
+    plans, far, most_hops = [(stream, plan)], [], 0
+    unexamined = [(stream, plan, 0)]
     while unexamined:
-        parent, plan, is_near = unexamined.pop()
+        parent, plan, parents_hops = unexamined.pop()
         for child, awaited in _unfinished_children(node, parent, plan, strict=strict):
-            stays_near = is_near and child.shard == stream.shard
-            if is_near and not stays_near:
+            hops = parents_hops + (child.shard != parent.shard)
+            most_hops = max(most_hops, hops)
+            if hops and not parents_hops:
                 far.append((child.workflow_id, parent.workflow_id, awaited, strict))
             try:
                 childs_plan = _plan_child(node, child, parent.workflow_id, awaited)
@@ -72,8 +72,8 @@ def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> Non
                     raise _refusal(stream, f"it waits for a child, and {refused}") from None
                 continue
             if childs_plan is not None:
-                unexamined.append((child, childs_plan, stays_near))
-                plans += [(child, childs_plan)] if stays_near else []
+                unexamined.append((child, childs_plan, hops))
+                plans += [] if hops else [(child, childs_plan)]
     for each, plan in plans:
         _apply(node, each, plan)
     for message in far:
@@ -84,6 +84,7 @@ def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> Non
             unheard = command.ordinal in plan.unheard
             if not (isinstance(command, _SENDS) and take_up(node, each, command, unheard)):
                 perform(node, each, command)
+    return most_hops
 
 
 def _plan(node: Node, stream: Stream, from_seq: int | None) -> Rewind:

@@ -254,10 +254,11 @@ class AsyncRun(Identified, Generic[R_co]):
         returned, then stands for the new run. Raises `RetryRefused` with the reason.
         """
         from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
-        self._identity = RunIdentity(*await self._gateway.ask(requests.Retry(self.id, from_seq)))
-        if self._gateway.endpoint.store.shard_count > 1:
-            # Children in other shards follow by the inbox, and the caller may turn to them next.
-            with contextlib.suppress(StoreError):
+        identity, hops = await self._gateway.ask(requests.Retry(self.id, from_seq))
+        self._identity = RunIdentity(*identity)
+        # Children in other shards follow by the inbox, and the caller may turn to them next.
+        with contextlib.suppress(StoreError):
+            for _ in range(hops):
                 await self._gateway.ask_all(requests.Drain())
         return self
 

@@ -171,6 +171,17 @@ def test_a_retry_takes_up_failed_children_on_other_nodes(caller, ids):
     assert [kinds(caller.get(each)).count("WorkflowRetried") for each in ids] == [1, 1, 1]
 
 
+def test_a_retry_returns_once_the_deepest_descendant_has_followed(group, caller):
+    ids = [group.id_on(node) for node in group.nodes * 4]
+    run = caller.start(chain, ids[1:], id=ids[0])
+    wait_for(lambda: ids[-1] in {each.id for each in caller.list(chain)})
+    caller.get(ids[-1]).signal("go", ids[0])
+    assert ending(run).failure.code == ids[0]
+    mended.add(ids[0])
+    run.retry()
+    assert caller.get(ids[-1]).result() == ids[0]
+
+
 @pytest.mark.parametrize(
     ("policy", "status"), [("cancel", "cancelled"), ("terminate", "terminated")]
 )

@@ -5,7 +5,7 @@ import pytest
 import aion_actors as aion
 from aion_actors.engine import inspection, requests
 from aion_actors.engine.schedules import requests as schedules
-from aion_actors.engine.sharing import between, messages, moved_updates
+from aion_actors.engine.sharing import between, messages
 
 GOLDEN = [
     (
@@ -50,10 +50,9 @@ GOLDEN = [
     (inspection.Measure(), b"\x93\x01\xc4\x01a\xa7Measure"),
     (inspection.Survey(max_runs=2), b"\x94\x01\xc4\x01a\xa6Survey\x02"),
     (
-        moved_updates.AwaitMovedUpdate(workflow_id="w", seq=3, stream=b"k"),
-        b"\x96\x01\xc4\x01a\xb0AwaitMovedUpdate\xa1w\x03\xc4\x01k",
+        requests.AwaitUpdate(workflow_id="w", seq=3, stream=b"k"),
+        b"\x96\x01\xc4\x01a\xabAwaitUpdate\xa1w\x03\xc4\x01k",
     ),
-    (requests.AwaitUpdate(workflow_id="w", seq=3), b"\x95\x01\xc4\x01a\xabAwaitUpdate\xa1w\x03"),
     (requests.Cancel(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa6Cancel\xa1w\xa1r"),
     (
         requests.CheckStart(workflow_type="t", inputs=(b"i",), first=2),

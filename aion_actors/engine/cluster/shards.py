@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from aion_actors.engine.moved import Moved
-from aion_actors.engine.sharing.moved_updates import AwaitMovedUpdate
+from aion_actors.engine.requests import AwaitUpdate
 from aion_actors.engine.versions import restore_routes
 from aion_actors.history import rows
 from aion_actors.model.errors import StoreError
@@ -128,7 +128,7 @@ class Shards:
             stream_key, waiting = node.updates.forget(workflow_id)
             for seq, waiters in waiting.items():
                 for waiter in waiters:
-                    waiter.fail(Moved(AwaitMovedUpdate(workflow_id, seq, stream_key)))
+                    waiter.fail(Moved(AwaitUpdate(workflow_id, seq, stream_key)))
         node.inbox.forget(shards)
         reply.succeed(None)
 

@@ -14,7 +14,7 @@ import attrs
 from aion_actors.engine import inspection, requests
 from aion_actors.engine.requests import Request
 from aion_actors.engine.schedules import requests as schedules
-from aion_actors.engine.sharing import between, moved_updates
+from aion_actors.engine.sharing import between
 from aion_actors.history.chunks import pack, unpack
 from aion_actors.model import errors
 from aion_actors.model.errors import AionError, StoreDamaged
@@ -34,7 +34,6 @@ REQUESTS: dict[str, type[Request]] = {
         between.Stop,
         inspection.Measure,
         inspection.Survey,
-        moved_updates.AwaitMovedUpdate,
         requests.AwaitUpdate,
         requests.Cancel,
         requests.CheckStart,

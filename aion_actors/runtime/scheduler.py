@@ -25,6 +25,7 @@ from aion_actors.runtime.coroutines import (
 )
 from aion_actors.runtime.dirty import LoopWorker, ThreadPool
 from aion_actors.runtime.names import Names
+from aion_actors.runtime.queues import take
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.state import Address, Pid, ProcessState, Stopping
 from aion_actors.runtime.threads import Envelope, ServiceThread
@@ -278,12 +279,12 @@ class _Inbox:
 
     def get(self) -> Envelope[Any]:
         scheduler, waiting = self._scheduler, self.queue
-        run_job, take = scheduler.run_job, waiting.get_nowait
+        run_job, next_job = scheduler.run_job, waiting.get_nowait
         while True:
             count = min(waiting.qsize(), _JOBS_PER_SLICE)
             if not count and (timeout := self._wait_seconds()) != 0:
                 try:
-                    job = waiting.get(timeout=timeout)
+                    job = take(waiting, timeout)
                 except queue.Empty:
                     pass
                 else:
@@ -292,7 +293,7 @@ class _Inbox:
                     run_job(job)
                     count = min(waiting.qsize(), _JOBS_PER_SLICE)
             for _ in range(count):
-                if type(job := take()) is not tuple:
+                if type(job := next_job()) is not tuple:
                     return cast("Envelope[Any]", job)
                 run_job(job)
             job = None  # Or what it holds would live until the next one came.

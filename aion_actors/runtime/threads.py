@@ -14,6 +14,8 @@ from pykka._actor import ActorInbox
 from pykka._envelope import Envelope
 from pykka.messages import ProxyGetAttr, _ActorStop
 
+from aion_actors.runtime.queues import take
+
 __all__ = [
     "Envelope",
     "ServiceThread",
@@ -58,7 +60,7 @@ class TimedInbox:
 
     def get(self) -> Envelope[Any]:
         try:
-            return self._queue.get(timeout=self.timeout_seconds)
+            return take(self._queue, self.timeout_seconds)
         except queue.Empty:
             return Envelope(None)
 

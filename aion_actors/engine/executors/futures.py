@@ -26,6 +26,7 @@ from aion_actors.engine.process_executor import WorkerDied, request_for, result_
 from aion_actors.engine.process_worker import Refused, RemoteAttempt, Request, find, place_of
 from aion_actors.model.errors import ConfigError
 from aion_actors.runtime.dirty import Done, Work
+from aion_actors.runtime.queues import take
 
 logger = logging.getLogger("aion_actors")
 
@@ -108,7 +109,7 @@ class _Driver:
         away: set[_Job] = set()
         while True:
             try:
-                job = self.watching.get(timeout=_POLL_SECONDS if away else None)
+                job = take(self.watching, _POLL_SECONDS if away else None)
             except queue.Empty:
                 pass
             else:

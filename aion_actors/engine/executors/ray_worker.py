@@ -13,6 +13,7 @@ from typing import Any
 
 from aion_actors.engine.executors.shipping import Shipped
 from aion_actors.engine.process_worker import RemoteAttempt, Request
+from aion_actors.runtime.queues import take
 
 FLAGS = "ray.experimental.internal_kv"
 """The cluster's own key-value store, where the engine says that an attempt is cancelled."""
@@ -49,7 +50,7 @@ def perform(code: Shipped, request: Request, cancel_key: str) -> Iterator[tuple[
                     attempt._cancel()
                 poll_at = time.monotonic() + _POLL_SECONDS
             try:
-                message = said.get(timeout=max(poll_at - time.monotonic(), 0))
+                message = take(said, max(poll_at - time.monotonic(), 0))
             except queue.Empty:
                 continue
             if message[0] == "heartbeat":

@@ -6,7 +6,7 @@ import abc
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from aion_actors.stores.contract import Head, Store
+from aion_actors.stores.contract import ANY_SIZE, Head, Store
 
 
 class Mail(NamedTuple):
@@ -57,8 +57,8 @@ class ClusterStore(Store):
         """`head` for each, in one round trip."""
 
     @abc.abstractmethod
-    def inboxes(self, shards: Collection[int], limit: int) -> list[Mail]:
-        """Up to `limit` messages of those shards, lowest position first."""
+    def inboxes(self, shards: Collection[int], limit: int, max_bytes: int = ANY_SIZE) -> list[Mail]:
+        """`inbox`, for the messages of those shards together, lowest position first."""
 
     @abc.abstractmethod
     def listen(self, hint: Callable[[], None]) -> None:
@@ -68,11 +68,13 @@ class ClusterStore(Store):
         """
 
 
-def read_mail(store: Store, shards: Collection[int], limit: int) -> list[Mail]:
+def read_mail(
+    store: Store, shards: Collection[int], limit: int, max_bytes: int = ANY_SIZE
+) -> list[Mail]:
     """`ClusterStore.inboxes`, for any store."""
     if isinstance(store, ClusterStore):
-        return store.inboxes(shards, limit) if shards else []
-    return [Mail(shard, *each) for shard in shards for each in store.inbox(shard, limit)]
+        return store.inboxes(shards, limit, max_bytes) if shards else []
+    return [Mail(shard, *each) for shard in shards for each in store.inbox(shard, limit, max_bytes)]
 
 
 def read_heads(store: Store, workflow_ids: Sequence[str]) -> list[Head | None]:

@@ -22,6 +22,7 @@ import attrs
 FORMAT_VERSION = 1
 STREAM_KEY_BYTES = 16
 MAX_ROW_KEY_BYTES = 500
+ANY_SIZE = 2**63 - 1
 
 
 class Head(NamedTuple):
@@ -128,8 +129,11 @@ class Store(abc.ABC):
         """Up to `limit` rows with ``start <= key < stop``, lowest key first unless `reverse`."""
 
     @abc.abstractmethod
-    def inbox(self, shard: int, limit: int) -> list[tuple[int, bytes]]:
-        """Up to `limit` of the oldest ``(position, message)`` pairs. No position is used twice."""
+    def inbox(self, shard: int, limit: int, max_bytes: int = ANY_SIZE) -> list[tuple[int, bytes]]:
+        """Up to `limit` of the oldest ``(position, message)`` pairs. No position is used twice.
+
+        They end with the message that brings their size to `max_bytes`.
+        """
 
     @abc.abstractmethod
     def backup(self, target: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aion_actors.model.errors import StoreError
 from aion_actors.stores import checks, lmdb_survey
-from aion_actors.stores.contract import Chunk, Commit, Head, Store
+from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head, Store
 from aion_actors.stores.lmdb_environment import Environment, store_error
 from aion_actors.stores.lmdb_folder import ALIVE_FILE, OWNER_FILE
 from aion_actors.stores.lmdb_tables import Tables
@@ -119,10 +119,10 @@ class LmdbStore(Store):
         self._check_open()
         return self._environment.read(Tables.scan, start, stop, limit, reverse)
 
-    def inbox(self, shard: int, limit: int) -> list[tuple[int, bytes]]:
+    def inbox(self, shard: int, limit: int, max_bytes: int = ANY_SIZE) -> list[tuple[int, bytes]]:
         self._check_open()
         checks.check_shard(shard, self.shard_count)
-        return self._environment.read(Tables.inbox, limit)
+        return self._environment.read(Tables.inbox, limit, max_bytes)
 
     def backup(self, target: Path) -> None:
         self._check_open()

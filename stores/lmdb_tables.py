@@ -169,13 +169,15 @@ class Tables:
                 _check_place(txn, self._rows, ROWS, end)
         return found
 
-    def inbox(self, txn: Transaction, limit: int) -> list[tuple[int, bytes]]:
+    def inbox(self, txn: Transaction, limit: int, max_bytes: int) -> list[tuple[int, bytes]]:
         found: list[tuple[int, bytes]] = []
         for key, stored in islice(txn.cursor(self._inbox), max(limit, 0)):
             message, position = unseal(INBOX, key, stored), _number(key)[0]
             if found and position <= found[-1][0]:
                 raise out_of_place(INBOX)
             found.append((position, message))
+            if (max_bytes := max_bytes - len(message)) <= 0:
+                break
         if found:
             _check_place(txn, self._inbox, INBOX, _pack(found[-1][0]))
         return found

@@ -13,7 +13,8 @@ from sortedcontainers import SortedDict  # type: ignore[import-untyped, unused-i
 
 from aion_actors.model.errors import StoreError
 from aion_actors.stores import checks
-from aion_actors.stores.contract import Chunk, Commit, Head, Store
+from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head, Store
+from aion_actors.stores.pages import up_to_bytes
 
 _last_seq = attrgetter("last_seq")
 
@@ -147,11 +148,11 @@ class MemoryStore(Store):
             keys = rows.irange(start, stop, inclusive=(True, False), reverse=reverse)
             return [(key, rows[key]) for key in islice(keys, max(limit, 0))]
 
-    def inbox(self, shard: int, limit: int) -> list[tuple[int, bytes]]:
+    def inbox(self, shard: int, limit: int, max_bytes: int = ANY_SIZE) -> list[tuple[int, bytes]]:
         with self._contents.lock:
             contents = self._open_contents()
             checks.check_shard(shard, self.shard_count)
-            return list(islice(contents.inbox.items(), max(limit, 0)))
+            return up_to_bytes(list(islice(contents.inbox.items(), max(limit, 0))), max_bytes)
 
     def backup(self, target: Path) -> None:
         with self._contents.lock:

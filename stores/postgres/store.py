@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores import checks
 from aion_actors.stores.cluster import ClusterStore, Mail, Member
-from aion_actors.stores.contract import Chunk, Commit, Head
+from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head
+from aion_actors.stores.pages import up_to_bytes
 from aion_actors.stores.postgres import address, pieces, schema, wire
 from aion_actors.stores.postgres.commits import Committer, bounded
 from aion_actors.stores.postgres.connection import Connection, Lost, Rejected, Result
@@ -131,11 +132,7 @@ class PostgresStore(ClusterStore):
         def read() -> list[list[bytes]]:
             found = _rows(self._read(_CHUNKS, stream, _count(from_seq), _count(max_bytes)))
             # The server has counted a reference as the few bytes that it is.
-            room = max_bytes
-            for count, (_, events) in enumerate(found, 1):
-                if (room := room - pieces.size_of(events)) <= 0:
-                    return found[:count]
-            return found
+            return up_to_bytes(found, max_bytes, pieces.size_of)
 
         return [Chunk(number(seq), events) for seq, events in self._whole(read)]
 
@@ -149,14 +146,18 @@ class PostgresStore(ClusterStore):
 
         return self._whole(read)
 
-    def inbox(self, shard: int, limit: int) -> list[tuple[int, bytes]]:
-        return [(position, message) for _, position, message in self.inboxes([shard], limit)]
+    def inbox(self, shard: int, limit: int, max_bytes: int = ANY_SIZE) -> list[tuple[int, bytes]]:
+        return [
+            (position, message) for _, position, message in self.inboxes([shard], limit, max_bytes)
+        ]
 
-    def inboxes(self, shards: Collection[int], limit: int) -> list[Mail]:
+    def inboxes(self, shards: Collection[int], limit: int, max_bytes: int = ANY_SIZE) -> list[Mail]:
         for each in (min(shards), max(shards)) if shards else ():
             self._check_shard(each)
         values = wire.int8_array(set(shards)), _count(limit)
-        found = self._whole(lambda: _rows(self._read(_INBOXES, *values)))
+        found = self._whole(
+            lambda: up_to_bytes(_rows(self._read(_INBOXES, *values)), max_bytes, pieces.size_of)
+        )
         return [Mail(number(shard), number(place), message) for shard, place, message in found]
 
     def listen(self, hint: Callable[[], None]) -> None:

@@ -96,8 +96,8 @@ class WatchedStore(Store):
     def scan(self, start, stop, limit, *, reverse=False):
         return self.real.scan(start, stop, limit, reverse=reverse)
 
-    def inbox(self, shard, limit):
-        return self.real.inbox(shard, limit)
+    def inbox(self, *args):
+        return self.real.inbox(*args)
 
     def backup(self, target):
         self.real.backup(target)
@@ -122,8 +122,8 @@ class _Clustered(ClusterStore):
     def heads(self, workflow_ids):
         return self.real.heads(workflow_ids)
 
-    def inboxes(self, shards, limit):
-        return self.real.inboxes(shards, limit)
+    def inboxes(self, *args):
+        return self.real.inboxes(*args)
 
     def listen(self, hint):
         self.real.listen(hint)

@@ -10,7 +10,9 @@ import attrs
 
 from aion_actors.stores import checks
 from aion_actors.stores.cluster import ClusterStore, Mail, Member
+from aion_actors.stores.contract import ANY_SIZE
 from aion_actors.stores.memory import MemoryStore
+from aion_actors.stores.pages import up_to_bytes
 
 
 @attrs.define
@@ -102,10 +104,10 @@ class MemoryCluster(MemoryStore, ClusterStore):
     def heads(self, workflow_ids):
         return [self.head(each) for each in workflow_ids]
 
-    def inbox(self, shard, limit):
-        return [each[1:] for each in self.inboxes([shard], limit)]
+    def inbox(self, shard, *limits):
+        return [each[1:] for each in self.inboxes([shard], *limits)]
 
-    def inboxes(self, shards, limit):
+    def inboxes(self, shards, limit, max_bytes=ANY_SIZE):
         with self._contents.lock:
             self._check(*shards)
             found = (
@@ -113,7 +115,7 @@ class MemoryCluster(MemoryStore, ClusterStore):
                 for position, (shard, message) in self._contents.inbox.items()
                 if shard in shards and shard not in self.withheld
             )
-            return list(itertools.islice(found, limit))
+            return up_to_bytes(list(itertools.islice(found, limit)), max_bytes)
 
     def listen(self, hint):
         with self._contents.lock:

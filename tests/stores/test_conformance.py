@@ -158,6 +158,12 @@ def test_the_inbox_is_in_order_and_never_reuses_a_position(store, open_handle):
     assert position > first[-1][0]
 
 
+def test_a_page_of_the_inbox_ends_with_the_message_that_fills_it(store):
+    store.commit(Commit(posts=[(0, b"a"), (0, b"b" * 2**21), (0, b"c")]))
+    sizes = (0, 1, 2, 2**21 + 1, 2**21 + 2)
+    assert [len(store.inbox(0, 10, size)) for size in sizes] == [1, 1, 2, 2, 3]
+
+
 REFUSALS = {
     "wrong epoch": (ShardLost, {"epochs": {0: 99}}),
     "behind the stream": (StoreConflict, {"appends": [append(1, 1, 3)]}),

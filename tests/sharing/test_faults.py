@@ -7,6 +7,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
+from aion_actors.history import rows
 from aion_actors.stores.contract import Commit
 from tests.engine.helpers import Collector, deadline, echo, waiter
 from tests.sharing.shop import TEA, Cart, Shelf
@@ -81,6 +82,40 @@ def test_an_update_whose_outcome_was_lost_with_a_commit_is_answered_once(site, t
         assert not update.done()
     assert (release.result(30), update.result(30)) == (None, 2)
     assert len(events_of(run, events.UpdateCompleted)) == 1
+
+
+def test_an_update_is_answered_though_a_read_fails_as_its_lost_answer_is_given_again(
+    site, threads, clock, monkeypatch
+):
+    owner, run = site.engine(clock=clock), site.client().start(Cart, TEA)
+    update = threads.submit(run.update, "add_when_released", "jam")
+    wait_for_event(run, events.UpdateRequested)
+    release, scan = owner.get(run.id).signal, owner.watched.scan
+
+    def failing_scan(start, *args, **options):
+        if start.startswith(rows.AWAITED):
+            raise aion.StoreError("the server has gone")
+        return scan(start, *args, **options)
+
+    # The clock stands still, so the engine does not take its waiting requests up in between.
+    with owner.watched.broken(), pytest.raises(aion.StoreError):
+        release("release")
+    with monkeypatch.context() as patch, pytest.raises(aion.StoreError, match="has gone"):
+        patch.setattr(owner.watched, "scan", failing_scan)
+        release("release")
+    release("release")
+    wait_for(lambda: update.done() or clock.advance(1))
+    assert update.result() == 2
+
+
+def test_large_requests_that_were_queued_are_taken_a_few_at_a_time_and_in_order(site):
+    run = site.client().start(Collector)
+    for letter in "abcde":
+        run.signal("add", letter * 2**24)
+    owner = site.engine()
+    received = events_of(owner.get(run.id), events.SignalReceived)
+    assert [each.payload[0] for each in received] == list("abcde")
+    assert max(len(commit.consumed) for commit in owner.watched.commits) <= 3
 
 
 @pytest.mark.parametrize("failing", [1, 2])

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("aion_actors")
 
 _MESSAGES_PER_COMMIT = 200
+_BYTES_PER_COMMIT = 32 * 1024 * 1024
 # Callers remove their own answers. Those of a caller that died are swept up after this long.
 _UNCLAIMED_MICROSECONDS = 86_400_000_000
 _ANSWERS_PER_SWEEP = 10_000
@@ -164,6 +165,9 @@ class Inbox(Service):
 
     def settled(self, reply: StoredReply) -> None:
         node, (_, key, request) = self._node, reply.message
+        if reply.has_row:
+            # First, so that it is opened again if the read below fails.
+            self._settled.append(reply)
         if key and reply.has_row and reply.detached and not node.journal.row(_awaited_key(key)):
             # Its answer was in a failed commit that reached the disk even so.
             self._open.pop(key, None)
@@ -179,7 +183,6 @@ class Inbox(Service):
             self._answers_until_sweep -= 1
             if reply.has_row:
                 node.journal.put(_awaited_key(key), None)
-                self._settled.append(reply)
 
     def committed(self, posts: list[tuple[int, bytes]]) -> None:
         if posts and any(shard in self._node.epochs for shard, _ in posts):
@@ -229,8 +232,9 @@ class Inbox(Service):
             self.idle = not self._page
 
     def _read_page(self) -> None:
-        message = None
-        for mail in read_mail(self._node.journal.store, self._node.epochs, _MESSAGES_PER_COMMIT):
+        node, message = self._node, None
+        found = read_mail(node.journal.store, node.epochs, _MESSAGES_PER_COMMIT, _BYTES_PER_COMMIT)
+        for mail in found:
             try:
                 message = messages.read_message(mail.message)
             except StoreDamaged as error:
@@ -238,10 +242,11 @@ class Inbox(Service):
                 message = None
             self._page.append((mail, message))
         if self._has_more:
-            self._node.timers.ring()
+            node.timers.ring()
         if self._page:
             self.look_for_import()
-        self._has_more = len(self._page) == _MESSAGES_PER_COMMIT
+        size = sum(len(mail.message) for mail in found)
+        self._has_more = len(found) == _MESSAGES_PER_COMMIT or size >= _BYTES_PER_COMMIT
         # Without the second test, busy senders could keep us catching up for ever.
         self._is_last_page = not self._has_more or (
             message is not None and message.sent_microseconds > self._catch_up_to

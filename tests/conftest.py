@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,13 @@ from tests.postgres.server import Server
 ON_BOTH_STORES = {
     Path(__file__).parent / folder for folder in ("engine", "engine/tracing", "sharing", "workflow")
 }
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the programs that tests interrupt
+    # would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

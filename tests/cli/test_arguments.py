@@ -51,7 +51,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         (None, "cannot be read"),
         (b"\n", "is empty"),
         (b"plain", "not JSON"),
-        (b"[\n1,\n]", "line 3, column 1"),
+        (b"[\n1,\n?]", "line 3, column 1"),
         (codecs.BOM_UTF8 + b'"\xe9"', "not JSON"),
         (b'"' + b"x" * 100 + b'"', "larger than max_value_bytes"),
     ],

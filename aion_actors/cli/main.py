@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -48,6 +49,7 @@ def main() -> None:
         code = _run(sys.argv[1:])
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
         code = ExitCode.INTERRUPTED
     except BrokenPipeError:
         code = ExitCode.PIPE_CLOSED

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Annotated, Any
 
 import typer
 
 from aion_actors.cli.arguments import Arguments
 from aion_actors.cli.commands import command, group
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import (
     Cell,
@@ -51,7 +51,7 @@ CatchUp = Annotated[
 def list_(options: Options) -> None:
     """List the schedules."""
     with options.operations() as operations:
-        found = asyncio.run(operations.schedules.list())
+        found = complete(operations.schedules.list())
     if options.json:
         print_json_array(found)
     else:
@@ -76,7 +76,7 @@ def create(
     with options.operations() as operations:
         values = reader_for(operations).arguments(args)
         code = find_workflow(options, operations, workflow)
-        made = asyncio.run(operations.schedules.create(name, code, values, **given))
+        made = complete(operations.schedules.create(name, code, values, **given))
     _print_change(options, made, "created")
 
 
@@ -99,7 +99,7 @@ def update(
     with options.operations() as operations:
         values = reader_for(operations).arguments(args)
         code = None if workflow is None else find_workflow(options, operations, workflow)
-        changed = asyncio.run(operations.schedules.update(name, code, values, **given))
+        changed = complete(operations.schedules.update(name, code, values, **given))
     _print_change(options, changed, "updated")
 
 
@@ -107,21 +107,21 @@ def update(
 def pause(options: Options, name: Name) -> None:
     """Stop a schedule's ticks. Those that fall meanwhile are never run."""
     with options.operations() as operations:
-        _print_change(options, asyncio.run(operations.schedules.pause(name)), "paused")
+        _print_change(options, complete(operations.schedules.pause(name)), "paused")
 
 
 @command(app)
 def resume(options: Options, name: Name) -> None:
     """Let a paused schedule tick again."""
     with options.operations() as operations:
-        _print_change(options, asyncio.run(operations.schedules.resume(name)), "resumed")
+        _print_change(options, complete(operations.schedules.resume(name)), "resumed")
 
 
 @command(app)
 def trigger(options: Options, name: Name) -> None:
     """Tick now, and print the id of the run."""
     with options.operations() as operations:
-        id = asyncio.run(operations.schedules.trigger(name))
+        id = complete(operations.schedules.trigger(name))
     if id is None:
         note("its last run is still open, so its overlap policy has skipped or buffered this one")
     if options.json:
@@ -134,8 +134,8 @@ def trigger(options: Options, name: Name) -> None:
 def delete(options: Options, name: Name) -> None:
     """Remove a schedule. The runs that it has started are left alone."""
     with options.operations() as operations:
-        known = asyncio.run(operations.schedules.list())
-        asyncio.run(operations.schedules.delete(name))
+        known = complete(operations.schedules.list())
+        complete(operations.schedules.delete(name))
     was = next((each for each in known if each.name == name), None)
     print_outcome(options, was, f"deleted {name}")
 
@@ -144,7 +144,7 @@ def delete(options: Options, name: Name) -> None:
 def history(options: Options, name: Name, full: Full = False) -> None:
     """Print a schedule's latest events, oldest first."""
     with options.operations() as operations:
-        print_events(options, asyncio.run(operations.schedules.history(name)), full=full)
+        print_events(options, complete(operations.schedules.history(name)), full=full)
 
 
 def _given(**options: str | None) -> dict[str, Any]:

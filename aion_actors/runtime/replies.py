@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -12,6 +14,11 @@ if TYPE_CHECKING:
     from aion_actors.runtime.state import ProcessState
 
 T = TypeVar("T")
+
+# Python runs signal handlers on the main thread, which is not woken by a signal that comes just
+# before it blocks, or that another thread receives. So it blocks for no longer than this.
+SIGNAL_CHECK_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 86_400.0
 
 
 class Reply(Generic[T]):
@@ -81,9 +88,14 @@ class ThreadReply(Reply[T]):
 
     def wait(self, timeout_seconds: float | None) -> bool:
         """Block until it is settled, and say whether it is."""
-        if timeout_seconds is None:
-            return self._lock.acquire()
-        return self._lock.acquire(timeout=min(timeout_seconds, threading.TIMEOUT_MAX))
+        left = math.inf if timeout_seconds is None else timeout_seconds
+        deadline, longest = time.monotonic() + left, SIGNAL_CHECK_SECONDS
+        while not self._lock.acquire(timeout=min(left, longest)):
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            if threading.current_thread() is not threading.main_thread():
+                longest = _LONGEST_WAIT_SECONDS
+        return True
 
     def _notify(self) -> None:
         self._lock.release()

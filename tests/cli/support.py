@@ -8,11 +8,14 @@ import os
 import pty
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import termios
 from pathlib import Path
+
+import pytest
 
 from tests.support import PATIENCE_SECONDS
 
@@ -81,6 +84,19 @@ def started(*args, cwd, env=None, **streams):
             yield process
         finally:
             process.kill()
+
+
+def interrupt(process):
+    process.send_signal(signal.SIGINT)
+
+
+def interrupt_another_thread(process):
+    """Ctrl-C as Linux may deliver it, which does not wake the main thread."""
+    threads = Path(f"/proc/{process.pid}/task")
+    if not threads.is_dir():
+        pytest.skip("needs Linux, to choose the thread")
+    others = {int(each.name) for each in threads.iterdir()} - {process.pid}
+    os.kill(min(others), signal.SIGINT)
 
 
 def on_terminal(*args, cwd, columns=120):

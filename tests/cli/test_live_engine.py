@@ -1,14 +1,22 @@
 """The command beside an engine in another process: this one."""
 
 import json
-import signal
 
 import pytest
 
 import aion_actors as aion
 from tests.cli import counter
 from tests.cli.counter import Item
-from tests.cli.support import error_of, json_of, on_terminal, output_of, started, unstyled
+from tests.cli.support import (
+    error_of,
+    interrupt,
+    interrupt_another_thread,
+    json_of,
+    on_terminal,
+    output_of,
+    started,
+    unstyled,
+)
 from tests.support import wait_for, wait_for_event
 
 ESCAPED = r"[bold]\x1b]0;title\x07\x1b[31m:smile:"
@@ -126,13 +134,14 @@ def test_watch_follows_a_run_until_it_ends(engine, here):
         assert process.wait() == 0
 
 
-def test_watch_follows_everything_until_it_is_interrupted(engine, here):
+@pytest.mark.parametrize("interrupt", [interrupt, interrupt_another_thread])
+def test_watch_follows_everything_until_it_is_interrupted(engine, here, interrupt):
     run = engine.start(counter.waiter)
     with started("watch", "--family", "signal", cwd=here) as process:
         assert "watching" in process.stderr.readline()
         run.signal("other", 1)
         assert process.stdout.readline().split("\t")[3:] == [run.id, "other 1\n"]
-        process.send_signal(signal.SIGINT)
+        interrupt(process)
 
         assert (process.stderr.read(), process.wait()) == ("", 130)
 

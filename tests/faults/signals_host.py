@@ -103,7 +103,10 @@ def in_asyncio(activity):
     async def main():
         async with open_engine() as engine:
             await asyncio.to_thread(begin, engine, activity)
-            await (await engine.aio.get("sleeps")).result()
+            waiting = asyncio.create_task((await engine.aio.get("sleeps")).result())
+            # An idle loop can sleep through Ctrl-C.
+            while not waiting.done():
+                await asyncio.wait([waiting], timeout=0.1)
 
     asyncio.run(main())
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from typing import Annotated
 
 import typer
 
 from aion_actors.cli.arguments import Arguments
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.runs.common import (
     Id,
@@ -41,12 +41,12 @@ def signal(
 ) -> None:
     """Send a run a signal."""
     with options.operations() as operations:
-        run = asyncio.run(operations.runs.get(id))
+        run = complete(operations.runs.get(id))
         value = None if payload is None else reader_for(operations).value(payload, "the payload")
-        asyncio.run(operations.runs.signal(id, name, value, key))
+        complete(operations.runs.signal(id, name, value, key))
         # The signal may have ended the run, and its retention removed it.
         with contextlib.suppress(WorkflowNotFound):
-            run = asyncio.run(operations.runs.get(id))
+            run = complete(operations.runs.get(id))
         print_change(options, run, f"sent {name} to {id}", queued=not operations.has_engine())
 
 
@@ -62,11 +62,11 @@ def query(
 ) -> None:
     """Ask a run about its state, and print the answer."""
     with options.operations() as operations:
-        asyncio.run(operations.runs.get(id))
+        complete(operations.runs.get(id))
         values = reader_for(operations).arguments(args)
         explain_wait(operations, timeout)
         asked = operations.runs.query(id, name, values, timeout=timeout, allow_ended=allow_ended)
-        print_value(options, asyncio.run(asked))
+        print_value(options, complete(asked))
 
 
 def update(
@@ -79,13 +79,13 @@ def update(
 ) -> None:
     """Call a run's update handler, and print what it returns."""
     with options.operations() as operations:
-        run = asyncio.run(operations.runs.get(id))
+        run = complete(operations.runs.get(id))
         values = reader_for(operations).arguments(args)
         if not run.status.ended:
             explain_wait(operations, timeout)
-        seen = asyncio.run(operations.histories.page(id, limit=1, max_value_bytes=1)).last_seq
+        seen = complete(operations.histories.page(id, limit=1, max_value_bytes=1)).last_seq
         try:
-            value = asyncio.run(operations.runs.update(id, name, values, key=key, timeout=timeout))
+            value = complete(operations.runs.update(id, name, values, key=key, timeout=timeout))
         except TimeoutError as error:
             raise TimeoutError(f"{error}; the update may still be handled") from None
         except Failure as failure:
@@ -101,15 +101,15 @@ def result(options: Options, id: Id, timeout: Timeout = None) -> None:
 
 
 def print_result(options: Options, operations: Operations, id: str, timeout: str | None) -> None:
-    if asyncio.run(operations.runs.get(id)).status in (Status.RUNNING, Status.PAUSED):
+    if complete(operations.runs.get(id)).status in (Status.RUNNING, Status.PAUSED):
         explain_wait(operations, timeout)
-    print_value(options, asyncio.run(operations.runs.result(id, timeout)))
+    print_value(options, complete(operations.runs.result(id, timeout)))
 
 
 def _class_name(operations: Operations, id: str, after_seq: int, failure: Failure) -> str:
     """Without the user's code a failure arrives as a plain `Failure`, but history has its name."""
     with contextlib.suppress(WorkflowNotFound):
-        for event in asyncio.run(operations.histories.page(id, from_seq=after_seq + 1)).events:
+        for event in complete(operations.histories.page(id, from_seq=after_seq + 1)).events:
             stored = event.data.get("failure") if event.family == "update" else None
             if stored and stored["message"] == str(failure):
                 return str(stored["type"])

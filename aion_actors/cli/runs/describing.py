@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import shlex
 from datetime import UTC, datetime
 
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Cell, Styled, moment, on_terminal, print_json, print_line, span
 from aion_actors.cli.runs.common import Id, MaxValueBytes, styled_status
@@ -23,7 +23,7 @@ def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) ->
     if max_value_bytes is None and on_terminal() and not options.json:
         max_value_bytes = _VALUE_BYTES_ON_A_TERMINAL
     with options.operations() as operations:
-        run = asyncio.run(operations.runs.describe(id, max_value_bytes))
+        run = complete(operations.runs.describe(id, max_value_bytes))
     if options.json:
         print_json(run)
         return

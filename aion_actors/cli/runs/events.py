@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import re
 import sys
@@ -11,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import (
     Cell,
@@ -86,9 +86,9 @@ def watch(
                         note(f"watching {id or 'every workflow'}{idle}; Ctrl-C stops")
 
         if id is None:
-            asyncio.run(show(operations.histories.follow_all(families, max_value_bytes)))
+            complete(show(operations.histories.follow_all(families, max_value_bytes)))
         else:
-            asyncio.run(show(operations.histories.follow(id, after, families, max_value_bytes)))
+            complete(show(operations.histories.follow(id, after, families, max_value_bytes)))
 
 
 def print_events(options: Options, events: Iterable[EventRecord], *, full: bool) -> None:
@@ -113,7 +113,7 @@ def _each(
     given = 0
     while given != limit:
         size = MAX_PAGE if limit is None else min(limit - given, MAX_PAGE)
-        page = asyncio.run(
+        page = complete(
             histories.page(id, run_id, from_seq=from_seq, limit=size, max_value_bytes=max_bytes)
         )
         yield from page.events

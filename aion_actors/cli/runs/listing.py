@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from aion_actors.cli.exits import without_passwords
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Cell, moment, note, on_terminal, print_json_array, print_table
 from aion_actors.cli.runs.common import print_outcome, styled_status
@@ -60,12 +60,12 @@ def list_(
     with options.operations() as operations:
         runs = operations.runs
         if count:
-            total = asyncio.run(runs.count(filters, limit))
+            total = complete(runs.count(filters, limit))
             print_outcome(options, total, str(total))
         elif options.json:
             print_json_array(_each(runs, filters, limit))
         elif limit is None and on_terminal():
-            page = asyncio.run(runs.list(filters, _RUNS_ON_A_TERMINAL))
+            page = complete(runs.list(filters, _RUNS_ON_A_TERMINAL))
             print_table(_HEADINGS, map(_row, page.runs), "no runs match")
             if page.next is not None:
                 note(f"these are the newest {_RUNS_ON_A_TERMINAL}; for more, give --limit")
@@ -77,8 +77,8 @@ def list_(
 
 def _hint_at_type(runs: Runs, name: str) -> None:
     """It is no error, since a workflow may have had no run yet."""
-    if not asyncio.run(runs.count(Filters(name), 1)):
-        types = asyncio.run(runs.types())
+    if not complete(runs.count(Filters(name), 1)):
+        types = complete(runs.types())
         hint = f"; {nearest(name, types)}" if types else ""
         note(without_passwords(f"the store has no run of {brief(name)}{hint}"))
 
@@ -88,7 +88,7 @@ def _each(runs: Runs, filters: Filters, limit: int | None) -> Iterator[RunSummar
     cursor, given = None, 0
     while given != limit:
         size = MAX_PAGE if limit is None else min(limit - given, MAX_PAGE)
-        page = asyncio.run(runs.list(filters, size, cursor))
+        page = complete(runs.list(filters, size, cursor))
         yield from page.runs
         cursor, given = page.next, given + len(page.runs)
         if cursor is None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 from typing import Annotated
 
 import typer
 
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Cell, Styled, note, print_json, print_table, span
 from aion_actors.operations.forms import NodeSummary
@@ -24,7 +24,7 @@ def nodes(
 ) -> None:
     """Show the running engines, and the shards that each owns."""
     with options.operations() as operations:
-        found = asyncio.run(operations.overview.nodes(id))
+        found = complete(operations.overview.nodes(id))
     if options.json:
         print_json(found)
     elif (run := found.run) is not None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from typing import Annotated
 
 import typer
 
 from aion_actors.cli.arguments import Arguments
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import note
 from aion_actors.cli.runs.calls import print_result
@@ -54,7 +54,7 @@ def start(
         code = find_workflow(options, operations, workflow)
 
         def begin(on: Operations) -> RunSummary:
-            return asyncio.run(
+            return complete(
                 on.runs.start(code, values, id=id, attributes=attributes, run_timeout=run_timeout)
             )
 

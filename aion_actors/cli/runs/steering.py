@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 import typer
 
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.runs.common import Id, print_change, print_outcome
 from aion_actors.operations.forms import RunSummary
@@ -46,14 +46,14 @@ def retry(
 ) -> None:
     """Try a stalled or failed run again. Finished steps are not repeated."""
     with options.operations() as operations:
-        print_outcome(options, asyncio.run(operations.runs.retry(id, from_seq)), f"retried {id}")
+        print_outcome(options, complete(operations.runs.retry(id, from_seq)), f"retried {id}")
 
 
 def delete(options: Options, id: Id) -> None:
     """Remove all that is stored of a run that has ended, and free its id."""
     with options.operations() as operations:
-        run = asyncio.run(operations.runs.get(id))
-        asyncio.run(operations.runs.delete(id))
+        run = complete(operations.runs.get(id))
+        complete(operations.runs.delete(id))
         print_outcome(options, run, f"deleted {id}")
 
 
@@ -61,5 +61,5 @@ def _steer(
     options: Options, change: Callable[[Runs], Coroutine[Any, Any, RunSummary]], line: str
 ) -> None:
     with options.operations() as operations:
-        run = asyncio.run(change(operations.runs))
+        run = complete(change(operations.runs))
         print_change(options, run, line, queued=not operations.has_engine())

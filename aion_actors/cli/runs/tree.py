@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Annotated
 
 import typer
 
+from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Styled, on_terminal, print_json, print_line
 from aion_actors.operations.forms import TreeNode
@@ -24,7 +24,7 @@ def tree(
 ) -> None:
     """Show the running engine's supervision tree."""
     with options.operations() as operations:
-        found = asyncio.run(operations.overview.tree(max_children, node))
+        found = complete(operations.overview.tree(max_children, node))
     if options.json:
         print_json(found)
         return

@@ -9,7 +9,8 @@ from tests.cli.project.support import (
     write_module,
     write_project,
 )
-from tests.cli.support import aion, error_of, json_of, output_of, started
+from tests.cli.support import aion, error_of, interrupt_another_thread, json_of, output_of, started
+from tests.support import PATIENCE_SECONDS
 
 
 def test_with_no_config_it_runs_in_memory_and_stdout_has_only_the_result(tmp_path):
@@ -53,6 +54,14 @@ def test_the_same_id_carries_on_after_a_kill(tmp_path, number, code):
     (tmp_path / "second.go").touch()
     assert int(output_of(*command, cwd=tmp_path)) != process.pid
     assert (tmp_path / "first").read_text() == "x"
+
+
+def test_ctrl_c_ends_the_wait_whichever_thread_receives_it(tmp_path):
+    write_project(tmp_path, config="[engine]\nshutdown_grace = 0")
+    with started("run", "flows.py:slow", cwd=tmp_path) as process:
+        wait_until_held(tmp_path, "second")
+        interrupt_another_thread(process)
+        assert process.wait(PATIENCE_SECONDS) == 130
 
 
 def test_a_timeout_says_how_to_carry_on(tmp_path):

@@ -90,7 +90,7 @@ def test_a_buffered_tick_goes_first_even_if_word_of_the_end_comes_late(open_node
     run, count = start_a_run_elsewhere(group, clock, "buffer_one")
     clock.advance("1h")
     assert first.schedules.trigger("job") is None
-    store.inboxes = lambda shards, limit: []
+    store.inboxes = lambda *_: []
     run.terminate()
     tick(group, clock, count + 2)
     assert triggered(first)[count:] == [None, hourly_ids(count + 1)[-1]]

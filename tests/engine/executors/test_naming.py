@@ -13,6 +13,7 @@ from tests.engine.helpers import double, running
 from tests.engine.test_config import project_fixture  # noqa: F401
 from tests.support import wait_for_event
 
+PROCESSES = 'factory = "concurrent.futures:ProcessPoolExecutor"'
 THREADS = 'factory = "concurrent.futures:ThreadPoolExecutor"'
 
 
@@ -101,7 +102,7 @@ def test_the_file_makes_an_executor_and_moves_an_activity_to_it(project):
         ('[executors.a]\ntype = "dask"', "a.type"),
         (f"[executors.process]\n{THREADS}", "engine's own"),
         (f'[executors.a]\n{THREADS}\naddress = "local"', "a.address: is only for"),
-        (f"[executors.a]\n{THREADS}\noptions = {{ size = 1 }}", "a.options: .*'size'"),
+        (f"[executors.a]\n{PROCESSES}\noptions = {{ size = 1 }}", "a.options: .*'size'"),
         (f"[executors.a]\n{THREADS}\noptions = {{ max_workers = 0 }}", "a.factory: failed"),
         ('[executors.a]\nfactory = "APP:log"', "must name a class or a function"),
         ('[executors.a]\nfactory = "builtins:dict"', "must return a concurrent"),

@@ -13,7 +13,7 @@ POSTGRES_PREFIXES = ("postgresql://", "postgres://")
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+._-]+)(:[a-z0-9+]+)?:/", re.IGNORECASE)
 # The last choice is a login whose scheme is missing or mistyped, as in "ann:secret@db/shop".
 _CONNECTION_STRING = re.compile(
-    r"://|(^|[\s;?&])((ssl)?password|dbname)\s*=|^\s*(postgres(ql)?/+|//)?[^/:@\s]+:[^/]*@",
+    r"://|(^|[\s;?&])((ssl)?password|dbname)\s*=|^\s*(postgres(ql)?/+|//)?[\w.%~+-]+:.*@",
     re.IGNORECASE,
 )
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%~-]*)(?::[0-9]{0,5})?"

@@ -17,6 +17,8 @@ from aion_actors.model.errors import AionError, Failure, WorkflowFailed, Workflo
 from aion_actors.model.misfits import brief
 from aion_actors.stores.locations import is_connection_string, shown
 
+# As in "user:ann@example.com". A login would go on to name a port or a database.
+_ID_WITH_EMAIL = re.compile(r"[\w.:/+-]+@[\w-]+(\.[\w-]+)+")
 _URL = re.compile(r"postgres(ql)?(\+\w+)?://.*", re.IGNORECASE | re.DOTALL)
 
 
@@ -56,7 +58,7 @@ def without_passwords(text: str) -> str:
         value = word.partition("=")[2] if word.startswith("--") else word
         if url := _URL.search(word):
             value = url[0]
-        elif "://" in value or not is_connection_string(value):
+        elif "://" in value or not is_connection_string(value) or _ID_WITH_EMAIL.fullmatch(value):
             continue
         quoted = (quote(value)[1:-1] for quote in (repr, reprlib.repr, brief))
         for spelling in (value, str(Path(value)), *quoted):

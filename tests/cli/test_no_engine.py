@@ -111,6 +111,13 @@ def test_describe_and_a_timeout_both_say_that_no_engine_is_running(crowded):
     assert "no engine" in error_of("result", "first", "--timeout", "10ms", code=5, cwd=crowded)
 
 
+def test_an_id_with_an_email_address_is_not_taken_for_a_login(crowded):
+    assert (
+        "'user:ann@example.com'"
+        in support.aion("describe", "user:ann@example.com", cwd=crowded).stderr
+    )
+
+
 def test_a_wait_for_an_engine_is_announced_and_can_be_interrupted(crowded):
     with started("result", "first", cwd=crowded) as process:
         assert "waiting" in process.stderr.readline()

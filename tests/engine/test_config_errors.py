@@ -130,6 +130,7 @@ def test_a_bad_key_or_value_is_named_with_advice(project, config, key, advice):
         (b"[store]\npassword = 'secret'", "store: must be a string that is not empty, not a table"),
         (b"store = 'data'\nmodules = ['postgresql://ann:secret@db']", "not a module's name"),
         (b'store = "data\\new"', "single quotes"),
+        (b"store = ['postgresql://ann:secret@db']", "not a list"),
         (b"store = 'nosuch://ann:secret@db/shop'", "store: cannot be a URL"),
         (b"store = 'data'\nmodules = 'shop'", "modules: must be a list"),
         (b"store = 'data'\nmodules = ['shop.py']", "not a module's name"),

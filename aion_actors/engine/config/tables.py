@@ -110,8 +110,9 @@ def _culprit(source: str, error: tomllib.TOMLDecodeError) -> str:
 
 def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
-        # A table given as the store may hold its password.
-        given = "a table" if isinstance(value, dict) else reprlib.repr(value)
+        # A table or a list given as the store may hold its password.
+        kinds: dict[type, str] = {dict: "a table", list: "a list"}
+        given = kinds.get(type(value)) or reprlib.repr(value)
         raise InvalidValue(f"must be a string that is not empty, not {given}")
     return value.strip()
 

@@ -69,6 +69,7 @@ def test_a_refusal_creates_no_schema_and_shows_no_password(project, postgres, po
         ("serve", "--log-level", "postgresql://127.0.0.1/shop?user=ann&password=hunter2"),
         ("list", "host=127.0.0.1 password=hunter2"),
         ("list", "--store", "ann:hunter2@127.0.0.1/shop"),
+        ("list", "--store", "ann:a/hunter2@127.0.0.1"),
         ("list", "ann:hunter2@127.0.0.1/shop"),
     ],
 )

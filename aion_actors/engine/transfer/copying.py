@@ -130,7 +130,7 @@ class Copy:
         """A commit takes one chunk a stream, so many streams are copied side by side."""
         # By the target's rows, so that it never has a stream which `clearing` would not find.
         # An id that the source lacks is left for `compare` to name.
-        heads = ((each, self._source.head(each)) for each in every_id(self._target))
+        heads = ((each, self._source.head(each)) for each in self._ids_without_streams())
         fresh = ((workflow_id, head, 0) for workflow_id, head in heads if head is not None)
         unfinished: deque[tuple[str, Head, int]] = deque()
         while True:
@@ -151,6 +151,13 @@ class Copy:
                     unfinished.append((workflow_id, head, chunks[0].last_seq))
             yield commit
             self._advance(before - len(unfinished))
+
+    def _ids_without_streams(self) -> Iterator[str]:
+        for ids in _batches(every_id(self._target)):
+            for workflow_id, head in zip(ids, self._target.heads(ids), strict=True):
+                if head is not None and self._source.head(workflow_id) is not None:
+                    raise Difference(f"{_name(workflow_id)} was started in the target too")
+            yield from ids
 
     def _posts(self) -> Iterator[tuple[int, bytes]]:
         """An owner looks for work as it starts, so it needs no word of reserved or imported runs.

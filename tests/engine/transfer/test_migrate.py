@@ -139,16 +139,19 @@ def test_a_client_that_wrote_while_a_finished_copy_was_verified_is_noticed(sourc
         aion.migrate_store(source, postgres_url, once_past(0.49, write))
 
 
-def test_what_a_client_starts_on_the_empty_target_is_not_cleared_in_silence(source, postgres_url):
+@pytest.mark.parametrize(("id", "words"), [("early", "only in"), (min(IDS), "started in")])
+def test_what_a_client_starts_on_the_empty_target_is_not_cleared_in_silence(
+    source, postgres_url, id, words
+):
     with aion.Client(postgres_url) as client:
 
         def start_as_it_begins(commit):
             if commit.rows.get(UNFINISHED) is not None:
-                client.start(echo, 1, id="early")
+                client.start(echo, 1, id=id)
 
-        with pytest.raises(aion.StoreError, match=r"only in the target.*a client has written"):
+        with pytest.raises(aion.StoreError, match=rf"{words} the target.*a client has written"):
             aion.migrate_store(source, tampering(postgres_url, start_as_it_begins))
-        assert client.get("early").id == "early"
+        assert client.get(id).id == id
 
 
 def test_a_migration_that_loses_the_server_says_what_to_do(source, own_postgres):

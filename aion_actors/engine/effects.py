@@ -12,6 +12,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import (
+    Failure,
     IdConflict,
     NotRunning,
     StoreDamaged,
@@ -46,6 +47,17 @@ def receive(node: Node, sender: StepAddress, command: Command) -> Answer | None:
         return _RECEIVERS[type(command)](node, sender, command)
     except _REFUSALS as refusal:
         return _refused(node, sender[0], command, refusal)
+
+
+def receive_from_afar(node: Node, sender: StepAddress, command: Command) -> Answer | None:
+    """For a step from another shard, whose sender would hear of damage here in no other way."""
+    try:
+        return receive(node, sender, command)
+    except StoreDamaged as damage:
+        logger.error("A step of workflow %r met damage: %s", sender[0], damage)
+        # Only a `Failure` can be raised again from a history.
+        failure = Failure(f"the workflow that this step is for is damaged: {damage}")
+        return _refused(node, sender[0], command, failure)
 
 
 def _acceptance(command: Command) -> Answer | None:

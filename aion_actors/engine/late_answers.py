@@ -77,7 +77,7 @@ def take_up(
     is_pending = unheard and len(kept) < 2
     # Any other message is sure of an answer, whatever becomes of its target.
     if is_call and not node.courier.is_far(sender, step.target_id):
-        is_pending = join_pending(node, step.target_id, address, step.seq)
+        is_pending = join_pending(node, step.target_id, address, step.seq, sender)
     elif is_call and is_pending:
         node.courier.call_taken_up(step.target_id, address, step.seq)
     if is_pending or kept:
@@ -85,10 +85,18 @@ def take_up(
     return is_pending
 
 
-def join_pending(node: Node, entity_id: str, caller: StepAddress, seq: int) -> bool:
-    """If the entity has yet to answer that call, have `caller` told should it end first."""
+def join_pending(
+    node: Node, entity_id: str, caller: StepAddress, seq: int, sender: Stream | None = None
+) -> bool:
+    """If the entity has yet to answer that call, have `caller` told should it end first.
+
+    `sender` is the caller's stream, unless its own shard has vouched that the call was sent.
+    """
     entity = node.journal.find_open(entity_id)
-    if entity is None or not _is_pending(node, entity, caller[0], seq):
+    if entity is None or not any(
+        sender is None or _descends_from(node, sender, run_id)
+        for run_id in _runs_awaiting(node, entity, caller[0], seq)
+    ):
         return False
     node.journal.add_joiner(entity, caller)
     return True
@@ -125,7 +133,7 @@ def _descends_from(node: Node, sender: Stream, run_id: str) -> bool:
     return False
 
 
-def _is_pending(node: Node, entity: Stream, caller_id: str, seq: int) -> bool:
+def _runs_awaiting(node: Node, entity: Stream, caller_id: str, seq: int) -> list[str]:
     # By run, since one that had the id before a delete may have a call of the same number.
     pending: dict[str, bool] = {}
     backlog: list[events.Event] = [*stored_backlog(node, entity)]
@@ -137,4 +145,4 @@ def _is_pending(node: Node, entity: Stream, caller_id: str, seq: int) -> bool:
                 and (event.caller[0], event.caller_seq) == (caller_id, seq)
             ):
                 pending[event.caller[1]] = isinstance(event, events.UpdateRequested)
-    return any(pending.values())
+    return [run_id for run_id, is_pending in pending.items() if is_pending]

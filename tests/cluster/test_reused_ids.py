@@ -59,6 +59,25 @@ def test_a_spawn_does_not_take_the_result_of_a_stranger_with_its_id(store, engin
     assert run.result(PATIENCE_SECONDS) == "conflict"
 
 
+def test_a_spawn_hears_that_the_run_it_found_in_another_shard_is_damaged(store, engine):
+    old = engine.start(echo, 1, id=id_on(store, FAR))
+    old.result()
+    store.withheld.add(FAR)
+    run = engine.start(adopter, old.id, id=id_on(store, HOME))
+    wait_for_event(run, events.ChildWorkflowStarted)
+    key, intact = store.head(old.id).stream, store.chunks
+
+    def chunks(stream, *rest):
+        if stream == key:
+            raise aion.StoreDamaged("a chunk fails its checksum")
+        return intact(stream, *rest)
+
+    store.chunks = chunks
+    store.withheld.clear()
+    with pytest.raises(aion.WorkflowFailed, match="checksum"):
+        run.result(PATIENCE_SECONDS)
+
+
 @pytest.fixture
 def pair():
     """Two nodes, and an id of the second's that is deleted as the first reads its events."""
@@ -199,3 +218,27 @@ def test_a_retry_gets_the_answer_for_an_earlier_run_that_retention_has_taken(tmp
         wait_for(is_taken)
         engine.get(engine.entity(Clerk, "a").id).signal("go")
         assert run.result(PATIENCE_SECONDS) == "mine"
+
+
+def test_a_retry_does_not_wait_for_the_call_of_a_deleted_run():
+    with aion.Engine(":memory:", [Clerk, caller], max_pending_signals=2) as engine:
+        clerk = engine.entity(Clerk, "a")
+        clerk.call("at once")
+        desk = engine.get(clerk.id)
+        desk.pause()
+        old = engine.start(caller, "at once", id="job")
+        engine.start(caller, "at once", id="takes the last place")
+        wait_for_event(desk, events.UpdateRequested, 3)
+        old.terminate()
+        old.delete()
+        run = engine.start(caller, "at once", id="job")
+        with pytest.raises(aion.WorkflowFailed):
+            run.result(PATIENCE_SECONDS)
+        # The new run's call is refused again, and not left waiting for an answer to the old one's.
+        run.retry()
+        with pytest.raises(aion.WorkflowFailed):
+            run.result(PATIENCE_SECONDS)
+        desk.resume()
+        wait_for_event(desk, events.UpdateCompleted, 3)
+        run.retry()
+        assert run.result(PATIENCE_SECONDS) == "at once"

@@ -15,7 +15,7 @@ from aion_actors.engine import effects, late_answers, retries
 from aion_actors.engine.requests import Request
 from aion_actors.history.chunks import events_of
 from aion_actors.model import events
-from aion_actors.model.errors import IdConflict
+from aion_actors.model.errors import IdConflict, StoreDamaged
 from aion_actors.stores.contract import Chunk
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ class Step(Request):
     def apply(self, node: Node) -> None:
         command = _read(self.event, self.seq)
         if self.version and command.workflow_type not in node.registry.names:
-            # `receive` meets the conflict again, and answers with it.
-            with contextlib.suppress(IdConflict):
+            # Receiving it meets the trouble again, and answers with that.
+            with contextlib.suppress(IdConflict, StoreDamaged):
                 entity = (self.workflow_id, command.workflow_type, command.key_data)
                 node.updates.entity(*entity, self.version)
         address = (self.sender_id, self.run_id, command.ordinal)
@@ -68,7 +68,7 @@ class Step(Request):
             if sender is None or sender.run_id != self.run_id:
                 # Its row would stay for as long as the target runs. A retry joins afresh.
                 return
-        if (answer := effects.receive(node, address, command)) is not None:
+        if (answer := effects.receive_from_afar(node, address, command)) is not None:
             node.courier.answer(address, answer, 0 if is_join else self.seq)
 
 

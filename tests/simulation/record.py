@@ -89,6 +89,9 @@ class Record:
         self.histories = {}
         self.inbox = {}
         self.shards_with_mail = set()
+        # Positions of mail that was posted before its run existed. A node may look for the run at
+        # once, and commit its refusal only after another node has started that run.
+        self._early_mail = set()
         self.commits = 0
         # By run id: the turn, the time and the substance of all that its live turns saw.
         self.observations = {}
@@ -124,9 +127,13 @@ class Record:
         if internals.touches_inbox(commit):
             before, self.inbox = self.inbox, internals.inbox(self.store)
             self.shards_with_mail = {each[3] for each in self.inbox.values()}
-            for position in before:
+            for position, (kind, id, data, _) in before.items():
                 if position not in self.inbox:
-                    self._check_consumed(*before[position][:3], existing)
+                    existed = id in existing and position not in self._early_mail
+                    self._check_consumed(kind, id, data, existed)
+            self._early_mail.update(
+                position for position, each in self.inbox.items() if each[1] not in self.histories
+            )
             if not internals.is_owned(self.store):
                 for position, (kind, id, data, _) in self.inbox.items():
                     if kind == "Signal" and position not in before:
@@ -334,7 +341,7 @@ class Record:
                 if not kept[policy] and (child.id != "shared" or not told):
                     self._fail("parent-close policies hold", f"{child.id} under {policy!r}")
 
-    def _check_consumed(self, kind, id, data, existing):
+    def _check_consumed(self, kind, id, data, existed):
         history, done = self.histories.get(id), True
         if kind in ("Signal", "Update"):
             token = token_in(data)
@@ -345,7 +352,7 @@ class Record:
             # Its caller is told that the run has stalled.
             done = done or (kind == "Update" and history.has(events.WorkflowStalled))
         elif kind in ("SignalSent", "EntityMessageSent"):
-            is_refused = kind == "SignalSent" and (id not in existing or history.ended)
+            is_refused = kind == "SignalSent" and (not existed or history.ended)
             done = is_refused or (history is not None and token_in(data) in history.messages)
         elif kind in ("Cancel", "Terminate"):
             done = history.ended or (

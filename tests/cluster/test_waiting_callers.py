@@ -1,13 +1,17 @@
 """What a caller that waits, or has stopped waiting, means for the others."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 import aion_actors as aion
-from tests.cluster.shares import is_even
+from aion_actors import events
+from tests.cluster.shares import id_on, is_even
 from tests.engine.helpers import waiter
 from tests.sharing.shop import first_edition, second_edition
 from tests.simulation.cluster_store import MemoryCluster
-from tests.support import wait_for
+from tests.support import PATIENCE_SECONDS, wait_for, wait_for_event
 
 
 def test_a_route_reaches_every_node_even_if_its_caller_goes_first():
@@ -47,3 +51,33 @@ def test_the_newest_wait_for_a_result_does_not_queue_behind_the_old_ones():
 
     with aion.Engine(store, [waiter]), aion.Client(handle) as client:
         asyncio.run(wait_for_all(client))
+
+
+class Desk(aion.Workflow):
+    @aion.update
+    async def slowly(self, ctx):
+        return await ctx.receive("go")
+
+    async def run(self, ctx):
+        await ctx.receive("end")
+
+
+def test_a_recorded_update_is_not_denied_when_its_wait_cannot_follow_the_run():
+    store = MemoryCluster(2, lease_seconds=2)
+    other, commit = store.reopen(), store.commit
+
+    def fail_to_ask_again(batch):
+        if any(b"AwaitUpdate" in message for _, message in batch.posts):
+            raise aion.StoreError("the server is down")
+        commit(batch)
+
+    store.commit = fail_to_ask_again
+    with aion.Engine(store, [Desk]) as near, ThreadPoolExecutor(1) as pool:
+        run = near.start(Desk, id=id_on(store, 1))
+        outcome = pool.submit(run.update, "slowly")
+        wait_for_event(run, events.UpdateRequested)
+        with aion.Engine(other, [Desk]):
+            with pytest.raises(aion.StoreError, match=r"^the update is recorded"):
+                outcome.result(PATIENCE_SECONDS)
+            run.signal("go", 1)
+            wait_for_event(run, events.UpdateCompleted)

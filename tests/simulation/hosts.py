@@ -26,7 +26,7 @@ class Host:
         self.polled = None
         self._waits = {}
         self._subscription = None
-        self._published = {}
+        self._published, self._has_lagged = {}, False
         self.machine = internals.Machine(
             internals.SkewedClock(world.clock, skew) if skew else world.clock,
             self.store,
@@ -137,13 +137,15 @@ class Host:
         while self._subscription and not self.dead and internals.has_events(self._subscription):
             event = self._subscription.get(0)
             if isinstance(event, aion.Lagged):
-                published.clear()
+                self._has_lagged = True
                 continue
             world.record.published(event)
             world.reached[f"subscription event at: {self.role}"] += 1
             last = published.get(event.workflow_id, event.seq - 1)
             # Nobody knows that a commit which reported failure has events to publish.
-            if event.seq <= last or (event.seq > last + 1 and not world.unreported_commits):
+            # And a feed that has lapsed has gaps until it is renewed, after its `Lagged` too.
+            may_skip = world.unreported_commits or self._has_lagged
+            if event.seq <= last or (event.seq > last + 1 and not may_skip):
                 problem = f"{self.name} got event {event.seq} of {event.workflow_id} after {last}"
                 world.fail("subscribers get each event once", problem)
             published[event.workflow_id] = event.seq

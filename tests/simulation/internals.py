@@ -76,6 +76,8 @@ def simulated(clock, steps_per_slice):
     time = types.SimpleNamespace(monotonic=clock.monotonic, time=lambda: 0)
     with (
         mock.patch.object(feed, "time", time),
+        # Nor is an answer, as a dead caller's, when a clock leaps by days.
+        mock.patch("aion_actors.engine.sharing.inbox._UNCLAIMED_MICROSECONDS", math.inf),
         mock.patch.object(owners, "time", time),
         mock.patch.object(remote, "time", time),
         mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),

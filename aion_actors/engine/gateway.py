@@ -93,7 +93,7 @@ class Gateway(abc.ABC):
                     # The error speaks of our asking again, and may say that nothing was recorded.
                     raise StoreError(
                         "the update is recorded and will still be handled, but the store failed "
-                        "in the wait for its outcome"
+                        f"in the wait for its outcome: {error.__cause__ or error}"
                     ) from error
                 return reply.outcome()
             if isinstance(error, Moved) and error.rest is not None:

@@ -77,7 +77,7 @@ def test_a_recorded_update_is_not_denied_when_its_wait_cannot_follow_the_run():
         outcome = pool.submit(run.update, "slowly")
         wait_for_event(run, events.UpdateRequested)
         with aion.Engine(other, [Desk]):
-            with pytest.raises(aion.StoreError, match=r"^the update is recorded"):
+            with pytest.raises(aion.StoreError, match=r"is recorded.*outcome: the server is down"):
                 outcome.result(PATIENCE_SECONDS)
             run.signal("go", 1)
             wait_for_event(run, events.UpdateCompleted)

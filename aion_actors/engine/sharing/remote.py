@@ -295,7 +295,9 @@ class Remote:
                     reply.succeed(None)
                 else:
                     kind = CommitInDoubt if isinstance(error, CommitInDoubt) else StoreError
-                    reply.fail(kind(what_failed(error)))
+                    problem = kind(what_failed(error))
+                    problem.__cause__ = error
+                    reply.fail(problem)
             return
         self._is_commit_due = False
         with contextlib.suppress(StoreError):

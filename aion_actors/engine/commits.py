@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.scales import Scales
 from aion_actors.engine.service import Service
-from aion_actors.model.errors import StoreError, what_failed
+from aion_actors.model.errors import StoreError, failed_commit
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.replies import Reply
 
@@ -102,24 +103,19 @@ class Commits(Service):
         lost = node.journal.roll_back()
         self.scales.lost(event for stream in lost for event in stream.tail)
         replies, self._replies, self._effects = self._replies, [], []
-        message = what_failed(cause)
+        kind = type(cause) if isinstance(cause, StoreError) else StoreError
+        error = functools.partial(failed_commit, kind, cause)
         node.feed.rolled_back()
-        node.inbox.rolled_back(lambda: _store_error(message, cause))
+        node.inbox.rolled_back(error)
         for reply, _, _ in replies:
-            reply.fail(_store_error(message, cause))
+            reply.fail(error())
         for stream in lost:
             node.residency.drop(stream.workflow_id)
-            node.queries.refuse(stream.workflow_id, lambda: _store_error(message, cause))
-            node.updates.rolled_back(stream, lambda: _store_error(message, cause))
+            node.queries.refuse(stream.workflow_id, error)
+            node.updates.rolled_back(stream, error)
         node.activities.rolled_back()
         if node.tracing is not None:
             node.tracing.rolled_back()
-        node.timers.suspend(lambda: _store_error(message, cause))
+        node.timers.suspend(error)
         node.recovery.failed(cause, [stream.workflow_id for stream in lost])
-        return _store_error(message, cause)
-
-
-def _store_error(message: str, cause: Exception) -> StoreError:
-    error = type(cause)(message) if isinstance(cause, StoreError) else StoreError(message)
-    error.__cause__ = cause
-    return error
+        return error()

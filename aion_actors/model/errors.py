@@ -223,11 +223,14 @@ class CommitInDoubt(StoreError):
     """The store was lost in the middle of a commit, which may or may not have been made."""
 
 
-def what_failed(cause: Exception) -> str:
-    """What a commit's error means for those who had a share in it."""
+def failed_commit(kind: type[StoreError], cause: Exception) -> StoreError:
+    """What a commit's error means for one who had a share in it."""
     if isinstance(cause, CommitInDoubt):
-        return f"this may or may not have been recorded, because the store failed: {cause}"
-    return f"nothing was recorded, because the store failed: {cause}"
+        error = kind(f"this may or may not have been recorded, because the store failed: {cause}")
+    else:
+        error = kind(f"nothing was recorded, because the store failed: {cause}")
+    error.__cause__ = cause
+    return error
 
 
 class IdTaken(StoreConflict):

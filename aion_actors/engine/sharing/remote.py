@@ -33,7 +33,7 @@ from aion_actors.model.errors import (
     IdTaken,
     NoEngine,
     StoreError,
-    what_failed,
+    failed_commit,
 )
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.limits import DEFAULT_LIMITS
@@ -295,9 +295,7 @@ class Remote:
                     reply.succeed(None)
                 else:
                     kind = CommitInDoubt if isinstance(error, CommitInDoubt) else StoreError
-                    problem = kind(what_failed(error))
-                    problem.__cause__ = error
-                    reply.fail(problem)
+                    reply.fail(failed_commit(kind, error))
             return
         self._is_commit_due = False
         with contextlib.suppress(StoreError):

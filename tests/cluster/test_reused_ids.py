@@ -35,36 +35,33 @@ def engine(store):
 
 
 def spawn_on_its_way(store, engine):
-    """A spawn has found its id's run in another shard, and that run is then deleted."""
+    """A spawn has found its id's run in another shard, which has yet to hear of that."""
     old = engine.start(echo, 1, id=id_on(store, FAR))
     old.result()
     store.withheld.add(FAR)
     run = engine.start(adopter, old.id, id=id_on(store, HOME))
     wait_for_event(run, events.ChildWorkflowStarted)
-    old.delete()
-    return run, old.id
+    return run, old
 
 
 def test_a_spawn_starts_its_child_if_the_run_that_it_found_is_deleted(store, engine):
-    run, child_id = spawn_on_its_way(store, engine)
+    run, old = spawn_on_its_way(store, engine)
+    old.delete()
     store.withheld.clear()
     assert run.result(PATIENCE_SECONDS) == 1
-    assert engine.get(child_id).history()[0].parent[0] == run.id
+    assert engine.get(old.id).history()[0].parent[0] == run.id
 
 
 def test_a_spawn_does_not_take_the_result_of_a_stranger_with_its_id(store, engine):
-    run, child_id = spawn_on_its_way(store, engine)
-    engine.start(echo, 2, id=child_id).result()
+    run, old = spawn_on_its_way(store, engine)
+    old.delete()
+    engine.start(echo, 2, id=old.id).result()
     store.withheld.clear()
     assert run.result(PATIENCE_SECONDS) == "conflict"
 
 
 def test_a_spawn_hears_that_the_run_it_found_in_another_shard_is_damaged(store, engine):
-    old = engine.start(echo, 1, id=id_on(store, FAR))
-    old.result()
-    store.withheld.add(FAR)
-    run = engine.start(adopter, old.id, id=id_on(store, HOME))
-    wait_for_event(run, events.ChildWorkflowStarted)
+    run, old = spawn_on_its_way(store, engine)
     key, intact = store.head(old.id).stream, store.chunks
 
     def chunks(stream, *rest):

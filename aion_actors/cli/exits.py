@@ -13,11 +13,11 @@ from pathlib import Path
 import typer
 
 from aion_actors.cli.output import note
-from aion_actors.model.errors import AionError, Failure, WorkflowFailed, WorkflowStalled
+from aion_actors.model.errors import OUTCOMES, AionError, Failure, WorkflowFailed, WorkflowStalled
 from aion_actors.model.misfits import brief
 from aion_actors.stores.locations import is_connection_string, shown
 
-# As in "user:ann@example.com". A login would go on to name a port or a database.
+# As in "user:ann@example.com". A login can look the same, so only an error about a run shows it.
 _ID_WITH_EMAIL = re.compile(r"[\w.:/+-]+@[\w-]+(\.[\w-]+)+")
 _URL = re.compile(r"postgres(ql)?(\+\w+)?://.*", re.IGNORECASE | re.DOTALL)
 
@@ -41,7 +41,8 @@ def report(error: BaseException) -> int:
         sys.stderr.write(without_passwords("".join(traceback.format_exception(error))))
     if isinstance(error, typer.TyperException):
         return _report_usage(error)
-    note(without_passwords(_line(error)))
+    is_about_a_run = isinstance(error, (*OUTCOMES, WorkflowFailed, WorkflowStalled))
+    note(without_passwords(_line(error), keep_ids=is_about_a_run))
     match error:
         case WorkflowFailed() | Failure():
             return ExitCode.FAILED
@@ -52,13 +53,14 @@ def report(error: BaseException) -> int:
     return ExitCode.ERROR
 
 
-def without_passwords(text: str) -> str:
+def without_passwords(text: str, *, keep_ids: bool = False) -> str:
     """A store's URL that was put in the wrong place is repeated as whatever it was taken for."""
     for word in sys.argv[1:]:
         value = word.partition("=")[2] if word.startswith("--") else word
+        is_id = keep_ids and _ID_WITH_EMAIL.fullmatch(value)
         if url := _URL.search(word):
             value = url[0]
-        elif "://" in value or not is_connection_string(value) or _ID_WITH_EMAIL.fullmatch(value):
+        elif is_id or "://" in value or not is_connection_string(value):
             continue
         quoted = (quote(value)[1:-1] for quote in (repr, reprlib.repr, brief))
         for spelling in (value, str(Path(value)), *quoted):

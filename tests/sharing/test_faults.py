@@ -209,6 +209,8 @@ def test_idle_engines_and_clients_commit_nothing(site, threads):
     everyone = owner, _, client = site.engine(), site.engine(), site.client()
     run = client.start(Collector)
     run.query("seen")
+    # The client can read its answer before the owner's commit of it has returned and been counted.
+    owner.get(run.id).query("seen")
     threads.submit(run.result)
     commits, polls = [len(each.watched.commits) for each in everyone], []
     name, enough = ("inboxes", 15) if owner.watched.shard_count > 1 else ("inbox", 50)

@@ -144,9 +144,18 @@ def _foreign(frames: list[types.FrameType], advice: Mapping[str, str]) -> Foreig
 def is_ours_or_pythons(frame: types.FrameType) -> bool:
     file = frame.f_code.co_filename
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return file.startswith(_OUR_FOLDERS) or (
-        package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
+    return (
+        file.startswith(_OUR_FOLDERS)
+        or (package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY))
+        or _is_generated(frame.f_code, package)
     )
+
+
+def _is_generated(code: types.CodeType, package: str) -> bool:
+    """A method that attrs, dataclasses or namedtuple wrote has no line for anyone to look at."""
+    if code.co_filename == "<string>":  # So is the user's own code under `python -c`.
+        return code.co_qualname.startswith("__create_fn__.") or package.startswith("namedtuple_")
+    return code.co_filename.startswith("<attrs generated ")
 
 
 def _is_asyncio(frame: types.FrameType) -> bool:

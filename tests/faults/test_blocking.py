@@ -1,5 +1,8 @@
 import asyncio
+import collections
 import contextlib
+import dataclasses
+import functools
 import gc
 import logging
 import signal
@@ -7,6 +10,7 @@ import sys
 import threading
 import time
 
+import attrs
 import pytest
 
 import aion_actors as aion
@@ -77,6 +81,30 @@ async def taking_steps(ctx):
         ctx.timer(1).cancel()
 
 
+# Each of these spends most of its time in a method whose source was generated.
+NAP = functools.partial(time.sleep, 0.01)
+Attrs = attrs.make_class("Attrs", {"nap": attrs.field(factory=NAP)})
+Dataclass = dataclasses.make_dataclass(
+    "Dataclass", [("nap", None, dataclasses.field(default_factory=NAP))]
+)
+Wide = collections.namedtuple("Wide", [f"field{number}" for number in range(200)])
+
+
+async def making_attrs(ctx):
+    while True:
+        Attrs()
+
+
+async def making_dataclasses(ctx):
+    while True:
+        Dataclass()
+
+
+async def making_named_tuples(ctx):
+    while True:
+        Wide(*Wide._fields)
+
+
 async def logging_all_the_time(ctx):
     while True:
         logging.getLogger("quiet").debug("again")
@@ -102,6 +130,9 @@ def no_collections():
         in_a_predicate,
         in_a_task,
         taking_steps,
+        making_attrs,
+        making_dataclasses,
+        making_named_tuples,
         logging_all_the_time,
     ],
 )

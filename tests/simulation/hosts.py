@@ -26,7 +26,8 @@ class Host:
         self.polled = None
         self._waits = {}
         self._subscription = None
-        self._published, self._has_lagged = {}, False
+        # By id, the last event that it got; and the ids with none since its last `Lagged`.
+        self._published, self._behind, self._has_lagged = {}, set(), False
         self.machine = internals.Machine(
             internals.SkewedClock(world.clock, skew) if skew else world.clock,
             self.store,
@@ -137,18 +138,24 @@ class Host:
         while self._subscription and not self.dead and internals.has_events(self._subscription):
             event = self._subscription.get(0)
             if isinstance(event, aion.Lagged):
-                self._has_lagged = True
+                self._behind, self._has_lagged = set(published), True
                 continue
             world.record.published(event)
             world.reached[f"subscription event at: {self.role}"] += 1
             last = published.get(event.workflow_id, event.seq - 1)
-            # Nobody knows that a commit which reported failure has events to publish.
-            # And a feed that has lapsed has gaps until it is renewed, after its `Lagged` too.
-            may_skip = world.unreported_commits or self._has_lagged
-            if event.seq <= last or (event.seq > last + 1 and not may_skip):
+            skipped = range(last + 1, event.seq)
+            if event.seq <= last or (skipped and not self._may_skip(event.workflow_id, skipped)):
                 problem = f"{self.name} got event {event.seq} of {event.workflow_id} after {last}"
                 world.fail("subscribers get each event once", problem)
             published[event.workflow_id] = event.seq
+            self._behind.discard(event.workflow_id)
+
+    def _may_skip(self, id, seqs):
+        # Nobody knows that a commit which reported failure has events to publish.
+        if self.world.unreported_commits or id in self._behind:
+            return True
+        # A feed that has lapsed has gaps until it is renewed, after its `Lagged` too.
+        return self._has_lagged and all((id, seq) in self.world.record.unfed for seq in seqs)
 
     async def _wait(self, listen, seconds):
         mine = []

@@ -324,6 +324,14 @@ def is_owned(store):
     return store.is_owned(FIRST_SHARD)
 
 
+def feeds_events(commit):
+    """Whether it copies its events to a feed. The row that marks a lapse has none."""
+    return any(
+        key.startswith(rows.FEED) and row is not None and unpack(row)
+        for key, row in commit.rows.items()
+    )
+
+
 def touches_inbox(commit):
     return bool(commit.posts or commit.consumed)
 

@@ -12,7 +12,6 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import (
-    Failure,
     IdConflict,
     NotRunning,
     StoreDamaged,
@@ -37,8 +36,15 @@ _REFUSED_AS: dict[type, Callable[[int, bytes], Answer]] = {
 def perform(node: Node, stream: Stream, command: Command) -> None:
     """Do what a recorded command asks. A refusal comes back as its answer."""
     effect = _EFFECTS.get(type(command))
-    if effect is not None:
+    if effect is None:
+        return
+    try:
         effect(node, stream, command)
+    except StoreDamaged as damage:
+        if type(command) not in _RECEIVERS:
+            raise
+        # By the inbox even within a shard, since a run cannot stall in the middle of its turn.
+        node.courier.blocked(stream.workflow_id, stream.run_id, command, damage)
 
 
 def receive(node: Node, sender: StepAddress, command: Command) -> Answer | None:
@@ -49,15 +55,10 @@ def receive(node: Node, sender: StepAddress, command: Command) -> Answer | None:
         return _refused(node, sender[0], command, refusal)
 
 
-def receive_from_afar(node: Node, sender: StepAddress, command: Command) -> Answer | None:
-    """For a step from another shard, whose sender would hear of damage here in no other way."""
-    try:
-        return receive(node, sender, command)
-    except StoreDamaged as damage:
-        logger.error("A step of workflow %r met damage: %s", sender[0], damage)
-        # Only a `Failure` can be raised again from a history.
-        failure = Failure(f"the workflow that this step is for is damaged: {damage}")
-        return _refused(node, sender[0], command, failure)
+def target_of(step: Command) -> str:
+    """The id of the run that a signal, a spawn, a join or an entity's message is for."""
+    target_id: str = getattr(step, "target_id" if type(step) in _REFUSED_AS else "child_id")
+    return target_id
 
 
 def _acceptance(command: Command) -> Answer | None:
@@ -89,8 +90,7 @@ def _ask(
     stream: Stream,
     command: events.SignalSent | events.EntityMessageSent | events.ChildWorkflowJoined,
 ) -> None:
-    is_join = isinstance(command, events.ChildWorkflowJoined)
-    target_id: str = getattr(command, "child_id" if is_join else "target_id")
+    target_id = target_of(command)
     if node.courier.is_far(stream, target_id):
         node.courier.step(stream, target_id, command)
     elif answer := receive(node, (stream.workflow_id, stream.run_id, command.ordinal), command):

@@ -42,7 +42,7 @@ def deliver(
     """
     journal = node.journal
     sender = journal.find_open(sender_id, or_ended=True)
-    if sender is None or seq < sender.run_start or not _descends_from(node, sender, run_id):
+    if sender is None or seq < sender.run_start or not descends_from(node, sender, run_id):
         return None
     if sender.status.ended:
         if sender.status is not Status.COMPLETED:
@@ -94,7 +94,7 @@ def join_pending(
     """
     entity = node.journal.find_open(entity_id)
     if entity is None or not any(
-        sender is None or _descends_from(node, sender, run_id)
+        sender is None or descends_from(node, sender, run_id)
         for run_id in _runs_awaiting(node, entity, caller[0], seq)
     ):
         return False
@@ -115,7 +115,7 @@ def _key(caller: Stream, seq: int) -> bytes:
     return rows.owned_key(caller.key, rows.LATE_ANSWER, seq)
 
 
-def _descends_from(node: Node, sender: Stream, run_id: str) -> bool:
+def descends_from(node: Node, sender: Stream, run_id: str) -> bool:
     """Whether its run is that one or a retry of it, and not of a later use of a deleted id."""
     if sender.run_id == run_id or not sender.retry_seq:
         return sender.run_id == run_id

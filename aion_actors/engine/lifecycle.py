@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from aion_actors.engine import blocked_steps
 from aion_actors.engine.crashes import NeedsRetry, explain_crash
 from aion_actors.engine.starting import (
     StartOptions,
@@ -165,6 +166,9 @@ class Lifecycle:
         self._journal.append(stream, note)
         # There may be no turn to take, but attempts to start, or a replay that is to be tried.
         stream.busy = True
+        # A new run has a plan of which steps to take again.
+        if not isinstance(note, events.WorkflowRetried):
+            blocked_steps.take_again(self._node, stream)
         self._node.residency.wake(stream)
 
     def stall(self, stream: Stream, error: BaseException) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
+from aion_actors.engine import blocked_steps
 from aion_actors.engine.effects import perform
 from aion_actors.engine.endings import parent_closed
 from aion_actors.engine.late_answers import take_up
@@ -80,8 +81,9 @@ def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> int
         node.courier.parent_retried(*message)
     # Only now that all are open again, or a step could be answered with an abandoned end.
     for each, plan in plans:
+        blocked = set(blocked_steps.release(node, each))
         for command in plan.unanswered:
-            unheard = command.ordinal in plan.unheard
+            unheard = command.ordinal in plan.unheard and command.seq not in blocked
             if not (isinstance(command, _SENDS) and take_up(node, each, command, unheard)):
                 perform(node, each, command)
     return most_hops

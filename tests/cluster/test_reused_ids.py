@@ -60,21 +60,6 @@ def test_a_spawn_does_not_take_the_result_of_a_stranger_with_its_id(store, engin
     assert run.result(PATIENCE_SECONDS) == "conflict"
 
 
-def test_a_spawn_hears_that_the_run_it_found_in_another_shard_is_damaged(store, engine):
-    run, old = spawn_on_its_way(store, engine)
-    key, intact = store.head(old.id).stream, store.chunks
-
-    def chunks(stream, *rest):
-        if stream == key:
-            raise aion.StoreDamaged("a chunk fails its checksum")
-        return intact(stream, *rest)
-
-    store.chunks = chunks
-    store.withheld.clear()
-    with pytest.raises(aion.WorkflowFailed, match="checksum"):
-        run.result(PATIENCE_SECONDS)
-
-
 @pytest.fixture
 def pair():
     """Two nodes, and an id of the second's that is deleted as the first reads its events."""

@@ -71,6 +71,30 @@ def test_a_run_with_a_damaged_history_stalls_and_the_others_go_on(open_engine, s
         verify_store(store_path)
 
 
+def test_a_run_that_awaits_a_damaged_one_stalls_until_that_is_mended(open_engine, store_path):
+    @aion.workflow
+    async def joiner(ctx):
+        try:
+            return await ctx.join("damaged")
+        except aion.Failure:
+            return "compensated"
+
+    engine = open_engine(echo)
+    engine.start(echo, "pay 100", id="damaged").result()
+    engine.close()
+    overwrite(store_path, b"pay 100", b"pay 900")
+
+    engine = open_engine(joiner, echo)
+    run, sound = engine.start(joiner), engine.start(echo, "fine")
+    with pytest.raises(aion.WorkflowStalled, match=r"'damaged'.*checksum"):
+        run.result()
+    assert sound.result() == "fine"
+    engine.close()
+    overwrite(store_path, b"pay 900", b"pay 100")
+
+    assert open_engine(joiner, echo).get(run.id).result() == "pay 100"
+
+
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_a_file_cut_short_under_an_engine_ends_its_process_and_is_then_refused(store_path, kept):
     script = """

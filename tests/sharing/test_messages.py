@@ -39,6 +39,10 @@ GOLDEN = [
         b"\x97\x01\xc4\x01a\xacStepAnswered\xa1w\xa1r\xc4\x01c\x03",
     ),
     (
+        between.StepBlocked(workflow_id="w", run_id="r", seq=3, problem="p"),
+        b"\x97\x01\xc4\x01a\xabStepBlocked\xa1w\xa1r\x03\xa1p",
+    ),
+    (
         between.Stop(workflow_id="w", reason="r", terminate=True, parent_id="p"),
         b"\x97\x01\xc4\x01a\xa4Stop\xa1w\xa1r\xc3\xa1p",
     ),

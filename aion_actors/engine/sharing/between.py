@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from aion_actors.engine import effects, late_answers, retries
+from aion_actors.engine import blocked_steps, effects, late_answers, retries
 from aion_actors.engine.requests import Request
 from aion_actors.history.chunks import events_of
 from aion_actors.model import events
@@ -58,7 +58,7 @@ class Step(Request):
     def apply(self, node: Node) -> None:
         command = _read(self.event, self.seq)
         if self.version and command.workflow_type not in node.registry.names:
-            # Receiving it meets the trouble again, and answers with that.
+            # Receiving it meets the trouble again, and tells the sender.
             with contextlib.suppress(IdConflict, StoreDamaged):
                 entity = (self.workflow_id, command.workflow_type, command.key_data)
                 node.updates.entity(*entity, self.version)
@@ -68,8 +68,26 @@ class Step(Request):
             if sender is None or sender.run_id != self.run_id:
                 # Its row would stay for as long as the target runs. A retry joins afresh.
                 return
-        if (answer := effects.receive_from_afar(node, address, command)) is not None:
+        try:
+            answer = effects.receive(node, address, command)
+        except StoreDamaged as damage:
+            node.courier.blocked(self.sender_id, self.run_id, command, damage)
+            return
+        if answer is not None:
             node.courier.answer(address, answer, 0 if is_join else self.seq)
+
+
+@attrs.define
+class StepBlocked(Request):
+    """The run's event `seq` is a step that met damage. This is sent within a shard too."""
+
+    workflow_id: str
+    run_id: str
+    seq: int
+    problem: str
+
+    def apply(self, node: Node) -> None:
+        blocked_steps.hold(node, self.workflow_id, self.run_id, self.seq, self.problem)
 
 
 @attrs.define

@@ -6,19 +6,24 @@ between them, and what one sends the other stays in order wherever the shards mo
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
+from aion_actors.engine.effects import target_of
 from aion_actors.engine.requests import Request
 from aion_actors.engine.sharing import between
 from aion_actors.engine.sharing.messages import Message, write_message
 from aion_actors.history.chunks import rows_of
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
+from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import StepAddress
 from aion_actors.model.ids import shard_of
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
+
+logger = logging.getLogger("aion_actors")
 
 
 class Courier:
@@ -49,6 +54,13 @@ class Courier:
 
     def answer(self, address: StepAddress, answer: events.Answer, seq: int = 0) -> None:
         self.send(between.StepAnswered(*address[:2], self._pack(answer), seq))
+
+    def blocked(
+        self, sender_id: str, run_id: str, step: events.Command, damage: StoreDamaged
+    ) -> None:
+        problem = f"a step is for workflow {target_of(step)!r}, which is damaged: {damage}"
+        logger.error("In workflow %r, %s", sender_id, problem)
+        self.send(between.StepBlocked(sender_id, run_id, step.seq, problem))
 
     def call_answered(self, entity: Stream, caller_id: str, done: events.UpdateCompleted) -> None:
         self.send(between.CallAnswered(caller_id, entity.workflow_id, self._pack(done)))

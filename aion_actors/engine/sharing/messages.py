@@ -31,6 +31,7 @@ REQUESTS: dict[str, type[Request]] = {
         between.ScheduledRunEnded,
         between.Step,
         between.StepAnswered,
+        between.StepBlocked,
         between.Stop,
         inspection.Measure,
         inspection.Survey,

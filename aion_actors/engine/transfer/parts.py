@@ -152,6 +152,13 @@ def _awaited_answer(stream: Stream, seq: int, run_id: str) -> Rows:
     return {rows.owned_key(stream.key, rows.LATE_ANSWER, seq): _pack(run_id)}
 
 
+@_part("blocked_steps", seqs=json_fields.form_of(tuple[int, ...]))
+def _blocked_steps(stream: Stream, seqs: tuple[int, ...]) -> Rows:
+    if not all(stream.run_start < seq <= stream.last_seq for seq in seqs):
+        raise InvalidValue("a blocked step must be an event of the current run")
+    return {rows.owned_key(stream.key, rows.BLOCKED_STEPS): _pack(*seqs)}
+
+
 @_part("closed_run", run_id=NAME, first_seq=INT, last_seq=INT, ended_at=TIME)
 def closed_run(stream: Stream, run_id: str, first_seq: int, last_seq: int, ended: int) -> Rows:
     if not 0 < first_seq <= last_seq < stream.first_seq:
@@ -197,6 +204,8 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
         case rows.LATE_ANSWER:
             kept = unpack(value)
             return (_late_answer if kept[1:] else _awaited_answer).line(stream, number, *kept)
+        case rows.BLOCKED_STEPS:
+            return _blocked_steps.line(stream, unpack(value))
         case rows.CLOSED_RUN:
             return closed_run.line(stream, which.decode(), *unpack(value))
         case rows.SIGNAL_KEY:

@@ -12,10 +12,10 @@ POSTGRES_PREFIXES = ("postgresql://", "postgres://")
 # One slash is enough, because a URL that has been through pathlib has lost the other.
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+._-]+)(:[a-z0-9+]+)?:/", re.IGNORECASE)
 # The last choice is a login whose scheme is missing or mistyped, as in "ann:secret@db/shop".
-# Its user has any name that does not make it JSON or KEY=VALUE, where an email address is likelier.
+# It may have kept its quotes or a "store=", but in JSON an email address is far likelier.
 _CONNECTION_STRING = re.compile(
     r"://|(^|[\s;?&])((ssl)?password|dbname)\s*="
-    r'|^\s*(postgres(ql)?/+|//)?[^/:@\s="{\[]+:.*@',
+    r"|^\s*(postgres(ql)?/+|//)?(?![{\[])[^/:@\s]+:.*@",
     re.IGNORECASE,
 )
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%~-]*)(?::[0-9]{0,5})?"

@@ -70,7 +70,10 @@ def _folder(text: str) -> Path:
             )
         raise StoreError(f"a {scheme}:// URL is not a supported store; {_CHOICES}")
     if is_connection_string(text):
-        raise StoreError(f"a connection string is not a supported store; {_CHOICES}")
+        raise StoreError(
+            f"a connection string is not a supported store; {_CHOICES}. "
+            "A folder with such a name needs its absolute path"
+        )
     try:
         return Path(text).expanduser()
     except (RuntimeError, ValueError):

@@ -17,8 +17,9 @@ from aion_actors.model.errors import OUTCOMES, AionError, Failure, WorkflowFaile
 from aion_actors.model.misfits import brief
 from aion_actors.stores.locations import is_connection_string, shown
 
-# As in "user:ann@example.com". A login can look the same, so only an error about a run shows it.
-_ID_WITH_EMAIL = re.compile(r"[\w.:/+-]+@[\w-]+(\.[\w-]+)+")
+# As in "user:ann@example.com" or "order:12/item@3". A login can look like the first, so only an
+# error about a run shows these.
+_LIKELY_ID = re.compile(r"(?!postgres(ql)?[:/])[\w.:/+-]+@(([\w-]+\.)+[a-z]+|\d+)", re.IGNORECASE)
 _URL = re.compile(r"postgres(ql)?(\+\w+)?://.*", re.IGNORECASE | re.DOTALL)
 
 
@@ -57,7 +58,7 @@ def without_passwords(text: str, *, keep_ids: bool = False) -> str:
     """A store's URL that was put in the wrong place is repeated as whatever it was taken for."""
     for word in sys.argv[1:]:
         value = word.partition("=")[2] if word.startswith("--") else word
-        is_id = keep_ids and _ID_WITH_EMAIL.fullmatch(value)
+        is_id = keep_ids and _LIKELY_ID.fullmatch(value)
         if url := _URL.search(word):
             value = url[0]
         elif is_id or "://" in value or not is_connection_string(value):

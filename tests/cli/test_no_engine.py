@@ -111,11 +111,18 @@ def test_describe_and_a_timeout_both_say_that_no_engine_is_running(crowded):
     assert "no engine" in error_of("result", "first", "--timeout", "10ms", code=5, cwd=crowded)
 
 
-def test_an_id_with_an_email_address_is_not_taken_for_a_login(crowded):
-    assert (
-        "'user:ann@example.com'"
-        in support.aion("describe", "user:ann@example.com", cwd=crowded).stderr
-    )
+@pytest.mark.parametrize(
+    ("word", "is_shown"),
+    [
+        ("user:ann@example.com", True),
+        ("order:12/item@3", True),
+        ("ann:hunter2@127.0.0.1", False),
+        ("postgresql//ann:hunter2@db.invalid", False),
+    ],
+)
+def test_an_unknown_id_is_repeated_unless_it_is_plainly_a_login(crowded, word, is_shown):
+    error = support.aion("describe", word, cwd=crowded).stderr
+    assert f"the id '{word if is_shown else '<a connection string>'}'" in error
 
 
 def test_a_wait_for_an_engine_is_announced_and_can_be_interrupted(crowded):

@@ -44,6 +44,7 @@ def test_a_missing_store_is_made_only_on_request():
         ("host=db.invalid password=secret", "connection string"),
         ("ann:secret@db.invalid/shop", "connection string"),
         ("ann:a/secret@db.invalid/shop", "connection string"),
+        ('"ann:secret@db.invalid/shop"', "connection string"),
         ("svc$:secret@db.invalid/shop", "connection string"),
         ("postgresql//ann:secret@db.invalid/shop", "connection string"),
         ("db.invalid/shop?user=ann&password=secret", "connection string"),

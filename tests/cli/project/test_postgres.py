@@ -73,6 +73,8 @@ def test_a_refusal_creates_no_schema_and_shows_no_password(project, postgres, po
         ("list", "ann:hunter2@127.0.0.1/shop"),
         ("list", "ann:hunter2@127.0.0.1"),
         ("list", "--config", "ann:hunter2@127.0.0.1"),
+        ("list", "store=ann:hunter2@127.0.0.1/shop"),
+        ("start", "greet", "--store", '"ann:hunter2@127.0.0.1/shop"'),
     ],
 )
 def test_a_password_in_the_wrong_place_is_not_repeated(project, words):

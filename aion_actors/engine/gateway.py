@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.moved import Moved
 from aion_actors.engine.requests import AwaitUpdate, Request, Start
-from aion_actors.engine.sharing.owners import Owners, may_pass
+from aion_actors.engine.sharing.owners import Owners
 from aion_actors.engine.tree import TypeSupervisor
 from aion_actors.model.errors import Deadlock, IdTaken, ShardLost, StoreDamaged, StoreError
 from aion_actors.model.limits import Limits
@@ -89,11 +89,12 @@ class Gateway(abc.ABC):
             if type(error) is StoreDamaged and type(request) is Start and rereads < _MOST_REREADS:
                 rereads += 1
             elif type(error) not in _ASK_AGAIN:
-                if type(request) is AwaitUpdate and may_pass(endpoint.store, error):
+                if type(request) is AwaitUpdate and isinstance(error, StoreError):
                     # The error speaks of our asking again, and may say that nothing was recorded.
-                    raise StoreError(
-                        "the update is recorded and will still be handled, but the store failed "
-                        f"in the wait for its outcome: {error.__cause__ or error}"
+                    kind = StoreDamaged if isinstance(error, StoreDamaged) else StoreError
+                    raise kind(
+                        "the update is recorded, but the store failed in the wait for its "
+                        f"outcome: {error.__cause__ or error}"
                     ) from error
                 return reply.outcome()
             if isinstance(error, Moved) and error.rest is not None:

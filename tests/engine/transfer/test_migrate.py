@@ -144,14 +144,15 @@ def test_what_a_client_starts_on_the_empty_target_is_not_cleared_in_silence(
     source, postgres_url, id, words
 ):
     with aion.Client(postgres_url) as client:
+        started = []
 
         def start_as_it_begins(commit):
             if commit.rows.get(UNFINISHED) is not None:
-                client.start(echo, 1, id=id)
+                started.append(client.start(echo, 1, id=id))
 
         with pytest.raises(aion.StoreError, match=rf"{words} the target.*a client has written"):
             aion.migrate_store(source, tampering(postgres_url, start_as_it_begins))
-        assert client.get(id).id == id
+        assert client.get(id).run_id == started[0].run_id
 
 
 def test_a_migration_that_loses_the_server_says_what_to_do(source, own_postgres):

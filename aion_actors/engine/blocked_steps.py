@@ -5,12 +5,12 @@ Workflow code never sees a store's error. The sender stalls, and takes them agai
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from aion_actors.engine import effects, late_answers
 from aion_actors.history import rows
-from aion_actors.history.chunks import unpack
 from aion_actors.history.stream import Stream
+from aion_actors.model import events
 from aion_actors.model.errors import CannotRun, StoreDamaged
 from aion_actors.model.status import Status
 
@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 
 def hold(node: Node, sender_id: str, run_id: str, seq: int, problem: str) -> None:
     """Keep the step that is the sender's event `seq`, unless no run will ever wait for it."""
-    journal = node.journal
-    sender = journal.find_open(sender_id, or_ended=True)
+    sender = node.journal.find_open(sender_id, or_ended=True)
     if sender is None or sender.status is Status.COMPLETED:
         return
     if seq < sender.run_start or not late_answers.descends_from(node, sender, run_id):
@@ -30,14 +29,10 @@ def hold(node: Node, sender_id: str, run_id: str, seq: int, problem: str) -> Non
     # A retry takes a spawn or a join afresh, and waits for a message that it has not abandoned.
     if is_retry and not late_answers.give_up(node, sender, seq):
         return
-    journal.put(_key(sender), journal.pack((*_held(node, sender), seq)))
-    if sender.status is Status.RUNNING:
-        node.residency.drop(sender_id)
-        advice = "Restore the store from a backup, or terminate this run"
-        node.lifecycle.stall(sender, CannotRun(f"{problem}. {advice}"))
+    _keep(node, sender, [seq], problem)
 
 
-def release(node: Node, sender: Stream) -> tuple[int, ...]:
+def release(node: Node, sender: Stream) -> set[int]:
     """Forget the sender's steps, and return their events' numbers."""
     if seqs := _held(node, sender):
         node.journal.put(_key(sender), None)
@@ -45,18 +40,51 @@ def release(node: Node, sender: Stream) -> tuple[int, ...]:
 
 
 def take_again(node: Node, sender: Stream) -> None:
+    """If the damage is still there, and in its own shard, it stalls again before any turn."""
     try:
-        steps: list[Any] = [node.journal.event_at(sender, seq) for seq in _held(node, sender)]
+        commands = _to_repeat(node, sender)
     except StoreDamaged:
         return  # Its own history is damaged too, and must not keep an engine from starting.
-    if steps:
+    if commands:
         node.journal.put(_key(sender), None)
-    for step in steps:
-        effects.perform(node, sender, step)
+    seqs, problem = [], ""
+    for command in commands:
+        if isinstance(command, events.ChildWorkflowCancelRequested):
+            node.endings.cancel_from(sender, command.child_id, None, only_its_child=True)
+            continue
+        try:
+            effects.take_step(node, sender, command)
+        except StoreDamaged as damage:
+            seqs.append(command.seq)
+            problem = problem or effects.report_damage(sender.workflow_id, command, damage)
+    if seqs:
+        _keep(node, sender, seqs, problem)
 
 
-def _held(node: Node, sender: Stream) -> tuple[int, ...]:
-    return tuple(unpack(row)) if (row := node.journal.row(_key(sender))) else ()
+def _to_repeat(node: Node, sender: Stream) -> list[events.Command]:
+    """The blocked steps, and their cancellations, which found no run to cancel at the time."""
+    seqs, ordinals, found = _held(node, sender), set(), []
+    for page in node.journal.pages(sender) if seqs else ():
+        for event in page:
+            if isinstance(event, events.Command) and event.seq in seqs:
+                ordinals.add(event.ordinal)
+                found.append(event)
+            elif type(event) is events.ChildWorkflowCancelRequested and event.target in ordinals:
+                found.append(event)
+    return found
+
+
+def _keep(node: Node, sender: Stream, seqs: list[int], problem: str) -> None:
+    journal, key = node.journal, _key(sender)
+    journal.put(key, (journal.row(key) or b"") + rows.pack_numbers(seqs))
+    if sender.status is Status.RUNNING:
+        node.residency.drop(sender.workflow_id)
+        advice = "Restore the store from a backup, or terminate this run"
+        node.lifecycle.stall(sender, CannotRun(f"{problem}. {advice}"))
+
+
+def _held(node: Node, sender: Stream) -> set[int]:
+    return set(rows.unpack_numbers(node.journal.row(_key(sender)) or b""))
 
 
 def _key(sender: Stream) -> bytes:

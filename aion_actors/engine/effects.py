@@ -47,6 +47,18 @@ def perform(node: Node, stream: Stream, command: Command) -> None:
         node.courier.blocked(stream.workflow_id, stream.run_id, command, damage)
 
 
+def take_step(node: Node, stream: Stream, step: Command) -> None:
+    """`perform` for a step that is for another run, which raises any damage that it meets."""
+    _EFFECTS[type(step)](node, stream, step)
+
+
+def report_damage(sender_id: str, step: Command, damage: StoreDamaged) -> str:
+    """Log it, and return the reason for its sender's stall."""
+    problem = f"a step is for workflow {_target_of(step)!r}, which is damaged: {damage}"
+    logger.error("In workflow %r, %s", sender_id, problem)
+    return problem
+
+
 def receive(node: Node, sender: StepAddress, command: Command) -> Answer | None:
     """Carry out a step at the run that it is for, and return its answer unless that has to wait."""
     try:
@@ -55,7 +67,7 @@ def receive(node: Node, sender: StepAddress, command: Command) -> Answer | None:
         return _refused(node, sender[0], command, refusal)
 
 
-def target_of(step: Command) -> str:
+def _target_of(step: Command) -> str:
     """The id of the run that a signal, a spawn, a join or an entity's message is for."""
     target_id: str = getattr(step, "target_id" if type(step) in _REFUSED_AS else "child_id")
     return target_id
@@ -90,7 +102,7 @@ def _ask(
     stream: Stream,
     command: events.SignalSent | events.EntityMessageSent | events.ChildWorkflowJoined,
 ) -> None:
-    target_id = target_of(command)
+    target_id = _target_of(command)
     if node.courier.is_far(stream, target_id):
         node.courier.step(stream, target_id, command)
     elif answer := receive(node, (stream.workflow_id, stream.run_id, command.ordinal), command):

@@ -53,12 +53,14 @@ class Endings:
                     self._stop_process(child)
                     orphans.append((child.workflow_id, left))
 
-    def cancel_from(self, origin: Stream, workflow_id: str, reason: str | None) -> None:
+    def cancel_from(
+        self, origin: Stream, workflow_id: str, reason: str | None, *, only_its_child: bool = False
+    ) -> None:
         """Have a run of any shard cancelled, if it is open."""
         send = (
             self._node.courier.stop if self._node.courier.is_far(origin, workflow_id) else self.stop
         )
-        send(workflow_id, reason, False, None)
+        send(workflow_id, reason, False, origin.workflow_id if only_its_child else None)
 
     def stop(
         self, workflow_id: str, reason: str | None, terminate: bool, parent_id: str | None

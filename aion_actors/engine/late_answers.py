@@ -92,8 +92,11 @@ def join_pending(
 
     `sender` is the caller's stream, unless its own shard has vouched that the call was sent.
     """
-    entity = node.journal.find_open(entity_id)
-    if entity is None or not any(
+    # Damage must be raised: a call that was taken for not pending would be sent a second time.
+    entity = node.journal.find(entity_id)
+    if entity is None or entity.status.ended:
+        return False
+    if not any(
         sender is None or descends_from(node, sender, run_id)
         for run_id in _runs_awaiting(node, entity, caller[0], seq)
     ):

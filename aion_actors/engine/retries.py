@@ -81,10 +81,12 @@ def _carry_out(node: Node, stream: Stream, plan: Rewind, *, strict: bool) -> int
         node.courier.parent_retried(*message)
     # Only now that all are open again, or a step could be answered with an abandoned end.
     for each, plan in plans:
-        blocked = set(blocked_steps.release(node, each))
+        blocked = blocked_steps.release(node, each)
         for command in plan.unanswered:
-            unheard = command.ordinal in plan.unheard and command.seq not in blocked
-            if not (isinstance(command, _SENDS) and take_up(node, each, command, unheard)):
+            unheard = command.ordinal in plan.unheard
+            if command.seq in blocked or not (
+                isinstance(command, _SENDS) and take_up(node, each, command, unheard)
+            ):
                 perform(node, each, command)
     return most_hops
 

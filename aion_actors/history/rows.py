@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 
 from aion_actors.model.status import Status
@@ -52,7 +52,7 @@ ATTRIBUTES = b"a"
 BACKLOG = b"b"
 """By its number: a signal or update that a run left unconsumed, as a chunk of one event."""
 BLOCKED_STEPS = b"d"
-"""The numbers of the steps that met damage in another run, and are to be taken again."""
+"""The numbers, of 8 bytes each, of steps that met damage in another run and are to be repeated."""
 HEARTBEAT = b"h"
 """By ordinal: an open activity's latest details, as a value."""
 FIRST_INPUT = b"i"
@@ -136,6 +136,15 @@ def ended_prefix_of(key: bytes) -> bytes:
 def owned_key(stream: bytes, kind: bytes, which: int | str = "") -> bytes:
     rest = which.to_bytes(8, "big") if isinstance(which, int) else which.encode()
     return OWNED + stream + kind + rest
+
+
+def pack_numbers(numbers: Sequence[int]) -> bytes:
+    """A row that can be added to without being decoded."""
+    return struct.pack(f">{len(numbers)}Q", *numbers)
+
+
+def unpack_numbers(row: bytes) -> tuple[int, ...]:
+    return struct.unpack(f">{len(row) // 8}Q", row)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,7 @@
 """A step meets damage in the run that it is for, in the sender's shard or in another."""
 
+import contextlib
+
 import pytest
 
 import aion_actors as aion
@@ -43,7 +45,13 @@ async def sender(ctx, verb, target):
         return "compensated"
 
 
-WORKFLOWS = [sender, Counter, echo, waiter]
+@aion.workflow
+async def hasty(ctx, child_id):
+    ctx.spawn(waiter, id=child_id).cancel()
+    await ctx.receive("end")
+
+
+WORKFLOWS = [sender, hasty, Counter, echo, waiter]
 
 
 class Scene:
@@ -63,14 +71,14 @@ class Scene:
             self.target = engine.start(echo, 1, id=name)
         if verb == "spawn":
             self.target.result(PATIENCE_SECONDS)
-            self._damage("chunks", store.head(name).stream)
+            self.damage("chunks", store.head(name).stream)
         else:
             # Only a run that is not in memory is read from the store.
             self.target.pause()
-            self._damage("head", self.target.id)
+            self.damage("head", self.target.id)
         self.run = engine.start(sender, verb, name, id=id_on(store, HOME))
 
-    def _damage(self, name, key):
+    def damage(self, name, key):
         intact = getattr(self.store, name)
 
         def read(asked, *rest):
@@ -161,6 +169,50 @@ def test_the_news_of_the_damage_may_come_late(verb, meanwhile):
         else:
             run.retry(from_seq=run.history()[-1].seq if meanwhile == "terminate" else None)
         scene.expect_one_delivery()
+
+
+@pytest.mark.parametrize("verb", ["call"])
+def test_a_call_that_was_recorded_before_the_damage_is_not_sent_again(scene):
+    run = scene.run
+    run.signal("begin")
+    wait_for_event(scene.target, events.UpdateRequested, 2)
+    run.terminate()
+    scene.is_damaged = True
+    # Within a shard the retry meets the damage itself.
+    with contextlib.suppress(aion.StoreDamaged):
+        run.retry(from_seq=run.history()[-1].seq)
+    await_delivery(scene.engine)
+    scene.is_damaged = False
+    if run.describe().status == "terminated":
+        run.retry(from_seq=run.history()[-1].seq)
+    scene.expect_one_delivery()
+
+
+@pytest.mark.parametrize("verb", ["signal"])
+@pytest.mark.parametrize("is_a_strangers", [False, True])
+def test_a_spawn_that_was_cancelled_while_blocked_cancels_only_its_child(scene, is_a_strangers):
+    engine = scene.engine
+    child_id = scene.target.id if is_a_strangers else "child"
+    scene.damage("head", child_id)
+    scene.is_damaged = True
+    run = engine.start(hasty, child_id, id=id_on(scene.store, HOME, "hasty"))
+    wait_for_event(run, events.WorkflowStalled)
+    scene.is_damaged = False
+    run.retry()
+    await_delivery(engine)
+    cancels = events_of(engine.get(child_id), events.WorkflowCancelRequested)
+    assert len(cancels) == (not is_a_strangers)
+
+
+def test_a_retry_takes_no_turn_while_the_damage_is_still_in_its_shard(verb):
+    store = MemoryStore()
+    with aion.Engine(store, WORKFLOWS) as engine:
+        scene = Scene(store, engine, verb, HOME)
+        scene.begin()
+        scene.expect_stall()
+        scene.run.cancel()
+        scene.run.retry()
+        scene.expect_stall()
 
 
 def test_an_export_has_the_step_that_is_to_be_taken_again(scene, tmp_path):

@@ -6,10 +6,9 @@ between them, and what one sends the other stays in order wherever the shards mo
 
 from __future__ import annotations
 
-import logging
 from typing import TYPE_CHECKING
 
-from aion_actors.engine.effects import target_of
+from aion_actors.engine.effects import report_damage
 from aion_actors.engine.requests import Request
 from aion_actors.engine.sharing import between
 from aion_actors.engine.sharing.messages import Message, write_message
@@ -22,8 +21,6 @@ from aion_actors.model.ids import shard_of
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
-
-logger = logging.getLogger("aion_actors")
 
 
 class Courier:
@@ -58,8 +55,7 @@ class Courier:
     def blocked(
         self, sender_id: str, run_id: str, step: events.Command, damage: StoreDamaged
     ) -> None:
-        problem = f"a step is for workflow {target_of(step)!r}, which is damaged: {damage}"
-        logger.error("In workflow %r, %s", sender_id, problem)
+        problem = report_damage(sender_id, step, damage)
         self.send(between.StepBlocked(sender_id, run_id, step.seq, problem))
 
     def call_answered(self, entity: Stream, caller_id: str, done: events.UpdateCompleted) -> None:

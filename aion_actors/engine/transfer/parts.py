@@ -156,7 +156,7 @@ def _awaited_answer(stream: Stream, seq: int, run_id: str) -> Rows:
 def _blocked_steps(stream: Stream, seqs: tuple[int, ...]) -> Rows:
     if not all(stream.run_start < seq <= stream.last_seq for seq in seqs):
         raise InvalidValue("a blocked step must be an event of the current run")
-    return {rows.owned_key(stream.key, rows.BLOCKED_STEPS): _pack(*seqs)}
+    return {rows.owned_key(stream.key, rows.BLOCKED_STEPS): rows.pack_numbers(seqs)}
 
 
 @_part("closed_run", run_id=NAME, first_seq=INT, last_seq=INT, ended_at=TIME)
@@ -205,7 +205,7 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
             kept = unpack(value)
             return (_late_answer if kept[1:] else _awaited_answer).line(stream, number, *kept)
         case rows.BLOCKED_STEPS:
-            return _blocked_steps.line(stream, unpack(value))
+            return _blocked_steps.line(stream, rows.unpack_numbers(value))
         case rows.CLOSED_RUN:
             return closed_run.line(stream, which.decode(), *unpack(value))
         case rows.SIGNAL_KEY:

@@ -81,3 +81,25 @@ def test_a_recorded_update_is_not_denied_when_its_wait_cannot_follow_the_run():
                 outcome.result(PATIENCE_SECONDS)
             run.signal("go", 1)
             wait_for_event(run, events.UpdateCompleted)
+
+
+def test_a_recorded_update_is_not_denied_when_the_next_owner_finds_its_run_damaged():
+    store = MemoryCluster(2, lease_seconds=2)
+    other = store.reopen()
+    with aion.Engine(store, [Desk]) as near, ThreadPoolExecutor(1) as pool:
+        run, intact = near.start(Desk, id=id_on(store, 1)), other.head
+
+        def damaged_head(workflow_id):
+            if workflow_id == run.id:
+                raise aion.StoreDamaged("a record fails its checksum")
+            return intact(workflow_id)
+
+        other.head = damaged_head
+        outcome = pool.submit(run.update, "slowly", timeout=PATIENCE_SECONDS)
+        wait_for_event(run, events.UpdateRequested)
+        with (
+            aion.Engine(other, [Desk]),
+            pytest.raises(aion.StoreDamaged, match=r"is recorded.*outcome: .*checksum") as raised,
+        ):
+            outcome.result(PATIENCE_SECONDS)
+        assert "nothing was recorded" not in str(raised.value)

@@ -62,13 +62,18 @@ class Desk(aion.Workflow):
         await ctx.receive("end")
 
 
-def test_a_recorded_update_is_not_denied_when_its_wait_cannot_follow_the_run():
+@pytest.mark.parametrize(
+    "fault",
+    [aion.StoreError("the server is down"), aion.StoreDamaged("a record fails its checksum")],
+    ids=["outage", "damage"],
+)
+def test_a_recorded_update_is_not_denied_when_its_wait_cannot_follow_the_run(fault):
     store = MemoryCluster(2, lease_seconds=2)
     other, commit = store.reopen(), store.commit
 
     def fail_to_ask_again(batch):
         if any(b"AwaitUpdate" in message for _, message in batch.posts):
-            raise aion.StoreError("the server is down")
+            raise fault
         commit(batch)
 
     store.commit = fail_to_ask_again
@@ -77,8 +82,9 @@ def test_a_recorded_update_is_not_denied_when_its_wait_cannot_follow_the_run():
         outcome = pool.submit(run.update, "slowly")
         wait_for_event(run, events.UpdateRequested)
         with aion.Engine(other, [Desk]):
-            with pytest.raises(aion.StoreError, match=r"is recorded.*outcome: the server is down"):
+            with pytest.raises(type(fault), match=f"is recorded.*outcome: {fault}") as raised:
                 outcome.result(PATIENCE_SECONDS)
+            assert "nothing was recorded" not in str(raised.value)
             run.signal("go", 1)
             wait_for_event(run, events.UpdateCompleted)
 

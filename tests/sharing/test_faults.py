@@ -25,6 +25,25 @@ def test_a_senders_failed_commit_records_nothing(site):
     assert (run.query("seen"), owner.count()) == ([2], 1)
 
 
+@pytest.mark.parametrize("sender", ["engine", "client"])
+def test_a_commit_that_meets_damage_says_so_to_any_sender(site, sender):
+    senders = {"engine": site.engine(), "client": site.client()}
+    caller = senders[sender]
+    run = caller.start(Collector)
+    assert run.query("seen") == []
+
+    def damaged(commit):
+        raise aion.StoreDamaged("a page is zeroed")
+
+    caller.watched.fails = damaged
+    for verb in (lambda: run.signal("add", 1), lambda: caller.start(echo, 1, id="a")):
+        with pytest.raises(aion.StoreDamaged, match=r"nothing was recorded.*a page is zeroed"):
+            verb()
+    caller.watched.fails = lambda commit: False
+    run.signal("add", 2)
+    assert (run.query("seen"), caller.count()) == ([2], 1)
+
+
 def test_a_start_is_not_refused_for_a_conflict_with_one_that_is_lost(site):
     client = site.client()
 

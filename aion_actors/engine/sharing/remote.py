@@ -32,6 +32,7 @@ from aion_actors.model.errors import (
     IdConflict,
     IdTaken,
     NoEngine,
+    StoreDamaged,
     StoreError,
     failed_commit,
 )
@@ -49,6 +50,8 @@ _PATIENCE_SECONDS = 3.0
 # Answers that have been read are removed by the next commit, or by one of their own past these.
 _SPENT_ANSWERS = 100
 _SPENT_BYTES = 1024 * 1024
+# Causes of a failed commit that callers tell apart from a plain `StoreError`.
+_TOLD_APART = (CommitInDoubt, StoreDamaged)
 
 
 class _Call(NamedTuple):
@@ -294,7 +297,7 @@ class Remote:
                     # It follows a request that is durable, which its caller must not send again.
                     reply.succeed(None)
                 else:
-                    kind = CommitInDoubt if isinstance(error, CommitInDoubt) else StoreError
+                    kind = type(error) if isinstance(error, _TOLD_APART) else StoreError
                     reply.fail(failed_commit(kind, error))
             return
         self._is_commit_due = False

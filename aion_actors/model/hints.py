@@ -12,6 +12,24 @@ from typing import Any, get_origin
 
 import attrs
 
+# From Python 3.14 an annotation is evaluated when it is first read, and by default that fails for a
+# name that is imported only under TYPE_CHECKING or defined further down. This format gives a
+# ForwardRef for such a name, which is what quoting it gives on any version.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+        """Return the signature of a user's callable, even if its annotations cannot be resolved."""
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+    def annotations_of(owner: Any) -> dict[str, Any]:
+        """Return the annotations of a user's class or function, resolved or not."""
+        return inspect.get_annotations(owner, format=Format.FORWARDREF)
+
+else:
+    signature_of = inspect.signature
+    annotations_of = inspect.get_annotations
+
 
 @attrs.frozen
 class Names:
@@ -37,7 +55,7 @@ class Names:
 
     def in_class(self, cls: type) -> Names:
         """Return the names for the annotations in the body of `cls`."""
-        fields = inspect.get_annotations(cls)
+        fields = annotations_of(cls)
         own = {cls.__name__: cls, **type_parameters(cls)}
         for name, member in vars(cls).items():
             # A default or a method must not hide the type it is named after, as in `date: date`.

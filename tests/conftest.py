@@ -1,4 +1,6 @@
+import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,9 +9,12 @@ import aion_actors as aion
 from tests.postgres.reused import ReusedSchema
 from tests.postgres.server import Server
 
-ON_BOTH_STORES = {
-    Path(__file__).parent / folder for folder in ("engine", "engine/tracing", "sharing", "workflow")
-}
+TESTS = Path(__file__).parent
+ON_BOTH_STORES = {TESTS / folder for folder in ("engine", "engine/tracing", "sharing", "workflow")}
+POSTGRES_FOLDERS = {TESTS / "cluster", TESTS / "postgres"}
+POSTGRES_FIXTURES = {"postgres", "own_postgres"}
+SLOW_FOLDERS = {TESTS / "faults"}
+SLOW_FIXTURES = {"browser"}
 
 
 def pytest_configure():
@@ -17,6 +22,31 @@ def pytest_configure():
     # would inherit that.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Tests start hundreds of Python processes, and without a cache each would compile the package.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(tryfirst=True)  # Before ``-m`` selects.
+def pytest_collection_modifyitems(items):
+    for test in items:
+        if _uses_postgres(test):
+            test.add_marker("postgres")
+        if (
+            test.get_closest_marker("postgres")
+            or test.path.parent in SLOW_FOLDERS
+            or SLOW_FIXTURES.intersection(test.fixturenames)
+        ):
+            test.add_marker("slow")
+
+
+def _uses_postgres(test):
+    parameters = test.callspec.params.values() if hasattr(test, "callspec") else ()
+    return (
+        test.path.parent in POSTGRES_FOLDERS
+        or POSTGRES_FIXTURES.intersection(test.fixturenames)
+        or any(isinstance(each, str) and each == "postgres" for each in parameters)
+    )
 
 
 @pytest.fixture

@@ -1,17 +1,13 @@
 """Running the command as a user does: in a process of its own, on pipes or on a terminal."""
 
-import atexit
 import contextlib
-import functools
 import json
 import os
 import pty
 import re
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import termios
 from pathlib import Path
 
@@ -24,22 +20,12 @@ ROOT = Path(__file__).parents[2]
 _STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-@functools.cache
-def _bytecode_cache():
-    """Where Python may keep no compiled modules, compiling them is half of each command's time."""
-    if not sys.dont_write_bytecode:
-        return {}
-    folder = tempfile.mkdtemp(prefix="aion-bytecode-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
-
-
 def _invocation(args, cwd, env):
     # Unbuffered output would hide a missing flush.
     dropped = ("AION_", "PYTHONUNBUFFERED")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
     command = [sys.executable, "-m", "aion_actors", *map(str, args)]
-    return {"args": command, "cwd": cwd, "env": inherited | _bytecode_cache() | (env or {})}
+    return {"args": command, "cwd": cwd, "env": inherited | (env or {})}
 
 
 def aion(*args, cwd, stdin="", env=None):

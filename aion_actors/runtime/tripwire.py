@@ -47,10 +47,14 @@ class Tripwire:
         finally:
             self.running = None
             if self._tripped:
-                # Python delivers only at a call or a loop, so there is none before the lock.
+                # Python delivers only after a call or in a loop, so there is none before the lock.
+                # From 3.14, `with` can deliver once it has the lock and before it would release it.
                 try:
-                    with self._lock:
+                    try:
+                        self._lock.acquire()
+                    finally:
                         self._tripped = False
+                        self._lock.release()
                     if self._shots:
                         _take_pending()
                 except Overrun:

@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from typing import Any, get_origin
+from typing import Any, ForwardRef, get_origin
 
 import attrs
 
@@ -26,9 +26,16 @@ if sys.version_info >= (3, 14):
         """Return the annotations of a user's class or function, resolved or not."""
         return inspect.get_annotations(owner, format=Format.FORWARDREF)
 
+    def text_of(reference: ForwardRef) -> str:
+        """Return the text of an unresolved annotation."""
+        return reference.evaluate(format=Format.STRING)
+
 else:
     signature_of = inspect.signature
     annotations_of = inspect.get_annotations
+
+    def text_of(reference: ForwardRef) -> str:
+        return reference.__forward_arg__
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import ChildStartError, Closed, InvalidValue, ProcessExited
 from aion_actors.runtime import exits, process, requests, runtime as base
 from aion_actors.runtime.blocking import blocking
@@ -104,7 +104,7 @@ class Runtime(base.Runtime):
 
     def close(self, grace: Duration = 5) -> None:
         """Stop the trees in reverse, each in its own good order, and then every other process."""
-        seconds = to_seconds(grace, "grace")
+        seconds = wait_seconds(grace, "grace")
         self._scheduler.refuse_to_block("close() from another thread")
         try:
             self._stop_trees(seconds)

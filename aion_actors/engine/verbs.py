@@ -24,14 +24,14 @@ from aion_actors.engine.transfer.exporting import Progress
 from aion_actors.engine.transfer.lines import File
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.model.choices import whole_number
-from aion_actors.model.durations import Duration
+from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Family
 from aion_actors.model.limits import check_name
 from aion_actors.runtime.blocking import blocking, finish
 from aion_actors.runtime.replies import Reply
 from aion_actors.stores.opening import MEMORY
-from aion_actors.workflow.definition import WorkflowCode, definition_of, timeout_seconds
+from aion_actors.workflow.definition import WorkflowCode, definition_of
 from aion_actors.workflow.entity import Entity, Key
 
 R = TypeVar("R")
@@ -81,9 +81,9 @@ class AsyncVerbs:
         id, attributes = options.get("id"), options.get("attributes")
         workflow_id = None if id is None else check_name(id, "workflow id")
         input_data = definition.signature.pack(args, {}, limits)
-        callers_trace = gateway.endpoint.callers_trace
+        callers_trace, timeout = gateway.endpoint.callers_trace, options.get("run_timeout")
         checked = StartOptions(
-            timeout_seconds=timeout_seconds(options.get("run_timeout")),
+            timeout_seconds=None if timeout is None else wait_seconds(timeout, "run_timeout"),
             attributes_data=None if attributes is None else encode_attributes(attributes),
             trace=() if callers_trace is None else callers_trace(),
         )

@@ -24,7 +24,20 @@ _BARE = re.compile(_NUMBER)
 
 
 def to_seconds(value: Duration, what: str = "duration") -> float:
-    """Return `value` in seconds; `what` names it in the error."""
+    """Return `value` in seconds; `what` names it in the error. It may not be negative."""
+    seconds = _signed_seconds(value, what)
+    if seconds < 0:
+        raise InvalidValue(f"{what} cannot be negative, and is {brief(value)}")
+    return float(seconds)
+
+
+def wait_seconds(value: Duration, what: str = "duration") -> float:
+    """Return how long one wait lasts. Callers work out ``due - now``, so negative means zero."""
+    seconds = _signed_seconds(value, what)
+    return float(seconds) if seconds > 0 else 0.0
+
+
+def _signed_seconds(value: Duration, what: str) -> float:
     seconds: float
     if isinstance(value, (float, int)) and not isinstance(value, bool):
         seconds = value
@@ -34,10 +47,8 @@ def to_seconds(value: Duration, what: str = "duration") -> float:
         seconds = _parse(value.strip().lower())
     else:
         seconds = math.nan
-    if 0 <= seconds <= MAX_SECONDS:
-        return float(seconds)
-    if seconds < 0:
-        raise InvalidValue(f"{what} cannot be negative, and is {brief(value)}")
+    if seconds <= MAX_SECONDS:
+        return seconds
     if seconds > MAX_SECONDS:
         raise InvalidValue(f"{what} cannot be more than 1000 years, and is {brief(value)}")
     raise InvalidValue(

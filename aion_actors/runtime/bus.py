@@ -12,7 +12,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, Self
 
 from aion_actors.model.choices import whole_number
-from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import BusError, Deadlock, InvalidValue
 from aion_actors.model.limits import check_name
 from aion_actors.runtime import forks
@@ -153,7 +153,7 @@ class EventBus:
 
         It returns by then whatever the handler does. An async one is cancelled.
         """
-        seconds = to_seconds(grace, "grace")
+        seconds = wait_seconds(grace, "grace")
         if self._actor.forked:
             return
         with self._lock:

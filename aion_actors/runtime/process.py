@@ -10,7 +10,7 @@ from types import CoroutineType, FunctionType, coroutine
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from aion_actors.model.choices import whole_number
-from aion_actors.model.durations import MAX_SECONDS, Duration, to_seconds
+from aion_actors.model.durations import MAX_SECONDS, Duration, wait_seconds
 from aion_actors.model.errors import (
     AionError,
     Closed,
@@ -179,7 +179,7 @@ class Process:
 
     async def sleep(self, duration: Duration) -> None:
         """Wait that long. Messages that come meanwhile stay in the mailbox."""
-        seconds = to_seconds(duration)
+        seconds = wait_seconds(duration)
         await self._park_until(Reply(), "sleep", seconds)
 
     @overload
@@ -212,7 +212,7 @@ class Process:
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
         """Send `message` later. The result has `cancel()`."""
         scheduled = requests.ScheduledSend(self._scheduler, to, message)
-        scheduled._arm(self._scheduler.clock.monotonic() + to_seconds(delay))
+        scheduled._arm(self._scheduler.clock.monotonic() + wait_seconds(delay))
         return scheduled
 
     def exit(self, pid: Address, reason: object) -> None:
@@ -392,7 +392,7 @@ def is_async(function: object) -> bool:
 def optional_seconds(timeout: Duration | None) -> float | None:
     if (type(timeout) is int or type(timeout) is float) and 0 <= timeout <= MAX_SECONDS:
         return timeout
-    return None if timeout is None else to_seconds(timeout, "timeout")
+    return None if timeout is None else wait_seconds(timeout, "timeout")
 
 
 def _outcome(target: ProcessState, reply: Reply[Any], why: str, seconds: float | None) -> Any:

@@ -12,7 +12,7 @@ import attrs
 import pykka
 
 from aion_actors.model.choices import whole_number
-from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import Closed, InvalidValue, ProcessExited
 from aion_actors.runtime import exits, mailbox, process, requests
 from aion_actors.runtime.actor_ref import actor_ref
@@ -117,7 +117,7 @@ class Runtime:
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
         """Send `message` later. The result has `cancel()`."""
         scheduled = requests.ScheduledSend(self._open(), to, message)
-        self._scheduler.post(scheduled._arm, self._scheduler.clock.monotonic() + to_seconds(delay))
+        self._scheduler.post(scheduled._arm, self._scheduler.clock.monotonic() + wait_seconds(delay))
         return scheduled
 
     def exit(self, pid: Address, reason: object) -> None:
@@ -152,7 +152,7 @@ class Runtime:
 
     def close(self, grace: Duration = 5) -> None:
         """Send every process ``"shutdown"``, give servers `grace` to terminate, kill the rest."""
-        seconds = to_seconds(grace, "grace")
+        seconds = wait_seconds(grace, "grace")
         scheduler = self._scheduler
         scheduler.refuse_to_block("close() from another thread")
         if scheduler.forked or not self._closing.acquire(blocking=False):

@@ -17,7 +17,7 @@ from aion_actors.engine.describe import Wait
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.gateway import AwaitingGateway, BlockingGateway, Gateway
 from aion_actors.engine.run import find_run
-from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import AionError, Deadlock
 from aion_actors.model.status import Status
 from aion_actors.runtime.alarms import Alarm
@@ -172,7 +172,7 @@ class VirtualAwaitingGateway(VirtualGateway, AwaitingGateway):
 
 async def sleep(duration: Duration) -> None:
     """In an async mock under a `VirtualEngine`: take that much virtual time."""
-    await _spend(to_seconds(duration))
+    await _spend(wait_seconds(duration))
 
 
 async def hang(*args: Any, **kwargs: Any) -> NoReturn:

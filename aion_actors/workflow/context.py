@@ -14,7 +14,7 @@ from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overloa
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.model.choices import choose
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.events import WorkflowStarted
 from aion_actors.model.limits import Limits, check_name
@@ -101,7 +101,7 @@ class Context:
         if isinstance(when, datetime):
             outcome = timer.start_at(process, to_microseconds(when), name)
         else:
-            outcome = timer.start(process, to_seconds(when), name)
+            outcome = timer.start(process, wait_seconds(when), name)
         return handles.TimerHandle(process, started(process, outcome))
 
     @overload

@@ -205,7 +205,7 @@ def test_a_started_bus_refuses_handlers_and_another_start(bus):
         lambda bus: bus.on(None, print),
         lambda bus: bus.emit(""),
         lambda bus: bus.emit("e", meta=[]),
-        lambda bus: bus.stop(-1),
+        lambda bus: bus.stop("soon"),
     ],
 )
 def test_bad_arguments_are_refused(bus, misuse):

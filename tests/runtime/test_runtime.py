@@ -177,7 +177,7 @@ def test_a_closed_runtime_refuses_work_and_keeps_results(runtime):
         lambda runtime, pid: runtime.send(None, 1),
         lambda runtime, pid: runtime.alive(1),
         lambda runtime, pid: runtime.whereis(pid),
-        lambda runtime, pid: runtime.call(pid, 1, timeout=-1),
+        lambda runtime, pid: runtime.call(pid, 1, timeout="soon"),
         lambda runtime, pid: runtime.send_after("soon", pid, 1),
         lambda runtime, pid: runtime.close(grace=None),
         lambda runtime, pid: aion.Runtime(offload_threads=0),

@@ -67,7 +67,7 @@ def test_a_bad_body_is_refused_with_what_is_wrong(http, path, body, status, says
         ("runs/a?max_value_bytes=-1", "max_value_bytes"),
         ("runs/a%00", "workflow id"),
         (f"runs/a/history?from_seq={2**64}", "from_seq"),
-        ("runs/a/result?timeout=-1", "negative"),
+        ("runs/a/result?timeout=soon", "timeout must be seconds"),
         ("runs/a/events?after=-1", "after"),
         ("runs/a/events?family=timers", "timer"),
         ("events?family=timers", "timer"),

@@ -21,7 +21,7 @@ from aion_actors.engine.opened import Opened
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import CheckStart
 from aion_actors.engine.settings import Settings
-from aion_actors.model.durations import to_seconds
+from aion_actors.model.durations import wait_seconds
 from aion_actors.model.errors import InvalidValue, WorkflowStalled
 from aion_actors.model.limits import check_name
 from aion_actors.model.text import printable
@@ -49,7 +49,7 @@ def run(
     """Run one workflow and print its result. It needs no config."""
     if "://" in target:
         raise InvalidValue("give MODULE:WORKFLOW, not a URL; a store is chosen with --store")
-    seconds = None if timeout is None else to_seconds(timeout, "--timeout")
+    seconds = None if timeout is None else wait_seconds(timeout, "--timeout")
     id = None if id is None else check_name(id, "--id")
     log_to_stderr(log_level, as_json=options.json)
     with claim_stdout() as stdout, stoppable():

@@ -15,7 +15,7 @@ from aion_actors.cli.runs.calls import print_result
 from aion_actors.cli.runs.common import Timeout, print_outcome, reader_for
 from aion_actors.cli.runs.finding import WorkflowWord, find_workflow
 from aion_actors.engine.client import Client
-from aion_actors.model.durations import to_seconds
+from aion_actors.model.durations import wait_seconds
 from aion_actors.operations.forms import RunSummary
 from aion_actors.operations.verbs import Operations
 from aion_actors.stores.memory import MemoryStore
@@ -43,7 +43,7 @@ def start(
     if timeout is not None:
         if not wait:
             raise typer.BadParameter("--timeout needs --wait; --run-timeout limits the run itself")
-        to_seconds(timeout, "timeout")
+        wait_seconds(timeout, "timeout")
     is_new = options.store_is_vacant()
     with contextlib.ExitStack() as stack:
         # A start that is refused must not leave a new store behind, so it is rehearsed in memory.

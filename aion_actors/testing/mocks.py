@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import annotations_of, signature_of
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.executor_options import LOCAL_EXECUTORS
@@ -67,7 +68,7 @@ def _calling(fake: Fake, activity: AnyActivity) -> Fake:
         library = sys.modules.get("unittest.mock")
         if library is None or not isinstance(value, library.NonCallableMock):
             return value
-        if getattr(activity.function, "__annotations__", {}).get("return") in (None, "None"):
+        if annotations_of(activity.function).get("return") in (None, "None"):
             return None
         raise InvalidValue(f"the mock of {activity.name!r} returned a mock; give it a return_value")
 
@@ -114,7 +115,7 @@ def _check_fake(activity: AnyActivity, fake: object) -> None:
     if inspect.getattr_static(fake, "_aion_definition", None) is not None:
         raise InvalidValue(f"{what} must be a function or an activity, not a workflow")
     try:
-        real, own = inspect.signature(activity.function), inspect.signature(fake)
+        real, own = signature_of(activity.function), signature_of(fake)
     except (TypeError, ValueError):
         return
     parameters = [each for each in real.parameters.values() if each.name != "self"]

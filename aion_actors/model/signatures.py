@@ -15,7 +15,7 @@ from msgpack import Packer
 
 from aion_actors.model.codec import decode
 from aion_actors.model.errors import InvalidValue
-from aion_actors.model.hints import names_of_function
+from aion_actors.model.hints import names_of_function, signature_of
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.shape_basics import ANY, Shape, or_none
 from aion_actors.model.shapes import Scope, reader_of, rebuild
@@ -114,7 +114,7 @@ class Signature:
     @functools.cached_property
     def _signature(self) -> inspect.Signature:
         try:
-            return inspect.signature(self._fn)
+            return signature_of(self._fn)
         except ValueError:  # Some functions that are written in C have none.
             return _ANYTHING
 

@@ -57,6 +57,8 @@ HEARTBEAT = b"h"
 """By ordinal: an open activity's latest details, as a value."""
 FIRST_INPUT = b"i"
 """The first run's input, once another run has followed it."""
+KEY_USE = b"k"
+"""By deduplication key: the kind and name of the request that it was first used for, as text."""
 LATE_ANSWER = b"l"
 """By a send's number: ``[failed, data]`` that came after the run ended, or ``[run_id]`` of the
 retry that waits for it."""

@@ -117,7 +117,9 @@ class Runtime:
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
         """Send `message` later. The result has `cancel()`."""
         scheduled = requests.ScheduledSend(self._open(), to, message)
-        self._scheduler.post(scheduled._arm, self._scheduler.clock.monotonic() + wait_seconds(delay))
+        self._scheduler.post(
+            scheduled._arm, self._scheduler.clock.monotonic() + wait_seconds(delay)
+        )
         return scheduled
 
     def exit(self, pid: Address, reason: object) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import inspect
 import pickle
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from aion_actors.engine.process_worker import Refused, find, place_of
+from aion_actors.model.hints import annotations_of, text_of
 from aion_actors.model.signatures import Signature
 from aion_actors.workflow.activity import Activity
 
@@ -77,10 +77,10 @@ def _annotated_names(function: Callable[..., Any], local: Mapping[str, Any]) -> 
     scope = {**getattr(function, "__globals__", {}), **local}
     names: dict[str, Any] = {}
     seen: set[type] = set()
-    hints = list(getattr(function, "__annotations__", {}).values())
+    hints = list(annotations_of(function).values())
     while hints:
         hint = hints.pop()
-        hint = hint.__forward_arg__ if isinstance(hint, typing.ForwardRef) else hint
+        hint = text_of(hint) if isinstance(hint, typing.ForwardRef) else hint
         if isinstance(hint, str):
             for name in (set(re.findall(r"\w+", hint)) & scope.keys()) - names.keys():
                 names[name] = scope[name]
@@ -89,8 +89,7 @@ def _annotated_names(function: Callable[..., Any], local: Mapping[str, Any]) -> 
             seen.add(hint)
             for base in hint.__mro__:
                 if base.__module__ == function.__module__:
-                    with contextlib.suppress(NameError):
-                        hints.extend(inspect.get_annotations(base).values())
+                    hints.extend(annotations_of(base).values())
         else:
             hints.extend(typing.get_args(hint))
     return names

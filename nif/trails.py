@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import attrs
 
+from aion_actors.model.errors import StoredTraceback, members_of
+
 _REMEMBERED = 64
 
 
@@ -25,19 +27,31 @@ class Trails:
 
     def of(self, error: BaseException) -> Trail:
         known = self._known
+        # Not the group itself, since `except*` makes new groups of the same members.
+        error = members_of(error)[0]
         known[id(error)] = entry = known.pop(id(error), None) or (error, Trail())
         if len(known) > _REMEMBERED:
             del known[next(iter(known))]
         return entry[1]
 
     def follow(self, error: BaseException) -> Trail:
-        """The trail of `error`, and of those that it was raised from or while handling."""
-        whole, seen = Trail(), set()
-        link: BaseException | None = error
+        """The trail of `error`, and of those that it was raised from or while handling.
+
+        A group goes back to the earliest cause of its members, so that all are taken again.
+        """
+        return self._follow(error, set())
+
+    def _follow(self, link: BaseException | None, seen: set[int]) -> Trail:
+        whole = Trail()
         while link is not None and id(link) not in seen:
             seen.add(id(link))
-            if (entry := self._known.get(id(link))) is not None:
-                whole.cause_seq = entry[1].cause_seq or whole.cause_seq
-                whole.cleaned_up |= entry[1].cleaned_up
-            link = link.__cause__ or link.__context__
+            if isinstance(link, BaseExceptionGroup):
+                trails = [self._follow(each, seen) for each in members_of(link)]
+            else:
+                trails = [entry[1]] if (entry := self._known.get(id(link))) else []
+            causes = (each.cause_seq for each in trails if each.cause_seq)
+            whole.cause_seq = min(causes, default=whole.cause_seq)
+            whole.cleaned_up |= any(each.cleaned_up for each in trails)
+            cause = None if isinstance(link.__cause__, StoredTraceback) else link.__cause__
+            link = cause or link.__context__
         return whole

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import traceback
-
 from aion_actors.model.errors import CannotRun, NonDeterminism
 from aion_actors.model.text import printable
-from aion_actors.runtime.coroutines import is_ours_or_pythons
 from aion_actors.runtime.exits import brief
+from aion_actors.runtime.tracebacks import format_traceback as format_traceback
 
 
 class NeedsRetry(CannotRun):
@@ -50,15 +48,6 @@ def explain_crash(error: BaseException) -> tuple[str, str]:
         "retry the run; or terminate it",
         "\n".join(map(printable, format_traceback(error).split("\n"))),
     )
-
-
-def format_traceback(error: BaseException) -> str:
-    """The traceback from the user's first frame on, with the middle cut out of a very long one."""
-    first = error.__traceback__
-    while first is not None and is_ours_or_pythons(first.tb_frame):
-        first = first.tb_next
-    text = "".join(traceback.format_exception(type(error), error, first or error.__traceback__))
-    return text if len(text) <= 20_000 else f"{text[:10_000]}\n...\n{text[-10_000:]}"
 
 
 def message_of(error: BaseException) -> str:

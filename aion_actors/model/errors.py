@@ -5,6 +5,7 @@ from __future__ import annotations
 from datetime import timedelta
 
 from aion_actors.model.status import Status
+from aion_actors.model.text import printable
 
 
 class AionError(Exception):
@@ -84,6 +85,17 @@ class RetryAfter(AionError):
 
 class Cancelled(BaseException):
     """Raised at an await that was cancelled. Clean up if you must, then let it pass."""
+
+
+class StoredTraceback(Exception):
+    """The `__cause__` of a failure that was read back: its first traceback and causes, as text."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.text = text
+
+    def __str__(self) -> str:
+        return "".join(f"\n{printable(line)}" for line in self.text.rstrip().split("\n"))
 
 
 # Callers see these as refusals.
@@ -299,3 +311,37 @@ OUTCOMES = (
     TooManySignals,
 )
 """The exceptions that end a run when they leave its code. Any other is a crash."""
+
+
+def members_of(error: BaseException) -> list[BaseException]:
+    """The exceptions in a group and in the groups within it, in order; or else `error` itself."""
+    members, pending = [], [error]
+    while pending:
+        if isinstance(each := pending.pop(), BaseExceptionGroup):
+            pending.extend(reversed(each.exceptions))
+        else:
+            members.append(each)
+    return members
+
+
+def outcome_of(error: BaseException | None) -> BaseException | None:
+    """The outcome that `error` is or stands for, or None if it is a crash.
+
+    A group that holds only outcomes stands for the first of them, except that an `UndoFailed`
+    goes before the rest and a `Cancelled` after them.
+    """
+    if error is None or isinstance(error, OUTCOMES):
+        return error
+    members = members_of(error)
+    if not all(isinstance(each, OUTCOMES) for each in members):
+        return None
+    return min(
+        members, key=lambda each: (not isinstance(each, UndoFailed), isinstance(each, Cancelled))
+    )
+
+
+def failure_in(error: BaseException) -> Failure | None:
+    """`error` if it is a `Failure`, or else the first one in its group, whatever is beside it."""
+    if isinstance(error, Failure):
+        return error
+    return next((each for each in members_of(error) if isinstance(each, Failure)), None)

@@ -14,8 +14,15 @@ import attrs
 
 from aion_actors.model import value_format as codes
 from aion_actors.model.codec import TOO_DEEP_TO_READ
-from aion_actors.model.errors import OUTCOMES, Failure, InvalidValue
-from aion_actors.model.hints import Names, names_of_function
+from aion_actors.model.errors import (
+    OUTCOMES,
+    ActivityFailed,
+    Failure,
+    InvalidValue,
+    StoredTraceback,
+    WorkflowCrashed,
+)
+from aion_actors.model.hints import Names, annotations_of, names_of_function, signature_of
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.record_classes import family
@@ -40,28 +47,51 @@ _UNLIMITED = Limits(max_value_bytes=sys.maxsize, max_value_depth=sys.maxsize)
 _MAX_SHOWN_CHARACTERS = 4096
 _FIXED_MESSAGE = "_aion_message"
 _ARGS: Any = vars(BaseException)["args"]
+_CAUSE: Any = vars(BaseException)["__cause__"]
 
 
-def encode_failure(error: BaseException, limits: Limits = DEFAULT_LIMITS) -> bytes:
-    """Return the stored form of `error`. What cannot be stored is kept as its shortened repr."""
+def encode_failure(
+    error: BaseException, limits: Limits = DEFAULT_LIMITS, traceback: str = ""
+) -> bytes:
+    """Return the stored form of `error`. What cannot be stored is kept as its shortened repr.
+
+    Without a `traceback`, a failure that was read back keeps the one that it was stored with.
+    """
+    if not traceback and isinstance(error.__cause__, StoredTraceback):
+        traceback = error.__cause__.text
+
+    def stored(node: Any) -> bytes:
+        # Added last, so that it takes no room from the attributes, which code may depend on.
+        if traceback and traceback != _traceback_in(node):
+            node.data["traceback"] = traceback[-max(limits.max_value_bytes // 4, 1) :]
+        return write(node, _UNLIMITED, "failure")
+
     try:
-        return write(error, _UNLIMITED, "failure", _Capture(limits))
-    except InvalidValue:
-        return write(_outline(error, limits), _UNLIMITED, "failure")
+        return stored(_Capture(limits)(error))
+    except (InvalidValue, RecursionError):
+        return stored(_outline(error, limits))
 
 
 def decode_failure(data: bytes, *, strict: bool) -> BaseException:
     """Return a stored failure as an instance of its class, without calling the constructor.
 
     If the class is not loaded, `strict` raises `InvalidValue`; otherwise the result is a plain
-    `Failure`. An unknown kind of `TimeoutError` is a `TimeoutError` either way.
+    `Failure`. An unknown kind of `TimeoutError` is a `TimeoutError` either way. Its `__cause__`
+    is a `StoredTraceback`, if it was stored with a traceback.
     """
     try:
-        return _revive(_checked(load(data)), strict)
+        node = _checked(load(data))
+        error = _revive(node, strict)
     except Misfit as misfit:
         raise misfit.refusal("failure") from None
     except RecursionError:
         raise InvalidValue(f"failure {TOO_DEEP_TO_READ}") from None
+    if text := _traceback_in(node):
+        cause = StoredTraceback(text)
+        # A cause hides the exception that was being handled, unless it leads on to that itself.
+        cause.__context__ = sys.exception()
+        _CAUSE.__set__(error, cause)  # The class may be frozen.
+    return error
 
 
 def describe_failure(data: bytes) -> str:
@@ -69,6 +99,18 @@ def describe_failure(data: bytes) -> str:
     node = _checked(load(data))
     message = node.data["message"]
     return f"{node.name}: {message}" if message else node.name
+
+
+def traceback_of(data: bytes) -> str | None:
+    """Return a stored failure's traceback and causes, if it has them. It needs no class."""
+    return _traceback_in(_checked(load(data)))
+
+
+def _traceback_in(node: Named) -> str | None:
+    text = node.data.get("traceback")
+    if text is None and node.name in (ActivityFailed.__name__, WorkflowCrashed.__name__):
+        text = node.data["attributes"].get("traceback")
+    return text if type(text) is str and text else None
 
 
 def _outline(error: BaseException, limits: Limits) -> Named:
@@ -280,13 +322,13 @@ class _Annotations:
         for owner in self._cls.__mro__:
             init = vars(owner).get("__init__")
             if inspect.isfunction(init):
-                parameters = list(inspect.signature(init).parameters.items())[1:]
+                parameters = list(signature_of(init).parameters.items())[1:]
                 found.append((Scope(names_of_function(init, None)), dict(parameters)))
         return found
 
     def attribute(self, name: str) -> Shape:
         for owner in self._cls.__mro__:
-            hints = inspect.get_annotations(owner)
+            hints = annotations_of(owner)
             if name in hints:
                 return Scope(Names()).inside(self._cls)[owner].shape(hints[name])
         for scope, parameters in self._parameters:

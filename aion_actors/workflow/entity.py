@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import logging
 import reprlib
 import typing
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import annotations_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.shapes import reader
 from aion_actors.model.signatures import Signature
@@ -157,8 +157,8 @@ def _is_at_rest(process: ProcessContext) -> bool:
 
 
 def _state_reader(cls: type, namespace: Mapping[str, Any] | None) -> Callable[[bytes], Any]:
-    owner = next(each for each in cls.__mro__ if "state" in inspect.get_annotations(each))
+    owner = next(each for each in cls.__mro__ if "state" in annotations_of(each))
     # On its own, since the class may have other annotations that cannot be resolved.
     holder = type("holder", (), {"__module__": owner.__module__})
-    holder.__annotations__ = {"state": inspect.get_annotations(owner)["state"]}
+    holder.__annotations__ = {"state": annotations_of(owner)["state"]}
     return reader(typing.get_type_hints(holder, localns=dict(namespace or {}))["state"])

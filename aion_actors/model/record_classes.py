@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +17,7 @@ from typing import Any
 import attrs
 
 from aion_actors.model import value_format as codes
+from aion_actors.model.hints import signature_of
 from aion_actors.model.misfits import Misfit
 from aion_actors.model.value_format import LEAVES, Named
 
@@ -105,7 +105,7 @@ class _Dataclass(Layout):
         super().__init__(cls, fields, "__dataclass_fields__" in vars(cls))
         self._in_init = {spec.name for spec in self._specs if spec.init}
         try:
-            inspect.signature(cls).bind(**dict.fromkeys(self._in_init))
+            signature_of(cls).bind(**dict.fromkeys(self._in_init))
             self._callable = True
         except (TypeError, ValueError):  # It has an InitVar, or an __init__ of its own.
             self._callable = False
@@ -216,7 +216,7 @@ class Model(Layout):
         instance = self.cls.model_construct(_fields_set=set(values) - set(unset or ()), **values)
         if self.cls.__private_attributes__:  # They are not stored, and these often compute them.
             for validator in self.cls.__pydantic_decorators__.model_validators.values():
-                takes_only_self = len(inspect.signature(validator.func).parameters) == 1
+                takes_only_self = len(signature_of(validator.func).parameters) == 1
                 if validator.info.mode == "after" and takes_only_self:
                     validator.func(instance)
         vars(instance).update({name: values[name] for name in values if name in self.fields})

@@ -16,7 +16,7 @@ import attrs
 from aion_actors.model import shape_basics as basics
 from aion_actors.model.codec import TOO_DEEP_TO_READ, decode
 from aion_actors.model.errors import InvalidValue
-from aion_actors.model.hints import Names, type_parameters
+from aion_actors.model.hints import Names, annotations_of, text_of, type_parameters
 from aion_actors.model.misfits import Misfit
 from aion_actors.model.record_classes import Model, layout_of
 from aion_actors.model.shape_basics import ANY, Shape
@@ -97,7 +97,7 @@ class Scope:
     def shape(self, hint: Any) -> Shape:
         """Return the shape of an annotation. One that cannot be checked gives plain data."""
         if isinstance(hint, ForwardRef):
-            return self._for(hint)._text(hint.__forward_arg__)
+            return self._for(hint)._text(text_of(hint))
         if isinstance(hint, str):
             return self._text(hint)
         if hint is None:
@@ -226,11 +226,11 @@ class Scope:
         scopes = self.inside(cls, args)
         shapes = {}
         for name, field in layout.fields.items() if layout else ():
-            owner = next((base for base in scopes if name in inspect.get_annotations(base)), None)
+            owner = next((base for base in scopes if name in annotations_of(base)), None)
             if isinstance(layout, Model):
                 hint = cls.model_fields[name].annotation
             elif owner is not None:
-                hint = inspect.get_annotations(owner)[name]
+                hint = annotations_of(owner)[name]
             else:
                 spec = attrs.fields_dict(cls).get(name) if attrs.has(cls) else None
                 hint = Any if spec is None or spec.type is None else spec.type
@@ -242,10 +242,10 @@ class Scope:
         scope = self.inside(cls, args)[cls]
         shapes = {}
         required = set(cls.__required_keys__)
-        for key, hint in cls.__annotations__.items():
+        for key, hint in annotations_of(cls).items():
             shapes[key] = scope.shape(hint)
             if isinstance(hint, ForwardRef):  # TypedDict does not look inside a string.
-                words = [part.rpartition(".")[2] for part in hint.__forward_arg__.split("[")[:-1]]
+                words = [part.rpartition(".")[2] for part in text_of(hint).split("[")[:-1]]
                 if "NotRequired" in words:
                     required.discard(key)
                 elif "Required" in words:

@@ -1,5 +1,13 @@
 """Durable workflows on a BEAM-style actor runtime."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError(
+        "aion-actors needs a POSIX system, such as Linux or macOS. On Windows, run it in WSL "
+        "(the Windows Subsystem for Linux)"
+    )
+
 from aion_actors import events
 from aion_actors.engine.blocking_run import Run
 from aion_actors.engine.client import Client

@@ -19,7 +19,7 @@ class Run(Identified, Generic[R_co]):
     __slots__ = ("_verbs",)
 
     def __init__(self, verbs: AsyncRun[R_co]) -> None:
-        super().__init__(verbs._gateway, verbs._identity)
+        super().__init__(verbs._gateway, verbs._identity, pinned=verbs._pinned)
         self._verbs = verbs
 
     signal = blocking(AsyncRun.signal)

@@ -155,7 +155,8 @@ def _set_attributes(node: Node, stream: Stream, command: events.SearchAttributes
 
 
 def _take_signal(node: Node, sender: StepAddress, command: events.SignalSent) -> Answer | None:
-    node.lifecycle.signal(command.target_id, command.name, command.payload_data, sender[0])
+    signal = events.SignalReceived(command.name, command.payload_data, sender[0])
+    node.lifecycle.queue(node.lifecycle.stream(command.target_id), signal)
     return _acceptance(command)
 
 

@@ -14,7 +14,6 @@ from aion_actors.engine.starting import (
     start_of,
     write_start,
 )
-from aion_actors.history import rows
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import (
@@ -39,14 +38,17 @@ class Lifecycle:
         self._node = node
         self._journal = node.journal
 
-    def stream(self, workflow_id: str) -> Stream:
+    def stream(self, workflow_id: str, run_id: str | None = None) -> Stream:
+        """The id's stream. Given a `run_id`, that has to be its current run."""
         stream = self._journal.find(workflow_id)
         if stream is None:
             raise not_found(workflow_id)
+        if run_id is not None:
+            check_current(stream, run_id)
         return stream
 
-    def open_stream(self, workflow_id: str) -> Stream:
-        stream = self.stream(workflow_id)
+    def open_stream(self, workflow_id: str, run_id: str | None = None) -> Stream:
+        stream = self.stream(workflow_id, run_id)
         if stream.status.ended:
             raise not_running(stream)
         return stream
@@ -99,24 +101,6 @@ class Lifecycle:
         else:
             node.courier.created(stream, started.timeout_microseconds)
         return stream
-
-    def signal(
-        self,
-        workflow_id: str,
-        name: str,
-        payload_data: bytes,
-        sender: str | None,
-        key: str | None = None,
-        *,
-        admitted: bool = False,
-    ) -> None:
-        stream = self.stream(workflow_id)
-        key_row = None if key is None else rows.owned_key(stream.key, rows.SIGNAL_KEY, key)
-        if key_row is not None and self._journal.row(key_row) is not None:
-            return
-        self.queue(stream, events.SignalReceived(name, payload_data, sender), admitted=admitted)
-        if key_row is not None:
-            self._journal.put(key_row, b"")
 
     def queue(self, stream: Stream, message: events.Arrival, *, admitted: bool = False) -> None:
         """Add a signal or an update, if the run can take one.
@@ -204,6 +188,15 @@ def check_can_queue(stream: Stream, limits: Limits, on_their_way: int = 0) -> No
         raise TooManySignals(
             f"workflow {stream.workflow_id!r} has {pending} signals that it has "
             "not received (max_pending_signals); send again when it has caught up"
+        )
+
+
+def check_current(stream: Stream, run_id: str | None) -> None:
+    """Raise `NotRunning` if a caller has named a run, and another has followed it."""
+    if run_id not in (None, stream.run_id):
+        raise NotRunning(
+            f"run {run_id!r} of workflow {stream.workflow_id!r} has ended, and another has "
+            "followed it; get the workflow without a run id to reach that one"
         )
 
 

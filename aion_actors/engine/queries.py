@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from aion_actors.engine.lifecycle import not_running
+from aion_actors.engine.lifecycle import check_current, not_running
 from aion_actors.engine.results import stalled_error
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -29,6 +29,8 @@ class Query:
     input_data: bytes
     allow_ended: bool
     after_seq: int
+    run_id: str | None
+    """The only run that may answer it, if its caller has named one."""
 
 
 class Queries:
@@ -37,29 +39,37 @@ class Queries:
         self.waiting: dict[str, deque[Query]] = {}
 
     def ask(
-        self, reply: Reply[Any], workflow_id: str, name: str, input_data: bytes, allow_ended: bool
+        self,
+        reply: Reply[Any],
+        stream: Stream,
+        name: str,
+        input_data: bytes,
+        allow_ended: bool,
+        run_id: str | None,
     ) -> None:
-        node = self._node
-        stream = node.lifecycle.stream(workflow_id)
+        node, workflow_id = self._node, stream.workflow_id
         if stream.status is Status.STALLED:
             note = node.journal.event_at(stream, stream.status_seq)
             if isinstance(note, events.WorkflowStalled):
                 raise stalled_error(workflow_id, note)
-        query = Query(reply, name, input_data, allow_ended, stream.last_arrival)
+        query = Query(reply, name, input_data, allow_ended, stream.last_arrival, run_id)
         self.waiting.setdefault(workflow_id, deque()).append(query)
         if stream.status is Status.RUNNING:
             node.residency.wake(stream)
         else:
             self.run_stopped(stream)
 
-    def serve(self, workflow_id: str, execution: Execution) -> None:
+    def serve(self, stream: Stream, execution: Execution) -> None:
         """Answer those whose arrivals the execution has seen."""
-        queries = self.waiting[workflow_id]
-        tag, served = query_pump.pump(
-            execution.process, queries, lambda query: execution.answer(query.name, query.input_data)
-        )
+
+        def answer(query: Query) -> object:
+            check_current(stream, query.run_id)
+            return execution.answer(query.name, query.input_data)
+
+        queries = self.waiting[stream.workflow_id]
+        tag, served = query_pump.pump(execution.process, queries, answer)
         if not queries:
-            del self.waiting[workflow_id]
+            del self.waiting[stream.workflow_id]
         for query, (outcome, value) in served if tag == "ok" else ():
             error = value.error if outcome == "error" else None
             self._node.commits.answer(query.reply, value, error)

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
-from aion_actors.engine import versions
+from aion_actors.engine import keys, versions
 from aion_actors.engine.identity import RunIdentity
-from aion_actors.engine.lifecycle import check_can_queue, not_running
+from aion_actors.engine.lifecycle import check_can_queue, check_current, not_running
 from aion_actors.engine.reading import current_stream
 from aion_actors.engine.registry import not_loaded
 from aion_actors.engine.retries import retry
 from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
-from aion_actors.history.stream import read_stream
+from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model import events
-from aion_actors.model.errors import InvalidValue, WorkflowNotFound, WorkflowStalled
+from aion_actors.model.errors import IdConflict, InvalidValue, WorkflowNotFound, WorkflowStalled
 from aion_actors.model.ids import FIRST_SHARD, shard_of
 from aion_actors.runtime.replies import Reply
 from aion_actors.workflow.definition import Definition
@@ -180,39 +180,89 @@ class Imported(Request):
         return None
 
 
-@attrs.define
-class Signal(Request):
-    """One that is `admitted` has been held to the limit by its sender, and may be acknowledged."""
+class _Keyed(Request):
+    """A signal or an update: a message to a run, which a `key` makes safe to send again."""
+
+    __slots__ = ()
 
     ordered = True
+    kind: ClassVar[str]
+    key_row: ClassVar[bytes]
+    workflow_id: str
+    name: str
+    key: str | None
+    run_id: str | None
+
+    @property
+    def use(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+    def key_at(self, node: Node, stream: Stream) -> str | None:
+        """The key to deduplicate it by. Raises `IdConflict` if that is another request's."""
+        try:
+            if self.key is not None:
+                keys.check_use(node.journal, stream, self.key, self.use)
+        except IdConflict:
+            # It may have been acknowledged as queued, and then it must not be dropped.
+            if node.inbox.is_unattended:
+                return None
+            raise
+        return self.key
+
+    def is_repeat(self, remote: Remote, stream: Stream) -> bool:
+        """In a sender's process: whether the run has had it. If not, raise any refusal."""
+        journal, key = remote.journal, self.key
+        if key is not None:
+            keys.check_use(journal, stream, key, self.use)
+            if journal.row(rows.owned_key(stream.key, self.key_row, key)) is not None:
+                return True
+        check_current(stream, self.run_id)
+        check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
+        if key is not None and not remote.has_owner():
+            keys.note_use(journal, stream, key, self.use)
+        return False
+
+
+@attrs.define
+class Signal(_Keyed):
+    """One that is `admitted` has been held to the limit by its sender, and may be acknowledged."""
+
+    kind, key_row = "signal", rows.SIGNAL_KEY
     workflow_id: str
     name: str
     payload_data: bytes
     key: str | None
     admitted: bool = False
+    run_id: str | None = None
 
-    def apply(self, node: Node) -> object:
-        signal = (self.workflow_id, self.name, self.payload_data, None, self.key)
-        node.lifecycle.signal(*signal, admitted=self.admitted)
-        return None
+    def apply(self, node: Node) -> None:
+        journal, stream = node.journal, node.lifecycle.stream(self.workflow_id)
+        key = self.key and self.key_at(node, stream)
+        if key and journal.row(rows.owned_key(stream.key, rows.SIGNAL_KEY, key)) is not None:
+            return
+        check_current(stream, self.run_id)
+        signal = events.SignalReceived(self.name, self.payload_data, None)
+        node.lifecycle.queue(stream, signal, admitted=self.admitted)
+        if key:
+            journal.put(rows.owned_key(stream.key, rows.SIGNAL_KEY, key), b"")
+            keys.note_use(journal, stream, key, self.use)
 
     def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
-        stream, key = current_stream(remote.store, self.workflow_id), self.key
-        if key and remote.journal.row(rows.owned_key(stream.key, rows.SIGNAL_KEY, key)) is not None:
+        if self.is_repeat(remote, current_stream(remote.store, self.workflow_id)):
             reply.succeed(None)
-            return
-        check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
-        remote.queue(reply, shard, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
+        else:
+            admitted = attrs.evolve(self, admitted=True)
+            remote.queue(reply, shard, admitted, counts_for=self.workflow_id)
 
 
 @attrs.define
-class Update(Request):
+class Update(_Keyed):
     """With an `entity`, which is its type, key and version, the run is created if need be.
 
     The answer is ``(failed, data)``, unless nobody `waits`.
     """
 
-    ordered = True
+    kind, key_row = "update", rows.UPDATE_KEY
     workflow_id: str
     name: str
     input_data: bytes
@@ -222,6 +272,7 @@ class Update(Request):
     checked: bool
     """Whether the sender had the code, and so has checked the arguments."""
     admitted: bool = False
+    run_id: str | None = None
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
         if not self.checked and (definition := self._definition(node)) is not None:
@@ -231,11 +282,8 @@ class Update(Request):
 
     def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         find = current_stream if self.entity is None else read_stream
-        stream, key = find(remote.store, self.workflow_id), self.key
-        if stream is not None and not (
-            key and remote.journal.row(rows.owned_key(stream.key, rows.UPDATE_KEY, key))
-        ):
-            check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
+        if (stream := find(remote.store, self.workflow_id)) is not None:
+            self.is_repeat(remote, stream)
         send = remote.post if self.waits else remote.queue
         send(reply, shard, attrs.evolve(self, admitted=True), counts_for=self.workflow_id)
 
@@ -292,17 +340,21 @@ class Query(Request):
     name: str
     input_data: bytes
     allow_ended: bool
+    run_id: str | None = None
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request:
-        node.queries.ask(reply, self.workflow_id, self.name, self.input_data, self.allow_ended)
+        stream = node.lifecycle.stream(self.workflow_id, self.run_id)
+        node.queries.ask(reply, stream, self.name, self.input_data, self.allow_ended, self.run_id)
         return self
 
     def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         # An entity's first message is acknowledged as queued before the entity exists.
         find = read_stream if remote.has_mail(shard) else current_stream
         stream = find(remote.store, self.workflow_id)
-        if stream is not None and stream.status.ended and not self.allow_ended:
-            raise not_running(stream)
+        if stream is not None:
+            check_current(stream, self.run_id)
+            if stream.status.ended and not self.allow_ended:
+                raise not_running(stream)
         remote.ask(reply, shard, self, patient=True)
 
     def portable(self, answer: Any) -> object:
@@ -322,14 +374,17 @@ class Result(Request):
         remote.watch(reply, self.workflow_id)
 
 
-@attrs.define
 class _Command(Request):
     """A change to an open run that has no answer, and so can be acknowledged as queued."""
 
+    __slots__ = ()
+
     workflow_id: str
+    run_id: str | None
 
     def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         stream = current_stream(remote.store, self.workflow_id)
+        check_current(stream, self.run_id)
         if isinstance(self, Cancel) and stream.cancel_requested:
             reply.succeed(None)
         elif stream.status.ended:
@@ -341,31 +396,41 @@ class _Command(Request):
 @attrs.define
 class Cancel(_Command):
     ordered = True
+    workflow_id: str
     reason: str | None
+    run_id: str | None = None
 
     def apply(self, node: Node) -> None:
-        node.lifecycle.cancel(node.lifecycle.stream(self.workflow_id), self.reason)
+        node.lifecycle.cancel(node.lifecycle.stream(self.workflow_id, self.run_id), self.reason)
 
 
 @attrs.define
 class Terminate(_Command):
+    workflow_id: str
     reason: str | None
+    run_id: str | None = None
 
     def apply(self, node: Node) -> None:
         ending = events.WorkflowTerminated(self.reason)
-        node.endings.impose(node.lifecycle.open_stream(self.workflow_id), ending)
+        node.endings.impose(node.lifecycle.open_stream(self.workflow_id, self.run_id), ending)
 
 
 @attrs.define
 class Pause(_Command):
+    workflow_id: str
+    run_id: str | None = None
+
     def apply(self, node: Node) -> None:
-        node.lifecycle.pause(node.lifecycle.open_stream(self.workflow_id))
+        node.lifecycle.pause(node.lifecycle.open_stream(self.workflow_id, self.run_id))
 
 
 @attrs.define
 class Resume(_Command):
+    workflow_id: str
+    run_id: str | None = None
+
     def apply(self, node: Node) -> None:
-        node.lifecycle.resume(node.lifecycle.open_stream(self.workflow_id))
+        node.lifecycle.resume(node.lifecycle.open_stream(self.workflow_id, self.run_id))
 
 
 @attrs.define
@@ -374,9 +439,10 @@ class Retry(Request):
 
     workflow_id: str
     from_seq: int | None
+    run_id: str | None = None
 
     def apply(self, node: Node) -> tuple[RunIdentity, int]:
-        stream = node.lifecycle.stream(self.workflow_id)
+        stream = node.lifecycle.stream(self.workflow_id, self.run_id)
         hops = retry(node, stream, self.from_seq)
         return RunIdentity.of(stream), hops
 
@@ -385,8 +451,11 @@ class Retry(Request):
 class Delete(Request):
     workflow_id: str
     terminate: bool
+    run_id: str | None = None
 
     def apply(self, node: Node) -> None:
+        if self.run_id is not None:
+            node.lifecycle.stream(self.workflow_id, self.run_id)
         node.retention.delete(self.workflow_id, terminate=self.terminate)
 
 

@@ -256,7 +256,7 @@ class Resident:
     def _serve_queries(self, execution: Execution) -> None:
         queries = self._node.queries
         if self.stream.workflow_id in queries.waiting:
-            queries.serve(self.stream.workflow_id, execution)
+            queries.serve(self.stream, execution)
 
     def _give_way(self) -> object:
         self._node.scheduler.budget = 0

@@ -193,6 +193,7 @@ def _apply(node: Node, stream: Stream, plan: Rewind) -> None:
         journal.set_deadline(stream, ordinal, due)
     for key in plan.freed_keys:
         journal.put(rows.owned_key(stream.key, rows.UPDATE_KEY, key), None)
+        journal.put(rows.owned_key(stream.key, rows.KEY_USE, key), None)
     if was_paused:
         node.lifecycle.pause(stream)
 

@@ -11,6 +11,7 @@ from aion_actors.engine import requests
 from aion_actors.engine.describe import Description, Wait, explanation, open_steps
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.identity import RunIdentity
+from aion_actors.engine.lifecycle import check_current
 from aion_actors.engine.query_types import result_reader
 from aion_actors.engine.reading import closed_run, current_stream, event_at, read_events
 from aion_actors.engine.results import result_of
@@ -55,7 +56,7 @@ class Identified:
 
     def __init__(self, gateway: Gateway, identity: RunIdentity, *, pinned: bool = False) -> None:
         self._gateway = gateway
-        # Asked for by its run id, it does not follow the workflow id past a retry.
+        # Asked for by its run id, it acts on that run alone.
         self._pinned = pinned
         self._identity = identity
 
@@ -92,7 +93,13 @@ class Identified:
         """The run's process; None while it has none here, as when it hibernates or has ended."""
         node = self._gateway.endpoint.node
         resident = None if node is None else node.residency.residents.get(self.id)
-        return None if resident is None else resident.slot.pid
+        if resident is None or self._only_run not in (None, resident.stream.run_id):
+            return None
+        return resident.slot.pid
+
+    @property
+    def _only_run(self) -> str | None:
+        return self.run_id if self._pinned else None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r} of {self._identity.workflow_type}>"
@@ -113,11 +120,12 @@ class AsyncRun(Identified, Generic[R_co]):
     async def signal(self, name: str, payload: object = None, key: str | None = None) -> None:
         """Deliver a signal durably. Raises `NotRunning` if the run has ended.
 
-        One with a `key` that the id has had before succeeds, even then, and is not delivered again.
+        One whose name and `key` the id has had before succeeds, even then, and is not delivered
+        again. A key that it has had for another request raises `IdConflict`.
         """
         gateway, name = self._gateway, check_name(name, "signal name")
-        payload_data = encode(payload, gateway.limits)
-        await gateway.ask(requests.Signal(self.id, name, payload_data, _checked_key(key)))
+        data, key = encode(payload, gateway.limits), _checked_key(key)
+        await gateway.ask(requests.Signal(self.id, name, data, key, False, self._only_run))
 
     @overload
     async def update(
@@ -141,7 +149,9 @@ class AsyncRun(Identified, Generic[R_co]):
         """
         stream = self._stream()
         definition = self._gateway.endpoint.registry.find(stream.workflow_type, stream.version)
-        return await send_update(self._gateway, self.id, definition, name, args, key, timeout)
+        return await send_update(
+            self._gateway, self.id, definition, name, args, key, timeout, run_id=self._only_run
+        )
 
     @overload
     async def query(
@@ -167,7 +177,9 @@ class AsyncRun(Identified, Generic[R_co]):
         The answer reflects every signal acknowledged before. With `allow_ended`, a run that has
         ended is replayed to answer.
         """
-        return await send_query(self._gateway, self.id, name, args, timeout, allow_ended)
+        return await send_query(
+            self._gateway, self.id, name, args, timeout, allow_ended, self._only_run
+        )
 
     async def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the result, through any continue-as-new.
@@ -200,7 +212,11 @@ class AsyncRun(Identified, Generic[R_co]):
         return self._stream().status if ending is None else STATUS_AFTER[type(ending)]
 
     async def history(self) -> list[Event]:
-        """This run's committed events, oldest first. If they are gone, the id's current run's."""
+        """This run's committed events, oldest first.
+
+        If they are gone, a handle that follows the id gives those of its current run.
+        """
+        self._own_ending()
         return await read_events(self._gateway, self._stream(), self.run_id)
 
     async def describe(self) -> Description:
@@ -212,6 +228,7 @@ class AsyncRun(Identified, Generic[R_co]):
                 data, _ = await gateway.ask(requests.Query(self.id, WAITS_QUERY, b"", False), 10)
                 waits = [Wait(kind, name, to_datetime(at)) for kind, name, at in decode(data)]
         stream = self._stream()
+        check_current(stream, self._only_run)
         history = await read_events(gateway, stream, None)
         changed = next(each for each in reversed(history) if type(each) in _SETS_STATUS)
 
@@ -234,18 +251,20 @@ class AsyncRun(Identified, Generic[R_co]):
 
     async def cancel(self, reason: str | None = None) -> None:
         """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
-        await self._gateway.ask(requests.Cancel(self.id, _checked_reason(reason)))
+        await self._gateway.ask(requests.Cancel(self.id, _checked_reason(reason), self._only_run))
 
     async def terminate(self, reason: str | None = None) -> None:
         """End the run at once, without running any of its code."""
-        await self._gateway.ask(requests.Terminate(self.id, _checked_reason(reason)))
+        await self._gateway.ask(
+            requests.Terminate(self.id, _checked_reason(reason), self._only_run)
+        )
 
     async def pause(self) -> None:
         """Run none of its code until `resume`. What arrives meanwhile is recorded."""
-        await self._gateway.ask(requests.Pause(self.id))
+        await self._gateway.ask(requests.Pause(self.id, self._only_run))
 
     async def resume(self) -> None:
-        await self._gateway.ask(requests.Resume(self.id))
+        await self._gateway.ask(requests.Resume(self.id, self._only_run))
 
     async def retry(self, from_seq: int | None = None) -> Self:
         """Revive a stalled run, or follow a failed one with a run that inherits its work.
@@ -254,7 +273,7 @@ class AsyncRun(Identified, Generic[R_co]):
         returned, then stands for the new run. Raises `RetryRefused` with the reason.
         """
         from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
-        identity, hops = await self._gateway.ask(requests.Retry(self.id, from_seq))
+        identity, hops = await self._gateway.ask(requests.Retry(self.id, from_seq, self._only_run))
         self._identity = RunIdentity(*identity)
         # Children in other shards follow by the inbox, and the caller may turn to them next.
         with contextlib.suppress(StoreError):
@@ -264,16 +283,21 @@ class AsyncRun(Identified, Generic[R_co]):
 
     async def delete(self) -> None:
         """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
-        await self._gateway.ask(requests.Delete(self.id, terminate=False))
+        await self._gateway.ask(requests.Delete(self.id, terminate=False, run_id=self._only_run))
 
     def _stream(self) -> Stream:
         return current_stream(self._gateway.store, self.id)
 
     def _own_ending(self) -> Event | None:
-        """For a run that was asked for by its run id and has been retried: how it had ended."""
+        """For a run that was asked for by its run id and has been retried: how it had ended.
+
+        Raises `WorkflowNotFound` if that run is no longer kept.
+        """
         if not self._pinned:
             return None
         store, stream = self._gateway.store, self._stream()
+        if stream.run_id == self.run_id:
+            return None
         last = _closed_runs_event(store, stream, self.run_id, -1)
         return last if type(last) in STATUS_AFTER else None
 
@@ -283,23 +307,21 @@ def find_run(gateway: Gateway, workflow_id: str, run_id: str | None = None) -> A
     identity = RunIdentity.of(stream)
     if run_id is not None and run_id != stream.run_id:
         first = _closed_runs_event(gateway.store, stream, check_name(run_id, "run id"), 0)
-        if first is None:
-            raise WorkflowNotFound(f"workflow {workflow_id!r} has no run {run_id!r}")
         version = getattr(first, "version", stream.version)
         identity = identity._replace(run_id=run_id, version=version)
     return AsyncRun(gateway, identity, pinned=run_id is not None)
 
 
-def _closed_runs_event(store: Store, stream: Stream, run_id: str, end: int) -> Event | None:
-    """The first (0) or last (-1) event of an earlier run of the id, if that is kept."""
-    span = closed_run(store, stream, run_id)
-    try:
-        return None if span is None else event_at(store, stream, span[end])
-    except StoreDamaged:
-        # Retention or a delete may have taken it between the two reads.
-        if closed_run(store, stream, run_id) is None:
-            return None
-        raise
+def _closed_runs_event(store: Store, stream: Stream, run_id: str, end: int) -> Event:
+    """The first (0) or last (-1) event of an earlier run of the id; else `WorkflowNotFound`."""
+    if (span := closed_run(store, stream, run_id)) is not None:
+        try:
+            return event_at(store, stream, span[end])
+        except StoreDamaged:
+            # Retention or a delete may have taken it between the two reads.
+            if closed_run(store, stream, run_id) is not None:
+                raise
+    raise WorkflowNotFound(f"workflow {stream.workflow_id!r} has no run {run_id!r}")
 
 
 async def send_query(
@@ -309,9 +331,11 @@ async def send_query(
     args: tuple[Any, ...],
     timeout: Duration | None,
     allow_ended: bool = False,
+    run_id: str | None = None,
 ) -> Any:
     name = check_name(getattr(handler, "__name__", handler), "query name")
-    query = requests.Query(workflow_id, name, pack_call(args, {}, gateway.limits), allow_ended)
+    input_data = pack_call(args, {}, gateway.limits)
+    query = requests.Query(workflow_id, name, input_data, allow_ended, run_id)
     data, read = await gateway.ask(query, optional_seconds(timeout))
     return (read or await result_reader(gateway, workflow_id, handler, data))(data)
 
@@ -325,6 +349,7 @@ async def send_update(
     key: str | None,
     timeout: Duration | None,
     entity: tuple[str, bytes, int] | None = None,
+    run_id: str | None = None,
 ) -> Any:
     """Without the run's `definition`, it is the owner that checks the arguments."""
     name = check_name(getattr(handler, "__name__", handler), "update name")
@@ -336,10 +361,10 @@ async def send_update(
         signature = stand_in(name).signature
     waits, checked = entity is None or name == "handle_call", definition is not None
     input_data = signature.pack(args, {}, gateway.limits)
-    outcome = await gateway.ask(
-        requests.Update(workflow_id, name, input_data, _checked_key(key), waits, entity, checked),
-        optional_seconds(timeout),
+    request = requests.Update(
+        workflow_id, name, input_data, _checked_key(key), waits, entity, checked, run_id=run_id
     )
+    outcome = await gateway.ask(request, optional_seconds(timeout))
     if not waits:
         return None
     failed, data = outcome

@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine import late_answers
+from aion_actors.engine import keys, late_answers
+from aion_actors.engine.lifecycle import check_current
 from aion_actors.engine.results import stalled_error
 from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
@@ -57,19 +58,22 @@ class Updates:
         else:
             entity_type, key_data, version = update.entity
             stream = self.entity(update.workflow_id, entity_type, key_data, version or 1)
-        key_row = update.key and rows.owned_key(stream.key, rows.UPDATE_KEY, update.key)
+        key = update.key and update.key_at(node, stream)
+        key_row = key and rows.owned_key(stream.key, rows.UPDATE_KEY, key)
         known = unpack(row) if key_row and (row := journal.row(key_row)) else ()
         if known[1:] or (known and not update.waits):
             node.commits.answer(reply, known[1:])
             return None
         if not known:
+            check_current(stream, update.run_id)
             # One whose caller may have stopped waiting was promised that it would be handled.
             if update.waits and not node.inbox.is_unattended:
                 self._refuse_if_stalled(stream)
-            request = events.UpdateRequested(update.name, update.input_data, update.key)
+            request = events.UpdateRequested(update.name, update.input_data, key)
             node.lifecycle.queue(stream, request, admitted=update.admitted)
-            if key_row:
+            if key and key_row:
                 journal.put(key_row, journal.pack((request.seq,)))
+                keys.note_use(journal, stream, key, update.use)
             if not update.waits:
                 node.commits.answer(reply, ())
                 return None

@@ -1,5 +1,6 @@
 """Requests and answers wait in stores across upgrades, so their bytes must not change."""
 
+import attrs
 import pytest
 
 import aion_actors as aion
@@ -112,8 +113,13 @@ GOLDEN = [
 @pytest.mark.parametrize(("sent", "data"), GOLDEN, ids=[type(each).__name__ for each, _ in GOLDEN])
 def test_a_request_keeps_its_bytes(sent, data):
     message = messages.Message(1, b"a", sent)
-    assert messages.write_message(message) == data
     assert messages.read_message(data) == message
+    if hasattr(sent, "run_id") and type(sent).__module__ == requests.__name__:
+        # Those are format 1's bytes. Format 2 adds the run id, as one more item of the array.
+        message = message._replace(request=attrs.evolve(sent, run_id="r"))
+        data = bytes([data[0] + 1]) + data[1:] + b"\xa1r"
+        assert messages.read_message(data) == message
+    assert messages.write_message(message) == data
 
 
 def test_every_stored_request_has_golden_bytes():

@@ -66,6 +66,7 @@ class ProcessContext:
         "open_updates",
         "patches",
         "read_only",
+        "ready_undos",
         "seed",
         "shields",
         "signals",
@@ -131,6 +132,8 @@ class ProcessContext:
         self.giving_way: Branch | None = None
         # How many branches are undoing a saga. The run does not end before they have.
         self.shields = 0
+        # The ordinals of undo steps whose saga's last open activity has closed in this turn.
+        self.ready_undos: tuple[int, ...] = ()
         self.branches: dict[Branch, None] = {}
         # Tasks that ended with a failure that nobody has awaited.
         self.unheeded: dict[Branch, None] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from aion_actors.model import events
+from aion_actors.model.errors import outcome_of
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import DONE, Outcome
 
@@ -23,6 +24,18 @@ def patched(ctx: ProcessContext, name: str) -> Outcome:
     if marked_in is None:
         ctx.note(events.PatchMarked(ctx.turn, 0, name))
     return ("ok", taken)
+
+
+def unwinding(ctx: ProcessContext, error: BaseException | None) -> BaseException | None:
+    """The outcome that a saga or a timeout is to act on as `error` leaves it, if there is one.
+
+    Acting on a group is recorded, so that a history in which one passed unheeded replays that way.
+    """
+    outcome = outcome_of(error)
+    if outcome is None or outcome is error:
+        return outcome
+    marked = patched(ctx, f"aion.exception-group.{ctx.turn}.{ctx.next_ordinal}")
+    return outcome if marked == ("ok", True) else None
 
 
 def set_attributes(ctx: ProcessContext, attributes_data: bytes) -> Outcome:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from aion_actors.history import resolver
 from aion_actors.history.run_history import tick_of
 from aion_actors.model import events
-from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue
+from aion_actors.model.errors import Cancelled, InvalidValue, outcome_of
 from aion_actors.nif import condition, signal
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.nif.sources import Branch
@@ -116,13 +116,14 @@ def _resume(ctx: ProcessContext, branch: Branch) -> bool:
     except StopIteration as stop:
         branch.value = stop.value
         _end(ctx, branch)
-    except OUTCOMES as error:
-        branch.error = error
-        if not isinstance(error, Cancelled):
-            ctx.unheeded[branch] = None
-        _end(ctx, branch)
     except BaseException as error:
-        ctx.halt(explain_missing_loop(error, _ADVICE))
+        if (outcome := outcome_of(error)) is None:
+            ctx.halt(explain_missing_loop(error, _ADVICE))
+        else:
+            branch.error = error
+            if not isinstance(outcome, Cancelled):
+                ctx.unheeded[branch] = None
+            _end(ctx, branch)
     ctx.branch = None
     if yielded is PARK:
         if branch.pin is None and branch.tick is None and not ctx.gone:

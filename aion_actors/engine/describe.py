@@ -10,7 +10,7 @@ import attrs
 
 from aion_actors.model import events
 from aion_actors.model.events import Event
-from aion_actors.model.failures import describe_failure
+from aion_actors.model.failures import describe_failure, traceback_of
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 
@@ -86,12 +86,12 @@ def open_steps(history: Iterable[Event], heartbeat: Callable[[int], Any]) -> lis
             wait.last_heartbeat = heartbeat(ordinal)
         if (failed := failures.get(ordinal)) is not None:
             wait.last_failure = describe_failure(failed.failure_data)
-            wait.last_traceback = getattr(failed.failure, "traceback", None) or None
+            wait.last_traceback = traceback_of(failed.failure_data)
     return list(waits.values())
 
 
 def explanation(event: Event) -> tuple[str | None, str | None]:
     """The reason and the traceback in the event that gave a run its status."""
     if isinstance(event, events.WorkflowFailed):
-        return describe_failure(event.failure_data), getattr(event.failure, "traceback", None)
+        return describe_failure(event.failure_data), traceback_of(event.failure_data)
     return getattr(event, "reason", None), getattr(event, "traceback", None) or None

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from aion_actors.model.choices import whole_number
-from aion_actors.model.errors import OUTCOMES, Cancelled, InvalidValue, UndoFailed
+from aion_actors.model.errors import Cancelled, InvalidValue, UndoFailed, outcome_of
 from aion_actors.nif import collect, outcomes, task, waiting
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.sources import Branch
@@ -84,13 +84,13 @@ async def _collect(
             index, outcome = await _next(ctx, group)
             try:
                 results[index] = in_flight.pop(index)._unwrap(outcome)
-            except OUTCOMES as error:
-                if not return_exceptions:
+            except BaseException as error:
+                if not return_exceptions or outcome_of(error) is None:
                     raise
                 results[index] = error
             if on_result is not None:
                 on_result(index, results[index])
-    except (Exception, Cancelled):
+    except (Exception, Cancelled, BaseExceptionGroup):
         # Not only outcomes: the code may catch what `on_result` or a refused item raises.
         await _wind_down(ctx, group)
         raise
@@ -118,7 +118,7 @@ async def _wind_down(ctx: ProcessContext, group: collect.Group) -> None:
             tag, reason = await waiting.call(ctx, task.await_end, source)
             if tag == "error":
                 raise exception_for(reason)
-            if isinstance(source.error, UndoFailed):
+            if isinstance(outcome_of(source.error), UndoFailed):
                 not_undone = source.error
     # A loser's failure is of no account, but one that left something undone is.
     if not_undone is not None:

@@ -9,7 +9,7 @@ from typing import Any
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, UnknownQuery
+from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, UnknownQuery, outcome_of
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import signal, task, turns, update
@@ -17,6 +17,7 @@ from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.signal import Receive
 from aion_actors.nif.trails import Trails
 from aion_actors.runtime.exits import brief
+from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import updates
 from aion_actors.workflow.context import Context, Host
 from aion_actors.workflow.definition import Definition
@@ -138,16 +139,17 @@ class Execution:
         process, main, limits = self.process, self._main, self._host.limits
         position = (process.turn, process.next_ordinal)
         command: events.Command
-        if main.error is None:
+        if main.error is None or (outcome := outcome_of(main.error)) is None:
             try:
                 command = events.WorkflowCompleted(*position, encode(main.value, limits))
             except InvalidValue as error:
                 raise InvalidValue(f"the workflow's result cannot be stored: {error}") from None
-        elif isinstance(main.error, Cancelled):
-            command = events.WorkflowCancelled(*position, str(main.error) or None)
+        elif isinstance(outcome, Cancelled):
+            command = events.WorkflowCancelled(*position, str(outcome) or None)
         else:
             trail = (process.trails or Trails()).follow(main.error)
-            failure_data = encode_failure(main.error, limits)
+            trace = format_traceback(main.error) if process.live else ""
+            failure_data = encode_failure(outcome, limits, trace)
             command = events.WorkflowFailed(
                 *position, failure_data, trail.cause_seq, trail.cleaned_up
             )

@@ -15,6 +15,7 @@ from aion_actors.model.errors import (
     NotRunning,
     QueryFailed,
     UndoFailed,
+    outcome_of,
 )
 from aion_actors.model.failures import decode_failure
 from aion_actors.nif import (
@@ -176,8 +177,8 @@ class TaskHandle(Handle[T_co]):
         if type(outcome[1]) is outcomes.Interrupted:
             # The task has been cancelled in turn, and gets to clean up before we unwind.
             _, after = yield from waiting.call(self._ctx, task.await_end, self._branch)
-            if isinstance(self._branch.error, UndoFailed):
-                raise self._branch.error
+            if isinstance(not_undone := outcome_of(self._branch.error), UndoFailed):
+                raise not_undone
             if type(after) is outcomes.Interrupted and after.reason is not None:
                 outcome = ("error", after)
         return self._unwrap(outcome)

@@ -7,13 +7,14 @@ from typing import Any
 
 from aion_actors.model import events
 from aion_actors.model.codec import encode
-from aion_actors.model.errors import OUTCOMES, Cancelled, CannotRun, Failure, InvalidValue
+from aion_actors.model.errors import Cancelled, CannotRun, Failure, InvalidValue, outcome_of
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import update
 from aion_actors.nif.context import ProcessContext
 from aion_actors.runtime.coroutines import Dropped
+from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow.handles import cannot_rebuild
 
 
@@ -38,14 +39,16 @@ async def handle(
         raise Dropped from None
     try:
         value = await handler(*args)
-    except OUTCOMES as error:
-        failure: BaseException = error
-        if isinstance(error, Cancelled):
+    except BaseException as error:
+        if (failure := outcome_of(error)) is None:
+            raise
+        if isinstance(failure, Cancelled):
             if process.branch is process.main and process.main and process.main.cancels:
                 raise  # It is the entity that has been cancelled.
             # A BaseException would go past the caller's own handlers.
-            failure = Failure(f"{request.name} was cancelled: {error}")
-        update.complete(process, request, encode_failure(failure, limits), failed=True)
+            failure = Failure(f"{request.name} was cancelled: {failure}")
+        trace = format_traceback(error) if process.live else ""
+        update.complete(process, request, encode_failure(failure, limits, trace), failed=True)
         return failure
     update.complete(process, request, encode(value, limits), failed=False)
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import re
 from datetime import timedelta
 from typing import TypeAlias
@@ -25,7 +26,7 @@ _BARE = re.compile(_NUMBER)
 
 def to_seconds(value: Duration, what: str = "duration") -> float:
     """Return `value` in seconds; `what` names it in the error. It may not be negative."""
-    seconds = _signed_seconds(value, what)
+    seconds = signed_seconds(value, what)
     if seconds < 0:
         raise InvalidValue(f"{what} cannot be negative, and is {brief(value)}")
     return float(seconds)
@@ -33,11 +34,12 @@ def to_seconds(value: Duration, what: str = "duration") -> float:
 
 def wait_seconds(value: Duration, what: str = "duration") -> float:
     """Return how long one wait lasts. Callers work out ``due - now``, so negative means zero."""
-    seconds = _signed_seconds(value, what)
+    seconds = signed_seconds(value, what)
     return float(seconds) if seconds > 0 else 0.0
 
 
-def _signed_seconds(value: Duration, what: str) -> float:
+def signed_seconds(value: Duration, what: str) -> float:
+    """Return `value` in seconds, whatever its sign."""
     seconds: float
     if isinstance(value, (float, int)) and not isinstance(value, bool):
         seconds = value
@@ -45,6 +47,8 @@ def _signed_seconds(value: Duration, what: str) -> float:
         seconds = value.total_seconds()
     elif isinstance(value, str):
         seconds = _parse(value.strip().lower())
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        seconds = float(value)
     else:
         seconds = math.nan
     if seconds <= MAX_SECONDS:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import attrs
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STREAM_KEY_BYTES = 16
 MAX_ROW_KEY_BYTES = 500
 ANY_SIZE = 2**63 - 1

@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 import aion_actors as aion
-from aion_actors.stores.contract import FORMAT_VERSION
 from tests.postgres.dumps import restore
 from tests.saved import programs as p
 from tests.support import wait_for
 
-SAVED = [Path(__file__).parent / f"format_{n}" for n in range(1, FORMAT_VERSION + 1)]
+SAVED = sorted(Path(__file__).parent.glob("format_*"))
 
 
 @pytest.fixture

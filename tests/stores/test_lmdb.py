@@ -37,7 +37,7 @@ def test_the_layout_is_the_documented_one(open_lmdb, folder):
         for key, value in records.items():
             records[key] += zlib.crc32(name + key + value).to_bytes(4, "little")
     assert found == expected
-    assert (folder / "aion-format").read_text() == "aion-actors store format 1\n"
+    assert (folder / "aion-format").read_text() == "aion-actors store format 2\n"
 
 
 def test_commits_are_synced(open_lmdb):

@@ -143,8 +143,8 @@ def test_an_unwritable_place_is_refused(spawn, folder):
 
 
 def test_a_newer_format_is_refused(data_file, folder):
-    (folder / "aion-format").write_text("aion-actors store format 2\n")
-    assert_refused_untouched(folder, StoreError, "format 2.*upgrade")
+    (folder / "aion-format").write_text("aion-actors store format 3\n")
+    assert_refused_untouched(folder, StoreError, "format 3.*upgrade")
 
 
 def test_a_garbled_format_file_is_damage(data_file, folder):

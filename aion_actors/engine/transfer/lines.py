@@ -14,9 +14,9 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.misfits import brief
 from aion_actors.model.value_json import dump_json, parse_json
+from aion_actors.stores.contract import FORMAT_VERSION
 
 FORMAT = "aion-actors-histories"
-VERSION = 1
 
 File = str | os.PathLike[str] | IO[str]
 """A path, or an open text file, which is left open."""
@@ -34,7 +34,7 @@ class LineWriter:
         encoding = getattr(bound_for or file, "encoding", None) or "utf-8"
         self._ascii_only = codecs.lookup(encoding).name != "utf-8"
         self._count = 0
-        self.write({"format": FORMAT, "version": VERSION, "whole_store": whole_store})
+        self.write({"format": FORMAT, "version": FORMAT_VERSION, "whole_store": whole_store})
 
     def write(self, form: dict[str, Any]) -> None:
         self._file.write(dump_json(form, ascii_only=self._ascii_only) + "\n")
@@ -92,10 +92,11 @@ class LineReader:
             raise InvalidValue(f"{self._name} is empty")
         if header.get("format") != FORMAT:
             raise self.refusal(f'not an export: it must begin with {{"format": "{FORMAT}", ...}}')
-        if header.get("version") != VERSION:
+        # Each version has only added events and fields, so an earlier file is read as it is.
+        if header.get("version") not in range(1, FORMAT_VERSION + 1):
             raise self.refusal(
                 f"the file has format version {brief(header.get('version'))}, and this release "
-                f"of aion-actors reads version {VERSION}"
+                f"of aion-actors reads versions 1 to {FORMAT_VERSION}"
             )
         self.whole_store = header.get("whole_store") is True
 

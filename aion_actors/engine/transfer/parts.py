@@ -170,6 +170,11 @@ def closed_run(stream: Stream, run_id: str, first_seq: int, last_seq: int, ended
     }
 
 
+@_part("key_use", key=NAME, use=TEXT)
+def _key_use(stream: Stream, key: str, use: str) -> Rows:
+    return {rows.owned_key(stream.key, rows.KEY_USE, key): use.encode()}
+
+
 @_part("signal_key", key=NAME)
 def _signal_key(stream: Stream, key: str) -> Rows:
     return {rows.owned_key(stream.key, rows.SIGNAL_KEY, key): b""}
@@ -208,6 +213,8 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
             return _blocked_steps.line(stream, rows.unpack_numbers(value))
         case rows.CLOSED_RUN:
             return closed_run.line(stream, which.decode(), *unpack(value))
+        case rows.KEY_USE:
+            return _key_use.line(stream, which.decode(), value.decode())
         case rows.SIGNAL_KEY:
             return _signal_key.line(stream, which.decode())
         case rows.UPDATE_KEY:

@@ -18,9 +18,9 @@ import attrs
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    def signature_of(function: Callable[..., Any], **options: Any) -> inspect.Signature:
         """Return the signature of a user's callable, even if its annotations cannot be resolved."""
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+        return inspect.signature(function, annotation_format=Format.FORWARDREF, **options)
 
     def annotations_of(owner: Any) -> dict[str, Any]:
         """Return the annotations of a user's class or function, resolved or not."""

@@ -50,7 +50,7 @@ def test_a_file_saved_by_another_program_reads_like_a_clean_one(lines, tmp_path,
 @pytest.mark.parametrize(
     ("in_line", "old", "new", "message"),
     [
-        ('"format"', '"version":1', '"version":2', "the file has format version 2"),
+        ('"format"', '"version":2', '"version":3', "the file has format version 3"),
         ('"format"', "aion-actors", "other", "not an export"),
         ('"event"', "{", "", "not JSON"),
         ('"event"', '"seq":1', '"seq":1,"seq":2', "not usable JSON: the key 'seq' is repeated"),

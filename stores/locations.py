@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from typing import NamedTuple
-from urllib.parse import unquote
 
-POSTGRES_PREFIXES = ("postgresql://", "postgres://")
+from aion_actors.model.errors import StoreError
+
+# SQLAlchemy's URLs name a driver, which means nothing here.
+_DRIVERS = ("", "+psycopg", "+psycopg_async", "+psycopg2", "+psycopg2cffi", "+asyncpg", "+pg8000")
+POSTGRES_PREFIXES = tuple(
+    f"{scheme}{driver}://" for scheme in ("postgresql", "postgres") for driver in _DRIVERS
+)
 
 # One slash is enough, because a URL that has been through pathlib has lost the other.
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+._-]+)(:[a-z0-9+]+)?:/", re.IGNORECASE)
@@ -18,23 +23,6 @@ _CONNECTION_STRING = re.compile(
     r"|^\s*(postgres(ql)?/+|//)?(?![{\[])[^/:@\s]+:.*@",
     re.IGNORECASE,
 )
-_HOST = r"(?:\[[\w:.%]+\]|[\w.%~-]*)(?::[0-9]{0,5})?"
-# Strict, since a password with a bare "@", "/" or "?" spills into the parts that get shown.
-_URL = re.compile(
-    rf"(?P<scheme>[a-z]+://)(?P<login>[^@/?]*@)?(?P<place>{_HOST}(?:,{_HOST})*(?:/[^@?=&;]*)?)"
-    r"(?:\?(?P<query>[^@]*))?"
-)
-_HARMLESS_KEYS = {"host", "hostaddr", "port", "dbname", "service", "sslmode"}
-_HARMLESS_KEYS |= {"aion_schema", "aion_shards", "aion_lease"}
-
-
-class UrlParts(NamedTuple):
-    """Still percent-encoded."""
-
-    scheme: str
-    login: str
-    place: str
-    query: list[str]
 
 
 def scheme_of(text: str) -> str | None:
@@ -50,14 +38,6 @@ def is_connection_string(text: str) -> bool:
     return _CONNECTION_STRING.search(text) is not None
 
 
-def split_url(text: str) -> UrlParts | None:
-    """None unless it is certain which part is which."""
-    if url := _URL.fullmatch(text):
-        query = [pair for pair in (url["query"] or "").split("&") if pair]
-        return UrlParts(url["scheme"], url["login"] or "", url["place"], query)
-    return None
-
-
 def shown(location: object) -> str:
     """`location` with no user, password or other secret, however malformed it is."""
     if not isinstance(location, str | os.PathLike):
@@ -65,11 +45,9 @@ def shown(location: object) -> str:
     text: str = os.fspath(location)
     if (scheme := scheme_of(text)) is None:
         return "<a connection string>" if is_connection_string(text) else text
-    if not text.startswith(POSTGRES_PREFIXES) or (url := split_url(text)) is None:
-        return f"{scheme}://..."
-    query = "&".join(
-        pair
-        for pair in url.query
-        if unquote(pair.partition("=")[0]) in _HARMLESS_KEYS and pair.count("=") == 1
-    )
-    return url.scheme + url.place + (query and f"?{query}")
+    if text.startswith(POSTGRES_PREFIXES):
+        with contextlib.suppress(ImportError, StoreError):
+            from aion_actors.stores.postgres.address import parse
+
+            return parse(text).shown
+    return f"{scheme}://..."

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from hashlib import blake2b
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import attrs
 import psycopg
@@ -14,7 +14,6 @@ from psycopg.conninfo import conninfo_to_dict
 
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import InvalidValue, StoreError
-from aion_actors.stores.locations import POSTGRES_PREFIXES, shown, split_url
 
 DEFAULT_SHARDS = 64
 MAX_SHARDS = 1024
@@ -23,7 +22,6 @@ _OUR_KEYS = ("aion_schema", "aion_shards", "aion_lease")
 _MAX_NAME_BYTES = 63
 _MIN_LEASE_SECONDS, _MAX_LEASE_SECONDS = 0.1, 3600
 _DEFAULTS = {
-    "fallback_application_name": "aion",
     "keepalives_idle": "5",
     "keepalives_interval": "2",
     "keepalives_count": "3",
@@ -31,8 +29,14 @@ _DEFAULTS = {
 }
 _MALFORMED = (
     "the PostgreSQL URL is malformed; write postgresql://user:password@host:port/database?key=value"
-    ", and percent-encode any @ / ? & = % or space within a part (@ is %40)"
+    " with libpq's keys, and percent-encode any @ / ? & = % or space within a part (@ is %40)"
 )
+# libpq refuses keys that it does not know, so ours are taken out first.
+_OUR_PAIR = re.compile(r"(?<=[?&])(aion_\w*)=([^&]*)&?")
+# libpq ends the login at the first "@", unless a "/" comes before that. It would take part of a
+# password with a bare "@" or "/" for the host or database, and show it in errors. And it would
+# take all of "host?user=me" in "host?user=me@corp.example" for a login, and connect elsewhere.
+_MISPLACED_AT = re.compile(r"[^@/]*[@/][^?]*@|[^@/?]*\?\w+=[^/]*@")
 
 
 @attrs.frozen
@@ -60,24 +64,18 @@ def parse(url: str) -> Address:
             "the PostgreSQL URL is malformed: it has a line break or another invisible character, "
             "perhaps at its end"
         )
-    parts = split_url(url) if url.startswith(POSTGRES_PREFIXES) else None
-    if parts is None:
-        raise StoreError(_MALFORMED)
-    ours, theirs = _sort_keys(parts.query)
-    given = None
-    # libpq's complaint quotes the URL, so it must not even become the context of ours.
-    with contextlib.suppress(psycopg.Error, UnicodeError):
-        given = conninfo_to_dict(f"{parts.scheme}{parts.login}{parts.place}?{'&'.join(theirs)}")
-    if given is None:
-        raise StoreError(_MALFORMED)
-    parameters = _DEFAULTS | {key: str(value) for key, value in given.items()}
+    # The scheme may name a driver, as SQLAlchemy's does.
+    rest = url.partition("://")[2]
+    given = _parameters(_OUR_PAIR.sub("", rest))
+    ours = _our_keys(rest)
+    parameters = _DEFAULTS | given
     parameters["client_encoding"] = "UTF8"
     if "PGCONNECT_TIMEOUT" not in os.environ:
         parameters.setdefault("connect_timeout", "5")
     if "," in parameters.get("host", ""):
         parameters.setdefault("target_session_attrs", "read-write")
     return Address(
-        shown(url),
+        _shown(given, ours),
         parameters,
         _schema(ours.get("aion_schema", "aion")),
         _shard_count(ours["aion_shards"]) if "aion_shards" in ours else None,
@@ -85,29 +83,50 @@ def parse(url: str) -> Address:
     )
 
 
-def _sort_keys(query: list[str]) -> tuple[dict[str, str], list[str]]:
-    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()} | {"ssl"}
-    ours, theirs = {}, []
-    after_secret = False
-    for pair in query:
-        key, _, value = map(unquote, pair.partition("="))
-        if pair.count("=") != 1:
-            raise StoreError(_MALFORMED)
+def _parameters(rest: str) -> dict[str, str]:
+    problem = ""
+    try:
+        if not _MISPLACED_AT.match(rest):
+            found = conninfo_to_dict(f"postgresql://{rest}")
+            return {key: str(value) for key, value in found.items()}
+    except (psycopg.Error, UnicodeError) as error:
+        problem = str(error)
+    # Raised out here, since libpq's complaint can quote the URL. Even an unknown key could be the
+    # rest of a password that has a bare "&" or "?".
+    unknown = re.search(r'invalid URI query parameter: "(\w+)"', problem)
+    if unknown and not re.search(r"\?.*(password|secret|@)", unquote(rest)):
+        raise _unknown_key(unknown[1])
+    raise StoreError(_MALFORMED)
+
+
+def _our_keys(rest: str) -> dict[str, str]:
+    ours = {}
+    for key, value in _OUR_PAIR.findall(rest):
+        if key not in _OUR_KEYS:
+            raise _unknown_key(key)
         if key in ours:
             raise StoreError(f"the PostgreSQL URL gives {key} twice")
-        if key in _OUR_KEYS:
-            ours[key] = value
-        elif key in known:
-            theirs.append(pair)
-        else:
-            # It could be the rest of a password that has a bare "&".
-            name = "" if after_secret else f" {key!r}"
-            raise StoreError(
-                f"the PostgreSQL URL has an unknown key{name}; "
-                f"it takes libpq's keys, and {', '.join(_OUR_KEYS)}"
-            )
-        after_secret = after_secret or "password" in key or "secret" in key
-    return ours, theirs
+        ours[key] = unquote(value)
+    return ours
+
+
+def _unknown_key(key: str) -> StoreError:
+    return StoreError(
+        f"the PostgreSQL URL has an unknown key {key!r}; "
+        f"it takes libpq's keys, and {', '.join(_OUR_KEYS)}"
+    )
+
+
+def _shown(given: dict[str, str], ours: dict[str, str]) -> str:
+    """A URL of only those parts that say where the store is."""
+    query = {key: given[key] for key in ("hostaddr", "service", "sslmode") if key in given} | ours
+    host, port = given.get("host", ""), given.get("port", "")
+    if not re.fullmatch(r"[\w.-]*", host):
+        # A socket's folder, an IPv6 address, or several hosts.
+        query, host, port = {"host": host, "port": port} | query, "", ""
+    url = f"postgresql://{host}{port and ':'}{port}/{quote(given.get('dbname', ''))}"
+    pairs = "&".join(f"{key}={quote(value, '/:,')}" for key, value in query.items() if value)
+    return f"{url}?{pairs}" if pairs else url
 
 
 def _schema(name: str) -> str:

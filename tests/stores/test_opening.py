@@ -40,7 +40,7 @@ def test_a_missing_store_is_made_only_on_request():
         ("  ", "empty"),
         ("mysql://ann:secret@db.invalid/runs", "mysql:// URL"),
         (Path("postgresql://ann:secret@db.invalid/runs"), "postgresql:// URL"),
-        ("postgresql+psycopg://db.invalid/runs?password=secret", "URL"),
+        ("mysql+pymysql://db.invalid/runs?password=secret", "URL"),
         ("host=db.invalid password=secret", "connection string"),
         ("ann:secret@db.invalid/shop", "connection string"),
         ("ann:a/secret@db.invalid/shop", "connection string"),

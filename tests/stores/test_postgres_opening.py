@@ -43,7 +43,7 @@ def test_a_schema_that_is_not_this_store_is_refused(postgres, open_postgres):
     assert postgres.password not in repr(store)
     refusal_of(f"{url}&aion_shards=3", "created with 2 shards")
     refusal_of(f"{url}&options=-c%20default_transaction_read_only%3Don", "read-only")
-    postgres.sql("UPDATE refused.aion_format SET version = 2")
+    postgres.sql("UPDATE refused.aion_format SET version = version + 1")
     refusal_of(url, "newer")
 
 
@@ -54,18 +54,43 @@ def test_a_schema_that_is_not_this_store_is_refused(postgres, open_postgres):
         ("", "user=bench&password=hunter2&sslpassword=hunter2", "authentication failed"),
         ("bench:a@hunter2@", "", "malformed"),
         ("bench:a/hunter2@", "", "malformed"),
-        ("bench:a?hunter2@", "", "malformed"),
+        ("bench:1/hunter2@", "", "malformed"),
+        ("bench:a@b/hunter2@", "", "malformed"),
+        ("bench:a@b?hunter2=c@", "", "malformed"),
+        ("bench:a?hunter2@", "", "authentication failed"),
         ("bench:hunter2%zz@", "", "malformed"),
-        ("", "password=a&hunter2=b", "unknown key"),
+        ("", "password=a&hunter2=b", "malformed"),
+        ("", "user=me@corp.example&password=a@hunter2", "authentication failed"),
+        ("bench:hunter2@", "sslmod=require", "unknown key 'sslmod'"),
+        ("bench:hunter2@", "aion_shards=1&aion_shards=2", "aion_shards twice"),
         ("bench:hunter2@", "aion_shard=1", "unknown key 'aion_shard'"),
         ("bench:hunter2@", "aion_shards=0", "aion_shards must"),
         ("bench:hunter2@", "aion_lease=soon", "aion_lease must"),
         ("bench:hunter2@", "aion_schema=", "aion_schema must"),
     ],
 )
-def test_a_bad_url_is_explained_without_its_password(postgres, login, query, words):
-    url = f"postgresql://{login}127.0.0.1:{postgres.port}/postgres?{query}"
+@pytest.mark.parametrize("scheme", ["postgresql", "postgresql+psycopg"])
+def test_a_bad_url_is_explained_without_its_password(postgres, scheme, login, query, words):
+    url = f"{scheme}://{login}127.0.0.1:{postgres.port}/postgres?{query}"
     assert "hunter2" not in refusal_of(url, words) + shown(url)
+
+
+def test_keys_that_libpq_would_take_for_a_login_are_refused(postgres):
+    url = f"postgresql://127.0.0.1:{postgres.port}?password=hunter2&user=me@127.0.0.1"
+    assert "hunter2" not in refusal_of(url, "malformed") + shown(url)
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("postgres://ann:secret@db:1/shop?sslpassword=secret", "postgresql://db:1/shop"),
+        ("postgresql://db/a?aion_schema=b&password=secret", "postgresql://db/a?aion_schema=b"),
+        ("postgresql:///shop?host=/run/db", "postgresql:///shop?host=/run/db"),
+        ("postgresql://[::1]:1,db:2/shop", "postgresql:///shop?host=::1,db&port=1,2"),
+    ],
+)
+def test_a_url_is_shown_as_the_place_that_it_names(postgres, url, expected):
+    assert shown(url) == expected
 
 
 def test_backup_and_verify_say_what_to_use_instead(postgres_url, open_postgres, tmp_path):

@@ -43,6 +43,8 @@ class ClusterStore(Store):
     """
 
     lease_seconds: float
+    gives_hints = True
+    """False if `listen` does nothing, so that only polling finds a new message."""
 
     @abc.abstractmethod
     def renew(self, label: str) -> dict[int, int]:

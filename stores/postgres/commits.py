@@ -8,6 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from psycopg import sql
+
 from aion_actors.model.errors import CommitInDoubt, StoreConflict, StoreError
 from aion_actors.stores import checks
 from aion_actors.stores.contract import Append, Commit
@@ -18,7 +20,7 @@ from aion_actors.stores.postgres.pool import MAX_TRIES, RACES, Pool
 from aion_actors.stores.postgres.routines import revised
 from aion_actors.stores.postgres.wire import bytea_array, int8, int8_array
 
-_WRITE = revised(b"CALL write(%s)" % b", ".join(b"$%d" % place for place in range(1, 25)))
+_WRITE = revised(b"write(%s)" % b", ".join(b"$%d" % place for place in range(1, 26)))
 _SETTLE = revised(b"SELECT settle($1, $2)")
 
 _REFUSED = "AI001"
@@ -47,6 +49,8 @@ class _Writer:
 class Committer:
     def __init__(self, pool: Pool, address: Address, sender: bytes) -> None:
         self._pool, self._shown = pool, address.shown
+        # With its schema, since through a pooler the procedure sets the search path itself.
+        self._write = b"CALL %s.%s" % (sql.Identifier(address.schema).as_bytes(), _WRITE)
         self._notice = [address.channel.encode(), sender]
         self._idle: list[_Writer] = []
         self.doubts: list[_Writer] = []
@@ -106,7 +110,7 @@ class Committer:
             writer.number += 1
             sent = time.time()
             try:
-                self._pool.once(_WRITE, writer.values() + values)
+                self._pool.once(self._write, writer.values() + values)
             except Lost as error:
                 if self._was_made(writer, sent, error):
                     return None

@@ -2,11 +2,17 @@
 
 psycopg makes the connection. Statements go through its thin layer over libpq, because its cursors
 have no deadline and cost more than the server spends on a read.
+
+A pooler may give each transaction another session, and share those with other programs. No client
+can tell for certain whether it does. So through any pooler or proxy nothing is kept in the session:
+each statement is sent unprepared, behind settings that end with its transaction.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 import math
 import os
 import select
@@ -28,34 +34,36 @@ Result = Any
 
 READ_ONLY = "25006"
 
-_STATEMENT_SECONDS = 30
 _ANSWER_MARGIN_SECONDS = 2
 _SETUP_SECONDS = 10
 _LARGE_BYTES = 8 * 1024 * 1024
 _BINARY = pq.Format.BINARY
 _FAILED = pq.ExecStatus.FATAL_ERROR
+_SYNC = pq.ExecStatus.PIPELINE_SYNC
 
+# Changes nothing, since the session may be a pooler's and serve other programs too. It gives the
+# settings that our statements need, less those that the URL has chosen or the server lacks.
 # The planner is left no choice but the index: a plan is kept for the session, and one made while
 # a table was small or unanalysed would otherwise read all of it for ever after.
-_SETUP = """
-SET search_path = {schema}, pg_temp;
-SET default_transaction_isolation = 'read committed';
-SET plan_cache_mode = force_generic_plan;
-SET enable_seqscan = off; SET enable_bitmapscan = off;
-SET enable_hashjoin = off; SET enable_mergejoin = off;
-SET jit = off; SET max_parallel_workers_per_gather = 0;
-SELECT set_config(name, wanted, false)
+_SURVEY = """
+SELECT pg_backend_pid(), current_setting('transaction_read_only'),
+    (SELECT setting FROM pg_settings WHERE name = 'statement_timeout'),
+    json_object_agg(name, wanted)
 FROM pg_settings JOIN (VALUES
-    ('synchronous_commit', 'on'), ('default_toast_compression', 'lz4'),
-    ('statement_timeout', {statement_milliseconds}), ('tcp_user_timeout', '30000'),
-    ('tcp_keepalives_idle', '30'), ('tcp_keepalives_interval', '10')
-) AS ours (name, wanted) USING (name)
-WHERE CASE name
-    WHEN 'synchronous_commit' THEN setting <> 'remote_apply'
-    ELSE source <> 'client' AND (enumvals IS NULL OR wanted = ANY (enumvals)) END;
-SELECT current_setting('transaction_read_only'),
-    extract(epoch FROM current_setting('statement_timeout')::interval)
+    ('search_path', {search_path}, true), ('default_transaction_isolation', 'read committed', true),
+    ('plan_cache_mode', 'force_generic_plan', true),
+    ('enable_seqscan', 'off', true), ('enable_bitmapscan', 'off', true),
+    ('enable_hashjoin', 'off', true), ('enable_mergejoin', 'off', true),
+    ('jit', 'off', true), ('max_parallel_workers_per_gather', '0', true),
+    ('synchronous_commit', 'on', true), ('default_toast_compression', 'lz4', false),
+    ('statement_timeout', '30000', false), ('tcp_user_timeout', '30000', false),
+    ('tcp_keepalives_idle', '30', false), ('tcp_keepalives_interval', '10', false),
+    ('application_name', coalesce(nullif(current_setting('application_name'), ''), 'aion'), false)
+) AS ours (name, wanted, is_required) USING (name)
+WHERE (is_required OR source <> 'client') AND (enumvals IS NULL OR wanted = ANY (enumvals))
+    AND (name, setting) <> ('synchronous_commit', 'remote_apply')
 """
+_APPLY = "SELECT set_config(key, value, {is_local}) FROM json_each_text({settings});"
 
 
 class Lost(Exception):
@@ -81,51 +89,73 @@ class Connection:
         self._poll = select.poll()
         self._poll.register(self.socket, select.POLLIN)
         self._bound_seconds = patience_seconds or _SETUP_SECONDS
+        self.is_pooled = False
+        # Through a pooler: the settings as JSON, and the statement that applies them.
+        self._settings = self._apply = b""
         _connections.add(self)
         try:
             self._set_up(address)
+        except (Lost, Rejected) as error:
+            self.close()
+            raise StoreError(f"cannot connect to {address.shown}: {error}") from None
         except BaseException:
             self.close()
             raise
 
     def _set_up(self, address: Address) -> None:
-        setup = sql.SQL(_SETUP).format(
-            schema=sql.Identifier(address.schema),
-            statement_milliseconds=str(_STATEMENT_SECONDS * 1000),
-        )
-        try:
-            found = self.script(setup.as_bytes())
-        except (Lost, Rejected) as error:
-            raise StoreError(f"cannot connect to {address.shown}: {error}") from None
-        if found.get_value(0, 0) == b"on":
+        search_path = sql.Identifier(address.schema).as_string() + ", pg_temp"
+        found = self.script(sql.SQL(_SURVEY).format(search_path=search_path).as_bytes())
+        pid, read_only, timeout, chosen = (found.get_value(0, column) for column in range(4))
+        if read_only == b"on":
             raise StoreError(
                 f"{address.shown} is read-only, as a standby is; give the URL of the primary"
             )
-        self._bound_seconds = (float(found.get_value(0, 1)) or math.inf) + _ANSWER_MARGIN_SECONDS
+        # A pooler greets its clients with a process id of its own making.
+        self.is_pooled = int(pid) != self._libpq.backend_pid
+        apply = sql.SQL(_APPLY).format(is_local=self.is_pooled, settings=chosen.decode()).as_bytes()
+        if self.is_pooled:
+            self._settings, self._apply = chosen, apply
+        else:
+            self.script(apply)
+        milliseconds = int(json.loads(chosen).get("statement_timeout", timeout))
+        self._bound_seconds = (milliseconds / 1000 or math.inf) + _ANSWER_MARGIN_SECONDS
 
     def run(
         self, statement: bytes, values: Sequence[bytes], seconds: float | None = None
     ) -> Result:
-        """One statement as its own transaction, with values and results in binary."""
+        """One statement as its own transaction, with values and results in binary.
+
+        A procedure commits by itself, and so cannot share a transaction with the settings. It is
+        given them as a further, last value, which is empty if the session has them.
+        """
         deadline = time.monotonic() + (seconds or self._bound_seconds)
+        libpq, is_procedure = self._libpq, statement.startswith(b"CALL")
+        if is_procedure:
+            values = [*values, self._settings]
+        formats = [_BINARY] * len(values)
         try:
-            if (name := self._prepared.get(statement)) is None:
-                name = b"aion_%d" % len(self._prepared)
-                self._libpq.send_prepare(name, statement)
-                self._answer(deadline)
-                self._prepared[statement] = name
-            formats = [_BINARY] * len(values)
+            if not self.is_pooled:
+                name = self._prepared.get(statement) or self._prepare(statement, deadline)
+                send = functools.partial(libpq.send_query_prepared, name, values, formats, _BINARY)
+            elif is_procedure:
+                send = functools.partial(libpq.send_query_params, statement, values, None, formats)
+            else:
+                send = functools.partial(self._send_behind_settings, statement, values, formats)
             if sum(map(len, values)) < _LARGE_BYTES:
-                self._libpq.send_query_prepared(name, values, formats, _BINARY)
+                send()
             else:
                 with self._blocking(deadline):
-                    self._libpq.send_query_prepared(name, values, formats, _BINARY)
+                    send()
             return self._answer(deadline)
         except psycopg.OperationalError as error:
             raise Lost(_one_line(error)) from None
 
     def script(self, statements: bytes) -> Result:
         """Statements as one message and one transaction. The last one's result, as text."""
+        if self._apply:
+            statements = (
+                b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;" + self._apply + statements
+            )
         try:
             self._libpq.send_query(statements)
             return self._answer(time.monotonic() + self._bound_seconds)
@@ -178,6 +208,23 @@ class Connection:
                 alarm.cancel()
         self._libpq.nonblocking = 1
 
+    def _prepare(self, statement: bytes, deadline: float) -> bytes:
+        name = b"aion_%d" % len(self._prepared)
+        self._libpq.send_prepare(name, statement)
+        self._answer(deadline)
+        self._prepared[statement] = name
+        return name
+
+    def _send_behind_settings(
+        self, statement: bytes, values: Sequence[bytes], formats: Sequence[int]
+    ) -> None:
+        """A pipeline is one transaction and one round trip. `_answer` ends it."""
+        libpq = self._libpq
+        libpq.enter_pipeline_mode()
+        libpq.send_query_params(self._apply, None)
+        libpq.send_query_params(statement, values, None, formats, _BINARY)
+        libpq.pipeline_sync()
+
     def _answer(self, deadline: float) -> Result:
         libpq = self._libpq
         while libpq.flush():
@@ -190,10 +237,17 @@ class Connection:
             while libpq.is_busy():
                 self._receive(deadline)
             if (result := libpq.get_result()) is None:
-                break
-            if result.status == _FAILED and _field(result, "SEVERITY_NONLOCALIZED") != "ERROR":
+                if not (self.is_pooled and libpq.pipeline_status):
+                    break
+                # In a pipeline this only ends one statement's results.
+                if libpq.status == pq.ConnStatus.BAD:
+                    raise Lost("the connection was closed")
+            elif (status := result.status) == _SYNC:
+                libpq.exit_pipeline_mode()
+            elif status == _FAILED and _field(result, "SEVERITY_NONLOCALIZED") != "ERROR":
                 raise Lost(_one_line(result.error_message.decode(errors="replace")))
-            last = result
+            elif last is None or last.status != _FAILED:
+                last = result
         if self._unreplicated:
             raise Lost("no synchronous standby confirmed the commit in time")
         if last.status == _FAILED:

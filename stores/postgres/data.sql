@@ -23,23 +23,33 @@ CREATE PROCEDURE write(
     new_events bytea[], summaries bytea[], trim_streams bytea[], trim_seqs bigint[],
     dropped_keys bytea[], put_keys bytea[], put_values bytea[],
     consumed_shards bigint[], consumed_positions bigint[], post_shards bigint[], posts bytea[],
-    staged bytea[], staged_bytes bigint
+    staged bytea[], staged_bytes bigint, settings text
 ) LANGUAGE plpgsql AS $$
 DECLARE
     creations integer := cardinality(new_ids);
     done bytea[];
     taken bigint[];
 BEGIN
-    UPDATE writers SET settled = number, made = number, used = now()
+    -- Through a pooler there is no session to hold the settings. The fences below need each
+    -- statement to take a new snapshot, and only a new transaction can choose that.
+    IF settings <> '' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        PERFORM set_config(key, value, true) FROM json_each_text(settings::json);
+    END IF;
+
+    UPDATE writers SET settled = number, made = number, last_used = now()
     WHERE id = writer AND settled < number;
     IF NOT FOUND THEN
         INSERT INTO writers VALUES (writer, number, number, now()) ON CONFLICT (id)
-        DO UPDATE SET settled = number, made = number, used = now() WHERE writers.settled < number;
+        DO UPDATE SET settled = number, made = number, last_used = now()
+        WHERE writers.settled < number;
         IF NOT FOUND THEN
             RAISE 'this commit was given up before it arrived';
         END IF;
         DELETE FROM writers WHERE id = ANY (ARRAY(
-            SELECT id FROM writers WHERE used < now() - interval '1 day' FOR UPDATE SKIP LOCKED));
+            SELECT id FROM writers WHERE last_used < now() - interval '1 day'
+            FOR UPDATE SKIP LOCKED));
     END IF;
 
     IF cardinality(owned) > 0 THEN
@@ -163,7 +173,7 @@ END $$;
 -- Whether a commit was made. It waits for one that is running, and bars one that is on its way.
 CREATE FUNCTION settle(writer bytea, number bigint) RETURNS boolean LANGUAGE sql AS $$
     INSERT INTO writers VALUES (writer, number, 0, now())
-    ON CONFLICT (id) DO UPDATE SET settled = greatest(writers.settled, number), used = now()
+    ON CONFLICT (id) DO UPDATE SET settled = greatest(writers.settled, number), last_used = now()
     RETURNING made = number
 $$;
 

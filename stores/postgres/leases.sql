@@ -7,8 +7,11 @@ BEGIN
     RETURN greatest(pg_postmaster_start_time(), (SELECT ended FROM recovery));
 END $$;
 
-CREATE FUNCTION is_live(member members, since timestamptz) RETURNS boolean LANGUAGE sql
-AS $$ SELECT greatest(member.renewed, since) + member.lease > clock_timestamp() $$;
+-- A time far in the future counts for nothing: the server's clock was wrong when it was noted.
+CREATE FUNCTION is_live(member members, since timestamptz) RETURNS boolean LANGUAGE sql AS $$
+    SELECT clock_timestamp() BETWEEN member.renewed - member.lease AND member.renewed + member.lease
+        OR clock_timestamp() BETWEEN since - member.lease AND since + member.lease
+$$;
 
 CREATE FUNCTION is_owned(wanted bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from importlib import resources
 
-REVISION = 1
+REVISION = 2
 """Raised by every release that changes data.sql or leases.sql."""
 
 

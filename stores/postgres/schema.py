@@ -1,6 +1,8 @@
-"""Finding a store's schema, or creating it."""
+"""Finding a store's schema, creating it, and converting it from an earlier format."""
 
 from __future__ import annotations
+
+import contextlib
 
 from psycopg import sql
 
@@ -46,19 +48,31 @@ INSERT INTO shards (shard) SELECT generate_series(0, {shards} - 1);
 """
 
 
-def prepare(connection: Connection, address: Address, create: bool) -> int:
-    """See that the address has a store that we can use, and return its number of shards."""
+def prepare(connection: Connection, address: Address, create: bool) -> tuple[int, int]:
+    """See that the address has a store that we can read. Return its format and number of shards."""
     try:
         if not _exists(connection, address):
             if not create:
                 raise StoreError(f"there is no store at {address.shown}")
             _create(connection, address)
-        count = _shard_count(connection, address)
+        found = _format(connection, address)
         if not _has_routines(connection):
             _add_routines(connection, address)
-        return count
+        return found
     except (Lost, Rejected) as error:
         raise StoreError(f"cannot open the store at {address.shown}: {error}") from None
+
+
+def convert(address: Address) -> None:
+    """Bring the store to this release's format in one transaction, unless another process has."""
+    with contextlib.closing(Connection(address)) as connection:
+        try:
+            connection.script(routines.read("from_format_1"))
+        except (Lost, Rejected) as error:
+            raise StoreError(
+                f"cannot convert the store at {address.shown} to format {FORMAT_VERSION}, which "
+                f"takes the role that owns its tables: {error}"
+            ) from None
 
 
 def _exists(connection: Connection, address: Address) -> bool:
@@ -92,7 +106,8 @@ def _has_routines(connection: Connection) -> bool:
 def _add_routines(connection: Connection, address: Address) -> None:
     """Of several who try together, the catalogue's unique index lets one through."""
     try:
-        connection.script(_ROUTINES)
+        # The tables may be of an earlier format, and lack a column that a routine writes.
+        connection.script(b"SET LOCAL check_function_bodies = off;" + _ROUTINES)
     except Rejected as error:
         if not _has_routines(connection):
             raise StoreError(
@@ -101,7 +116,7 @@ def _add_routines(connection: Connection, address: Address) -> None:
             ) from None
 
 
-def _shard_count(connection: Connection, address: Address) -> int:
+def _format(connection: Connection, address: Address) -> tuple[int, int]:
     table = sql.Identifier(address.schema, "aion_format").as_bytes()
     # The version is read alone, since a newer format may have changed all the rest.
     found = connection.script(b"SELECT version FROM " + table)
@@ -119,4 +134,4 @@ def _shard_count(connection: Connection, address: Address) -> int:
             f"the store at {address.shown} was created with {count} shards, which cannot be "
             "changed; leave aion_shards out"
         )
-    return count
+    return int(version), count

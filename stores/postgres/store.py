@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores import checks
 from aion_actors.stores.cluster import ClusterStore, Mail, Member
-from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head
+from aion_actors.stores.contract import ANY_SIZE, FORMAT_VERSION, Chunk, Commit, Head
 from aion_actors.stores.pages import up_to_bytes
 from aion_actors.stores.postgres import address, pieces, schema, wire
 from aion_actors.stores.postgres.commits import Committer, bounded
@@ -53,10 +53,12 @@ class PostgresStore(ClusterStore):
         self._address = place = address.parse(url)
         connection = Connection(place)
         try:
-            self.shard_count = schema.prepare(connection, place, create)
+            self._format, self.shard_count = schema.prepare(connection, place, create)
         except BaseException:
             connection.close()
             raise
+        # Through a pooler, LISTEN would outlast its transaction.
+        self.gives_hints = not connection.is_pooled
         self.lease_seconds = place.lease_seconds
         self._id = os.urandom(8).hex().encode()
         self._lease = (self._id, wire.float8(self.lease_seconds))
@@ -77,6 +79,7 @@ class PostgresStore(ClusterStore):
 
     def acquire(self, shard: int) -> int | None:
         self._check_shard(shard)
+        self._convert()
         self._has_joined = True
         values = (*self._lease, int8(shard), int8(next(self._claims)))
         epoch = self._writes.call(_ACQUIRE, values).get_value(0, 0)
@@ -92,6 +95,7 @@ class PostgresStore(ClusterStore):
 
     def renew(self, label: str) -> dict[int, int]:
         self._check_open()
+        self._convert()
         self._has_joined = True
         text = label.replace("\0", " ").encode(errors="replace")
         values = (*self._lease, text, listening(self._address))
@@ -113,6 +117,7 @@ class PostgresStore(ClusterStore):
     def commit(self, commit: Commit) -> None:
         self._check_settled()
         checks.check_commit(commit, self.shard_count)
+        self._convert()
         self._committer.commit(commit)
 
     def head(self, workflow_id: str) -> Head | None:
@@ -165,7 +170,8 @@ class PostgresStore(ClusterStore):
         self._check_open()
         with self._lock:
             self._check_open()
-            self._listeners.append(Listener(self._address, self._id, hint))
+            if self.gives_hints:
+                self._listeners.append(Listener(self._address, self._id, hint))
 
     def backup(self, target: Path) -> None:
         self._check_open()
@@ -188,6 +194,12 @@ class PostgresStore(ClusterStore):
         finally:
             for pool in (self._reads, self._writes, self._leases):
                 pool.close()
+
+    def _convert(self) -> None:
+        """Left until the first write, so that a reader does not lock out an older release."""
+        if self._format < FORMAT_VERSION:
+            schema.convert(self._address)
+            self._format = FORMAT_VERSION
 
     def _leave(self) -> None:
         # A renewal that ended after this would begin a new lease.

@@ -1,4 +1,4 @@
--- Format 1. Names are unqualified: each session's search_path is the store's schema.
+-- Format 2. Names are unqualified: each statement's search_path is the store's schema.
 
 CREATE TABLE aion_format (version integer NOT NULL, shard_count integer NOT NULL);
 
@@ -93,7 +93,7 @@ CREATE TABLE writers (
     id bytea PRIMARY KEY,
     settled bigint NOT NULL,
     made bigint NOT NULL,
-    used timestamptz NOT NULL
+    last_used timestamptz NOT NULL
 ) WITH (fillfactor = 20, vacuum_truncate = false);
 
 -- Unlogged, so that recovery from a crash and the promotion of a standby both leave it empty.

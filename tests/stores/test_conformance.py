@@ -13,6 +13,7 @@ import pytest
 from aion_actors.model.errors import IdTaken, ShardLost, StoreConflict, StoreError
 from aion_actors.stores.contract import Chunk, Commit, Head
 from aion_actors.stores.memory import MemoryStore
+from tests.stores.bouncer import bouncer
 from tests.stores.helpers import PLENTY, all_rows, append, stream
 from tests.stores.model import Model
 
@@ -32,7 +33,20 @@ def postgres_opener(open_postgres):
     return open_postgres
 
 
-@pytest.fixture(params=["memory", "lmdb", "postgres"])
+@pytest.fixture
+def pooled_postgres_opener(postgres, postgres_url, open_postgres):
+    with bouncer(postgres, server_round_robin=1) as pooler:
+        yield lambda: open_postgres(postgres_url.replace(postgres.url, pooler))
+
+
+@pytest.fixture(
+    params=[
+        "memory",
+        "lmdb",
+        "postgres",
+        pytest.param("pooled_postgres", marks=[pytest.mark.postgres, pytest.mark.slow]),
+    ]
+)
 def open_handle(request):
     """Opens another handle on the test's one store."""
     return request.getfixturevalue(f"{request.param}_opener")

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 _SHORTEST_SECONDS = 0.0005
 _LONGEST_SECONDS = 0.05
-# Where a poll is a round trip to a server, which also gives hints.
-_CLUSTER_SECONDS = (0.002, 0.2)
+# The shortest where a poll is a round trip to a server, and the longest if that gives hints.
+_ROUND_TRIP_SECONDS = 0.002
+_HINTED_SECONDS = 0.2
 
 
 class Poller:
@@ -32,8 +33,10 @@ class Poller:
         self.ticker = Ticker("aion-poller", self._tick)
         self._shortest, self._longest = _SHORTEST_SECONDS, _LONGEST_SECONDS
         if isinstance(endpoint.store, ClusterStore):
-            self._shortest, self._longest = _CLUSTER_SECONDS
-            endpoint.store.listen(self.stir)
+            self._shortest = _ROUND_TRIP_SECONDS
+            if endpoint.store.gives_hints:
+                self._longest = _HINTED_SECONDS
+                endpoint.store.listen(self.stir)
 
     def stir(self) -> None:
         """Something has happened, or is now waited for."""

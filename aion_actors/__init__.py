@@ -59,7 +59,9 @@ from aion_actors.model.errors import (
     WorkflowNotFound,
     WorkflowStalled,
 )
+from aion_actors.model.other_types import register_type
 from aion_actors.model.status import Status
+from aion_actors.model.value_format import Secret
 from aion_actors.runtime.bus import Ack, EventBus
 from aion_actors.runtime.bus_queue import BusEvent
 from aion_actors.runtime.clock import Clock, ManualClock
@@ -140,6 +142,7 @@ __all__ = [
     "Runtime",
     "ScheduleInfo",
     "ScheduleNotFound",
+    "Secret",
     "Server",
     "Status",
     "StillRunning",
@@ -164,6 +167,7 @@ __all__ = [
     "events",
     "migrate_store",
     "query",
+    "register_type",
     "update",
     "verify_store",
     "workflow",

@@ -15,6 +15,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import MAX_NAME_BYTES, check_name
+from aion_actors.model.other_types import as_builtin
 from aion_actors.model.times import to_microseconds
 
 MAX_ATTRIBUTES = 64
@@ -27,9 +28,8 @@ def encode_attributes(values: Mapping[str, Any]) -> bytes:
         raise InvalidValue(f"attributes must be a mapping of up to {MAX_ATTRIBUTES} names")
     checked = {}
     for name, value in values.items():
-        if isinstance(value, str):
-            value = str.__str__(value)
-        elif isinstance(value, list | tuple):
+        value = str.__str__(value) if isinstance(value, str) else as_builtin(value)
+        if isinstance(value, list | tuple):
             if len(value) > MAX_LIST_ITEMS:
                 raise InvalidValue(f"attribute {name!r} has more than {MAX_LIST_ITEMS} items")
             value = [str.__str__(item) if isinstance(item, str) else item for item in value]
@@ -55,6 +55,7 @@ def item_prefix(name: str, item: object) -> bytes:
 
 def value_prefix(name: str, value: object) -> bytes:
     """Its first ten bytes give the name and the type, and the rest sorts as the values do."""
+    value = value if isinstance(value, str) else as_builtin(value)
     if isinstance(value, bool):
         ordered = b"b" + bytes([value])
     elif isinstance(value, str):

@@ -6,7 +6,7 @@ from typing import Any
 
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
-from aion_actors.model.misfits import Misfit
+from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.value_equality import same
 from aion_actors.model.value_format import LEAVES
 from aion_actors.model.value_tree import load, may_hold_named, plain
@@ -41,6 +41,14 @@ def decode(data: bytes) -> Any:
         raise misfit.refusal("value") from None
     except RecursionError:
         raise InvalidValue(f"value {TOO_DEEP_TO_READ}") from None
+
+
+def masked(data: bytes) -> str:
+    """Return a short text for a stored value, in which no secret shows as it does in the bytes."""
+    try:
+        return f"<{brief(load(data))}>"
+    except InvalidValue:
+        return f"<{len(data)} bytes>"
 
 
 def same_value(a: bytes, b: bytes) -> bool:

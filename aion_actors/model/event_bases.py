@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import attrs
 
-from aion_actors.model.codec import decode
+from aion_actors.model.codec import decode, masked
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.signatures import unpack_call
 from aion_actors.model.times import to_datetime
@@ -45,9 +45,24 @@ class Event:
     workflow_id: str = attrs.field(default="", init=False, repr=False, eq=False)
     run_id: str = attrs.field(default="", init=False, repr=False, eq=False)
 
+    @classmethod
+    def __attrs_init_subclass__(cls) -> None:
+        # The repr that attrs writes would show a secret among the bytes of a value.
+        cls.__repr__ = _masked_repr  # type: ignore[assignment, method-assign]
+
     @property
     def recorded_at(self) -> datetime:
         return to_datetime(self.recorded_microseconds)
+
+
+def _masked_repr(event: Event) -> str:
+    parts = []
+    for field in attrs.fields(type(event)):
+        if field.repr:
+            value = getattr(event, field.name)
+            shown = masked(value) if type(value) is bytes else repr(value)
+            parts.append(f"{field.name}={shown}")
+    return f"{type(event).__name__}({', '.join(parts)})"
 
 
 @attrs.define

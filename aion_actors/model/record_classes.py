@@ -19,7 +19,8 @@ import attrs
 from aion_actors.model import value_format as codes
 from aion_actors.model.hints import signature_of
 from aion_actors.model.misfits import Misfit
-from aion_actors.model.value_format import LEAVES, Named
+from aion_actors.model.pydantic_types import validate_record
+from aion_actors.model.value_format import LEAVES, Named, short_name
 
 # A subclass of one of these holds data that is in none of its fields.
 _OPAQUE = (BaseException, enum.Enum, list, dict, set, frozenset, bytearray, *LEAVES)
@@ -48,7 +49,9 @@ class Layout:
         self.cls = cls
         self.name = short_name(cls)
         self.fields = {field.name: field for field in fields}
+        self.is_pydantic = hasattr(cls, "__pydantic_validator__")
         self._declared = declared
+        self._stored_name = self.name
 
     def take_apart(self, value: Any) -> Named:
         if not self._declared:
@@ -60,7 +63,7 @@ class Layout:
             except AttributeError:
                 if field.required:
                     raise Misfit(f"has no value for its field {name!r}") from None
-        return Named(self.code, self.name, data)
+        return Named(self.code, self._stored_name, data)
 
     def _refuse_undeclared(self, value: Any) -> None:
         for name in getattr(value, "__dict__", ()):
@@ -112,7 +115,11 @@ class _Dataclass(Layout):
 
     def restore(self, values: dict[str, Any], unset: list[str] | None) -> Any:
         if self._callable:
-            return _assign(self.construct(values), values)
+            try:
+                return _assign(self.construct(values), values)
+            except ValueError:
+                if not self.is_pydantic:  # Its validators need not take their own output.
+                    raise
         instance = object.__new__(self.cls)
         for spec in self._specs:
             if spec.name not in values and _has_default(spec):
@@ -202,6 +209,9 @@ class Model(Layout):
         super().__init__(cls, fields)
         self.allows_extra = cls.model_config.get("extra") == "allow"
         self.is_root = bool(cls.__pydantic_root_model__)
+        generic = cls.__pydantic_generic_metadata__
+        if generic["origin"] or generic["parameters"]:
+            self._stored_name = cls.__name__ if generic["origin"] else f"{self.name}[]"
 
     def take_apart(self, value: Any) -> Named:
         record = super().take_apart(value)
@@ -224,11 +234,10 @@ class Model(Layout):
 
     def construct(self, values: dict[str, Any]) -> Any:
         if self.is_root:
-            return self.cls(**values)
+            return validate_record(self.cls, values["root"]) if values else self.cls()
         fields = self.fields
-        return self.cls.model_validate(
-            {fields[name].alias if name in fields else name: item for name, item in values.items()}
-        )
+        aliased = {fields[n].alias if n in fields else n: item for n, item in values.items()}
+        return validate_record(self.cls, aliased)
 
 
 def _model_alias(name: str, spec: Any) -> str:
@@ -268,15 +277,12 @@ def take_apart(value: Any) -> Named | None:
     return None if layout is None else layout.take_apart(value)
 
 
-def short_name(cls: type) -> str:
-    """Return the name that is stored. pydantic puts type arguments in a class's name."""
-    return cls.__name__.partition("[")[0]
-
-
 def family(cls: type) -> Iterator[type]:
     """Yield `cls` and its loaded subclasses, each class's in the order they were defined."""
-    pending = [cls]
+    pending, seen = [cls], set()
     while pending:
         member = pending.pop()
-        yield member
-        pending += reversed(type.__subclasses__(member))
+        if id(member) not in seen:
+            seen.add(id(member))
+            yield member
+            pending += reversed(type.__subclasses__(member))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
 from aion_actors.model.misfits import Misfit, brief
+from aion_actors.model.other_types import FACTORIES
 from aion_actors.model.spelling import as_key, spelt
 from aion_actors.model.value_format import LEAVES, Named
 from aion_actors.model.value_tree import bare, describe, distinct, named_within, plain
@@ -15,7 +18,7 @@ from aion_actors.model.value_tree import bare, describe, distinct, named_within,
 class Shape:
     """What one annotation asks for."""
 
-    __slots__ = ("class_name", "exact", "label", "native", "rebuild")
+    __slots__ = ("class_name", "exact", "is_literal", "label", "native", "rebuild")
 
     def __init__(
         self,
@@ -24,6 +27,7 @@ class Shape:
         native: Iterable[type] = (),
         exact: Iterable[type] = (),
         class_name: str | None = None,
+        is_literal: bool = False,
     ) -> None:
         self.label = label
         self.rebuild = rebuild
@@ -32,6 +36,7 @@ class Shape:
         # The types of node that `rebuild` would return untouched, so that the call can be skipped.
         self.exact = frozenset(exact)
         self.class_name = class_name
+        self.is_literal = is_literal
 
 
 ANY = Shape("Any", plain, exact=LEAVES)
@@ -185,6 +190,23 @@ def mapping(name: str, key: Shape, item: Shape) -> Shape:
     return Shape(label, rebuild, [dict])
 
 
+def lookalike(cls: type, builtin: Shape) -> Shape:
+    """Return the shape of a collection that is stored as a list or a dict, such as a `deque`."""
+
+    def rebuild(node: Any) -> Any:
+        if cls is not defaultdict:
+            return cls(builtin.rebuild(node))
+        factory = node.full_name.partition("[")[2][:-1] if type(node) is Named else None
+        if factory not in FACTORIES:
+            raise Misfit(
+                "should be a defaultdict whose factory is a built-in type, such as list; "
+                "annotate it as a dict to take any other"
+            )
+        return defaultdict(FACTORIES[factory], builtin.rebuild(node))
+
+    return Shape(cls.__name__, rebuild)
+
+
 def literal(choices: Sequence[Any], shapes: Sequence[Shape]) -> Shape:
     """Return the shape of a `Literal`, given the shape of each choice's class."""
     label = " or ".join(map(repr, choices))
@@ -201,7 +223,8 @@ def literal(choices: Sequence[Any], shapes: Sequence[Shape]) -> Shape:
                 continue
         raise mismatch(node, label)
 
-    return Shape(label, rebuild, {kind for shape in shapes for kind in shape.native})
+    native = {kind for shape in shapes for kind in shape.native}
+    return Shape(label, rebuild, native, is_literal=True)
 
 
 def union(members: Iterable[Shape]) -> Shape:
@@ -235,6 +258,9 @@ def union(members: Iterable[Shape]) -> Shape:
                         misfits.append(misfit)
                     if fits and native and kind is not Named:
                         break
+            if len(fits) > 1:
+                best = max(_closeness(fit, node) for fit in fits)
+                fits = [fit for fit in fits if _closeness(fit, node) == best]
             if len(set(map(type, fits))) > 1:
                 fitting = " and ".join(type(fit).__qualname__ for fit in fits)
                 raise Misfit(f"fits {fitting} alike; a Literal field would tell them apart")
@@ -249,3 +275,13 @@ def union(members: Iterable[Shape]) -> Shape:
         raise mismatch(node, label)
 
     return Shape(label, rebuild, {kind for member in ordered for kind in member.native}, exact)
+
+
+def _closeness(fit: Any, node: Any) -> tuple[int, int]:
+    """Rank what the members of a union have made of a node: the less they changed, the higher."""
+    data = bare(node)
+    if type(data) is not dict:
+        return (0, -1 if type(fit) is timedelta else 0)  # Any number would do for a duration.
+    # A model may ignore keys that it does not know, and may turn "1" into 1.
+    used = len(getattr(fit, "model_fields_set", data))
+    return used, sum(type(getattr(fit, str(key), ...)) is type(item) for key, item in data.items())

@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from aion_actors.model import value_format as codes
+from aion_actors.model import pydantic_types, value_format as codes
 from aion_actors.model.codec import encode
 from aion_actors.model.misfits import Misfit, brief
-from aion_actors.model.record_classes import Layout, Model, family, layout_of, short_name
-from aion_actors.model.shape_basics import Shape, mismatch
+from aion_actors.model.other_types import from_builtin, registration_of
+from aion_actors.model.record_classes import Layout, Model, family, layout_of
+from aion_actors.model.shape_basics import ANY, Shape, mismatch
+from aion_actors.model.shape_pydantic import generic_origin, model_parameters
 from aion_actors.model.spelling import spelt
 from aion_actors.model.value_equality import same
-from aion_actors.model.value_format import LEAVES, Named
-from aion_actors.model.value_tree import bare, describe, load, plain
+from aion_actors.model.value_format import LEAVES, Named, short_name
+from aion_actors.model.value_tree import bare, describe, load, named_within, plain
 
-FieldShapes = Callable[[], dict[str, Shape]]
-"""Called at first use, which is what lets a class refer to itself."""
+FieldShapes = Callable[[bool], dict[str, Shape]]
+"""Gives those of a stored record if passed True, and else those of plain data.
+
+It is called at first use, which is what lets a class refer to itself.
+"""
 
 
 def class_shape(
-    cls: type, fields: FieldShapes, shape_of_subclass: Callable[[type], Shape]
+    cls: type, fields: FieldShapes, shape_for: Callable[[type, Named], Shape], is_open: bool
 ) -> Shape:
-    """Return the shape that takes instances of `cls` and of its loaded subclasses."""
+    """Return the shape that takes instances of `cls` and of its loaded subclasses.
+
+    `shape_for` gives the shape that reads a node as one of those. A generic model `is_open` if the
+    annotation gives it no arguments.
+    """
     name = short_name(cls)
     layout = layout_of(cls)
-    own: Callable[[Any], Any]
+    unregistered: Callable[[Any], Any]
     if layout is not None:
-        own = _Record(layout, fields).rebuild
+        unregistered = _Record(layout, fields).rebuild
     elif issubclass(cls, enum.Enum):
-        own = lambda node: _member(cls, node)  # noqa: E731
+        unregistered = lambda node: _member(cls, node)  # noqa: E731
     else:
-        own = lambda node: _instance(cls, node)  # noqa: E731
+        unregistered = lambda node: _instance(cls, node)  # noqa: E731
+
+    def own(node: Any) -> Any:
+        if type(node) is Named and node.code != codes.INSTANCE:
+            return unregistered(node)
+        registered = registration_of(cls)
+        if registered is None:
+            return unregistered(node)
+        value = registered.read(plain(node.data if type(node) is Named else node))
+        if not isinstance(value, cls):
+            raise Misfit(f"should be {name}, but is loaded as a {type(value).__name__}")
+        return value
 
     def rebuild(node: Any) -> Any:
         if type(node) is not Named or not node.name:
@@ -41,20 +62,20 @@ def class_shape(
         misfit = None
         if node.name == name:
             try:
+                if is_open and node.code == codes.RECORD and node.full_name != name:
+                    return shape_for(cls, node).rebuild(node)
                 return own(node)
             except Misfit as error:
                 misfit = error  # A subclass may have its base's name.
-        subclasses = [sub for sub in family(cls) if short_name(sub) == node.name and sub is not cls]
-        if misfit is not None:
-            # The parametrised forms of a generic pydantic model are subclasses too.
-            subclasses = [sub for sub in subclasses if sub.__name__ == name]
-        elif layout is None and not subclasses and isinstance(bare(node), cls):
-            return plain(node)
-        # A name that is defined again, as by a reload, replaces the earlier definition.
-        latest = {(sub.__module__, sub.__qualname__.partition("[")[0]): sub for sub in subclasses}
-        for sub in reversed(latest.values()):
+        subclasses = _subclasses_named(cls, node.name)
+        if layout is None and not subclasses and misfit is None:
+            if node.code == codes.INSTANCE and not issubclass(cls, enum.Enum):
+                return own(node)  # The likes of IPvAnyAddress are no base of their values.
+            if isinstance(bare(node), cls):
+                return plain(node)
+        for sub in subclasses:
             try:
-                return shape_of_subclass(_generic_origin(sub)).rebuild(node)
+                return shape_for(sub, node).rebuild(node)
             except Misfit as error:
                 misfit = misfit or error
         raise misfit or Misfit(
@@ -64,15 +85,25 @@ def class_shape(
     return Shape(name, rebuild, [Named], class_name=name)
 
 
-def _generic_origin(cls: type) -> type:
-    return getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
+def _subclasses_named(cls: type, name: str) -> list[type]:
+    """The newest come first. A name that is defined again, as by a reload, replaces the earlier."""
+    origin = generic_origin(cls)
+    latest = {
+        (sub.__module__, sub.__qualname__): sub
+        for sub in family(origin)
+        # To pydantic, Sub[Cat] is a subclass of Sub and of Base, but not of Base[Cat].
+        if sub.__name__ == name
+        and sub is not origin
+        and (origin is cls or model_parameters(sub) or issubclass(sub, cls))
+    }
+    return list(reversed(latest.values()))
 
 
 class _Record:
     def __init__(self, layout: Layout, fields: FieldShapes) -> None:
         self._layout = layout
         self._resolve = fields
-        self._shapes: dict[str, Shape] | None = None
+        self._shapes: dict[bool, dict[str, Shape]] = {}
         self._required = {name for name, field in layout.fields.items() if field.required}
         self._aliases = {
             field.alias: name
@@ -82,16 +113,49 @@ class _Record:
 
     def rebuild(self, node: Any) -> Any:
         layout = self._layout
-        stored = type(node) is Named and bool(node.name) and node.code != codes.ENUM
-        values = self._fields(node.data if stored else self._from_plain(node), stored)
+        if type(node) is Named and node.name and node.code not in codes.BY_VALUE:
+            return self._call(layout.restore, self._fields(node.data, True), node.unset)
+        if layout.is_pydantic:
+            return self._validate(node)
+        return self._call(layout.construct, self._fields(self._from_plain(node), False))
+
+    def _call(self, build: Callable[..., Any], *args: Any) -> Any:
         try:
-            return layout.restore(values, node.unset) if stored else layout.construct(values)
-        except RecursionError:
+            return build(*args)
+        except (Misfit, RecursionError):
             raise
         except Exception as error:
             raise Misfit(
-                f"was refused by {layout.name} ({type(error).__name__}: {error})"
+                f"was refused by {self._layout.name} ({type(error).__name__}: {error})"
             ) from error
+
+    def _validate(self, node: Any) -> Any:
+        """Give pydantic the data as it came, but for the instances in it, which it cannot read."""
+        layout, shapes = self._layout, self._shapes_of(False)
+        data = bare(node)
+        is_root = isinstance(layout, Model) and layout.is_root
+        if type(data) is not dict and not is_root:
+            return pydantic_types.validate_record(layout.cls, plain(data))
+        data = self._from_plain(node) if is_root else data
+        given, built = {}, {}
+        for key, item in _scalars_first(data):
+            name = self._aliases.get(key, key)
+            # The wrong member of a recursive union must fail on its tag, before its children.
+            if shapes.get(name, ANY).is_literal and any(named_within(data)):
+                self._field(name, item, False)
+            if any(named_within(item)):
+                given[key] = built[name] = self._field(name, item, False)
+            else:
+                given[key] = plain(item)
+        given = {key: given[key] for key in data}
+        try:
+            return pydantic_types.validate_record(layout.cls, given["root"] if is_root else given)
+        except Misfit:
+            # A field may be in a spelling that only we read, such as "1h" for a timedelta.
+            with contextlib.suppress(Misfit):
+                fields = self._fields(self._from_plain(node), False, built)
+                return self._call(layout.construct, fields)
+            raise
 
     def _from_plain(self, node: Any) -> dict[Any, Any]:
         layout = self._layout
@@ -109,11 +173,16 @@ class _Record:
             return dict(zip(layout.fields, data, strict=False))
         raise mismatch(node, layout.name)
 
-    def _fields(self, data: dict[Any, Any], stored: bool) -> dict[str, Any]:
-        layout = self._layout
-        shapes = self._shapes
+    def _shapes_of(self, stored: bool) -> dict[str, Shape]:
+        shapes = self._shapes.get(stored)
         if shapes is None:
-            shapes = self._shapes = self._resolve()
+            shapes = self._shapes[stored] = self._resolve(stored)
+        return shapes
+
+    def _fields(
+        self, data: dict[Any, Any], stored: bool, built: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        layout, shapes = self._layout, self._shapes_of(stored)
         if data.keys() != shapes.keys():
             for name in data:
                 if name not in shapes and not (layout.allows_extra and type(name) is str):
@@ -122,18 +191,23 @@ class _Record:
                 raise Misfit(f"lacks the field {min(missing)!r}, which {layout.name} requires")
         values = dict(data)
         for name, node in data.items() if stored else _scalars_first(data):
-            shape = shapes.get(name)
-            if shape is None:
-                values[name] = plain(node)
-            elif type(node) not in shape.exact:
-                try:
-                    values[name] = shape.rebuild(node)
-                except Misfit as misfit:
-                    if stored or not layout.fields[name].converted:
-                        misfit.at(f".{name}")
-                        raise
-                    values[name] = plain(node)
+            if built and name in built:
+                values[name] = built[name]
+            elif type(node) not in shapes.get(name, ANY).exact:
+                values[name] = self._field(name, node, stored)
         return values
+
+    def _field(self, name: str, node: Any, stored: bool) -> Any:
+        layout = self._layout
+        try:
+            if stored and type(node) is Named and node.code == codes.INSTANCE and not node.name:
+                return self._call(pydantic_types.load_field, layout.cls, name, plain(node))
+            return self._shapes_of(stored).get(name, ANY).rebuild(node)
+        except Misfit as misfit:
+            if stored or name not in layout.fields or not layout.fields[name].converted:
+                misfit.at(f".{name}")
+                raise
+            return plain(node)
 
 
 def _scalars_first(data: dict[Any, Any]) -> list[tuple[Any, Any]]:
@@ -164,19 +238,17 @@ def _member(cls: type[enum.Enum], node: Any) -> enum.Enum:
 
 
 def _instance(cls: type, node: Any) -> Any:
-    """Check plain data against a class that is no record, such as `PathLike` or `Number`."""
+    """Check plain data against a class that is no record, such as `PathLike` or `HttpUrl`."""
     value = plain(node)
     if isinstance(value, cls):
         return value
     if (read := spelt(cls, node)) is not None:
         return read
-    pydantic = sys.modules.get("pydantic")
-    if pydantic is not None and cls.__module__.startswith("pydantic."):
-        # The likes of AwareDatetime are classes only in name: their values are plain data.
-        try:
-            return pydantic.TypeAdapter(cls).validate_python(value, strict=True)
-        except Exception as error:
-            raise mismatch(node, cls.__name__) from error
+    is_dumped = type(node) is Named and node.code == codes.INSTANCE and "pydantic" in sys.modules
+    if is_dumped or pydantic_types.has_schema(cls):
+        return pydantic_types.load(cls, value)
+    if (read := from_builtin(cls, value)) is not None:
+        return read
     raise mismatch(node, cls.__name__)
 
 

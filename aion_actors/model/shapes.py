@@ -7,22 +7,24 @@ import functools
 import inspect
 import types
 import typing
-from collections import abc
+from collections import Counter, OrderedDict, abc, defaultdict, deque
 from collections.abc import Callable, Mapping
+from datetime import date, datetime
 from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 
 import attrs
 
-from aion_actors.model import shape_basics as basics
+from aion_actors.model import pydantic_types, shape_basics as basics, shape_pydantic
 from aion_actors.model.codec import TOO_DEEP_TO_READ, decode
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names, annotations_of, text_of, type_parameters
 from aion_actors.model.misfits import Misfit
+from aion_actors.model.other_types import registration_of
 from aion_actors.model.record_classes import Model, layout_of
 from aion_actors.model.shape_basics import ANY, Shape
 from aion_actors.model.shape_classes import class_shape, typed_dict
-from aion_actors.model.value_format import LEAVES
-from aion_actors.model.value_tree import load
+from aion_actors.model.value_format import LEAVES, RECORD, Named, Secret
+from aion_actors.model.value_tree import load, plain
 
 _SEQUENCES = (list, tuple, str, bytes)
 _ITERABLES = (*_SEQUENCES, set, frozenset, dict)
@@ -40,6 +42,14 @@ _COLLECTIONS: dict[type, tuple[type, ...]] = {
     abc.Iterable: _ITERABLES,
 }
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+_LOOKALIKES: dict[type, type] = {deque: list, Counter: dict, OrderedDict: dict, defaultdict: dict}
+# pydantic's, by name. What was in the future when it was validated does not stay there.
+_TIMELY = {
+    "FutureDate": date,
+    "PastDate": date,
+    "FutureDatetime": datetime,
+    "PastDatetime": datetime,
+}
 _SCALARS = {cls: basics.scalar(cls) for cls in LEAVES}
 
 # Matched by name, since typing_extensions has its own copies of some.
@@ -93,6 +103,10 @@ class Scope:
     """Shared with every scope that is reached from here, so that a recursive class ends."""
     expanding: Mapping[Any, list[Shape]] = attrs.field(factory=dict)
     """The aliases that this annotation is inside of, each with a place for its finished shape."""
+    checks: bool = False
+    """Whether values have yet to be validated, so that `Annotated` constraints apply."""
+    met: set[str] = attrs.field(factory=set)
+    """Gains "class" and "constraint" when an annotation has one, which may change a value."""
 
     def shape(self, hint: Any) -> Shape:
         """Return the shape of an annotation. One that cannot be checked gives plain data."""
@@ -110,7 +124,11 @@ class Scope:
             return self.shape(hint.type)
         origin, args = get_origin(hint) or hint, get_args(hint)
         if args and _form(origin) in _WRAPPERS:
-            return self.shape(args[0])
+            inner = self.shape(args[0])
+            if self.checks and any(map(pydantic_types.is_constraint, args[1:])):
+                self.met.add("constraint")
+                return shape_pydantic.constrained(hint, inner)
+            return inner
         if args and _form(origin) == "Literal":
             return basics.literal(args, [self.shape(type(choice)) for choice in args])
         if args and (origin is typing.Union or origin is types.UnionType):
@@ -171,8 +189,15 @@ class Scope:
         return place[0]
 
     def _class(self, cls: type, hint: Any, args: tuple[Any, ...]) -> Shape:
+        if cls is Secret or pydantic_types.is_secret(cls):
+            return self._secret(cls, hint, args)
         if cls in _SCALARS:
             return _SCALARS[cls]
+        if cls.__name__ in _TIMELY and cls.__module__ == "pydantic.types" and not self.checks:
+            return _SCALARS[_TIMELY[cls.__name__]]
+        if cls in _LOOKALIKES and registration_of(cls) is None:
+            args = (*args, Any) if cls is Counter else args
+            return basics.lookalike(cls, self._class(_LOOKALIKES[cls], hint, args))
         if cls in _COLLECTIONS:
             item = self.shape(args[0]) if args else ANY
             return basics.collection(cls.__name__, item, _COLLECTIONS[cls])
@@ -191,8 +216,18 @@ class Scope:
             return ANY
         return self._user_class(cls, tuple(map(self.shape, args)))
 
+    def _secret(self, cls: type, hint: Any, args: tuple[Any, ...]) -> Shape:
+        self.met.add("class")
+        if cls is not Secret:
+            return shape_pydantic.secret(
+                cls.__name__, lambda n: pydantic_types.load(hint, plain(n))
+            )
+        inner = self.shape(args[0]) if args else ANY
+        return shape_pydantic.secret("Secret", lambda node: Secret(inner.rebuild(node)))
+
     def _user_class(self, cls: type, args: tuple[Shape, ...]) -> Shape:
-        shape = self.classes.get((cls, args))
+        self.met.add("class")
+        shape = self.classes.get((cls, args, self.checks))
         if shape is not None:
             return shape
         if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
@@ -200,10 +235,24 @@ class Scope:
         else:
             shape = class_shape(
                 cls,
-                lambda: self._fields(cls, args),
-                lambda sub: self._user_class(sub, _inherited_arguments(sub, cls, args)),
+                lambda stored: self._fields(cls, args, stored),
+                lambda sub, node: self._subclass(sub, node, cls, args),
+                is_open=not args and bool(shape_pydantic.model_parameters(cls)),
             )
-        return self.classes.setdefault((cls, args), shape)
+        return self.classes.setdefault((cls, args, self.checks), shape)
+
+    def _subclass(self, sub: type, node: Named, cls: type, args: tuple[Shape, ...]) -> Shape:
+        """Return the shape that reads `node` as `sub`, where the annotation asks for `cls`."""
+        if not isinstance(layout_of(sub), Model):
+            return self._user_class(sub, _inherited_arguments(sub, cls, args))
+        sub = shape_pydantic.with_arguments_of(cls, sub)
+        count = len(shape_pydantic.model_parameters(sub))
+        if not count or node.code != RECORD or node.full_name == node.name:
+            return self._user_class(sub, ())
+        if (sub, "variable") not in self.classes:
+            near = (sub.__module__, self.names.module.get("__name__"))
+            self.classes[sub, "variable"] = shape_pydantic.any_loaded(self.shape, near)
+        return self._user_class(sub, (self.classes[sub, "variable"],) * count)
 
     def inside(self, cls: type, args: tuple[Shape, ...] = ()) -> dict[type, Scope]:
         """Return the scope of the body of `cls` and of each of its bases."""
@@ -214,27 +263,33 @@ class Scope:
         }
         for owner in cls.__mro__:
             given = zip(_parameters(owner), arguments.get(owner, ()), strict=False)
-            scope = Scope(self.names.in_class(owner), {**itself, **dict(given)}, self.classes)
+            variables = {**itself, **dict(given)}
+            scope = Scope(self.names.in_class(owner), variables, self.classes, checks=self.checks)
             scopes[owner] = scope
             for base in vars(owner).get("__orig_bases__", ()):
                 if isinstance(origin := get_origin(base), type):
                     arguments.setdefault(origin, tuple(map(scope.shape, get_args(base))))
         return scopes
 
-    def _fields(self, cls: Any, args: tuple[Shape, ...]) -> dict[str, Shape]:
+    def _fields(self, cls: Any, args: tuple[Shape, ...], stored: bool) -> dict[str, Shape]:
         layout = layout_of(cls)
-        scopes = self.inside(cls, args)
+        # The fields of an instance have been validated, and pydantic validates those of its own.
+        checks = self.checks and not stored and not (layout and layout.is_pydantic)
+        scopes = attrs.evolve(self, checks=checks).inside(cls, args)
         shapes = {}
         for name, field in layout.fields.items() if layout else ():
             owner = next((base for base in scopes if name in annotations_of(base)), None)
+            scope = scopes[owner or cls]
             if isinstance(layout, Model):
+                # pydantic has put an inherited field in terms of this class's type variables.
                 hint = cls.model_fields[name].annotation
+                scope = attrs.evolve(scope, variables=scopes[cls].variables)
             elif owner is not None:
                 hint = annotations_of(owner)[name]
             else:
                 spec = attrs.fields_dict(cls).get(name) if attrs.has(cls) else None
                 hint = Any if spec is None or spec.type is None else spec.type
-            shape = scopes[owner or cls].shape(hint)
+            shape = scope.shape(hint)
             shapes[name] = basics.or_none(shape) if field.defaults_to_none else shape
         return shapes
 
@@ -264,7 +319,7 @@ def _is_unpacked(hint: Any) -> bool:
 
 
 def _parameters(cls: type) -> tuple[Any, ...]:
-    parameters = vars(cls).get("__parameters__", ())
+    parameters = shape_pydantic.model_parameters(cls) or vars(cls).get("__parameters__", ())
     return parameters if isinstance(parameters, tuple) else ()
 
 

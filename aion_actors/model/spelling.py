@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID
+
+from aion_actors.model.durations import to_seconds
+from aion_actors.model.errors import InvalidValue
 
 _DATE = r"\d{4}-\d\d-\d\d"
 # `fromisoformat` would drop the digits past the sixth.
@@ -28,6 +31,8 @@ def spelt(cls: type, value: object) -> Any:
     """The instance of `cls` that `value` spells, or None."""
     if cls is Decimal and type(value) is int:
         return Decimal(value)
+    if cls is timedelta and type(value) in (int, float, str):
+        return _duration(value)
     if type(value) is str and cls in _SPELLINGS:
         pattern, parse = _SPELLINGS[cls]
         try:
@@ -35,6 +40,16 @@ def spelt(cls: type, value: object) -> Any:
         except ValueError:
             return None
     return None
+
+
+def _duration(value: Any) -> timedelta | None:
+    is_negative = value.startswith("-") if type(value) is str else value < 0
+    if is_negative:
+        value = value[1:] if type(value) is str else -value
+    try:
+        return timedelta(seconds=to_seconds(value)) * (-1 if is_negative else 1)
+    except InvalidValue:
+        return None
 
 
 def as_key(key: object) -> object:

@@ -17,7 +17,8 @@ def to_microseconds(moment: datetime) -> int:
             f"{moment!r} has no time zone, so it means different moments on different machines; "
             "give it a tzinfo"
         )
-    return (moment - _EPOCH) // _MICROSECOND
+    # A subclass, such as pendulum's, may subtract to something that is no plain timedelta.
+    return datetime.__sub__(moment, _EPOCH) // _MICROSECOND
 
 
 def to_datetime(microseconds: int) -> datetime:

@@ -25,7 +25,7 @@ from aion_actors.model.codec import TOO_DEEP_TO_READ
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.misfits import Misfit, brief
-from aion_actors.model.value_format import Named
+from aion_actors.model.value_format import Named, Secret
 from aion_actors.model.value_tree import load
 from aion_actors.model.value_writer import write
 
@@ -57,6 +57,7 @@ _NAMED = {
     codes.NAMED_TUPLE: "$named_tuple",
     codes.ENUM: "$enum",
     codes.FAILURE: "$failure",
+    codes.INSTANCE: "$instance",
 }
 
 
@@ -189,9 +190,11 @@ def _dump(node: Any) -> Any:
         return {_AS_TEXT[kind]: text_to_json(text)}
     if kind is timedelta:
         return {"$timedelta": [node.days, node.seconds, node.microseconds]}
+    if kind is Secret:
+        return {"$secret": _dump(node.get_secret_value())}
     if kind is Named:
-        part = "value" if node.code == codes.ENUM else "fields"
-        form = {_NAMED[node.code]: text_to_json(node.name), part: _dump(node.data)}
+        part = "value" if node.code in codes.BY_VALUE else "fields"
+        form = {_NAMED[node.code]: text_to_json(node.full_name), part: _dump(node.data)}
         return {**form, "unset": _dump(node.unset)} if node.unset else form
     return _dump_moment(node)
 
@@ -361,17 +364,17 @@ def _collection(kind: type) -> _Reader:
 
 
 def _named(code: int) -> _Reader:
-    part = "value" if code == codes.ENUM else "fields"
+    part = "value" if code in codes.BY_VALUE else "fields"
 
     def read(name: Any, **parts: Any) -> Named:
         if part not in parts:
             raise ValueError(f"it lacks its {part}")
         data = _read(parts[part])
-        if code != codes.ENUM and type(data) is not dict:
+        if code not in codes.BY_VALUE and type(data) is not dict:
             raise ValueError("its fields must be an object")
         return Named(code, text_from_json(name), data, _items(parts.get("unset", [])))
 
-    return read, (part,) if code == codes.ENUM else (part, "unset")
+    return read, (part,) if code in codes.BY_VALUE else (part, "unset")
 
 
 _PLAIN = object()
@@ -386,6 +389,7 @@ _READERS: dict[str, _Reader] = {
     "$time": (_read_time, _OF_A_MOMENT),
     "$datetime": (_read_datetime, _OF_A_MOMENT),
     "$timedelta": (_read_timedelta, ()),
+    "$secret": (lambda form: Secret(_read(form)), ()),
     **{tag: _from_text(getattr(kind, "fromisoformat", kind)) for kind, tag in _AS_TEXT.items()},
     **{tag: _collection(kind) for kind, tag in _COLLECTIONS.items()},
     **{tag: _named(code) for code, tag in _NAMED.items()},

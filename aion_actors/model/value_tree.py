@@ -14,11 +14,12 @@ from msgpack import unpackb
 from aion_actors.model import value_format as codes
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.misfits import Misfit, brief
+from aion_actors.model.other_types import registration_named
 from aion_actors.model.value_format import LEAVES, Named, read_leaf
 
 # These bytes can also occur inside a string or a number, which only costs the slower route.
 _find_tag = re.compile(b"\xc7\x00[%c-%c]" % (codes.TAGS[0], codes.TAGS[-1])).search
-may_hold_named = re.compile(b"\xc7\x00[%c-%c]" % (codes.RECORD, codes.FAILURE)).search
+may_hold_named = re.compile(b"\xc7\x00[%c-%c]" % (codes.RECORD, codes.INSTANCE)).search
 
 _COLLECTIONS: dict[int, type] = {codes.TUPLE: tuple, codes.SET: set, codes.FROZENSET: frozenset}
 
@@ -94,11 +95,11 @@ def _load_tagged(data: bytes) -> Any:
             return collection(items[1:])
         if items[0] == codes.PAIRS:
             return dict(zip(items[1::2], items[2::2], strict=True))
+        if type(items[1]) is not str:
+            raise ValueError("a record has no name")
         node = Named(*items)
-        if (
-            type(node.name) is not str
-            or (node.code != codes.ENUM and type(node.data) is not dict)
-            or (node.unset is not None and type(node.unset) is not list)
+        if (node.code not in codes.BY_VALUE and type(node.data) is not dict) or (
+            node.unset is not None and type(node.unset) is not list
         ):
             raise ValueError("a record is malformed")
         return node
@@ -124,9 +125,11 @@ def bare(node: Any) -> Any:
 
 
 def plain(node: Any) -> Any:
-    """Return a tree as plain data."""
+    """Return a tree as plain data, in which a registered type needs no annotation."""
     kind = type(node)
     if kind is Named:
+        if node.code == codes.INSTANCE and (registered := registration_named(node.name)):
+            return registered.read(plain(node.data))
         node = bare(node)
         kind = type(node)
     if kind is dict:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import enum
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from itertools import chain, islice
 from typing import Any
 
 from msgpack import ExtType, Packer
 
-from aion_actors.model import value_format as codes
+from aion_actors.model import pydantic_types, value_format as codes
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import Limits
 from aion_actors.model.misfits import Misfit, brief
-from aion_actors.model.record_classes import short_name, take_apart
+from aion_actors.model.other_types import FACTORIES, as_builtin, registration_of
+from aion_actors.model.record_classes import Model, layout_of
 from aion_actors.model.value_format import (
     LEAF_WRITERS,
     LEAVES,
     MAX_NATIVE_INT,
     MIN_NATIVE_INT,
     Named,
+    Secret,
+    short_name,
 )
 from aion_actors.model.value_tree import FrozenDict
 
@@ -32,7 +36,6 @@ _TAGS = {code: ExtType(code, b"") for code in codes.TAGS}
 _SET_TAGS = {set: _TAGS[codes.SET], frozenset: _TAGS[codes.FROZENSET]}
 _FIXED_SIZE = frozenset({type(None), bool, float})
 _SIZED = frozenset({str, bytes})
-_STORABLE = (*LEAVES, list, tuple, set, frozenset, dict)
 
 SMALL_ITEMS = 16
 _SMALL_LENGTH = 4096
@@ -97,10 +100,14 @@ def write(value: Any, limits: Limits, root: str, substitute: Substitute | None =
     return data
 
 
+class _Unsupported(Misfit):
+    """A value of a type that nothing stores, unless a model that holds it has a way."""
+
+
 class _Walk:
     """One pass over a value, which gives what msgpack can pack with no hook."""
 
-    __slots__ = ("bytes_left", "limits", "repeated_bytes", "seen", "substitute", "trail")
+    __slots__ = ("bytes_left", "limits", "models", "repeated_bytes", "seen", "substitute", "trail")
 
     def __init__(self, limits: Limits, substitute: Substitute | None) -> None:
         self.limits = limits
@@ -108,6 +115,7 @@ class _Walk:
         # Sizes are underestimated, so this never refuses what the exact check would pass.
         self.bytes_left = limits.max_value_bytes
         self.repeated_bytes = 0
+        self.models = 0  # How many of pydantic's records the walk is inside of.
         # By id: the object (which keeps its id taken), its lowered form, its depth and its size.
         self.seen: dict[int, tuple[Any, Any, int, int | None]] = {}
         # The containers that a misfit has unwound through, one for each step of its path.
@@ -168,18 +176,64 @@ class _Walk:
             return [_TAGS[codes.RECORD], "", self._map(value, dict(value), depth, _value_step)]
         if self.substitute is not None and isinstance(value, BaseException):
             return self.lower(self.substitute(value), depth)
+        if kind is Named:
+            return self._named(value, value, depth)
+        if (registered := registration_of(kind)) is not None:
+            dumped = Named(codes.INSTANCE, short_name(registered.cls), registered.dump(value))
+            return self._named(value, dumped, depth)
         if isinstance(value, enum.Enum):
-            record: Named | None = Named(codes.ENUM, short_name(kind), value._value_)
-        else:
-            record = value if kind is Named else take_apart(value)
-        if record is None:
-            raise Misfit(_unsupported(value))
-        self.bytes_left -= 4 + len(record.name)
-        if record.code == codes.ENUM:
-            return [_TAGS[codes.ENUM], record.name, self.lower(record.data, depth)]
+            return self._named(value, Named(codes.ENUM, short_name(kind), value._value_), depth)
+        layout = layout_of(kind)
+        if layout is None:
+            return self.lower(self._stand_in(value, kind), depth)
+        if layout.is_pydantic:
+            return self._model(value, layout.take_apart(value), depth, isinstance(layout, Model))
+        return self._named(value, layout.take_apart(value), depth)
+
+    def _named(self, value: Any, record: Named, depth: int) -> list[Any]:
+        self.bytes_left -= 4 + len(record.full_name)
+        if record.code in codes.BY_VALUE:
+            return [_TAGS[record.code], record.full_name, self.lower(record.data, depth)]
         fields = self._map(value, record.data, depth, _field_step)
-        lowered = [_TAGS[record.code], record.name, fields]
+        lowered = [_TAGS[record.code], record.full_name, fields]
         return [*lowered, record.unset] if record.unset else lowered
+
+    def _model(self, value: Any, record: Named, depth: int, dumps_fields: bool) -> list[Any]:
+        """Fields that can be stored as they are do not go through pydantic, and stay exact."""
+        left, trail = self.bytes_left, len(self.trail)
+        self.models += 1
+        try:
+            while True:
+                try:
+                    return self._named(value, record, depth)
+                except _Unsupported as misfit:
+                    name = misfit.steps[-1].removeprefix(".")
+                    dumped = pydantic_types.dump_field(value, name) if dumps_fields else None
+                    if dumped is None:
+                        raise
+                record.data[name] = Named(codes.INSTANCE, "", dumped)
+                self.bytes_left = left
+                del self.trail[trail:]
+        finally:
+            self.models -= 1
+
+    def _stand_in(self, value: Any, kind: type) -> Any:
+        """Return what to store for a value whose type has no stored form of its own."""
+        if pydantic_types.is_secret(kind):
+            return Secret(value.get_secret_value())
+        builtin = as_builtin(value)
+        if kind is defaultdict and value.default_factory in FACTORIES.values():
+            return Named(codes.INSTANCE, f"defaultdict[{value.default_factory.__name__}]", builtin)
+        if type(builtin) is not kind:
+            return builtin
+        if self.models or pydantic_types.has_schema(kind):
+            dumped = pydantic_types.dump(value)
+            if dumped is not None:
+                return Named(codes.INSTANCE, short_name(kind), dumped)
+        raise _Unsupported(
+            f"is of type {kind.__qualname__}, which cannot be stored; use plain data, a dataclass, "
+            "an attrs class or a pydantic model, or call aion.register_type"
+        )
 
     def _map(self, owner: Any, mapping: dict[Any, Any], depth: int, step: _Step) -> Any:
         if len(mapping) <= SMALL_ITEMS and depth < self.limits.max_value_depth:
@@ -284,15 +338,3 @@ def _value_step(mapping: Any, index: int) -> str:
 
 def _field_step(fields: Any, index: int) -> str:
     return f".{next(islice(fields, index, None))}"
-
-
-def _unsupported(value: Any) -> str:
-    problem = f"is of type {type(value).__qualname__}, which cannot be stored"
-    if isinstance(value, (bytearray, memoryview)):
-        return f"{problem}; convert it with bytes()"
-    for base in type(value).__mro__:
-        if base in _STORABLE:
-            return f"{problem}; convert it to a plain {base.__name__}"
-    if type(value).__module__.startswith("pydantic"):
-        return f"{problem}; declare the field as str, or as another type that can be"
-    return f"{problem}; use plain data, a dataclass, an attrs class or a pydantic model"

@@ -21,8 +21,8 @@ from aion_actors.model import value_format, value_json
 from aion_actors.model.codec import TOO_DEEP_TO_READ
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import Limits
-from aion_actors.model.value_format import Named
-from aion_actors.model.value_tree import load
+from aion_actors.model.value_format import MASK, Named, Secret
+from aion_actors.model.value_tree import load, named_within
 from aion_actors.model.value_writer import write
 from aion_actors.operations.forms import Json
 
@@ -46,7 +46,19 @@ def to_json(value: object) -> Json:
 
 def from_json(form: Json, what: str = "value") -> Any:
     """What to give a verb for parsed JSON. Raises `InvalidValue` for a bad tag."""
-    return value_json.read_form(form, what)
+    value = value_json.read_form(form, what)
+    _distrust(value)
+    return value
+
+
+def _distrust(value: Any) -> None:
+    """Have each record that a tag spells validated like a dict. Its name only picks the class."""
+    for record in (pending := list(named_within(value))):
+        pending += named_within(record.data)
+        if record.code == value_format.NAMED_TUPLE:
+            record.data = Named(record.code, "", record.data)  # So that it stays a tuple.
+        if record.code != value_format.ENUM:
+            record.code, record.unset = value_format.INSTANCE, None
 
 
 def loads(text: str | bytes) -> Json:
@@ -112,6 +124,8 @@ def _simple(node: Any) -> Json:
         return _simple_dict(node)
     if kind is Named:
         return _simple_failure(node) if node.code == value_format.FAILURE else _simple(node.data)
+    if kind is Secret:
+        return MASK
     if isinstance(node, date | time):
         return node.isoformat()
     if isinstance(node, Decimal | UUID | PurePath):

@@ -1,4 +1,3 @@
-import collections
 import contextlib
 import dataclasses
 import enum
@@ -147,32 +146,15 @@ def test_a_refusal_gives_the_path():
         encode({"a": [0, 1, Box(object())]})
 
 
-class Text(str):
-    pass
-
-
 @dataclasses.dataclass
 class ListWithField(list):
     field: int = 0
 
 
-@pytest.mark.parametrize(
-    ("value", "advice"),
-    [
-        (bytearray(b"a"), r"bytes\(\)"),
-        (memoryview(b"a"), r"bytes\(\)"),
-        (Text("a"), "plain str"),
-        (collections.defaultdict(list), "plain dict"),
-        (collections.OrderedDict(), "plain dict"),
-        (ListWithField(), "plain list"),
-        (1j, "plain data"),
-        (Box, "plain data"),
-        (ValueError(), "plain data"),
-    ],
-)
-def test_nothing_is_coerced_to_a_type_it_resembles(value, advice):
+@pytest.mark.parametrize("value", [memoryview(b"a"), ListWithField(), 1j, Box, ValueError()])
+def test_nothing_is_coerced_to_a_type_it_only_resembles(value):
     for holder in (value, [value], {"a": value}, [value] * 20):
-        with pytest.raises(InvalidValue, match=advice):
+        with pytest.raises(InvalidValue, match=r"plain data.*register_type"):
             encode(holder)
 
 

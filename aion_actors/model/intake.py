@@ -1,0 +1,91 @@
+"""Taking a value in: validating it once, and settling what is stored for it.
+
+Plain data that stands for a class goes through validators, converters and default factories, and
+they may give another result the next time. So what they have built is stored in its place, and a
+stored value is then read without them. That is also what puts a secret in its masked form.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from aion_actors.model.codec import encode
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import Names
+from aion_actors.model.limits import Limits
+from aion_actors.model.record_classes import layout_of
+from aion_actors.model.shape_basics import ANY, or_none
+from aion_actors.model.shapes import Scope, rebuild
+from aion_actors.model.value_tree import load
+from aion_actors.model.value_writer import write
+
+
+class Intake:
+    """How one annotation takes values. Without `checks`, `Annotated` metadata is ignored."""
+
+    def __init__(
+        self, names: Names, hint: Any, *, allows_none: bool = False, checks: bool = True
+    ) -> None:
+        scope = Scope(names, checks=checks)
+        given = scope.shape(hint)
+        self.builds = bool(scope.met)
+        """Whether what it makes of a value may have to be stored in the value's place."""
+        self._is_constrained = "constraint" in scope.met
+        stored = Scope(names).shape(hint) if self.builds and checks else given
+        self.given = or_none(given) if allows_none else given
+        """The shape of a value that has not been validated yet."""
+        self.stored = or_none(stored) if allows_none else stored
+        """The shape of one that has."""
+
+    def store(self, value: Any, label: str, limits: Limits) -> tuple[bytes, bytes]:
+        """Return the bytes of `value` and those to store. Raises `InvalidValue` for a misfit."""
+        data = write(value, limits, label)
+        if self.given is ANY or type(value) in self.given.exact:
+            return data, data
+        if self._has_nothing_to_build(value):
+            rebuild(self.given, load(data), label)
+            return data, data
+        return data, self.settle(data, label, limits)
+
+    def store_result(self, value: Any, limits: Limits) -> bytes:
+        """Return the bytes to store. A misfit is kept: the work is done, and code can change."""
+        data = encode(value, limits)
+        if not self._has_nothing_to_build(value):
+            with contextlib.suppress(InvalidValue):
+                return self.settle(data, "result", limits)
+        return data
+
+    def settle(self, data: bytes, label: str, limits: Limits) -> bytes:
+        """Validate a value that is in its stored form already, and return the bytes to store."""
+        built = rebuild(self.given, load(data), label)
+        if not self.builds:
+            return data
+        # What a converter has made may be something that cannot be stored or read back.
+        with contextlib.suppress(InvalidValue):
+            settled = write(built, limits, label)
+            if settled != data or self._is_constrained:
+                rebuild(self.stored, load(settled), label)
+            return settled
+        rebuild(self.stored, load(data), label)
+        return data
+
+    def _has_nothing_to_build(self, value: Any) -> bool:
+        if not self.builds or type(value) in self.given.exact:
+            return True
+        kinds = set(map(type, value)) if type(value) is list else (type(value),)
+        return not self._is_constrained and all(map(layout_of, kinds))
+
+
+def intake_of(annotation: Any) -> Intake:
+    """Return the intake of an annotation that needs no namespace."""
+    try:
+        return _cached_intake(annotation)
+    except TypeError:  # The metadata of an Annotated need not be hashable.
+        return _cached_intake.__wrapped__(annotation)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_intake(annotation: Any) -> Intake:
+    return Intake(Names(), annotation)

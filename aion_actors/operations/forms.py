@@ -6,7 +6,7 @@ holds a user's value, as `json_values.to_json` gives it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeAlias
 
@@ -52,6 +52,17 @@ class OpenStep:
 
 
 @dataclass
+class UnhandledItem:
+    """Something that a run has not dealt with. With a `seq`, it can be discarded by that number."""
+
+    kind: str
+    name: str
+    reason: str
+    seq: int | None
+    count: int
+
+
+@dataclass
 class RunDetails(RunSummary):
     """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
 
@@ -70,6 +81,7 @@ class RunDetails(RunSummary):
     parent_id: str | None
     schedule: str | None
     engine_running: bool
+    unhandled: list[UnhandledItem] = field(default_factory=list)
 
 
 @dataclass

@@ -188,4 +188,4 @@ def find(module: str, qualname: str) -> tuple[Callable[..., Any], Signature]:
     found: Any = functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
     if isinstance(found, Activity):
         return found.function, found.signature
-    return found, Signature(found, qualname)
+    return found, Signature(found, qualname, trusted=True)

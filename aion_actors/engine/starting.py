@@ -14,7 +14,7 @@ from aion_actors.history.attributes import update_attributes
 from aion_actors.history.journal import Journal
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.codec import same_value
+from aion_actors.model.differences import same_call
 from aion_actors.model.errors import IdConflict, InvalidValue, StoreDamaged
 from aion_actors.model.events import StepAddress, Trace
 
@@ -67,7 +67,7 @@ def check_same(journal: Journal, stream: Stream, workflow_type: str, input_data:
         difference = f"is a {stream.workflow_type!r}, not a {workflow_type!r}"
     else:
         first = journal.row(rows.owned_key(stream.key, rows.FIRST_INPUT))
-        if same_value(first or start_of(journal, stream).input_data, input_data):
+        if same_call(first or start_of(journal, stream).input_data, input_data):
             return
         difference = "was started with other arguments"
     raise IdConflict(f"workflow {stream.workflow_id!r} exists and {difference}")

@@ -17,11 +17,13 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.failures import describe_failure
 from aion_actors.model.limits import Limits, check_name
 from aion_actors.model.misfits import Misfit, brief
+from aion_actors.model.signatures import split_call
 from aion_actors.model.times import to_datetime, to_microseconds
 from aion_actors.model.value_tree import load
 
 # A call and a failure each wrap their values in a few containers of their own.
 _WRAPPING_DEPTH = 4
+_CALL_KEYS = ("args", "kwargs", "names")
 
 
 class Form(NamedTuple):
@@ -190,20 +192,23 @@ def _read_value(given: Any, limits: Limits, check: Callable[[bytes], object] = l
 
 def _dump_call(data: bytes) -> Any:
     form = value_json.value_to_json(data)
-    return {"args": form[0], "kwargs": form[1]} if type(form) is list and len(form) == 2 else form
+    is_call = type(form) is list and 2 <= len(form) <= 3
+    return dict(zip(_CALL_KEYS, form, strict=False)) if is_call else form
 
 
 def _read_call(given: Any, limits: Limits) -> bytes:
-    if type(given) is dict and given.keys() == {"args", "kwargs"}:
-        given = [given["args"], given["kwargs"]]
+    if type(given) is dict and given.keys() - {"names"} == {"args", "kwargs"}:
+        given = [given[key] for key in _CALL_KEYS if key in given]
     return _read_value(given, limits, _check_call)
 
 
 def _check_call(data: bytes) -> None:
-    match load(data):
-        case list([list(), dict(kwargs)]) if all(type(key) is str for key in kwargs):
-            return
-    raise InvalidValue('a call is {"args": [...], "kwargs": {...}}')
+    try:
+        split_call(load(data))
+    except InvalidValue:
+        raise InvalidValue(
+            'a call is {"args": [...], "kwargs": {...}}, with "names": [...] if they are known'
+        ) from None
 
 
 INT = Form(value_json.int_to_json, _read_int)

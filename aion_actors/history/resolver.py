@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import reprlib
 from typing import NamedTuple
 
 from aion_actors.model import events
+from aion_actors.model.differences import NO_ORIGIN, Origin, call_mismatch, value_mismatch
 from aion_actors.model.errors import NonDeterminism
 from aion_actors.model.events import Command
-from aion_actors.model.limits import Limits
-from aion_actors.model.signatures import differing_argument, pack_call
+from aion_actors.model.value_equality import ABSENT, Mismatch, show
 
-_NO_LIMITS = Limits(max_value_bytes=2**32 - 1, max_value_depth=500)
-
-_ORDER_HINT = (
-    "A loop over a set, or an argument taken from the clock or a random source, differs between "
-    "runs: sort the set, and use ctx.now(), ctx.random and ctx.uuid()"
+_HINT = (
+    "If the code has changed, keep the old value for open runs with ctx.patched() or a new "
+    "version. If not, look for a loop over a set, or a value from the clock or a random source: "
+    "sort the set, and use ctx.now(), ctx.random and ctx.uuid()"
 )
+
+# What a step is given besides its name and its values, and what a person would call that.
+_OPTIONS = {
+    "child_id": "the workflow id",
+    "target_id": "the workflow id",
+    "on_parent_close": "on_parent_close",
+}
+_VALUES = {"key_data": "the key", "payload_data": "the payload"}
 
 
 class Difference(NamedTuple):
@@ -36,16 +42,17 @@ class Difference(NamedTuple):
         )
 
 
-def difference(recorded: Command, actual: Command, *, check_arguments: bool) -> Difference | None:
-    """None if the two are the same step."""
+def difference(
+    recorded: Command, actual: Command, origin: Origin = NO_ORIGIN, *, check_arguments: bool
+) -> Difference | None:
+    """None if the two are the same step. `origin` is what the values of `actual` were made of."""
     if type(recorded) is not type(actual) or _identity(recorded) != _identity(actual):
         return Difference(describe(recorded), describe(actual))
-    argument = _differing_argument(recorded, actual) if check_arguments else None
-    if argument is None:
+    found = _in_arguments(recorded, actual, origin) if check_arguments else None
+    if found is None:
         return None
-    label, was, now = argument
-    expected = f"{describe(recorded)} with {label} = {reprlib.repr(was)}"
-    return Difference(expected, reprlib.repr(now), "gave", _ORDER_HINT)
+    was = f"no {found.path}" if found.a is ABSENT else f"{found.path} = {show(found.a)}"
+    return Difference(f"{describe(recorded)} with {was}", show(found.b), "gave", _HINT)
 
 
 def describe(command: Command) -> str:
@@ -76,7 +83,8 @@ def describe(command: Command) -> str:
         case events.EntityMessageSent():
             return f"a message to entity {command.target_id!r}"
         case events.UpdateCompleted():
-            return f"the end of the update at event {command.request_seq}"
+            ending = "failure" if command.failed else "end"
+            return f"the {ending} of the update at event {command.request_seq}"
         case events.WorkflowContinuedAsNew():
             return "continue_as_new"
         case events.WorkflowCompleted():
@@ -100,26 +108,25 @@ def _identity(command: Command) -> object:
         case events.SignalSkipped():
             return command.signal_seq
         case events.UpdateCompleted():
-            return command.request_seq
+            # Its caller has been told which, and a failure puts an entity's state back.
+            return command.request_seq, command.failed
         case _:
             return None
 
 
-def _other_id(command: Command) -> str | None:
-    return getattr(command, "child_id", None) or getattr(command, "target_id", None)
-
-
-def _differing_argument(recorded: Command, actual: Command) -> tuple[str, object, object] | None:
-    was_id, now_id = _other_id(recorded), _other_id(actual)
-    if was_id != now_id:
-        return "the workflow id", was_id, now_id
-    if isinstance(recorded, events.SignalSent) and isinstance(actual, events.SignalSent):
-        if recorded.payload_data == actual.payload_data:
-            return None
-        found = differing_argument(
-            pack_call((recorded.payload,), {}, _NO_LIMITS),
-            pack_call((actual.payload,), {}, _NO_LIMITS),
-        )
-        return found and ("the payload", found[1], found[2])
-    was, now = getattr(recorded, "input_data", b""), getattr(actual, "input_data", b"")
-    return None if was == now else differing_argument(was, now)
+def _in_arguments(recorded: Command, actual: Command, origin: Origin) -> Mismatch | None:
+    if type(recorded) is events.UpdateCompleted and type(actual) is events.UpdateCompleted:
+        # A failure holds a traceback, which changes whenever a line moves.
+        found = None if recorded.failed else value_mismatch(recorded.data, actual.data, origin)
+        return found and found.within("the result")
+    if type(recorded) is not events.ActivityScheduled:  # The commonest step has none of these.
+        for field, label in _OPTIONS.items():
+            was, now = getattr(recorded, field, None), getattr(actual, field, None)
+            if was != now:
+                return Mismatch(was, now, label)
+        for field, label in _VALUES.items():
+            stored, given = getattr(recorded, field, b""), getattr(actual, field, b"")
+            if found := value_mismatch(stored, given, origin):
+                return found.within(label)
+    stored, given = getattr(recorded, "input_data", b""), getattr(actual, "input_data", b"")
+    return call_mismatch(stored, given, origin)

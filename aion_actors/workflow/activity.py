@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 import tenacity
 
 from aion_actors.model.choices import whole_number
-from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.durations import Duration, to_seconds, wait_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
@@ -83,13 +83,15 @@ class Activity(Generic[P, R_co]):
 
     @functools.cached_property
     def _method_signature(self) -> Signature:
-        return Signature(self.function, self.name, skip=1, namespace=self.signature._namespace)
+        return Signature(self.function, self.name, 1, self.signature._namespace, trusted=True)
 
     def __repr__(self) -> str:
         return f"<activity {self.name}>"
 
     def options(self, **options: Unpack[ActivityOptions]) -> Activity[P, R_co]:
-        """A variant with some options changed."""
+        """A variant with some options changed. A `timeout` that is negative has already passed."""
+        if (timeout := options.get("timeout")) is not None:
+            options["timeout"] = wait_seconds(timeout, "timeout")
         return Activity(self.function, {**self._options, **options}, self.signature)
 
 
@@ -122,7 +124,7 @@ def _define(
         raise InvalidValue(f"an activity is made of a function, not {function!r}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidValue(f"{function.__name__} is a generator, and an activity returns one value")
-    signature = Signature(function, _name(function, options), namespace=namespace)
+    signature = Signature(function, _name(function, options), namespace=namespace, trusted=True)
     return Activity(function, options, signature)
 
 

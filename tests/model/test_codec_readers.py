@@ -12,9 +12,10 @@ from hypothesis import given, settings, strategies as st
 import aion_actors as aion
 from aion_actors.history.chunks import events_of, new_packer, rows_of
 from aion_actors.model.codec import decode, encode, same_value
+from aion_actors.model.differences import call_mismatch
 from aion_actors.model.failures import decode_failure, describe_failure, encode_failure
 from aion_actors.model.shapes import reader
-from aion_actors.model.signatures import Signature, differing_argument, pack_call, unpack_call
+from aion_actors.model.signatures import Signature, pack_call, unpack_call
 from aion_actors.stores.contract import Chunk
 from tests.history.strategies import any_event
 from tests.model import strategies
@@ -101,7 +102,7 @@ def test_any_bytes_are_a_call_or_raise_invalid_value(data):
     with contextlib.suppress(aion.InvalidValue):
         Signature(ship, "ship").unpack(data)
     with contextlib.suppress(aion.InvalidValue):
-        differing_argument(pack_call(["a"], {"b": 1}), data)
+        call_mismatch(pack_call(["a"], {"b": 1}), data)
 
 
 @quick

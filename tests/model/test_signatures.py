@@ -2,14 +2,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from uuid import UUID
 
 import pytest
 
 from aion_actors.model.codec import encode, same_value
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
-from aion_actors.model.signatures import Signature, differing_argument, pack_call, unpack_call
+from aion_actors.model.signatures import Signature, pack_call, unpack_call
 
 
 def ship(ctx, order: Order, weight: float = 1.0, *, to: str = None) -> list[Order]: ...  # noqa: RUF013
@@ -148,17 +147,3 @@ def test_an_unresolved_hint_passes_plain_data_and_refuses_records_until_it_resol
 def test_calls_are_the_same_whatever_the_order_of_keywords():
     assert same_value(call(1, a=1, b=Order(2)), call(1, b={"id": 2}, a=1))
     assert not same_value(call(1), call(True))
-
-
-@pytest.mark.parametrize(
-    ("recorded", "actual", "difference"),
-    [
-        (call("a", "b"), call("x", "y"), ("argument 1", "a", "x")),
-        (call(1.0, 1), call(2.0, b"1"), ("argument 2", 1, b"1")),
-        (call(to=UUID(int=1)), call(to=UUID(int=2)), ("argument 'to'", UUID(int=1), UUID(int=2))),
-        (call(True, None, ["a"], Order(1)), call(False, "a", ["b"], Order(2)), None),
-        (call("a", old=1), call("a", "b", new=2), None),
-    ],
-)
-def test_only_ids_that_both_calls_have_count_as_a_difference(recorded, actual, difference):
-    assert differing_argument(recorded, actual) == difference

@@ -65,6 +65,7 @@ def test_turns_past_the_mark_are_live_and_carry_on_the_ordinals():
         (work(), work(name="rest"), "activity 'work', but the code took activity 'rest'"),
         (work("ann"), work("bob"), "'ann', but the code gave 'bob'"),
         (work(who=1), work(who=2), "1, but the code gave 2"),
+        (work([1], 0.5), work([1], 1.5), "argument 2 = 0.5, but the code gave 1.5"),
         (nap("a"), nap("b"), "timer 'a', but the code took timer 'b'"),
         (nap(), lambda ctx: timeout.enter(ctx, 1), "a timer, but the code took a timeout"),
         (spawn("A"), spawn("B"), "workflow 'A', but the code took child workflow 'B'"),
@@ -91,7 +92,7 @@ def test_another_step_halts_the_run_naming_both_and_the_line(before, after, word
     [
         (nap(seconds=1), nap(seconds=2), {}),
         (spawn(version=1), spawn(version=2), {}),
-        (work([1], 0.5), work([2], 1.5), {}),
+        (work({"a": 1, "b": 2}), work({"b": 2, "a": 1}), {}),
         (work("ann"), work("bob"), {"check_arguments": False}),
     ],
 )

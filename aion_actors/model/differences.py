@@ -1,0 +1,167 @@
+"""Where a call or a value that was stored differs from the one that the code gives now.
+
+It is no difference to pass an argument by keyword, to spell out a default, to rename or reorder
+parameters along with their calls, or to add a field with a default to a class.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from aion_actors.model.codec import TOO_DEEP_TO_READ
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import Names
+from aion_actors.model.record_classes import layout_of
+from aion_actors.model.shapes import Scope, reader_of
+from aion_actors.model.signatures import NO_LIMITS, Signature, split_call
+from aion_actors.model.value_equality import ABSENT, Mismatch, mismatch
+from aion_actors.model.value_format import LEAVES, Named
+from aion_actors.model.value_tree import load
+from aion_actors.model.value_writer import write
+
+Origin = tuple[Signature | None, object]
+"""What the code gave before it was stored: the signature if it is a call, and the objects.
+
+Stored bytes have neither the defaults of parameters nor those of fields.
+"""
+
+NO_ORIGIN: Origin = (None, None)
+
+_Arguments = dict[str | int, Any]
+"""By the name of the parameter, or else by the place in the call, from 1."""
+
+
+def call_mismatch(recorded: bytes, actual: bytes, origin: Origin = NO_ORIGIN) -> Mismatch | None:
+    """Return the first difference between two stored calls. Its path begins with the argument."""
+    if recorded == actual:
+        return None
+    signature = origin[0]
+    old_args, old_kwargs, old_names = split_call(load(recorded))
+    new_args, new_kwargs, new_names = split_call(load(actual))
+    if not old_names and signature is not None:
+        # With no names stored, an argument is taken to be for the parameter now in its place.
+        places = [each.name for each in signature.parameters.positional]
+        old_names = new_names + places[len(new_names) :]
+    was = _by_name(old_args, old_kwargs, old_names or new_names)
+    now = _by_name(new_args, new_kwargs, new_names or old_names)
+    if signature is not None:
+        was = _renamed(was, now, signature)
+    classes = _Classes(origin)
+    for key in {**was, **now}:
+        old, new = (each[key] if key in each else _default(key, signature) for each in (was, now))
+        if found := classes.compare(old, new):
+            return found.within(f"argument {key!r}")
+    return None
+
+
+def value_mismatch(recorded: bytes, actual: bytes, origin: Origin) -> Mismatch | None:
+    """Return the first difference between two stored values."""
+    return None if recorded == actual else _Classes(origin).compare(load(recorded), load(actual))
+
+
+def same_call(a: bytes, b: bytes) -> bool:
+    """Whether two stored calls give the same values to the same parameters."""
+    if a == b:
+        return True
+    one, other = (split_call(load(each))[:2] for each in (a, b))
+    if len(one[0]) == len(other[0]) == 1:  # The only parameter is free to change its name.
+        return _Classes(NO_ORIGIN).compare(one, other) is None
+    return call_mismatch(a, b) is None
+
+
+def _by_name(args: list[Any], kwargs: dict[str, Any], names: list[str]) -> _Arguments:
+    arguments: _Arguments = {}
+    for index, value in enumerate(args):
+        name = names[index] if index < len(names) else ""
+        # With ``**kwargs``, a keyword can have the name of a positional-only parameter.
+        arguments[name if name and name not in kwargs else index + 1] = value
+    arguments.update(kwargs.items())
+    return arguments
+
+
+def _renamed(was: _Arguments, now: _Arguments, signature: Signature) -> _Arguments:
+    """Give each argument whose parameter is gone to the next parameter that is new in the call.
+
+    If their values are then equal, the code is making the same call under other names.
+    """
+    parameters = signature.parameters.named
+    gone = [key for key in was if key not in now and key not in parameters]
+    new = [key for key in now if key not in was and (key in parameters or type(key) is int)]
+    successors = dict(zip(gone, new, strict=False))
+    return {successors.get(key, key): value for key, value in was.items()}
+
+
+def _default(key: str | int, signature: Signature | None) -> Any:
+    parameter = None if signature is None else signature.parameters.named.get(str(key))
+    if parameter is not None and parameter.default is not parameter.empty:
+        with contextlib.suppress(InvalidValue):  # No stored argument can equal such a default.
+            return load(write(parameter.default, NO_LIMITS, "a default"))
+    return ABSENT
+
+
+class _Classes:
+    """The record classes among the objects that the code gave."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._signature, self._objects = origin
+
+    def compare(self, recorded: Any, actual: Any) -> Mismatch | None:
+        try:
+            if mismatch(recorded, actual) is None:
+                return None
+            for record in _records(recorded):
+                self._add_defaults(record)
+            return mismatch(recorded, actual)
+        except RecursionError:
+            raise InvalidValue(f"value {TOO_DEEP_TO_READ}") from None
+
+    def _add_defaults(self, record: Named) -> None:
+        """Give a stored record the fields that its class has gained, as reading it would."""
+        for cls, fields in self._by_name.get(record.name, {}).items():
+            if record.data.keys() < fields:
+                with contextlib.suppress(InvalidValue):  # A new field has no default.
+                    read = reader_of(self._scope.shape(cls), record.name)
+                    instance = read(write(record, NO_LIMITS, record.name))
+                    record.data = load(write(instance, NO_LIMITS, record.name)).data | record.data
+                    return
+
+    @functools.cached_property
+    def _scope(self) -> Scope:
+        return Scope(Names()) if self._signature is None else self._signature.scope
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, dict[type, set[str]]]:
+        classes: dict[str, dict[type, set[str]]] = {}
+        # An undo's arguments may have changed since they were stored, and may even hold a cycle.
+        pending, seen = [self._objects], {}
+        while pending:
+            value = pending.pop()
+            if type(value) in LEAVES or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            cls: Any = type(value)
+            if (layout := layout_of(cls)) is not None:
+                classes.setdefault(layout.name, {})[cls] = set(layout.fields)
+                pending += (getattr(value, name, None) for name in layout.fields)
+            else:
+                pending += _parts(value)
+        return classes
+
+
+def _records(node: Any) -> Iterator[Named]:
+    """Yield the records in a tree, each after those that it holds."""
+    is_record = type(node) is Named and type(node.data) is dict
+    for part in _parts(node.data if is_record else node):
+        if type(part) not in LEAVES:
+            yield from _records(part)
+    if is_record:
+        yield node
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else []

@@ -13,10 +13,11 @@ import multiprocessing.util
 import pickle
 import threading
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine import process_worker
-from aion_actors.model.errors import AionError
+from aion_actors.model.errors import AionError, StoredTraceback
 from aion_actors.model.failures import decode_failure
 from aion_actors.runtime import forks
 
@@ -38,13 +39,26 @@ class WorkerDied(AionError):
 
 
 class RemoteError(Exception):
-    """What an attempt raised in a worker. `error` is for the retry policy to judge."""
+    """What an attempt raised in a worker. `error` is for the retry policy to judge.
 
-    def __init__(self, pickled: list[bytes], kind: str, message: str, trace: str) -> None:
+    The `members` of a group come one by one, since one that cannot be pickled would lose them all.
+    """
+
+    def __init__(
+        self,
+        pickled: list[bytes],
+        kind: str,
+        message: str,
+        trace: str = "",
+        members: Iterable[tuple[list[bytes], str, str]] = (),
+    ) -> None:
         super().__init__(message)
         self.error = _rebuild(pickled, message)
         self.kind = kind
         self.trace = trace
+        self.members = [RemoteError(*each) for each in members]
+        if trace:
+            BaseException.__setattr__(self.error, "__cause__", StoredTraceback(trace))
 
 
 def refuse_in_starting_worker() -> None:

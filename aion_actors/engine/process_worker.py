@@ -18,12 +18,13 @@ from collections.abc import Callable, Coroutine
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from aion_actors.engine.crashes import format_traceback, message_of
+from aion_actors.engine.crashes import message_of
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.errors import AionError, Failure, InvalidValue
+from aion_actors.model.errors import AionError, InvalidValue, failure_in, members_of
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
+from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 
@@ -135,15 +136,19 @@ class RemoteAttempt:
             return "result", stored_result(value, self._limits)
         except Refused as error:
             return "refused", str(error)
-        except Failure as failure:
-            return "failure", encode_failure(failure, self._limits)
         except BaseException as error:
-            pickled = []
-            for each in (error, *type(error).__mro__):
-                with contextlib.suppress(Exception):
-                    pickled.append(self._dumps(each))
-            words = (type(error).__name__, message_of(error), format_traceback(error))
-            return "error", pickled, *words
+            trace = format_traceback(error)
+            if (failure := failure_in(error)) is not None:
+                return "failure", encode_failure(failure, self._limits, trace)
+            members = members_of(error) if isinstance(error, BaseExceptionGroup) else []
+            return "error", *self._portable(error), trace, list(map(self._portable, members))
+
+    def _portable(self, error: BaseException) -> tuple[list[bytes], str, str]:
+        pickled = []
+        for each in (error, *type(error).__mro__):
+            with contextlib.suppress(Exception):
+                pickled.append(self._dumps(each))
+        return pickled, type(error).__name__, message_of(error)
 
 
 def serve(pipe: Connection) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aion_actors.engine.crashes import format_traceback, message_of
+from aion_actors.engine.crashes import message_of
 from aion_actors.engine.reading import current_stream
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.replaying import Recording, execution_of, stored_runs
@@ -32,6 +32,7 @@ from aion_actors.model.status import Status
 from aion_actors.runtime.coroutines import give_way, running_frames, suspended_frames, user_line
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.runtime import Runtime
+from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.runtime.tripwire import Overrun, Tripwire
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition

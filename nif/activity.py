@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
+
 from aion_actors.model import events
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import Outcome
@@ -9,12 +11,39 @@ from aion_actors.nif.sources import Step
 from aion_actors.nif.waiting import wait
 
 
+class SagaBlock:
+    """Counts the open activities that a saga's block has started, itself or through its tasks.
+
+    An undo is recorded at once, like any activity, but gets no attempt while one of those is open.
+    The workflow's code sees nothing of that, so it has no bearing on replay.
+    """
+
+    __slots__ = ("open_steps", "undo")
+
+    def __init__(self) -> None:
+        self.open_steps = 0
+        self.undo: int | None = None
+        """The ordinal of its latest undo step."""
+
+    def notify(self, ctx: ProcessContext, *, first: bool) -> None:
+        self.open_steps -= 1
+        if not self.open_steps and self.undo is not None and ctx.live:
+            ctx.ready_undos += (self.undo,)
+
+
+saga_blocks: ContextVar[tuple[SagaBlock, ...]] = ContextVar("saga_blocks", default=())
+"""The blocks that the running branch is in. A task inherits its creator's."""
+
+
 class ActivityStep(Step):
     """`job` is the code to run. History never names it, so only a replay can supply it."""
 
-    __slots__ = ("job",)
+    __slots__ = ("in_saga", "job", "undoes")
 
+    command: events.ActivityScheduled
     job: object
+    in_saga: bool
+    undoes: SagaBlock | None
 
     def abandon(self, ctx: ProcessContext) -> None:
         if self.tick is None:
@@ -28,8 +57,18 @@ def schedule(ctx: ProcessContext, name: str, input_data: bytes, job: object) -> 
         return refusal
     command = ctx.issue(events.ActivityScheduled(ctx.turn, ctx.next_ordinal, name, input_data))
     step = ctx.steps[command.ordinal] = ActivityStep(ctx, command)
-    step.job = job
+    step.job, step.in_saga, step.undoes = job, False, None
+    for block in saga_blocks.get():
+        step.in_saga = True
+        block.open_steps += 1
+        step.watch(ctx, block)
     return ("ok", step)
+
+
+def mark_as_undo(step: object, block: SagaBlock) -> None:
+    """Say what a step of this turn undoes. A process that is being dropped has no real steps."""
+    if isinstance(step, ActivityStep):
+        step.undoes, block.undo = block, step.command.ordinal
 
 
 def await_result(ctx: ProcessContext, step: Step) -> Outcome:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +40,7 @@ class Activities(Service):
     def __init__(self, node: Node) -> None:
         super().__init__()
         self._node = node
-        self.workers = Workers(node, self)
+        self.workers = Workers(node, self, functools.partial(self.dispatch, waited=True))
         self._adapt = node.config.adapt
         self._overrides = (
             ActivityOverrides(node.config.activities) if node.config.activities else None
@@ -61,15 +62,18 @@ class Activities(Service):
     def schedule(
         self, stream: Stream, command: events.ActivityScheduled, process: ProcessContext
     ) -> None:
-        """Record a live turn's step with its first attempt, unless the turn has cancelled it."""
+        """Record a live turn's step with its first attempt, unless the turn has cancelled it.
+
+        An undo gets none while activities of its saga are open. It is offered again after those.
+        """
         step = process.steps.get(command.ordinal)
-        if type(step) is not ActivityStep or self._is_winding_down(stream):
+        if type(step) is not ActivityStep or self._must_wait(stream, step):
             self._node.journal.append(stream, command)
             return
         self._node.journal.append_attempted(stream, command)
         attempt = self._add(stream, command.ordinal, 1)
         self._unstarted[attempt] = None
-        self._equip(attempt, step.job, command, process.seed)
+        self._equip(attempt, step, command, process.seed)
 
     def offer(self, stream: Stream, ordinal: int, process: ProcessContext) -> None:
         """See that an open activity has an attempt, with the code that `process` knows for it.
@@ -84,7 +88,7 @@ class Activities(Service):
         if wanted is None:
             return
         if attempt is None:
-            if self._is_winding_down(stream):
+            if self._must_wait(stream, step):
                 return
             is_suspect = wanted.starts and self._suspects.suspects(wanted)
             attempt = self._add(stream, ordinal, wanted.attempt)
@@ -97,9 +101,32 @@ class Activities(Service):
             return
         else:
             due = attempt not in self._unstarted
-        self._equip(attempt, step.job, wanted.command, process.seed)
+        self._equip(attempt, step, wanted.command, process.seed)
         if due:
             self.dispatch(attempt)
+
+    def offer_undos(self, stream: Stream, process: ProcessContext) -> None:
+        """At the end of a live turn: attempt the undo steps that it has left free to start."""
+        ready, process.ready_undos = process.ready_undos, ()
+        for ordinal in ready if stream.status is Status.RUNNING and not process.gone else ():
+            if ordinal not in process.history.ledger.due:
+                self.offer(stream, ordinal, process)
+
+    def held_undos(self, run_id: str, process: ProcessContext) -> dict[int, list[str]]:
+        """By ordinal, for each undo that cannot start yet: the activities that it waits for."""
+        steps = [each for each in process.steps.values() if isinstance(each, ActivityStep)]
+        open_in: defaultdict[object, set[str]] = defaultdict(set)
+        for step in steps:
+            for block in step.watchers:
+                open_in[block].add(step.command.name)
+        stopping = self.workers.stopping.held(process.seed)
+        held = {undo._ordinal: sorted(names) for undo, names in stopping if not undo.cancelled}
+        for step in steps:
+            ordinal = step.command.ordinal
+            has_begun = self._find(run_id, ordinal) or ordinal in process.history.ledger.due
+            if step.undoes in open_in and not has_begun:
+                held[ordinal] = sorted(open_in[step.undoes])
+        return held
 
     def retry_due(self, stream: Stream, ordinal: int, number: int) -> None:
         """A backoff is over. If the run is asleep, the attempt waits for a replay to offer code."""
@@ -132,10 +159,12 @@ class Activities(Service):
         self._node.journal.append(stream, events.ActivityStarted(attempt._ordinal, attempt.attempt))
         self._unstarted[attempt] = None
 
-    def dispatch(self, attempt: Attempt) -> None:
-        """Hand over an attempt whose start is durable."""
+    def dispatch(self, attempt: Attempt, *, waited: bool = False) -> None:
+        """Hand over an attempt whose start is durable. An undo first waits, unless it has."""
         activity = attempt._activity
         if self._drained is not None or (self._suspects.holding and self._suspects.hold(attempt)):
+            return
+        if attempt._is_undo and not waited and self.workers.stopping.hold(attempt):
             return
         if activity.concurrency is None and activity.rate is None:
             self.workers.start(attempt)
@@ -183,7 +212,10 @@ class Activities(Service):
         self.ring()
 
     def drain(self, reply: Reply[None]) -> None:
-        """Start nothing more, and settle `reply` when no attempt is running."""
+        """Start nothing more, and settle `reply` when no attempt is running.
+
+        That includes unwanted ones that may be undone, since the next engine cannot see them.
+        """
         self._drained = reply
         self.workers.drain(self._each())
         self.ring()
@@ -200,7 +232,8 @@ class Activities(Service):
         self.workers.close(self._each())
 
     def open_by_shard(self) -> Counter[int]:
-        return Counter(self._node.shards.of(attempt.workflow_id) for attempt in self._each())
+        attempts = itertools.chain(self._each(), self.workers.stopping.in_sagas())
+        return Counter(self._node.shards.of(attempt.workflow_id) for attempt in attempts)
 
     def hand_over(self, shards: Collection[int]) -> None:
         """Record what their next owner should know of these shards' attempts."""
@@ -224,7 +257,7 @@ class Activities(Service):
             if self._finished:
                 await give_way()
         if self._drained is not None:
-            if not self.workers.running:
+            if not self.workers.running and not any(self.workers.stopping.in_sagas()):
                 self._drained.succeed(None)
         elif self._suspects.active and not self._suspended:
             if self._suspects.gathering():
@@ -236,7 +269,9 @@ class Activities(Service):
             except StoreError as error:
                 self._node.commits.abort(error)
 
-    def _is_winding_down(self, stream: Stream) -> bool:
+    def _must_wait(self, stream: Stream, step: ActivityStep) -> bool:
+        if step.undoes is not None and step.undoes.open_steps:
+            return True
         return self._drained is not None or stream.shard in self._node.shards.leaving
 
     def _withdraw(self, attempts: Collection[Attempt]) -> None:
@@ -323,12 +358,14 @@ class Activities(Service):
             return {}  # Its replay reports that.
 
     def _equip(
-        self, attempt: Attempt, activity: Any, command: events.ActivityScheduled, seed: bytes
+        self, attempt: Attempt, step: ActivityStep, command: events.ActivityScheduled, seed: bytes
     ) -> None:
+        activity: Any = step.job
         if self._adapt is not None:
             activity = self._adapt(activity)
         attempt._activity = activity if self._overrides is None else self._overrides.apply(activity)
         attempt._command, attempt._seed = command, seed
+        attempt._in_saga, attempt._is_undo = step.in_saga, step.undoes is not None
 
     def _find(self, run_id: str, ordinal: int) -> Attempt | None:
         attempts = self._attempts.get(run_id)

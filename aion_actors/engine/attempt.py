@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine.crashes import format_traceback, message_of
+from aion_actors.engine.crashes import message_of
 from aion_actors.engine.process_executor import ProcessExecutor, RemoteError, WorkerDied
 from aion_actors.engine.process_worker import Refused, arguments, stored_result
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.durations import to_seconds
-from aion_actors.model.errors import ActivityFailed, Failure, RetryAfter
+from aion_actors.model.durations import wait_seconds
+from aion_actors.model.errors import ActivityFailed, Failure, RetryAfter, failure_in, members_of
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.ids import idempotency_key
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.dirty import Work
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.forks import end_child
+from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS
@@ -49,8 +51,11 @@ class Attempt:
         "_beat_at",
         "_command",
         "_details",
+        "_error",
         "_handed_at",
         "_heartbeat_alarm",
+        "_in_saga",
+        "_is_undo",
         "_node",
         "_ordinal",
         "_run_id",
@@ -67,6 +72,8 @@ class Attempt:
     _activity: Activity[..., Any]
     _command: events.ActivityScheduled
     _handed_at: float
+    _in_saga: bool
+    _is_undo: bool
     _seed: bytes
 
     def __init__(self, node: Node, stream: Stream, ordinal: int, attempt: int) -> None:
@@ -84,6 +91,8 @@ class Attempt:
         self._work: Work | None = None
         self._alarm: Alarm | None = None
         self._verdict: Verdict | None = None
+        # What it failed with, until that has been logged.
+        self._error: BaseException | None = None
         self._span: AttemptSpan | None = (
             None if node.tracing is None else node.tracing.attempt(stream, ordinal, attempt)
         )
@@ -171,7 +180,7 @@ class Attempt:
             state = policy.state(self.attempt, self._elapsed_seconds(), value, None)
             if policy.rejects(state):
                 message = f"its retry policy rejected the result {brief(value)}"
-                failure = ActivityFailed(self._activity.name, "RetryError", message)
+                failure = self._error = ActivityFailed(self._activity.name, "RetryError", message)
                 return self._failed(failure, policy.delay_seconds(state))
         result_data = result_data or stored_result(value, self._node.settings.limits)
         return events.ActivityCompleted(self._ordinal, result_data)
@@ -179,32 +188,50 @@ class Attempt:
     def _raised(self, error: BaseException, *, timed_out: bool = False) -> Verdict:
         if self._node.scheduler.forked:
             end_child(error)
-        name, policy = self._activity.name, self._activity.retry
-        if isinstance(error, Failure):
-            return self._failed(error, None)
+        name, self._error = self._activity.name, error
+        if (failure := failure_in(error)) is not None:
+            return self._failed(failure, None, format_traceback(error))
         if type(error) is Refused:
             return self._failed(ActivityFailed(name, "InvalidValue", str(error)), None)
-        kind, trace = type(error).__name__, "" if timed_out else format_traceback(error)
-        message = message_of(error)
+        trace, members = "" if timed_out else format_traceback(error), members_of(error)
         if type(error) is RemoteError:
-            kind, trace, error = error.kind, error.trace, error.error
-        delay = None
-        if policy is not None:
-            try:
-                state = policy.state(self.attempt, self._elapsed_seconds(), None, error)
-                if timed_out or isinstance(error, RetryAfter | WorkerDied) or policy.rejects(state):
-                    delay = policy.delay_seconds(state)
-                if delay is not None and isinstance(error, RetryAfter):
-                    delay = min(
-                        to_seconds(error.delay, "RetryAfter's delay"), LONGEST_DELAY_SECONDS
-                    )
-            except Exception as broken:
-                kind, message, delay = type(broken).__name__, message_of(broken), None
-                trace = format_traceback(broken)
-        return self._failed(ActivityFailed(name, kind, message, trace), delay)
+            trace, members, self._error = error.trace, list(error.members or [error]), error.error
+        try:
+            decisive, delay = self._ask_policy(_original(error), members, timed_out=timed_out)
+        except Exception as broken:
+            decisive, delay, trace, self._error = broken, None, format_traceback(broken), broken
+        kind = decisive.kind if type(decisive) is RemoteError else type(decisive).__name__
+        return self._failed(ActivityFailed(name, kind, message_of(decisive), trace), delay)
 
-    def _failed(self, failure: Failure, delay_seconds: float | None) -> Verdict:
-        failure_data = encode_failure(failure, self._node.settings.limits)
+    def _ask_policy(
+        self, whole: BaseException, members: list[BaseException], *, timed_out: bool
+    ) -> tuple[BaseException, float | None]:
+        """The member that decides, and the delay before the next attempt if there is to be one.
+
+        An exception group is retried if each of its members would be.
+        """
+        policy = self._activity.retry
+        if policy is None:
+            return members[0], None
+        state = functools.partial(policy.state, self.attempt, self._elapsed_seconds(), None)
+        is_retried = timed_out
+        if isinstance(whole, BaseExceptionGroup):
+            # A policy that tells a group from a bare exception is about groups, and is followed.
+            with contextlib.suppress(Exception):
+                is_retried = policy.rejects(state(whole)) and not policy.rejects(state(Exception()))
+        errors = list(map(_original, members))
+        for member, error in () if is_retried else zip(members, errors, strict=True):
+            if not isinstance(error, RetryAfter | WorkerDied) and not policy.rejects(state(error)):
+                return member, None
+        delay = policy.delay_seconds(state(errors[0]))
+        asked = [each.delay for each in errors if isinstance(each, RetryAfter)]
+        if delay is not None and asked:
+            longest = max(wait_seconds(each, "RetryAfter's delay") for each in asked)
+            delay = min(longest, LONGEST_DELAY_SECONDS)
+        return members[0], delay
+
+    def _failed(self, failure: Failure, delay_seconds: float | None, trace: str = "") -> Verdict:
+        failure_data = encode_failure(failure, self._node.settings.limits, trace)
         if delay_seconds is None:
             return events.ActivityFailed(self._ordinal, failure_data)
         due = self._node.now_microseconds() + round(delay_seconds * 1e6)
@@ -212,3 +239,7 @@ class Attempt:
 
     def _elapsed_seconds(self) -> float:
         return max(self._node.now_microseconds() - self._command.recorded_microseconds, 0) / 1e6
+
+
+def _original(error: BaseException) -> BaseException:
+    return error.error if type(error) is RemoteError else error

@@ -27,7 +27,7 @@ class Gate:
         self._admit()
 
     def leave(self, attempt: Attempt) -> None:
-        """It has ended, or is no longer wanted."""
+        """Its body has stopped, or will never begin."""
         self._waiting.pop(attempt, None)
         self._running.discard(attempt)
         self._admit()
@@ -35,6 +35,10 @@ class Gate:
     @property
     def has_waiting(self) -> bool:
         return bool(self._waiting)
+
+    def in_the_way(self) -> list[Attempt]:
+        """The attempts that are no longer wanted, and have a place that another waits for."""
+        return [each for each in self._running if each.cancelled] if self._waiting else []
 
     def close(self) -> None:
         self._waiting.clear()

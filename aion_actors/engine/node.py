@@ -13,6 +13,7 @@ from aion_actors.engine.cluster.shards import Shards
 from aion_actors.engine.commits import Commits
 from aion_actors.engine.config.loading import Config
 from aion_actors.engine.endings import Endings
+from aion_actors.engine.failure_log import FailureLog
 from aion_actors.engine.lifecycle import Lifecycle
 from aion_actors.engine.measures import Measures
 from aion_actors.engine.moved import Moved
@@ -61,6 +62,7 @@ class Node:
         self.client: Any = None
 
         self.measures = Measures()
+        self.failure_log = FailureLog(scheduler.clock)
         self.tracing: Tracing | None = None
         if settings.tracing is not False:
             from aion_actors.engine.tracing import hooks
@@ -144,6 +146,7 @@ class Node:
         self.queries.close()
         self.results.close()
         self.updates.close()
+        self.failure_log.flush()
         if self.tracing is not None:
             self.tracing.close()
 

@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import logging
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.attempt import Attempt, Verdict, describe_attempt
 from aion_actors.engine.gates import Gate
 from aion_actors.engine.process_executor import ProcessExecutor
 from aion_actors.engine.service import Service
+from aion_actors.engine.stopping import Stopping
 from aion_actors.model import events
-from aion_actors.model.errors import CannotRun, StoreError
+from aion_actors.model.errors import CannotRun, StoreError, failure_in
 from aion_actors.runtime.dirty import Done, ThreadPool
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
+logger = logging.getLogger("aion_actors")
+
+_MOST_NAMED_AT_CLOSE = 10
+
 
 class Workers:
-    """It records nothing. An attempt with a verdict joins `finished`, and `service` is rung."""
+    """It records nothing. An attempt with a verdict joins `finished`, and `service` is rung.
 
-    def __init__(self, node: Node, service: Service) -> None:
+    An undo that `stopping` has held is given to `dispatch` when its wait is over.
+    """
+
+    def __init__(self, node: Node, service: Service, dispatch: Callable[[Attempt], None]) -> None:
+        self._dispatch = dispatch
         self._node = node
         self._service = service
         self._pool = node.config.thread_pool(
@@ -35,12 +46,19 @@ class Workers:
         self._draining = False
         self.finished: deque[Attempt] = deque()
         self.running = 0
+        self.stopping = Stopping()
         node.scheduler.loop_worker.describe = describe_attempt
 
     @property
     def under_way(self) -> bool:
         """Whether any attempt is running, or may begin to without being dispatched again."""
         return bool(self.running) or any(gate.has_waiting for gate in self._gates.values())
+
+    def in_the_way(self) -> Iterator[Attempt]:
+        """Unwanted attempts that still run, and that others wait for."""
+        yield from self.stopping.waited_for()
+        for gate in self._gates.values():
+            yield from gate.in_the_way()
 
     def start_in_turn(self, attempt: Attempt) -> None:
         """Start it when its activity's `concurrency` and `rate` allow."""
@@ -84,8 +102,16 @@ class Workers:
         for attempt in attempts:
             if attempt._work is not None and attempt._work.withdraw():
                 self._release(attempt)
+                self._leave_gate(attempt)
 
     def close(self, attempts: Iterable[Attempt]) -> None:
+        for attempt in itertools.islice(self.stopping.in_sagas(), _MOST_NAMED_AT_CLOSE):
+            logger.warning(
+                "Activity %r of workflow %r has not stopped within shutdown_grace. Unless this "
+                "process ends, it may take effect after the next engine has undone it",
+                attempt._activity.name,
+                attempt.workflow_id,
+            )
         for attempt in attempts:
             attempt.cancelled = True
             self._end_span(attempt, "interrupted")
@@ -111,8 +137,7 @@ class Workers:
 
     def _stall(self, attempt: Attempt, error: CannotRun) -> None:
         node = self._node
-        if (gate := self._gates.get(attempt._activity.name)) is not None:
-            gate.leave(attempt)
+        self._leave_gate(attempt)
         if node.closed or not node.activities.is_wanted(attempt):
             return
         # It stays open, and without code, so the run's next replay offers it again.
@@ -125,10 +150,19 @@ class Workers:
             node.commits.abort(failure)
 
     def _done(self, attempt: Attempt, verdict: Any, error: BaseException | None) -> None:
-        # Without work, it has timed out or been cancelled, and this is its late result.
+        if self._gates:
+            self._leave_gate(attempt)
         if attempt._work is not None:
             self._release(attempt)
-            self._finish(attempt, verdict if error is None else attempt._raised(error))
+            verdict = verdict if error is None else attempt._raised(error)
+            self._finish(attempt, verdict, attempt._error)
+        else:
+            # It has timed out or been cancelled. Its result is dropped, but its body has stopped.
+            for undo in self.stopping.remove(attempt):
+                if not undo.cancelled:
+                    self._dispatch(undo)
+            self._service.ring()
+        attempt._error = None
 
     def _check_heartbeat(self, attempt: Attempt, seconds: float) -> None:
         scheduler, due = self._node.scheduler, attempt._beat_at + seconds
@@ -144,10 +178,12 @@ class Workers:
         error = TimeoutError(f"attempt {attempt.attempt} {how}")
         verdict = attempt._raised(error, timed_out=True)
         self._end_span(attempt, "timed_out", verdict)
-        self._finish(attempt, verdict)
+        self._finish(attempt, verdict, error)
 
-    def _finish(self, attempt: Attempt, verdict: Verdict) -> None:
+    def _finish(self, attempt: Attempt, verdict: Verdict, error: BaseException | None) -> None:
         attempt._verdict = verdict
+        if error is not None:
+            self._log(attempt, error, is_last=type(verdict) is events.ActivityFailed)
         kind = (attempt._activity.name, type(verdict) is events.ActivityCompleted)
         self._node.measures.attempts[kind].add(time.perf_counter() - attempt._handed_at)
         if attempt._span is not None:
@@ -155,6 +191,16 @@ class Workers:
         self.finished.append(attempt)
         if not self._service._rung:
             self._service.ring()
+
+    def _log(self, attempt: Attempt, error: BaseException, *, is_last: bool) -> None:
+        name, workflow_id = attempt._activity.name, attempt.workflow_id
+        level = logging.ERROR if is_last else logging.WARNING
+        if failure_in(error) is not None:
+            level = logging.INFO  # The workflow may well expect it. If not, its run fails.
+        message = "Activity %r of workflow %r failed on attempt %d, and will "
+        message += "not be retried" if is_last else "be retried"
+        run, args = (workflow_id, attempt._run_id), (name, workflow_id, attempt.attempt)
+        self._node.failure_log.write(level, error, run, name, message, *args)
 
     def _end_span(self, attempt: Attempt, outcome: str, verdict: Verdict | None = None) -> None:
         span, tracing = attempt._span, self._node.tracing
@@ -164,8 +210,12 @@ class Workers:
 
     def _abandon(self, attempt: Attempt) -> None:
         if attempt._work is not None:
-            attempt._work.abandon()
+            never_began = attempt._work.abandon()
             self._release(attempt)
+            if never_began:
+                self._leave_gate(attempt)
+            else:
+                self.stopping.add(attempt)
             if self._draining:
                 self._service.ring()
 
@@ -175,5 +225,7 @@ class Workers:
         if attempt._alarm is not None or attempt._heartbeat_alarm is not None:
             self._node.scheduler.alarms.cancel(attempt._alarm)
             self._node.scheduler.alarms.cancel(attempt._heartbeat_alarm)
-        if self._gates and (gate := self._gates.get(attempt._activity.name)) is not None:
+
+    def _leave_gate(self, attempt: Attempt) -> None:
+        if (gate := self._gates.get(attempt._activity.name)) is not None:
             gate.leave(attempt)

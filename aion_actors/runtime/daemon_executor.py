@@ -6,12 +6,16 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_THREADS = 32
+
+unfinished_calls: ContextVar[set[Future[Any]]] = ContextVar("unfinished_calls")
+"""If a task sets this, it holds the calls that the task and its subtasks still have on threads."""
 
 
 class DaemonExecutor(ThreadPoolExecutor):
@@ -32,6 +36,9 @@ class DaemonExecutor(ThreadPoolExecutor):
             threading.Thread(target=self._serve, name="aion-to-thread", daemon=True).start()
             self._started += 1
         future: Future[T] = Future()
+        if (unfinished := unfinished_calls.get(None)) is not None:
+            unfinished.add(future)
+            future.add_done_callback(unfinished.discard)
         self._calls.put((future, lambda: fn(*args, **kwargs)))
         return future
 

@@ -6,15 +6,17 @@ Both are driven from the scheduler's thread, and report back to it.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aion_actors.runtime.daemon_executor import DaemonExecutor
+from aion_actors.runtime.daemon_executor import DaemonExecutor, unfinished_calls
 from aion_actors.runtime.forks import end_child
 from aion_actors.runtime.threads import Envelope, ServiceThread, is_stop, stop_envelope
 
@@ -32,8 +34,11 @@ _QUEUED, _RUNNING, _OVER = range(3)
 class Work(Protocol):
     """Something handed to a dirty worker."""
 
-    def abandon(self) -> None:
-        """Stop it if that is possible. `done` may still be called."""
+    def abandon(self) -> bool:
+        """Stop it if that is possible, and say whether it is sure never to begin.
+
+        If not, `done` is called when it has stopped, unless that has been done already.
+        """
 
     def withdraw(self) -> bool:
         """Take it back if it is still queued, and say whether it was."""
@@ -130,11 +135,13 @@ class _ThreadWork:
         pool._scheduler.post(self._done, value, error)
         return stage == _RUNNING
 
-    def abandon(self) -> None:
-        if self._end() == _RUNNING and self._pool._threads:
+    def abandon(self) -> bool:
+        stage = self._end()
+        if stage == _RUNNING and self._pool._threads:
             self._pool._threads -= 1
             self._pool._members.discard(self._thread)
             self._pool._top_up()
+        return stage == _QUEUED
 
     def withdraw(self) -> bool:
         with self._pool._lock:
@@ -198,7 +205,7 @@ class LoopWorker:
 
 
 class _LoopWork:
-    __slots__ = ("_actor", "_done", "_function", "_scheduler", "_task")
+    __slots__ = ("_abandoned", "_actor", "_done", "_function", "_scheduler", "_task")
 
     _task: asyncio.Task[None]
 
@@ -213,22 +220,29 @@ class _LoopWork:
         self._actor = actor
         self._function = function
         self._done = done
+        self._abandoned = False
 
     def start(self) -> None:
         self._task = self._actor.loop.create_task(self._perform())
 
-    def abandon(self) -> None:
+    def abandon(self) -> bool:
         self._scheduler.call_soon_on(self._actor.tell, self._cancel)
+        return False
 
     def withdraw(self) -> bool:
         return False
 
     def _cancel(self) -> None:
-        self._task.cancel()
+        self._abandoned = True
+        if self._task.cancel() and self not in self._actor.working:
+            # A task that is cancelled before its first step runs none of its code.
+            self._scheduler.post(self._done, None, asyncio.CancelledError())
 
     async def _perform(self) -> None:
         # The loop holds its tasks weakly, and whoever started this one may have let go of it.
         self._actor.working.add(self)
+        on_threads: set[Future[Any]] = set()
+        unfinished_calls.set(on_threads)
         value, error = None, None
         try:
             value = await self._function()
@@ -236,6 +250,11 @@ class _LoopWork:
             error = raised
         if self._scheduler.forked:
             end_child(error)
+        if on_threads and self._abandoned:
+            # Cancelling `asyncio.to_thread` ends the wait for the call, and not the call.
+            with contextlib.suppress(asyncio.CancelledError):
+                calls = map(asyncio.wrap_future, on_threads.copy())
+                await asyncio.gather(*calls, return_exceptions=True)
         self._scheduler.post(self._done, value, error)
         self._actor.working.discard(self)
 

@@ -21,6 +21,8 @@ def format_traceback(error: BaseException) -> str:
         if outcome_of(error) is not None:
             del summary.stack[users[-1] + 1 :]
         del summary.stack[: users[0]]
+    elif isinstance(error.__cause__, StoredTraceback):
+        return error.__cause__.text  # The engine has only passed it on.
     text = "".join(summary.format()).replace(_STORED_HEADING, "")
     if len(text) <= 2 * _KEPT_AT_EACH_END:
         return text

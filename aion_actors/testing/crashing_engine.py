@@ -64,9 +64,8 @@ class _Withheld:
     def begin(self) -> None:
         self.withheld, self._work = False, self._begin()
 
-    def abandon(self) -> None:
-        if not self.withdraw() and self._work is not None:
-            self._work.abandon()
+    def abandon(self) -> bool:
+        return self.withdraw() or self._work is None or self._work.abandon()
 
     def withdraw(self) -> bool:
         withheld, self.withheld = self.withheld, False

@@ -102,6 +102,8 @@ class Holds:
         """Each has a key that changes when it begins or resumes, which renews our patience."""
         for token in self._offloaded:
             yield token, None
+        for attempt in node.activities.workers.in_the_way():
+            yield attempt, attempt
         for attempts in node.activities._attempts.values() if node.activities.running else ():
             for attempt in attempts.values():
                 work, awaited = attempt._work, self._parked.get(attempt)
@@ -143,9 +145,9 @@ class _Offloaded:
         self._work = work
         self._forget = forget
 
-    def abandon(self) -> None:
+    def abandon(self) -> bool:
         self._forget()
-        self._work.abandon()
+        return self._work.abandon()
 
     def withdraw(self) -> bool:
         if withdrawn := self._work.withdraw():

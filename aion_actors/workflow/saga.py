@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self
 
-from aion_actors.model.errors import OUTCOMES, Failure, InvalidValue, UndoFailed
-from aion_actors.nif import task
+from aion_actors.model.errors import Failure, InvalidValue, UndoFailed
+from aion_actors.nif import run, task
+from aion_actors.nif.activity import SagaBlock, mark_as_undo, saga_blocks
 from aion_actors.nif.context import ProcessContext
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity
@@ -36,17 +37,22 @@ class Saga:
 
     async def __aenter__(self) -> Self:
         self._undos = []
+        self._block = SagaBlock()
+        saga_blocks.set((*saga_blocks.get(), self._block))
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         undos, self._undos = self._undos, None
-        if not undos or not isinstance(error, OUTCOMES) or self._ctx.gone:
+        saga_blocks.set(tuple(each for each in saga_blocks.get() if each is not self._block))
+        if not undos or self._ctx.gone or (cause := run.unwinding(self._ctx, error)) is None:
             return
         errors: list[BaseException] = []
         started(self._ctx, task.shield(self._ctx, 1))
         for undo in reversed(undos):
+            handle = undo()
+            mark_as_undo(handle._source, self._block)
             try:
-                await undo()
+                await handle
             except Failure as failure:
                 errors.append(failure)
                 # Nobody may be left to see `UndoFailed`, as when the saga has lost a race.
@@ -58,4 +64,4 @@ class Saga:
                     )
         task.shield(self._ctx, -1)
         if errors:
-            raise UndoFailed(error, errors) from error
+            raise UndoFailed(cause, errors) from error

@@ -47,19 +47,22 @@ def test_concurrency_caps_attempts_across_a_restart(open_engine, gate, hibernate
     assert run.result() == list(range(6))
 
 
-def test_runs_share_a_cap_and_a_cancelled_attempt_gives_up_its_place(open_engine, gate):
+def test_runs_share_a_cap_and_a_cancelled_attempt_keeps_its_place_until_it_returns(open_engine, gate):
     @aion.activity(concurrency=1)
     def hold():
         gate.wait(aion.current_activity().workflow_id)
 
-    engine = open_engine(running(hold))
+    engine = open_engine(running(hold), probe)
     runs = [engine.start("single", id=name) for name in "abc"]
     for run in runs:
         wait_for_event(run, events.ActivityStarted)
     gate.reached()
     runs[1].terminate()
     runs[0].terminate()
-    gate.reached(2)
+    settle(engine)
+    assert gate.arrivals == ["a"]
+    gate.open()
+    runs[2].result()
     assert gate.arrivals == ["a", "c"]
 
 
@@ -145,7 +148,7 @@ def test_retry_after_sets_the_delay_whatever_the_policy_says(open_engine, clock)
 @pytest.mark.parametrize(
     ("delay", "retry", "kind"),
     [(0, None, "RetryAfter"), (0, aion.Retry(1), "RetryAfter")]
-    + [(delay, aion.Retry(2), "InvalidValue") for delay in ("soon", -1, None)],
+    + [(delay, aion.Retry(2), "InvalidValue") for delay in ("soon", None)],
 )
 def test_retry_after_needs_an_attempt_left_and_a_duration(open_engine, delay, retry, kind):
     assert failure_of(open_engine(throttled(delay, retry=retry)).start("single")).type == kind

@@ -135,16 +135,17 @@ class _Job:
         self.future: Future[Any] | None = None
         self.unwanted = False
 
-    def abandon(self) -> None:
+    def abandon(self) -> bool:
+        # In this order, since `_take` notes that it is taken before it looks whether it is wanted.
         self.unwanted = True
         self._driver.watching.put(self)
+        return not self._taken
 
     def withdraw(self) -> bool:
         with self._lock:
             if self._taken:
                 return False
-            self.abandon()
-        return True
+            return self.abandon()
 
     def __call__(self) -> Verdict | None:
         if not self._take():
@@ -206,8 +207,8 @@ class _Job:
 
     def ended(self, future: Future[Any]) -> None:
         if self.unwanted:
-            return
-        if future.cancelled():
+            self._report(None)
+        elif future.cancelled():
             self.failed(WorkerDied(f"the executor {self._driver.name!r} cancelled it"))
         elif (error := future.exception()) is not None:
             self.failed(error)
@@ -224,7 +225,7 @@ class _Job:
             error = WorkerDied(f"the executor {self._driver.name!r} is broken: {error}")
         self._report(self._attempt._raised(error))
 
-    def _report(self, verdict: Verdict) -> None:
+    def _report(self, verdict: Verdict | None) -> None:
         self._attempt._node.scheduler.post(self._done, verdict, None)
 
     def _take(self) -> bool:

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from aion_actors.engine.attempt import Attempt
+from aion_actors.engine.attempt import Attempt, Verdict
 from aion_actors.engine.executors import ray_worker
 from aion_actors.engine.executors.ray_cluster import Connection, RayCluster, import_ray
 from aion_actors.engine.executors.shipping import ship
@@ -88,24 +88,31 @@ class _Flight:
         self._attempt = attempt
         self._done = done
         self._asked_at = time.monotonic()
-        self._began = self._unwanted = False
+        self._taken = self._began = self._unwanted = False
         self._key = f"aion-cancel-{uuid.uuid4().hex}"
         self._stream: Any = None
+        self._verdict: Verdict | None = None
 
     def start(self) -> None:
         self._task = asyncio.create_task(self._fly())
         self._executor.flights.add(self._task)
-        self._task.add_done_callback(self._executor.flights.discard)
+        self._task.add_done_callback(self._landed)
 
-    def abandon(self) -> None:
+    def abandon(self) -> bool:
+        # In this order, since `_fly` notes that it is taken before it looks whether it is wanted.
         self._unwanted = True
         self._connection.call_soon(lambda: self._task.cancel())
+        return not self._taken
 
     def withdraw(self) -> bool:
         if self._began:
             return False
         self.abandon()
         return True
+
+    def _landed(self, task: asyncio.Task[None]) -> None:
+        self._executor.flights.discard(task)
+        self._attempt._node.scheduler.post(self._done, self._verdict, None)
 
     async def _fly(self) -> None:
         attempt = self._attempt
@@ -116,22 +123,21 @@ class _Flight:
                 attempt._span.begin(attempt._activity.name)
             store = attempt._node.config.store
             ray = self._connection.connect(self._executor.cluster, store, self._asked_at)
+            self._taken = True
             if self._unwanted:
                 return
             self._stream = self._submit(ray)
-            verdict = attempt._judge(functools.partial(result_of, await self._listen(ray)))
+            self._verdict = attempt._judge(functools.partial(result_of, await self._listen(ray)))
         except asyncio.CancelledError:
             if self._stream is not None:
                 try:
                     await self._cancel(ray)
                 except Exception as error:
                     logger.warning("A Ray task could not be cancelled: %s", error)
-            return
         except BaseException as error:
-            verdict = attempt._raised(error)
+            self._verdict = attempt._raised(error)
         finally:
             self._stream = None
-        attempt._node.scheduler.post(self._done, verdict, None)
 
     def _submit(self, ray: Any) -> Any:
         activity = self._attempt._activity
@@ -173,10 +179,11 @@ class _Flight:
                 ray.cancel(self._stream, force=True)
                 if self._began:
                     flags._internal_kv_del(self._key)
-        await _ending(ended, _KILLING_SECONDS)
+        # Until Ray says that a body has ended, its place is kept and no undo starts.
+        await _ending(ended, None if self._began else _KILLING_SECONDS)
 
 
-async def _ending(reference: Any, seconds: float) -> None:
+async def _ending(reference: Any, seconds: float | None) -> None:
     with contextlib.suppress(Exception):
         async with asyncio.timeout(seconds):
             await reference

@@ -106,7 +106,8 @@ export function eventList(id, runId) {
   function payload({ seq, data }) {
     const text = show(data);
     const other = data.child_id ?? data.target_id ?? data.sender ?? data.parent?.[0];
-    const traceback = data.traceback ?? data.failure?.attributes?.traceback;
+    const traceback =
+      data.traceback ?? data.failure?.traceback ?? data.failure?.attributes?.traceback;
     const cut = !whole.has(seq) && text.includes('"$omitted"');
     return h(
       "div.payload",

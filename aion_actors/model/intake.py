@@ -18,6 +18,7 @@ from aion_actors.model.limits import Limits
 from aion_actors.model.record_classes import layout_of
 from aion_actors.model.shape_basics import ANY, or_none
 from aion_actors.model.shapes import Scope, rebuild
+from aion_actors.model.value_format import BY_VALUE, LEAVES, Named
 from aion_actors.model.value_tree import load
 from aion_actors.model.value_writer import write
 
@@ -45,7 +46,7 @@ class Intake:
         if self.given is ANY or type(value) in self.given.exact:
             return data, data
         if self._has_nothing_to_build(value):
-            rebuild(self.given, load(data), label)
+            rebuild(self.given, value if type(value) in LEAVES else load(data), label)
             return data, data
         return data, self.settle(data, label, limits)
 
@@ -59,8 +60,10 @@ class Intake:
 
     def settle(self, data: bytes, label: str, limits: Limits) -> bytes:
         """Validate a value that is in its stored form already, and return the bytes to store."""
-        built = rebuild(self.given, load(data), label)
-        if not self.builds:
+        node = load(data)
+        built = rebuild(self.given, node, label)
+        is_instance = type(node) is Named and node.name and node.code not in BY_VALUE
+        if not self.builds or (is_instance and not self._is_constrained):
             return data
         # What a converter has made may be something that cannot be stored or read back.
         with contextlib.suppress(InvalidValue):

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID
 
-from aion_actors.model.durations import to_seconds
+from aion_actors.model.durations import signed_seconds
 from aion_actors.model.errors import InvalidValue
 
 _DATE = r"\d{4}-\d\d-\d\d"
@@ -43,12 +43,9 @@ def spelt(cls: type, value: object) -> Any:
 
 
 def _duration(value: Any) -> timedelta | None:
-    is_negative = value.startswith("-") if type(value) is str else value < 0
-    if is_negative:
-        value = value[1:] if type(value) is str else -value
     try:
-        return timedelta(seconds=to_seconds(value)) * (-1 if is_negative else 1)
-    except InvalidValue:
+        return timedelta(seconds=signed_seconds(value, "duration"))
+    except (InvalidValue, OverflowError):
         return None
 
 

@@ -19,6 +19,7 @@ class TurnTooLong(NeedsRetry):
             "activity, and then call retry(); or terminate the run"
         )
         self.stack = stack
+        self.add_note(stack)  # For the log, since this exception is never raised there.
 
 
 class KillsTheProcess(NeedsRetry):

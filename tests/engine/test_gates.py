@@ -47,7 +47,9 @@ def test_concurrency_caps_attempts_across_a_restart(open_engine, gate, hibernate
     assert run.result() == list(range(6))
 
 
-def test_runs_share_a_cap_and_a_cancelled_attempt_keeps_its_place_until_it_returns(open_engine, gate):
+def test_runs_share_a_cap_and_a_cancelled_attempt_keeps_its_place_until_it_returns(
+    open_engine, gate
+):
     @aion.activity(concurrency=1)
     def hold():
         gate.wait(aion.current_activity().workflow_id)

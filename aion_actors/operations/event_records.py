@@ -108,4 +108,5 @@ def _failure(data: bytes, max_bytes: int | None) -> Json:
     if max_bytes is not None and len(data) > max_bytes:
         failure["message"] = failure["message"][:max_bytes]
         failure["attributes"] = {"$omitted": len(data)}
+        failure.pop("traceback", None)
     return failure

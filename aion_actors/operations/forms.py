@@ -49,6 +49,8 @@ class OpenStep:
     last_failure: str | None
     last_traceback: str | None
     last_heartbeat: Json
+    held_by: list[str] = field(default_factory=list)
+    """For an undo that cannot start yet, the activities that must stop first."""
 
 
 @dataclass

@@ -149,4 +149,5 @@ def _simple_dict(node: dict[Any, Any]) -> Json:
 def _simple_failure(node: Named) -> Json:
     parts = node.data
     attributes = _simple(parts.get("attributes", {}))
-    return {"type": node.name, "message": parts.get("message", ""), "attributes": attributes}
+    failure = {"type": node.name, "message": parts.get("message", ""), "attributes": attributes}
+    return failure | {"traceback": parts["traceback"]} if "traceback" in parts else failure

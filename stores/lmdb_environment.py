@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import errno
 import mmap
 import os
-import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import lmdb
 
 from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.stores import lmdb_locks
 from aion_actors.stores.lmdb_folder import DATA_FILE, READERS_FILE, prepare_folder
 from aion_actors.stores.lmdb_records import TABLE_NAMES, BadRecord
 from aion_actors.stores.lmdb_tables import Tables
@@ -23,8 +23,6 @@ from aion_actors.stores.locks import Gate
 T = TypeVar("T")
 
 _LIB_VERSION = 0
-_MAX_READERS = 1024
-_READER_SLOT_BYTES = 64
 _MIN_MAP_BYTES = 16 * mmap.PAGESIZE
 _WRITES_PER_READER_CHECK = 64
 _DAMAGE = (
@@ -74,7 +72,7 @@ def open_lmdb(
         metasync=True,
         writemap=False,
         max_dbs=len(TABLE_NAMES),
-        max_readers=_MAX_READERS,
+        max_readers=lmdb_locks.MAX_READERS,
         # A cached transaction keeps its reader slot, which a forked child would then free.
         max_spare_txns=0,
         lib_version=_LIB_VERSION,
@@ -84,25 +82,6 @@ def open_lmdb(
 def _write_empty_data(path: Path) -> None:
     with open_lmdb(path, _MIN_MAP_BYTES, in_use=False) as environment:
         Tables(environment, create=True)
-
-
-def _reserve_reader_table(folder: Path) -> None:
-    """LMDB maps it as a sparse file, and writing to a hole on a full disk kills the process.
-
-    Closing the file drops this process's locks on it, so LMDB must not have it open.
-    """
-    if sys.platform != "darwin":
-        with (folder / READERS_FILE).open("ab", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            # Its size tells other processes how many slots there are, and so must not change.
-            size = status.st_size or _MAX_READERS * _READER_SLOT_BYTES
-            if status.st_blocks * 512 < size:
-                try:
-                    os.posix_fallocate(file.fileno(), 0, size)
-                except OSError as error:
-                    # Not every file system can reserve space.
-                    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                        raise
 
 
 def _identity(folder: Path) -> tuple[int, int]:
@@ -125,6 +104,7 @@ class Environment:
         self._gate = Gate()
         self._write_lock = threading.Lock()
         self._new_reads = threading.Lock()
+        self._locks: lmdb_locks.Locks
         self._lmdb: lmdb.Environment
         self._tables: Tables
         self._open()
@@ -149,7 +129,7 @@ class Environment:
                 with self._gate.alone():
                     del _shared[self._identity]
                     self._usable = False
-                    self._lmdb.close()
+                    self._locks.close()
 
     def check_in_place(self, folder: Path) -> None:
         """Raise unless opening `folder` again would give this same store."""
@@ -182,7 +162,7 @@ class Environment:
                 except lmdb.MapResizedError:
                     wanted_bytes = 0  # LMDB then takes the size that the other process recorded.
                 except lmdb.ReadersFullError:
-                    if not self._lmdb.reader_check():
+                    if not self._locks.clear_dead_readers():
                         raise
                 except lmdb.PanicError:
                     self._usable = False
@@ -194,21 +174,34 @@ class Environment:
             raise store_error(self._folder, "write" if write else "read", error) from error
 
     def _attempt(self, action: Callable[..., T], arguments: tuple[Any, ...], write: bool) -> T:
-        """A call of its own, so that the transaction is freed before the gate is left."""
         if write:
-            # A reader that was killed keeps every page freed since from being used again.
-            self._write_count += 1
-            if not self._write_count % _WRITES_PER_READER_CHECK:
-                self._lmdb.reader_check()
-        with self._lmdb.begin(write=write) as txn:
+            return self._locks.as_writer(lambda: self._attempt_write(action, arguments))
+        try:
+            return self._attempt_read(action, arguments)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They would keep the transaction.
+            raise
+        finally:
+            self._locks.end_read()
+
+    def _attempt_read(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        """A call of its own, so that the transaction is freed before its locks are left."""
+        with self._locks.begin_read() as txn:
+            return action(self._tables, txn, *arguments)
+
+    def _attempt_write(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        # A reader that was killed keeps every page freed since from being used again.
+        self._write_count += 1
+        if not self._write_count % _WRITES_PER_READER_CHECK:
+            self._locks.clear_dead_readers()
+        with self._lmdb.begin(write=True) as txn:
             try:
                 return action(self._tables, txn, *arguments)
             except BaseException:
                 # Aborting a write waits for a moment when no thread is inside LMDB, which never
                 # comes while readers overlap.
-                if write:
-                    with self._new_reads:
-                        txn.abort()
+                with self._new_reads:
+                    txn.abort()
                 raise
 
     def _remap(self, wanted_bytes: int | None) -> None:
@@ -235,18 +228,18 @@ class Environment:
 
     def _reopen(self) -> None:
         self.check_in_place(self._folder)
-        self._lmdb.close()
+        self._locks.close()
         self._open()
         self._usable = True
 
     def _open(self) -> None:
-        _reserve_reader_table(self._folder)
         while True:
             try:
                 with ExitStack() as on_failure:
-                    self._lmdb = on_failure.enter_context(open_lmdb(self._folder, self._map_bytes))
-                    self._lmdb.reader_check()
-                    self._tables = Tables(self._lmdb, create=False)
+                    locks = self._locks = lmdb_locks.Locks(self._folder / READERS_FILE)
+                    on_failure.callback(locks.close)
+                    self._lmdb = locks.open(lambda: open_lmdb(self._folder, self._map_bytes))
+                    self._tables = locks.as_writer(lambda: Tables(self._lmdb, create=False))
                     self._map_bytes = self._lmdb.info()["map_size"]
                     on_failure.pop_all()
                     return
@@ -278,7 +271,7 @@ def _after_fork_in_child() -> None:
         while _shared:
             _, environment = _shared.popitem()
             environment.inherited = True
-            environment._lmdb.close()
+            environment._locks.close()
 
 
 os.register_at_fork(

@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import fcntl
 import os
+import struct
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+# Locks on bytes that belong to an open file. On macOS, few builds of Python name F_OFD_SETLKW.
+if sys.platform == "darwin":
+    _SET_LOCK_AND_WAIT = 91
+
+    def _byte_lock(offset: int, kind: int, count: int = 1) -> bytes:
+        return struct.pack("qqihh", offset, count, 0, kind, os.SEEK_SET)
+else:
+    _SET_LOCK_AND_WAIT = fcntl.F_OFD_SETLKW
+
+    def _byte_lock(offset: int, kind: int, count: int = 1) -> bytes:
+        return struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, count, 0)
+
 
 _open_locks: set[FileLock] = set()
 # Held across a fork, so that no child gets a descriptor that is missing from the set.
@@ -15,27 +30,38 @@ _open_locks_guard = threading.RLock()
 
 
 class FileLock:
-    """An `flock`, which ends with its process.
+    """An `flock`, or locks on single bytes, which end with their process.
 
-    The lock belongs to the open file and would live on in any child that had a copy, so the
+    A lock belongs to the open file and would live on in any child that had a copy, so the
     descriptor is closed on exec and after a fork.
     """
 
     def __init__(self, path: Path, flags: int) -> None:
+        self._has_locked_bytes = False
         with _open_locks_guard:
-            self._descriptor = os.open(path, flags | os.O_CLOEXEC, 0o666)
+            self.descriptor = os.open(path, flags | os.O_CLOEXEC, 0o666)
             _open_locks.add(self)
 
     def wait(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        fcntl.flock(self.descriptor, fcntl.LOCK_EX)
 
     def take_if_free(self, *, shared: bool = False) -> bool:
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         try:
-            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
+            fcntl.flock(self.descriptor, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
+
+    def lock_byte(self, offset: int, kind: int) -> None:
+        """Wait for a lock of the `kind` ``F_RDLCK`` or ``F_WRLCK``, or drop one by ``F_UNLCK``."""
+        self._has_locked_bytes = True
+        while True:
+            try:
+                fcntl.fcntl(self.descriptor, _SET_LOCK_AND_WAIT, _byte_lock(offset, kind))
+            except InterruptedError:  # Before 3.14, Python does not try again by itself.
+                continue
+            return
 
     def close(self) -> None:
         with _open_locks_guard:
@@ -43,14 +69,17 @@ class FileLock:
                 _open_locks.remove(self)
                 try:
                     # A child that has only just been forked still has its copy.
-                    fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                    fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+                    if self._has_locked_bytes:
+                        every_byte = _byte_lock(0, fcntl.F_UNLCK, count=0)
+                        fcntl.fcntl(self.descriptor, _SET_LOCK_AND_WAIT, every_byte)
                 finally:
-                    os.close(self._descriptor)
+                    os.close(self.descriptor)
 
 
 def _drop_inherited_locks() -> None:
     while _open_locks:
-        os.close(_open_locks.pop()._descriptor)
+        os.close(_open_locks.pop().descriptor)
     _open_locks_guard.release()
 
 

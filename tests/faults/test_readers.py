@@ -92,9 +92,9 @@ def test_the_slots_and_pages_of_killed_readers_are_reclaimed(open_engine, store,
 
 
 def test_a_reader_gets_a_slot_when_the_dead_hold_them_all(monkeypatch, store_path, spawn):
-    monkeypatch.setattr("aion_actors.stores.lmdb_environment._MAX_READERS", 4)
+    monkeypatch.setattr("aion_actors.stores.lmdb_locks.MAX_READERS", 4)
     with closing(open_store(store_path)) as store:
-        few = "\n    import aion_actors.stores.lmdb_environment as module; module._MAX_READERS = 4"
+        few = "\n    import aion_actors.stores.lmdb_locks as module; module.MAX_READERS = 4"
         assert spawn(few + KILLED_READERS, 4).wait() == 0
         assert slots_in_use(store) == 4
         assert store.head("any") is None

@@ -16,7 +16,7 @@ from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
-from aion_actors.model.codec import same_value
+from aion_actors.model.differences import same_call
 from aion_actors.model.errors import IdConflict, ScheduleNotFound
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.times import to_datetime
@@ -257,6 +257,6 @@ def _run_id(name: str, due: int) -> str:
 
 
 def _is_same(one: Spec, other: Spec) -> bool:
-    return same_value(one.input_data, other.input_data) and one == attrs.evolve(
+    return same_call(one.input_data, other.input_data) and one == attrs.evolve(
         other, input_data=one.input_data
     )

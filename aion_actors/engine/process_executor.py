@@ -1,7 +1,7 @@
 """``executor="process"``: attempts in worker processes, each driven by one thread of a pool.
 
 A worker runs one attempt at a time, so its death fails that attempt alone, and one that hangs
-can be killed.
+can be killed, along with the processes that it has started.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import multiprocessing.util
 import pickle
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine import process_worker
+from aion_actors.engine.process_tree import kill_tree
 from aion_actors.model.errors import AionError, StoredTraceback
 from aion_actors.model.failures import decode_failure
 from aion_actors.runtime import forks
@@ -87,7 +88,20 @@ def result_of(outcome: tuple[Any, ...]) -> bytes:
         raise decode_failure(rest[0], strict=False)
     if kind == "refused":
         raise process_worker.Refused(rest[0])
+    if kind == "unfit":
+        raise process_worker.UnfitCall(rest[0])
     raise RemoteError(*rest)
+
+
+def _place_of(function: Callable[..., Any]) -> tuple[str, str]:
+    place = process_worker.place_of(function)
+    if place is None and hasattr(function, "__wrapped__"):
+        # Its name may lead to the function that it wraps, which would then run without it.
+        raise process_worker.Refused(
+            "it runs in another process, which has to import it with its decorators: define it at "
+            f"the top level of the module {function.__module__!r}"
+        )
+    return place or (function.__module__, function.__qualname__)
 
 
 def _rebuild(pickled: list[bytes], message: str) -> BaseException:
@@ -107,22 +121,32 @@ class _Worker:
         # Never fork: the child would inherit the store, and locks held by threads that it lacks.
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=process_worker.serve, args=(theirs,), name=_STARTING)
-        self.has_spoken = False
+        watched, self._lifeline = context.Pipe(duplex=False)
+        ends = (theirs, watched)
+        self.process = context.Process(target=process_worker.serve, args=ends, name=_STARTING)
+        self.has_spoken = self._killed = False
         forks.disown_in_children(self)
-        with theirs:
+        with theirs, watched:
             self.process.start()
 
     def _disown(self) -> None:
-        # The worker learns of the engine's death from this pipe's closing.
+        # The worker and its keeper learn of the engine's death from the closing of these.
         self.pipe.close()
+        self._lifeline.close()
         # At exit, multiprocessing would try to join it, and fail with a traceback.
         multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
 
     def kill(self) -> None:
-        self.process.kill()
+        """Even once it has died, its keeper keeps its id from going to another process."""
+        if not self._killed and self.process.pid is not None:
+            kill_tree(self.process.pid)
+        self._killed = True
         self.process.join()
+
+    def close(self) -> None:
+        self.kill()
         self.pipe.close()
+        self._lifeline.close()
 
 
 class ProcessExecutor:
@@ -138,16 +162,18 @@ class ProcessExecutor:
 
     def run(self, attempt: Attempt) -> bytes:
         """On a pool thread: the attempt's encoded result. Raises what it raised."""
+        place = _place_of(attempt._activity.function)
         worker = self._take()
         try:
-            outcome = self._converse(worker, attempt)
+            outcome = self._converse(worker, place, attempt)
         except (EOFError, OSError):
             worker.process.join(CANCEL_GRACE_SECONDS)
             code = worker.process.exitcode
             self._give_back(worker, reusable=False)
             hint = "" if worker.has_spoken else f" as it started; see its stderr. {_GUARD}"
             raise WorkerDied(f"its worker process ended with exit code {code}{hint}") from None
-        self._give_back(worker, reusable=True)
+        # An attempt that was told to stop may have returned and left processes running.
+        self._give_back(worker, reusable=not attempt.cancelled)
         return result_of(outcome)
 
     def close(self) -> None:
@@ -157,14 +183,13 @@ class ProcessExecutor:
             idle, self._idle, busy = self._idle, [], list(self._busy)
         for worker in busy:
             # Its pipe is left to the thread that is reading it.
-            worker.process.kill()
-            worker.process.join()
-        for worker in idle:
             worker.kill()
+        for worker in idle:
+            worker.close()
 
-    def _converse(self, worker: _Worker, attempt: Attempt) -> tuple[Any, ...]:
-        function = attempt._activity.function
-        place = (function.__module__, function.__qualname__)
+    def _converse(
+        self, worker: _Worker, place: tuple[str, str], attempt: Attempt
+    ) -> tuple[Any, ...]:
         worker.pipe.send(("run", place, request_for(attempt)))
         kill_at = None
         while True:
@@ -183,7 +208,7 @@ class ProcessExecutor:
                 worker.pipe.send(("cancel",))
                 kill_at = time.monotonic() + CANCEL_GRACE_SECONDS
             elif kill_at is not None and time.monotonic() > kill_at:
-                worker.process.kill()
+                worker.kill()
                 raise EOFError  # A last-moment result must not get a dying worker reused.
 
     def _take(self) -> _Worker:
@@ -192,12 +217,12 @@ class ProcessExecutor:
                 worker = self._idle.pop() if self._idle else None
             if worker is None or worker.process.is_alive():
                 break
-            worker.kill()
+            worker.close()
         worker = worker or _Worker()
         with self._lock:
             self._busy.add(worker)
             if self._closed:
-                worker.process.kill()
+                worker.kill()
         return worker
 
     def _give_back(self, worker: _Worker, *, reusable: bool) -> None:
@@ -207,4 +232,4 @@ class ProcessExecutor:
             if reusable and not self._closed and len(self._idle) + len(self._busy) < self._size:
                 self._idle.append(worker)
                 return
-        worker.kill()
+        worker.close()

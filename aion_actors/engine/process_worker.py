@@ -12,32 +12,54 @@ import os
 import pickle
 import queue
 import signal
+import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from aion_actors.engine import process_tree
 from aion_actors.engine.crashes import message_of
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import AionError, InvalidValue, failure_in, members_of
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
+from aion_actors.runtime.coroutines import awaited
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 
 
 class Refused(Exception):
-    """The arguments or the result do not fit. Another attempt would fare no better."""
+    """The code or its result cannot be sent. Another attempt would fare no better."""
+
+
+class UnfitCall(Refused):
+    """The function cannot take the recorded arguments. Other code could, so the run stalls."""
 
 
 def arguments(signature: Signature, input_data: bytes) -> tuple[list[Any], dict[str, Any]]:
     try:
         return signature.unpack(input_data)
     except InvalidValue as error:
-        raise Refused(f"its arguments cannot be rebuilt: {error}") from None
+        raise UnfitCall(f"its arguments cannot be rebuilt: {error}") from None
+
+
+def unfit_call(function: Callable[..., Any], error: BaseException) -> UnfitCall | None:
+    """The error to report if `error` is Python's refusal of a call that a wrapper has passed on.
+
+    Whether a wrapper supplies what a call leaves out cannot be known until it has run.
+    """
+    inner = inspect.unwrap(function) if type(error) is TypeError else None
+    if inner is function or not inspect.isfunction(inner):
+        return None
+    began = inner.__code__ in (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    if began or not str(error).startswith(f"{inner.__qualname__}() "):
+        return None
+    return UnfitCall(f"its decorator does not complete the call: {error}")
 
 
 def stored_result(value: object, limits: Limits) -> bytes:
@@ -46,7 +68,7 @@ def stored_result(value: object, limits: Limits) -> bytes:
     except InvalidValue as error:
         if inspect.iscoroutine(value):
             value.close()
-            raise Refused("it returned a coroutine; make it an async def") from None
+            raise Refused("it returned a coroutine that it should have awaited") from None
         raise Refused(f"its result cannot be stored: {error}") from None
 
 
@@ -130,12 +152,18 @@ class RemoteAttempt:
             self._send(("began",))
             current.running.set(self)
             args, kwargs = arguments(signature, self._input_data)
-            value = function(*args, **kwargs)
-            if inspect.iscoroutine(value):
-                value = asyncio.run(self._await(value))
+            try:
+                value = function(*args, **kwargs)
+                if inspect.isawaitable(value):
+                    coroutine = value if inspect.iscoroutine(value) else awaited(value)
+                    value = asyncio.run(self._await(coroutine))
+            except TypeError as error:
+                if (unfit := unfit_call(function, error)) is not None:
+                    raise unfit from None
+                raise
             return "result", stored_result(value, self._limits)
         except Refused as error:
-            return "refused", str(error)
+            return "unfit" if type(error) is UnfitCall else "refused", str(error)
         except BaseException as error:
             trace = format_traceback(error)
             if (failure := failure_in(error)) is not None:
@@ -151,10 +179,16 @@ class RemoteAttempt:
         return pickled, type(error).__name__, message_of(error)
 
 
-def serve(pipe: Connection) -> None:
+def serve(pipe: Connection, lifeline: Connection) -> None:
+    """Run attempts until killed. `lifeline` carries nothing, and closes when the engine is gone."""
     multiprocessing.current_process().name = "aion-worker"
-    # Ctrl-C and a service manager's stop reach every process, and it is for the engine to decide
-    # what stops. Unlike SIG_IGN, a handler is not handed down to programs that an activity runs.
+    # A session of its own is what marks the processes that its activities start.
+    os.setsid()
+    with lifeline:
+        command = [sys.executable, "-I", "-S", process_tree.__file__, str(os.getpid())]
+        keeper = subprocess.Popen(command, stdin=lifeline.fileno())
+    # A service manager's stop reaches every process, and it is for the engine to decide what
+    # stops. Unlike SIG_IGN, a handler is not handed down to programs that an activity runs.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     attempts: queue.SimpleQueue[RemoteAttempt] = queue.SimpleQueue()
@@ -169,7 +203,9 @@ def serve(pipe: Connection) -> None:
                     attempts.put(latest := RemoteAttempt(pipe.send, message[2], load))
                 elif latest is not None:
                     latest._cancel()
-        os._exit(0)  # The engine is gone, and nobody wants the result.
+        # The engine is gone. This ends last, or its children could no longer be traced to it.
+        keeper.wait()
+        os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
@@ -178,14 +214,23 @@ def serve(pipe: Connection) -> None:
 
 def place_of(function: Callable[..., Any]) -> tuple[str, str] | None:
     """Where `find` will find the function in another process, if it will."""
-    if not inspect.isfunction(function):
+    if inspect.ismethod(function) or not inspect.isfunction(inspect.unwrap(function)):
         return None
-    found: Any = sys.modules.get(function.__module__)
+    module = sys.modules.get(function.__module__)
+    found: Any = module
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
-    if (found.function if isinstance(found, Activity) else found) is not function:
-        return None
-    return function.__module__, function.__qualname__
+    if _function_of(found) is function:
+        return function.__module__, function.__qualname__
+    # After `charge = activity(decorate(_charge))`, its own name leads to the bare function.
+    for name, found in list(getattr(module, "__dict__", {}).items()):
+        if _function_of(found) is function:
+            return function.__module__, name
+    return None
+
+
+def _function_of(found: object) -> object:
+    return found.function if isinstance(found, Activity) else found
 
 
 @functools.cache

@@ -53,7 +53,7 @@ class Activity(Generic[P, R_co]):
         self.name = _name(function, options)
         self.is_async = is_async(function)
         retry, timeout = options.get("retry"), options.get("timeout")
-        self.retry = None if retry is None else RetryPolicy(retry)
+        self.retry = None if retry is None else RetryPolicy(retry, function, signature)
         self.timeout_seconds = None if timeout is None else to_seconds(timeout, "timeout")
         heartbeat, concurrency = options.get("heartbeat"), options.get("concurrency")
         self.heartbeat_seconds = None if heartbeat is None else to_seconds(heartbeat, "heartbeat")
@@ -63,7 +63,9 @@ class Activity(Generic[P, R_co]):
         needs = options.get("executor_options")
         self.executor_options = {} if needs is None else check_executor_options(needs)
         if self.executor == "process" and (
-            not inspect.isfunction(function) or "<" in function.__qualname__
+            inspect.ismethod(function)
+            or not inspect.isfunction(inspect.unwrap(function))
+            or "<" in getattr(function, "__qualname__", "<")
         ):
             raise InvalidValue(
                 f"activity {self.name!r} runs in another process, which has to import it: "

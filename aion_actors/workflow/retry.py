@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -11,9 +14,14 @@ import tenacity
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.signatures import Signature
+from aion_actors.runtime.process import is_async
 
 # A wait strategy without a cap of its own would otherwise reach past what a timer can hold.
 LONGEST_DELAY_SECONDS = 365 * 86_400.0
+
+# Where tenacity's strategies keep the strategies and predicates that they are made of.
+_PARTS = ("retries", "stops", "wait_funcs", "strategies", "predicate")
 
 ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -57,35 +65,131 @@ class Retry:
 
 
 class RetryPolicy:
-    """Asks a tenacity policy about one attempt, from nothing but recorded facts."""
+    """Asks a tenacity policy about one attempt of `function`, from nothing but recorded facts."""
 
-    def __init__(self, policy: Retry | tenacity.BaseRetrying) -> None:
-        if not isinstance(policy, Retry | tenacity.BaseRetrying):
-            raise InvalidValue(f"retry must be an aion.Retry or tenacity.Retrying, not {policy!r}")
+    def __init__(
+        self,
+        policy: Retry | tenacity.BaseRetrying,
+        function: Callable[..., Any],
+        signature: Signature,
+    ) -> None:
         self.judges_results = not isinstance(policy, Retry)
-        self._retrying = policy.retrying() if isinstance(policy, Retry) else policy
+        self._retrying = policy.retrying() if isinstance(policy, Retry) else _checked(policy)
+        self._function = function
+        self._signature = signature
 
     def state(
-        self, attempt: int, elapsed_seconds: float, value: Any, error: BaseException | None
+        self,
+        attempt: int,
+        elapsed_seconds: float,
+        value: Any,
+        error: BaseException | None,
+        *,
+        input_data: bytes = b"",
+        idle_seconds: float = 0.0,
     ) -> tenacity.RetryCallState:
         """How the attempt ended, as tenacity would have seen it."""
-        state = tenacity.RetryCallState(self._retrying, None, (), {})
-        state.attempt_number = attempt
+        state = tenacity.RetryCallState(self._retrying, self._function, (), {})
+        state.attempt_number, state.idle_for = attempt, idle_seconds
         if error is None:
             state.set_result(value)
         else:
             state.set_exception((type(error), error, error.__traceback__))
         state.start_time, state.outcome_timestamp = 0.0, elapsed_seconds
+        if self.judges_results:  # A `Retry` looks at none of the following.
+            with contextlib.suppress(InvalidValue):  # It may have timed out before it read them.
+                args, state.kwargs = self._signature.unpack(input_data)
+                state.args = tuple(args)
+            # They are kept for each thread, and so are this attempt's until it has been judged.
+            self._retrying.statistics.update(
+                start_time=0.0,
+                attempt_number=attempt,
+                idle_for=idle_seconds,
+                delay_since_first_attempt=elapsed_seconds,
+            )
         return state
 
     def rejects(self, state: tenacity.RetryCallState) -> bool:
         """Whether that outcome is one to try again."""
+        if not self._is_enabled:
+            return False
         error = state.outcome.exception() if state.outcome is not None else None
-        return isinstance(error, tenacity.TryAgain) or bool(self._retrying.retry(state))
+        return isinstance(error, tenacity.TryAgain) or bool(_ask(self._retrying.retry, state))
 
     def delay_seconds(self, state: tenacity.RetryCallState) -> float | None:
-        """How long to wait for the next attempt; None if there is to be none."""
-        delay = state.upcoming_sleep = float(self._retrying.wait(state))
-        if self._retrying.stop(state):
+        """How long to wait for the next attempt; None if there is to be none.
+
+        This calls the policy's hooks, in tenacity's order, and so is asked once for an attempt.
+        """
+        if not self._is_enabled:
             return None
+        policy = self._retrying
+        _notify(policy.after, state)
+        wait: Any = policy.wait  # tenacity takes None and 0 for no wait.
+        state.upcoming_sleep = float(_ask(wait, state)) if wait else 0.0
+        if _ask(policy.stop, state):
+            return None
+        state.next_action = tenacity.RetryAction(state.upcoming_sleep)
+        state.idle_for += state.upcoming_sleep
+        _notify(policy.before_sleep, state)
+        delay = state.upcoming_sleep
         return min(delay, LONGEST_DELAY_SECONDS) if delay > 0 else 0.0
+
+    @property
+    def _is_enabled(self) -> bool:
+        # Tests switch it off after definition, and the first releases of tenacity 9 lack it.
+        return getattr(self._retrying, "enabled", True)
+
+
+def _ask(part: Callable[[tenacity.RetryCallState], Any], state: tenacity.RetryCallState) -> Any:
+    answer = part(state)
+    if inspect.iscoroutine(answer):  # From a lambda round an async function, which hides it.
+        answer.close()
+        raise InvalidValue(f"a retry policy cannot await, and {part!r} gave a coroutine")
+    return answer
+
+
+def _notify(
+    hook: Callable[[tenacity.RetryCallState], Any] | None, state: tenacity.RetryCallState
+) -> None:
+    before = dict(state.kwargs)
+    if hook is not None:
+        _ask(hook, state)
+    if any(before.get(key) is not state.kwargs.get(key) for key in {*before, *state.kwargs}):
+        raise InvalidValue("a retry hook cannot change kwargs: each attempt gets those recorded")
+
+
+def _checked(policy: object) -> tenacity.BaseRetrying:
+    """Refuse what the engine could not do as tenacity would."""
+    if not isinstance(policy, tenacity.BaseRetrying):
+        raise InvalidValue(f"retry must be an aion.Retry or tenacity.Retrying, not {policy!r}")
+    plain = tenacity.AsyncRetrying() if is_async(policy) else tenacity.Retrying()
+    for method in ("__call__", "iter", "begin"):
+        if getattr(type(policy), method) is not getattr(type(plain), method):
+            raise InvalidValue(
+                f"{type(policy).__name__} cannot be a retry policy, since it has its own {method} "
+                "and it is the engine that makes the attempts: use a tenacity.Retrying"
+            )
+    unsupported = {
+        "sleep": "the engine does the waiting, so that it outlasts a restart",
+        "before": "call it at the top of the activity",
+        "retry_error_callback": "catch aion.ActivityFailed in the workflow",
+        "retry_error_cls": "catch aion.ActivityFailed in the workflow",
+    }
+    for option, advice in unsupported.items():
+        if getattr(policy, option) not in (None, getattr(plain, option)):
+            raise InvalidValue(f"an activity's retry policy cannot have {option}=: {advice}")
+    for option in ("retry", "wait", "stop", "after", "before_sleep"):
+        if _awaits(getattr(policy, option)):
+            raise InvalidValue(
+                f"an activity's retry policy cannot await, and its {option}= is async: "
+                "use plain functions, and the strategies outside tenacity.asyncio"
+            )
+    return policy
+
+
+def _awaits(part: object) -> bool:
+    if isinstance(part, list | tuple):
+        return any(map(_awaits, part))
+    own = getattr(part, "__dict__", {})
+    return is_async(part) or any(_awaits(own[name]) for name in _PARTS if name in own)

@@ -62,9 +62,11 @@ def unfit_call(function: Callable[..., Any], error: BaseException) -> UnfitCall 
     return UnfitCall(f"its decorator does not complete the call: {error}")
 
 
-def stored_result(value: object, limits: Limits) -> bytes:
+def stored_result(
+    value: object, limits: Limits, pack: Callable[[object, Limits], bytes] = encode
+) -> bytes:
     try:
-        return encode(value, limits)
+        return pack(value, limits)
     except InvalidValue as error:
         if inspect.iscoroutine(value):
             value.close()
@@ -161,7 +163,7 @@ class RemoteAttempt:
                 if (unfit := unfit_call(function, error)) is not None:
                     raise unfit from None
                 raise
-            return "result", stored_result(value, self._limits)
+            return "result", stored_result(value, self._limits, signature.pack_result)
         except Refused as error:
             return "unfit" if type(error) is UnfitCall else "refused", str(error)
         except BaseException as error:

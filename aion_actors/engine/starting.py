@@ -6,6 +6,7 @@ owner can know, such as the routed version, it fills in when it first reads that
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, NamedTuple
 
 from aion_actors.engine.registry import Registry
@@ -80,9 +81,15 @@ def take_up(node: Node, stream: Stream) -> None:
     journal = node.journal
     recorded = [event for page in journal.pages(stream) for event in page]
     started = _as_start(recorded[0], stream)
+    senders_version = started.version
     stream.version = started.version = version_for(started, node.registry)
     started.continue_after_events = node.settings.continue_after_events
     definition = node.registry.find(started.workflow_type, started.version)
+    if definition is not None and not senders_version:
+        # Nobody has validated the arguments. If they do not fit, the run stalls and says why.
+        with contextlib.suppress(InvalidValue):
+            limits = node.settings.limits
+            started.input_data = definition.signature.admit(started.input_data, limits)
     if started.timeout_microseconds is None and definition is not None:
         started.timeout_microseconds = microseconds(definition.timeout_seconds)
     if (timeout := started.timeout_microseconds) is not None:

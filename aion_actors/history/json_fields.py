@@ -23,7 +23,7 @@ from aion_actors.model.value_tree import load
 
 # A call and a failure each wrap their values in a few containers of their own.
 _WRAPPING_DEPTH = 4
-_CALL_KEYS = ("args", "kwargs", "names")
+_CALL_KEYS = ("args", "kwargs", "names", "given")
 
 
 class Form(NamedTuple):
@@ -192,12 +192,12 @@ def _read_value(given: Any, limits: Limits, check: Callable[[bytes], object] = l
 
 def _dump_call(data: bytes) -> Any:
     form = value_json.value_to_json(data)
-    is_call = type(form) is list and 2 <= len(form) <= 3
+    is_call = type(form) is list and 2 <= len(form) <= len(_CALL_KEYS)
     return dict(zip(_CALL_KEYS, form, strict=False)) if is_call else form
 
 
 def _read_call(given: Any, limits: Limits) -> bytes:
-    if type(given) is dict and given.keys() - {"names"} == {"args", "kwargs"}:
+    if type(given) is dict and given.keys() - {"names", "given"} == {"args", "kwargs"}:
         given = [given[key] for key in _CALL_KEYS if key in given]
     return _read_value(given, limits, _check_call)
 

@@ -16,7 +16,7 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names
 from aion_actors.model.record_classes import layout_of
 from aion_actors.model.shapes import Scope, reader_of
-from aion_actors.model.signatures import NO_LIMITS, Signature, split_call
+from aion_actors.model.signatures import NO_LIMITS, Signature, digest_of, split_call
 from aion_actors.model.value_equality import ABSENT, Mismatch, mismatch
 from aion_actors.model.value_format import LEAVES, Named
 from aion_actors.model.value_tree import load
@@ -39,8 +39,16 @@ def call_mismatch(recorded: bytes, actual: bytes, origin: Origin = NO_ORIGIN) ->
     if recorded == actual:
         return None
     signature = origin[0]
-    old_args, old_kwargs, old_names = split_call(load(recorded))
-    new_args, new_kwargs, new_names = split_call(load(actual))
+    old_call, new_call = load(recorded), load(actual)
+    old_args, old_kwargs, old_names = split_call(old_call)
+    new_args, new_kwargs, new_names = split_call(new_call)
+    # What validation builds may differ each time, as when a field's default is a new UUID.
+    if (
+        4 in (len(old_call), len(new_call))
+        and (old_names == new_names or not old_names or not new_names)
+        and digest_of(old_call) == digest_of(new_call)
+    ):
+        return None
     if not old_names and signature is not None:
         # With no names stored, an argument is taken to be for the parameter now in its place.
         places = [each.name for each in signature.parameters.positional]
@@ -67,8 +75,9 @@ def same_call(a: bytes, b: bytes) -> bool:
     if a == b:
         return True
     one, other = (split_call(load(each))[:2] for each in (a, b))
-    if len(one[0]) == len(other[0]) == 1:  # The only parameter is free to change its name.
-        return _Classes(NO_ORIGIN).compare(one, other) is None
+    # The only parameter is free to change its name.
+    if len(one[0]) == len(other[0]) == 1 and _Classes(NO_ORIGIN).compare(one, other) is None:
+        return True
     return call_mismatch(a, b) is None
 
 

@@ -3,6 +3,10 @@
 A call is stored as the value ``[[positional, ...], {keyword: value}, [name, ...]]``. The names are
 those of the parameters that the positional arguments were meant for, so that a function whose
 parameters have since moved still gets the right values. They are left out if they are not known.
+
+The arguments are those that validation has built. If they are not what the caller gave, a fourth
+element holds a digest of that, by which the same call is known again. It is None in a call whose
+sender did not have the code, and which has yet to be validated.
 """
 
 from __future__ import annotations
@@ -10,25 +14,29 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from msgpack import Packer
 
 from aion_actors.model.codec import decode
 from aion_actors.model.errors import InvalidValue
-from aion_actors.model.hints import names_of_function
+from aion_actors.model.hints import Names, names_of_function
+from aion_actors.model.intake import Intake
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.parameters import Binding, Parameters
-from aion_actors.model.shape_basics import ANY, Shape, or_none
+from aion_actors.model.shape_basics import ANY, Shape
 from aion_actors.model.shapes import Scope, reader_of, rebuild
-from aion_actors.model.value_format import LEAVES
-from aion_actors.model.value_tree import load, named_within
+from aion_actors.model.value_format import LEAVES, Secret
+from aion_actors.model.value_tree import in_key_order, load, named_within
 from aion_actors.model.value_writer import all_small, pack_native, write
 
 _MAX_FORMS = 256
 
 NO_LIMITS = Limits(max_value_bytes=2**32 - 1, max_value_depth=500)
 """For writing again what has been stored once."""
+
+_UNTYPED = Intake(Names(), Any)
 
 _Form = int | tuple[Any, ...]
 """The number of a call's positional arguments, and then its keywords if it has any."""
@@ -38,7 +46,7 @@ class _Slot(NamedTuple):
     """Where one argument goes."""
 
     exact: frozenset[type]
-    shape: Shape
+    intake: Intake
     label: str
 
 
@@ -91,9 +99,25 @@ class Signature:
             for index, value in enumerate(values):
                 slot = slots[index]
                 if type(value) not in slot.exact:
-                    rebuild(slot.shape, value, slot.label)  # A scalar is its own tree.
+                    if slot.intake.builds:
+                        break
+                    rebuild(slot.intake.given, value, slot.label)  # A scalar is its own tree.
+            else:
+                return data
+        return _join_settled(_write_each(slots, values, limits), kwargs, names)
+
+    def admit(self, data: bytes, limits: Limits) -> bytes:
+        """Do what `pack` would have for a call whose sender did not have the code.
+
+        Any other call is only checked to fit.
+        """
+        call = load(data)
+        if not _is_unvalidated(call):
+            self.unpack(data)
             return data
-        return _join(_write_each(slots, values, limits), kwargs, names)
+        args, kwargs, _ = split_call(call)
+        slots, names = self._fit(args, kwargs, [])[2]
+        return _join_settled(_write_each(slots, [*args, *kwargs.values()], limits), kwargs, names)
 
     def unpack(self, data: bytes) -> tuple[list[Any], dict[str, Any]]:
         """Return the arguments of a stored call, rebuilt from their annotations.
@@ -101,21 +125,28 @@ class Signature:
         An argument whose parameter has moved is moved with it. Only an activity's may so become a
         keyword, since workflows and their handlers are called by position.
         """
-        args, kwargs, names = split_call(load(data))
+        call = load(data)
+        args, kwargs, names = split_call(call)
+        if len(call) == 4 and _is_unvalidated(call):
+            return self.unpack(self.admit(data, NO_LIMITS))
         plans = self._plans.get((len(args), *kwargs) if kwargs else len(args))
         if plans is not None and (plans[0].names == names or (not names and len(plans) == 1)):
             slots = plans[0].slots
         else:
-            args, kwargs, slots = self._fit(args, kwargs, names)
+            args, kwargs, (slots, _) = self._fit(args, kwargs, names)
         for index, node in enumerate(args):
             slot = slots[index]
             if type(node) not in slot.exact:
-                args[index] = rebuild(slot.shape, node, slot.label)
+                args[index] = rebuild(slot.intake.stored, node, slot.label)
         if kwargs:
             for (key, node), slot in zip(kwargs.items(), slots[len(args) :], strict=True):
                 if type(node) not in slot.exact:
-                    kwargs[key] = rebuild(slot.shape, node, slot.label)
+                    kwargs[key] = rebuild(slot.intake.stored, node, slot.label)
         return args, kwargs
+
+    def pack_result(self, value: object, limits: Limits) -> bytes:
+        """Return the stored form of a result, with a record in the place of a dict for one."""
+        return self._result.store_result(value, limits)
 
     def read_result(self, data: bytes) -> Any:
         """Return a stored result, rebuilt from the return annotation."""
@@ -124,8 +155,12 @@ class Signature:
     @functools.cached_property
     def result_reader(self) -> Callable[[bytes], Any]:
         """The function behind `read_result`."""
+        return reader_of(self._result.stored, f"{self.name}: result")
+
+    @functools.cached_property
+    def _result(self) -> Intake:
         hint = self._fn if isinstance(self._fn, type) else self.parameters.returns
-        return reader_of(self.scope.shape(hint), f"{self.name}: result")
+        return Intake(self.scope.names, hint, checks=False)
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -137,7 +172,7 @@ class Signature:
 
     def _fit(
         self, args: list[Any], kwargs: dict[str, Any], names: list[str]
-    ) -> tuple[list[Any], dict[str, Any], list[_Slot]]:
+    ) -> tuple[list[Any], dict[str, Any], _Plan]:
         """Return a stored call as the function takes it now, and where its arguments go."""
         if names:
             try:
@@ -146,7 +181,7 @@ class Signature:
                 plans = []
             for plan in plans:
                 if plan.names == names:
-                    return args, kwargs, plan.slots
+                    return args, kwargs, plan
             try:
                 args, moved = self.parameters.rearrange(args, kwargs, names)
             except TypeError as error:
@@ -156,7 +191,7 @@ class Signature:
             kwargs = moved
         plans = self._plan((len(args), *kwargs) if kwargs else len(args))
         plan = plans[0] if len(plans) == 1 else _choose(plans, [*args, *kwargs.values()], NO_LIMITS)
-        return args, kwargs, plan.slots
+        return args, kwargs, plan
 
     def _plan(self, form: _Form) -> list[_Plan]:
         if form in self._plans:
@@ -201,30 +236,41 @@ class Signature:
         ]
         labels = [name or place for place, name in enumerate(names, 1)] + keywords
         slots = [
-            _Slot(shape.exact, shape, f"{self.name}: argument {label!r}")
-            for shape, label in zip(map(self._shape, binding.takers), labels, strict=True)
+            _Slot(intake.given.exact, intake, f"{self.name}: argument {label!r}")
+            for intake, label in zip(map(self._intake, binding.takers), labels, strict=True)
         ]
         while names and not names[-1]:
             names.pop()
         return _Plan(slots, names)
 
+    def _intake(self, parameter: inspect.Parameter | None) -> Intake:
+        return _UNTYPED if parameter is None else self._intakes[parameter.name]
+
     def _shape(self, parameter: inspect.Parameter | None) -> Shape:
-        return ANY if parameter is None else self._shapes[parameter.name]
+        return self._intake(parameter).stored
 
     def _is_unchecked(self, parameter: inspect.Parameter | None) -> bool:
         return self._shape(parameter).exact == LEAVES
 
     @functools.cached_property
-    def _shapes(self) -> dict[str, Shape]:
-        shapes = {}
-        for parameter in self.parameters.all:
-            shape = self.scope.shape(parameter.annotation)
-            shapes[parameter.name] = or_none(shape) if parameter.default is None else shape
-        return shapes
+    def _intakes(self) -> dict[str, Intake]:
+        return {
+            each.name: Intake(self.scope.names, each.annotation, allows_none=each.default is None)
+            for each in self.parameters.all
+        }
 
     def _refusal(self, problem: object) -> InvalidValue:
         shown = ", ".join(each.name for each in self.parameters.all)
         return InvalidValue(f"{self.name}({shown}) cannot take this call: {problem}")
+
+
+class UnknownSignature(Signature):
+    """For code that only another process has."""
+
+    def pack(
+        self, args: Sequence[Any], kwargs: dict[str, Any], limits: Limits = DEFAULT_LIMITS
+    ) -> bytes:
+        return pack_unvalidated(args, limits)
 
 
 def pack_call(
@@ -236,9 +282,30 @@ def pack_call(
     data = _pack_small(args, kwargs, [], limits)
     if data is not None:
         return data
+    return _join(_write_unnamed(args, kwargs, limits), kwargs, [])
+
+
+def pack_unvalidated(args: Sequence[Any], limits: Limits) -> bytes:
+    """Like `pack_call`, for a call that whoever has the function must validate."""
+    return _join(_write_unnamed(args, {}, limits), {}, [], None)
+
+
+def _write_unnamed(args: Sequence[Any], kwargs: dict[str, Any], limits: Limits) -> list[bytes]:
     parts = [write(value, limits, f"argument {place}") for place, value in enumerate(args, 1)]
-    parts += [write(value, limits, f"argument {key!r}") for key, value in kwargs.items()]
-    return _join(parts, kwargs, [])
+    return parts + [write(value, limits, f"argument {key!r}") for key, value in kwargs.items()]
+
+
+def _is_unvalidated(call: Any) -> bool:
+    return type(call) is list and call[3:] == [None]
+
+
+def digest_of(call: list[Any]) -> object:
+    """Return the digest of the arguments that the sender gave, from the tree of a call."""
+    if len(call) == 4 and call[3] is not None:
+        return call[3]
+    data = write(in_key_order(call[:2]), NO_LIMITS, "call")
+    # It is masked, since with it a short password could be guessed.
+    return Secret(blake2b(data, digest_size=16).digest())
 
 
 def unpack_call(data: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -249,8 +316,8 @@ def unpack_call(data: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def split_call(call: Any) -> tuple[list[Any], dict[str, Any], list[str]]:
     """Return the positional arguments, the keywords and the names in the tree of a call."""
-    if type(call) is list and 2 <= len(call) <= 3:
-        args, kwargs, names = call if len(call) == 3 else (*call, [])
+    if type(call) is list and 2 <= len(call) <= 4:
+        args, kwargs, names = call[:3] if len(call) > 2 else (*call, [])
         if type(args) is list and type(kwargs) is dict and type(names) is list:
             if kwargs:
                 _check_keywords(kwargs)
@@ -272,19 +339,29 @@ def _choose(plans: list[_Plan], values: Sequence[Any], limits: Limits) -> _Plan:
             continue
         # A record that would arrive as a dict has more likely been put in the wrong place.
         pairs = zip(parts, plan.slots, strict=True)
-        if not any(slot.shape is ANY and any(named_within(load(part))) for part, slot in pairs):
+        if not any(
+            slot.intake.stored is ANY and any(named_within(load(part))) for (part, _), slot in pairs
+        ):
             return plan
         fitting.append(plan)
     return (fitting or plans)[0]
 
 
-def _write_each(slots: list[_Slot], values: Sequence[Any], limits: Limits) -> list[bytes]:
-    parts = []
-    for value, (exact, shape, label) in zip(values, slots, strict=True):
-        parts.append(write(value, limits, label))
-        if shape is not ANY and type(value) not in exact:
-            rebuild(shape, value if type(value) in LEAVES else load(parts[-1]), label)
-    return parts
+def _write_each(
+    slots: list[_Slot], values: Sequence[Any], limits: Limits
+) -> list[tuple[bytes, bytes]]:
+    """Return the bytes of each argument as it is given, and as it is to be stored."""
+    pairs = zip(values, slots, strict=True)
+    return [intake.store(value, label, limits) for value, (_, intake, label) in pairs]
+
+
+def _join_settled(
+    parts: list[tuple[bytes, bytes]], kwargs: dict[str, Any], names: list[str]
+) -> bytes:
+    given, settled = [each[0] for each in parts], [each[1] for each in parts]
+    if given == settled:
+        return _join(settled, kwargs, names)
+    return _join(settled, kwargs, names, digest_of(load(_join(given, kwargs, []))))
 
 
 def _check_keywords(keywords: Any) -> None:
@@ -303,14 +380,14 @@ def _pack_small(
     return None
 
 
-def _join(parts: list[bytes], kwargs: dict[str, Any], names: list[str]) -> bytes:
+def _join(parts: list[bytes], kwargs: dict[str, Any], names: list[str], *fourth: object) -> bytes:
     """Put a call together from its arguments, which were written apart to limit each by itself."""
     count = len(parts) - len(kwargs)
+    rest = [pack_native(names)] if names or fourth else []
+    rest += [write(each, NO_LIMITS, "call") for each in fourth]
     packer = Packer(buf_size=16)
-    pieces = [b"\x93" if names else b"\x92", packer.pack_array_header(count), *parts[:count]]
-    pieces.append(packer.pack_map_header(len(kwargs)))
+    pieces = [packer.pack_array_header(2 + len(rest)), packer.pack_array_header(count)]
+    pieces += (*parts[:count], packer.pack_map_header(len(kwargs)))
     for key, part in zip(kwargs, parts[count:], strict=True):
         pieces += (pack_native(key), part)
-    if names:
-        pieces.append(pack_native(names))
-    return b"".join(pieces)
+    return b"".join(pieces + rest)

@@ -65,6 +65,7 @@ class Group(Source):
             if member.watching:
                 member.source.unwatch(ctx, member)
             member.source.abandon(ctx)
+            ctx.unheeded.pop(member.source, None)
             self.abandoned.append(member.source)
         self._stirred.clear()
 
@@ -77,7 +78,7 @@ class Group(Source):
                 self._take(ctx, member, tick)
 
     def _take_earliest(self, ctx: ProcessContext, members: list[_Member]) -> None:
-        # Polling them all would let a loser skip, as unfit, a signal that it has no claim to.
+        # Polling them all would let a loser set aside a signal that it has no claim to.
         while True:
             ticks = [(member.source.peek(ctx), member.index) for member in members]
             settled = [(tick, index) for tick, index in ticks if tick is not None]

@@ -12,9 +12,11 @@ from aion_actors.history.rewind import EFFECTS
 from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.model import events
 from aion_actors.model.errors import history_full
+from aion_actors.model.event_bases import HasFailure
 from aion_actors.model.events import Command
 from aion_actors.nif.outcomes import SUSPENDED, Gone, Outcome, OutsideTurn, ReadOnly
-from aion_actors.nif.sources import Branch, Source, Step
+from aion_actors.nif.set_aside import SetAside
+from aion_actors.nif.sources import Branch, Handling, Source, Step
 from aion_actors.nif.trails import Trail, Trails
 from aion_actors.runtime.coroutines import Dropped, discard, running_frames, user_line
 
@@ -52,6 +54,7 @@ class ProcessContext:
         "commands",
         "conditions",
         "consumed_signals",
+        "crashed_in",
         "fault",
         "first_turn",
         "giving_way",
@@ -67,7 +70,9 @@ class ProcessContext:
         "patches",
         "read_only",
         "ready_undos",
+        "receives",
         "seed",
+        "set_aside",
         "shields",
         "signals",
         "size_bytes",
@@ -77,6 +82,7 @@ class ProcessContext:
         "turn",
         "turns",
         "unheeded",
+        "unseen",
         "uuids",
         "workflow_id",
     )
@@ -113,6 +119,10 @@ class ProcessContext:
         if history.backlog:
             self.signals = {name: SignalQueue(queued) for name, queued in history.backlog.items()}
             history.backlog = {}
+        self.receives = 0
+        self.set_aside: dict[str, SetAside] = {}
+        # What receives have taken for a `gather` or a `race` that has not given it to the code.
+        self.unseen: dict[Source, tuple[int, Queued]] = {}
         self.first_turn = history.arrivals[0].seq if history.arrivals else 0
         # The numbers of those that earlier runs left and this one has consumed.
         self.backlog_taken: list[int] = []
@@ -135,8 +145,8 @@ class ProcessContext:
         # The ordinals of undo steps whose saga's last open activity has closed in this turn.
         self.ready_undos: tuple[int, ...] = ()
         self.branches: dict[Branch, None] = {}
-        # Tasks that ended with a failure that nobody has awaited.
-        self.unheeded: dict[Branch, None] = {}
+        # The activities that have ended, and all else that has failed, until it is awaited.
+        self.unheeded: dict[Source, None] = {}
         # Wake markers, in order. Each stands for the branch that is to run.
         self.mailbox: deque[Branch] = deque()
         self.budget = REDUCTIONS
@@ -144,6 +154,8 @@ class ProcessContext:
         self.read_only: str | None = None
         self.gone = False
         self.fault: BaseException | None = None
+        # The update whose code has crashed, if one's has.
+        self.crashed_in: Handling | None = None
 
     def refusal(self) -> Outcome | None:
         """Why a call that records, waits or draws a value cannot be made now, if it cannot."""
@@ -210,10 +222,22 @@ class ProcessContext:
     def consume(self, queue: SignalQueue) -> tuple[int, Queued]:
         """Take the first of a queue, with its tick."""
         first = queue.signals.popleft()
-        self.consumed_signals += 1
-        if first[1].seq < self.first_turn:
-            self.backlog_taken.append(first[1].seq)
+        self.count_consumed(first[1])
         return first
+
+    def count_consumed(self, message: Queued) -> None:
+        self.consumed_signals += 1
+        if message.seq < self.first_turn:
+            self.backlog_taken.append(message.seq)
+
+    def count_waiting(self) -> int:
+        """How many signals and updates are recorded and not consumed."""
+        unrevealed = sum(isinstance(each, Queued) for each in self.history.arrivals)
+        queued = sum(len(each.signals) for each in self.signals.values())
+        return unrevealed + queued + len(self.unseen) + self.count_set_aside()
+
+    def count_set_aside(self) -> int:
+        return sum(len(each.misfits) for each in self.set_aside.values())
 
     def trail(self, error: BaseException) -> Trail:
         if self.trails is None:
@@ -230,6 +254,8 @@ class ProcessContext:
         del self.steps[step.command.ordinal]
         self.tick += 1
         step.tick, step.answer = self.tick, answer
+        if type(answer) is events.ActivityCompleted or isinstance(answer, HasFailure):
+            self.unheeded[step] = None
         if step.watchers:
             step.announce(self)
 
@@ -255,6 +281,7 @@ class ProcessContext:
         self.signals.clear()
         self.conditions.clear()
         self.unheeded.clear()
+        self.unseen.clear()
         self.mailbox.clear()
         self.main = self.branch = self.giving_way = self.fault = self.trails = None
 

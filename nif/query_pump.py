@@ -40,7 +40,7 @@ def pump(ctx: ProcessContext, queries: deque[Q], handle: Callable[[Q], object]) 
         return ("error", Gone())
     served: list[tuple[Q, Outcome]] = []
     ctx.read_only = IN_QUERY
-    while queries and queries[0].after_seq <= ctx.turn:
+    while queries and queries[0].after_seq <= ctx.turn and not ctx.gone:
         query = queries.popleft()
         try:
             served.append((query, ("ok", handle(query))))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from aion_actors.model import events
 from aion_actors.model.errors import outcome_of
+from aion_actors.nif import signal
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import DONE, Outcome
 
@@ -48,13 +49,19 @@ def set_attributes(ctx: ProcessContext, attributes_data: bytes) -> Outcome:
 def is_long(ctx: ProcessContext, events_limit: int) -> Outcome:
     """Gives whether the revealed history is long or large, which is the same on every replay."""
     is_large = ctx.size_bytes >= _LARGE_HISTORY_BYTES
-    return ("ok", is_large or ctx.turns + ctx.next_ordinal > events_limit)
+    # The next run would set the same signals aside again, so they are no reason to begin one.
+    length = ctx.turns + ctx.next_ordinal - (ctx.count_set_aside() if ctx.set_aside else 0)
+    return ("ok", is_large or length > events_limit)
 
 
 def continue_as_new(ctx: ProcessContext, input_data: bytes) -> Outcome:
     """End the run with this turn. Nothing that its code does from here on has any effect."""
     if refusal := ctx.refusal():
         return refusal
+    signal.return_all(ctx)
+    for aside in list(ctx.set_aside.values()):
+        for misfit in aside.misfits[::-1]:
+            signal.restore(ctx, misfit)
     ctx.issue(events.WorkflowContinuedAsNew(ctx.turn, ctx.next_ordinal, input_data))
     ctx.gone = True
     return DONE

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from aion_actors.history.run_history import UPDATES, Queued, queue_name
 from aion_actors.model import events
@@ -11,10 +12,13 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.nif import timer
 from aion_actors.nif.context import ProcessContext, SignalQueue
 from aion_actors.nif.outcomes import Outcome, TimedOut
+from aion_actors.nif.set_aside import Misfit, SetAside
 from aion_actors.nif.sources import Source, Step, Watcher
 from aion_actors.nif.waiting import wait
 
 logger = logging.getLogger("aion_actors")
+
+_MISFITS = (events.SignalSetAside, events.SignalSkipped)
 
 
 class SendStep(Step):
@@ -22,12 +26,21 @@ class SendStep(Step):
 
 
 class Receive(Source):
-    """A wish for the next signal of a name. It does nothing until it is waited for.
+    """A wish for the oldest signal of a name that fits. It does nothing until it is waited for.
 
     `read` turns a payload into the value, or raises `InvalidValue` if it does not fit.
     """
 
-    __slots__ = ("_deadline", "_outcome", "name", "read", "since", "timeout_seconds")
+    __slots__ = (
+        "_deadline",
+        "_number",
+        "_outcome",
+        "claims",
+        "name",
+        "read",
+        "since",
+        "timeout_seconds",
+    )
 
     def __init__(
         self,
@@ -40,6 +53,9 @@ class Receive(Source):
         self.name = name
         self.read = read
         self.timeout_seconds = timeout_seconds
+        self._number = ctx.receives = ctx.receives + 1
+        # How many `gather` and `race` calls may yet give its payload to the code.
+        self.claims = 0
         self._deadline: timer.TimerStep | None = None
         self._outcome: Outcome = ("error", TimedOut())
 
@@ -53,6 +69,8 @@ class Receive(Source):
             return self.tick
         if self._deadline is not None and self._deadline.tick is not None:
             return self._deadline.tick
+        if ctx.set_aside and (misfit := self._restorable(ctx)) is not None:
+            return misfit.tick
         queue = ctx.signals.get(self.name)
         if queue is None or not queue.signals or ctx.gone:
             return None
@@ -67,16 +85,18 @@ class Receive(Source):
         deadline = self._deadline
         if self.tick is not None or (deadline is not None and deadline.tick is not None):
             return True
-        queue = ctx.signals[self.name]
-        if self._fits(ctx, queue.signals[0][1]):
-            return True
-        ctx.consume(queue)
-        return False
+        if ctx.set_aside and (misfit := self._restorable(ctx)) is not None:
+            position = (ctx.turn, ctx.next_ordinal)
+            ctx.issue(events.SignalRestored(*position, self.name, misfit.signal.seq, self._number))
+            restore(ctx, misfit)
+        return self._read_first(ctx, ctx.signals[self.name])
 
     def take(self, ctx: ProcessContext) -> Outcome:
         if self.tick is None:
             if self._deadline is not None and self._deadline.tick is not None:
                 self.tick, self._outcome = self._deadline.tick, ("error", TimedOut())
+            elif self.claims:
+                self.tick, _ = ctx.unseen[self] = ctx.signals[self.name].signals.popleft()
             else:
                 self.tick = ctx.consume(ctx.signals[self.name])[0]
             self._leave_line(ctx)
@@ -115,34 +135,127 @@ class Receive(Source):
             elif not queue.receivers:
                 del ctx.signals[self.name]
 
-    def _fits(self, ctx: ProcessContext, signal: Queued) -> bool:
+    def _restorable(self, ctx: ProcessContext) -> Misfit | None:
+        """The signal that was set aside and that this is to take, if there is one."""
+        aside = ctx.set_aside.get(self.name)
+        if aside is None or ctx.gone:
+            return None
+        if ctx.live:
+            return aside.oldest_for(self.read)
+        # What fits depends on the code that is loaded, so a replay goes by the record alone.
+        recorded = ctx.expected()
+        if isinstance(recorded, events.SignalRestored) and recorded.receive == self._number:
+            return aside.numbered(recorded.signal_seq)
+        return None
+
+    def _read_first(self, ctx: ProcessContext, queue: SignalQueue) -> bool:
+        """Read the first of the queue, and say whether it fits. If not, it has left the queue."""
+        signal = queue.signals[0][1]
         if isinstance(signal, events.UpdateRequested):
             self._outcome = ("ok", signal)
             return True
-        # A skip stands on replay even if the type has since changed and the payload now fits.
+        # A misfit stands on replay even if the type has since changed and the payload now fits.
         recorded = None if ctx.live else ctx.expected()
-        if isinstance(recorded, events.SignalSkipped) and recorded.signal_seq == signal.seq:
-            problem = recorded.problem
+        if isinstance(recorded, _MISFITS) and recorded.signal_seq == signal.seq:
+            kind, problem = type(recorded), recorded.problem
         else:
             try:
                 self._outcome = ("ok", self.read(signal.payload_data))
                 return True
             except InvalidValue as error:
-                problem = str(error)
-        ctx.issue(events.SignalSkipped(ctx.turn, ctx.next_ordinal, self.name, signal.seq, problem))
+                kind, problem = events.SignalSetAside, str(error)
+        ctx.issue(kind(ctx.turn, ctx.next_ordinal, self.name, signal.seq, problem))
+        if kind is events.SignalSkipped:
+            ctx.consume(queue)
+        else:
+            self._set_aside(ctx, queue, Misfit(queue.signals.popleft()[0], signal, problem))
+        return False
+
+    def _set_aside(self, ctx: ProcessContext, queue: SignalQueue, misfit: Misfit) -> None:
+        ctx.set_aside.setdefault(self.name, SetAside()).add(misfit)
+        ctx.history.has_set_aside = True
+        for other in queue.receivers:
+            if other is not self:
+                other.announce(ctx)
         if ctx.live:
             logger.warning(
-                "Workflow %r skipped a signal %r whose payload does not fit: %r",
+                "Workflow %r set aside a signal %r, to keep until code can read it: %r",
                 ctx.workflow_id,
                 self.name,
-                problem,
+                misfit.problem,
             )
-        return False
 
 
 def receive(ctx: ProcessContext, wish: Receive) -> Outcome:
     """Gives the payload, or the error `TimedOut`."""
-    return wait(ctx, wish, Receive)
+    outcome = wait(ctx, wish, Receive)
+    if ctx.unseen and outcome[0] == "ok":
+        hand_over(ctx, wish)
+    return outcome
+
+
+def hand_over(ctx: ProcessContext, wish: Receive) -> None:
+    """The code is given what `wish` has taken, which consumes the signal."""
+    if wish in ctx.unseen:
+        ctx.count_consumed(ctx.unseen.pop(wish)[1])
+
+
+def give_up(ctx: ProcessContext, wish: Receive) -> None:
+    """A `gather` or `race` ends without giving the code what `wish` may have taken."""
+    wish.claims -= 1
+    if not wish.claims and not wish.watchers and wish in ctx.unseen:
+        _return(ctx, wish)
+
+
+def return_all(ctx: ProcessContext) -> None:
+    """The run is ending, so no wait will give the code what it has taken."""
+    for wish in list(ctx.unseen):
+        _return(ctx, wish)
+
+
+def _return(ctx: ProcessContext, wish: Source) -> None:
+    tick, signal = ctx.unseen.pop(wish)
+    returned = events.SignalReturned(ctx.turn, ctx.next_ordinal, signal.name, signal.seq)
+    # A history without the record went on without the signal, and has to replay that way.
+    recorded = ctx.expected()
+    if ctx.live or (
+        isinstance(recorded, events.SignalReturned) and recorded.signal_seq == signal.seq
+    ):
+        ctx.issue(returned)
+        wish.tick = None
+        _offer(ctx, _put_back(ctx, tick, signal))
+    else:
+        ctx.count_consumed(signal)
+
+
+def restore(ctx: ProcessContext, misfit: Misfit) -> None:
+    """Move a signal that was set aside back into its queue."""
+    aside = ctx.set_aside[misfit.signal.name]
+    aside.remove(misfit)
+    if not aside.misfits:
+        del ctx.set_aside[misfit.signal.name]
+    _put_back(ctx, misfit.tick, misfit.signal)
+
+
+def _put_back(ctx: ProcessContext, tick: int, signal: Queued) -> SignalQueue:
+    queue = _queue(ctx, signal.name)
+    older = itertools.takewhile(lambda each: each[0] < tick, queue.signals)
+    queue.signals.insert(sum(1 for _ in older), (tick, signal))
+    return queue
+
+
+def waiting_for_set_aside(ctx: ProcessContext) -> Iterator[Receive]:
+    """The receives that wait for a name of which signals have been set aside."""
+    for name in ctx.set_aside:
+        for wish in ctx.signals[name].receivers if name in ctx.signals else ():
+            if isinstance(wish, Receive):
+                yield wish
+
+
+def can_restore(ctx: ProcessContext) -> bool:
+    """After a replay: whether the code that is loaded now can read a signal that it waits for."""
+    wishes = waiting_for_set_aside(ctx)
+    return any(ctx.set_aside[wish.name].oldest_for(wish.read) for wish in wishes)
 
 
 def send(ctx: ProcessContext, workflow_id: str, name: str, payload_data: bytes) -> Outcome:

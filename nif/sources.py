@@ -6,7 +6,9 @@ import contextvars
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aion_actors.model.events import Answer, Command
+import attrs
+
+from aion_actors.model.events import Answer, Command, MessageDiscarded, UpdateRequested
 from aion_actors.nif.outcomes import Outcome, StepCancelled
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class Source:
         self.watchers: dict[Watcher, None] = {}
 
     def poll(self, ctx: ProcessContext) -> int | None:
-        """When it settled, if it has. This consumes nothing but signals that do not fit."""
+        """When it settled, if it has. This consumes nothing, but may set signals aside."""
         return self.tick
 
     def peek(self, ctx: ProcessContext) -> int | None:
@@ -76,7 +78,18 @@ class Step(Source):
         self.answer: Answer | None = None
 
     def take(self, ctx: ProcessContext) -> Outcome:
+        ctx.unheeded.pop(self, None)
         return ("error", StepCancelled()) if self.answer is None else ("ok", self.answer)
+
+
+@attrs.define
+class Handling:
+    """An update that has begun. Its handler's branch shares this with the tasks that it starts."""
+
+    request: UpdateRequested
+    first_turn: int
+    done: bool = False
+    discarded: MessageDiscarded | None = None
 
 
 class Branch(Source):
@@ -87,8 +100,10 @@ class Branch(Source):
         "context",
         "coroutine",
         "error",
+        "handling",
         "interrupts",
         "pin",
+        "receipts",
         "shields",
         "value",
         "woken",
@@ -100,6 +115,9 @@ class Branch(Source):
         # Context variables are the run's own, so they are the same on replay. As in asyncio, a
         # task begins with a copy of its creator's.
         self.context = contextvars.Context() if ctx.branch is None else contextvars.copy_context()
+        self.handling: Handling | None = None if ctx.branch is None else ctx.branch.handling
+        # Set if it is a `gather` or `race` inside another: the receives whose signals it passes on.
+        self.receipts: list[Any] | None = None
         # What it is parked on. A NIF that is entered again must be given the same.
         self.pin: Source | None = None
         # Whether its wake marker is in the run's mailbox.

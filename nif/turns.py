@@ -8,7 +8,7 @@ from aion_actors.history import resolver
 from aion_actors.history.run_history import tick_of
 from aion_actors.model import events
 from aion_actors.model.errors import Cancelled, InvalidValue, outcome_of
-from aion_actors.nif import condition, signal
+from aion_actors.nif import condition, discard, signal
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.nif.sources import Branch
 from aion_actors.runtime.coroutines import (
@@ -58,11 +58,16 @@ def reveal(ctx: ProcessContext) -> None:
     elif isinstance(arrival, events.UpdateRequested):
         ctx.size_bytes += len(arrival.input_data)
         signal.arrive(ctx, arrival)
+    elif isinstance(arrival, events.SignalsOffered):
+        for wish in signal.waiting_for_set_aside(ctx):
+            wish.announce(ctx)
     elif ctx.main is not None:
         if isinstance(arrival, events.WorkflowCancelRequested):
             ctx.main.interrupt(ctx, arrival)
         elif isinstance(arrival, events.WorkflowStarted) and arrival.cancel is not None:
             ctx.main.interrupt(ctx, events.WorkflowCancelRequested(*arrival.cancel))
+    if history.discards:
+        discard.apply_due(ctx)
 
 
 def run_branches(
@@ -118,7 +123,7 @@ def _resume(ctx: ProcessContext, branch: Branch) -> bool:
         _end(ctx, branch)
     except BaseException as error:
         if (outcome := outcome_of(error)) is None:
-            ctx.halt(explain_missing_loop(error, _ADVICE))
+            _crash(ctx, branch, explain_missing_loop(error, _ADVICE))
         else:
             branch.error = error
             if not isinstance(outcome, Cancelled):
@@ -136,6 +141,19 @@ def _resume(ctx: ProcessContext, branch: Branch) -> bool:
         return False
     ctx.budget, ctx.giving_way = REDUCTIONS, branch
     return True
+
+
+def _crash(ctx: ProcessContext, branch: Branch, error: BaseException) -> None:
+    handling = branch.handling
+    if handling is None or ctx.gone or not isinstance(error, Exception):
+        ctx.halt(error)
+    elif handling.discarded is None:
+        ctx.crashed_in = handling
+        ctx.halt(error)
+    else:
+        # The update has been given up, so it does not matter that its task crashes as it unwinds.
+        branch.error = Cancelled()
+        _end(ctx, branch)
 
 
 def _stranded(branch: Branch) -> InvalidValue:

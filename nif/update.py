@@ -33,6 +33,13 @@ def complete(
 ) -> Outcome:
     if refusal := ctx.refusal():
         return refusal
+    record_outcome(ctx, request, data, failed=failed)
+    return DONE
+
+
+def record_outcome(
+    ctx: ProcessContext, request: events.UpdateRequested, data: bytes, *, failed: bool
+) -> None:
     position = (ctx.turn, ctx.next_ordinal)
     ctx.issue(
         events.UpdateCompleted(
@@ -42,7 +49,6 @@ def complete(
     ctx.size_bytes += len(data)
     if ctx.open_updates:
         ctx.open_updates.discard(request.seq)
-    return DONE
 
 
 def send(

@@ -39,6 +39,7 @@ def wait(ctx: ProcessContext, source: object, kind: type[Source]) -> Outcome:
         del branch.interrupts[0]
         branch.cancels += 1
         source.abandon(ctx)
+        ctx.unheeded.pop(source, None)
     return outcome
 
 

@@ -30,6 +30,7 @@ class Run(Identified, Generic[R_co]):
     terminate = blocking(AsyncRun.terminate)
     pause = blocking(AsyncRun.pause)
     resume = blocking(AsyncRun.resume)
+    discard = blocking(AsyncRun.discard)
     delete = blocking(AsyncRun.delete)
 
     # `blocking` would lose the result's type in these.

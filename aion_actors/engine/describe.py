@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from aion_actors.engine.unhandled import Unhandled
 from aion_actors.model import events
 from aion_actors.model.events import Event
 from aion_actors.model.failures import describe_failure, traceback_of
@@ -51,6 +52,7 @@ class Description:
     cancel_requested: bool
     reason: str | None
     traceback: str | None
+    unhandled: list[Unhandled]
 
 
 def open_steps(history: Iterable[Event], heartbeat: Callable[[int], Any]) -> list[Wait]:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from aion_actors.engine import unhandled
 from aion_actors.engine.starting import StartOptions
 from aion_actors.history.attributes import update_attributes
 from aion_actors.history.stream import Stream
@@ -201,6 +202,7 @@ _EFFECTS: dict[type, Callable[[Node, Stream, Any], None]] = {
     events.EntityMessageSent: _ask,
     events.UpdateCompleted: _update_done,
     events.SearchAttributesUpdated: _set_attributes,
+    events.WorkLeftUnhandled: unhandled.report,
 }
 _RECEIVERS: dict[type, Callable[[Node, StepAddress, Any], Answer | None]] = {
     events.SignalSent: _take_signal,

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from aion_actors.engine import unhandled
 from aion_actors.engine.crashes import explain_crash, message_of
 from aion_actors.history import rows
 from aion_actors.history.ledger import Ledger
@@ -131,6 +132,8 @@ class Endings:
     def _end_one(self, stream: Stream, ending: Event) -> list[tuple[str, str]]:
         node, journal = self._node, self._journal
         children = self.release(stream).children
+        if stream.pending_signals and not getattr(ending, "turn", 0):
+            unhandled.note_messages(node, stream)
         journal.append(stream, ending)
         journal.mark_ended(stream)
         if node.tracing is not None:

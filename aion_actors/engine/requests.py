@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
-from aion_actors.engine import keys, versions
+from aion_actors.engine import keys, unhandled, versions
 from aion_actors.engine.identity import RunIdentity
 from aion_actors.engine.lifecycle import check_can_queue, check_current, not_running
 from aion_actors.engine.reading import current_stream
@@ -445,6 +445,16 @@ class Retry(Request):
         stream = node.lifecycle.stream(self.workflow_id, self.run_id)
         hops = retry(node, stream, self.from_seq)
         return RunIdentity.of(stream), hops
+
+
+@attrs.define
+class Discard(Request):
+    workflow_id: str
+    seq: int
+    run_id: str | None = None
+
+    def apply(self, node: Node) -> None:
+        unhandled.discard(node, node.lifecycle.open_stream(self.workflow_id, self.run_id), self.seq)
 
 
 @attrs.define

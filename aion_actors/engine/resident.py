@@ -7,11 +7,12 @@ import types
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
+from aion_actors.engine import unhandled
 from aion_actors.engine.overruns import GuardedExecution, give_up
 from aion_actors.engine.pool import Pool
 from aion_actors.engine.rollover import stored_backlog
 from aion_actors.engine.turn_commit import commit_turn
-from aion_actors.history.run_history import Queued, RunHistory
+from aion_actors.history.run_history import RunHistory
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import (
@@ -23,6 +24,7 @@ from aion_actors.model.errors import (
     history_full,
 )
 from aion_actors.model.status import Status
+from aion_actors.nif import signal
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.runtime.coroutines import GIVE_WAY, Dropped, give_way, park
 from aion_actors.runtime.process import Process
@@ -30,7 +32,7 @@ from aion_actors.runtime.state import ProcessState
 from aion_actors.runtime.tripwire import Overrun
 from aion_actors.supervision.specs import Child
 from aion_actors.supervision.supervisor import SupervisorServer
-from aion_actors.workflow.execution import Execution
+from aion_actors.workflow.execution import Execution, StateChanged
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
@@ -134,14 +136,32 @@ class Resident:
         except Overrun as overrun:
             self._let_go()
             give_up(node, stream, overrun)
+        except StateChanged:
+            pass  # It is replayed when it is next needed.
         except BaseException as error:
-            if stream.status is _RUNNING and not isinstance(error, CannotRun | NonDeterminism):
-                # Its supervisor reports this, and its type's policy decides.
-                raise Exit(error) from None
-            node.lifecycle.stall(stream, error)
+            self._crashed(error)
         finally:
             self._let_go()
         node.residency.left(self)
+
+    def _crashed(self, error: BaseException) -> None:
+        node, stream = self._node, self.stream
+        if stream.status is not _RUNNING or isinstance(error, CannotRun | NonDeterminism):
+            node.lifecycle.stall(stream, error)
+            return
+        process = None if self.execution is None else self.execution.process
+        if process is not None and process.live and (handling := process.crashed_in):
+            request = handling.request
+            # An entity keeps its messages, which may have been acknowledged to nobody who waits.
+            if process.begins_updates and handling.first_turn == process.turn:
+                unhandled.fail_update(node, stream, request, error)
+                return
+            if not handling.done:
+                error.add_note(
+                    f"In update {request.name!r}; to give it up, discard event {request.seq}"
+                )
+        # Its supervisor reports this, and its type's policy decides.
+        raise Exit(error) from None
 
     def _let_go(self) -> None:
         execution, self.execution = self.execution, None
@@ -206,15 +226,16 @@ class Resident:
         while arrivals and arrivals[0].seq <= process.history.mark and not execution.ended:
             yield from self._turn(execution)
         if stream.status is Status.RUNNING:
-            if stream.retry_seq:
-                # How many the turns that the retry kept had consumed is known only now.
-                queued = sum(isinstance(each, Queued) for each in arrivals)
-                stream.pending_signals = queued + sum(
-                    len(q.signals) for q in process.signals.values()
-                )
+            if stream.retry_seq or process.unseen:
+                # How many the turns that a retry kept had consumed is known only now. And format 1
+                # counted a signal as consumed while a `gather` still held it.
+                stream.pending_signals = process.count_waiting()
             for ordinal in [each for each in ledger.activities if each not in ledger.due]:
                 node.activities.offer(stream, ordinal, process)
-            if stream.busy != ledger.busy:
+            process.history.has_set_aside = bool(process.set_aside)
+            if node.scheduler.tripwire.call(signal.can_restore, process):
+                node.journal.append(stream, events.SignalsOffered())
+            if stream.busy != process.history.wants_replay:
                 node.journal.touch(stream)
 
     def _commit(self, process: ProcessContext) -> None:
@@ -257,6 +278,8 @@ class Resident:
         queries = self._node.queries
         if self.stream.workflow_id in queries.waiting:
             queries.serve(self.stream, execution)
+            if execution.process.fault is not None:
+                raise execution.process.fault
 
     def _give_way(self) -> object:
         self._node.scheduler.budget = 0

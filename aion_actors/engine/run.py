@@ -7,13 +7,14 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Any, Generic, Self, TypeVar, overload
 
-from aion_actors.engine import requests
+from aion_actors.engine import requests, unhandled
 from aion_actors.engine.describe import Description, Wait, explanation, open_steps
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.identity import RunIdentity
 from aion_actors.engine.lifecycle import check_current
 from aion_actors.engine.query_types import result_reader
 from aion_actors.engine.reading import closed_run, current_stream, event_at, read_events
+from aion_actors.engine.replaying import stored_carried
 from aion_actors.engine.results import result_of
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
@@ -231,6 +232,7 @@ class AsyncRun(Identified, Generic[R_co]):
         check_current(stream, self._only_run)
         history = await read_events(gateway, stream, None)
         changed = next(each for each in reversed(history) if type(each) in _SETS_STATUS)
+        carried = stored_carried(gateway.store, stream) if stream.status is Status.STALLED else ()
 
         def heartbeat(ordinal: int) -> Any:
             row = rows.read_row(gateway.store, rows.owned_key(stream.key, rows.HEARTBEAT, ordinal))
@@ -247,6 +249,7 @@ class AsyncRun(Identified, Generic[R_co]):
             len(history),
             stream.cancel_requested,
             *explanation(changed),
+            unhandled.listed(stream, history, carried),
         )
 
     async def cancel(self, reason: str | None = None) -> None:
@@ -280,6 +283,15 @@ class AsyncRun(Identified, Generic[R_co]):
             for _ in range(hops):
                 await self._gateway.ask_all(requests.Drain())
         return self
+
+    async def discard(self, seq: int) -> None:
+        """Give up the update or signal that is event `seq`, as `describe` lists it in `unhandled`.
+
+        An update that has begun is cancelled, and its caller gets a `Failure`. A stalled run is
+        tried again. Raises `InvalidValue` if that event is no such message.
+        """
+        seq = whole_number(seq, "seq", most=2**62)
+        await self._gateway.ask(requests.Discard(self.id, seq, self._only_run))
 
     async def delete(self) -> None:
         """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import deque
 from collections.abc import Iterable
 
@@ -10,8 +11,10 @@ from aion_actors.model.events import (
     Arrival,
     Command,
     Event,
+    MessageDiscarded,
     PatchMarked,
     SignalReceived,
+    SignalSetAside,
     UpdateRequested,
     WorkflowRetried,
     WorkflowStarted,
@@ -43,7 +46,16 @@ class RunHistory:
     Both are dropped as they are used, so a long run holds no more than its open steps.
     """
 
-    __slots__ = ("arrivals", "backlog", "commands", "ledger", "mark", "patches")
+    __slots__ = (
+        "arrivals",
+        "backlog",
+        "commands",
+        "discards",
+        "has_set_aside",
+        "ledger",
+        "mark",
+        "patches",
+    )
 
     def __init__(self, mark: int) -> None:
         # The last arrival whose turn was committed. Turns up to it are replay.
@@ -56,6 +68,17 @@ class RunHistory:
         self.patches: dict[str, int] = {}
         # What earlier runs left unconsumed, by queue. It counts as revealed from the start.
         self.backlog: dict[str, deque[tuple[int, Queued]]] = {}
+        # A heap of those that have yet to take effect, by the turn after which they do.
+        self.discards: list[tuple[int, int, MessageDiscarded]] = []
+        self.has_set_aside = False
+
+    @property
+    def wants_replay(self) -> bool:
+        """Whether an engine that starts should replay the run even if nothing has arrived.
+
+        It may have attempts to start, or signals set aside that the new code can read.
+        """
+        return self.has_set_aside or self.ledger.busy
 
     def add_to_backlog(self, arrival: Queued) -> None:
         name = queue_name(arrival)
@@ -69,6 +92,8 @@ class RunHistory:
             self.ledger.apply(event)
             if isinstance(event, Arrival):
                 self.arrivals.append(event)
+                if type(event) is MessageDiscarded:
+                    heapq.heappush(self.discards, (event.after_turn, event.seq, event))
             elif type(event) is WorkflowRetried and event.clears_cancel:
                 if isinstance(started := self.arrivals[0], WorkflowStarted):
                     started.cancel = None
@@ -78,3 +103,4 @@ class RunHistory:
                 if self.commands is None:
                     self.commands = deque()
                 self.commands.append(event)
+                self.has_set_aside |= type(event) is SignalSetAside

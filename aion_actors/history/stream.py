@@ -51,7 +51,7 @@ class Stream:
     last_microseconds: int = 0
     pending_signals: int = 0
     busy: bool = False
-    """Whether an attempt may have to be started. Too often true costs a replay, and no more."""
+    """`RunHistory.wants_replay`. It may be true with nothing to do, which only costs a replay."""
     joined: bool = False
     """Whether any run has joined this one."""
     parent: StepAddress | None = None
@@ -103,7 +103,7 @@ class Stream:
     def detach_history(self) -> None:
         """No process follows the stream any more."""
         if self.history is not None:
-            self.busy, self.history = self.history.ledger.busy, None
+            self.busy, self.history = self.history.wants_replay, None
 
     def index_prefix(self) -> bytes:
         return rows.index_prefix(self.workflow_type, self.version, self.status)

@@ -156,6 +156,27 @@ class WorkflowRevived(Event):
 
 
 @attrs.define
+class WorkLeftUnhandled(Command):
+    """What the run has not dealt with as it ends: each item's kind, name, reason and count."""
+
+    family = Family.WORKFLOW
+    items: tuple[tuple[str, str, str, int], ...]
+
+
+@attrs.define
+class MessageDiscarded(Arrival, HasFailure):
+    """The signal or update numbered `message_seq` is given up. An update's caller gets `failure`.
+
+    It takes effect in the first turn after `after_turn`, which may be that of an earlier arrival.
+    """
+
+    family = Family.WORKFLOW
+    message_seq: int
+    after_turn: int
+    failure_data: bytes
+
+
+@attrs.define
 class ActivityScheduled(Command, HasInput):
     family = Family.ACTIVITY
     name: str
@@ -261,12 +282,48 @@ class SignalReceived(Arrival, HasPayload):
 
 @attrs.define
 class SignalSkipped(Command):
-    """A receive passed over the signal numbered `signal_seq`, whose payload did not fit."""
+    """A receive dropped a signal whose payload did not fit. Only format 1 histories have it."""
 
     family = Family.SIGNAL
     name: str
     signal_seq: int
     problem: str
+
+
+@attrs.define
+class SignalSetAside(Command):
+    """The payload of the signal numbered `signal_seq` did not fit a receive. The signal is kept."""
+
+    family = Family.SIGNAL
+    name: str
+    signal_seq: int
+    problem: str
+
+
+@attrs.define
+class SignalRestored(Command):
+    """A signal that was set aside fits the run's `receive`-th receive, which takes it."""
+
+    family = Family.SIGNAL
+    name: str
+    signal_seq: int
+    receive: int
+
+
+@attrs.define
+class SignalsOffered(Arrival):
+    """The code has changed, so that a signal that was set aside fits a receive that waits."""
+
+    family = Family.SIGNAL
+
+
+@attrs.define
+class SignalReturned(Command):
+    """A wait that had taken this signal was given up before the code saw it, so it is put back."""
+
+    family = Family.SIGNAL
+    name: str
+    signal_seq: int
 
 
 @attrs.define

@@ -6,6 +6,8 @@ import builtins
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.listing import matching
 from aion_actors.engine.reading import current_stream, event_at
@@ -23,7 +25,14 @@ from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.operations.event_records import call_to_json
 from aion_actors.operations.filters import Filters
-from aion_actors.operations.forms import Json, OpenStep, RunDetails, RunPage, RunSummary
+from aion_actors.operations.forms import (
+    Json,
+    OpenStep,
+    RunDetails,
+    RunPage,
+    RunSummary,
+    UnhandledItem,
+)
 from aion_actors.operations.json_values import from_json, stored_to_json, to_json
 from aion_actors.stores.contract import STREAM_KEY_BYTES
 
@@ -136,6 +145,7 @@ class Runs:
             None if stream.parent is None else stream.parent[0],
             stream.schedule,
             self._gateway.has_engine(),
+            [UnhandledItem(*attrs.astuple(each)) for each in told.unhandled],
         )
 
     async def result(self, id: str, timeout: Duration | None = None) -> Json:
@@ -194,6 +204,11 @@ class Runs:
             whole_number(from_seq, "from_seq", most=LAST_SEQ)
         before = await self.get(id)
         await self._run(id).retry(from_seq)
+        return self._after(before)
+
+    async def discard(self, id: str, seq: int) -> RunSummary:
+        before = await self.get(id)
+        await self._run(id).discard(seq)
         return self._after(before)
 
     async def delete(self, id: str) -> None:

@@ -70,6 +70,10 @@ class Retry(Body):
     from_seq: int | None = Field(None, description="Abandon the events from this number on.")
 
 
+class Discard(Body):
+    seq: int = Field(description="The number of the update's or the signal's event.")
+
+
 class Timing(Body):
     cron: str | None = None
     every: Duration = None

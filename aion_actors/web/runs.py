@@ -160,3 +160,9 @@ async def resume_run(ops: Ops, id: Id) -> Response:
 async def retry_run(ops: Ops, id: Id, body: bodies.Retry | None = None) -> Response:
     """Revive a stalled run, or follow a failed one with a run that inherits its work."""
     return answer(await ops.runs.retry(id, body.from_seq if body else None))
+
+
+@router.post("/runs/{id}/discard", response_model=RunSummary)
+async def discard_message(ops: Ops, id: Id, body: bodies.Discard) -> Response:
+    """Give up an update or a signal that the run lists as `unhandled`."""
+    return answer(await ops.runs.discard(id, body.seq))

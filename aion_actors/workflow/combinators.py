@@ -8,7 +8,7 @@ from typing import Any
 
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import Cancelled, InvalidValue, UndoFailed, outcome_of
-from aion_actors.nif import collect, outcomes, task, waiting
+from aion_actors.nif import collect, outcomes, signal, task, waiting
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.sources import Branch
 from aion_actors.runtime.coroutines import awaited, give_way
@@ -25,16 +25,30 @@ async def race(ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]]) -> tup
     group = collect.Group(ctx, race=True)
     for index, member in enumerate(members):
         group.add(index, member._source)
-    index, outcome = await _next(ctx, group)
-    await _wind_down(ctx, group)
-    return index, members[index]._unwrap(outcome)
+    try:
+        index, outcome = await _next(ctx, group)
+        await _wind_down(ctx, group)
+        value = members[index]._unwrap(outcome)
+        _hand_over(ctx, [members.pop(index)])
+        return index, value
+    finally:
+        _give_up(ctx, members)
 
 
 async def gather(
     ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]], return_exceptions: bool
 ) -> tuple[Any, ...]:
-    members = iter(_members(ctx, awaitables))
-    return tuple(await _collect(ctx, members, None, return_exceptions, None))
+    members = _members(ctx, awaitables)
+    try:
+        results = await _collect(ctx, iter(members), None, return_exceptions, None)
+    except BaseException:
+        _give_up(ctx, members)
+        raise
+    _hand_over(ctx, members)
+    return tuple(results)
+
+
+_COMBINATORS = (race.__code__, gather.__code__)
 
 
 async def fan_out(
@@ -140,7 +154,41 @@ def _members(ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]]) -> list[
             if inspect.iscoroutine(other):
                 other.close()
         raise problem
-    return [each if isinstance(each, Awaited) else as_task(ctx, each) for each in awaitables]
+    members = [each if isinstance(each, Awaited) else as_task(ctx, each) for each in awaitables]
+    for awaitable, member in zip(awaitables, members, strict=True):
+        source = member._source
+        if isinstance(source, signal.Receive):
+            source.claims += 1
+        elif isinstance(source, Branch) and getattr(awaitable, "cr_code", None) in _COMBINATORS:
+            source.receipts = []
+    return members
+
+
+def _receipts(members: Iterable[Awaited[Any]]) -> Iterator[signal.Receive]:
+    """The receives among `members`, and those of each `gather` and `race` that has ended there."""
+    for member in members:
+        source = member._source
+        if isinstance(source, signal.Receive):
+            yield source
+        elif isinstance(source, Branch) and source.receipts:
+            yield from source.receipts
+
+
+def _hand_over(ctx: ProcessContext, members: Iterable[Awaited[Any]]) -> None:
+    """Their values go to the code; or to an outer `gather` or `race`, which may yet be given up."""
+    if ctx.branch is not None and ctx.branch.receipts is not None:
+        ctx.branch.receipts += _receipts(members)
+    elif ctx.unseen:
+        for wish in _receipts(members):
+            signal.hand_over(ctx, wish)
+
+
+def _give_up(ctx: ProcessContext, members: Iterable[Awaited[Any]]) -> None:
+    """The code will not see their values, so the signals among those go back to the mailbox."""
+    if ctx.refusal() is None:
+        # Newest first, so that each goes to the very front of its queue.
+        for wish in reversed(list(_receipts(members))):
+            signal.give_up(ctx, wish)
 
 
 def as_task(ctx: ProcessContext, awaitable: Awaitable[Any]) -> TaskHandle[Any]:

@@ -33,7 +33,7 @@ from aion_actors.nif import (
 from aion_actors.nif.context import ProcessContext
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.process import optional_seconds
-from aion_actors.workflow import combinators, handles
+from aion_actors.workflow import combinators, handles, unhandled
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.definition import (
     Definition,
@@ -113,7 +113,7 @@ class Context:
     def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Awaited[Any]:
         """The next signal of that name, however early it came; else `TimeoutError`.
 
-        A payload that does not fit `type` is skipped with a warning.
+        A signal whose payload does not fit `type` is set aside for a receive that it fits.
         """
         process = self._may_wait()
         name = check_name(name, "signal name")
@@ -367,5 +367,7 @@ class Context:
         process = self._may_wait()
         input_data = pack_call(args, {}, self._host.limits)
         self._routed(self._definition, args, "continue as new", checked=False)
+        if process.live and process.refusal() is None and (left := list(unhandled.work(process))):
+            process.note(unhandled.note(process.turn, left))
         started(process, run_steps.continue_as_new(process, input_data))
         raise Dropped

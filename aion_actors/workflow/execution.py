@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -18,16 +17,18 @@ from aion_actors.nif.signal import Receive
 from aion_actors.nif.trails import Trails
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.tracebacks import format_traceback
-from aion_actors.workflow import updates
+from aion_actors.workflow import unhandled, updates
 from aion_actors.workflow.context import Context, Host
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.handles import cannot_rebuild
-
-logger = logging.getLogger("aion_actors")
-
+from aion_actors.workflow.state_watch import StateWatch
 
 WAITS_QUERY = "\0waits"
 """What `describe` asks. No user's query can have this name."""
+
+
+class StateChanged(Exception):
+    """A query has changed the workflow's state, so this pass of its code is of no more use."""
 
 
 class Execution:
@@ -88,11 +89,21 @@ class Execution:
             return encode(self._waits()), decode
         handler, signature = self.handler(name)
         args, kwargs = signature.unpack(input_data)
+        watch = StateWatch(self._instance, handler)
         try:
             value = self._main.context.copy().run(handler, *args, **kwargs)
-            return encode(value, self._host.limits), signature.read_result
+            data = encode(value, self._host.limits)
         except BaseException as error:
             raise QueryFailed(f"query {name!r} failed: {brief(error)}") from error
+        finally:
+            if (changed := watch.changed()) is not None:
+                self.process.halt(StateChanged())
+        if changed is not None:
+            raise QueryFailed(
+                f"query {name!r} changed {changed}, and a query may only read: work on a copy, or "
+                "make it an update. The change has been undone"
+            )
+        return data, signature.read_result
 
     def close(self) -> None:
         self.process.close()
@@ -137,6 +148,8 @@ class Execution:
 
     def _finish(self) -> None:
         process, main, limits = self.process, self._main, self._host.limits
+        if process.unseen:
+            signal.return_all(process)
         position = (process.turn, process.next_ordinal)
         command: events.Command
         if main.error is None or (outcome := outcome_of(main.error)) is None:
@@ -153,12 +166,7 @@ class Execution:
             command = events.WorkflowFailed(
                 *position, failure_data, trail.cause_seq, trail.cleaned_up
             )
+        if process.live and (left := unhandled.at_the_end(process)):
+            process.note(unhandled.note(process.turn, left))
         process.issue(command)
         self.ended = True
-        for branch in process.unheeded if process.live else ():
-            if branch is not main:
-                logger.warning(
-                    "Workflow %r ended without awaiting a task that had failed: %s",
-                    process.workflow_id,
-                    brief(branch.error),
-                )

@@ -13,6 +13,7 @@ from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import update
 from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.sources import Branch, Handling
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow.handles import cannot_rebuild
@@ -37,18 +38,37 @@ async def handle(
         what = f"the arguments of update {request.name!r}"
         process.halt(cannot_rebuild(what, error) if isinstance(error, InvalidValue) else error)
         raise Dropped from None
+    handling = Handling(request, process.turn)
+    if (branch := process.branch) is None:
+        raise Dropped
+    branch.handling = handling
     try:
-        value = await handler(*args)
+        data = encode(await handler(*args), limits)
     except BaseException as error:
-        if (failure := outcome_of(error)) is None:
+        failure = outcome_of(error)
+        if (discarded := handling.discarded) and (failure or isinstance(error, Exception)):
+            failure = discarded.failure
+        if failure is None:
             raise
+        _finish(branch, handling)
+        if branch is process.main and branch.cancels and isinstance(outcome_of(error), Cancelled):
+            raise  # It is the entity that has been cancelled.
         if isinstance(failure, Cancelled):
-            if process.branch is process.main and process.main and process.main.cancels:
-                raise  # It is the entity that has been cancelled.
             # A BaseException would go past the caller's own handlers.
             failure = Failure(f"{request.name} was cancelled: {failure}")
         trace = format_traceback(error) if process.live else ""
         update.complete(process, request, encode_failure(failure, limits, trace), failed=True)
         return failure
-    update.complete(process, request, encode(value, limits), failed=False)
+    _finish(branch, handling)
+    update.complete(process, request, data, failed=False)
     return None
+
+
+def _finish(branch: Branch, handling: Handling) -> None:
+    """An entity's branch goes on to the next message, which a discard's cancel must not reach."""
+    branch.handling, handling.done = None, True
+    if handling.discarded is not None:
+        if handling.discarded in branch.interrupts:
+            branch.interrupts.remove(handling.discarded)
+        else:
+            branch.cancels -= 1

@@ -43,6 +43,7 @@ class Basket(aion.Workflow):
 
     @aion.update
     async def broken(self, ctx):
+        await ctx.sleep(0)
         raise KeyError("a bug")
 
 
@@ -173,7 +174,7 @@ def test_updates_not_begun_carry_over_to_the_next_run(run, reopen, send):
     assert finish(run) == [1, 2]
 
 
-def test_a_bug_in_a_handler_stalls_the_run_and_tells_the_callers(run):
+def test_a_bug_after_a_handlers_first_step_stalls_the_run_and_tells_the_callers(run):
     for args in [("broken",), ("add", 1)]:
         with pytest.raises(aion.WorkflowStalled, match="a bug"):
             run.update(*args, timeout=PATIENCE_SECONDS)

@@ -111,6 +111,18 @@ GOLDEN = {
     ),
     "9194670902c40172": events.EntityAnswered(ordinal=2, result_data=b"r"),
     "9194680902c40166": events.EntityFailed(ordinal=2, failure_data=b"f"),
+    "9195100901009194a16ba16ea17202": events.WorkLeftUnhandled(
+        turn=1, ordinal=0, items=(("k", "n", "r", 2),)
+    ),
+    "919511090302c40166": events.MessageDiscarded(message_seq=3, after_turn=2, failure_data=b"f"),
+    "919741090102a16e03a170": events.SignalSetAside(
+        turn=1, ordinal=2, name="n", signal_seq=3, problem="p"
+    ),
+    "919742090102a16e0304": events.SignalRestored(
+        turn=1, ordinal=2, name="n", signal_seq=3, receive=4
+    ),
+    "91924309": events.SignalsOffered(),
+    "919644090102a16e03": events.SignalReturned(turn=1, ordinal=2, name="n", signal_seq=3),
     "91937809a16e": events.ScheduleCreated(name="n"),
     "91937909a16e": events.ScheduleUpdated(name="n"),
     "91937a09a16e": events.SchedulePaused(name="n"),

@@ -52,13 +52,14 @@ def test_a_rival_of_another_type_does_not_skip_the_winners_signal(bench, ctx, pa
     assert bench.commands == []
 
 
-def test_a_race_skips_only_the_misfits_that_came_before_its_winner(bench, ctx):
+def test_a_race_sets_aside_only_the_misfits_that_came_before_its_winner(bench, ctx):
     step = ok(timer.start(ctx, 1))
     bench.reveal(signalled("go", "before"), fired(step), signalled("go", "after"))
     group = group_of(ctx, bench.wish(read=reader(int)), step, race=True)
     assert ok(collect.next_settled(ctx, group))[0] == 1
     group.abandon(ctx)
-    assert signal.receive(ctx, bench.wish()) == ("ok", "after")
+    assert [each.signal.payload for each in ctx.set_aside["go"].misfits] == ["before"]
+    assert [signal.receive(ctx, bench.wish())[1] for _ in range(2)] == ["before", "after"]
 
 
 def test_abandoning_cancels_activities_and_timers_but_not_children(bench, ctx):

@@ -89,25 +89,29 @@ def receive_after_a_misfit(bench, kind):
     return signal.receive(bench.ctx, bench.wish(read=reader(kind)))
 
 
-def test_a_payload_that_does_not_fit_is_skipped_on_the_record(bench, ctx, caplog):
+def test_a_payload_that_does_not_fit_is_set_aside_on_the_record(bench, ctx, caplog):
     assert receive_after_a_misfit(bench, int) == ("ok", 7)
     [skip] = bench.commands
-    assert (type(skip), skip.name, skip.signal_seq) == (events.SignalSkipped, "go", 2)
-    assert ctx.consumed_signals == 2
-    assert "does not fit" in caplog.text
+    assert (type(skip), skip.name, skip.signal_seq) == (events.SignalSetAside, "go", 2)
+    assert ctx.consumed_signals == 1
+    assert "set aside a signal 'go'" in caplog.text
 
 
 @pytest.mark.parametrize("kind", [int, int | str])
-def test_a_recorded_skip_stands_silently_even_if_the_payload_now_fits(kind, caplog):
-    replay = Bench([events.SignalSkipped(3, 1, "go", 2, "not an int")])
+@pytest.mark.parametrize(
+    ("record", "kept"), [(events.SignalSetAside, 1), (events.SignalSkipped, 0)]
+)
+def test_a_recorded_misfit_stands_silently_even_if_the_payload_now_fits(kind, record, kept, caplog):
+    replay = Bench([record(3, 1, "go", 2, "not an int")])
     assert receive_after_a_misfit(replay, kind) == ("ok", 7)
+    assert replay.ctx.count_waiting() == kept
     assert (replay.ctx.fault, replay.commands, caplog.text) == (None, [], "")
 
 
 def test_a_payload_that_no_longer_fits_is_a_mismatch():
     replay = Bench([])
     receive_after_a_misfit(replay, int)
-    assert "the skipping of signal 'go'" in str(replay.ctx.fault)
+    assert "the passing over of signal 'go'" in str(replay.ctx.fault)
 
 
 def test_a_send_does_not_disturb_the_receives_of_its_name(bench, ctx):

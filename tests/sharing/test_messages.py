@@ -64,6 +64,7 @@ GOLDEN = [
         b"\x96\x01\xc4\x01a\xaaCheckStart\xa1t\x91\xc4\x01i\x02",
     ),
     (requests.Delete(workflow_id="w", terminate=True), b"\x95\x01\xc4\x01a\xa6Delete\xa1w\xc3"),
+    (requests.Discard(workflow_id="w", seq=3), b"\x95\x01\xc4\x01a\xa7Discard\xa1w\x03"),
     (requests.Follow(), b"\x93\x01\xc4\x01a\xa6Follow"),
     (requests.Pause(workflow_id="w"), b"\x94\x01\xc4\x01a\xa5Pause\xa1w"),
     (requests.Ping(), b"\x93\x01\xc4\x01a\xa4Ping"),
@@ -115,7 +116,7 @@ def test_a_request_keeps_its_bytes(sent, data):
     message = messages.Message(1, b"a", sent)
     assert messages.read_message(data) == message
     if hasattr(sent, "run_id") and type(sent).__module__ == requests.__name__:
-        # Those are format 1's bytes. Format 2 adds the run id, as one more item of the array.
+        # Format 1 has no run id. It is written as one more item of the array.
         message = message._replace(request=attrs.evolve(sent, run_id="r"))
         data = bytes([data[0] + 1]) + data[1:] + b"\xa1r"
         assert messages.read_message(data) == message

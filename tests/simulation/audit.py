@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from aion_actors import events
 from tests.simulation import internals
+from tests.simulation.programs import PAIRED
 from tests.simulation.record import token_of
 
 
@@ -73,6 +74,7 @@ def check_at_rest(world):
             each
             for each in found[table]
             if record.histories[each if table == "work" else each[0]].status == "running"
+            and not (table == "work" and _only_has_misfits(record.histories[each]))
         ]
         if stuck:
             world.fail("every run ends", f"the engine is idle, with {table} {stuck}")
@@ -121,10 +123,11 @@ def _check_order(world, sender, id, tokens):
 
 def _check_taken(world, history):
     seen = list(_observed(world, history, history.runs))
-    skipped = {each.signal_seq for each in history.events if type(each) is events.SignalSkipped}
+    misfits = {each.signal_seq for each in history.events if type(each) is events.SignalSetAside}
+    passed_over = misfits | _discarded(history.events)
     arrived, taken = defaultdict(list), defaultdict(list)
     for token, message in history.messages.items():
-        if message.seq not in skipped:
+        if message.seq not in passed_over:
             arrived[message.name if type(message) is events.SignalReceived else None].append(token)
     for kind, *what in seen:
         if kind == "took":
@@ -140,10 +143,13 @@ def _check_taken(world, history):
                     problem = f"{history.id} let event {seq} beat {token}, which came first"
                     world.fail("history order settles every race", problem)
     for name, tokens in taken.items():
-        if tokens != arrived[name][: len(tokens)]:
+        if name in PAIRED:
+            if len({*tokens} & {*arrived[name]}) != len(tokens):
+                world.fail("a message is taken once", f"{history.id} took {tokens}")
+        elif tokens != arrived[name][: len(tokens)]:
             problem = f"{history.id} took {tokens} of {arrived[name]}"
             world.fail("the k-th receive takes the k-th message", problem)
-    left = sum(map(len, arrived.values())) - sum(map(len, taken.values()))
+    left = len(misfits) + sum(map(len, arrived.values())) - sum(map(len, taken.values()))
     if left != history.head.pending_signals:
         problem = f"{history.id} left {left}, and its head counts {history.head.pending_signals}"
         world.fail("only a completed receive consumes", problem)
@@ -173,11 +179,19 @@ def _taken(world, history, runs):
         for what in _observed(world, history, runs)
         if what[0] in ("took", "began")
     }
-    return tokens | {
-        token_of(history.events[each.signal_seq - 1])
-        for each in history.events[: runs[-1].end.seq]
-        if type(each) is events.SignalSkipped
-    }
+    discarded = _discarded(history.events[: runs[-1].end.seq])
+    return tokens | {token_of(history.events[seq - 1]) for seq in discarded}
+
+
+def _discarded(recorded):
+    """The numbers of the updates that were answered without their handlers."""
+    given_up = {each.message_seq for each in recorded if type(each) is events.MessageDiscarded}
+    return given_up & {getattr(each, "request_seq", None) for each in recorded}
+
+
+def _only_has_misfits(history):
+    """Such a run keeps its row, so that the next engine offers them to its code."""
+    return history.has(events.SignalSetAside, history.run.started.seq) and not _has_work(history)
 
 
 def _has_work(history):

@@ -11,6 +11,8 @@ ROOT_IDS = ("r0", "r1", "r2")
 SHARED_ID = "shared"
 """Both callers and workflows start this one, so it waits for no other run."""
 SIGNALS = ("a", "b")
+PAIRED = ("c", "d")
+"""The signals that a run sends itself, and gathers. One that is given back may be overtaken."""
 ENTITY_KEYS = ("x", "y")
 POLICIES = ("cancel", "terminate", "abandon")
 
@@ -22,6 +24,7 @@ _SIMPLE = {
     "sleep": 3,
     "receive": 6,
     "select": 4,
+    "pair": 2,
     "send": 4,
     "map": 1,
     "draw": 1,
@@ -98,6 +101,8 @@ class Programs:
                 names = [rng.choice(SIGNALS) for _ in range(rng.randint(1, 2))]
                 meanwhile = rng.choices(SIGNALS, k=rng.choice((0, 0, 1, 2)))
                 return [names, seconds(rng), rng.random() < 0.5, meanwhile]
+            case "pair":
+                return [rng.choices(PAIRED, k=rng.randint(1, 3)), seconds(rng), rng.random() < 0.5]
             case "send":
                 target = rng.choice((*ROOT_IDS, SHARED_ID, "nobody"))
                 return [target, rng.choice(SIGNALS), rng.randint(1, 3), rng.random() < 0.6]

@@ -17,7 +17,8 @@ _EVENTS = """
     WorkflowStalled WorkflowRevived PatchMarked SearchAttributesUpdated
     ActivityCompleted ActivityFailed ActivityAttemptFailed ActivityCancelled ActivityInterrupted
     ActivityIsolated TimerFired TimerCancelled WithTimeoutCompleted
-    SignalReceived SignalDelivered SignalRefused SignalSkipped
+    SignalReceived SignalDelivered SignalRefused SignalSetAside SignalReturned
+    MessageDiscarded WorkLeftUnhandled
     ChildWorkflowCompleted ChildWorkflowFailed ChildWorkflowCancelled ChildWorkflowRefused
     ChildWorkflowJoined ChildWorkflowCancelRequested
     UpdateCompleted EntityAnswered EntityFailed

@@ -6,6 +6,7 @@ import json
 
 import aion_actors as aion
 from tests.simulation.internals import Position
+from tests.simulation.programs import PAIRED
 
 _OUTCOMES = (aion.Failure, TimeoutError, aion.NotRunning, aion.WorkflowNotFound, aion.IdConflict)
 
@@ -159,6 +160,16 @@ class Interpreter(Observer):
             self._took(names[index - 1], value)
         self.see("missed", names, value if index else settled_turn or self.position.turn)
         return index
+
+    async def _pair(self, sent, seconds, nested):
+        ctx = self.ctx
+        for name in sent:
+            ctx.signal(ctx.workflow_id, name, self.token())
+        first, second = (ctx.receive(name, str) for name in PAIRED)
+        async with ctx.timeout(seconds):
+            one, other = await ctx.gather(ctx.race(first) if nested else first, second)
+            for name, payload in zip(PAIRED, (one[1] if nested else one, other), strict=True):
+                self._took(name, payload)
 
     async def _send(self, target, name, count, waits):
         sent = [self.ctx.signal(target, name, self.token()) for _ in range(count)]

@@ -25,12 +25,12 @@ def test_a_send_does_not_count_as_a_receive_of_its_name(stage):
     assert stage.result() == ("in", "out")
 
 
-def test_a_payload_of_the_wrong_type_is_skipped_with_one_warning(stage, caplog):
+def test_a_payload_of_the_wrong_type_is_set_aside_with_one_warning(stage, caplog):
     stage.start(lambda ctx: ctx.receive("go", list[int]))
     stage.signal("go", ["one"])
     stage.signal("go", [1])
     assert stage.result() == [1]
-    assert caplog.text.count("skipped a signal 'go'") == 1
+    assert caplog.text.count("set aside a signal 'go'") == 1
 
 
 def test_receivers_are_served_in_line_and_one_that_timed_out_leaves_it(stage):

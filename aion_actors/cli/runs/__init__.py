@@ -19,6 +19,7 @@ _PANELS = {
         steering.pause,
         steering.resume,
         steering.retry,
+        steering.discard,
         steering.delete,
     ),
     "Inspect": (

@@ -29,6 +29,11 @@ def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) ->
         return
     _print_facts(run)
     _print_steps(run.waiting_for)
+    for item in run.unhandled:
+        which = (
+            f" (event {item.seq})" if item.seq else f" ({item.count:,} times)" * (item.count > 1)
+        )
+        _field("unhandled", Styled(f"{item.kind} {item.name}", "cyan"), f"{which}: {item.reason}")
     _block("reason", run.reason)
     _block("traceback", run.traceback)
     if advice := _advice(run):
@@ -80,15 +85,16 @@ def _print_steps(steps: list[OpenStep]) -> None:
 
 
 def _advice(run: RunDetails) -> str | None:
-    def line(verb: str, id: str = run.id) -> str:
-        return f"`aion {verb} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}`"
+    def line(verb: str, id: str = run.id, last: str = "") -> str:
+        return f"`aion {verb} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}{last}`"
 
     engine = "" if run.engine_running else ", with an engine running"
     match run.status:
         case Status.STALLED:
+            discard = f"{line('discard', last=' EVENT')} gives up one message, and "
             return (
                 f"nothing is lost: fix the code and restart the engine, or {line('retry')} if the "
-                f"cause has passed; {line('terminate')} gives up"
+                f"cause has passed; {discard if run.unhandled else ''}{line('terminate')} gives up"
             )
         case Status.FAILED if run.parent_id is not None:
             return f"its parent may have taken the failure: see {line('describe', run.parent_id)}"

@@ -1,4 +1,4 @@
-"""``aion cancel``, ``terminate``, ``pause``, ``resume``, ``retry`` and ``delete``."""
+"""``aion cancel``, ``terminate``, ``pause``, ``resume``, ``retry``, ``discard`` and ``delete``."""
 
 from __future__ import annotations
 
@@ -47,6 +47,17 @@ def retry(
     """Try a stalled or failed run again. Finished steps are not repeated."""
     with options.operations() as operations:
         print_outcome(options, complete(operations.runs.retry(id, from_seq)), f"retried {id}")
+
+
+def discard(
+    options: Options,
+    id: Id,
+    seq: Annotated[int, typer.Argument(min=1, help="Its event's number, from `aion describe`.")],
+) -> None:
+    """Give up an update or a signal that holds a run up."""
+    with options.operations() as operations:
+        run = complete(operations.runs.discard(id, seq))
+        print_outcome(options, run, f"discarded event {seq} of {id}")
 
 
 def delete(options: Options, id: Id) -> None:

@@ -39,6 +39,7 @@ REQUESTS: dict[str, type[Request]] = {
         requests.Cancel,
         requests.CheckStart,
         requests.Delete,
+        requests.Discard,
         requests.Follow,
         requests.Imported,
         requests.Pause,

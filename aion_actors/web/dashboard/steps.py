@@ -156,9 +156,9 @@ def _begun_by(event: Event, at: int) -> Step | None:
             return Step("child", "join", seq, at, link=event.child_id)
         case events.SignalReceived():
             return Step("signal", event.name, seq, at, at, "done", link=event.sender)
-        case events.SignalSkipped():
+        case events.SignalSetAside() | events.SignalSkipped():
             note = event.problem[:_NOTE_CHARACTERS]
-            return Step("signal", f"{event.name} (skipped)", seq, at, at, "failed", note=note)
+            return Step("signal", f"{event.name} (did not fit)", seq, at, at, "failed", note=note)
         case events.SignalSent():
             return Step("signal", f"send {event.name}", seq, at, link=event.target_id)
         case events.UpdateRequested():

@@ -46,6 +46,23 @@ export function diagnosis(run) {
     run.traceback && traceback(run.traceback, true),
     waits.length > 0 && h("ul.waits", waits.slice(0, MAX_WAITS).map(waitItem)),
     waits.length > MAX_WAITS && h("p.muted", `And ${count(waits.length - MAX_WAITS)} more.`),
+    run.unhandled.length > 0 && h("ul.waits.unhandled", run.unhandled.map(unhandledItem)),
+  );
+}
+
+function unhandledItem({ kind, name, reason, seq, count: times }) {
+  return h(
+    "li",
+    { key: `${kind} ${name} ${seq} ${reason}` },
+    h(
+      "div.wait",
+      h(`span.kind.${kind}`, kind),
+      h("strong", name),
+      h("span.fact.bad", "unhandled"),
+      seq !== null && h("span.fact", `event ${seq}`),
+      times > 1 && h("span.fact", `${count(times)} times`),
+    ),
+    h("p.reason", reason),
   );
 }
 

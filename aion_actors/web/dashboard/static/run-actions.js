@@ -45,6 +45,17 @@ const ACTIONS = [
     workflowsOnly: true,
   },
   {
+    verb: "Discard",
+    what: "message",
+    path: "discard",
+    statuses: OPEN,
+    needs: (run) => run.unhandled.length > 0,
+    text: "The run goes on without it. An update that has begun is cancelled, and its caller is told.",
+    done: "Discarded.",
+    danger: true,
+    form: discardForm,
+  },
+  {
     verb: "Pause",
     path: "pause",
     statuses: ["running"],
@@ -72,8 +83,8 @@ const ACTIONS = [
 ];
 
 export function actionButtons(run, isEntity, changed) {
-  const applies = ({ statuses, workflowsOnly }) =>
-    statuses.includes(run.status) && !(isEntity && workflowsOnly);
+  const applies = ({ statuses, workflowsOnly, needs = () => true }) =>
+    statuses.includes(run.status) && !(isEntity && workflowsOnly) && needs(run);
   return ACTIONS.filter(applies).map((action) => {
     const look = action.urged?.includes(run.status) ? ".primary" : action.danger ? ".danger" : "";
     return h(
@@ -84,13 +95,13 @@ export function actionButtons(run, isEntity, changed) {
   });
 }
 
-function confirm({ verb, path, text, done, danger, form }, run, changed) {
+function confirm({ verb, what = "run", path, text, done, danger, form }, run, changed) {
   const { fields, body } = form?.(run) ?? {};
   return ask({
     title: `${verb} ${run.id}`,
     text,
     fields,
-    verb: `${verb} run`,
+    verb: `${verb} ${what}`,
     danger,
     async submit(values) {
       await post(`api/runs/-/${path}`, { id: run.id }, body?.(values));
@@ -112,6 +123,15 @@ function retryForm(run) {
   return {
     fields: field("Go back to event", input, hint),
     body: (values) => ({ from_seq: values.from ? Number(values.from) : null }),
+  };
+}
+
+function discardForm(run) {
+  const option = ({ kind, name, seq }) =>
+    h("option", { value: seq }, `${kind} ${name}, event ${seq}`);
+  return {
+    fields: field("Message", h("select", { name: "seq" }, run.unhandled.map(option))),
+    body: (values) => ({ seq: Number(values.seq) }),
   };
 }
 

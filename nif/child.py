@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from aion_actors.model import events
+from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.ids import child_id
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import Outcome, UnknownStep
@@ -25,6 +26,7 @@ def spawn(
     input_data: bytes,
     workflow_id: str | None = None,
     on_parent_close: str = "cancel",
+    origin: Origin = NO_ORIGIN,
 ) -> Outcome:
     """Start a child with this turn's commit. Gives its step."""
     if refusal := ctx.refusal():
@@ -37,6 +39,7 @@ def spawn(
         events.ChildWorkflowStarted(
             ctx.turn, ordinal, workflow_id, workflow_type, version, input_data, on_parent_close
         ),
+        origin,
     )
 
 
@@ -66,6 +69,6 @@ def cancel(ctx: ProcessContext, step: object) -> Outcome:
     return ("ok", was_open)
 
 
-def _open(ctx: ProcessContext, command: events.Command) -> Outcome:
-    step = ctx.steps[command.ordinal] = ChildStep(ctx, ctx.issue(command))
+def _open(ctx: ProcessContext, command: events.Command, origin: Origin = NO_ORIGIN) -> Outcome:
+    step = ctx.steps[command.ordinal] = ChildStep(ctx, ctx.issue(command, origin))
     return ("ok", step)

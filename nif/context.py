@@ -11,6 +11,7 @@ from aion_actors.history import resolver
 from aion_actors.history.rewind import EFFECTS
 from aion_actors.history.run_history import Queued, RunHistory
 from aion_actors.model import events
+from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import history_full
 from aion_actors.model.event_bases import HasFailure
 from aion_actors.model.events import Command
@@ -184,27 +185,31 @@ class ProcessContext:
             else:
                 self.mailbox.append(branch)
 
-    def issue(self, command: C) -> C:
+    def issue(self, command: C, origin: Origin = NO_ORIGIN) -> C:
         """Take a step, which is built with `turn` and `next_ordinal`.
 
         Live, it is kept for the turn's commit. On replay the recorded step is returned in its
         place; if that is another step, the process halts.
         """
         self.next_ordinal += 1
-        self.size_bytes += len(getattr(command, "input_data", b""))
         if (unwinding := sys.exception()) is not None and isinstance(command, EFFECTS):
             self.trail(unwinding).cleaned_up = True
         if self.live:
+            self.size_bytes += len(getattr(command, "input_data", b""))
             self.note(command)
             return command
         recorded = self.expected()
         if recorded is None:
             self.diverge(command.ordinal, self._unexpected(command))
             return command
-        problem = resolver.difference(recorded, command, check_arguments=self.check_arguments)
+        problem = resolver.difference(
+            recorded, command, origin, check_arguments=self.check_arguments
+        )
         if problem is not None:
             self.diverge(command.ordinal, problem)
             return command
+        # The same arguments can take other bytes now, and `is_long` must answer as it did.
+        self.size_bytes += len(getattr(recorded, "input_data", b""))
         if self.history.commands:
             self.history.commands.popleft()
         return recorded  # type: ignore[return-value]  # The resolver found them of one type.

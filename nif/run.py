@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from aion_actors.model import events
+from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import outcome_of
 from aion_actors.nif import signal
 from aion_actors.nif.context import ProcessContext
@@ -54,7 +55,7 @@ def is_long(ctx: ProcessContext, events_limit: int) -> Outcome:
     return ("ok", is_large or length > events_limit)
 
 
-def continue_as_new(ctx: ProcessContext, input_data: bytes) -> Outcome:
+def continue_as_new(ctx: ProcessContext, input_data: bytes, origin: Origin = NO_ORIGIN) -> Outcome:
     """End the run with this turn. Nothing that its code does from here on has any effect."""
     if refusal := ctx.refusal():
         return refusal
@@ -62,6 +63,6 @@ def continue_as_new(ctx: ProcessContext, input_data: bytes) -> Outcome:
     for aside in list(ctx.set_aside.values()):
         for misfit in aside.misfits[::-1]:
             signal.restore(ctx, misfit)
-    ctx.issue(events.WorkflowContinuedAsNew(ctx.turn, ctx.next_ordinal, input_data))
+    ctx.issue(events.WorkflowContinuedAsNew(ctx.turn, ctx.next_ordinal, input_data), origin)
     ctx.gone = True
     return DONE

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from aion_actors.history.run_history import UPDATES, Queued, queue_name
 from aion_actors.model import events
+from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import InvalidValue
 from aion_actors.nif import timer
 from aion_actors.nif.context import ProcessContext, SignalQueue
@@ -258,12 +259,18 @@ def can_restore(ctx: ProcessContext) -> bool:
     return any(ctx.set_aside[wish.name].oldest_for(wish.read) for wish in wishes)
 
 
-def send(ctx: ProcessContext, workflow_id: str, name: str, payload_data: bytes) -> Outcome:
+def send(
+    ctx: ProcessContext,
+    workflow_id: str,
+    name: str,
+    payload_data: bytes,
+    origin: Origin = NO_ORIGIN,
+) -> Outcome:
     """Send a signal with this turn's commit. Gives its step."""
     if refusal := ctx.refusal():
         return refusal
     sent = events.SignalSent(ctx.turn, ctx.next_ordinal, workflow_id, name, payload_data)
-    command = ctx.issue(sent)
+    command = ctx.issue(sent, origin)
     step = ctx.steps[command.ordinal] = SendStep(ctx, command)
     return ("ok", step)
 

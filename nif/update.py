@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
+from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import DONE, Outcome
 from aion_actors.nif.sources import Step
@@ -29,24 +30,30 @@ def take_next(ctx: ProcessContext) -> events.UpdateRequested | None:
 
 
 def complete(
-    ctx: ProcessContext, request: events.UpdateRequested, data: bytes, *, failed: bool
+    ctx: ProcessContext,
+    request: events.UpdateRequested,
+    data: bytes,
+    *,
+    failed: bool,
+    origin: Origin = NO_ORIGIN,
 ) -> Outcome:
     if refusal := ctx.refusal():
         return refusal
-    record_outcome(ctx, request, data, failed=failed)
+    record_outcome(ctx, request, data, failed=failed, origin=origin)
     return DONE
 
 
 def record_outcome(
-    ctx: ProcessContext, request: events.UpdateRequested, data: bytes, *, failed: bool
+    ctx: ProcessContext, request: events.UpdateRequested, data: bytes, *, failed: bool, origin: Origin = NO_ORIGIN
 ) -> None:
     position = (ctx.turn, ctx.next_ordinal)
-    ctx.issue(
+    command = ctx.issue(
         events.UpdateCompleted(
             *position, request.seq, failed, data, request.key, request.caller, request.caller_seq
-        )
+        ),
+        origin,
     )
-    ctx.size_bytes += len(data)
+    ctx.size_bytes += len(command.data)
     if ctx.open_updates:
         ctx.open_updates.discard(request.seq)
 
@@ -58,13 +65,15 @@ def send(
     key_data: bytes,
     handler: str,
     input_data: bytes,
+    origin: Origin = NO_ORIGIN,
 ) -> Outcome:
     """Send an entity a message with this turn's commit. Gives its step."""
     if refusal := ctx.refusal():
         return refusal
     position = (ctx.turn, ctx.next_ordinal)
     command = ctx.issue(
-        events.EntityMessageSent(*position, entity_id, entity_type, key_data, handler, input_data)
+        events.EntityMessageSent(*position, entity_id, entity_type, key_data, handler, input_data),
+        origin,
     )
     step = ctx.steps[command.ordinal] = MessageStep(ctx, command)
     return ("ok", step)

@@ -130,6 +130,7 @@ class Context:
             check_name(workflow_id, "workflow id"),
             check_name(name, "signal name"),
             encode(payload, self._host.limits),
+            (None, payload),
         )
         return handles.Delivery(process, started(process, outcome))
 
@@ -150,8 +151,11 @@ class Context:
         input_data = definition.signature.pack(args, {}, self._host.limits)
         workflow_id = None if id is None else check_name(id, "workflow id")
         policy = choose(on_parent_close, ("cancel", "terminate", "abandon"), "on_parent_close")
-        version = self._routed(definition, args, "start its child").version
-        outcome = child.spawn(process, definition.name, version, input_data, workflow_id, policy)
+        version = self._routed(definition, input_data, "start its child").version
+        origin = (definition.signature, args)
+        outcome = child.spawn(
+            process, definition.name, version, input_data, workflow_id, policy, origin
+        )
         read = definition.signature.read_result
         return ChildHandle(process, started(process, outcome), read, self.signal)
 
@@ -343,7 +347,7 @@ class Context:
     def _routed(
         self,
         definition: Definition,
-        args: tuple[Any, ...] | None,
+        input_data: bytes | None,
         what: str,
         *,
         checked: bool = True,
@@ -356,8 +360,8 @@ class Context:
         if process.live and process.refusal() is None:
             try:
                 routed = self._host.routed(definition.name)
-                if args is not None and (routed is not definition or not checked):
-                    routed.signature.pack(args, {}, self._host.limits)
+                if input_data is not None and (routed is not definition or not checked):
+                    routed.signature.unpack(input_data)
                 return routed
             except InvalidValue as error:
                 process.halt(CannotRun(f"it cannot {what}: {error}. Put that right, and retry it"))
@@ -365,9 +369,13 @@ class Context:
 
     def _continue(self, *args: Any) -> NoReturn:
         process = self._may_wait()
-        input_data = pack_call(args, {}, self._host.limits)
-        self._routed(self._definition, args, "continue as new", checked=False)
+        signature = self._definition.signature
+        try:
+            input_data = signature.pack(args, {}, self._host.limits)
+        except InvalidValue:  # They may be meant for a later version.
+            input_data = pack_call(args, {}, self._host.limits)
+        self._routed(self._definition, input_data, "continue as new", checked=False)
         if process.live and process.refusal() is None and (left := list(unhandled.work(process))):
             process.note(unhandled.note(process.turn, left))
-        started(process, run_steps.continue_as_new(process, input_data))
+        started(process, run_steps.continue_as_new(process, input_data, (signature, args)))
         raise Dropped

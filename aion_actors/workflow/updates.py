@@ -43,7 +43,8 @@ async def handle(
         raise Dropped
     branch.handling = handling
     try:
-        data = encode(await handler(*args), limits)
+        value = await handler(*args)
+        data = encode(value, limits)
     except BaseException as error:
         failure = outcome_of(error)
         if (discarded := handling.discarded) and (failure or isinstance(error, Exception)):
@@ -60,7 +61,7 @@ async def handle(
         update.complete(process, request, encode_failure(failure, limits, trace), failed=True)
         return failure
     _finish(branch, handling)
-    update.complete(process, request, data, failed=False)
+    update.complete(process, request, data, failed=False, origin=(signature, value))
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -22,6 +22,7 @@ class Wait:
 
     `kind` is ``activity``, ``timer``, ``timeout``, ``child``, ``entity``, ``signal``, ``condition``
     or, for an idle entity, ``message``. `due_at` is a timer's, or an activity's next attempt's.
+    An undo that cannot start yet has, in `held_by`, the activities that must stop first.
     """
 
     kind: str
@@ -32,6 +33,7 @@ class Wait:
     last_failure: str | None = None
     last_heartbeat: Any = None
     last_traceback: str | None = None
+    held_by: list[str] = attrs.Factory(list)
 
 
 @attrs.frozen
@@ -55,7 +57,9 @@ class Description:
     unhandled: list[Unhandled]
 
 
-def open_steps(history: Iterable[Event], heartbeat: Callable[[int], Any]) -> list[Wait]:
+def open_steps(
+    history: Iterable[Event], heartbeat: Callable[[int], Any], held: Mapping[int, list[str]]
+) -> list[Wait]:
     """The steps of a history that have been neither answered nor cancelled."""
     waits: dict[int, Wait] = {}
     failures: dict[int, events.ActivityAttemptFailed] = {}
@@ -85,7 +89,7 @@ def open_steps(history: Iterable[Event], heartbeat: Callable[[int], Any]) -> lis
                 waits.pop(getattr(event, "target", 0), None)
     for ordinal, wait in waits.items():
         if wait.kind == "activity":
-            wait.last_heartbeat = heartbeat(ordinal)
+            wait.last_heartbeat, wait.held_by = heartbeat(ordinal), held.get(ordinal, [])
         if (failed := failures.get(ordinal)) is not None:
             wait.last_failure = describe_failure(failed.failure_data)
             wait.last_traceback = traceback_of(failed.failure_data)

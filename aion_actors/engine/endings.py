@@ -79,6 +79,9 @@ class Endings:
         """End a run without running its code."""
         self.end(stream, ending)
         self._stop_process(stream)
+        if type(ending) is events.WorkflowTimedOut:
+            error = TimeoutError("its run_timeout passed")
+            self._node.lifecycle.report(stream, error, "has timed out")
 
     def fail(self, stream: Stream, error: BaseException) -> None:
         """End a run for its crash. No turn takes this step, so its turn and ordinal are 0."""
@@ -86,7 +89,7 @@ class Endings:
         failure = WorkflowCrashed(type(error).__name__, message_of(error), trace)
         failure_data = encode_failure(failure, self._node.settings.limits)
         self.impose(stream, events.WorkflowFailed(0, 0, failure_data))
-        self._node.lifecycle.report(stream, "has crashed, and its policy is to fail it", trace)
+        self._node.lifecycle.report(stream, error, "has crashed, and its policy is to fail it")
 
     def join(self, target: Stream, address: StepAddress) -> events.Answer | None:
         """The end of `target` as a step's answer; or None, and the step gets it when it comes."""

@@ -28,8 +28,6 @@ from aion_actors.model.status import Status
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
-logger = logging.getLogger("aion_actors")
-
 
 class Lifecycle:
     """Each method adds to the open batch. A refusal is raised before anything is added."""
@@ -166,14 +164,15 @@ class Lifecycle:
             self._journal.append(stream, note)
             node.results.publish(stream, note)
             node.updates.run_stalled(stream, note)
-            self.report(stream, f"has stalled: {note.reason}", note.traceback)
+            self.report(stream, error, "has stalled: %s", note.reason)
         node.queries.run_stalled(stream, note)
 
-    def report(self, stream: Stream, what: str, trace: str) -> None:
-        indented = "".join(f"\n  {line}" for line in trace.splitlines())
-        workflow = (stream.workflow_id, stream.workflow_type)
+    def report(self, stream: Stream, error: BaseException, what: str, *args: object) -> None:
+        """Log `what`, a format for `args`, once the batch is durable. A replay never comes here."""
+        run, name = (stream.workflow_id, stream.run_id), stream.workflow_type
+        write, text = self._node.failure_log.write, f"Workflow %r (%s) {what}"
         self._node.commits.after(
-            lambda: logger.error("Workflow %r (%s) %s%s", *workflow, what, indented)
+            lambda: write(logging.ERROR, error, run, name, text, run[0], name, *args)
         )
 
     def started(self, stream: Stream) -> events.WorkflowStarted:

@@ -12,6 +12,7 @@ from aion_actors.engine.lifecycle import check_current, not_running
 from aion_actors.engine.results import stalled_error
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
+from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import Closed, QueryFailed
 from aion_actors.model.status import Status
 from aion_actors.nif import query_pump
@@ -20,6 +21,9 @@ from aion_actors.workflow.execution import Execution
 
 if TYPE_CHECKING:
     from aion_actors.engine.node import Node
+
+HELD_UNDOS_QUERY = "\0held undos"
+"""What `describe` asks of the activity service. No user's query can have this name."""
 
 
 @attrs.define(eq=False)
@@ -64,6 +68,9 @@ class Queries:
 
         def answer(query: Query) -> object:
             check_current(stream, query.run_id)
+            if query.name == HELD_UNDOS_QUERY:
+                held = self._node.activities.held_undos(stream.run_id, execution.process)
+                return encode(held), decode
             return execution.answer(query.name, query.input_data)
 
         queries = self.waiting[stream.workflow_id]

@@ -246,6 +246,8 @@ class Resident:
             commit_turn(self._node, stream, process)
         except Exception as error:
             self._store_failed(error)
+        if process.ready_undos:
+            self._node.activities.offer_undos(stream, process)
         if self.slot.restarts:
             self.slot.start_over()
 

@@ -12,6 +12,7 @@ from aion_actors.engine.describe import Description, Wait, explanation, open_ste
 from aion_actors.engine.gateway import Gateway
 from aion_actors.engine.identity import RunIdentity
 from aion_actors.engine.lifecycle import check_current
+from aion_actors.engine.queries import HELD_UNDOS_QUERY
 from aion_actors.engine.query_types import result_reader
 from aion_actors.engine.reading import closed_run, current_stream, event_at, read_events
 from aion_actors.engine.replaying import stored_carried
@@ -222,12 +223,15 @@ class AsyncRun(Identified, Generic[R_co]):
 
     async def describe(self) -> Description:
         """Where the id's current run stands: what it waits for, and since when."""
-        gateway, waits = self._gateway, []
+        gateway, waits, held = self._gateway, [], {}
         # Only its code knows which signals it wants. If that cannot say, history has the rest.
         with contextlib.suppress(NotRunning, QueryFailed, WorkflowStalled, TimeoutError):
             if gateway.has_engine():
                 data, _ = await gateway.ask(requests.Query(self.id, WAITS_QUERY, b"", False), 10)
                 waits = [Wait(kind, name, to_datetime(at)) for kind, name, at in decode(data)]
+                if self._stream().busy:
+                    query = requests.Query(self.id, HELD_UNDOS_QUERY, b"", False)
+                    held = decode((await gateway.ask(query, 10))[0])
         stream = self._stream()
         check_current(stream, self._only_run)
         history = await read_events(gateway, stream, None)
@@ -243,7 +247,7 @@ class AsyncRun(Identified, Generic[R_co]):
             stream.status,
             self.started_at,
             changed.recorded_at,
-            [] if stream.status.ended else open_steps(history, heartbeat) + waits,
+            [] if stream.status.ended else open_steps(history, heartbeat, held) + waits,
             self.attributes,
             stream.pending_signals,
             len(history),

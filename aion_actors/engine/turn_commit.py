@@ -29,6 +29,8 @@ def commit_turn(node: Node, stream: Stream, process: ProcessContext) -> None:
             node.activities.schedule(stream, command, process)
         elif isinstance(command, _ENDINGS):
             node.endings.end(stream, command)
+            if type(command) is events.WorkflowFailed and process.main and process.main.error:
+                node.lifecycle.report(stream, process.main.error, "has failed")
         elif type(command) is events.WorkflowContinuedAsNew:
             roll_over(node, stream, command, process)
         elif type(command) is events.ChildWorkflowStarted:

@@ -77,7 +77,7 @@ def fail_update(
     trace = format_traceback(error)
     failure = WorkflowCrashed(type(error).__name__, message_of(error), trace)
     _record_discard(node, stream, request.seq, failure)
-    node.lifecycle.report(stream, f"has failed update {request.name!r}, which crashed", trace)
+    node.lifecycle.report(stream, error, "has failed update %r, which crashed", request.name)
 
 
 def note_messages(node: Node, stream: Stream) -> None:

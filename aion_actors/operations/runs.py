@@ -121,6 +121,7 @@ class Runs:
                 each.last_failure,
                 each.last_traceback,
                 to_json(each.last_heartbeat),
+                each.held_by,
             )
             for each in told.waiting_for
         ]

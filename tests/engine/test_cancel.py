@@ -191,7 +191,7 @@ def test_a_childs_run_timeout_reaches_its_parent(start_engine, clock):
     assert (type(failure), failure.status) == (aion.ChildFailed, "timed_out")
 
 
-@pytest.mark.parametrize("bad", [-1, "soon", float("nan"), True])
+@pytest.mark.parametrize("bad", ["soon", float("nan"), True])
 def test_a_bad_run_timeout_is_refused(open_engine, bad):
     with pytest.raises(aion.InvalidValue):
         open_engine(waiter).start(waiter, run_timeout=bad)

@@ -68,7 +68,9 @@ def _print_steps(steps: list[OpenStep]) -> None:
     tracebacks = set()
     for step in shown:
         parts = [f"since {_when(step.since)}"]
-        if step.attempt is not None:
+        if step.held_by:
+            parts.append(f"an undo that starts once {', '.join(step.held_by)} has stopped")
+        elif step.attempt is not None:
             parts.append(f"attempt {step.attempt}")
         if step.due_at is not None:
             parts.append(f"{'due' if step.attempt is None else 'next'} at {_when(step.due_at)}")

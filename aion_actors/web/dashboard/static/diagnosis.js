@@ -85,9 +85,11 @@ function waitItem(wait, place) {
   const isRun = wait.kind === "child" || wait.kind === "entity";
   const overdue = wait.due_at && new Date(wait.due_at) < now() - 2000;
   const due = wait.kind === "activity" ? "next attempt" : "fires";
+  const held = wait.held_by.join(", ");
   const facts = [
     ["for ", moment(wait.since, roughly(now() - new Date(wait.since)))],
-    wait.attempt && `attempt ${wait.attempt}${wait.due_at ? " failed" : ""}`,
+    held && `an undo that starts once ${held} has stopped`,
+    !held && wait.attempt && `attempt ${wait.attempt}${wait.due_at ? " failed" : ""}`,
     wait.due_at &&
       h(overdue ? "span.bad" : "span", overdue ? "was due " : `${due} `, moment(wait.due_at)),
     wait.last_heartbeat !== null &&

@@ -39,7 +39,9 @@ def reveal(ctx: ProcessContext) -> None:
     arrival = history.arrivals.popleft()
     seq = ctx.turn = arrival.seq
     ctx.live = seq > history.mark
-    ctx.now_microseconds = arrival.recorded_microseconds
+    # Recorded times follow the clock when it is set far back, but the run's own never goes back.
+    if arrival.recorded_microseconds > ctx.now_microseconds:
+        ctx.now_microseconds = arrival.recorded_microseconds
     ctx.consumed_signals = 0
     ctx.budget -= 1
     ctx.tick = tick_of(arrival)

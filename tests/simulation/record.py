@@ -183,8 +183,9 @@ class Record:
             self._fail(check, f"{history.id} recorded {event}")
 
         self._world.reached[f"event: {kind.__name__}"] += 1
-        if past and event.recorded_microseconds < past[-1].recorded_microseconds:
-            refuse("times never decrease")
+        back = past[-1].recorded_microseconds - event.recorded_microseconds if past else 0
+        if back > 0 and not (back > 60e6 and self._world.reached["fault: wall clock set back"]):
+            refuse("times decrease only with a clock that is set far back")
         follows = not past or type(past[-1]) is events.WorkflowContinuedAsNew
         if history.ended or follows != (kind is events.WorkflowStarted):
             refuse("a run has one start and one end")

@@ -77,6 +77,8 @@ class Observer:
         log, live = self._log, self.position.live
         entry = (self.position.turn, self.ctx.now(), *what)
         if live and index == len(log):
+            if log and entry[1] < log[-1][1]:
+                self.world.fail("a run's time never goes back", self.ctx.workflow_id)
             log.append(entry)
             self.world.trace("  %s sees %s", self.ctx.workflow_id, what)
         elif live or log[index : index + 1] != [entry]:

@@ -373,7 +373,7 @@ class Journal:
         appends, pack, changed = [], self.pack, batch.rows
         for workflow_id, stream in batch.streams.items():
             if stream.history is not None:
-                stream.busy = stream.history.ledger.busy
+                stream.busy = stream.history.wants_replay
             if stream.has_work is not stream.stored_work:
                 stream.stored_work = not stream.stored_work
                 value = workflow_id.encode() if stream.stored_work else None

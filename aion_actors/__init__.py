@@ -18,6 +18,7 @@ from aion_actors.engine.run import AsyncRun
 from aion_actors.engine.schedules.record import ScheduleInfo
 from aion_actors.engine.subscriptions import Lagged, Subscription
 from aion_actors.engine.transfer.migrating import Migration, migrate_store
+from aion_actors.engine.unhandled import Unhandled
 from aion_actors.history.search import Contains, Range
 from aion_actors.model.errors import (
     ActivityFailed,
@@ -153,6 +154,7 @@ __all__ = [
     "TooManySignals",
     "Tree",
     "UndoFailed",
+    "Unhandled",
     "UnknownName",
     "UnknownQuery",
     "UnknownUpdate",

@@ -58,6 +58,10 @@ def summary_of(event: Event) -> str:
         known = "type" in failure
         parts.append(f"{failure['type']}: {failure['message']}" if known else _shown(failure))
     parts += [data[key] for key in _TEXTS if data.get(key)]
+    if items := data.get("items"):
+        parts.append(", ".join(f"{kind} {name}" for kind, name, _, _ in items))
+    if "message_seq" in data:
+        parts.append(f"(event {data['message_seq']})")
     if spans := data.get("abandoned"):
         numbers = (str(first) if first == last else f"{first}-{last}" for first, last in spans)
         parts.append(f"abandons event {', '.join(numbers)}")

@@ -17,7 +17,7 @@ from aion_actors.model.hints import Names
 from aion_actors.model.limits import Limits
 from aion_actors.model.record_classes import layout_of
 from aion_actors.model.shape_basics import ANY, or_none
-from aion_actors.model.shapes import Scope, rebuild
+from aion_actors.model.shapes import Scope, reader_of, rebuild
 from aion_actors.model.value_format import BY_VALUE, LEAVES, Named
 from aion_actors.model.value_tree import load
 from aion_actors.model.value_writer import write
@@ -39,6 +39,8 @@ class Intake:
         """The shape of a value that has not been validated yet."""
         self.stored = or_none(stored) if allows_none else stored
         """The shape of one that has."""
+        self.check = reader_of(self.given, "value")
+        self.read = reader_of(self.stored, "value")
 
     def store(self, value: Any, label: str, limits: Limits) -> tuple[bytes, bytes]:
         """Return the bytes of `value` and those to store. Raises `InvalidValue` for a misfit."""
@@ -59,7 +61,10 @@ class Intake:
         return data
 
     def settle(self, data: bytes, label: str, limits: Limits) -> bytes:
-        """Validate a value that is in its stored form already, and return the bytes to store."""
+        """Validate a value that is in its stored form already, and return the bytes to store.
+
+        They are `data` itself if validation has changed nothing.
+        """
         node = load(data)
         built = rebuild(self.given, node, label)
         is_instance = type(node) is Named and node.name and node.code not in BY_VALUE
@@ -68,9 +73,11 @@ class Intake:
         # What a converter has made may be something that cannot be stored or read back.
         with contextlib.suppress(InvalidValue):
             settled = write(built, limits, label)
-            if settled != data or self._is_constrained:
+            if settled != data:
                 rebuild(self.stored, load(settled), label)
-            return settled
+                return settled
+            if not self._is_constrained:
+                return data
         rebuild(self.stored, load(data), label)
         return data
 

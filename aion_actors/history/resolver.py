@@ -74,8 +74,12 @@ def describe(command: Command) -> str:
             return f"the end of the timeout of step {command.target}"
         case events.SignalSent():
             return f"signal {command.name!r} to {command.target_id!r}"
-        case events.SignalSkipped():
-            return f"the skipping of signal {command.name!r} ({command.problem})"
+        case events.SignalSetAside() | events.SignalSkipped():
+            return f"the passing over of signal {command.name!r} ({command.problem})"
+        case events.SignalRestored():
+            return f"a receive of signal {command.name!r}, which had been set aside"
+        case events.SignalReturned():
+            return f"the end of a gather or race that had taken signal {command.name!r}"
         case events.ChildWorkflowStarted():
             return f"child workflow {command.workflow_type!r}"
         case events.ChildWorkflowJoined():
@@ -105,7 +109,7 @@ def _identity(command: Command) -> object:
             return command.target
         case events.ChildWorkflowCancelRequested():
             return command.target
-        case events.SignalSkipped():
+        case events.SignalSetAside() | events.SignalSkipped():
             return command.signal_seq
         case events.UpdateCompleted():
             # Its caller has been told which, and a failure puts an entity's state back.

@@ -131,6 +131,7 @@ class RetryPolicy:
             return None
         state.next_action = tenacity.RetryAction(state.upcoming_sleep)
         state.idle_for += state.upcoming_sleep
+        policy.statistics.update(attempt_number=state.attempt_number + 1, idle_for=state.idle_for)
         _notify(policy.before_sleep, state)
         delay = state.upcoming_sleep
         return min(delay, LONGEST_DELAY_SECONDS) if delay > 0 else 0.0

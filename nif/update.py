@@ -44,7 +44,12 @@ def complete(
 
 
 def record_outcome(
-    ctx: ProcessContext, request: events.UpdateRequested, data: bytes, *, failed: bool, origin: Origin = NO_ORIGIN
+    ctx: ProcessContext,
+    request: events.UpdateRequested,
+    data: bytes,
+    *,
+    failed: bool,
+    origin: Origin = NO_ORIGIN,
 ) -> None:
     position = (ctx.turn, ctx.next_ordinal)
     command = ctx.issue(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from aion_actors.model.errors import CannotRun, NonDeterminism
 from aion_actors.model.text import printable
 from aion_actors.runtime.exits import brief
-from aion_actors.runtime.tracebacks import format_traceback as format_traceback
+from aion_actors.runtime.tracebacks import format_traceback
 
 
 class NeedsRetry(CannotRun):

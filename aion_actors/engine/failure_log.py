@@ -8,6 +8,7 @@ from collections import Counter
 
 from aion_actors.model.errors import members_of
 from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.tracebacks import from_users_code
 
 logger = logging.getLogger("aion_actors")
 
@@ -52,7 +53,7 @@ class FailureLog:
         if counts[kind] == _MOST_OF_A_KIND:
             message += " (no more like this are logged for up to a minute)"
         extra = {"workflow_id": run[0], "run_id": run[1]}
-        logger.log(level, message, *args, exc_info=error, extra=extra)
+        logger.log(level, message, *args, exc_info=from_users_code(error), extra=extra)
 
     def flush(self) -> None:
         """End the period, and say how many it left out."""

@@ -11,6 +11,14 @@ _KEPT_AT_EACH_END = 10_000
 _STORED_HEADING = f"{StoredTraceback.__module__}.{StoredTraceback.__qualname__}: \n"
 
 
+def from_users_code(error: BaseException) -> BaseException:
+    """`error`, with the engine's frames taken off the start of its traceback if it has others."""
+    first = error.__traceback__
+    while first is not None and is_ours_or_pythons(first.tb_frame):
+        first = first.tb_next
+    return error.with_traceback(first or error.__traceback__)
+
+
 def format_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on, with the middle cut out of a very long one."""
     summary = traceback.TracebackException.from_exception(error, lookup_lines=False, compact=True)

@@ -313,7 +313,10 @@ def script(tmp_path):
 
 def test_a_script_can_define_an_activity_and_its_errors(script):
     done = script(":memory:", "refuse")
-    assert (done.stdout, done.stderr) == ("attempt 1\nattempt 2\nrefused\n", "")
+    assert done.stdout == "attempt 1\nattempt 2\nrefused\n"
+    (record,) = (line for line in done.stderr.splitlines() if not line.startswith(" "))
+    assert record.endswith("failed on attempt 1, and will be retried")
+    assert "raise Hiccup" in done.stderr
 
 
 def test_a_killed_engine_leaves_no_worker_and_keeps_the_details(script):

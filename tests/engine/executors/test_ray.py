@@ -20,6 +20,7 @@ import aion_actors as aion
 from aion_actors import events
 from aion_actors.engine.executors.ray_cluster import why_no_ray
 from tests import support
+from tests.engine.executors import groups, stopping
 from tests.engine.executors.common import calling, check_errors_are_judged_as_on_a_thread
 from tests.engine.helpers import failure_of, running
 from tests.engine.test_process_executor import TWICE, Point, is_gone, worker_of
@@ -177,6 +178,26 @@ def test_values_cross_and_errors_are_judged_as_on_a_thread(_):
         pid, *identity = engine.start("call", "whoami", id="one").result()
         assert (pid != os.getpid(), identity) == (True, ["one", 1])
         assert engine.start("call", "shift", Point(1)).result() == {"x": 2}
+
+
+@hosted
+def test_a_group_is_judged_by_its_members_and_a_failure_keeps_its_cause(_):
+    with open_engine(groups.workflows("ray")) as engine:
+        groups.check_groups_are_judged_by_their_members(engine)
+        groups.check_the_longest_delay_is_taken(engine)
+        groups.check_a_failure_keeps_its_line_and_cause(engine)
+
+
+@hosted
+def test_an_attempt_keeps_its_place_and_holds_its_undo_until_its_task_has_ended(folder):
+    def open_with(*workflows, **options):
+        return open_engine(workflows, **options)
+
+    book = stopping.blocking.options(executor="ray")
+    for how in ("timeout", "heartbeat", "cancel"):
+        (folder / how).mkdir()
+        stopping.check_place_is_kept(open_with, book, folder / how, how, is_killed=True)
+    stopping.check_undo_waits(open_with, book, folder, is_killed=True)
 
 
 @hosted

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from contextvars import ContextVar
 
 from aion_actors.model import events
+from aion_actors.model.differences import NO_ORIGIN, Origin
+from aion_actors.model.errors import CannotRun, InvalidValue
+from aion_actors.model.signatures import Signature
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.outcomes import Outcome
 from aion_actors.nif.sources import Step
@@ -51,11 +55,16 @@ class ActivityStep(Step):
             ctx.settle(self, None)
 
 
-def schedule(ctx: ProcessContext, name: str, input_data: bytes, job: object) -> Outcome:
+def schedule(
+    ctx: ProcessContext, name: str, input_data: bytes, job: object, origin: Origin = NO_ORIGIN
+) -> Outcome:
     """Start an activity. Gives its step."""
     if refusal := ctx.refusal():
         return refusal
-    command = ctx.issue(events.ActivityScheduled(ctx.turn, ctx.next_ordinal, name, input_data))
+    given = events.ActivityScheduled(ctx.turn, ctx.next_ordinal, name, input_data)
+    command = ctx.issue(given, origin)
+    if command is not given and command.ordinal in ctx.history.ledger.activities and origin[0]:
+        command = _runnable(ctx, command, input_data, origin[0])
     step = ctx.steps[command.ordinal] = ActivityStep(ctx, command)
     step.job, step.in_saga, step.undoes = job, False, None
     for block in saga_blocks.get():
@@ -63,6 +72,22 @@ def schedule(ctx: ProcessContext, name: str, input_data: bytes, job: object) -> 
         block.open_steps += 1
         step.watch(ctx, block)
     return ("ok", step)
+
+
+def _runnable(
+    ctx: ProcessContext, recorded: events.ActivityScheduled, input_data: bytes, signature: Signature
+) -> events.ActivityScheduled:
+    """Return an open step with arguments that its function can take, or else halt."""
+    try:
+        if recorded.input_data != input_data:
+            signature.unpack(recorded.input_data)
+    except InvalidValue as error:
+        if not ctx.check_arguments:
+            ctx.halt(CannotRun(f"step {recorded.ordinal} cannot run: {error}. Make the code fit"))
+        # Replay has found the code's arguments equal, so only their names have changed.
+        recorded = copy.copy(recorded)
+        recorded.input_data = input_data
+    return recorded
 
 
 def mark_as_undo(step: object, block: SagaBlock) -> None:

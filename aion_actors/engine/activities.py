@@ -101,7 +101,8 @@ class Activities(Service):
             return
         else:
             due = attempt not in self._unstarted
-        self._equip(attempt, step, wanted.command, process.seed)
+        self._equip(attempt, step, step.command, process.seed)
+        attempt._idle_seconds = wanted.idle_microseconds / 1e6
         if due:
             self.dispatch(attempt)
 

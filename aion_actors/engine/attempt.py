@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from aion_actors.engine.crashes import message_of
 from aion_actors.engine.process_executor import ProcessExecutor, RemoteError, WorkerDied
-from aion_actors.engine.process_worker import Refused, arguments, stored_result
+from aion_actors.engine.process_worker import Refused, arguments, stored_result, unfit_call
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import decode, encode
@@ -25,9 +26,11 @@ from aion_actors.runtime.forks import end_child
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
-from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS
+from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS, RetryPolicy
 
 if TYPE_CHECKING:
+    import tenacity
+
     from aion_actors.engine.node import Node
     from aion_actors.engine.tracing.spans import AttemptSpan
 
@@ -54,10 +57,12 @@ class Attempt:
         "_error",
         "_handed_at",
         "_heartbeat_alarm",
+        "_idle_seconds",
         "_in_saga",
         "_is_undo",
         "_node",
         "_ordinal",
+        "_rest",
         "_run_id",
         "_saving",
         "_seed",
@@ -91,6 +96,10 @@ class Attempt:
         self._work: Work | None = None
         self._alarm: Alarm | None = None
         self._verdict: Verdict | None = None
+        # How long the step has waited between its attempts so far.
+        self._idle_seconds = 0.0
+        # What a plain function returned to be awaited, and the context that it was called in.
+        self._rest: tuple[Awaitable[Any], contextvars.Context] | None = None
         # What it failed with, until that has been logged.
         self._error: BaseException | None = None
         self._span: AttemptSpan | None = (
@@ -103,7 +112,8 @@ class Attempt:
 
     @property
     def client(self) -> Any:
-        return self._node.scheduler.client if self._activity.is_async else self._node.client
+        is_async = self._activity.is_async or self._rest is not None
+        return self._node.scheduler.client if is_async else self._node.client
 
     @property
     def deps(self) -> Any:
@@ -147,25 +157,43 @@ class Attempt:
         except BaseException as error:
             return self._raised(error)
 
-    def _call(self) -> Verdict:
-        """On a pool thread, in a context of its own so that nothing leaks to the next attempt."""
+    def _call(self) -> Verdict | None:
+        """On a pool thread, in a context of its own so that nothing leaks to the next attempt.
+
+        None means that the function is a plain wrapper round async code, which is for `_await`.
+        """
         return contextvars.Context().run(self._call_in_context)
 
-    def _call_in_context(self) -> Verdict:
+    def _call_in_context(self) -> Verdict | None:
         try:
             args, kwargs = self._enter()
-            return self._returned(self._activity.function(*args, **kwargs))
+            value = self._activity.function(*args, **kwargs)
+            if hasattr(type(value), "__await__"):
+                self._rest = (value, contextvars.copy_context())
+                return None
+            return self._returned(value)
         except BaseException as error:
             return self._raised(error)
 
     async def _await(self) -> Verdict:
         try:
+            if self._rest is not None:
+                awaitable, context = self._rest
+                for variable, value in context.items():
+                    variable.set(value)
+                return self._returned(await awaitable)
             args, kwargs = self._enter()
             return self._returned(await self._activity.function(*args, **kwargs))
         except BaseException as error:
             if self.cancelled:
                 raise
             return self._raised(error)
+
+    def _drop_rest(self) -> None:
+        """Keep Python from warning that a coroutine was never awaited."""
+        if self._rest is not None and inspect.iscoroutine(self._rest[0]):
+            self._rest[0].close()
+        self._rest = None
 
     def _enter(self) -> tuple[Any, dict[str, Any]]:
         current.running.set(self)
@@ -177,21 +205,30 @@ class Attempt:
     def _returned(self, value: object, result_data: bytes | None = None) -> Verdict:
         policy = self._activity.retry
         if policy is not None and policy.judges_results:
-            state = policy.state(self.attempt, self._elapsed_seconds(), value, None)
-            if policy.rejects(state):
+            state = self._state(policy, value, None)
+            try:
+                is_rejected = policy.rejects(state)
+                delay = policy.delay_seconds(state) if is_rejected else None
+            except Exception as broken:  # The policy's own error is not one for it to retry.
+                self._error, trace = broken, format_traceback(broken)
+                words = (type(broken).__name__, message_of(broken), trace)
+                return self._failed(ActivityFailed(self._activity.name, *words), None)
+            if is_rejected:
                 message = f"its retry policy rejected the result {brief(value)}"
                 failure = self._error = ActivityFailed(self._activity.name, "RetryError", message)
-                return self._failed(failure, policy.delay_seconds(state))
-        result_data = result_data or stored_result(value, self._node.settings.limits)
+                return self._failed(failure, delay)
+        limits, pack = self._node.settings.limits, self._activity.signature.pack_result
+        result_data = result_data or stored_result(value, limits, pack)
         return events.ActivityCompleted(self._ordinal, result_data)
 
     def _raised(self, error: BaseException, *, timed_out: bool = False) -> Verdict:
         if self._node.scheduler.forked:
             end_child(error)
+        error = unfit_call(self._activity.function, error) or error
         name, self._error = self._activity.name, error
         if (failure := failure_in(error)) is not None:
             return self._failed(failure, None, format_traceback(error))
-        if type(error) is Refused:
+        if isinstance(error, Refused):
             return self._failed(ActivityFailed(name, "InvalidValue", str(error)), None)
         trace, members = "" if timed_out else format_traceback(error), members_of(error)
         if type(error) is RemoteError:
@@ -213,7 +250,7 @@ class Attempt:
         policy = self._activity.retry
         if policy is None:
             return members[0], None
-        state = functools.partial(policy.state, self.attempt, self._elapsed_seconds(), None)
+        state = functools.partial(self._state, policy, None)
         is_retried = timed_out
         if isinstance(whole, BaseExceptionGroup):
             # A policy that tells a group from a bare exception is about groups, and is followed.
@@ -237,8 +274,19 @@ class Attempt:
         due = self._node.now_microseconds() + round(delay_seconds * 1e6)
         return events.ActivityAttemptFailed(self._ordinal, self.attempt, failure_data, due)
 
-    def _elapsed_seconds(self) -> float:
-        return max(self._node.now_microseconds() - self._command.recorded_microseconds, 0) / 1e6
+    def _state(
+        self, policy: RetryPolicy, value: object, error: BaseException | None
+    ) -> tenacity.RetryCallState:
+        command = self._command
+        elapsed = max(self._node.now_microseconds() - command.recorded_microseconds, 0) / 1e6
+        return policy.state(
+            self.attempt,
+            elapsed,
+            value,
+            error,
+            input_data=command.input_data,
+            idle_seconds=self._idle_seconds,
+        )
 
 
 def _original(error: BaseException) -> BaseException:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from aion_actors.engine.attempt import Attempt, Verdict, describe_attempt
 from aion_actors.engine.gates import Gate
 from aion_actors.engine.process_executor import ProcessExecutor
+from aion_actors.engine.process_worker import UnfitCall
 from aion_actors.engine.service import Service
 from aion_actors.engine.stopping import Stopping
 from aion_actors.model import events
@@ -150,12 +151,24 @@ class Workers:
             node.commits.abort(failure)
 
     def _done(self, attempt: Attempt, verdict: Any, error: BaseException | None) -> None:
+        if attempt._rest is not None:
+            if attempt._work is not None and verdict is None and error is None:
+                done = functools.partial(self._done, attempt)
+                attempt._work = self._node.scheduler.loop_worker.run(attempt._await, done)
+                return
+            attempt._drop_rest()
         if self._gates:
             self._leave_gate(attempt)
         if attempt._work is not None:
             self._release(attempt)
             verdict = verdict if error is None else attempt._raised(error)
-            self._finish(attempt, verdict, attempt._error)
+            if type(attempt._error) is UnfitCall:
+                reason = f"activity {attempt._activity.name!r} cannot run: {attempt._error}"
+                self._end_span(attempt, "interrupted")
+                self._stall(attempt, CannotRun(f"{reason}. Make the code fit, and restart"))
+                self._service.ring()
+            else:
+                self._finish(attempt, verdict, attempt._error)
         else:
             # It has timed out or been cancelled. Its result is dropped, but its body has stopped.
             for undo in self.stopping.remove(attempt):

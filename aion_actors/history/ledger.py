@@ -22,6 +22,8 @@ class OpenActivity:
     """How often it has been started since an attempt last ended, or an engine stopped cleanly."""
     starts_alone: int = 0
     started_microseconds: int = 0
+    idle_microseconds: int = 0
+    """The sum of the delays between its attempts."""
 
 
 class Ledger:
@@ -59,7 +61,11 @@ class Ledger:
 
     def _back_off(self, event: events.ActivityAttemptFailed) -> None:
         if event.ordinal in self.activities:
-            self.activities[event.ordinal].attempt = event.attempt + 1
+            activity = self.activities[event.ordinal]
+            activity.attempt = event.attempt + 1
+            activity.idle_microseconds += max(
+                event.due_microseconds - event.recorded_microseconds, 0
+            )
             self.due[event.ordinal] = event.due_microseconds
             self.backing_off += 1
             self._clear_starts(event.ordinal)

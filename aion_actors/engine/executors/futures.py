@@ -150,8 +150,8 @@ class _Job:
     def __call__(self) -> Verdict | None:
         if not self._take():
             return None
-        if not self._attempt._activity.is_async:
-            return self._attempt._call()
+        if not self._attempt._activity.is_async and (verdict := self._attempt._call()):
+            return verdict
         return contextvars.Context().run(asyncio.run, self._await())
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -51,7 +51,7 @@ class Shipped(NamedTuple):
         if self.place is not None:
             return find(*self.place)
         function, names = pickle.loads(self.pickled or b"")
-        return function, Signature(function, self.name, namespace=names)
+        return function, Signature(function, self.name, namespace=names, trusted=True)
 
 
 def ship(activity: Activity[..., Any]) -> Shipped:

@@ -95,8 +95,6 @@ class History:
                 raise InvalidValue("a history must begin with the start of a run")
         elif event.seq != latest.seq + 1:
             raise InvalidValue(f"event {latest.seq + 1} should come next, not event {event.seq}")
-        elif event.recorded_microseconds < latest.recorded_microseconds:
-            raise InvalidValue(f"event {event.seq} is recorded earlier than the one before it")
         if isinstance(event, events.ScheduleEvent) == bool(self.stream.workflow_type):
             raise InvalidValue(f"a {type(event).__name__} does not belong in this history")
         self._follow(event)

@@ -14,12 +14,13 @@ from typing import Any
 from aion_actors.model.codec import TOO_DEEP_TO_READ
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names
+from aion_actors.model.misfits import Misfit
 from aion_actors.model.record_classes import layout_of
 from aion_actors.model.shapes import Scope, reader_of
 from aion_actors.model.signatures import NO_LIMITS, Signature, digest_of, split_call
 from aion_actors.model.value_equality import ABSENT, Mismatch, mismatch
 from aion_actors.model.value_format import LEAVES, Named
-from aion_actors.model.value_tree import load
+from aion_actors.model.value_tree import load, plain
 from aion_actors.model.value_writer import write
 
 Origin = tuple[Signature | None, object]
@@ -130,10 +131,14 @@ class _Classes:
     def _add_defaults(self, record: Named) -> None:
         """Give a stored record the fields that its class has gained, as reading it would."""
         for cls, fields in self._by_name.get(record.name, {}).items():
-            if record.data.keys() < fields:
-                with contextlib.suppress(InvalidValue):  # A new field has no default.
-                    read = reader_of(self._scope.shape(cls), record.name)
-                    instance = read(write(record, NO_LIMITS, record.name))
+            if not record.data.keys() < fields:
+                continue
+            read = reader_of(self._scope.shape(cls), record.name)
+            # A field whose annotation cannot be resolved takes only plain data.
+            for form in (lambda data: data, plain):
+                with contextlib.suppress(InvalidValue, Misfit):  # A new field has no default.
+                    stored = Named(record.code, record.name, form(record.data), record.unset)
+                    instance = read(write(stored, NO_LIMITS, record.name))
                     record.data = load(write(instance, NO_LIMITS, record.name)).data | record.data
                     return
 

@@ -17,16 +17,18 @@ from aion_actors.engine.settings import Settings
 from aion_actors.engine.starting import version_for
 from aion_actors.engine.versions import stored_route
 from aion_actors.history import rows
+from aion_actors.history.run_history import UPDATES
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import (
     CannotRun,
     InvalidValue,
     NonDeterminism,
     StoreDamaged,
+    UnknownUpdate,
     WorkflowNotFound,
     history_full,
 )
-from aion_actors.model.events import WorkflowStarted
+from aion_actors.model.events import UpdateRequested, WorkflowStarted
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
 from aion_actors.runtime.coroutines import give_way, running_frames, suspended_frames, user_line
@@ -206,6 +208,7 @@ class _Stage:
             )
             try:
                 await self._take_turns(execution, len(run.events), tripwire)
+                tripwire.call(_check_queued, execution, definition)
             finally:
                 tripwire.call(Execution.close, execution)
         except Overrun as overrun:
@@ -242,6 +245,17 @@ class _Stage:
         limit = self.settings.max_turn_time
         message = f"its code ran for over {limit:g} s (max_turn_time) without waiting"
         return Problem("never_yields", message, place, traceback=stack or None)
+
+
+def _check_queued(execution: Execution, definition: Definition) -> None:
+    """Raise `CannotRun` if a request that waits its turn, as at a busy entity, would not fit."""
+    queue = None if execution.ended else execution.process.signals.get(UPDATES)
+    for _, request in queue.signals if queue is not None else ():
+        if isinstance(request, UpdateRequested):
+            try:
+                definition.update(request.name).unpack(request.input_data)
+            except (InvalidValue, UnknownUpdate) as error:
+                raise CannotRun(f"the request at event {request.seq} cannot run: {error}") from None
 
 
 def _mismatch(error: NonDeterminism, definition: Definition) -> Problem:

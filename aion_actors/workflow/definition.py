@@ -11,6 +11,7 @@ import attrs
 
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue, UnknownUpdate
+from aion_actors.model.hints import signature_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.process import is_async
@@ -223,7 +224,7 @@ def _signature(
     if type(version) is not int or not 1 <= version <= _MAX_VERSION:
         raise InvalidValue(f"the version of {name!r} must be a whole number from 1: {version!r}")
     try:
-        inspect.signature(function).bind_partial(*[None] * skip)
+        signature_of(function).bind_partial(*[None] * skip)
     except TypeError:
         raise InvalidValue(f"workflow {name!r} must take ctx as its first argument") from None
     return Signature(function, name, skip=skip, namespace=namespace)

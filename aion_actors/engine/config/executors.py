@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
@@ -23,6 +22,7 @@ from aion_actors.engine.executors.ray_cluster import (
 from aion_actors.engine.executors.ray_executor import RayExecutor
 from aion_actors.model.choices import choose
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import signature_of
 from aion_actors.workflow.executor_options import EXECUTOR_OPTIONS, RAY
 
 _KEYS = ("type", "factory", "options", "address", "init")
@@ -113,7 +113,7 @@ def _factory(table: Table, importer: Importer) -> Callable[[], Executor]:
     try:
         # A class that is written in C may have no signature.
         with contextlib.suppress(ValueError):
-            inspect.signature(factory).bind(**options)
+            signature_of(factory).bind(**options)
     except TypeError as error:
         raise table.error("options", f"do not fit the factory: {error}") from None
 

@@ -25,6 +25,7 @@ from aion_actors.engine.settings import Settings, SettingValues, check_setting, 
 from aion_actors.model.choices import boolean, choose, nearest, whole_number
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import signature_of
 from aion_actors.runtime.dirty import Pool, ThreadPool
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.stores.contract import Store
@@ -159,7 +160,7 @@ def _lifespan(factory: Any) -> LifespanFactory:
     try:
         # A class that is written in C may have no signature.
         with contextlib.suppress(ValueError):
-            inspect.signature(factory).bind()
+            signature_of(factory).bind()
     except TypeError as error:
         raise InvalidValue(f"must name a function of no arguments: {error}") from None
     return factory  # type: ignore[no-any-return]

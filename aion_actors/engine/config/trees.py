@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import pykka
@@ -12,6 +11,7 @@ from aion_actors.engine.config.tables import Table, items, text
 from aion_actors.model.choices import boolean, choose, nearest, whole_number
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import signature_of
 from aion_actors.model.limits import check_name
 from aion_actors.runtime.server import Server
 from aion_actors.supervision.specs import AUTO_SHUTDOWNS, RESTARTS, STRATEGIES, Child, Supervisor
@@ -138,7 +138,7 @@ def _check_arguments(start: Any, args: tuple[Any, ...]) -> None:
     else:
         function, given = start, (None, *args)
     try:
-        inspect.signature(function).bind(*given)
+        signature_of(function).bind(*given)
     except TypeError as error:
         name = getattr(start, "__name__", "it")
         raise InvalidValue(f"{name} cannot be started with {len(args)} of them: {error}") from None

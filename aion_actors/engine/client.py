@@ -6,6 +6,7 @@ import contextlib
 
 from aion_actors.engine.endpoint import Endpoint
 from aion_actors.engine.gateway import BlockingGateway
+from aion_actors.engine.neighbours import Neighbours
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
 from aion_actors.engine.settings import check_setting
 from aion_actors.model.errors import InvalidValue
@@ -40,6 +41,7 @@ class Client(Opened):
             stack.callback(opened.close)
             self.runtime = stack.enter_context(Runtime(clock=clock))
             endpoint = Endpoint(self.runtime._scheduler, opened, None)
+            endpoint.neighbours = Neighbours(store)
             if tracing:
                 endpoint.follow_callers()
             self._attach(endpoint, BlockingGateway(endpoint))

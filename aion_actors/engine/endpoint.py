@@ -12,6 +12,7 @@ import attrs
 
 from aion_actors.engine.cluster.lease import Lease
 from aion_actors.engine.config.loading import Config
+from aion_actors.engine.neighbours import Neighbours
 from aion_actors.engine.node import Node
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.requests import Request, Result
@@ -47,6 +48,7 @@ class Endpoint:
         self.config = config
         self.ids = ids or IdSource()
         self.registry = Registry((), DEFAULT_LIMITS) if config is None else config.registry
+        self.neighbours = Neighbours()
         self.subscriptions = Subscriptions()
         self.closed = False
         self.node: Node | None = None
@@ -93,7 +95,11 @@ class Endpoint:
                 return stand_in(check_name(workflow, "a workflow's name"))
             return self.learn(definition_of(workflow))
         definition = self.registry.startable(workflow)
-        return definition if self.node and self.node.epochs else self.routed(definition.name)
+        if not self.sees_every_commit:
+            if not (self.node and self.node.epochs):
+                definition = self.routed(definition.name)
+            self.neighbours.check(definition)
+        return definition
 
     def routed(self, name: str) -> Definition:
         """Only the owner's registry follows the routes as they change."""
@@ -101,8 +107,15 @@ class Endpoint:
         return self.registry.find(name, version or 0) or self.registry.routed(name)
 
     def learn(self, definition: Definition) -> Definition:
-        """A client keeps the code that it is shown, to give results their types."""
-        if self.registry.find(definition.name, definition.version) is not definition:
+        """Check a caller's code. A client keeps it too, to give results their types."""
+        if self.config is not None:
+            self.registry.check(definition)
+        if not self.sees_every_commit:
+            self.neighbours.check(definition)
+        if (
+            self.config is None
+            and self.registry.find(definition.name, definition.version) is not definition
+        ):
             with self._learning:
                 self.registry.replace(definition)
         return definition

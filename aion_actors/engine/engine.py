@@ -15,6 +15,7 @@ from aion_actors.engine.executors.named import Executors
 from aion_actors.engine.gateway import BlockingGateway
 from aion_actors.engine.host import Host, keep_ticking
 from aion_actors.engine.lifespan import Lifespan, LifespanFactory
+from aion_actors.engine.neighbours import Neighbours
 from aion_actors.engine.node import Node
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
 from aion_actors.engine.process_executor import refuse_in_starting_worker
@@ -91,6 +92,8 @@ class Engine(Opened):
             self.runtime = Runtime(clock=clock, offload_threads=config.settings.offload_threads)
             stack.callback(self.runtime.close, grace)
             endpoint = Endpoint(self.runtime._scheduler, store, config)
+            endpoint.neighbours = Neighbours(location)
+            stack.enter_context(endpoint.neighbours.joined_by(config.registry))
             self._attach(endpoint, self._new_gateway(endpoint))
             endpoint.scheduler.client = self.aio
             host = self._host = Host(self._gateway, self.runtime, config)

@@ -7,13 +7,20 @@ from collections.abc import Collection, Iterable
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.limits import Limits, check_name
 from aion_actors.workflow.definition import Definition, definition_of
+from aion_actors.workflow.guard import Guard, unguarded
+from aion_actors.workflow.reachable import Scan
 
 
 class Registry:
     """Definitions by name and version. It is the `Host` of every workflow's context."""
 
-    def __init__(self, workflows: Iterable[object], limits: Limits) -> None:
+    def __init__(
+        self, workflows: Iterable[object], limits: Limits, *, check_determinism: bool = True
+    ) -> None:
         self.limits = limits
+        self.check_determinism = check_determinism
+        self._scans: dict[Definition, Scan] = {}
+        self._unloaded: dict[tuple[str, int], Definition] = {}
         self._loaded: dict[tuple[str, int], Definition] = {}
         self._routed: dict[str, Definition] = {}
         self.routes: dict[str, int] = {}
@@ -45,12 +52,50 @@ class Registry:
             )
         return definition
 
+    def routed_for(self, definition: Definition) -> Definition:
+        """The version that a new run of this code takes. Refuses code that is not loaded."""
+        routed = self.routed(definition.name)
+        if routed is not definition:
+            self.check(definition)
+        return routed
+
+    def check(self, definition: Definition) -> None:
+        """Raise `InvalidValue` if the name belongs to other code here.
+
+        A version that has been unloaded or superseded still stands for its type.
+        """
+        name, version = key = definition.name, definition.version
+        routed = self._routed.get(name)
+        known = self._loaded.get(key) or self._unloaded.get(key)
+        if routed is None:
+            return
+        if known is not None and not known.is_same_code(definition):
+            raise InvalidValue(
+                f"{definition.origin} is not the code that is loaded as {name!r}, which is "
+                f"{known.origin}. If they are two workflows, give one another name=; if it has "
+                "been defined again, as in a notebook, close the engine and open a new one"
+            )
+        if known is None and version > max(v for each, v in list(self._loaded) if each == name):
+            raise InvalidValue(
+                f"{definition.origin} is version {version} of {name!r}, which is not loaded, so "
+                f"{routed.origin} would run instead; add it to the engine's workflows=[...]"
+            )
+
+    def guard(self, definition: Definition) -> Guard:
+        """What to run the code under. Not decided at loading, when its helpers may not exist."""
+        if not self.check_determinism:
+            return unguarded
+        scan = self._scans.get(definition)
+        if scan is None:
+            scan = self._scans[definition] = Scan(definition)
+        return scan.guard()
+
     def startable(self, workflow: object) -> Definition:
         """The routed version of a workflow that a caller gives as its code or its name."""
         if isinstance(workflow, str):
             definition = self.routed(check_name(workflow, "a workflow's name"))
         else:
-            definition = self.routed(definition_of(workflow).name)
+            definition = self.routed_for(definition_of(workflow))
         return definition_of(definition.owner) if definition.is_entity else definition
 
     def route(self, name: str, version: int | None) -> None:
@@ -61,15 +106,15 @@ class Registry:
         self._choose(name)
 
     def unload(self, name: str, version: int) -> None:
-        del self._loaded[name, version]
+        self._unloaded[name, version] = self._loaded.pop((name, version))
         self._choose(name)
 
     def load(self, definition: Definition) -> None:
         name, version = definition.name, definition.version
-        if self._loaded.setdefault((name, version), definition) is not definition:
+        if (loaded := self._loaded.setdefault((name, version), definition)) is not definition:
             raise InvalidValue(
-                f"two workflows are named {name!r} with version {version}; "
-                "give one of them another name= or version="
+                f"two workflows are named {name!r} with version {version}, {loaded.origin} and "
+                f"{definition.origin}; give one of them another name= or version="
             )
         self._choose(name)
 

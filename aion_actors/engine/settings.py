@@ -30,6 +30,7 @@ class SettingValues(TypedDict, total=False):
     max_turn_time: Duration | None
     max_activity_crashes: int | Literal["infinity"] | None
     check_arguments: bool
+    check_determinism: bool
     tracing: bool | TracerProvider
     max_value_bytes: int
     max_value_depth: int
@@ -52,6 +53,7 @@ class Settings:
     max_turn_time: float | None = 10.0
     max_activity_crashes: int | None = 8
     check_arguments: bool = True
+    check_determinism: bool = True
     tracing: bool | TracerProvider = False
     limits: Limits = attrs.Factory(Limits)
 
@@ -86,7 +88,7 @@ def check_setting(key: str, value: Any) -> object:
         return seconds
     if key == "max_activity_crashes":
         return whole_number(value, key, least=2)
-    if key == "check_arguments":
+    if key in ("check_arguments", "check_determinism"):
         return boolean(value, key)
     if key == "tracing":
         return _check_tracing(value)

@@ -44,7 +44,8 @@ def replay(
     run and nothing is written. Returns how many runs were checked to their end.
     """
     checked = check_settings(settings)
-    registry, count = Registry(workflows, checked.limits), 0
+    registry = Registry(workflows, checked.limits, check_determinism=checked.check_determinism)
+    count = 0
     for runs in _runs_by_id(history, checked.limits):
         if open_only and has_ended(runs[-1]):
             continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, overload
 
@@ -16,6 +17,8 @@ from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.namespaces import defining_namespace
+from aion_actors.workflow.own_state import new_instance, own_defaults
+from aion_actors.workflow.projects import globals_of
 
 if TYPE_CHECKING:
     from aion_actors.workflow.context import Context
@@ -51,12 +54,47 @@ class Definition:
             raise UnknownUpdate(f"{self.name} has no handler {name!r}; it has: {known}")
         return self.updates[name]
 
+    def begin(self, ctx: Context, args: list[Any]) -> tuple[Any, Coroutine[Any, Any, Any]]:
+        """A run's own instance of the class, if there is a class, and its main coroutine."""
+        function = own_defaults(self.function)
+        if self.owner is None:
+            return None, function(ctx, *args)
+        instance = new_instance(self.owner)
+        return instance, function(instance, ctx, *args)
+
+    @property
+    def origin(self) -> str:
+        """The name of its function or class, and where that is, for an error message."""
+        module, name, file = self._source
+        members = vars(self.owner).values() if self.owner else [inspect.unwrap(self.function)]
+        code = next((each.__code__ for each in members if inspect.isfunction(each)), None)
+        place = f"{code.co_filename}:{code.co_firstlineno}" if code else file
+        return f"{module}.{name} ({place})" if place else f"{module}.{name}"
+
+    def is_same_code(self, other: Definition) -> bool:
+        """True also if one file has been imported twice, such as by name and as ``__main__``."""
+        if other is self:
+            return True
+        (module, name, file), (other_module, other_name, other_file) = self._source, other._source
+        is_twin = module != other_module and name == other_name and "<locals>" not in name
+        return is_twin and file is not None and file == other_file
+
+    @functools.cached_property
+    def _source(self) -> tuple[str, str, str | None]:
+        """Its module, its name in there, and that module's file."""
+        code = self.owner or inspect.unwrap(self.function)
+        module = globals_of(self.owner) if self.owner else getattr(code, "__globals__", {})
+        file = module.get("__file__")
+        name = getattr(code, "__qualname__", self.name)
+        return str(module.get("__name__")), name, file and os.path.realpath(file)
+
 
 class Workflow:
     """Base of class workflows: define ``async def run(self, ctx, *args)``.
 
-    Each run, and each replay of it, gets a new instance, made without arguments. The class takes
-    the options of `@workflow` as keywords: ``class Checkout(Workflow, version=2)``.
+    Each run, and each replay of it, gets a new instance, made without arguments, with its own copy
+    of mutable class attributes. The class takes the options of `@workflow` as keywords:
+    ``class Checkout(Workflow, version=2)``.
     """
 
     _aion_definition: ClassVar[Definition | None] = None
@@ -127,7 +165,7 @@ class WorkflowFunction(Generic[R_co]):
         self._aion_definition = definition
 
     def __call__(self, ctx: Context, *args: Any) -> Coroutine[Any, Any, R_co]:
-        return self._aion_definition.function(ctx, *args)
+        return own_defaults(self._aion_definition.function)(ctx, *args)
 
     def __repr__(self) -> str:
         return f"<workflow {self._aion_definition.name}>"

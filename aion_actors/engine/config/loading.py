@@ -90,6 +90,10 @@ class Config:
     """Gives what to run in place of an activity. The overrides in `activities` apply to that."""
     executors: Executors = attrs.Factory(Executors)
 
+    def __attrs_post_init__(self) -> None:
+        # Whatever runs or replays the code, it asks the registry how.
+        self.registry.check_determinism = self.settings.check_determinism
+
 
 def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -> Config:
     """Read the file and import what it names. `store` replaces its own. Raises `ConfigError`."""

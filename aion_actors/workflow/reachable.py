@@ -1,0 +1,258 @@
+"""Choosing a workflow's guard, by a scan of all that its code can reach.
+
+Watching code slows it, so the scan looks for proof that there is no need. It never blames a call:
+whatever it is unsure of is watched, and so a doubt costs only time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import dis
+import gc
+import operator
+import re
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, ForwardRef, get_args, get_origin
+
+from aion_actors.model.hints import annotations_of, names_of_function, text_of
+from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.definition import Definition, WorkflowFunction
+from aion_actors.workflow.guard import Guard, guarded, watching
+from aion_actors.workflow.projects import globals_of, is_library, package_of, packages_of
+from aion_actors.workflow.unsafe_calls import hazard_of
+
+# Their objects may hold the project's code, as a list or a `partial` does.
+_HOLDERS = frozenset(
+    {
+        *("builtins", "collections", "_collections", "functools", "_functools", "itertools"),
+        *("types", "typing", "contextlib", "dataclasses", "enum"),
+        *("attr", "attrs", "pydantic", "pydantic_core"),
+    }
+)
+# Nothing in these is refused, except the few functions that `_is_unsafe` knows.
+_HARMLESS = _HOLDERS | {
+    *("aion_actors", "logging", "abc", "_abc", "copy", "contextvars", "_contextvars", "operator"),
+    *("_operator", "math", "decimal", "fractions", "statistics", "heapq", "_heapq", "bisect"),
+    *("_bisect", "re", "string", "textwrap", "json", "base64", "hashlib", "_hashlib"),
+    *("datetime", "zoneinfo", "uuid", "annotated_types", "typing_extensions", "annotationlib"),
+}
+# With these, code can reach what it does not name.
+_INDIRECT = frozenset({"getattr", "globals", "vars", "eval", "exec", "__import__", "attrgetter"})
+_SCALARS = frozenset({bool, int, float, str, bytes})
+_MOST_OBJECTS = 20_000
+
+
+class _Doubt(Exception):
+    """The code may be able to make an unsafe call."""
+
+
+class Scan:
+    """What has been found out about one definition."""
+
+    def __init__(self, definition: Definition) -> None:
+        owner = definition.owner
+        self._packages = packages_of(owner.__mro__[:-1] if owner else [definition.function])
+        self._watched = watching(self._packages)
+        self._globals: list[tuple[Any, ...]] | None
+        try:
+            self._globals = _Walk(self._packages).globals_used_by(definition)
+        except Exception:  # Besides `_Doubt`, whatever looking at a user's object may raise.
+            self._globals = None
+
+    def guard(self) -> Guard:
+        """The guard for a run that begins, or begins its replay, now."""
+        if self._globals is not None:
+            modules, names, values = self._globals
+            if all(map(operator.is_, map(dict.get, modules, names), values)):
+                return guarded
+            # A helper has been replaced, as happens in a notebook.
+            self._globals = None
+        return self._watched
+
+
+class _Walk:
+    """Follows names through modules, closures, classes and objects, and runs none of the code.
+
+    The class of an attribute's owner is not inferred. Instead an attribute of any object that was
+    reached is followed if any function that was reached uses that name.
+    """
+
+    def __init__(self, own_packages: frozenset[str]) -> None:
+        self._own_packages = own_packages
+        self._seen: dict[int, object] = {}
+        self._to_visit: list[object] = []
+        self._types: set[type] = set()
+        self._names: set[str] = set()
+        self._namespaces: list[Mapping[str, Any]] = []
+        # The variables of the functions in which workflows and activities were defined.
+        self._enclosing: list[Mapping[str, Any]] = []
+        self._globals: list[tuple[dict[str, Any], str, object]] = []
+
+    def globals_used_by(self, definition: Definition) -> list[tuple[Any, ...]]:
+        """The modules, names and values that the proof rests on. Raises `_Doubt` for no proof."""
+        self._enclosing.append(definition.signature._namespace or {})
+        self._reach([definition.function, definition.owner])
+        while self._to_visit:
+            while self._to_visit:
+                self._visit(self._to_visit.pop())
+            for namespace in self._namespaces:
+                self._follow(namespace, self._names & namespace.keys())
+        return list(zip(*self._globals, strict=True)) or [(), (), ()]
+
+    def _reach(self, values: Iterable[object]) -> None:
+        for value in values:
+            if type(value) not in _SCALARS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._to_visit.append(value)
+                if len(self._seen) > _MOST_OBJECTS:
+                    raise _Doubt
+
+    def _follow(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            value = namespace.get(name)
+            if type(namespace) is dict and "__name__" in namespace and type(value) not in _SCALARS:
+                self._globals.append((namespace, name, value))
+            self._reach([value])
+
+    def _visit(self, value: Any) -> None:
+        # Not `isinstance`, which would ask a lazy proxy to load itself.
+        kind = type(value)
+        if kind is Activity:
+            self._enclosing.append(value.signature._namespace or {})
+            self._annotated(value.function)  # Its body is no workflow code, but its result is met.
+        elif kind is WorkflowFunction:
+            self._reach([value._aion_definition.function])
+        elif kind is FunctionType:
+            self._function(value)
+        elif kind is BuiltinFunctionType:
+            if hazard_of(value) or value.__name__ in _INDIRECT:
+                raise _Doubt
+            self._reach([value.__self__])
+        elif issubclass(kind, ModuleType):
+            self._is_project(vars(value))
+            self._namespaces.append(vars(value))
+        elif issubclass(kind, type):
+            self._class(value)
+        elif self._is_project(globals_of(kind)):
+            self._type(kind)
+            self._reach(gc.get_referents(value) if _is_collection(kind) else ())
+            self._namespaces.append(_attributes(value))
+        elif package_of(kind.__module__) in _HOLDERS:
+            self._reach(gc.get_referents(value))
+
+    def _function(self, function: FunctionType) -> None:
+        module = function.__globals__
+        if self._is_project(module):
+            for code in _nested(function.__code__):
+                self._code(code, function)
+            self._reach([function.__defaults__, function.__kwdefaults__])
+            self._annotated(function)
+        elif module is vars(uuid) and function not in (uuid.uuid3, uuid.uuid5):
+            raise _Doubt
+        elif package_of(module.get("__name__")) == "aion_actors":
+            return
+        # A decorator's wrapper has the project's function here.
+        self._reach(function.__closure__ or ())
+
+    def _code(self, code: CodeType, function: FunctionType) -> None:
+        previous: object = None
+        for instruction in dis.get_instructions(code):
+            name = instruction.argval
+            if instruction.opname == "IMPORT_NAME":
+                raise _Doubt
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                self._follow(function.__globals__, [name])
+                self._reach([function.__builtins__.get(name)])
+            # The exception keeps `ctx.now` from being taken for `datetime.now`.
+            elif instruction.opcode in dis.hasname and (previous, name) != ("ctx", "now"):
+                self._names.add(name)
+            previous = name
+
+    def _class(self, cls: type) -> None:
+        """The code names the class, so it may make one, and then a framework may call anything."""
+        self._type(cls)
+        if issubclass(cls, datetime.date):
+            self._namespaces.append({name: getattr(cls, name, None) for name in dir(cls)})
+        elif cls.__name__ in _INDIRECT:
+            raise _Doubt
+        for base in (*cls.__mro__, type(cls)):
+            if self._is_project(globals_of(base)):
+                self._reach(vars(base).values())
+
+    def _type(self, cls: type) -> None:
+        """The code may be handed an instance of the class, or of a subclass."""
+        if cls in self._types or not self._is_project(globals_of(cls)):
+            return
+        self._types.add(cls)
+        members = vars(cls)
+        self._namespaces.append(members)
+        self._reach(
+            member
+            for name, member in members.items()
+            if name.startswith("__") and callable(member) and "init" not in name
+        )
+        self._hints(annotations_of(cls).values(), {**globals_of(cls), **members})
+        for relative in (*cls.__bases__, *type.__subclasses__(cls)):
+            self._type(relative)
+
+    def _annotated(self, function: Any) -> None:
+        names = names_of_function(function, None)
+        with contextlib.suppress(TypeError):  # It is a callable that cannot have annotations.
+            self._hints(annotations_of(function).values(), names.module)
+
+    def _hints(self, hints: Iterable[object], names: Mapping[str, Any]) -> None:
+        for hint in hints:
+            if isinstance(hint, str | ForwardRef):
+                text = hint if isinstance(hint, str) else text_of(hint)
+                words, scopes = re.findall(r"[\w.]+", text), [names, *self._enclosing]
+                found = [_look_up(word, scope) for word in words for scope in scopes if scope]
+                self._hints([each for each in found if not isinstance(each, str)], names)
+            elif get_origin(hint) is not None:
+                self._hints([get_origin(hint), *get_args(hint)], names)
+            elif isinstance(hint, type):
+                self._type(hint)
+            else:
+                # An alias, or a `NewType`.
+                inner = [getattr(hint, name, None) for name in ("__value__", "__supertype__")]
+                self._hints(filter(None, inner), names)
+
+    def _is_project(self, module: Mapping[str, Any]) -> bool:
+        """False for a module that is known to be harmless. Raises `_Doubt` for other libraries."""
+        package = package_of(module.get("__name__"))
+        if package in _HARMLESS:
+            return False
+        is_standard = package in sys.stdlib_module_names and package not in self._own_packages
+        if is_standard or is_library(module, self._own_packages):
+            raise _Doubt
+        return True
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _is_collection(cls: type) -> bool:
+    """Whether an instance may hold objects anywhere but in its `__dict__`."""
+    return cls.__base__ is not object or hasattr(cls, "__slots__")
+
+
+def _attributes(value: object) -> Mapping[str, Any]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _look_up(dotted: str, names: Mapping[str, Any]) -> object:
+    first, *rest = dotted.split(".")
+    found = names.get(first)
+    for name in rest:
+        found = getattr(found, name, None)
+    return found

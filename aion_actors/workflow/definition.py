@@ -14,7 +14,7 @@ from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue, UnknownUpdate
 from aion_actors.model.hints import signature_of
 from aion_actors.model.limits import check_name
-from aion_actors.model.signatures import Signature
+from aion_actors.model.signatures import Signature, UnknownSignature
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.namespaces import defining_namespace
 from aion_actors.workflow.own_state import new_instance, own_defaults
@@ -150,7 +150,7 @@ async def _unknown(*args: Any) -> Any:
 @functools.lru_cache(maxsize=256)
 def stand_in(name: str) -> Definition:
     """For code that only another process has. It takes any arguments, and gives plain data."""
-    return Definition(name, 0, Signature(_unknown, name), _unknown)
+    return Definition(name, 0, UnknownSignature(_unknown, name), _unknown)
 
 
 def timeout_seconds(run_timeout: Duration | None) -> float | None:
@@ -225,14 +225,19 @@ def query(method: F) -> F:
 
 def update(method: F) -> F:
     """Mark ``async def method(self, ctx, *args)`` as a recorded call that may change the state."""
-    if not is_async(method):
+    if not gives_coroutine(method):
         raise InvalidValue(f"an update handler is an async def that takes ctx, not {method!r}")
     setattr(method, _UPDATE_MARK, True)
     return method
 
 
+def gives_coroutine(function: Any) -> bool:
+    """Whether it is an ``async def``, or a decorator's plain wrapper round one."""
+    return is_async(inspect.unwrap(function, stop=is_async))
+
+
 def check_query_handler(handler: object) -> None:
-    if not callable(handler) or is_async(handler):
+    if not callable(handler) or gives_coroutine(handler):
         raise InvalidValue(f"a query handler is a plain def that does not wait, not {handler!r}")
 
 
@@ -256,7 +261,7 @@ def _signature(
     skip: int,
     namespace: Mapping[str, Any] | None,
 ) -> Signature:
-    if not is_async(function):
+    if not gives_coroutine(function):
         raise InvalidValue(f"workflow {name!r} must be an async def")
     check_name(name, "workflow name")
     if type(version) is not int or not 1 <= version <= _MAX_VERSION:

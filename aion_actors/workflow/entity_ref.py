@@ -36,6 +36,9 @@ class EntityRef:
         signature = definition.update(handler)
         data = signature.pack((message,), {}, self._ctx._host.limits)
         self._ctx._routed(definition, None, "reach an entity")
-        outcome = update.send(process, self.id, definition.name, self._key_data, handler, data)
+        origin = (signature, message)
+        outcome = update.send(
+            process, self.id, definition.name, self._key_data, handler, data, origin
+        )
         read = signature.read_result if handler == "handle_call" else decode
         return handles.EntityAnswer(process, started(process, outcome), read)

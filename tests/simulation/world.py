@@ -18,7 +18,7 @@ from tests.simulation.callers import Caller
 from tests.simulation.hosts import INJECTED, Host
 from tests.simulation.record import Record
 from tests.simulation.tasks import Task
-from tests.simulation.workflows import Stage
+from tests.simulation.workflows import _OUTCOMES, Stage
 
 COMMIT_FAULTS = (
     "crash before commit",
@@ -208,9 +208,18 @@ class World(logging.Handler):
             or "Glitch" in text
             or ("has stalled" in text and self.may_stall(text))
             or ("killed" in text and self._has_killed())
+            or self._is_planned_failure(text, record.exc_info and record.exc_info[1])
         )
         if not expected:
             self.fail("no unexpected error", self.format(record))
+
+    def _is_planned_failure(self, text, error):
+        """Programs have activities that break or time out, and runs that fail or time out."""
+        if "will not be retried" in text:
+            return type(error) in (OSError, TimeoutError)
+        if ") has failed" in text or ") has timed out" in text:
+            return isinstance(error, _OUTCOMES)
+        return "crashed" in text and self.may_stall(f"{type(error).__name__}: {error}")
 
     def _has_killed(self):
         return self.reached["fault: kill of a workflow"] or self.reached["fault: kill of a service"]

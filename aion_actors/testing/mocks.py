@@ -115,7 +115,8 @@ def _check_fake(activity: AnyActivity, fake: object) -> None:
     if inspect.getattr_static(fake, "_aion_definition", None) is not None:
         raise InvalidValue(f"{what} must be a function or an activity, not a workflow")
     try:
-        real, own = signature_of(activity.function), signature_of(fake)
+        # A mock stands in for the activity's decorators too, and so gets what the outermost would.
+        real, own = signature_of(activity.function, follow_wrapped=False), signature_of(fake)
     except (TypeError, ValueError):
         return
     parameters = [each for each in real.parameters.values() if each.name != "self"]

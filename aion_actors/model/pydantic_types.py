@@ -21,6 +21,12 @@ Validate = Callable[[Any], Any]
 _MAX_ERRORS = 5
 
 
+class Refused(Misfit):
+    """pydantic has refused a value. `fields` names those at the top of it that it objected to."""
+
+    fields: frozenset[object] = frozenset()
+
+
 def has_schema(cls: type) -> bool:
     """Whether `cls` tells pydantic how to treat it, as `HttpUrl` and `SecretStr` do."""
     return hasattr(cls, "__get_pydantic_core_schema__") or cls.__module__.startswith("pydantic")
@@ -164,7 +170,7 @@ def _validate(validator: Any, data: Any, depth: int = 0, **options: Any) -> Any:
     except RecursionError:
         raise
     except Exception as error:
-        raise Misfit(f"was refused by a validator ({type(error).__name__}: {error})") from error
+        raise Refused(f"was refused by a validator ({type(error).__name__}: {error})") from error
 
 
 @functools.lru_cache(maxsize=1024)
@@ -210,9 +216,11 @@ def _misfit(errors: list[Any], depth: int) -> Misfit:
         ]
 
     if len(errors) == 1:
-        misfit = Misfit(f"is not valid: {errors[0]['msg']}")
+        misfit = Refused(f"is not valid: {errors[0]['msg']}")
         misfit.steps = path(errors[0])[::-1]
-        return misfit
-    shown = [f"{''.join(path(each))}: {each['msg']}".lstrip(".: ") for each in errors[:_MAX_ERRORS]]
-    more = f"; and {len(errors) - _MAX_ERRORS} more" if len(errors) > _MAX_ERRORS else ""
-    return Misfit(f"is not valid: {'; '.join(shown)}{more}")
+    else:
+        shown = [f"{''.join(path(e))}: {e['msg']}".lstrip(".: ") for e in errors[:_MAX_ERRORS]]
+        more = f"; and {len(errors) - _MAX_ERRORS} more" if len(errors) > _MAX_ERRORS else ""
+        misfit = Refused(f"is not valid: {'; '.join(shown)}{more}")
+    misfit.fields = frozenset(step for error in errors for step in error["loc"][depth : depth + 1])
+    return misfit

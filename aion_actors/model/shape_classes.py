@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import sys
 from collections.abc import Callable
@@ -137,25 +136,32 @@ class _Record:
         if type(data) is not dict and not is_root:
             return pydantic_types.validate_record(layout.cls, plain(data))
         data = self._from_plain(node) if is_root else data
-        given, built = {}, {}
+        given, built = dict(data), set()
         for key, item in _scalars_first(data):
             name = self._aliases.get(key, key)
             # The wrong member of a recursive union must fail on its tag, before its children.
             if shapes.get(name, ANY).is_literal and any(named_within(data)):
                 self._field(name, item, False)
             if any(named_within(item)):
-                given[key] = built[name] = self._field(name, item, False)
+                given[key] = self._field(name, item, False)
+                built.add(key)
             else:
                 given[key] = plain(item)
-        given = {key: given[key] for key in data}
         try:
             return pydantic_types.validate_record(layout.cls, given["root"] if is_root else given)
-        except Misfit:
-            # A field may be in a spelling that only we read, such as "1h" for a timedelta.
-            with contextlib.suppress(Misfit):
-                fields = self._fields(self._from_plain(node), False, built)
-                return self._call(layout.construct, fields)
-            raise
+        except pydantic_types.Refused as refusal:
+            # What it refuses may be in a spelling that only we read, such as "1h" for a timedelta.
+            refused = {self._aliases.get(key, key) for key in refusal.fields}
+            for key, item in _scalars_first(data):
+                name = self._aliases.get(key, key)
+                if key not in built and (name in refused or is_root or not refused):
+                    try:
+                        given[key] = self._field(name, item, False)
+                    except Misfit:
+                        raise refusal from None
+            if not isinstance(layout, Model):
+                return pydantic_types.validate_record(layout.cls, given)
+            return layout.construct({self._aliases.get(k, k): item for k, item in given.items()})
 
     def _from_plain(self, node: Any) -> dict[Any, Any]:
         layout = self._layout
@@ -179,9 +185,7 @@ class _Record:
             shapes = self._shapes[stored] = self._resolve(stored)
         return shapes
 
-    def _fields(
-        self, data: dict[Any, Any], stored: bool, built: dict[str, Any] | None = None
-    ) -> dict[str, Any]:
+    def _fields(self, data: dict[Any, Any], stored: bool) -> dict[str, Any]:
         layout, shapes = self._layout, self._shapes_of(stored)
         if data.keys() != shapes.keys():
             for name in data:
@@ -191,9 +195,7 @@ class _Record:
                 raise Misfit(f"lacks the field {min(missing)!r}, which {layout.name} requires")
         values = dict(data)
         for name, node in data.items() if stored else _scalars_first(data):
-            if built and name in built:
-                values[name] = built[name]
-            elif type(node) not in shapes.get(name, ANY).exact:
+            if type(node) not in shapes.get(name, ANY).exact:
                 values[name] = self._field(name, node, stored)
         return values
 

@@ -15,7 +15,7 @@ from aion_actors.model.errors import InvalidValue
 
 _DATE = r"\d{4}-\d\d-\d\d"
 # `fromisoformat` would drop the digits past the sixth.
-_TIME = r"\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[+-]\d\d:\d\d)?"
+_TIME = r"\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[+-]\d\d(:?\d\d)?)?"
 _SPELLINGS: dict[type, tuple[str, Callable[[str], Any]]] = {
     UUID: (r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", UUID),
     Decimal: (r"-?\d+(\.\d+)?([eE][+-]?\d{1,6})?", Decimal),

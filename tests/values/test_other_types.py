@@ -83,6 +83,7 @@ class Course:
         ),
         (date, pendulum.date(2030, 1, 31), date(2030, 1, 31)),
         (timedelta, pendulum.duration(hours=-1, microseconds=1), timedelta(0, -3600, 1)),
+        (datetime, "2030-01-31T12:00:00+0000", datetime(2030, 1, 31, 12, tzinfo=UTC)),
         (timedelta, 3600, timedelta(hours=1)),
         (list[timedelta], ["1h30m", 0.5, "-2d"], [timedelta(0, s) for s in (5400, 0.5, -172800)]),
         (float | timedelta | str, 5, 5.0),

@@ -194,10 +194,12 @@ def test_a_dict_may_mix_instances_with_pydantics_spellings_or_with_ours(open_eng
     class Job(BaseModel):
         box: Box[Item]
         wait: timedelta
+        tries: int
 
     for wait in ("PT1H", "1h"):
-        back = through_a_restart(open_engine, Job, {"box": ItemBox(content=ITEM), "wait": wait})
-        assert back == Job(box=ItemBox(content=ITEM), wait=timedelta(hours=1))
+        given = {"box": ItemBox(content=ITEM), "wait": wait, "tries": "2"}
+        back = through_a_restart(open_engine, Job, given)
+        assert back == Job(box=ItemBox(content=ITEM), wait=timedelta(hours=1), tries=2)
 
 
 def test_a_deep_union_is_read_once_for_each_level(open_engine):

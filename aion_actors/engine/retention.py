@@ -15,6 +15,7 @@ from aion_actors.model import events
 from aion_actors.model.errors import StillRunning, StoreDamaged, StoreError
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.runtime.alarms import Alarm
+from aion_actors.runtime.clock import SettledTime
 from aion_actors.runtime.coroutines import give_way
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class Retention(Service):
         # When the next run of each type expires. A type that is absent has no ended run.
         self._due: dict[str, int] = {}
         self._surveyed = False
+        self._time = SettledTime(node.scheduler.clock)
+        self._looked_at = 0
 
     def watch(self, workflow_type: str) -> None:
         """Look for expired runs of a type, if it has a retention."""
@@ -78,7 +81,11 @@ class Retention(Service):
         alarms.cancel(self._alarm)
         if not self._is_on_duty:
             return
-        monotonic, now = clock.monotonic(), node.now_microseconds()
+        monotonic, now = clock.monotonic(), self._time.microseconds()
+        if now < self._looked_at:
+            # The clock has gone back, so runs can end earlier than was reckoned with.
+            self._due = dict.fromkeys(self._due, 0)
+        self._looked_at = now
         try:
             if not self._surveyed:
                 self._survey()
@@ -136,13 +143,15 @@ class Retention(Service):
         prefix = rows.ENDED + rows.name_hash(workflow_type)
         page = journal.store.scan(prefix, rows.after_prefix(prefix), _RUNS_PER_COMMIT)
         expired = [row for row in page if rows.read_ended_key(row[0]) + retention <= now]
+        # A run that ends from now on lasts this long. Other nodes tell of no ends, and the first
+        # in the index is not the next to expire if it ended while the clock was ahead.
+        soonest_new = now + max(retention, _SHORTEST_MICROSECONDS)
         if not page and self._node.is_clustered:
-            # Other nodes tell of no ends, but a run that ends from now on lasts this long.
-            self._due[workflow_type] = now + max(retention, _SHORTEST_MICROSECONDS)
+            self._due[workflow_type] = soonest_new
         elif not page:
             del self._due[workflow_type]
         elif not expired:
-            self._due[workflow_type] = rows.read_ended_key(page[0][0]) + retention
+            self._due[workflow_type] = min(rows.read_ended_key(page[0][0]) + retention, soonest_new)
         if self._node.is_clustered:
             # Others can add rows that are older: by an import, or by putting one back in `expire`.
             self._due[workflow_type] = min(self._due[workflow_type], now + _LONGEST_MICROSECONDS)

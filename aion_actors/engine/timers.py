@@ -11,6 +11,7 @@ from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.model import events
 from aion_actors.model.errors import StoreError
+from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.replies import Reply
 
@@ -57,7 +58,9 @@ class Timers(Service):
         return any(due is not None and due <= moment for due in dues)
 
     def committed(self, dues: Mapping[int, int]) -> None:
-        """The store has timers at these times, by shard."""
+        """The store has timers at these times, by shard. 0 stands for timers from elsewhere."""
+        if dues.get(FIRST_SHARD) == 0:
+            self._node.schedules.look_again()
         for shard, due in dues.items():
             if shard in self._node.epochs and due <= self._due.get(shard, due):
                 self._due[shard] = due
@@ -79,6 +82,7 @@ class Timers(Service):
         Until `resume`, timers fire only to make way for a caller.
         """
         self._suspended = True
+        self._node.schedules.look_again()
         self._due, self._next_due = dict.fromkeys(self._node.epochs, 0), 0
         while self._behind:
             self._behind.popleft()[1].fail(error())
@@ -104,6 +108,7 @@ class Timers(Service):
         # A message that waits in the inbox goes before the timers that fell due after it.
         horizon = node.inbox.horizon(now)
         try:
+            node.schedules.follow_clock(now)
             if self._next_due is not None and self._next_due <= horizon:
                 self._fire_due(horizon)
                 self._next_due = min(self._due.values(), default=None)

@@ -15,7 +15,7 @@ from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream
 from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Arrival, Event, StepAddress
-from aion_actors.model.ids import shard_of
+from aion_actors.model.ids import CLOCK_SKEW_MICROSECONDS, shard_of
 from aion_actors.model.limits import Limits
 from aion_actors.model.status import OPEN_STATUSES, Status
 from aion_actors.stores.contract import Append, Commit, Store
@@ -189,7 +189,7 @@ class Journal:
         seq = event.seq = stream.last_seq = stream.last_seq + 1
         now = self._now()
         if now < stream.last_microseconds:
-            now = stream.last_microseconds
+            now = self._time_after_step_back(stream, now)
         event.recorded_microseconds = stream.last_microseconds = now
         event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
         history, kind = stream.history, type(event)
@@ -210,12 +210,14 @@ class Journal:
 
     def append_attempted(self, stream: Stream, command: events.ActivityScheduled) -> None:
         """`append`, and with it the start of the first attempt, in half the time of two."""
-        seq, now = stream.last_seq, max(self._now(), stream.last_microseconds)
+        seq, now = stream.last_seq, self._now()
         if stream.history is None or 0 <= self._warn_after - (seq + 1 - stream.run_start) < 2:
             self.append(stream, command)
             self.append(stream, events.ActivityStarted(command.ordinal, 1))
             return
         self.touch(stream)
+        if now < stream.last_microseconds:
+            now = self._time_after_step_back(stream, now)
         started = events.ActivityStarted(command.ordinal, 1)
         stream.tail += (command, started)
         command.seq = seq + 1
@@ -346,6 +348,25 @@ class Journal:
         for workflow_id in batch.streams:
             del self._streams[workflow_id]
         return list(batch.streams.values())
+
+    def _time_after_step_back(self, stream: Stream, now: int) -> int:
+        """The time to record when the clock is behind the stream's last event.
+
+        A small difference is hidden. After a large one, timeouts and retention would be out by as
+        much, so the present clock is believed.
+        """
+        if stream.last_microseconds - now <= CLOCK_SKEW_MICROSECONDS:
+            return stream.last_microseconds
+        # Retention removes an id's runs oldest first, so none may seem to end after a later one.
+        prefix = rows.owned_key(stream.key, rows.CLOSED_RUN)
+        for key, row in self.rows_under(prefix) if stream.first_seq > 1 else ():
+            first_seq, last_seq, ended = unpack(row)
+            if ended > now:
+                run = self.pack((stream.workflow_id, key.removeprefix(prefix).decode()))
+                self.put(key, self.pack((first_seq, last_seq, now)))
+                self.put(rows.ended_key(stream.workflow_type, ended, stream.key, last_seq), None)
+                self.put(rows.ended_key(stream.workflow_type, now, stream.key, last_seq), run)
+        return now
 
     def _pack_long(self, tail: list[Event]) -> bytes:
         """A chunk. One call for it all could hold the GIL until the node's lease had run out."""

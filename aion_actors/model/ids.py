@@ -13,6 +13,9 @@ from aion_actors.model.limits import MAX_NAME_BYTES
 FIRST_SHARD = 0
 """Its owner does what has to be done in one place: schedules, retention and configured trees."""
 
+CLOCK_SKEW_MICROSECONDS = 60_000_000
+"""Ids and the times of a run's events keep their order when the clock goes back by up to this."""
+
 # What is left of an id once "/", 16 hex digits, "." and an ordinal have their room.
 _PARENT_BYTES = MAX_NAME_BYTES - 40
 
@@ -22,10 +25,17 @@ class IdSource:
 
     def __init__(self, secret: bytes | None = None) -> None:
         self._hash = blake2b(key=secret or os.urandom(32), digest_size=24)
-        self._last = 0
+        self._own_key = self._hash.digest()[:16]
+        self._last = self._clock_read = 0
 
     def new_run(self, now_microseconds: int) -> tuple[bytes, str, bytes]:
         """A stream key, a run id in the form of a version 7 UUID, and a secret seed."""
+        if now_microseconds < self._clock_read - CLOCK_SKEW_MICROSECONDS:
+            # Listings go by the time in the key, so it follows the clock. A moment may now come
+            # a second time, and must then give another identity.
+            self._last = 0
+            self._hash.update(b"set back")
+        self._clock_read = now_microseconds
         moment = self._last = max(now_microseconds, self._last + 1)
         prefix = moment.to_bytes(8, "big")
         state = self._hash.copy()
@@ -38,7 +48,7 @@ class IdSource:
 
     def own_key(self) -> bytes:
         """Sixteen bytes that no other source has."""
-        return self._hash.copy().digest()[:16]
+        return self._own_key
 
 
 def shard_of(workflow_id: str, shard_count: int) -> int:

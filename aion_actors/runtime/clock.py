@@ -9,7 +9,10 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.ids import CLOCK_SKEW_MICROSECONDS
 from aion_actors.model.times import to_microseconds
+
+_SETTLING_MICROSECONDS = 3600 * 1_000_000
 
 
 class Clock(abc.ABC):
@@ -81,3 +84,27 @@ class ManualClock(Clock):
 
     def on_jump(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
+
+
+class SettledTime:
+    """The wall time to delete things by: a jump ahead counts only once it has lasted an hour."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        _, self._offset = self._read()
+        self._jumped_at: int | None = None
+
+    def microseconds(self) -> int:
+        uptime, offset = self._read()
+        if offset > self._offset + CLOCK_SKEW_MICROSECONDS:
+            if self._jumped_at is None:
+                self._jumped_at = uptime
+            if uptime < self._jumped_at + _SETTLING_MICROSECONDS:
+                return uptime + self._offset
+        self._offset, self._jumped_at = offset, None
+        return uptime + offset
+
+    def _read(self) -> tuple[int, int]:
+        """The monotonic time, and how far the wall time is ahead of it."""
+        uptime = round(self._clock.monotonic() * 1e6)
+        return uptime, self._clock.wall_microseconds() - uptime

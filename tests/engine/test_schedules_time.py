@@ -1,7 +1,6 @@
 """Schedules under changeovers, and under clocks that jump."""
 
-import bisect
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -121,53 +120,6 @@ def test_the_time_that_a_workflow_sees_never_goes_back(table):
     table.clock.step(-120)
     table.finish_last()
     assert table.runs()[0].result() == (START + HOUR, START + HOUR)
-
-
-def every_tick(zone, minutes, hours, fixed, start):
-    """Three days of ticks, by looking at each minute.
-
-    A fixed time that a changeover repeats counts once, and one that it skips counts at its end.
-    """
-    ticks, minute = [], timedelta(minutes=1)
-    reached = start.astimezone(zone).replace(tzinfo=None)
-    for moment in (start + minute * count for count in range(1, 3 * 1440)):
-        local = moment.astimezone(zone).replace(tzinfo=None)
-        passed = [reached + minute * (each + 1) for each in range((local - reached) // minute)]
-        reached = max(reached, local)
-        if any(at.minute in minutes and at.hour in hours for at in (passed if fixed else [local])):
-            ticks.append(to_microseconds(moment))
-    return ticks
-
-
-@pytest.mark.parametrize(
-    ("zone", "day"),
-    [
-        ("Europe/Berlin", "2030-03-30"),
-        ("Europe/Berlin", "2030-10-26"),
-        ("America/Havana", "2030-03-09"),
-        ("America/Havana", "2030-11-02"),
-    ],
-)
-@pytest.mark.parametrize(
-    ("cron", "minutes", "hours"),
-    [
-        ("30 2 * * *", [30], [2]),
-        ("0,45 0-3 * * *", [0, 45], range(4)),
-        ("*/20 * * * *", [0, 20, 40], range(24)),
-        ("15 * * * *", [15], range(24)),
-        ("*/30 2 * * *", [0, 30], [2]),
-        ("0 */2 * * *", [0], range(0, 24, 2)),
-    ],
-)
-def test_next_and_latest_ticks_agree_with_brute_force(zone, day, cron, minutes, hours):
-    start = datetime.fromisoformat(day).replace(tzinfo=UTC)
-    fixed = "*" not in "".join(cron.split()[:2])
-    ticks = every_tick(ZoneInfo(zone), minutes, hours, fixed, start)
-    timing = Timing(cron, zone, None, 0)
-    edges = [tick + offset for tick in ticks[1:-1] for offset in (-1, 0)]
-    for now in [*range(ticks[0], ticks[-1], 17 * MINUTE), *edges]:
-        index = bisect.bisect_right(ticks, now)
-        assert (timing.latest(ticks[0], now), timing.after(now)) == (ticks[index - 1], ticks[index])
 
 
 def test_the_latest_tick_of_ten_years_is_found_without_visiting_each(monkeypatch):

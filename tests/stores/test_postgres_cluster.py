@@ -87,6 +87,16 @@ def test_a_new_owner_waits_for_the_former_ones_running_commit(
     assert taking.result() == (2, [b"m"])
 
 
+def test_a_lease_renewed_while_the_servers_clock_was_ahead_runs_out(
+    postgres, postgres_url, open_postgres
+):
+    dead, heir = open_postgres(lease="1s"), open_postgres()
+    dead.acquire(0)
+    schema = postgres_url.rpartition("=")[2]
+    postgres.sql(f"UPDATE {schema}.members SET renewed = now() + '1 year'")
+    assert wait_for(lambda: heir.acquire(0)) == 2
+
+
 def test_of_two_writers_creating_one_id_the_second_is_told(postgres, postgres_url, open_postgres):
     store = open_postgres()
     with ThreadPoolExecutor() as pool, posts_held_up(postgres, postgres_url):

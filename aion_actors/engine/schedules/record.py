@@ -19,6 +19,7 @@ from aion_actors.model.times import to_datetime
 
 # A run's id is the schedule's name and a time, and has to fit.
 _MAX_NAME_BYTES = MAX_NAME_BYTES - 50
+_KEPT_SPANS = 8
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -86,10 +87,45 @@ class Record:
     """The first and the last of the missed ticks that are still to be run."""
     buffered: tuple[int, str] | None = None
     """The time and the id of the tick that waits for the last run to end."""
+    passed: tuple[tuple[int, int], ...] = ()
+    """The spans of time that it has been through, in order. No tick in one of them falls again.
+
+    One mark would not do: after the clock had been a year ahead, all that year would be behind it.
+    """
 
     @property
     def timing(self) -> Timing:
         return Timing(self.spec.cron, self.spec.timezone, self.spec.every, self.anchor)
+
+    def next_tick(self, moment: int) -> int | None:
+        """The first after `moment` that is in no span already passed."""
+        tick = self.timing.after(moment)
+        for start, end in self.passed:
+            if tick is not None and start <= tick <= end:
+                tick = self.timing.after(end)
+        return tick
+
+    def pass_through(self, start: int, end: int) -> None:
+        """Add a span, joining it to those that it touches."""
+        spans: list[tuple[int, int]] = []
+        for low, high in sorted([*self.passed, (start, end)]):
+            if spans and low <= spans[-1][1]:
+                spans[-1] = (spans[-1][0], max(spans[-1][1], high))
+            else:
+                spans.append((low, high))
+        if len(spans) > _KEPT_SPANS:
+            # Close the narrowest gap but the last, which the clock is likeliest to go back into.
+            at = min(range(len(spans) - 2), key=lambda at: spans[at + 1][0] - spans[at][1])
+            spans[at : at + 2] = [(spans[at][0], spans[at + 1][1])]
+        self.passed = tuple(spans)
+
+    def go_back(self, now: int) -> None:
+        """Give up the missed ticks that are in the future again. They will fall in their turn."""
+        if self.missed is not None and self.missed[1] > now:
+            first = self.missed[0]
+            self.missed = (first, self.timing.latest(first, now)) if first <= now else None
+            cut = max(now, first - 1)
+            self.passed = tuple((low, min(high, cut)) for low, high in self.passed if low <= cut)
 
     @classmethod
     def read(cls, row: bytes) -> Record:

@@ -6,6 +6,7 @@ commit together, so a tick starts its run exactly once.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from aion_actors.history import rows
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.differences import same_call
-from aion_actors.model.errors import IdConflict, ScheduleNotFound
+from aion_actors.model.errors import IdConflict, InvalidValue, ScheduleNotFound
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.times import to_datetime
 
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 # A tick that is acted on later than this has been missed: the machine slept, say.
 _LATE_MICROSECONDS = 60_000_000
+# A tick that was made up for runs again if the clock goes back to it and shows that it ran this
+# early. Debian's cron, too, takes a step of over three hours for a correction.
+_CORRECTION_MICROSECONDS = 3 * 3600 * 1_000_000
 _CATCH_UPS_PER_COMMIT = 100
 _KEPT_EVENTS = 1000
 
@@ -35,6 +39,8 @@ class Schedules:
         self._node = node
         self._journal = node.journal
         self._up_since = node.scheduler.clock.monotonic()
+        # No schedule has been aimed from a later time than this.
+        self._aimed_from = math.inf
 
     def create(self, name: str, spec: Spec, *, from_config: bool = False) -> None:
         node = self._node
@@ -44,7 +50,8 @@ class Schedules:
             return
         now, version = node.now_microseconds(), node.registry.routed(spec.workflow_type).version
         record = Record(name, spec, version, now, from_config)
-        record.next_due = record.timing.after(now)
+        _check_falls_due(record, now)
+        self._begin(record, now)
         if self._journal.find(stream_id(name)) is None:
             key, run_id, _ = node.ids.new_run(now)
             self._journal.touch(self._journal.create(stream_id(name), key, "", run_id))
@@ -65,7 +72,8 @@ class Schedules:
             record.missed = None
         if record.timing != timing:
             record.anchor, record.missed = now, None
-            record.next_due = None if record.paused else record.timing.after(now)
+            _check_falls_due(record, now)
+            self._begin(record, now)
         self._save(record, events.ScheduleUpdated(name))
 
     def set_paused(self, name: str, paused: bool) -> None:
@@ -73,7 +81,7 @@ class Schedules:
         if record.paused == paused:
             return
         record.paused, record.missed, record.buffered = paused, None, None
-        record.next_due = None if paused else record.timing.after(self._node.now_microseconds())
+        self._begin(record, self._node.now_microseconds())
         self._save(record, (events.SchedulePaused if paused else events.ScheduleResumed)(name))
 
     def trigger(self, name: str) -> str | None:
@@ -119,9 +127,17 @@ class Schedules:
         if record is None:
             return
         record.timer_due, due = None, record.next_due
+        reached = max((end for start, end in record.passed if start <= now), default=None)
+        if due is not None and reached is not None and due <= reached:
+            # A clock that was behind has come forward again, past ticks that have had their turn.
+            due = record.next_due = record.next_tick(reached)
         if due is not None and due <= now:
             latest = record.timing.latest(due, now)
-            record.next_due = record.timing.after(latest)
+            first = latest
+            if record.spec.catch_up == "all":
+                first = max(due, latest - _CORRECTION_MICROSECONDS)
+            record.pass_through(reached if reached and first == due else first, latest)
+            self._aim(record, now)
             on_time = self._is_on_time(now - latest)
             # A tick joins those that wait, so that they stay one unbroken range.
             if record.spec.catch_up == "all" and (record.missed or latest > due or not on_time):
@@ -134,6 +150,31 @@ class Schedules:
         record = self._find(name)
         if record is not None and (record.missed or record.buffered):
             self._save(record)
+
+    def follow_clock(self, now: int) -> None:
+        """If the clock has gone back, have each schedule go on from the present."""
+        if now < self._aimed_from and FIRST_SHARD in self._node.epochs:
+            for _, row in self._journal.rows_under(rows.SCHEDULES):
+                record = Record.read(row)
+                is_ahead = not record.passed or record.passed[-1][1] > now
+                if is_ahead and record.next_due is not None and record.next_due > now:
+                    record.go_back(now)
+                    self._begin(record, now)
+                    self._save(record)
+        self._aimed_from = now
+
+    def look_again(self) -> None:
+        """The stored schedules may have been aimed by another clock, or lost their changes."""
+        self._aimed_from = math.inf
+
+    def _begin(self, record: Record, now: int) -> None:
+        """Count ticks from now on, unless it is paused."""
+        record.pass_through(now, now)
+        self._aim(record, now)
+
+    def _aim(self, record: Record, now: int) -> None:
+        record.next_due = None if record.paused else record.next_tick(now)
+        self._aimed_from = max(self._aimed_from, now)
 
     def _is_on_time(self, late_microseconds: int) -> bool:
         """Whether a tick fell lately, with this engine up. The wall clock may have stepped back."""
@@ -186,10 +227,13 @@ class Schedules:
 
     def _start(self, record: Record, due: int, workflow_id: str) -> None:
         node, spec = self._node, record.spec
-        # The id can be taken if the clock stepped back while the schedule was being changed.
-        if self._journal.find(workflow_id) is not None:
-            self._note(events.ScheduleTriggered(record.name, due, None))
-            return
+        if (taken := self._journal.find(workflow_id)) is not None:
+            # A stream's key begins with the time of its start.
+            early = int.from_bytes(taken.key[:8]) - node.now_microseconds()
+            if early <= _CORRECTION_MICROSECONDS:
+                self._note(events.ScheduleTriggered(record.name, due, None))
+                return
+            workflow_id += f"+{self._stream(record.name).last_seq}"
         if spec.overlap == "cancel_previous" and (previous := self._previous(record)) is not None:
             reason = f"schedule {record.name!r} ticked again"
             node.endings.cancel_from(self._stream(record.name), previous.workflow_id, reason)
@@ -250,6 +294,13 @@ def record_key(name: str) -> bytes:
 
 def not_scheduled(name: str) -> ScheduleNotFound:
     return ScheduleNotFound(f"no schedule has the name {name!r}")
+
+
+def _check_falls_due(record: Record, now: int) -> None:
+    if record.timing.after(now) is None:
+        raise InvalidValue(
+            f"cron {record.spec.cron!r} never falls due in {record.spec.timezone or 'UTC'}"
+        )
 
 
 def _run_id(name: str, due: int) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import reprlib
-from datetime import UTC, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
 
 import attrs
@@ -12,7 +13,7 @@ from cronsim import CronSim, CronSimError
 
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue
-from aion_actors.model.times import to_datetime, to_microseconds
+from aion_actors.model.times import to_datetime
 
 _ALIASES = {
     "@hourly": "0 * * * *",
@@ -24,6 +25,9 @@ _ALIASES = {
     "@annually": "0 0 1 1 *",
 }
 _MAX_CRON_CHARACTERS = 1000
+_SECOND = timedelta(seconds=1)
+# An expression may name only local times that its zone skips every year.
+_YEARS_SEARCHED = 50
 
 
 @attrs.frozen
@@ -38,11 +42,10 @@ class Timing:
     def after(self, moment: int) -> int | None:
         """The first tick later than `moment`."""
         if self.every is not None:
-            return self.anchor + (max(moment - self.anchor, 0) // self.every + 1) * self.every
-        start = to_datetime(moment).astimezone(_zone(self.timezone))
-        # Begun inside the hour that autumn repeats, cronsim can give a time in the past.
-        ticks = map(to_microseconds, CronSim(_expression(self.cron or ""), start))
-        return next((tick for tick in ticks if tick > moment), None)
+            return self.anchor + ((moment - self.anchor) // self.every + 1) * self.every
+        cron = _Cron(_expression(self.cron or ""), _zone(self.timezone))
+        tick = cron.after(moment // 1_000_000)
+        return None if tick is None else tick * 1_000_000
 
     def latest(self, first: int, now: int) -> int:
         """The last tick up to `now`, given an earlier one, in a time that ignores the gap."""
@@ -54,6 +57,68 @@ class Timing:
             beyond = self.after(middle)
             low, high = (beyond, high) if beyond is not None and beyond <= now else (tick, middle)
         return low
+
+
+@attrs.frozen
+class _Cron:
+    """An expression in a zone. Times are whole seconds since the Unix epoch.
+
+    cronsim is only ever given local times with no zone. Given a zone, it misplaces ticks at some
+    changeovers, and at others it never returns.
+    """
+
+    expression: str
+    zone: tzinfo
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it names times of day, which fire once even if they are skipped or repeated."""
+        fields = self.expression.split()
+        return len(fields) == 5 and not any(each.startswith("*") for each in fields[:2])
+
+    def after(self, moment: int) -> int | None:
+        local = self._local(moment)
+        tick = self._search(local, moment)
+        _, second_pass = self._moments(local)
+        if second_pass > moment and not self.is_fixed:
+            # The clocks are about to go back, so earlier local times will come again.
+            change = self._changeover(moment, second_pass)
+            if tick is None or tick >= change:
+                return self._search(self._local(change) - _SECOND, change - 1)
+        return tick
+
+    def _search(self, local: datetime, moment: int) -> int | None:
+        """The first tick after `moment` whose local time is later than `local`."""
+        last_year = local.year + _YEARS_SEARCHED
+        while (found := next(CronSim(self.expression, local), None)) and found.year <= last_year:
+            local = found
+            first_pass, second_pass = self._moments(local)
+            if first_pass > second_pass:
+                change = self._changeover(second_pass, first_pass)
+                if self.is_fixed:
+                    return change
+                local = self._local(change) - _SECOND
+            elif first_pass > moment:
+                return first_pass
+            elif not self.is_fixed:
+                return second_pass
+        return None
+
+    def _local(self, moment: int) -> datetime:
+        return datetime.fromtimestamp(moment, self.zone).replace(tzinfo=None)
+
+    def _moments(self, local: datetime) -> list[int]:
+        """Equal as a rule, rising for a local time that is repeated, falling for a skipped one."""
+        return [int(local.replace(tzinfo=self.zone, fold=fold).timestamp()) for fold in (0, 1)]
+
+    def _changeover(self, before: int, after: int) -> int:
+        """The first moment of the new offset, which begins between those two."""
+
+        def offset(moment: int) -> timedelta | None:
+            return datetime.fromtimestamp(moment, self.zone).utcoffset()
+
+        old = offset(before)
+        return before + bisect.bisect(range(before, after), False, key=lambda at: offset(at) != old)
 
 
 def check_cron(cron: object) -> str:

@@ -182,9 +182,7 @@ class FeedReader:
                 self._positions[name] = position
         elif behind:
             found = [row for each in behind.items() for row in self._rows(*each)]
-            tails = [tail for _, _, each in found for tail in each]
-            # A stream is in two feeds once it has moved. Its times never decrease.
-            tails.sort(key=lambda tail: (tail[0].recorded_microseconds, tail[0].seq))
+            tails = _in_order([tail for _, _, each in found for tail in each])
             self._pass_on(sum(missed for _, missed, _ in found), tails)
             self._positions.update(behind)
         return bool(behind)
@@ -206,6 +204,16 @@ class FeedReader:
         if missed:
             self._subscriptions.skip(missed)
         self._subscriptions.publish(tails)
+
+
+def _in_order(tails: list[list[Event]]) -> list[list[Event]]:
+    """Merge several feeds by time. A stream is in two of them once it has moved."""
+    tails.sort(key=lambda tail: (tail[0].recorded_microseconds, tail[0].seq))
+    # The clock can have gone back, so each run's places are filled in the order of its events.
+    by_run: dict[str, deque[list[Event]]] = {}
+    for tail in sorted(tails, key=lambda tail: tail[0].seq):
+        by_run.setdefault(tail[0].run_id, deque()).append(tail)
+    return [by_run[tail[0].run_id].popleft() for tail in tails]
 
 
 def _tail(workflow_id: str, last_seq: int, data: bytes, run_ids: list[str]) -> list[Event]:

@@ -20,6 +20,7 @@ from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.model.errors import AionError, Closed, StoreDamaged, StoreError
 from aion_actors.model.text import printable
+from aion_actors.runtime.clock import SettledTime
 from aion_actors.runtime.replies import Reply
 from aion_actors.stores.cluster import Mail, read_mail
 
@@ -67,6 +68,7 @@ class Inbox(Service):
         self._node = node
         self._page: deque[tuple[Mail, Message | None]] = deque()
         self._started_at = self._catch_up_to = node.now_microseconds()
+        self._settled_time = SettledTime(node.scheduler.clock)
         self._suspended = True
         # Until what was queued while no engine was up is recorded, this engine's own callers wait.
         self.catching_up = True
@@ -256,6 +258,8 @@ class Inbox(Service):
         """As far as the first message that a deadline comes before."""
         node, page = self._node, self._page
         now = node.now_microseconds()
+        # The clock may have been ahead when this engine started.
+        self._started_at = min(self._started_at, now)
         while page:
             (shard, position, _), message = page[0]
             if message is not None:
@@ -312,7 +316,7 @@ class Inbox(Service):
 
     def _sweep(self) -> None:
         journal, kept = self._node.journal, 0
-        oldest = self._node.now_microseconds() - _UNCLAIMED_MICROSECONDS
+        oldest = self._settled_time.microseconds() - _UNCLAIMED_MICROSECONDS
         for key, answer in rows.each_with_prefix(journal.store, rows.ANSWERS):
             if unpack(answer)[0] < oldest:
                 journal.put(key, None)

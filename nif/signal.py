@@ -10,6 +10,8 @@ from aion_actors.history.run_history import UPDATES, Queued, queue_name
 from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.intake import Intake
+from aion_actors.model.signatures import NO_LIMITS
 from aion_actors.nif import timer
 from aion_actors.nif.context import ProcessContext, SignalQueue
 from aion_actors.nif.outcomes import Outcome, TimedOut
@@ -29,7 +31,8 @@ class SendStep(Step):
 class Receive(Source):
     """A wish for the oldest signal of a name that fits. It does nothing until it is waited for.
 
-    `read` turns a payload into the value, or raises `InvalidValue` if it does not fit.
+    `read` turns a payload into the value, or raises `InvalidValue` if it does not fit. Where that
+    runs validators, which a replay must not run again, `intake` does it in two steps.
     """
 
     __slots__ = (
@@ -37,6 +40,7 @@ class Receive(Source):
         "_number",
         "_outcome",
         "claims",
+        "intake",
         "name",
         "read",
         "since",
@@ -49,10 +53,12 @@ class Receive(Source):
         name: str,
         read: Callable[[bytes], object],
         timeout_seconds: float | None = None,
+        intake: Intake | None = None,
     ) -> None:
         super().__init__(ctx)
         self.name = name
         self.read = read
+        self.intake = intake
         self.timeout_seconds = timeout_seconds
         self._number = ctx.receives = ctx.receives + 1
         # How many `gather` and `race` calls may yet give its payload to the code.
@@ -161,7 +167,7 @@ class Receive(Source):
             kind, problem = type(recorded), recorded.problem
         else:
             try:
-                self._outcome = ("ok", self.read(signal.payload_data))
+                self._outcome = ("ok", self._read(ctx, signal))
                 return True
             except InvalidValue as error:
                 kind, problem = events.SignalSetAside, str(error)
@@ -171,6 +177,25 @@ class Receive(Source):
         else:
             self._set_aside(ctx, queue, Misfit(queue.signals.popleft()[0], signal, problem))
         return False
+
+    def _read(self, ctx: ProcessContext, signal: events.SignalReceived) -> object:
+        """Validate a payload once, and on replay read what that has built."""
+        data, intake = signal.payload_data, self.intake
+        if intake is None:
+            return self.read(data)
+        if not ctx.live:
+            recorded = ctx.expected()
+            if isinstance(recorded, events.SignalValidated) and (
+                (recorded.signal_seq, recorded.receive) == (signal.seq, self._number)
+            ):
+                data = recorded.payload_data
+        elif intake.builds:
+            data = intake.settle(data, "value", NO_LIMITS)
+        value = intake.read(data)
+        if data is not signal.payload_data:
+            position = (ctx.turn, ctx.next_ordinal)
+            ctx.issue(events.SignalValidated(*position, self.name, signal.seq, self._number, data))
+        return value
 
     def _set_aside(self, ctx: ProcessContext, queue: SignalQueue, misfit: Misfit) -> None:
         ctx.set_aside.setdefault(self.name, SetAside()).add(misfit)

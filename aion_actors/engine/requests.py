@@ -126,7 +126,7 @@ class Start(Request):
 class CheckStart(Ping):
     """From a caller who lacks the code. `first` numbers the first input, if it is one of many.
 
-    The answer is the routed version, or None if there is no owner to ask.
+    The answer is the routed version and the inputs to store, or None if there is no owner to ask.
     """
 
     workflow_type: str
@@ -135,14 +135,15 @@ class CheckStart(Ping):
 
     def apply(self, node: Node) -> object:
         definition = node.registry.startable(self.workflow_type)
+        admitted = []
         for index, data in enumerate(self.inputs, self.first or 0):
             try:
-                definition.signature.unpack(data)
+                admitted.append(definition.signature.admit(data, node.settings.limits))
             except InvalidValue as error:
                 if self.first is None:
                     raise
                 raise InvalidValue(f"item {index}: {error}") from None
-        return definition.version
+        return definition.version, admitted
 
 
 @attrs.define
@@ -276,7 +277,8 @@ class Update(_Keyed):
 
     def perform(self, node: Node, reply: Reply[Any]) -> Request | None:
         if not self.checked and (definition := self._definition(node)) is not None:
-            definition.update(self.name).unpack(self.input_data)
+            signature = definition.update(self.name)
+            self.input_data = signature.admit(self.input_data, node.settings.limits)
         seq = node.updates.request(reply, self)
         return None if seq is None else AwaitUpdate(self.workflow_id, seq)
 

@@ -35,7 +35,7 @@ from aion_actors.model.errors import (
 from aion_actors.model.events import Event, WorkflowStarted
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.limits import check_name
-from aion_actors.model.signatures import Signature, pack_call
+from aion_actors.model.signatures import Signature, pack_unvalidated
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.runtime.process import optional_seconds
@@ -350,7 +350,7 @@ async def send_query(
     run_id: str | None = None,
 ) -> Any:
     name = check_name(getattr(handler, "__name__", handler), "query name")
-    input_data = pack_call(args, {}, gateway.limits)
+    input_data = pack_unvalidated(args, gateway.limits)
     query = requests.Query(workflow_id, name, input_data, allow_ended, run_id)
     data, read = await gateway.ask(query, optional_seconds(timeout))
     return (read or await result_reader(gateway, workflow_id, handler, data))(data)

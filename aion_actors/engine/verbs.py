@@ -88,8 +88,10 @@ class AsyncVerbs:
             trace=() if callers_trace is None else callers_trace(),
         )
         name, version = definition.name, definition.version
-        if not version:
-            version = await gateway.ask(requests.CheckStart(name, [input_data], None)) or 0
+        if not version and (
+            told := await gateway.ask(requests.CheckStart(name, [input_data], None))
+        ):
+            version, (input_data,) = told
         runs = ((workflow_id, input_data),)
         started = await gateway.ask(requests.Start(name, version, runs, checked))
         return AsyncRun(gateway, started[0])
@@ -125,7 +127,9 @@ class AsyncVerbs:
         name, version = definition.name, definition.version
         for offset in () if version else range(0, len(packed), _STARTS_PER_REQUEST):
             checked = [data for _, data in packed[offset : offset + _STARTS_PER_REQUEST]]
-            version = await gateway.ask(requests.CheckStart(name, checked, offset)) or 0
+            told = await gateway.ask(requests.CheckStart(name, checked, offset))
+            version, checked = told or (0, checked)
+            packed[offset : offset + _STARTS_PER_REQUEST] = [(None, data) for data in checked]
         callers_trace = gateway.endpoint.callers_trace
         options = StartOptions(trace=() if callers_trace is None else callers_trace())
         runs: builtins.list[AsyncRun[Any]] = []

@@ -56,6 +56,7 @@ EVENT_CLASSES: dict[int, type[Event]] = {
     66: events.SignalRestored,
     67: events.SignalsOffered,
     68: events.SignalReturned,
+    69: events.SignalValidated,
     80: events.ChildWorkflowStarted,
     81: events.ChildWorkflowJoined,
     82: events.ChildWorkflowRefused,

@@ -311,6 +311,17 @@ class SignalRestored(Command):
 
 
 @attrs.define
+class SignalValidated(Command, HasPayload):
+    """What the run's `receive`-th receive built from a payload of plain data. Replay reads this."""
+
+    family = Family.SIGNAL
+    name: str
+    signal_seq: int
+    receive: int
+    payload_data: bytes
+
+
+@attrs.define
 class SignalsOffered(Arrival):
     """The code has changed, so that a signal that was set aside fits a receive that waits."""
 

@@ -14,12 +14,13 @@ from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overloa
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.model.choices import choose
 from aion_actors.model.codec import decode, encode
+from aion_actors.model.differences import same_call
 from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.events import WorkflowStarted
+from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import Limits, check_name
-from aion_actors.model.shapes import reader
-from aion_actors.model.signatures import Signature, pack_call
+from aion_actors.model.signatures import Signature, pack_call, pack_unvalidated
 from aion_actors.model.times import to_microseconds
 from aion_actors.nif import (
     activity as activities,
@@ -119,7 +120,8 @@ class Context:
         name = check_name(name, "signal name")
         if isinstance(type, (str, int, float, timedelta)):
             raise InvalidValue(f"{type!r} is not a type; for a deadline, pass it as timeout=")
-        wish = signal.Receive(process, name, reader(type), optional_seconds(timeout))
+        intake = intake_of(type)
+        wish = signal.Receive(process, name, intake.check, optional_seconds(timeout), intake)
         return handles.Receipt(process, wish)
 
     def signal(self, workflow_id: str, name: str, payload: object = None) -> Awaited[None]:
@@ -148,10 +150,10 @@ class Context:
         alone with ``"abandon"``.
         """
         process, definition = self._process, definition_of(workflow)
-        input_data = definition.signature.pack(args, {}, self._host.limits)
+        input_data = self._pack_step(definition.signature, definition.name, args, {})
         workflow_id = None if id is None else check_name(id, "workflow id")
         policy = choose(on_parent_close, ("cancel", "terminate", "abandon"), "on_parent_close")
-        version = self._routed(definition, input_data, "start its child").version
+        version, input_data = self._routed(definition, input_data, "start its child", args)
         origin = (definition.signature, args)
         outcome = child.spawn(
             process, definition.name, version, input_data, workflow_id, policy, origin
@@ -335,7 +337,22 @@ class Context:
                 f"{activity!r} is not an activity: decorate a function with @aion.activity and "
                 "pass it uncalled, or start a workflow with ctx.spawn"
             )
-        return activity.signature.pack(args, kwargs, self._host.limits)
+        return self._pack_step(activity.signature, activity.name, args, kwargs)
+
+    def _pack_step(self, signature: Signature, name: str, args: Any, kwargs: Any) -> bytes:
+        try:
+            return signature.pack(args, kwargs, self._host.limits)
+        except InvalidValue:
+            # A recorded step stands even if a constraint refuses it now, as "in the future" will.
+            recorded = None if self._process.live else self._process.expected()
+            data: bytes | None = getattr(recorded, "input_data", None)
+            names = (getattr(recorded, "name", None), getattr(recorded, "workflow_type", None))
+            if data is None or name not in names:
+                raise
+            if not same_call(data, pack_call(args, kwargs, self._host.limits)):
+                raise
+            signature.unpack(data)
+            return data
 
     def _schedule(self, activity: Activity[..., Any], input_data: bytes) -> Handle[Any]:
         process = self._process
@@ -349,23 +366,27 @@ class Context:
         definition: Definition,
         input_data: bytes | None,
         what: str,
+        args: tuple[Any, ...] = (),
         *,
         checked: bool = True,
-    ) -> Definition:
-        """The version that a new run takes. If there is none that fits, this run stalls.
+    ) -> tuple[int, bytes]:
+        """The version that a new run takes, and its input. If none fits, this run stalls.
 
         The code is not told, since what is loaded can differ on replay.
         """
-        process = self._process
+        process, limits = self._process, self._host.limits
         if process.live and process.refusal() is None:
             try:
                 routed = self._host.routed(definition.name)
-                if input_data is not None and (routed is not definition or not checked):
-                    routed.signature.unpack(input_data)
-                return routed
+                if input_data and (routed is not definition or not checked):
+                    try:
+                        input_data = routed.signature.admit(input_data, limits)
+                    except InvalidValue:  # A dict may stand for another class in that version.
+                        input_data = routed.signature.admit(pack_unvalidated(args, limits), limits)
+                return routed.version, input_data or b""
             except InvalidValue as error:
                 process.halt(CannotRun(f"it cannot {what}: {error}. Put that right, and retry it"))
-        return definition
+        return definition.version, input_data or b""
 
     def _continue(self, *args: Any) -> NoReturn:
         process = self._may_wait()
@@ -373,8 +394,9 @@ class Context:
         try:
             input_data = signature.pack(args, {}, self._host.limits)
         except InvalidValue:  # They may be meant for a later version.
-            input_data = pack_call(args, {}, self._host.limits)
-        self._routed(self._definition, input_data, "continue as new", checked=False)
+            input_data = pack_unvalidated(args, self._host.limits)
+        what = "continue as new"
+        input_data = self._routed(self._definition, input_data, what, args, checked=False)[1]
         if process.live and process.refusal() is None and (left := list(unhandled.work(process))):
             process.note(unhandled.note(process.turn, left))
         started(process, run_steps.continue_as_new(process, input_data, (signature, args)))

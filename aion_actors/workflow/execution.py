@@ -92,7 +92,7 @@ class Execution:
         watch = StateWatch(self._instance, handler)
         try:
             value = self._main.context.copy().run(handler, *args, **kwargs)
-            data = encode(value, self._host.limits)
+            data = signature.pack_result(value, self._host.limits)
         except BaseException as error:
             raise QueryFailed(f"query {name!r} failed: {brief(error)}") from error
         finally:
@@ -154,7 +154,8 @@ class Execution:
         command: events.Command
         if main.error is None or (outcome := outcome_of(main.error)) is None:
             try:
-                command = events.WorkflowCompleted(*position, encode(main.value, limits))
+                data = self._definition.signature.pack_result(main.value, limits)
+                command = events.WorkflowCompleted(*position, data)
             except InvalidValue as error:
                 raise InvalidValue(f"the workflow's result cannot be stored: {error}") from None
         elif isinstance(outcome, Cancelled):

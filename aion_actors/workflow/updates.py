@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aion_actors.model import events
-from aion_actors.model.codec import encode
 from aion_actors.model.errors import Cancelled, CannotRun, Failure, InvalidValue, outcome_of
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import Limits
@@ -44,7 +43,7 @@ async def handle(
     branch.handling = handling
     try:
         value = await handler(*args)
-        data = encode(value, limits)
+        data = signature.pack_result(value, limits)
     except BaseException as error:
         failure = outcome_of(error)
         if (discarded := handling.discarded) and (failure or isinstance(error, Exception)):

@@ -123,6 +123,9 @@ GOLDEN = {
     ),
     "91924309": events.SignalsOffered(),
     "919644090102a16e03": events.SignalReturned(turn=1, ordinal=2, name="n", signal_seq=3),
+    "919845090102a16e0304c40170": events.SignalValidated(
+        turn=1, ordinal=2, name="n", signal_seq=3, receive=4, payload_data=b"p"
+    ),
     "91937809a16e": events.ScheduleCreated(name="n"),
     "91937909a16e": events.ScheduleUpdated(name="n"),
     "91937a09a16e": events.SchedulePaused(name="n"),

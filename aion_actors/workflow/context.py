@@ -89,7 +89,7 @@ class Context:
     def run(self, activity: Activity[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Handle[T]: ...
     def run(self, activity: Activity[..., Any], /, *args: Any, **kwargs: Any) -> Handle[Any]:
         """Start an activity now. Await the handle for its result."""
-        return self._schedule(activity, self._pack(activity, args, kwargs))
+        return self._schedule(activity, self._pack(activity, args, kwargs), (args, kwargs))
 
     def sleep(self, duration: Duration) -> Handle[None]:
         """Wait that long, across restarts, holding no thread."""
@@ -169,7 +169,8 @@ class Context:
         """A block whose ``undo`` steps run in reverse if a failure or a cancel leaves it."""
 
         def prepare(activity: Any, args: Any, kwargs: Any) -> Callable[[], Handle[Any]]:
-            return functools.partial(self._schedule, activity, self._pack(activity, args, kwargs))
+            input_data = self._pack(activity, args, kwargs)
+            return functools.partial(self._schedule, activity, input_data, (args, kwargs))
 
         return Saga(self._may_wait(), prepare)
 
@@ -354,9 +355,13 @@ class Context:
             signature.unpack(data)
             return data
 
-    def _schedule(self, activity: Activity[..., Any], input_data: bytes) -> Handle[Any]:
-        process = self._process
-        tag, step = outcome = activities.schedule(process, activity.name, input_data, activity)
+    def _schedule(
+        self, activity: Activity[..., Any], input_data: bytes, given: object
+    ) -> Handle[Any]:
+        process, origin = self._process, (activity.signature, given)
+        tag, step = outcome = activities.schedule(
+            process, activity.name, input_data, activity, origin
+        )
         if tag != "ok":
             step = started(process, outcome)
         return handles.ActivityHandle(process, step, activity.signature.read_result)

@@ -23,9 +23,8 @@ from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.timer import TimerStep
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.exits import brief
-from aion_actors.runtime.process import is_async
 from aion_actors.workflow import handles, updates
-from aion_actors.workflow.definition import Definition, define_class, definition_of
+from aion_actors.workflow.definition import Definition, define_class, definition_of, gives_coroutine
 from aion_actors.workflow.namespaces import defining_namespace
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ class Entity:
         handlers = {}
         for method in ("init", "handle_call", "handle_cast"):
             function = getattr(cls, method)
-            if not is_async(function):
+            if not gives_coroutine(function):
                 raise InvalidValue(f"{cls.__name__}.{method} must be an async def")
             if method != "init" and function is not getattr(Entity, method):
                 handlers[method] = Signature(function, method, skip=2, namespace=namespace)

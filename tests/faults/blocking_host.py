@@ -21,5 +21,7 @@ async def lingers(ctx: aion.Context) -> str:
 
 
 if __name__ == "__main__":
-    with aion.Engine(":memory:", [lingers], max_turn_time=sys.argv[2]) as engine:
+    with aion.Engine(
+        ":memory:", [lingers], max_turn_time=sys.argv[2], check_determinism=False
+    ) as engine:
         say(result=engine.start(lingers).result())

@@ -149,7 +149,9 @@ def test_an_endless_turn_stalls_its_run_at_once_and_the_others_go_on(open_engine
         tracers.append(sys.gettrace())
         return await ctx.run(double, 2)
 
-    engine = open_engine(endless, neighbour, max_turn_time=LIMIT)
+    engine = open_engine(
+        endless, neighbour, max_turn_time=LIMIT, check_determinism=body is not polling
+    )
     run, other = engine.start(endless), engine.start(neighbour)
     with pytest.raises(aion.WorkflowStalled, match=r"max_turn_time.*test_blocking\.py:\d+") as info:
         run.result()

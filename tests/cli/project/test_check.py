@@ -31,7 +31,7 @@ CHANGED = {
     "early": "return",
     "crashes": "print('noise'); {}['key']",
     "spins": "while True: pass",
-    "blocks": "time.sleep(3600)",
+    "blocks": "import threading; threading.Event().wait()",
     "circles": "await (done := ctx.run(charge, 'a'))\n    while True: await done",
 }
 
@@ -117,7 +117,7 @@ def test_every_run_that_would_not_go_on_is_reported(checked, problems):
     ("id", "expected", "actual"),
     [
         ("swapped", "activity 'charge'", "activity 'ship'"),
-        ("argument", "activity 'charge' with argument 1 = 'a'", "'b'"),
+        ("argument", "activity 'charge' with argument 'name' = 'a'", "'b'"),
         ("early", "activity 'charge'", "the workflow's return"),
     ],
 )
@@ -183,5 +183,5 @@ def test_an_argument_that_reads_like_the_message_is_reported_whole(tmp_path):
 
     (finding,) = json_of("check", "--allow-stalled", cwd=tmp_path)["findings"]
 
-    assert finding["problem"]["expected"] == f"activity 'charge' with argument 1 = {was!r}"
+    assert finding["problem"]["expected"] == f"activity 'charge' with argument 'name' = {was!r}"
     assert finding["problem"]["actual"] == repr(now)

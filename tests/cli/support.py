@@ -17,21 +17,27 @@ from tests.support import PATIENCE_SECONDS
 
 ROOT = Path(__file__).parents[2]
 
+_COMMAND = [sys.executable, "-m", "aion_actors"]
 _STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def _invocation(args, cwd, env):
+def _environment(env):
     # Unbuffered output would hide a missing flush.
     dropped = ("AION_", "PYTHONUNBUFFERED")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
-    command = [sys.executable, "-m", "aion_actors", *map(str, args)]
-    return {"args": command, "cwd": cwd, "env": inherited | (env or {})}
+    return inherited | (env or {})
 
 
 def aion(*args, cwd, stdin="", env=None):
     """Run it to its end."""
+    return run_to_end(list(map(str, args)), cwd=cwd, stdin=stdin, env=_environment(env))
+
+
+def run_to_end(words, *, cwd, stdin, env):
     return subprocess.run(
-        **_invocation(args, cwd, env),
+        [*_COMMAND, *words],
+        cwd=cwd,
+        env=env,
         input=stdin,
         capture_output=True,
         encoding="utf-8",
@@ -64,8 +70,8 @@ def error_of(*args, code=1, **options):
 def started(*args, cwd, env=None, **streams):
     """Its process, which is killed at the end of the block if it is still there."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    options = _invocation(args, cwd, env) | pipes | streams
-    with subprocess.Popen(**options, encoding="utf-8") as process:
+    options = {"cwd": cwd, "env": _environment(env)} | pipes | streams
+    with subprocess.Popen([*_COMMAND, *map(str, args)], **options, encoding="utf-8") as process:
         try:
             yield process
         finally:

@@ -1,16 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -p tests.postgres.skips
+JOBS ?= auto
+# A file's tests stay on one worker, so that its fixtures are set up once.
+PYTEST = $(BIN)/python -m pytest -p tests.postgres.skips \
+	-n $(JOBS) --dist loadfile --no-loadscope-reorder
+# Temporary folders go in memory where 2 GB is free there, so that no commit waits for a disk.
+IN_MEMORY = $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 2e6 {print "TMPDIR=/dev/shm"}')
 SEEDS ?= 20000
 KILLS ?= 500
 
 .PHONY: test test-all demo lint docs bench bench-full bench-check soak wheel clean
 
 test: $(VENV)/.has-test
-	$(PYTEST) $(ARGS)
+	$(IN_MEMORY) $(PYTEST) -m 'not slow' $(ARGS)
 
-# Ray is a large download, so `make test` skips its tests until this has installed it.
+# Ray is a large download, so only this installs it.
 test-all: $(VENV)/.has-test $(VENV)/.has-ray
 	$(PYTEST) $(ARGS)
 

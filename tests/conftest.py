@@ -11,10 +11,27 @@ from tests.postgres.server import Server
 
 TESTS = Path(__file__).parent
 ON_BOTH_STORES = {TESTS / folder for folder in ("engine", "engine/tracing", "sharing", "workflow")}
-POSTGRES_FOLDERS = {TESTS / "cluster", TESTS / "postgres"}
+
+# A test gets the markers `postgres` and `slow` from its fixtures, or from how its id begins.
 POSTGRES_FIXTURES = {"postgres", "own_postgres"}
-SLOW_FOLDERS = {TESTS / "faults"}
-SLOW_FIXTURES = {"browser"}
+POSTGRES_IDS = ("tests/cluster/", "tests/postgres/")
+# Chromium, Ray, and programs that tests start in order to kill them.
+SLOW_FIXTURES = {"browser", "isolated", "script", "spawn", "victim"}
+SLOW_IDS = (
+    "tests/cli/project/test_init.py::test_the_steps_that_init_prints",
+    "tests/cli/project/test_run.py::test_the_same_id_carries_on_after_a_kill",
+    "tests/cli/project/test_serve.py::test_a_standby_takes_over_from_a_killed",
+    "tests/cli/test_demo.py",
+    "tests/engine/test_entities_faults.py::test_a_killed",
+    "tests/engine/test_saga.py::test_undo_steps_finish_though_the_process_is_killed",
+    "tests/engine/test_schedules_durability.py::test_kills",
+    "tests/engine/tracing/test_durability.py::test_attempts_before_and_after_a_kill",
+    "tests/faults/",
+    "tests/sharing/test_processes.py",
+    "tests/test_examples.py",
+    "tests/test_shop_example.py",
+    "tests/workflow/test_typing.py",
+)
 
 
 def pytest_configure():
@@ -34,7 +51,7 @@ def pytest_collection_modifyitems(items):
             test.add_marker("postgres")
         if (
             test.get_closest_marker("postgres")
-            or test.path.parent in SLOW_FOLDERS
+            or test.nodeid.startswith(SLOW_IDS)
             or SLOW_FIXTURES.intersection(test.fixturenames)
         ):
             test.add_marker("slow")
@@ -43,7 +60,7 @@ def pytest_collection_modifyitems(items):
 def _uses_postgres(test):
     parameters = test.callspec.params.values() if hasattr(test, "callspec") else ()
     return (
-        test.path.parent in POSTGRES_FOLDERS
+        test.nodeid.startswith(POSTGRES_IDS)
         or POSTGRES_FIXTURES.intersection(test.fixturenames)
         or any(isinstance(each, str) and each == "postgres" for each in parameters)
     )

@@ -17,6 +17,7 @@ from itertools import islice
 from typing import Any
 
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.projects import globals_of, is_library, package_of
 
 _MAX_OBJECTS = 1000
 _MAX_PARTS = 50_000
@@ -31,7 +32,7 @@ class StateWatch:
 
     def __init__(self, instance: object, handler: Callable[..., Any]) -> None:
         self._instance, self._handler = instance, handler
-        self._package = str(getattr(handler, "__module__", None)).partition(".")[0]
+        self._package = package_of(getattr(handler, "__module__", None))
         self._variables = self._read_variables()
         self._noted: list[tuple[str, object, list[object]]] = []
         waiting, seen, budget = deque(self._variables.items()), {id(instance)}, _MAX_PARTS
@@ -86,12 +87,12 @@ def _holds_state(cls: type, own_package: str) -> bool:
     """A library's objects keep caches, and a service is shared with activities that change it."""
     if cls is types.SimpleNamespace:
         return True
-    package = cls.__module__.partition(".")[0]
+    package = package_of(cls.__module__)
     return not (
         package in sys.stdlib_module_names
         or package == "aion_actors"
         or issubclass(cls, type)
-        or ("site-packages" in repr(sys.modules.get(cls.__module__)) and package != own_package)
+        or is_library(globals_of(cls), (own_package,))
         or any(isinstance(each, Activity) for base in cls.__mro__ for each in vars(base).values())
     )
 

@@ -1,6 +1,6 @@
 """An acknowledged signal stays in the mailbox until the code has seen it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import pytest
 
@@ -9,22 +9,10 @@ from aion_actors import events
 from tests.support import PATIENCE_SECONDS, events_of, wait_for_event
 from tests.workflow.stage import attempt, decline, held
 
-
-@dataclass
-class Payment:
-    amount: int
-
-
-@dataclass
-class PaymentWithCurrency:
-    amount: int
-    currency: str
-
-
-@dataclass
-class PaymentInEuros:
-    amount: int
-    currency: str = "EUR"
+# One class, as three deploys define it.
+Payment = make_dataclass("Payment", [("amount", int)])
+PaymentWithCurrency = make_dataclass("Payment", [("amount", int), ("currency", str)])
+PaymentInEuros = make_dataclass("Payment", [("amount", int), ("currency", str, "EUR")])
 
 
 def till(kind, count=1):
@@ -82,7 +70,7 @@ def test_a_misfit_goes_to_another_receive_that_is_waiting(stage):
     assert stage.result() == (1, "text")
 
 
-def test_a_misfit_is_read_once_however_many_receives_pass_it(open_engine):
+def test_a_misfit_is_not_read_again_by_each_receive_that_passes_it(open_engine):
     reads = []
 
     @dataclass
@@ -102,7 +90,7 @@ def test_a_misfit_is_read_once_however_many_receives_pass_it(open_engine):
     for number in range(1, 41):
         run.signal("go", {"number": number})
     assert run.result(PATIENCE_SECONDS) == list(range(2, 41, 2))
-    assert len(reads) <= 60
+    assert max(map(reads.count, range(1, 41, 2))) <= 2
 
 
 def test_misfits_carry_over_to_the_next_run_in_order(open_engine):

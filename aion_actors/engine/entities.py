@@ -27,8 +27,7 @@ class AsyncEntityHandle:
         else:
             definition, self.id, self._key_data = address(cls, key)
             self._type = definition.name
-            if gateway.endpoint.config is None:
-                gateway.endpoint.learn(definition)
+            gateway.endpoint.learn(definition)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"

@@ -44,6 +44,7 @@ from aion_actors.workflow.definition import (
 )
 from aion_actors.workflow.entity import Entity, Key, address
 from aion_actors.workflow.entity_ref import EntityRef
+from aion_actors.workflow.guard import Guard
 from aion_actors.workflow.handles import Awaited, ChildHandle, Handle, started
 from aion_actors.workflow.replay_safe import RunLogger, RunRandom, Timeout
 from aion_actors.workflow.saga import Saga
@@ -63,8 +64,11 @@ class Host(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def routed(self, name: str) -> Definition:
-        """The version that new runs of a type take. Raises `InvalidValue` if none is loaded."""
+    def routed_for(self, definition: Definition) -> Definition:
+        """The version that new runs of this code take. Raises `InvalidValue` if none is loaded."""
+
+    def guard(self, definition: Definition) -> Guard:
+        """What checks the calls that this code makes."""
 
 
 class Context:
@@ -382,7 +386,7 @@ class Context:
         process, limits = self._process, self._host.limits
         if process.live and process.refusal() is None:
             try:
-                routed = self._host.routed(definition.name)
+                routed = self._host.routed_for(definition)
                 if input_data and (routed is not definition or not checked):
                     try:
                         input_data = routed.signature.admit(input_data, limits)

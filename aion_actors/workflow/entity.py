@@ -40,7 +40,8 @@ _SNAPSHOT_AFTER_EVENTS = 200
 class Entity:
     """The durable twin of a `Server`. Its first message creates it, and it handles one at a time.
 
-    Annotate `state` on the class, and set it in `init`. No other attribute may be set.
+    Annotate `state` on the class, and give it a value there or in `init`. No other attribute may
+    be set.
     """
 
     _aion_definition: ClassVar[Definition | None] = None
@@ -113,7 +114,7 @@ async def _live(
     process, limits = ctx._process, ctx._host.limits
     object.__setattr__(entity, "key", key)
     if snapshot is None:
-        entity.state = None
+        entity.state = getattr(entity, "state", None)
         await entity.init(ctx)
         snapshot = encode(entity.state, limits)
     _restore(entity, process, read_state, snapshot)

@@ -34,7 +34,16 @@ class StateChanged(Exception):
 class Execution:
     """The code of one run, with the state that it has built up. It knows no store or scheduler."""
 
-    __slots__ = ("_context", "_definition", "_host", "_instance", "_main", "ended", "process")
+    __slots__ = (
+        "_context",
+        "_definition",
+        "_guard",
+        "_host",
+        "_instance",
+        "_main",
+        "ended",
+        "process",
+    )
 
     def __init__(
         self,
@@ -47,18 +56,14 @@ class Execution:
         self.ended = False
         self._definition = definition
         self._host = host
+        self._guard = guard = host.guard(definition)
         process.begins_updates = not definition.is_entity
         self._context = Context(process, definition, started, host)
         try:
             args, _ = definition.signature.unpack(started.input_data)
         except InvalidValue as error:
             raise cannot_rebuild("its arguments", error) from None
-        if definition.owner is None:
-            self._instance = None
-            coroutine = definition.function(self._context, *args)
-        else:
-            self._instance = definition.owner()
-            coroutine = definition.function(self._instance, self._context, *args)
+        self._instance, coroutine = guard(process, definition.begin, self._context, args)
         self._main = process.main = task.begin(process, coroutine)
 
     def take_turn(self) -> bool:
@@ -73,7 +78,8 @@ class Execution:
         """The rest of a turn that has given way, likewise."""
         process, main = self.process, self._main
         has_updates = UPDATES in process.signals and process.begins_updates
-        if turns.run_branches(process, main, self._begin_update if has_updates else None):
+        begin_update = self._begin_update if has_updates else None
+        if self._guard(process, turns.run_branches, process, main, begin_update):
             return True
         if process.gone:
             self.ended = True  # It has continued as new: a fault would have been raised.
@@ -106,7 +112,7 @@ class Execution:
         return data, signature.read_result
 
     def close(self) -> None:
-        self.process.close()
+        self._guard(self.process, self.process.close)
         self._context._queries.clear()
 
     def _begin_update(self) -> bool:

@@ -24,7 +24,7 @@ _MAX_ERRORS = 5
 class Refused(Misfit):
     """pydantic has refused a value. `fields` names those at the top of it that it objected to."""
 
-    fields: frozenset[object] = frozenset()
+    fields: frozenset[Any] = frozenset()
 
 
 def has_schema(cls: type) -> bool:
@@ -60,12 +60,17 @@ def constraints_validator(metadata: tuple[Any, ...]) -> Validate | None:
 
 def validate_record(cls: Any, data: Any) -> Any:
     """Return the model or pydantic dataclass that plain data stands for, or raise `Misfit`."""
+    # History shows fields by their names, and what it shows can be given back.
+    options = {"by_name": True} if can_go_by_name() else {}
+    return _validate(_validator_of(cls), data, **options)
+
+
+@functools.cache
+def can_go_by_name() -> bool:
+    """Whether pydantic can be told to take a field by its name as well as by its alias."""
     import pydantic
 
-    # History shows fields by their names, and what it shows can be given back.
-    can_go_by_name = tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 11)
-    options = {"by_name": True} if can_go_by_name else {}
-    return _validate(_validator_of(cls), data, **options)
+    return tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 11)
 
 
 def dump(value: Any) -> Any:

@@ -114,9 +114,15 @@ class _Record:
         layout = self._layout
         if type(node) is Named and node.name and node.code not in codes.BY_VALUE:
             return self._call(layout.restore, self._fields(node.data, True), node.unset)
-        if layout.is_pydantic:
+        if layout.is_pydantic and pydantic_types.can_go_by_name():
             return self._validate(node)
-        return self._call(layout.construct, self._fields(self._from_plain(node), False))
+        try:
+            return self._call(layout.construct, self._fields(self._from_plain(node), False))
+        except Misfit:
+            # An older pydantic comes second, since it would ignore a field given by its name.
+            if not layout.is_pydantic or any(named_within(bare(node))):
+                raise
+        return pydantic_types.validate_record(layout.cls, plain(bare(node)))
 
     def _call(self, build: Callable[..., Any], *args: Any) -> Any:
         try:

@@ -8,7 +8,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.testing import VirtualEngine
+from aion_actors.testing import VirtualEngine, crash_test
 from tests.engine.executors.stopping import held_by
 from tests.engine.helpers import Gate, double, hibernate, lands_but_fails
 from tests.support import wait_for, wait_for_event
@@ -267,3 +267,30 @@ def test_the_virtual_clock_stands_still_while_an_undo_waits(agency, gate):
         run.result()
         opener.join()
         assert (agency.done, engine.now) == (["book", "unbook"], began)
+
+
+def test_the_undo_comes_last_after_a_crash_at_any_commit():
+    booked = set()
+
+    @aion.activity(retry=aion.Retry(2, initial=10))
+    def book():
+        booked.add("room")
+        if aion.current_activity().attempt == 1:
+            raise ConnectionError
+
+    @aion.activity
+    def unbook():
+        booked.discard("room")
+
+    @aion.workflow
+    async def trip(ctx):
+        with contextlib.suppress(aion.Failure):
+            async with ctx.saga() as saga:
+                saga.undo(unbook)
+                ctx.run(book)
+                raise aion.Failure
+        await ctx.sleep("1h")
+        return await ctx.run(aion.activity(lambda: sorted(booked), name="look"))
+
+    report = crash_test(trip, setup=booked.clear)
+    assert (report.ok, report.result) == (True, [])

@@ -217,9 +217,10 @@ class World(logging.Handler):
         """Programs have activities that break or time out, and runs that fail or time out."""
         if "will not be retried" in text:
             return type(error) in (OSError, TimeoutError)
-        if ") has failed" in text or ") has timed out" in text:
-            return isinstance(error, _OUTCOMES)
-        return "crashed" in text and self.may_stall(f"{type(error).__name__}: {error}")
+        if "crashed" in text:
+            return self.may_stall(f"{type(error).__name__}: {error}")
+        has_ended = ") has failed" in text or ") has timed out" in text
+        return has_ended and isinstance(error, _OUTCOMES)
 
     def _has_killed(self):
         return self.reached["fault: kill of a workflow"] or self.reached["fault: kill of a service"]

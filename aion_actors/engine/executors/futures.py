@@ -23,6 +23,7 @@ from typing import Any
 
 from aion_actors.engine.attempt import Attempt, Verdict
 from aion_actors.engine.process_executor import WorkerDied, request_for, result_of
+from aion_actors.engine.process_tree import kill_tree
 from aion_actors.engine.process_worker import Refused, RemoteAttempt, Request, find, place_of
 from aion_actors.model.errors import ConfigError
 from aion_actors.runtime.dirty import Done, Work
@@ -264,7 +265,8 @@ def _shut_down(executor: Executor) -> None:
     if isinstance(executor, ProcessPoolExecutor):
         # Shutting down would wait for attempts that nobody wants.
         for process in list((executor._processes or {}).values()):
-            process.kill()
+            if process.pid is not None and process.is_alive():
+                kill_tree(process.pid)
     executor.shutdown(wait=True)
 
 

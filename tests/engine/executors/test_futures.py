@@ -1,6 +1,8 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -217,3 +219,25 @@ def test_a_factorys_pool_is_replaced_when_it_breaks_and_ends_with_the_engine(pro
     pid = holder_in(tmp_path)
     engine.close()
     assert is_gone(pid)
+
+
+@aion.activity(executor="pool")
+def start_a_program(folder: Path):
+    with subprocess.Popen(["sleep", "600"]) as program:
+        (folder / "pid").write_text(str(program.pid))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="descendants are found in /proc")
+def test_what_a_factorys_workers_started_ends_with_the_engine(project, tmp_path):
+    code = f"""
+        from {__name__} import process_pool, running, start_a_program
+        single = running(start_a_program, {str(tmp_path)!r})
+    """
+    engine = project.open(
+        '[engine]\nshutdown_grace = 0\n[executors.pool]\nfactory = "APP:process_pool"', code
+    )
+    engine.start("single")
+    pid = holder_in(tmp_path)
+    engine.close()
+    wait_for(lambda: is_gone(pid))

@@ -26,6 +26,7 @@ from aion_actors.runtime.exits import brief
 from aion_actors.stores.contract import Chunk, Store
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.execution import Execution
+from aion_actors.workflow.guard import UnsafeCall
 
 logger = logging.getLogger("aion_actors")
 
@@ -205,7 +206,7 @@ def _check(
 
 def _misfit(run: Recording, definition: Definition, error: BaseException) -> NonDeterminism:
     problem = str(error)
-    if not isinstance(error, NonDeterminism):
+    if not isinstance(error, NonDeterminism | UnsafeCall):
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         problem = f"the code raised {brief(error)} in a turn that history has it get through"
         problem += f" ({place})" if (place := user_line(frames)) else ""

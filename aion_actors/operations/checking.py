@@ -39,6 +39,7 @@ from aion_actors.runtime.tripwire import Overrun, Tripwire
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.execution import Execution
+from aion_actors.workflow.guard import UnsafeCall
 
 Kind = Literal["mismatch", "not_loaded", "crash", "never_yields", "cannot_run", "damaged"]
 
@@ -215,6 +216,8 @@ class _Stage:
             return self._never_yields(*overrun.args)
         except NonDeterminism as error:
             return _mismatch(error, definition)
+        except UnsafeCall as error:
+            return Problem("cannot_run", str(error), error.location)
         except CannotRun as error:
             return Problem("cannot_run", str(error))
         except BaseException as error:

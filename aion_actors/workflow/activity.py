@@ -17,6 +17,7 @@ from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.executor_options import check_executor_options, executor_name
+from aion_actors.workflow.guard import check_plain_call
 from aion_actors.workflow.namespaces import defining_namespace
 from aion_actors.workflow.retry import Retry, RetryPolicy
 
@@ -39,7 +40,7 @@ class ActivityOptions(TypedDict, total=False):
 
 
 class Activity(Generic[P, R_co]):
-    """A function that workflows run through `ctx.run`. Calling it calls the function."""
+    """A function that workflows run through `ctx.run`. Any other code may call it directly."""
 
     def __init__(
         self, function: Callable[P, R_co], options: ActivityOptions, signature: Signature
@@ -74,6 +75,7 @@ class Activity(Generic[P, R_co]):
         self._options = options
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        check_plain_call(self.name)
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Activity[..., R_co]:

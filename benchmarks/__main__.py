@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import catalog, runner, table
+from benchmarks.earlier import resolve
 from benchmarks.machine import ROOT
 from benchmarks.peers import SIDES
 
@@ -51,7 +52,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", type=_positive, default=180, help="seconds for a measurement (default: 180)")
     add("--folder", type=Path, help="a folder on the disk to measure (default: the output's)")
     add("--output", type=Path, default=RESULTS, help="a folder (default: benchmarks/results)")
-    add("--compare", type=Path, metavar="EARLIER.json", help="show the change since these results")
+    since = parser.add_mutually_exclusive_group().add_argument
+    since(
+        "--compare", type=Path, metavar="EARLIER.json", help="show the change since these results"
+    )
+    since("--beside", metavar="COMMIT", help="run that commit too, in turn with this tree")
     add("--render", type=Path, metavar="RESULTS.json", help="draw these, and measure nothing")
     return parser
 
@@ -72,6 +77,7 @@ def _plan(options: argparse.Namespace, arguments: list[str]) -> runner.Plan:
         quick=options.quick,
         timeout_seconds=options.timeout,
         command=shlex.join(["python", "-m", "benchmarks", *arguments]),
+        beside=options.beside and resolve(options.beside),
     )
     if not any(map(plan.sizes, plan.workloads)):
         where = " in the quick set" if plan.quick else ""
@@ -87,7 +93,7 @@ def _write(results: runner.Results, earlier: runner.Results | None, output: Path
         stale.unlink(missing_ok=True)
     if importlib.util.find_spec("matplotlib") is None:
         text += "\nThere is no chart, as matplotlib is not installed; it is in the bench extra.\n"
-    elif any(name != "aion" for name in results["sides"]):
+    elif any(name not in ("aion", "earlier") for name in results["sides"]):
         importlib.import_module("benchmarks.chart").draw(results, charts)
     print(f"\n{text}\nThe results are in {output}")
 

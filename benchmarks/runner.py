@@ -13,8 +13,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from benchmarks import machine
-from benchmarks.catalog import Workload
+from benchmarks import earlier, machine
+from benchmarks.catalog import Workload, our_side
 from benchmarks.job import JOB_VARIABLE, Figures, Job, Stopwatch
 from benchmarks.peers import SIDES, Missing
 from benchmarks.servers import Failed, environment, running, tail
@@ -32,16 +32,25 @@ class Plan:
     quick: bool
     timeout_seconds: float
     command: str
+    beside: str | None = None
+    """An earlier commit, which takes turns with our side."""
 
     def sizes(self, workload: Workload) -> dict[str, int]:
-        return {
+        sizes = {
             side: max(1, round(size * self.scale))
             for side, size in workload.sizes.items()
             if side in self.sides and (side in workload.quick or not self.quick)
         }
+        if self.beside and (ours := our_side(workload.group)) in sizes:
+            sizes[earlier.SIDE] = sizes[ours]
+        return sizes
 
 
-def _run_stage(job: Job, timeout_seconds: float) -> Figures:
+def _set_up_as(workload: Workload, name: str) -> str:
+    return our_side(workload.group) if name == earlier.SIDE else name
+
+
+def _run_stage(job: Job, tree: Path, timeout_seconds: float) -> Figures:
     log = Path(job.folder, "worker.log")
     command = [sys.executable, "-m", "benchmarks.worker"]
     # Not among the arguments, where any user could read a server's password.
@@ -49,7 +58,7 @@ def _run_stage(job: Job, timeout_seconds: float) -> Figures:
     if variables.pop("PYTHONDONTWRITEBYTECODE", None):
         # Compiling afresh in each of hundreds of processes would take minutes.
         variables["PYTHONPYCACHEPREFIX"] = str(Path(job.shared, "bytecode"))
-    with running(command, log, cwd=machine.ROOT, env=variables) as process:
+    with running(command, log, cwd=tree, env=variables) as process:
         try:
             code = process.wait(timeout_seconds)
         except subprocess.TimeoutExpired:
@@ -60,7 +69,12 @@ def _run_stage(job: Job, timeout_seconds: float) -> Figures:
 
 
 def measure(plan: Plan, workload: Workload, name: str, shared: Path) -> Figures:
-    side, size, figures = SIDES[name], plan.sizes(workload)[name], {}
+    size, figures, tree = plan.sizes(workload)[name], {}, machine.ROOT
+    if name == earlier.SIDE:
+        # What one workload leaves for the next may be in another format there.
+        tree = shared = shared / earlier.SIDE
+    name = _set_up_as(workload, name)
+    side = SIDES[name]
     timeout_seconds = plan.timeout_seconds * (10 if name in workload.once else 1)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shared)))
@@ -71,7 +85,7 @@ def measure(plan: Plan, workload: Workload, name: str, shared: Path) -> Figures:
             where = (str(folder), str(shared), address)
             module = side.module(workload.group)
             job = Job(name, module, stage, size, plan.scale, *where, workload.activity)
-            figures |= _run_stage(job, timeout_seconds)
+            figures |= _run_stage(job, tree, timeout_seconds)
     return figures
 
 
@@ -85,6 +99,8 @@ def _describe_side(name: str) -> dict[str, str]:
 def _blank_results(plan: Plan, shared: Path) -> Results:
     used = {side for workload in plan.workloads for side in plan.sizes(workload)}
     sides = {name: _describe_side(name) for name in SIDES if name in used}
+    if earlier.SIDE in used:
+        sides[earlier.SIDE] = {"version": f"commit {plan.beside}", "setup": earlier.SETUP}
     return {
         "format": FORMAT,
         "command": plan.command,
@@ -104,7 +120,7 @@ def _blank_results(plan: Plan, shared: Path) -> Results:
                 "sides": {
                     side: {"size": size, "samples": []}
                     for side, size in plan.sizes(workload).items()
-                    if "skipped" not in sides[side]
+                    if "skipped" not in sides[_set_up_as(workload, side)]
                 },
             }
             for workload in plan.workloads
@@ -121,7 +137,7 @@ def _turns(plan: Plan, results: Results) -> list[tuple[Workload, str]]:
         if workload.name in results["workloads"]
         for repeat in range(plan.repeats)
         for side in results["workloads"][workload.name]["sides"]
-        if not (repeat and side in workload.once)
+        if not (repeat and _set_up_as(workload, side) in workload.once)
     ]
 
 
@@ -146,6 +162,8 @@ def run(plan: Plan, folder: Path, path: Path) -> Results:
     with tempfile.TemporaryDirectory(prefix="aion-bench-", dir=folder) as scratch:
         shared, clock = Path(scratch).resolve(), Stopwatch()
         shared.chmod(0o711)
+        if plan.beside:
+            earlier.unpack(plan.beside, shared / earlier.SIDE)
         results = _blank_results(plan, shared)
         turns = _turns(plan, results)
         with contextlib.suppress(KeyboardInterrupt):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
+from benchmarks.earlier import SIDE as EARLIER
 from benchmarks.job import IN_FLIGHT
 from benchmarks.rows import Results, Row, number, rows
 
@@ -47,6 +48,8 @@ def _group(members: list[Row], sides: list[str], earlier: dict[tuple[str, str], 
         if old and (gain := row.times_better(row.median(row.ours), old.median(row.ours))):
             change = f"{gain:.2f}x, was {number(old.median(row.ours))}"
             change += f" and {number(old.ratio)}x" if old.ratio else ""
+        elif gain := row.times_better(row.median(row.ours), row.median(EARLIER)):
+            change = f"{gain:.2f}x"
         spread = f"{number(min(ours))} to {number(max(ours))}" if len(ours) > 1 else ""
         ratio = f"{number(row.ratio)}x {row.best_peer}" if row.ratio else ""
         figures = [cell(row, side) for side in sides]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import catalog, durable, runner, servers
+from benchmarks import catalog, durable, earlier, runner, servers
 from benchmarks.__main__ import main
 from benchmarks.job import IN_FLIGHT, Job, WrongResult, in_flight
 from benchmarks.sides import aion_durable
@@ -48,6 +48,26 @@ def test_runs_are_answered_after_a_real_kill_and_no_store_is_left(bench, tmp_pat
 def test_sides_take_turns(bench, turns):
     bench("--only ring --sides aion,pykka")
     assert turns == ["aion", "pykka"] * 3
+
+
+def test_an_earlier_commit_runs_its_own_package_beside_ours(bench, tmp_path, monkeypatch):
+    def unpack_and_mark(commit, folder, unpack=earlier.unpack):
+        unpack(commit, folder)
+        with (folder / "aion_actors" / "__init__.py").open("a") as package:
+            package.write(f"open({str(tmp_path / 'imports')!r}, 'a').write('x')")
+
+    monkeypatch.setattr(earlier, "unpack", unpack_and_mark)
+    status, results = bench("--only ring --sides aion --repeats 1 --beside HEAD")
+    sides = results["workloads"]["ring"]["sides"]
+    assert (status, [len(sides[name]["samples"]) for name in ("aion", "earlier")]) == (0, [1, 1])
+    assert (tmp_path / "imports").read_text() == "x"
+    assert "vs earlier" in (tmp_path / "results.md").read_text()
+
+
+def test_a_commit_that_the_clone_lacks_is_refused(bench, capsys):
+    with pytest.raises(SystemExit):
+        bench("--beside no-such-commit")
+    assert "no commit 'no-such-commit'" in capsys.readouterr().err
 
 
 def test_the_large_store_is_built_once_for_what_needs_it(bench, turns):

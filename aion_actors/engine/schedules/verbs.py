@@ -107,7 +107,8 @@ class AsyncSchedules:
         definition = gateway.endpoint.startable(workflow)
         input_data = definition.signature.pack(args, {}, gateway.limits)
         if not definition.version:
-            await gateway.ask(CheckStart(definition.name, [input_data], None))
+            told = await gateway.ask(CheckStart(definition.name, [input_data], None))
+            input_data = told[1][0] if told else input_data
         return {"workflow_type": definition.name, "input_data": input_data}
 
 

@@ -89,6 +89,8 @@ def test_a_stream_says_how_many_events_are_no_longer_kept(engine, serve):
     async def outlive_a_snapshot():
         await asyncio.gather(*(engine.aio.entity(Shelf, "a").call("tea") for _ in range(150)))
 
+    # A snapshot drops only earlier commits, and all the calls above may share one with it.
+    engine.entity(Shelf, "a").call("tea")
     asyncio.run(outlive_a_snapshot())
     (run,) = engine.list()
     run.terminate()

@@ -8,9 +8,9 @@ stored value is then read without them. That is also what puts a secret in its m
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Any
 
+from aion_actors.model.caching import by_annotation
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names
@@ -88,14 +88,7 @@ class Intake:
         return not self._is_constrained and all(map(layout_of, kinds))
 
 
+@by_annotation
 def intake_of(annotation: Any) -> Intake:
     """Return the intake of an annotation that needs no namespace."""
-    try:
-        return _cached_intake(annotation)
-    except TypeError:  # The metadata of an Annotated need not be hashable.
-        return _cached_intake.__wrapped__(annotation)
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached_intake(annotation: Any) -> Intake:
     return Intake(Names(), annotation)

@@ -12,8 +12,9 @@ import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
+from aion_actors.model.caching import by_annotation
 from aion_actors.model.misfits import Misfit, brief
-from aion_actors.model.value_format import MASK, Secret
+from aion_actors.model.value_format import LEAVES, MASK, Secret
 
 Validate = Callable[[Any], Any]
 """Returns what pydantic makes of plain data, or raises `Misfit`."""
@@ -43,6 +44,15 @@ def is_secret(cls: type) -> bool:
     types = sys.modules.get("pydantic.types")
     names = ("Secret", "SecretStr", "SecretBytes")
     return any(issubclass(cls, getattr(types, name, ())) for name in names)
+
+
+def own_secret(secret: Any) -> Secret[Any]:
+    """Return the `Secret` to store for one of pydantic's, from which it can validate another."""
+    value = secret.get_secret_value()
+    if type(value) not in LEAVES and type(value) not in (list, dict):
+        dumped = dump(value)
+        value = value if dumped is None else dumped
+    return Secret(value)
 
 
 def validator(hint: Any) -> Validate | None:
@@ -122,15 +132,8 @@ def _reloadable(value: Any, dump: Callable[[Any], Any], load: Validate) -> Any:
         return None
 
 
+@by_annotation
 def _adapter(hint: Any) -> Any:
-    try:
-        return _cached_adapter(hint)
-    except TypeError:  # The metadata of an Annotated need not be hashable.
-        return _cached_adapter.__wrapped__(hint)
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached_adapter(hint: Any) -> Any:
     """It is for a tuple of one, since pydantic takes no config for a model or a dataclass."""
     try:
         import pydantic

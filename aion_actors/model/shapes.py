@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import types
 import typing
@@ -15,6 +14,7 @@ from typing import Any, ForwardRef, TypeVar, get_args, get_origin
 import attrs
 
 from aion_actors.model import pydantic_types, shape_basics as basics, shape_pydantic
+from aion_actors.model.caching import by_annotation
 from aion_actors.model.codec import TOO_DEEP_TO_READ, decode
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names, annotations_of, text_of, type_parameters
@@ -43,11 +43,12 @@ _COLLECTIONS: dict[type, tuple[type, ...]] = {
 }
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 _LOOKALIKES: dict[type, type] = {deque: list, Counter: dict, OrderedDict: dict, defaultdict: dict}
-# pydantic's, by name. What was in the future when it was validated does not stay there.
-_TIMELY = {
+# What some of pydantic's types are once validated. A moment in the future does not stay there.
+_ONCE_VALIDATED: dict[str, Any] = {
     "FutureDate": date,
-    "PastDate": date,
     "FutureDatetime": datetime,
+    "Json": Any,
+    "PastDate": date,
     "PastDatetime": datetime,
 }
 _SCALARS = {cls: basics.scalar(cls) for cls in LEAVES}
@@ -56,16 +57,9 @@ _SCALARS = {cls: basics.scalar(cls) for cls in LEAVES}
 _WRAPPERS = {"Annotated", "ClassVar", "Final", "NotRequired", "ReadOnly", "Required"}
 
 
-def reader(annotation: Any = Any) -> Callable[[bytes], Any]:
+@by_annotation
+def reader(annotation: Any) -> Callable[[bytes], Any]:
     """Return a function that reads stored bytes as `annotation`, or raises `InvalidValue`."""
-    try:
-        return _cached_reader(annotation)
-    except TypeError:  # The metadata of an Annotated need not be hashable.
-        return _cached_reader.__wrapped__(annotation)
-
-
-@functools.lru_cache(maxsize=1024)
-def _cached_reader(annotation: Any) -> Callable[[bytes], Any]:
     return reader_of(Scope(Names()).shape(annotation), "value")
 
 
@@ -193,8 +187,12 @@ class Scope:
             return self._secret(cls, hint, args)
         if cls in _SCALARS:
             return _SCALARS[cls]
-        if cls.__name__ in _TIMELY and cls.__module__ == "pydantic.types" and not self.checks:
-            return _SCALARS[_TIMELY[cls.__name__]]
+        if (
+            cls.__module__ == "pydantic.types"
+            and cls.__name__ in _ONCE_VALIDATED
+            and not self.checks
+        ):
+            return self.shape(_ONCE_VALIDATED[cls.__name__])
         if cls in _LOOKALIKES and registration_of(cls) is None:
             args = (*args, Any) if cls is Counter else args
             return basics.lookalike(cls, self._class(_LOOKALIKES[cls], hint, args))

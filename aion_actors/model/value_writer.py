@@ -22,7 +22,6 @@ from aion_actors.model.value_format import (
     MAX_NATIVE_INT,
     MIN_NATIVE_INT,
     Named,
-    Secret,
     short_name,
 )
 from aion_actors.model.value_tree import FrozenDict
@@ -220,16 +219,16 @@ class _Walk:
     def _stand_in(self, value: Any, kind: type) -> Any:
         """Return what to store for a value whose type has no stored form of its own."""
         if pydantic_types.is_secret(kind):
-            return Secret(value.get_secret_value())
+            return pydantic_types.own_secret(value)
         builtin = as_builtin(value)
+        if pydantic_types.has_schema(kind) or (self.models and type(builtin) is kind):
+            dumped = pydantic_types.dump(value)
+            if dumped is not None:
+                return Named(codes.INSTANCE, short_name(kind), dumped)
         if kind is defaultdict and value.default_factory in FACTORIES.values():
             return Named(codes.INSTANCE, f"defaultdict[{value.default_factory.__name__}]", builtin)
         if type(builtin) is not kind:
             return builtin
-        if self.models or pydantic_types.has_schema(kind):
-            dumped = pydantic_types.dump(value)
-            if dumped is not None:
-                return Named(codes.INSTANCE, short_name(kind), dumped)
         raise _Unsupported(
             f"is of type {kind.__qualname__}, which cannot be stored; use plain data, a dataclass, "
             "an attrs class or a pydantic model, or call aion.register_type"

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Container
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, Protocol, TypeVar
 
 from aion_actors.model.errors import CannotRun
@@ -141,9 +141,18 @@ def _refuse(name: str, hazard: Hazard, caller: FrameType, own_packages: Containe
         if library_call is None or re.fullmatch(hazard.library_functions, library_call):
             call = f"{_called(stack[depth - 1])}(), through {name}()," if depth else f"{name}()"
             place = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
-            process.halt(UnsafeCall(call, hazard, place))
+            process.halt(UnsafeCall(call, hazard, place).with_traceback(_traceback(stack[depth:])))
             raise Dropped
         return
+
+
+def _traceback(stack: list[FrameType]) -> TracebackType | None:
+    """The way to the call, for the log. The error itself is raised only after the code unwinds."""
+    traceback = None
+    for frame in stack:
+        if not is_ours_or_pythons(frame):
+            traceback = TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno)
+    return traceback
 
 
 def _is_excused(frame: FrameType) -> bool:

@@ -6,6 +6,7 @@ whatever it is unsure of is watched, and so a doubt costs only time.
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import datetime
 import dis
@@ -39,9 +40,12 @@ _HARMLESS = _HOLDERS | {
     *("_operator", "math", "decimal", "fractions", "statistics", "heapq", "_heapq", "bisect"),
     *("_bisect", "re", "string", "textwrap", "json", "base64", "hashlib", "_hashlib"),
     *("datetime", "zoneinfo", "uuid", "annotated_types", "typing_extensions", "annotationlib"),
+    *("calendar", "reprlib", "numbers", "_collections_abc", "unicodedata", "ipaddress"),
 }
 # With these, code can reach what it does not name.
 _INDIRECT = frozenset({"getattr", "globals", "vars", "eval", "exec", "__import__", "attrgetter"})
+# A method that Python calls on an object that already exists, such as `__lt__`.
+_OPERATOR = re.compile("__(?!init|post_init|attrs_|annotate)")
 _SCALARS = frozenset({bool, int, float, str, bytes})
 _MOST_OBJECTS = 20_000
 
@@ -166,7 +170,7 @@ class _Walk:
                 raise _Doubt
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 self._follow(function.__globals__, [name])
-                self._reach([function.__builtins__.get(name)])
+                self._reach([vars(builtins).get(name)])
             # The exception keeps `ctx.now` from being taken for `datetime.now`.
             elif instruction.opcode in dis.hasname and (previous, name) != ("ctx", "now"):
                 self._names.add(name)
@@ -191,9 +195,7 @@ class _Walk:
         members = vars(cls)
         self._namespaces.append(members)
         self._reach(
-            member
-            for name, member in members.items()
-            if name.startswith("__") and callable(member) and "init" not in name
+            member for name, member in members.items() if callable(member) and _OPERATOR.match(name)
         )
         self._hints(annotations_of(cls).values(), {**globals_of(cls), **members})
         for relative in (*cls.__bases__, *type.__subclasses__(cls)):

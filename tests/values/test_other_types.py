@@ -88,7 +88,6 @@ class Course:
         (list[timedelta], ["1h30m", 0.5, "-2d"], [timedelta(0, s) for s in (5400, 0.5, -172800)]),
         (float | timedelta | str, 5, 5.0),
     ],
-    ids=repr,
 )
 def test_a_value_that_is_of_the_annotated_type_without_loss_becomes_that_type(
     open_engine, annotation, value, expected
@@ -110,7 +109,6 @@ def test_a_value_that_is_of_the_annotated_type_without_loss_becomes_that_type(
         (Course | None, Course([Angle(1)])),
         (Any, [Angle(90)]),
     ],
-    ids=repr,
 )
 def test_an_annotation_or_a_registration_brings_the_very_type_back(open_engine, annotation, value):
     back = through_a_restart(open_engine, annotation, value)
@@ -131,7 +129,6 @@ def test_an_annotation_or_a_registration_brings_the_very_type_back(open_engine, 
         (timedelta, True, "should be timedelta"),
         (Course, {"turns": [1, 400]}, r"turns\[1\] was refused .* no such angle"),
     ],
-    ids=repr,
 )
 def test_a_value_that_would_lose_something_is_refused(open_engine, annotation, value, message):
     workflow = relay(annotation)

@@ -47,7 +47,7 @@ def project(folder, tries):
 def test_the_command_and_the_config_take_the_same_spellings(tmp_path):
     project(tmp_path, tries=1)
     for pause in ("1h", "3600"):
-        printed = output_of("run", "notify", HOOK, pause, "1", cwd=tmp_path)
+        printed = output_of("run", "hooks:notify", HOOK, pause, "1", cwd=tmp_path)
         assert json.loads(printed) == ["shop.example", 7, 60, 3600]
     assert "greater than 0" in error_of("start", "notify", HOOK, "1h", "0", cwd=tmp_path)
 

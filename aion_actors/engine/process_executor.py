@@ -10,6 +10,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.process
 import multiprocessing.util
+import os
 import pickle
 import threading
 import time
@@ -138,10 +139,14 @@ class _Worker:
 
     def kill(self) -> None:
         """Even once it has died, its keeper keeps its id from going to another process."""
-        if not self._killed and self.process.pid is not None:
-            kill_tree(self.process.pid)
+        pid = self.process.pid
+        orphans = [] if self._killed or pid is None else kill_tree(pid)
         self._killed = True
         self.process.join()
+        for orphan in orphans:
+            # They have become ours if we are a container's process 1, and would stay as zombies.
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(orphan, 0)
 
     def close(self) -> None:
         self.kill()

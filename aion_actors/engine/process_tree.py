@@ -14,10 +14,11 @@ import sys
 from pathlib import Path
 
 
-def kill_tree(leader: int) -> None:
+def kill_tree(leader: int) -> list[int]:
     """Kill the leader of a session, all else in that session, and all their descendants.
 
     Where there is no ``/proc``, as on macOS, only the leader's process group can be found.
+    Returns the ids of the others that were found and killed.
     """
     doomed = [leader]
     children: dict[int, list[int]] = {}
@@ -28,9 +29,12 @@ def kill_tree(leader: int) -> None:
     for pid in doomed:
         doomed += children.pop(pid, [])
     # The group goes last, with whatever has joined it since the list was made, and with the keeper.
+    killed = []
     for target in [*(pid for pid in doomed if pid != os.getpid()), -leader]:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(target, signal.SIGKILL)
+            killed.append(target)
+    return [pid for pid in killed if abs(pid) != leader]
 
 
 def _processes() -> list[tuple[int, int, int]]:

@@ -207,7 +207,7 @@ def serve(pipe: Connection, lifeline: Connection) -> None:
                     latest._cancel()
         # The engine is gone. This ends last, or its children could no longer be traced to it.
         keeper.wait()
-        os._exit(0)
+        process_tree.kill_tree(os.getpid())  # Somebody has killed the keeper.
 
     threading.Thread(target=listen, daemon=True).start()
     while True:

@@ -79,6 +79,28 @@ def test_programs_end_when_the_engine_is_killed(tmp_path, then):
     wait_for(lambda: all_have_ended(tmp_path))
 
 
+ADOPTS_ORPHANS = """
+import ctypes, os
+import aion_actors as aion
+from tests.engine.helpers import running
+from tests.engine.test_process_executor import whoami
+
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER, as process 1 always is.
+with aion.Engine(":memory:", [running(whoami)]) as engine:
+    worker = engine.start("single").result()[0]
+try:
+    os.killpg(worker, 0)
+except ProcessLookupError:
+    print("none left")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+def test_an_engine_that_adopts_orphans_is_left_no_zombies():
+    command = [sys.executable, "-c", ADOPTS_ORPHANS]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[2]) == b"none left\n"
+
+
 if __name__ == "__main__":
     workflow = running(start_programs, Path(sys.argv[1]), sys.argv[2])
     aion.Engine(":memory:", [workflow]).start(workflow).result()

@@ -11,9 +11,8 @@ from aion_actors.model.events import Command
 from aion_actors.model.value_equality import ABSENT, Mismatch, show
 
 _HINT = (
-    "If the code has changed, keep the old value for open runs with ctx.patched() or a new "
-    "version. If not, look for a loop over a set, or a value from the clock or a random source: "
-    "sort the set, and use ctx.now(), ctx.random and ctx.uuid()"
+    "If the code has not changed, look for a loop over a set, or a value from the clock or a "
+    "random source: sort the set, and use ctx.now(), ctx.random and ctx.uuid()"
 )
 
 # What a step is given besides its name and its values, and what a person would call that.
@@ -87,8 +86,7 @@ def describe(command: Command) -> str:
         case events.EntityMessageSent():
             return f"a message to entity {command.target_id!r}"
         case events.UpdateCompleted():
-            ending = "failure" if command.failed else "end"
-            return f"the {ending} of the update at event {command.request_seq}"
+            return f"the end of the update at event {command.request_seq}"
         case events.WorkflowContinuedAsNew():
             return "continue_as_new"
         case events.WorkflowCompleted():
@@ -112,14 +110,16 @@ def _identity(command: Command) -> object:
         case events.SignalSetAside() | events.SignalSkipped():
             return command.signal_seq
         case events.UpdateCompleted():
-            # Its caller has been told which, and a failure puts an entity's state back.
-            return command.request_seq, command.failed
+            return command.request_seq
         case _:
             return None
 
 
 def _in_arguments(recorded: Command, actual: Command, origin: Origin) -> Mismatch | None:
     if type(recorded) is events.UpdateCompleted and type(actual) is events.UpdateCompleted:
+        # Its caller has been told how it ended, and a failure puts an entity's state back.
+        if recorded.failed != actual.failed:
+            return Mismatch(recorded.failed, actual.failed, "failed")
         # A failure holds a traceback, which changes whenever a line moves.
         found = None if recorded.failed else value_mismatch(recorded.data, actual.data, origin)
         return found and found.within("the result")

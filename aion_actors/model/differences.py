@@ -18,7 +18,7 @@ from aion_actors.model.misfits import Misfit
 from aion_actors.model.record_classes import layout_of
 from aion_actors.model.shapes import Scope, reader_of
 from aion_actors.model.signatures import NO_LIMITS, Signature, digest_of, split_call
-from aion_actors.model.value_equality import ABSENT, Mismatch, mismatch
+from aion_actors.model.value_equality import ABSENT, ANYTHING, Mismatch, mismatch, same
 from aion_actors.model.value_format import LEAVES, Named
 from aion_actors.model.value_tree import load, plain
 from aion_actors.model.value_writer import write
@@ -108,8 +108,12 @@ def _default(key: str | int, signature: Signature | None) -> Any:
     parameter = None if signature is None else signature.parameters.named.get(str(key))
     if parameter is not None and parameter.default is not parameter.empty:
         with contextlib.suppress(InvalidValue):  # No stored argument can equal such a default.
-            return load(write(parameter.default, NO_LIMITS, "a default"))
+            return load(_write(parameter.default))
     return ABSENT
+
+
+def _write(value: object) -> bytes:
+    return write(value, NO_LIMITS, "value")
 
 
 class _Classes:
@@ -122,7 +126,7 @@ class _Classes:
         try:
             if mismatch(recorded, actual) is None:
                 return None
-            for record in _records(recorded):
+            for record in list(_records(recorded)):
                 self._add_defaults(record)
             return mismatch(recorded, actual)
         except RecursionError:
@@ -135,11 +139,14 @@ class _Classes:
                 continue
             read = reader_of(self._scope.shape(cls), record.name)
             # A field whose annotation cannot be resolved takes only plain data.
-            for form in (lambda data: data, plain):
+            for is_plain in (False, True):
                 with contextlib.suppress(InvalidValue, Misfit):  # A new field has no default.
-                    stored = Named(record.code, record.name, form(record.data), record.unset)
-                    instance = read(write(stored, NO_LIMITS, record.name))
-                    record.data = load(write(instance, NO_LIMITS, record.name)).data | record.data
+                    data = plain(record.data) if is_plain else record.data
+                    stored = _write(Named(record.code, record.name, data, record.unset))
+                    first, again = (load(_write(read(stored))).data for _ in range(2))
+                    # A default such as a new UUID cannot be told from any other value.
+                    defaults = {k: v if same(v, again[k]) else ANYTHING for k, v in first.items()}
+                    record.data = defaults | record.data
                     return
 
     @functools.cached_property
@@ -166,13 +173,13 @@ class _Classes:
 
 
 def _records(node: Any) -> Iterator[Named]:
-    """Yield the records in a tree, each after those that it holds."""
+    """Yield the records in a tree, each before those that it holds."""
     is_record = type(node) is Named and type(node.data) is dict
+    if is_record:
+        yield node
     for part in _parts(node.data if is_record else node):
         if type(part) not in LEAVES:
             yield from _records(part)
-    if is_record:
-        yield node
 
 
 def _parts(value: Any) -> list[Any]:

@@ -20,11 +20,15 @@ _SHORT_TEXT = 70
 
 class _Mark(enum.Enum):
     ABSENT = "nothing"
+    ANYTHING = "a default"
     MEMBER = "a member"
 
 
-ABSENT, _MEMBER = _Mark
-"""`ABSENT` stands for an item, a field or a member that only the other value has."""
+ABSENT, ANYTHING, _MEMBER = _Mark
+"""`ABSENT` stands for an item, a field or a member that only the other value has.
+
+`ANYTHING`, in the first of two values, matches whatever the second has in its place.
+"""
 
 
 class Mismatch(NamedTuple):
@@ -57,7 +61,7 @@ def mismatch(a: Any, b: Any) -> Mismatch | None:
     one, other = bare(a), bare(b)
     kind = type(one)
     if kind is not type(other):
-        return Mismatch(a, b)
+        return None if a is ANYTHING else Mismatch(a, b)
     if kind is list or kind is tuple:
         for index, pair in enumerate(itertools.zip_longest(one, other, fillvalue=ABSENT)):
             if found := mismatch(*pair):

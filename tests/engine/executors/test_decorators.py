@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 import aion_actors as aion
+from aion_actors.testing import VirtualEngine
 from tests.engine.executors import decorated
 from tests.engine.executors.decorated import Order, logged, session_first
 from tests.engine.helpers import failure_of, running
@@ -95,6 +96,18 @@ def test_a_decorated_method_is_an_activity(open_engine):
             return order.cents + self.fee
 
     assert open_engine(running(Till().charge, Order(5))).start("single").result() == 7
+
+
+def test_a_mock_takes_the_callers_arguments_and_virtual_time_waits_for_wrapped_async_code():
+    mocked, real = aion.activity(decorated.leading), aion.activity(decorated.awaiting)
+
+    @aion.workflow
+    async def both(ctx):
+        async with ctx.timeout("1h"):
+            return await ctx.run(mocked, Order(5)), await ctx.run(real, Order(5))
+
+    with VirtualEngine([both], mocks={mocked: lambda order: -order.cents}) as engine:
+        assert engine.start(both).result() == (-5, 6)
 
 
 def test_a_worker_is_not_sent_the_bare_function_in_place_of_the_decorated_one(open_engine):

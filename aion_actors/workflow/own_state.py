@@ -9,6 +9,8 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import datetime
+import decimal
 import enum
 import functools
 import gc
@@ -26,7 +28,9 @@ from aion_actors.workflow.projects import globals_of, is_library, package_of
 
 T = TypeVar("T")
 
-_CONSTANTS = frozenset({NoneType, bool, int, float, str, bytes})
+_CONSTANTS = frozenset(
+    {NoneType, bool, int, float, str, bytes, decimal.Decimal, datetime.timedelta}
+)
 _COLLECTIONS = (list, dict, set, tuple, collections.deque, io.StringIO, io.BytesIO)
 # Code, and things whose copy would not be them.
 _UNIQUE = (ModuleType, enum.Enum, logging.Logger, logging.LoggerAdapter, type(os.environ))
@@ -36,23 +40,22 @@ _BOOKKEEPING = ("__", "_aion_", "_abc_")
 
 def new_instance(cls: Any) -> Any:
     """An instance of a workflow's class that has its own copies before its `__init__` runs."""
-    data, methods = {}, {}
+    mutable = {}
     for base in cls.__mro__[-2::-1]:
         for name, value in vars(base).items():
             if type(value) in _CONSTANTS or name.startswith(_BOOKKEEPING):
                 continue
-            if type(value) is not FunctionType:
-                data[name] = value
-            elif _has_mutable_default(value):
-                methods[name] = value
-    if not data and not methods:
+            if type(value) is not FunctionType or _has_mutable_default(value):
+                mutable[name] = value
+    if not mutable:
         return cls()
     instance = cls.__new__(cls)
     # One copier, so that two names for one list still are.
     copier = _Copier(globals_of(cls))
-    for name, value in (data | methods).items():
+    for name, value in mutable.items():
         if inspect.getattr_static(cls, name) is value:  # Else a subclass has overridden it.
-            own = MethodType(own_defaults(value), instance) if name in methods else copier(value)
+            is_method = type(value) is FunctionType
+            own = MethodType(own_defaults(value), instance) if is_method else copier(value)
             if own is not value:
                 vars(instance)[name] = own
     instance.__init__()
@@ -110,7 +113,7 @@ class _Copier:
             return self._holds_resource[id(value)]
         self._holds_resource[id(value)] = False  # For now, in case it holds itself.
         is_data = issubclass(kind, _COLLECTIONS) or _is_record(kind)
-        if _has_activities(kind) or (not is_data and self._is_unique(value)):
+        if _has_activities(kind) or self._is_unique(value, is_data):
             is_shared, holds_resource = True, False
         elif not is_data and _is_resource(value):
             is_shared = holds_resource = True
@@ -126,19 +129,31 @@ class _Copier:
         self._holds_resource[id(value)] = holds_resource
         return holds_resource
 
-    def _is_unique(self, value: object) -> bool:
+    def _is_unique(self, value: object, is_data: bool) -> bool:
         kind = type(value)
+        if is_data:
+            # A constant such as `FREE = Plan(0)` may be compared with `is`.
+            return _is_record(kind) and self._is_global(value) and _is_frozen(value)
         if callable(value) or kind is object or issubclass(kind, _UNIQUE):
             return True
         if hasattr(kind, "__get__"):
             return True
         if hasattr(kind, "__setitem__"):
             return False
-        # A library's client; or an object that the module has made for all of its code to use.
         own_package = package_of(self._module.get("__name__"))
-        return is_library(globals_of(kind), [own_package]) or any(
-            each is value for each in list(self._module.values())
-        )
+        return is_library(globals_of(kind), [own_package]) or self._is_global(value)
+
+    def _is_global(self, value: object) -> bool:
+        """Whether the module has made it for all of its code to use."""
+        return any(each is value for each in list(self._module.values()))
+
+
+def _is_frozen(record: object) -> bool:
+    """Whether it is hashed by its fields, which shows that neither it nor they can change."""
+    try:
+        return hash(record) != object.__hash__(record)
+    except TypeError:
+        return False
 
 
 def _is_record(cls: type) -> bool:

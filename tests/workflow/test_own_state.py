@@ -46,6 +46,12 @@ class Limiter:
         self.lock, self.taken = threading.Lock(), []
 
 
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    items: object
+
+
+FREE, WITH_A_LIST = Plan(()), Plan([])
 GOLD = Plain()
 DEFAULTS = {"items": []}
 
@@ -65,6 +71,7 @@ def results(workflow, *inputs):
         (collections.defaultdict(list), lambda value: value["any"]),
         (Record(), lambda value: value.items),
         (Model(), lambda value: value.items),
+        (WITH_A_LIST, lambda value: value.items),
         (Plain(), lambda value: value.items),
         ({"lock": threading.Lock(), "items": []}, lambda value: value["items"]),
         ({GOLD: []}, lambda value: value[GOLD]),
@@ -131,7 +138,7 @@ def test_an_object_whose_methods_are_activities_is_shared():
 def test_services_and_sentinels_are_shared():
     with httpx.Client(trust_env=False) as client:
         services = [client, Limiter(), threading.Lock(), logging.getLogger("shop"), mock.Mock()]
-        services += [GOLD, object(), logging, aion.Status.RUNNING]
+        services += [GOLD, FREE, object(), logging, aion.Status.RUNNING]
 
         class User(aion.Workflow):
             first, every = client, services
@@ -140,7 +147,7 @@ def test_services_and_sentinels_are_shared():
                 pairs = zip([self.first, *self.every], [client, *services], strict=True)
                 return [own is shared for own, shared in pairs]
 
-        assert results(User, None) == [[True] * 10]
+        assert results(User, None) == [[True] * 11]
 
 
 def test_each_entity_begins_with_its_own_copy_of_the_state_on_the_class(open_engine):

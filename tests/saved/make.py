@@ -9,7 +9,6 @@ import gzip
 import re
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -113,14 +112,10 @@ def main(folder):
         save(folder, aion.ManualClock(p.SAVED_AT))
 
 
-def without_frames(error, value=None, frames=None):
-    return traceback.format_exception_only(value or error)
-
-
 if __name__ == "__main__":
     # Tracebacks would name the folders of whoever runs this, and a node's label their machine.
     with (
-        mock.patch("traceback.format_exception", without_frames),
+        mock.patch("traceback.StackSummary.format", return_value=[]),
         mock.patch("socket.gethostname", lambda: "localhost"),
     ):
         main(Path(sys.argv[1]))

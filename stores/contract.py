@@ -144,6 +144,10 @@ class Store(abc.ABC):
         `StoreError` if the back end keeps nothing that a folder could stand in for.
         """
 
+    def known_damage(self) -> str | None:
+        """What the latest check of the whole store found, if the back end makes such checks."""
+        return None
+
     @abc.abstractmethod
     def close(self) -> None:
         """Release everything. Closing twice is harmless; any other later call is an error."""

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
-from aion_actors.model.errors import StoreError
-from aion_actors.stores import checks, lmdb_survey
+from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.stores import checks, lmdb_file, lmdb_survey
 from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head, Store
+from aion_actors.stores.lmdb_damage import DamageNote
 from aion_actors.stores.lmdb_environment import Environment, store_error
-from aion_actors.stores.lmdb_folder import ALIVE_FILE, OWNER_FILE
+from aion_actors.stores.lmdb_folder import ALIVE_FILE, DATA_FILE, OWNER_FILE, is_owned
 from aion_actors.stores.lmdb_tables import Tables
+from aion_actors.stores.lmdb_watch import Watch
 from aion_actors.stores.locks import FileLock
+
+logger = logging.getLogger("aion_actors")
 
 DEFAULT_MAP_BYTES = 64 * 1024 * 1024
 
@@ -43,6 +48,9 @@ class LmdbStore(Store):
             raise StoreError(
                 f"{os.fspath(path)!r} is not a usable path ({error}); choose another"
             ) from error
+        self._note = DamageNote(self.path)
+        if (damage := self._note.read()) and damage.in_pages:
+            self._check_pages()  # The data file may have been restored since.
         self._environment = Environment.attach(
             self.path, create=create, map_bytes=initial_map_bytes
         )
@@ -66,14 +74,16 @@ class LmdbStore(Store):
                 alive = FileLock(self.path / ALIVE_FILE, os.O_RDWR | os.O_CREAT)
                 unless_acquired.callback(alive.close)
                 alive.wait()
+                unless_acquired.callback(Watch(self.path, self._note, ownership.descriptor).close)
             except OSError as error:
                 raise store_error(self.path, "lock", error) from error
+            self._upgrade()
             epoch = self._environment.write(Tables.raise_epoch)
             self._ownership = unless_acquired.pop_all()
             return epoch
 
     def release(self, shard: int) -> None:
-        self._check_open()
+        self._check_open(even_if_damaged=True)
         checks.check_shard(shard, self.shard_count)
         with self._lock:
             self._disown()
@@ -82,10 +92,7 @@ class LmdbStore(Store):
         self._check_open()
         checks.check_shard(shard, self.shard_count)
         try:
-            with closing(FileLock(self.path / ALIVE_FILE, os.O_RDONLY)) as alive:
-                return not alive.take_if_free(shared=True)
-        except FileNotFoundError:
-            return False
+            return is_owned(self.path)
         except OSError as error:
             raise store_error(self.path, "read", error) from error
 
@@ -100,6 +107,7 @@ class LmdbStore(Store):
             or commit.trims
             or commit.removals
         ):
+            self._upgrade()
             self._environment.write(Tables.apply, commit)
         else:
             for shard, epoch in commit.epochs.items():
@@ -129,6 +137,10 @@ class LmdbStore(Store):
         self._environment.check_in_place(self.path)
         lmdb_survey.back_up(self.path, Path(target))
 
+    def known_damage(self) -> str | None:
+        damage = self._note.read()
+        return None if damage is None else damage.message
+
     def close(self) -> None:
         if self._environment.inherited:
             return
@@ -140,12 +152,28 @@ class LmdbStore(Store):
                 finally:
                     self._disown()
 
+    def _upgrade(self) -> None:
+        """Only before a write, so that looking at a store leaves an earlier release able to run."""
+        if self._environment.is_format_1:
+            if not lmdb_file.is_small(self.path / DATA_FILE):
+                # Converting copies a table, and a copy of damaged pages would look whole.
+                logger.warning("Checking the store at %s, to convert it from format 1", self.path)
+                self._check_pages()
+                logger.warning("Converting the store at %s from format 1", self.path)
+            self._environment.upgrade()
+
+    def _check_pages(self) -> None:
+        damage = lmdb_survey.find_damage(self.path)
+        self._note.write(damage)
+        if damage is not None and damage.in_pages:
+            raise StoreDamaged(damage.message)
+
     def _disown(self) -> None:
         ownership, self._ownership = self._ownership, None
         if ownership is not None:
             ownership.close()
 
-    def _check_open(self) -> None:
+    def _check_open(self, *, even_if_damaged: bool = False) -> None:
         if self._closed:
             raise StoreError(f"the store at {self.path} is closed")
         if self._environment.inherited:
@@ -153,3 +181,5 @@ class LmdbStore(Store):
                 f"the store at {self.path} was opened before this process was forked; "
                 "open it again in this process"
             )
+        if (damage := self._note.read()) and damage.in_pages and not even_if_damaged:
+            raise StoreDamaged(damage.message)

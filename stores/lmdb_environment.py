@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 import lmdb
 
 from aion_actors.model.errors import StoreDamaged, StoreError
-from aion_actors.stores import lmdb_locks
+from aion_actors.stores import lmdb_folder, lmdb_locks, lmdb_upgrade
+from aion_actors.stores.contract import FORMAT_VERSION
+from aion_actors.stores.lmdb_file import ADVICE
 from aion_actors.stores.lmdb_folder import DATA_FILE, READERS_FILE, prepare_folder
 from aion_actors.stores.lmdb_records import TABLE_NAMES, BadRecord
 from aion_actors.stores.lmdb_tables import Tables
@@ -45,7 +47,7 @@ _shared_guard = threading.Lock()
 def store_error(folder: Path, verb: str, error: Exception) -> StoreError:
     """What to tell the user about an error from LMDB or the operating system."""
     if isinstance(error, _DAMAGE):
-        return StoreDamaged(f"the store at {folder} is damaged ({error}); restore it from a backup")
+        return StoreDamaged(f"the store at {folder} is damaged ({error}); {ADVICE}")
     if isinstance(error, MemoryError | lmdb.MemoryError):
         return StoreError(
             f"cannot {verb} the store at {folder} for lack of memory; free some, or raise the "
@@ -67,11 +69,11 @@ def open_lmdb(
         lock=in_use,
         readonly=readonly,
         create=False,
-        mode=0o666,
+        mode=0o600,
         sync=True,
         metasync=True,
         writemap=False,
-        max_dbs=len(TABLE_NAMES),
+        max_dbs=len(TABLE_NAMES) + len(lmdb_upgrade.NEW_NAMES),
         max_readers=lmdb_locks.MAX_READERS,
         # A cached transaction keeps its reader slot, which a forked child would then free.
         max_spare_txns=0,
@@ -95,6 +97,8 @@ class Environment:
     def __init__(self, folder: Path, map_bytes: int) -> None:
         self.inherited = False
         """True in a forked child, where no method may be called."""
+        self.is_format_1 = False
+        """If so, call `upgrade` before writing."""
         self._folder = folder
         self._identity = _identity(folder)
         self._handle_count = 0
@@ -149,6 +153,27 @@ class Environment:
         with self._write_lock:
             return self._transact(action, arguments, write=True)
 
+    def upgrade(self) -> None:
+        """Convert the store from format 1, unless another thread or process has done so."""
+        try:
+            while self.is_format_1:
+                try:
+                    with self._gate.alone():
+                        self._convert()
+                except (lmdb.MapFullError, lmdb.MapResizedError):
+                    self._map_bytes *= 2
+                self._remap(None)
+        except (lmdb.Error, OSError, MemoryError) as error:
+            raise store_error(self._folder, "convert", error) from error
+
+    def _convert(self) -> None:
+        if self._usable and self.is_format_1:
+            self._usable = False
+            self._locks.as_writer(lambda: lmdb_upgrade.rename_tables(self._lmdb))
+            # Second, since it also tells `Locks` that no process of format 1 can be writing.
+            line = lmdb_folder.format_line(FORMAT_VERSION)
+            lmdb_folder.replace_file(self._folder / lmdb_folder.FORMAT_FILE, line)
+
     def _transact(self, action: Callable[..., T], arguments: tuple[Any, ...], write: bool) -> T:
         try:
             while True:
@@ -164,6 +189,10 @@ class Environment:
                 except lmdb.ReadersFullError:
                     if not self._locks.clear_dead_readers():
                         raise
+                except lmdb.BadDbiError:
+                    if not self._tables.are_format_1:
+                        raise
+                    self._usable = False  # Another process has converted the store.
                 except lmdb.PanicError:
                     self._usable = False
                     raise
@@ -233,14 +262,18 @@ class Environment:
         self._usable = True
 
     def _open(self) -> None:
+        lmdb_folder.make_lock_files(self._folder)
+        is_format_1 = lmdb_folder.read_format(self._folder) == 1
         while True:
             try:
                 with ExitStack() as on_failure:
-                    locks = self._locks = lmdb_locks.Locks(self._folder / READERS_FILE)
+                    locks = self._locks = lmdb_locks.Locks(self._folder / READERS_FILE, is_format_1)
                     on_failure.callback(locks.close)
                     self._lmdb = locks.open(lambda: open_lmdb(self._folder, self._map_bytes))
                     self._tables = locks.as_writer(lambda: Tables(self._lmdb, create=False))
+                    self._attempt(Tables.check_roots, (), write=False)
                     self._map_bytes = self._lmdb.info()["map_size"]
+                    self.is_format_1 = is_format_1 or self._tables.are_format_1
                     on_failure.pop_all()
                     return
             except lmdb.MapResizedError:

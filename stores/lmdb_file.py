@@ -1,173 +1,101 @@
-"""Checks a data file without mapping it: briefly before every open, or in full on request."""
+"""Checks a data file without mapping it: briefly before every open, or in full on request.
+
+LMDB follows whatever a mapped page says, and a wrong number there can kill the process.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import struct
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from aion_actors.model.errors import StoreDamaged
-from aion_actors.stores.lmdb_pages import (
-    META_PAGES,
-    NO_PAGE,
-    WORD,
-    Meta,
-    Snapshot,
-    Tree,
-    Unreadable,
-    check_metas,
-    damaged_page,
-    read_metas,
-)
-from aion_actors.stores.lmdb_records import TABLE_NAMES, is_intact
 
 SMALL_FILE_BYTES = 4 * 1024 * 1024
-"""Up to this size, every page is checked at each open. That costs about 25 ms for each MiB."""
+"""Up to this size, every page is checked at each open."""
+
+ADVICE = "restore it from a backup, or copy what is intact with `aion verify --salvage NEW`"
+
+_HEADER = struct.Struct("16xII16xI92xNN")
+_LMDB_0_9 = (0xBEEFC0DE, 1)
+_PAGE_SIZES = {2**power for power in range(9, 17)}
+
+# When LMDB shortens its list of free pages within a commit, the list keeps the pages that it has
+# been given. `lmdb.verify` takes the spare ones for a wrong count, and for a leak.
+_SPARE_PAGES = re.compile(r"freeDB DB: overflow page \d+ header mp_pages")
+_FOLLOWS_FROM_SPARE_PAGES = re.compile(r"freeDB DB: walked \d+ overflow pages|\d+ page.* a leak")
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[int]:
-    """A descriptor of the data file, with whatever is wrong in it raised as `StoreDamaged`."""
-    with path.open("rb", buffering=0) as file:
-        try:
-            yield file.fileno()
-        except Unreadable as problem:
-            raise StoreDamaged(f"{path} {problem}; restore the store from a backup") from None
+class Header(NamedTuple):
+    """One of the two that commits overwrite in turn."""
+
+    commit: int
+    last_page: int
+    page_bytes: int
 
 
-def check_data_file(path: Path) -> None:
-    """Raise `StoreDamaged` unless the file has all its pages, and sound headers and roots.
+def is_small(path: Path) -> bool:
+    return path.stat().st_size <= SMALL_FILE_BYTES
 
-    Touching a mapped page beyond the end of the file kills the process with SIGBUS.
+
+def damaged(path: Path, problem: str) -> StoreDamaged:
+    return StoreDamaged(f"{path} {problem}; {ADVICE}")
+
+
+def check_data_file(path: Path, *, every_page: bool = False) -> None:
+    """Raise `StoreDamaged` unless the file has sound headers and all its pages.
+
+    Damage is believed only if no commit was made meanwhile, since commits reuse pages. Trying
+    again could lose to a busy writer for ever, and the store's owner has checks of its own.
     """
-    with reading(path) as descriptor:
-        metas = read_metas(descriptor)
-        # A commit in another process may have reused the pages while they were being read.
-        while not _is_whole(descriptor, max(metas)):
-            previous, metas = metas, read_metas(descriptor)
-            if metas == previous:
-                raise Unreadable("has been cut short")
-        try:
-            check_metas(*metas)
-            if os.fstat(descriptor).st_size <= SMALL_FILE_BYTES:
-                # A bad record is left to whoever reads it, since the other runs can go on.
-                check_everything(descriptor, max(metas), checksums=False)
-            else:
-                _check_roots(Snapshot(descriptor, max(metas)))
-        except Unreadable:
-            # Trying again could lose to a busy writer for ever, and that writer has checked them.
-            if read_metas(descriptor) == metas:
-                raise
+    headers = read_headers(path)
+    older, newer = sorted(headers)
+    # Touching a mapped page beyond the end of the file kills the process with SIGBUS. A sound file
+    # can end early too, since LMDB never writes a page that one commit both took and freed.
+    ends_early = path.stat().st_size < (newer.last_page + 1) * newer.page_bytes
+    problem = None
+    if newer.commit - older.commit != 1 or headers[0].commit % 2:
+        # LMDB believes the higher number, so a wrong one would silently undo a commit.
+        problem = "has a damaged header"
+    elif every_page or ends_early or is_small(path):
+        problem = page_problem(path)
+        if problem and ends_early:
+            problem = f"has been cut short, or {problem}"
+    if problem and read_headers(path) == headers:
+        raise damaged(path, problem)
 
 
-def check_everything(descriptor: int, meta: Meta, *, checksums: bool = True) -> None:
-    """Raise `Unreadable` unless every record is intact and every page has exactly one use."""
-    if not _is_whole(descriptor, meta):
-        raise Unreadable("has been cut short")
-    snapshot = Snapshot(descriptor, meta)
-    walk = _Walk(snapshot)
-    walk.claim(meta.catalogue.root)
-    for name, tree in _check_roots(snapshot).items():
-        for page, key, stored in walk.records(tree):
-            if checksums and not is_intact(name, key, stored):
-                raise Unreadable(f"has a damaged record in {name.decode()!r}, at page {page}")
-    for page in walk.free_pages():
-        walk.claim(page)
-    if len(walk.claimed) - META_PAGES != walk.claimed.count(1):
-        raise Unreadable(f"has lost track of page {walk.claimed.index(0, META_PAGES)}")
+def page_problem(path: Path) -> str | None:
+    """What is wrong with the pages of the latest commit, worded to follow the file's name."""
+    from lmdb import verify
 
-
-def _check_roots(snapshot: Snapshot) -> dict[bytes, Tree]:
-    tables = snapshot.tables()
-    if tables.keys() != set(TABLE_NAMES):
-        raise Unreadable("does not have the tables of a store")
-    for tree in (snapshot.meta.free_list, *tables.values()):
-        snapshot.check_root(tree)
-    return tables
-
-
-def _is_whole(descriptor: int, meta: Meta) -> bool:
-    page_count = os.fstat(descriptor).st_size // meta.page_bytes
-    if meta.last_page < page_count:
-        return True
-    # LMDB never writes a page that one transaction both took and freed, so a sound file can end
-    # early. The pages it lacks are then all on the free list, which takes a word for each.
-    if (meta.last_page - page_count) * WORD.size > page_count * meta.page_bytes:
-        return False
     try:
-        free = _Walk(Snapshot(descriptor, meta)).free_pages()
-        lacking = {page for page in free if page_count <= page <= meta.last_page}
-    except Unreadable:
-        return False
-    return len(lacking) == meta.last_page + 1 - page_count
+        problems = verify.verify(os.fspath(path), subdir=False)  # type: ignore[no-untyped-call]
+    except verify.VerifyError as error:
+        problems = [str(error)]
+    if any(map(_SPARE_PAGES.match, problems)):
+        problems = [
+            each
+            for each in problems
+            if not (_SPARE_PAGES.match(each) or _FOLLOWS_FROM_SPARE_PAGES.match(each))
+        ]
+    return f"is damaged ({problems[0]})" if problems else None
 
 
-class _Walk:
-    """Visits trees, and each page once at most, so that no loop in the file can hold it."""
+def read_headers(path: Path) -> tuple[Header, Header]:
+    """In the order of the file."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self.claimed = bytearray(snapshot.meta.last_page + 1)
+    def read(offset: int) -> Header:
+        data = os.pread(file.fileno(), _HEADER.size, offset)
+        if len(data) < _HEADER.size:
+            raise damaged(path, "has been cut short")
+        magic, version, page_bytes, last_page, commit = _HEADER.unpack(data)
+        if (magic, version) != _LMDB_0_9 or page_bytes not in _PAGE_SIZES:
+            raise damaged(path, "is not an LMDB 0.9 file for this kind of machine")
+        return Header(commit, last_page, page_bytes)
 
-    def claim(self, page: int) -> None:
-        if not META_PAGES <= page < len(self.claimed):
-            raise Unreadable("refers to a page that it does not have")
-        if self.claimed[page]:
-            raise Unreadable(f"uses page {page} twice")
-        self.claimed[page] = 1
-
-    def free_pages(self) -> Iterator[int]:
-        for page, _, value in self.records(self._snapshot.meta.free_list, integer_keys=True):
-            try:
-                (count,) = WORD.unpack_from(value)
-                pages = struct.unpack_from(f"{count}N", value, WORD.size)
-            except struct.error:
-                raise damaged_page(page) from None
-            if any(higher <= lower for higher, lower in pairwise(pages)):
-                raise damaged_page(page)
-            yield from pages
-
-    def records(
-        self, tree: Tree, *, integer_keys: bool = False
-    ) -> Iterator[tuple[int, bytes, bytes]]:
-        """The page, key and value of each record, if every one is where a search would look."""
-        snapshot = self._snapshot
-        step = -1 if integer_keys and sys.byteorder == "little" else 1
-        pending: list[tuple[int, int, bytes, bytes | None]] = []
-        if tree.root != NO_PAGE:
-            pending.append((tree.root, tree.depth, b"", None))
-        branch_pages = leaf_pages = overflow_pages = record_count = 0
-        while pending:
-            page, height, low, high = pending.pop()
-            self.claim(page)
-            if height > 1:
-                branch_pages += 1
-                children = snapshot.branch(page)
-                keys = [low, *(key[::step] for key, _ in children[1:])]
-                _check_order(page, keys, low, high)
-                spans = zip(children, keys, [*keys[1:], high], strict=True)
-                pending += reversed([(child, height - 1, a, b) for (_, child), a, b in spans])
-                continue
-            leaf_pages += 1
-            records = snapshot.leaf(page)
-            record_count += len(records)
-            _check_order(page, [record.key[::step] for record in records], low, high)
-            for record in records:
-                value, own_pages = snapshot.value(record)
-                for own in own_pages:
-                    self.claim(own)
-                overflow_pages += len(own_pages)
-                yield page, record.key, value
-        counted = branch_pages, leaf_pages, overflow_pages, record_count
-        if counted != (tree.branch_pages, tree.leaf_pages, tree.overflow_pages, tree.records):
-            raise Unreadable("has a table that does not match its description")
-
-
-def _check_order(page: int, keys: list[bytes], low: bytes, high: bytes | None) -> None:
-    bounded = keys if high is None else [*keys, high]
-    if keys[0] < low or any(left >= right for left, right in pairwise(bounded)):
-        raise damaged_page(page)
+    with path.open("rb", buffering=0) as file:
+        first = read(0)
+        return first, read(first.page_bytes)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import re
+import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -22,7 +24,9 @@ FORMAT_FILE = "aion-format"
 OWNER_FILE = "owner.lock"
 ALIVE_FILE = "alive.lock"
 READERS_FILE = "lock.mdb"
+DAMAGE_FILE = "aion-damage"
 
+_PRIVATE_FOLDER, _PRIVATE_FILE, _SHARED_FILE = 0o700, 0o600, 0o660
 _NEW_DATA_FILE = "aion-data.new"
 _NEW_FORMAT_FILE = "aion-format.new"
 _UNFINISHED_BACKUP_FILE = "aion-backup.unfinished"
@@ -37,7 +41,7 @@ def prepare_folder(folder: Path, *, create: bool, write_empty_data: Callable[[Pa
     if not folder.exists():
         if not create:
             raise _no_store(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
     if not folder.is_dir():
         raise StoreError(f"{folder} is a file, and a store is a folder; choose another path")
     # Locking the folder itself makes creators take turns without leaving a file behind.
@@ -50,7 +54,7 @@ def prepare_folder(folder: Path, *, create: bool, write_empty_data: Callable[[Pa
             if not create:
                 raise _no_store(folder)
             _write_new_files(folder, write_empty_data)
-        _check_format(folder / FORMAT_FILE)
+        read_format(folder)
         if DATA_FILE not in names:
             _finish_creation(folder)
     check_data_file(folder / DATA_FILE)
@@ -61,36 +65,84 @@ def check_folder(folder: Path) -> None:
     prepare_folder(folder, create=False, write_empty_data=lambda path: None)
 
 
+def is_owned(folder: Path) -> bool:
+    try:
+        with closing(FileLock(folder / ALIVE_FILE, os.O_RDONLY)) as alive:
+            return not alive.take_if_free(shared=True)
+    except FileNotFoundError:
+        return False
+
+
+def make_lock_files(folder: Path) -> None:
+    """Under the folder's lock, so that no other user finds one that is not yet shared with them."""
+    with closing(FileLock(folder, os.O_RDONLY)) as lock:
+        lock.wait()
+        for name in (READERS_FILE, OWNER_FILE, ALIVE_FILE):
+            with suppress(FileExistsError):
+                _create(folder / name)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file that holds none of the users' data, for whoever may use the store to read."""
+    descriptor, draft = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb", buffering=0) as file:  # noqa: PTH123
+            os.fchmod(descriptor, 0o644)
+            file.write(content)
+            os.fsync(descriptor)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    _sync(path.parent)
+
+
+def _create(path: Path) -> None:
+    """For its owner alone, or for the folder's group too if that may write to the folder."""
+    path.touch(_PRIVATE_FILE, exist_ok=False)
+    folder = path.parent.stat()
+    if folder.st_mode & stat.S_IWGRP:
+        # The umask is passed over, since the usual one would keep the group from writing.
+        with suppress(PermissionError):  # This user is not in that group.
+            os.chown(path, -1, folder.st_gid)
+            path.chmod(_SHARED_FILE)
+
+
 @contextmanager
-def backup_folder(folder: Path) -> Iterator[Path]:
+def backup_folder(folder: Path, *, source: Path) -> Iterator[Path]:
     """Gives an empty data file to fill, then makes a store of it, or else removes it.
 
     Until the last step its name stops the folder from being opened, even as a new store.
     """
     data = folder / _UNFINISHED_BACKUP_FILE
-    if folder.exists() and not folder.is_dir():
-        raise StoreError(f"{folder} is a file, and a backup is a folder; choose another path")
+    check_backup_target(folder)
     with ExitStack() as undo:
         with suppress(FileExistsError):
-            folder.mkdir(parents=True)
+            folder.mkdir(_PRIVATE_FOLDER, parents=True)
             undo.callback(_remove_if_empty, folder)
         with closing(FileLock(folder, os.O_RDONLY)) as lock:
             lock.wait()
-            if others := {entry.name for entry in folder.iterdir()} - _LITTER:
-                raise StoreError(
-                    f"{folder} is not empty (it holds {min(others)!r}); "
-                    "back up to a new or empty folder"
-                )
-            data.touch(exist_ok=False)
+            check_backup_target(folder)
+            _create(data)
             for name in (data.name, _NEW_FORMAT_FILE, FORMAT_FILE, DATA_FILE):
                 undo.callback((folder / name).unlink, missing_ok=True)
         _sync(folder)
         yield data
         _sync(data)
-        _write_format_file(folder)
+        _write_format_file(folder, read_format(source))
         data.rename(folder / DATA_FILE)
         _sync(folder)
         undo.pop_all()
+
+
+def check_backup_target(folder: Path) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise StoreError(f"{folder} is a file, and a store is a folder; choose another path")
+    if others := {entry.name for entry in folder.iterdir()} - _LITTER:
+        raise StoreError(
+            f"{folder} is not empty (it holds {min(others)!r}); choose a new or empty folder"
+        )
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -125,7 +177,9 @@ def _check_empty(folder: Path, names: set[str]) -> None:
         )
 
 
-def _check_format(path: Path) -> None:
+def read_format(folder: Path) -> int:
+    """The store's format, which is refused if it is newer than this release's."""
+    path = folder / FORMAT_FILE
     with path.open("rb") as file:
         line = _FORMAT_LINE.match(file.read(64))
     if line is None:
@@ -135,20 +189,28 @@ def _check_format(path: Path) -> None:
             f"the store at {path.parent} has format {version}, which is newer than the format "
             f"{FORMAT_VERSION} that this release reads; upgrade aion-actors"
         )
+    return version
+
+
+def format_line(version: int) -> bytes:
+    return b"aion-actors store format %d\n" % version
 
 
 def _write_new_files(folder: Path, write_empty_data: Callable[[Path], None]) -> None:
     """The format file appears last, so that where it exists the new data file is whole."""
     data = folder / _NEW_DATA_FILE
     data.unlink(missing_ok=True)
+    _create(data)
     write_empty_data(data)
     _sync(data)
-    _write_format_file(folder)
+    _write_format_file(folder, FORMAT_VERSION)
 
 
-def _write_format_file(folder: Path) -> None:
+def _write_format_file(folder: Path, version: int) -> None:
     marker = folder / _NEW_FORMAT_FILE
-    marker.write_bytes(b"aion-actors store format %d\n" % FORMAT_VERSION)
+    marker.unlink(missing_ok=True)
+    _create(marker)
+    marker.write_bytes(format_line(version))
     for path in (marker, folder):
         _sync(path)
     # An earlier attempt may have made any of the parents. One that cannot be synced, being

@@ -34,6 +34,7 @@ from typing import TypeVar
 
 import lmdb
 
+from aion_actors.stores.lmdb_folder import is_owned
 from aion_actors.stores.locks import FileLock
 
 T = TypeVar("T")
@@ -54,14 +55,13 @@ _LAST_COMMIT, _LAST_COMMIT_OFFSET = struct.Struct("N"), 40
 class Locks:
     """This process's hold on the lock file at `path`, and on the environment that uses it.
 
-    `is_shared_with_format_1` says that the earlier release, which does not take our locks, may
-    still be writing.
+    While the store `is_format_1`, an earlier release may be writing, which takes none of our locks.
     """
 
-    def __init__(self, path: Path, *, is_shared_with_format_1: bool = False) -> None:
+    def __init__(self, path: Path, is_format_1: bool) -> None:
         self._path, self._pid = path, os.getpid()
-        self._file = FileLock(path, os.O_RDWR | os.O_CREAT)
-        self._may_free_semaphores = not is_shared_with_format_1
+        self._file = FileLock(path, os.O_RDWR)
+        self._is_format_1 = is_format_1
         # A lock on a byte is shared by all our threads, so they take turns by these.
         self._writer, self._reader = threading.Lock(), threading.Lock()
         # A read has its slot until its object is freed, and then clears it, whoever has it now.
@@ -81,6 +81,8 @@ class Locks:
         self._find_semaphores()
         if self._readers_semaphore is not None:
             self._readers_semaphore.free()
+        if self._is_format_1 and is_owned(self._path.parent):
+            file.lock_byte(_IN_USE_BYTE, fcntl.F_RDLCK)  # For an owner that may have lost its own.
         # In this order, since LMDB sets the file up afresh only if nobody holds the byte.
         environment = self._lmdb = open_lmdb()
         file.lock_byte(_IN_USE_BYTE, fcntl.F_RDLCK)
@@ -155,7 +157,7 @@ class Locks:
         self._close_semaphores()
         header = os.pread(self._file.descriptor, _HEADER.size, 0).ljust(_HEADER.size)
         names = _HEADER.unpack(header)
-        if names[0].startswith(b"/MDBr") and self._may_free_semaphores:
+        if names[0].startswith(b"/MDBr") and not self._is_format_1:
             with suppress(FileNotFoundError):  # The last process to close removes them.
                 self._readers_semaphore = _Semaphore(names[0])
                 self._writers_semaphore = _Semaphore(names[1])

@@ -30,16 +30,19 @@ from aion_actors.stores.lmdb_records import (
     ROWS,
     TABLE_NAMES,
     BadRecord,
+    is_intact,
     out_of_place,
     seal,
     unseal,
 )
+from aion_actors.stores.lmdb_upgrade import stored_name
 
 Transaction: TypeAlias = "lmdb.Transaction[bytes]"
 
 _NUMBER_BYTES = 8
 _EPOCH = b"epoch"
 _LAST_POSITION = b"last_position"
+_CHECKED_PER_READ = 5000
 _PAST_THE_END = checks.MAX_NUMBER + 1
 
 
@@ -56,16 +59,62 @@ class Tables:
     """The named databases of one environment. The caller supplies each transaction."""
 
     def __init__(self, environment: lmdb.Environment, *, create: bool) -> None:
+        self._environment = environment
         # Only handles opened in a write transaction outlive it. If it creates nothing, it
-        # writes nothing.
-        with environment.begin(write=True) as txn:
+        # writes nothing. Where there can be none, py-lmdb opens each in a way that lasts.
+        may_write = not environment.flags()["readonly"]
+        with environment.begin(write=may_write) as txn:
+            self._by_name = {
+                table: environment.open_db(
+                    stored_name(txn, table), txn=txn if may_write else None, create=create
+                )
+                for table in TABLE_NAMES
+            }
             self._ids, self._heads, self._chunks, self._rows, self._inbox, self._meta = (
-                environment.open_db(name, txn=txn, create=create) for name in TABLE_NAMES
+                self._by_name.values()
             )
+            self.are_format_1 = stored_name(txn, ROWS) == ROWS
             if create:
                 # So that a counter that is absent can only be damage.
                 self._set_counter(txn, _EPOCH, 0)
                 self._set_counter(txn, _LAST_POSITION, 0)
+
+    def check_roots(self, txn: Transaction) -> None:
+        """LMDB checks each page on its way down to a table's first record."""
+        for database in self._by_name.values():
+            txn.cursor(database).first()
+
+    def check_records(
+        self, txn: Transaction, table: bytes, start: bytes, bad: set[bytes]
+    ) -> bytes | None:
+        """Check some records from `start` on, and return the key to go on from.
+
+        `table` is added to `bad` if one fails its checksum. One that a search misses is an error.
+        """
+        database = self._by_name[table]
+        cursor = txn.cursor(database)
+        if cursor.set_range(start):
+            for count, key in enumerate(cursor.iternext(values=False)):
+                if count == _CHECKED_PER_READ:
+                    return key
+                stored = txn.get(key, None, database)
+                if not is_intact(table, key, cursor.value() if stored is None else stored):
+                    bad.add(table)
+                elif stored is None:
+                    raise out_of_place(table)
+        return None
+
+    def copy(self, txn: Transaction, descriptor: int) -> None:
+        self._environment.copyfd(descriptor, compact=True, txn=txn)
+
+    def put_sealed(self, txn: Transaction, records: list[tuple[bytes, bytes, bytes]]) -> None:
+        """Write records as another store held them: each one's table, key and stored value."""
+        for table, key, stored in records:
+            txn.put(key, stored, db=self._by_name[table])
+
+    def ids(self, txn: Transaction, start: bytes, limit: int) -> list[bytes]:
+        cursor = txn.cursor(self._ids)
+        return list(islice(cursor.iternext(values=False), limit)) if cursor.set_range(start) else []
 
     def raise_epoch(self, txn: Transaction) -> int:
         epoch = self.epoch(txn) + 1

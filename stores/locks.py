@@ -39,7 +39,7 @@ class FileLock:
     def __init__(self, path: Path, flags: int) -> None:
         self._has_locked_bytes = False
         with _open_locks_guard:
-            self.descriptor = os.open(path, flags | os.O_CLOEXEC, 0o666)
+            self.descriptor = os.open(path, flags | os.O_CLOEXEC, 0o600)
             _open_locks.add(self)
 
     def wait(self) -> None:

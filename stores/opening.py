@@ -18,7 +18,7 @@ from aion_actors.stores.locations import (
 )
 from aion_actors.stores.memory import MemoryStore
 
-__all__ = ["MEMORY", "is_url", "open_store", "shown", "verify_store"]
+__all__ = ["MEMORY", "folder_to_check", "is_url", "open_store", "shown", "verify_store"]
 
 MEMORY = ":memory:"
 
@@ -38,6 +38,10 @@ def verify_store(location: str | os.PathLike[str]) -> None:
 
     The store may be in use. No damage can crash or hang the caller.
     """
+    lmdb_survey.verify(folder_to_check(location))
+
+
+def folder_to_check(location: str | os.PathLike[str]) -> Path:
     text = os.fspath(location)
     if text == MEMORY:
         raise StoreError("an in-memory store has no files to check; give the path of a folder")
@@ -46,7 +50,7 @@ def verify_store(location: str | os.PathLike[str]) -> None:
             f"{shown(text)} has no files of ours to check; use PostgreSQL's pg_amcheck or "
             "pg_dump, or `aion export`, which reads every run"
         )
-    lmdb_survey.verify(_folder(text))
+    return _folder(text)
 
 
 def _open_postgres(url: str, create: bool) -> Store:

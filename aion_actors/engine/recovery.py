@@ -77,6 +77,12 @@ class Recovery:
                 cause,
                 exc_info=None if isinstance(cause, StoreError) else cause,
             )
+        # A store that refuses everything for its damage gives just that as the reason.
+        if (
+            isinstance(cause, StoreDamaged)
+            and str(cause) == self._node.journal.store.known_damage()
+        ):
+            self._turn_away_waiters(str(cause))
         if self._alarm is None:
             delay = _FIRST_DELAY_SECONDS * 2 ** min(self._failures, 10)
             alarms = self._node.scheduler.alarms
@@ -115,6 +121,15 @@ class Recovery:
         dropped, self._dropped = self._dropped, {}
         node.residency.enqueue(dropped)
         node.timers.resume()
+
+    def _turn_away_waiters(self, damage: str) -> None:
+        """No run can go on, and unlike an outage this will not pass."""
+        results, updates = self._node.results, self._node.updates
+        waiters = [reply for id in list(results.waiting) for reply in results.waiting.pop(id)]
+        for workflow_id in list(updates.waiting):
+            waiters += itertools.chain(*updates.forget(workflow_id)[1].values())
+        for reply in waiters:
+            reply.fail(StoreDamaged(damage))
 
     def _answer_from_store(self, workflow_id: str) -> None:
         """The failed commit may have reached the disk even so, with what callers wait for."""

@@ -47,6 +47,7 @@ class Overview:
                 problem = "this node's lease has run out"
             elif gateway.endpoint.node is not None:
                 problem = await gateway.ask(Check(), _ANSWER_SECONDS)
+            problem = gateway.store.known_damage() or problem
         except (AionError, TimeoutError) as error:
             problem = str(error)
         return Health(problem is None, running, is_owner, problem, unowned)

@@ -17,15 +17,15 @@ import resource
 import shutil
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
 import aion_actors as aion
 from aion_actors import events
 from aion_actors.stores import lmdb_file, lmdb_survey
 from aion_actors.stores.lmdb_folder import check_folder
-from aion_actors.stores.lmdb_pages import Snapshot, read_metas
+from aion_actors.stores.lmdb_records import TABLE_NAMES
 from tests.engine.helpers import Collector, double
+from tests.stores.pages import Pages
 from tests.support import PATIENCE_SECONDS, wait_for, wait_for_event
 
 PAGE = mmap.PAGESIZE
@@ -130,25 +130,18 @@ def verdict(store):
     """What `verify_store` finds, without the wait for another interpreter."""
     try:
         check_folder(store)
-        lmdb_survey.read_through(store, None)
+        damage = lmdb_survey.read_through(store, None)
     except aion.StoreDamaged:
         return "damaged", ""
-    return "sound", ""
+    return "damaged" if damage else "sound", ""
 
 
 def flip_record_byte(data, rng):
     """In the key or the value of a record that is in use, each table being as likely."""
-    with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(data)
-        snapshot = Snapshot(file.fileno(), max(read_metas(file.fileno())))
-        tree = rng.choice([tree for tree in snapshot.tables().values() if tree.records])
-        page = tree.root
-        for _ in range(tree.depth - 1):
-            _, page = rng.choice(snapshot.branch(page))
-        record = rng.choice(snapshot.leaf(page))
-    content = record.key + record.inline
-    start = data.rindex(content, page * PAGE, (page + 1) * PAGE)
-    data[start + rng.randrange(len(content))] ^= rng.randrange(1, 256)
+    pages = Pages(data)
+    table = rng.choice([table for table in TABLE_NAMES if pages.leaves(table)])
+    start, end = rng.choice(pages.records(rng.choice(pages.leaves(table))))
+    data[rng.randrange(start, end)] ^= rng.randrange(1, 256)
 
 
 def flip_byte(data, rng):
@@ -204,7 +197,7 @@ def main(folder, first_seed, count, faults):
 
     def copy_original():
         shutil.rmtree(store, ignore_errors=True)
-        shutil.copytree(original, store, ignore=shutil.ignore_patterns("lock.mdb"))
+        shutil.copytree(original, store, ignore=shutil.ignore_patterns("*.lock", "lock.mdb"))
 
     if not original.exists():
         build(original)

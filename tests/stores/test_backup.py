@@ -29,15 +29,15 @@ PAUSING = """
 import pathlib, sys, time
 sys.path[:] = sys.argv[3:]
 from aion_actors.stores import lmdb_survey
-check, signs = lmdb_survey.check_everything, pathlib.Path(sys.argv[1]).parent
+copy, signs = lmdb_survey.Tables.copy, pathlib.Path(sys.argv[1]).parent
 
 def pause(*arguments):
     (signs / "paused").symlink_to(str(lmdb_survey.os.getpid()))
     while not (signs / "go").exists():
         time.sleep(0.005)
-    check(*arguments)
+    copy(*arguments)
 
-lmdb_survey.check_everything = pause
+lmdb_survey.Tables.copy = pause
 lmdb_survey.main(*sys.argv[1:3])
 """
 

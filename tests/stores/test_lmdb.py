@@ -36,6 +36,7 @@ def test_the_layout_is_the_documented_one(open_lmdb, folder):
     for name, records in expected.items():
         for key, value in records.items():
             records[key] += zlib.crc32(name + key + value).to_bytes(4, "little")
+    expected[b"rows2"], expected[b"meta2"] = expected.pop(b"rows"), expected.pop(b"meta")
     assert found == expected
     assert (folder / "aion-format").read_text() == "aion-actors store format 2\n"
 

@@ -11,12 +11,11 @@ from unittest import mock
 import pytest
 
 from aion_actors.model.errors import StoreDamaged, StoreError
-from aion_actors.stores import lmdb_file
+from aion_actors.stores import lmdb_file, lmdb_survey
 from aion_actors.stores.contract import Commit
-from aion_actors.stores.lmdb_file import check_data_file, check_everything, reading
-from aion_actors.stores.lmdb_pages import Snapshot, read_metas
 from aion_actors.stores.opening import verify_store
 from tests.stores.helpers import PLENTY, all_rows, append, overwrite, stream
+from tests.stores.pages import Pages
 
 PAGE = mmap.PAGESIZE
 KEYS = [b"key-%04d" % number for number in range(0, 1000, 2)]
@@ -37,8 +36,7 @@ def store(open_lmdb):
 
 @pytest.fixture
 def snapshot(store, folder):
-    with reading(folder / "data.mdb") as descriptor:
-        yield Snapshot(descriptor, max(read_metas(descriptor)))
+    return Pages((folder / "data.mdb").read_bytes())
 
 
 @pytest.fixture
@@ -51,9 +49,8 @@ def write_at(folder):
 
 
 def check_in_process(folder):
-    check_data_file(folder / "data.mdb")
-    with reading(folder / "data.mdb") as descriptor:
-        check_everything(descriptor, max(read_metas(descriptor)))
+    if damage := lmdb_survey.read_through(folder, None):
+        raise StoreDamaged(damage.message)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +92,7 @@ def test_a_changed_key_makes_no_record_vanish(store, folder, index, first_letter
 @pytest.mark.parametrize("wrong", [b"key-0000", b"key-9999"])
 def test_a_search_misled_by_a_branch_page_is_damage(store, folder, snapshot, write_at, wrong):
     for table in (b"ids", b"rows"):
-        root = snapshot.tables()[table].root
+        root = snapshot.root(table)
         key, _ = snapshot.branch(root)[1]
         write_at((folder / "data.mdb").read_bytes().index(key, root * PAGE), wrong)
     assert refusals_among_right_answers(store)
@@ -107,7 +104,7 @@ def test_a_search_misled_by_a_branch_page_is_damage(store, folder, snapshot, wri
 def test_pages_that_changed_places_hide_no_record(store, folder, snapshot, write_at, places):
     data = (folder / "data.mdb").read_bytes()
     for table in (b"ids", b"rows"):
-        children = snapshot.branch(snapshot.tables()[table].root)
+        children = snapshot.branch(snapshot.root(table))
         one, other = (children[place][1] * PAGE for place in places)
         write_at(one, data[other : other + PAGE])
         write_at(other, data[one : one + PAGE])
@@ -135,7 +132,7 @@ def refusals_among_right_answers(store):
 
 @pytest.mark.parametrize("fault", ["loop", "wild", "zeroed"])
 def test_a_search_that_descends_to_a_bad_page_is_damage(store, folder, snapshot, write_at, fault):
-    root = snapshot.tables()[b"ids"].root
+    root = snapshot.root(b"ids")
     key, child = snapshot.branch(root)[1]
     if fault == "zeroed":
         write_at(child * PAGE, bytes(PAGE))
@@ -149,7 +146,7 @@ def test_a_search_that_descends_to_a_bad_page_is_damage(store, folder, snapshot,
 
 
 def test_a_row_that_its_page_lists_twice_is_damage(store, folder, snapshot, write_at):
-    _, leaf = snapshot.branch(snapshot.tables()[b"rows"].root)[1]
+    _, leaf = snapshot.branch(snapshot.root(b"rows"))[1]
     offsets = leaf * PAGE + 16
     write_at(offsets + 2, (folder / "data.mdb").read_bytes()[offsets : offsets + 2])
     with pytest.raises(StoreDamaged, match="out of place"):
@@ -157,15 +154,19 @@ def test_a_row_that_its_page_lists_twice_is_damage(store, folder, snapshot, writ
 
 
 @pytest.mark.parametrize("table", [b"ids", b"heads", b"chunks", b"rows", b"inbox", b"meta"])
-def test_a_zeroed_root_is_found_at_open(snapshot, write_at, open_lmdb, table):
-    root = snapshot.tables()[table].root
-    write_at(root * PAGE, bytes(PAGE))
-    with pytest.raises(StoreDamaged, match=f"page {root}"):
+@pytest.mark.parametrize("small_bytes", [0, lmdb_file.SMALL_FILE_BYTES])
+def test_a_zeroed_root_is_found_at_open(
+    store, snapshot, write_at, open_lmdb, monkeypatch, table, small_bytes
+):
+    monkeypatch.setattr(lmdb_file, "SMALL_FILE_BYTES", small_bytes)
+    store.close()
+    write_at(snapshot.root(table) * PAGE, bytes(PAGE))
+    with pytest.raises(StoreDamaged):
         open_lmdb()
 
 
 def test_a_header_that_would_undo_the_last_commit_is_found_at_open(snapshot, write_at, open_lmdb):
-    write_at(snapshot.meta.transaction % 2 * PAGE + 144, bytes(8))
+    write_at(snapshot.commit % 2 * PAGE + 144, bytes(8))
     with pytest.raises(StoreDamaged, match="header"):
         open_lmdb()
 
@@ -173,19 +174,15 @@ def test_a_header_that_would_undo_the_last_commit_is_found_at_open(snapshot, wri
 @pytest.mark.parametrize("page", [0, 1])
 def test_the_full_check_finds_a_header_that_is_not_marked_as_one(store, folder, write_at, page):
     write_at(page * PAGE + 10, bytes(2))
-    with pytest.raises(StoreDamaged, match="not an LMDB"):
+    with pytest.raises(StoreDamaged, match="P_META"):
         check_in_process(folder)
 
 
-def test_opening_reads_no_more_of_a_larger_store(store, open_lmdb, monkeypatch):
-    reads, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda *given: reads.append(given[1]) or pread(*given))
-    open_lmdb()
-    small = sum(reads)
+def test_opening_a_large_store_does_not_read_all_its_pages(store, open_lmdb):
     store.commit(Commit(rows={b"%d" % number: bytes(500) for number in range(20_000)}))
-    reads.clear()
-    open_lmdb()
-    assert 0 < sum(reads) <= small
+    with mock.patch("lmdb.verify.verify") as verify:
+        open_lmdb()
+    verify.assert_not_called()
 
 
 @pytest.mark.parametrize(
@@ -195,7 +192,7 @@ def test_damaged_pages_are_found_by_opening_a_small_store_and_by_the_full_check(
     store, folder, snapshot, write_at, open_lmdb, fault
 ):
     data = (folder / "data.mdb").read_bytes()
-    root = snapshot.tables()[b"rows"].root
+    root = snapshot.root(b"rows")
     (_, one), (key, other), *_ = snapshot.branch(root)
     pointer = data.index(key, root * PAGE) - 8
     if fault == "zeroed":
@@ -212,9 +209,7 @@ def test_damaged_pages_are_found_by_opening_a_small_store_and_by_the_full_check(
     elif fault == "huge value":
         write_at(data.rindex(b"large") - 8, b"\xff" * 4)
     else:
-        free_list = snapshot.meta.free_list.root
-        entry = snapshot.leaf(free_list)[0]
-        start = data.rindex(entry.key + entry.inline, 0, (free_list + 1) * PAGE)
+        start, _ = snapshot.records(snapshot.free_list_root)[0]
         write_at(start + 16, struct.pack("N", other))
     with pytest.raises(StoreDamaged, match=r"data\.mdb .* backup"):
         open_lmdb()
@@ -232,6 +227,16 @@ def test_the_full_check_passes_every_state_of_a_churning_store(open_lmdb, folder
         values = [None, *map(bytes, sizes)]
         store.commit(Commit(rows={key: rng.choice(values) for key in rng.sample(keys, 700)}))
         check_in_process(folder)
+
+
+@pytest.mark.slow
+def test_spare_pages_in_a_long_list_of_free_pages_are_no_damage(open_lmdb, folder):
+    store = open_lmdb()
+    for value in (bytes(12_000 * PAGE), None):
+        store.commit(Commit(rows={b"large": value}))
+    for _ in range(40):
+        store.commit(Commit(rows={b"k": bytes(100)}))
+        assert lmdb_file.page_problem(folder / "data.mdb") is None
 
 
 def test_the_full_check_needs_an_existing_store_in_a_folder(folder):

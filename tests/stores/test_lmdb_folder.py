@@ -177,7 +177,7 @@ def test_a_truncated_data_file_is_damage(data_file, folder, kept):
 
 def test_a_file_that_lacks_only_free_pages_is_sound(open_lmdb, data_file, folder):
     with lmdb.open(str(folder), max_dbs=6) as environment:
-        rows = environment.open_db(b"rows")
+        rows = environment.open_db(b"rows2")
         for _ in range(5):
             with environment.begin(rows, write=True) as txn:
                 txn.put(b"0", txn.get(b"0"))

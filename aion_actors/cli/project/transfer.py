@@ -8,13 +8,15 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Annotated, Any, cast
 
+import attrs
 import typer
 
 from aion_actors.cli.options import Options, absolute, not_a_url
 from aion_actors.cli.output import print_json, print_line, progress
 from aion_actors.cli.project.stopping import stoppable
 from aion_actors.engine.transfer.importing import check_export
-from aion_actors.model.errors import InvalidValue, StoreError
+from aion_actors.engine.transfer.salvaging import salvage_store
+from aion_actors.model.errors import InvalidValue, StoreDamaged, StoreError
 from aion_actors.stores.opening import shown, verify_store
 
 
@@ -76,13 +78,37 @@ def verify(
     folder: Annotated[
         str | None, typer.Argument(metavar="[FOLDER]", help="A backup, or any other store.")
     ] = None,
+    salvage: Annotated[
+        str | None,
+        typer.Option(metavar="NEW", help="Copy the runs that are intact into this new folder."),
+    ] = None,
 ) -> None:
     """Read all of the store, and report any damage. An engine may be running."""
     location = options.store_location() if folder is None else folder
+    if salvage is not None:
+        _salvage(options, location, not_a_url(salvage, "NEW"))
+        return
     with stoppable(), progress("Verifying"):
         verify_store(location)
     name = shown(location)
     _report(options, f"{name} is sound.", store=name, ok=True)
+
+
+def _salvage(options: Options, location: str | os.PathLike[str], target: str) -> None:
+    with stoppable(), progress("Salvaging") as advance:
+        found = salvage_store(location, target, lambda done: advance(done, None))
+    if options.json:
+        print_json({"folder": target, **attrs.asdict(found)})
+    else:
+        for workflow_id, reason in found.left_out.items():
+            print_line(f"Left out {workflow_id!r}: {reason}")
+        for warning in found.warnings:
+            print_line(f"Warning: {warning}")
+        print_line(
+            f"Copied {_ids(found.copied)} to {target}, and left out {len(found.left_out):,}."
+        )
+    if found.left_out or found.warnings:
+        raise StoreDamaged(f"not all of the store could be copied whole to {target}")
 
 
 class _Metered:

@@ -196,7 +196,7 @@ class _Export:
             stream = current_stream(store, workflow_id)
             stream.shard = shard_of(workflow_id, store.shard_count)
             try:
-                for line in _lines_of(store, stream):
+                for line in lines_of(store, stream):
                     lines.write(line)
             except (StoreDamaged, TypeError, ValueError) as error:
                 raise StoreDamaged(f"workflow {workflow_id!r} cannot be read: {error}") from error
@@ -219,7 +219,10 @@ class _Export:
         return count
 
 
-def _lines_of(store: Store, stream: Stream) -> Iterator[dict[str, Any]]:
+def lines_of(
+    store: Store, stream: Stream, is_lost: Callable[[bytes], bool] = lambda key: False
+) -> Iterator[dict[str, Any]]:
+    """One id's lines. A timer whose row `is_lost` to damage is worked out from the history."""
     yield {"kind": "history", **parts.HEAD.dump(stream)}
     # The timer index is in order of time, so a run's own rows are found from its open steps.
     ledger = Ledger()
@@ -235,8 +238,12 @@ def _lines_of(store: Store, stream: Stream) -> Iterator[dict[str, Any]]:
         if record.timer_due is not None:
             ledger.due[0] = record.timer_due
     for ordinal, due in sorted(ledger.due.items()):
-        if row := rows.read_row(store, rows.timer_key(stream.shard, due, stream.key, ordinal)):
+        key = rows.timer_key(stream.shard, due, stream.key, ordinal)
+        if row := rows.read_row(store, key):
             yield parts.timer.line(stream, due, ordinal, *unpack(row)[1:])
+        elif is_lost(key) and not stream.status.ended:
+            attempt = ledger.activities[ordinal].attempt if ordinal in ledger.activities else 0
+            yield parts.timer.line(stream, due, ordinal, stream.run_id, attempt)
     for _, row in rows.each_with_prefix(store, rows.JOINERS + stream.key):
         yield parts.joiner.line(stream, unpack(row))
     for key, row in rows.each_with_prefix(store, rows.OWNED + stream.key):

@@ -13,6 +13,7 @@ from aion_actors.engine.crashes import message_of
 from aion_actors.engine.reading import current_stream
 from aion_actors.engine.registry import Registry
 from aion_actors.engine.replaying import Recording, execution_of, stored_runs
+from aion_actors.engine.schedules.record import Record
 from aion_actors.engine.settings import Settings
 from aion_actors.engine.starting import version_for
 from aion_actors.engine.versions import stored_route
@@ -79,6 +80,8 @@ class CheckReport:
     ended: int = 0
     findings: list[Finding] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)
+    schedules: dict[str, str] = field(default_factory=dict)
+    """By name, why each schedule's next run could not take the arguments that it holds."""
 
 
 def choose_runs(
@@ -132,6 +135,20 @@ def check_runs(
     finally:
         stage.close()
     return report
+
+
+def check_schedules(store: Store, registry: Registry, types: Sequence[str] = ()) -> dict[str, str]:
+    """Return `CheckReport.schedules`. Those of the config file are checked as that is loaded."""
+    problems = {}
+    for _, row in rows.each_with_prefix(store, rows.SCHEDULES):
+        record = Record.read(row)
+        name = record.spec.workflow_type
+        if not record.from_config and name in registry.names and (not types or name in types):
+            try:
+                registry.routed(name).signature.unpack(record.spec.input_data)
+            except InvalidValue as error:
+                problems[record.name] = str(error)
+    return problems
 
 
 def _check(store: Store, workflow_id: str, stage: _Stage, report: CheckReport) -> None:

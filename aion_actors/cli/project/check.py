@@ -16,7 +16,13 @@ from aion_actors.cli.project.user_code import naming_the_line
 from aion_actors.engine.settings import check_settings
 from aion_actors.model.errors import StoreError
 from aion_actors.model.status import Status
-from aion_actors.operations.checking import CheckReport, Finding, check_runs, choose_runs
+from aion_actors.operations.checking import (
+    CheckReport,
+    Finding,
+    check_runs,
+    check_schedules,
+    choose_runs,
+)
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import MEMORY, open_store
 
@@ -57,12 +63,18 @@ def check(
         chosen = choose_runs(store, registry, ids or (), types or ())
         total = len(chosen)
         report = check_runs(store, registry, settings, chosen, lambda done: advance(done, total))
+        if not ids:
+            report.schedules = check_schedules(store, registry, types or ())
     ok = all(allow_stalled and each.status is Status.STALLED for each in report.findings)
+    ok = ok and not report.schedules
     if options.json:
         print_json({"ok": ok, **vars(report)})
     else:
         for finding in report.findings:
             _print_finding(finding)
+        for name, problem in report.schedules.items():
+            print_line(Styled(name, "bold"), " (a schedule): ", Styled("cannot run", "red"))
+            print_line(f"  {problem}")
         print_line(Styled(_summary(report), "green" if ok else "bold red"))
     if not ok:
         raise typer.Exit(ExitCode.STALLED)
@@ -88,6 +100,8 @@ def _summary(report: CheckReport) -> str:
     verdict = f"{bad:,} would not go on" if bad else "no problems"
     verdict += f" ({stalled:,} already stalled)" if stalled else ""
     text = f"Checked {count:,} open run{'' if count == 1 else 's'}: {verdict}."
+    if report.schedules:
+        text += f" The runs of {len(report.schedules):,} of the schedules would stall."
     if report.fixed:
         text += f" The code now fits {len(report.fixed):,} that had stalled."
     if report.ended:

@@ -8,6 +8,9 @@ import aion_actors as aion
 
 CARD_LIMIT = 1000
 
+# What a payment provider would keep: the amount charged for each order.
+payments: dict[str, int] = {}
+
 
 @dataclass
 class Order:
@@ -30,17 +33,19 @@ def release(item: str) -> None:
 
 
 @aion.activity(retry=aion.Retry(attempts=5), timeout="30s")
-def charge(price: int) -> str:
+def charge(order_id: str, price: int) -> None:
     if price > CARD_LIMIT:
         raise CardDeclined(f"{price} is over the card's limit")
     print("charged", price)
-    # Give this key to the payment provider, and an attempt that runs twice charges once.
-    return aion.current_activity().idempotency_key
+    # A real provider is also given `aion.current_activity().idempotency_key`, so that an attempt
+    # that runs twice charges once.
+    payments[order_id] = price
 
 
 @aion.activity(retry=aion.Retry(attempts=10))
-def refund(payment: str, price: int) -> None:
-    print("refunded", price)
+def refund(order_id: str) -> None:
+    if order_id in payments:
+        print("refunded", payments.pop(order_id))
 
 
 @aion.activity
@@ -53,10 +58,11 @@ class Checkout(aion.Workflow):
 
     async def run(self, ctx: aion.Context, order: Order) -> None:
         async with ctx.saga() as saga:
-            await ctx.run(reserve, order.item)
+            # Each undo comes before its step, which may take effect even if it is cancelled.
             saga.undo(release, order.item)
-            payment = await ctx.run(charge, order.price)
-            saga.undo(refund, payment, order.price)
+            await ctx.run(reserve, order.item)
+            saga.undo(refund, ctx.workflow_id)
+            await ctx.run(charge, ctx.workflow_id, order.price)
             self.paid = True
             await ctx.receive("approve", timeout="24h")
             await ctx.run(ship, order.item)

@@ -22,9 +22,11 @@ class SagaBlock:
     The workflow's code sees nothing of that, so it has no bearing on replay.
     """
 
-    __slots__ = ("open_steps", "undo")
+    __slots__ = ("has_undos", "open_steps", "undo")
 
     def __init__(self) -> None:
+        self.has_undos = False
+        """Whether the block is still open, and has something to undo."""
         self.open_steps = 0
         self.undo: int | None = None
         """The ordinal of its latest undo step."""

@@ -97,7 +97,7 @@ def test_the_dashboard_and_its_api_are_mounted(shop):
     shop.wait_until("regretted", WAITING)
     assert shop.send("GET", "/aion/").headers["content-type"].startswith("text/html")
     assert shop.send("POST", "/aion/api/runs/order-regretted/cancel", {}).is_success
-    wait_for(lambda: shop.logged("refunded payment"))
+    wait_for(lambda: shop.logged("refunded payment for 'order-regretted'"))
 
 
 def test_a_stalled_order_has_a_status_and_no_stage(tmp_path):

@@ -34,6 +34,7 @@ class Saga:
         if self._undos is None:
             raise InvalidValue("saga.undo works only inside `async with ctx.saga() as saga`")
         self._undos.append(self._prepare(activity, args, kwargs))
+        self._block.has_undos = True
 
     async def __aenter__(self) -> Self:
         self._undos = []
@@ -43,6 +44,7 @@ class Saga:
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         undos, self._undos = self._undos, None
+        self._block.has_undos = False
         saga_blocks.set(tuple(each for each in saga_blocks.get() if each is not self._block))
         if not undos or self._ctx.gone or (cause := run.unwinding(self._ctx, error)) is None:
             return

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from aion_actors.history.run_history import Queued
 from aion_actors.model import events
 from aion_actors.model.failures import describe_failure
+from aion_actors.nif.activity import saga_blocks
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.sources import Branch, Step
 from aion_actors.runtime.exits import brief
@@ -59,6 +60,8 @@ def work(process: ProcessContext) -> Iterator[Item]:
     for branch in process.branches:
         if inspect.getcoroutinestate(branch.coroutine) == inspect.CORO_CREATED:
             yield "task", _name_of(branch), "it never began, as the run did not wait for it"
+        elif any(block.has_undos for block in branch.context.get(saga_blocks, ())):
+            yield "task", _name_of(branch), "it was dropped inside a saga, and nothing was undone"
     for source in process.unheeded:
         if isinstance(source, Step):
             failure_data = getattr(source.answer, "failure_data", None)

@@ -25,17 +25,17 @@ class CardDeclined(aion.Failure):
 
 
 @aion.activity
-def charge(price: int) -> str:
+def charge(order_id: str, price: int) -> None:
     if price > CARD_LIMIT:
         raise CardDeclined(f"{price} is over the card's limit")
-    logger.info("charged %d", price)
-    # Give this key to the payment provider, and an attempt that runs twice charges once.
-    return aion.current_activity().idempotency_key
+    # Give the payment provider `aion.current_activity().idempotency_key`, and an attempt that runs
+    # twice charges once.
+    logger.info("charged %d for %r", price, order_id)
 
 
 @aion.activity(retry=aion.Retry(attempts=10))
-def refund(payment: str) -> None:
-    logger.info("refunded payment %s", payment)
+def refund(order_id: str) -> None:
+    logger.info("refunded payment for %r, if there was one", order_id)
 
 
 @aion.activity(retry=aion.Retry(attempts=10))
@@ -48,8 +48,9 @@ class Checkout(aion.Workflow):
 
     async def run(self, ctx: aion.Context, order: Order) -> None:
         async with ctx.saga() as saga:
-            payment = await ctx.run(charge, order.price)
-            saga.undo(refund, payment)
+            # The undo comes first, since a charge may take effect even if it is cancelled.
+            saga.undo(refund, ctx.workflow_id)
+            await ctx.run(charge, ctx.workflow_id, order.price)
             self.stage = "awaiting approval"
             await ctx.receive("approve", timeout="24h")
             self.stage = "shipping"

@@ -60,6 +60,20 @@ def test_work_that_was_never_awaited_is_named(stage, caplog):
     assert len(warnings(caplog)) == len(reasons)
 
 
+def test_a_saga_that_is_dropped_with_its_task_is_named(live):
+    async def book(ctx):
+        async with ctx.saga() as saga:
+            saga.undo(echo, "unbook")
+            await ctx.receive("never")
+
+    async def body(ctx):
+        ctx.task(book(ctx))
+        await ctx.run(echo, 1)
+
+    live.start(body).result()
+    assert left(live.run) == [("task", "book", 1)]
+
+
 def test_a_run_that_deals_with_everything_leaves_no_record(live, caplog):
     async def listen(ctx):
         await ctx.receive("never")

@@ -213,4 +213,4 @@ def test_a_run_that_ended_is_not_held_to_later_code():
     with VirtualEngine([pay]) as engine:
         engine.start(pay, 1).result()
         engine.restart([pay_and_tell])
-        engine.start(pay, 1).result()
+        engine.start(pay_and_tell, 1).result()

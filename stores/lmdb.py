@@ -13,7 +13,14 @@ from aion_actors.stores import checks, lmdb_file, lmdb_survey
 from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head, Store
 from aion_actors.stores.lmdb_damage import DamageNote
 from aion_actors.stores.lmdb_environment import Environment, store_error
-from aion_actors.stores.lmdb_folder import ALIVE_FILE, DATA_FILE, OWNER_FILE, is_owned
+from aion_actors.stores.lmdb_folder import (
+    ALIVE_FILE,
+    DATA_FILE,
+    MIGRATED_FILE,
+    OWNER_FILE,
+    is_owned,
+    replace_file,
+)
 from aion_actors.stores.lmdb_tables import Tables
 from aion_actors.stores.lmdb_watch import Watch
 from aion_actors.stores.locks import FileLock
@@ -31,6 +38,8 @@ class LmdbStore(Store):
     """
 
     shard_count = 1
+    is_migrating = False
+    """Set by a migration, which may be repeated, and so may own a store that has been migrated."""
 
     def __init__(
         self,
@@ -70,6 +79,7 @@ class LmdbStore(Store):
                 unless_acquired.callback(ownership.close)
                 if not ownership.take_if_free():
                     return None
+                self._refuse_if_migrated()
                 # `is_owned` tries this one. Trying the first could turn a new owner away.
                 alive = FileLock(self.path / ALIVE_FILE, os.O_RDWR | os.O_CREAT)
                 unless_acquired.callback(alive.close)
@@ -107,6 +117,8 @@ class LmdbStore(Store):
             or commit.trims
             or commit.removals
         ):
+            if self._ownership is None:
+                self._refuse_if_migrated()
             self._upgrade()
             self._environment.write(Tables.apply, commit)
         else:
@@ -141,6 +153,13 @@ class LmdbStore(Store):
         damage = self._note.read()
         return None if damage is None else damage.message
 
+    def mark_migrated(self) -> None:
+        """From now on no engine may own the store, and no client write to it."""
+        try:
+            replace_file(self.path / MIGRATED_FILE, b"")
+        except OSError as error:
+            raise store_error(self.path, "write", error) from error
+
     def close(self) -> None:
         if self._environment.inherited:
             return
@@ -151,6 +170,13 @@ class LmdbStore(Store):
                     self._environment.detach()
                 finally:
                     self._disown()
+
+    def _refuse_if_migrated(self) -> None:
+        if not self.is_migrating and os.access(self.path / MIGRATED_FILE, os.F_OK):
+            raise StoreError(
+                f"the store at {self.path} has been migrated to PostgreSQL, so use that URL. To "
+                f"use the folder again, where its open runs would run twice, remove {MIGRATED_FILE}"
+            )
 
     def _upgrade(self) -> None:
         """Only before a write, so that looking at a store leaves an earlier release able to run."""

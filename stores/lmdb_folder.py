@@ -24,6 +24,7 @@ FORMAT_FILE = "aion-format"
 OWNER_FILE = "owner.lock"
 ALIVE_FILE = "alive.lock"
 READERS_FILE = "lock.mdb"
+MIGRATED_FILE = "aion-migrated"
 DAMAGE_FILE = "aion-damage"
 
 _PRIVATE_FOLDER, _PRIVATE_FILE, _SHARED_FILE = 0o700, 0o600, 0o660

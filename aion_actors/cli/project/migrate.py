@@ -55,9 +55,7 @@ def migrate(
         "  1. Make the URL the store of every engine and client: in AION_STORE or aion.toml."
     )
     print_line("  2. Start `aion serve` on each machine. `aion nodes` shows who owns what.")
-    warning = f"Do not start an engine on {old} again: its open runs would run twice."
-    print_line("  3. ", Styled(warning, "bold"))
-    print_line("     It is unchanged. Move it out of the way, and keep it as a backup.")
+    print_line(f"  3. Keep {old} as a backup. Engines and clients can no longer write to it.")
 
 
 def _counts(done: Migration) -> str:

@@ -21,6 +21,7 @@ from aion_actors.model.errors import InvalidValue, ShardLost, StoreDamaged, Stor
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.stores.cluster import ClusterStore, Mail
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Commit, Store
+from aion_actors.stores.lmdb import LmdbStore
 from aion_actors.stores.locations import POSTGRES_PREFIXES, is_url
 from aion_actors.stores.opening import MEMORY, open_store
 
@@ -59,6 +60,8 @@ def migrate_store(
     with contextlib.ExitStack() as stack:
         old = source if isinstance(source, Store) else open_store(source, create=False)
         stack.callback(old.close)
+        if isinstance(old, LmdbStore):
+            old.is_migrating = True
         if old.acquire(FIRST_SHARD) is None:
             raise StoreError(
                 "an engine, or another migration, has the source; stop it and its standbys first"
@@ -66,7 +69,10 @@ def migrate_store(
         new = target if isinstance(target, Store) else open_store(target)
         stack.callback(new.close)
         assert isinstance(new, ClusterStore)
-        return _Move(old, new, on_progress).run()
+        done = _Move(old, new, on_progress).run()
+        if isinstance(old, LmdbStore):
+            old.mark_migrated()
+        return done
 
 
 def _check_arguments(source: object, target: object, on_progress: object) -> None:

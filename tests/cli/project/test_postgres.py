@@ -26,7 +26,7 @@ def test_migrate_moves_the_projects_store_and_says_what_to_do_next(project, post
         client.start("greet", "hello", id="a").signal("name", "Ada")
     screen = unstyled(on_terminal("migrate", postgres_url, cwd=project))
     assert "Migrating" in screen
-    assert f"Do not start an engine on {project / 's.aion'} again" in screen
+    assert f"Keep {project / 's.aion'} as a backup" in screen
     again = json_of("migrate", "s.aion", postgres_url, cwd=project)
     assert (again["verified"], again["open_runs"], again["queued_requests"]) == (True, 1, 1)
     assert postgres.password not in screen + json.dumps(again)

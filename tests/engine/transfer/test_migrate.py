@@ -135,6 +135,7 @@ def test_a_client_that_wrote_while_a_finished_copy_was_verified_is_noticed(sourc
             client.start(echo, 1, id="late")
 
     aion.migrate_store(source, postgres_url)
+    (source / "aion-migrated").unlink()  # As if it was killed just before it could leave that.
     with pytest.raises(aion.StoreError, match=r"a client wrote to the source.*copy lacks"):
         aion.migrate_store(source, postgres_url, once_past(0.49, write))
 

@@ -1,8 +1,9 @@
-"""The two locks behind an LMDB store: one between processes, and one between threads."""
+"""The kinds of lock behind an LMDB store: between processes, and between threads."""
 
 from __future__ import annotations
 
 import fcntl
+import functools
 import os
 import struct
 import sys
@@ -15,11 +16,13 @@ from pathlib import Path
 if sys.platform == "darwin":
     _SET_LOCK_AND_WAIT = 91
 
+    @functools.cache
     def _byte_lock(offset: int, kind: int, count: int = 1) -> bytes:
         return struct.pack("qqihh", offset, count, 0, kind, os.SEEK_SET)
 else:
     _SET_LOCK_AND_WAIT = fcntl.F_OFD_SETLKW
 
+    @functools.cache
     def _byte_lock(offset: int, kind: int, count: int = 1) -> bytes:
         return struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, count, 0)
 

@@ -24,7 +24,6 @@ import attrs
 from aion_actors.engine.process_executor import WorkerDied
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue
-from aion_actors.stores.lmdb_folder import READERS_FILE
 
 logger = logging.getLogger("aion_actors")
 
@@ -200,8 +199,8 @@ class Connection:
 
 
 def _without_store(environment: Mapping[str, Any], store: object) -> dict[str, Any]:
-    """Ray reads what it uploads, and closing a store's lock file drops this process's locks."""
-    excludes = [*(environment.get("excludes") or ()), READERS_FILE]
+    """The store holds every run's data, and must not be uploaded with the code."""
+    excludes = list(environment.get("excludes") or ())
     modules = environment.get("py_modules", ())
     if isinstance(store, str | os.PathLike):
         for folder in filter(None, (environment.get("working_dir"), *modules)):

@@ -11,7 +11,7 @@ from aion_actors.history.chunks import read_page, unpack
 from aion_actors.history.rewind import without_abandoned
 from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model.errors import StoreDamaged
-from aion_actors.model.events import Event
+from aion_actors.model.events import Event, SignalReceived
 from aion_actors.stores.contract import Store
 
 if TYPE_CHECKING:
@@ -82,4 +82,14 @@ def each_page(
         page = without_abandoned(page, retried)
         for event in page:
             event.workflow_id, event.run_id = stream.workflow_id, run_id or ""
-        yield page
+        yield with_secrets_masked(store, stream, page)
+
+
+def with_secrets_masked(store: Store, stream: Stream, page: list[Event]) -> list[Event]:
+    """Mark the signals of each name under which the id has received a secret."""
+    if signals := [event for event in page if isinstance(event, SignalReceived)]:
+        prefix = rows.owned_key(stream.key, rows.SECRET_SIGNAL)
+        names = {key[len(prefix) :].decode() for key, _ in rows.each_with_prefix(store, prefix)}
+        for signal in signals:
+            signal.is_secret = signal.name in names
+    return page

@@ -13,7 +13,7 @@ import attrs
 
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import Closed, Deadlock
-from aion_actors.model.events import Event, Family
+from aion_actors.model.events import Event, Family, SignalReceived, SignalValidated
 from aion_actors.runtime import forks
 from aion_actors.runtime.awaiting import until_done
 from aion_actors.runtime.process import optional_seconds
@@ -153,6 +153,14 @@ class Subscription:
                 ready.set_result(None)
 
 
+def _mask_secrets(tail: list[Event]) -> None:
+    """Mark the signals in which a turn of the same commit has found a secret."""
+    names = {each.name for each in tail if type(each) is SignalValidated and each.holds_secret}
+    for event in tail if names else ():
+        if type(event) is SignalReceived and event.name in names:
+            event.is_secret = True
+
+
 class Subscriptions:
     """Held weakly, by workflow id, with None for those that follow every id."""
 
@@ -182,6 +190,8 @@ class Subscriptions:
         """The events of one commit, a list for each stream."""
         if not self._by_id:
             return
+        for tail in tails:
+            _mask_secrets(tail)
         with self._lock:
             deliveries = [
                 (subscription, tail)

@@ -19,6 +19,7 @@ from aion_actors.model.codec import decode, masked
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.signatures import unpack_call
 from aion_actors.model.times import to_datetime
+from aion_actors.model.value_format import MASK
 
 
 class Family(enum.StrEnum):
@@ -60,7 +61,10 @@ def _masked_repr(event: Event) -> str:
     for field in attrs.fields(type(event)):
         if field.repr:
             value = getattr(event, field.name)
-            shown = masked(value) if type(value) is bytes else repr(value)
+            if type(value) is bytes:
+                shown = MASK if getattr(event, "is_secret", False) else masked(value)
+            else:
+                shown = repr(value)
             parts.append(f"{field.name}={shown}")
     return f"{type(event).__name__}({', '.join(parts)})"
 

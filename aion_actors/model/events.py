@@ -21,6 +21,8 @@ from aion_actors.model.event_bases import (
     StepAddress as StepAddress,
 )
 from aion_actors.model.failures import decode_failure
+from aion_actors.model.value_format import Secret
+from aion_actors.model.value_tree import holds_secret, load
 
 Trace = tuple[tuple[str, str], ...]
 """A run's place in a trace, as names and W3C headers. It is empty without tracing."""
@@ -278,6 +280,16 @@ class SignalReceived(Arrival, HasPayload):
     name: str
     payload_data: bytes
     sender: str | None
+    is_secret: bool = attrs.field(default=False, init=False, repr=False, eq=False)
+    """Whether to mask the payload, as a signal of this name has turned out to hold a secret.
+
+    That is learnt only once the event is stored, so it is set when the event is read.
+    """
+
+    @property
+    def payload(self) -> Any:
+        value = decode(self.payload_data)
+        return Secret(value) if self.is_secret else value
 
 
 @attrs.define
@@ -319,6 +331,10 @@ class SignalValidated(Command, HasPayload):
     signal_seq: int
     receive: int
     payload_data: bytes
+
+    @property
+    def holds_secret(self) -> bool:
+        return holds_secret(load(self.payload_data))
 
 
 @attrs.define

@@ -15,7 +15,7 @@ from aion_actors.model import value_format as codes
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.other_types import registration_named
-from aion_actors.model.value_format import LEAVES, Named, read_leaf
+from aion_actors.model.value_format import LEAVES, Named, Secret, read_leaf
 
 # These bytes can also occur inside a string or a number, which only costs the slower route.
 _find_tag = re.compile(b"\xc7\x00[%c-%c]" % (codes.TAGS[0], codes.TAGS[-1])).search
@@ -194,6 +194,14 @@ def named_within(node: Any) -> Iterator[Named]:
             pending += node.values()
         elif kind in (list, tuple, set, frozenset):
             pending += node
+
+
+def holds_secret(node: Any) -> bool:
+    """Whether there is a secret anywhere in a tree."""
+    node = bare(node)
+    if type(node) in LEAVES:
+        return type(node) is Secret
+    return any(map(holds_secret, node.items() if type(node) is dict else node))
 
 
 def describe(node: Any) -> str:

@@ -10,6 +10,7 @@ from aion_actors.history.chunks import EVENT_CLASSES
 from aion_actors.history.json_fields import TIME
 from aion_actors.model.events import Event
 from aion_actors.model.text import printable
+from aion_actors.model.value_format import MASK
 from aion_actors.operations.forms import EventRecord, Json
 from aion_actors.operations.json_values import dumps, stored_to_json
 
@@ -96,6 +97,8 @@ def _data(event: Event, max_bytes: int | None) -> dict[str, Json]:
             data["args"], data["kwargs"] = call_to_json(value, max_bytes)
         elif name == "failure_data" or (name == "data" and getattr(event, "failed", False)):
             data["failure"] = _failure(value, max_bytes)
+        elif name == "payload_data" and getattr(event, "is_secret", False):
+            data["payload"] = MASK
         elif name.endswith("data"):
             key = "outcome" if name == "data" else name.removesuffix("_data")
             data[key] = stored_to_json(value, max_bytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from aion_actors.engine.listing import members
-from aion_actors.engine.reading import current_stream, each_page, span_of
+from aion_actors.engine.reading import current_stream, each_page, span_of, with_secrets_masked
 from aion_actors.engine.run import find_run
 from aion_actors.engine.subscriptions import Lagged
 from aion_actors.engine.verbs import AsyncVerbs
@@ -138,7 +138,8 @@ class Histories:
         """Those that are kept, of all the id's runs."""
         store, run_id = self._gateway.store, self._run_at(stream, seen + 1)
         while seen < stream.last_seq and (chunks := store.chunks(stream.key, seen + 1, PAGE_BYTES)):
-            for event in (each for chunk in chunks for each in events_of(chunk)):
+            page = [each for chunk in chunks for each in events_of(chunk)]
+            for event in with_secrets_masked(store, stream, page):
                 if isinstance(event, events.WorkflowStarted | events.WorkflowRetried):
                     run_id = event.run_id if event.seq > seen else run_id
                 if event.seq > seen:

@@ -180,6 +180,11 @@ def _signal_key(stream: Stream, key: str) -> Rows:
     return {rows.owned_key(stream.key, rows.SIGNAL_KEY, key): b""}
 
 
+@_part("secret_signal", name=NAME)
+def _secret_signal(stream: Stream, name: str) -> Rows:
+    return {rows.owned_key(stream.key, rows.SECRET_SIGNAL, name): b""}
+
+
 @_part("update_key", key=TEXT, seq=INT)
 def _update_key(stream: Stream, key: str, *known: Any) -> Rows:
     return {rows.owned_key(stream.key, rows.UPDATE_KEY, key): _pack(*known)}
@@ -217,6 +222,8 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
             return _key_use.line(stream, which.decode(), value.decode())
         case rows.SIGNAL_KEY:
             return _signal_key.line(stream, which.decode())
+        case rows.SECRET_SIGNAL:
+            return _secret_signal.line(stream, which.decode())
         case rows.UPDATE_KEY:
             known = unpack(value)
             return (_update_outcome if known[1:] else _update_key).line(

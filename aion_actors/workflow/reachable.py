@@ -10,6 +10,7 @@ import builtins
 import contextlib
 import datetime
 import dis
+import functools
 import gc
 import operator
 import re
@@ -26,6 +27,7 @@ from aion_actors.workflow.guard import Guard, guarded, watching
 from aion_actors.workflow.projects import globals_of, is_library, package_of, packages_of
 from aion_actors.workflow.unsafe_calls import hazard_of
 
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 # Their objects may hold the project's code, as a list or a `partial` does.
 _HOLDERS = frozenset(
     {
@@ -163,18 +165,14 @@ class _Walk:
         self._reach(function.__closure__ or ())
 
     def _code(self, code: CodeType, function: FunctionType) -> None:
-        previous: object = None
-        for instruction in dis.get_instructions(code):
-            name = instruction.argval
-            if instruction.opname == "IMPORT_NAME":
+        for operation, name in _names_in(code):
+            if operation == "IMPORT_NAME":
                 raise _Doubt
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            if operation in _GLOBAL_LOADS:
                 self._follow(function.__globals__, [name])
                 self._reach([vars(builtins).get(name)])
-            # The exception keeps `ctx.now` from being taken for `datetime.now`.
-            elif instruction.opcode in dis.hasname and (previous, name) != ("ctx", "now"):
+            else:
                 self._names.add(name)
-            previous = name
 
     def _class(self, cls: type) -> None:
         """The code names the class, so it may make one, and then a framework may call anything."""
@@ -231,6 +229,21 @@ class _Walk:
         if is_standard or is_library(module, self._own_packages):
             raise _Doubt
         return True
+
+
+@functools.lru_cache(maxsize=4096)  # Disassembling is slow, and each new engine asks again.
+def _names_in(code: CodeType) -> tuple[tuple[str, str], ...]:
+    """Each instruction that has a name, as its operation and that name."""
+    found = []
+    previous: object = None
+    for instruction in dis.get_instructions(code):
+        name = instruction.argval
+        # The exception keeps `ctx.now` from being taken for `datetime.now`.
+        is_ctx_now = (previous, name) == ("ctx", "now") and instruction.opname not in _GLOBAL_LOADS
+        if instruction.opcode in dis.hasname and not is_ctx_now:
+            found.append((instruction.opname, name))
+        previous = name
+    return tuple(found)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

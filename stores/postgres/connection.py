@@ -130,8 +130,8 @@ class Connection:
         """
         deadline = time.monotonic() + (seconds or self._bound_seconds)
         libpq, is_procedure = self._libpq, statement.startswith(b"CALL")
-        if is_procedure:
-            values = [*values, self._settings]
+        # Older versions of psycopg take only a list.
+        values = [*values, self._settings] if is_procedure else list(values)
         formats = [_BINARY] * len(values)
         try:
             if not self.is_pooled:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
+import types
 from uuid import UUID
 
 import pytest
@@ -127,6 +129,10 @@ def test_awaiting_something_of_asyncios_stalls_naming_the_call_to_use(
     reason = live.start(body).stall()
     assert reason.startswith("ForeignAwait")
     assert advice in reason
+    # If that coroutine is still there, its warning would come in a later test.
+    for each in gc.get_objects():
+        if type(each) is types.CoroutineType and each.__name__ == "_wrap_awaitable":
+            each.close()
 
 
 @pytest.mark.parametrize("owner_ends", [False, True])

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -12,8 +13,9 @@ from tests.postgres.server import Server
 TESTS = Path(__file__).parent
 ON_BOTH_STORES = {TESTS / folder for folder in ("engine", "engine/tracing", "sharing", "workflow")}
 
-# A test gets the markers `postgres` and `slow` from its fixtures, or from how its id begins.
+# A test gets the markers `postgres` and `slow` from its fixtures, its parameters or its id.
 POSTGRES_FIXTURES = {"postgres", "own_postgres"}
+POSTGRES_PARAMETERS = {"postgres", "migrated"}
 POSTGRES_IDS = ("tests/cluster/", "tests/postgres/")
 # Chromium, Ray, and programs that tests start in order to kill them.
 SLOW_FIXTURES = {"browser", "isolated", "script", "spawn", "victim"}
@@ -57,13 +59,27 @@ def pytest_collection_modifyitems(items):
             test.add_marker("slow")
 
 
+def pytest_collection_finish():
+    # Many tests call gc.collect(), which would otherwise walk over all that pytest has collected.
+    gc.collect()
+    gc.freeze()
+
+
 def _uses_postgres(test):
     parameters = test.callspec.params.values() if hasattr(test, "callspec") else ()
     return (
         test.nodeid.startswith(POSTGRES_IDS)
         or POSTGRES_FIXTURES.intersection(test.fixturenames)
-        or any(isinstance(each, str) and each == "postgres" for each in parameters)
+        or any(isinstance(each, str) and each in POSTGRES_PARAMETERS for each in parameters)
     )
+
+
+@pytest.fixture(autouse=True)
+def no_unmarked_postgres(request):
+    """A fixture that is fetched by name as the test runs cannot be seen when tests are marked."""
+    yield
+    if POSTGRES_FIXTURES.intersection(request.fixturenames):
+        assert request.node.get_closest_marker("postgres"), "mark it with @pytest.mark.postgres"
 
 
 @pytest.fixture

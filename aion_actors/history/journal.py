@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 
-import msgpack
-
 from aion_actors.history import rows
-from aion_actors.history.chunks import EVENT_CLASSES, new_packer, read_page, rows_of, unpack
+from aion_actors.history.batch import Batch
+from aion_actors.history.chunks import EVENT_CLASSES, new_packer, read_page, unpack
 from aion_actors.history.ledger import EFFECTS, Ledger, OpenActivity
 from aion_actors.history.rewind import without_abandoned
 from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream
@@ -18,7 +17,7 @@ from aion_actors.model.events import Arrival, Event, StepAddress
 from aion_actors.model.ids import CLOCK_SKEW_MICROSECONDS, shard_of
 from aion_actors.model.limits import Limits
 from aion_actors.model.status import OPEN_STATUSES, Status
-from aion_actors.stores.contract import Append, Commit, Store
+from aion_actors.stores.contract import Store
 
 logger = logging.getLogger("aion_actors")
 
@@ -26,38 +25,6 @@ logger = logging.getLogger("aion_actors")
 _QUEUED = {events.SignalReceived, events.UpdateRequested}
 _ARRIVALS = {kind for kind in EVENT_CLASSES.values() if issubclass(kind, Arrival)}
 _OF_CONSEQUENCE = {*STATUS_AFTER, events.TimerStarted, events.ActivityAttemptFailed}
-# A named tuple's own constructor is a function in Python.
-_new_tuple = tuple.__new__
-_EVENTS_PACKED_AT_ONCE = 8
-
-
-class Batch:
-    """What the next commit will write."""
-
-    __slots__ = (
-        "consumed",
-        "dues",
-        "joiners",
-        "posts",
-        "removed",
-        "rows",
-        "streams",
-        "tails",
-        "trims",
-    )
-
-    def __init__(self) -> None:
-        self.streams: dict[str, Stream] = {}
-        self.rows: dict[bytes, bytes | None] = {}
-        self.joiners: dict[bytes, dict[bytes, StepAddress]] = {}
-        self.removed: dict[str, None] = {}
-        self.trims: dict[bytes, int] = {}
-        self.consumed: list[tuple[int, int]] = []
-        self.posts: list[tuple[int, bytes]] = []
-        # Once it is committed: the events that it added to each stream.
-        self.tails: list[list[Event]] = []
-        # By shard: the earliest deadline that it sets.
-        self.dues: dict[int, int] = {}
 
 
 class Journal:
@@ -85,7 +52,6 @@ class Journal:
         self._take_up = take_up
         self._streams: dict[str, Stream] = {}
         self.pack = new_packer()
-        self._array_header = msgpack.Packer().pack_array_header
 
     @property
     def dirty(self) -> bool:
@@ -332,8 +298,7 @@ class Journal:
     def commit(self) -> Batch:
         """Make the batch durable, and begin another. If this raises, call `roll_back`."""
         batch = self.batch
-        parts = (list(batch.trims.items()), batch.rows, batch.consumed, batch.posts)
-        self.store.commit(Commit(self._epochs, list(batch.removed), self._seal(batch), *parts))
+        self.store.commit(batch.seal(self._epochs, self.pack))
         self.batch = Batch()
         for workflow_id, stream in batch.streams.items():
             batch.tails.append(stream.tail)
@@ -368,11 +333,6 @@ class Journal:
                 self.put(rows.ended_key(stream.workflow_type, now, stream.key, last_seq), run)
         return now
 
-    def _pack_long(self, tail: list[Event]) -> bytes:
-        """A chunk. One call for it all could hold the GIL until the node's lease had run out."""
-        pack = self.pack
-        return b"".join([self._array_header(len(tail)), *[pack(row) for row in rows_of(tail)]])
-
     def _follow_up(self, stream: Stream, event: Event) -> None:
         if type(event) is events.TimerStarted:
             self.set_deadline(stream, event.ordinal, event.due_microseconds)
@@ -388,30 +348,3 @@ class Journal:
             stream.workflow_id,
             stream.event_count,
         )
-
-    def _seal(self, batch: Batch) -> list[Append]:
-        """Each stream's share of the commit. The index rows that follow are added to the batch."""
-        appends, pack, changed = [], self.pack, batch.rows
-        for workflow_id, stream in batch.streams.items():
-            if stream.history is not None:
-                stream.busy = stream.history.wants_replay
-            if stream.has_work is not stream.stored_work:
-                stream.stored_work = not stream.stored_work
-                value = workflow_id.encode() if stream.stored_work else None
-                changed[rows.work_key(stream.shard, stream.key)] = value
-            index = rows.index_prefix(stream.workflow_type, stream.version, stream.status)
-            if index != stream.stored_index and stream.workflow_type:
-                if stream.stored_index is not None:
-                    changed[stream.stored_index + stream.key] = None
-                changed[index + stream.key] = workflow_id.encode()
-                stream.stored_index = index
-            tail, seq = stream.tail, stream.last_seq
-            if stream.shard not in self._epochs and seq > len(tail):
-                raise RuntimeError(f"workflow {workflow_id!r} was changed away from its owner")
-            if len(tail) <= _EVENTS_PACKED_AT_ONCE:
-                chunk = pack(rows_of(tail)) if tail else b""
-            else:
-                chunk = self._pack_long(tail)
-            share = (workflow_id, stream.key, seq - len(tail), seq, chunk, pack(stream.summary()))
-            appends.append(_new_tuple(Append, share))
-        return appends

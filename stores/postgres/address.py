@@ -36,6 +36,8 @@ _OUR_PAIR = re.compile(r"(?<=[?&])(aion_\w*)=([^&]*)&?")
 # libpq ends the login at the first "@", unless a "/" comes before that. It would take part of a
 # password with a bare "@" or "/" for the host or database, and show it in errors. And it would
 # take all of "host?user=me" in "host?user=me@corp.example" for a login, and connect elsewhere.
+# So a plain host is given its "/", and what is still in doubt is refused.
+_HOST_BEFORE_KEYS = re.compile(r"^[\w.-]*(:\d+)?(?=\?\w+=)")
 _MISPLACED_AT = re.compile(r"[^@/]*[@/][^?]*@|[^@/?]*\?\w+=[^/]*@")
 
 
@@ -65,7 +67,7 @@ def parse(url: str) -> Address:
             "perhaps at its end"
         )
     # The scheme may name a driver, as SQLAlchemy's does.
-    rest = url.partition("://")[2]
+    rest = _HOST_BEFORE_KEYS.sub(r"\g<0>/", url.partition("://")[2])
     given = _parameters(_OUR_PAIR.sub("", rest))
     ours = _our_keys(rest)
     parameters = _DEFAULTS | given

@@ -75,9 +75,11 @@ def test_a_bad_url_is_explained_without_its_password(postgres, scheme, login, qu
     assert "hunter2" not in refusal_of(url, words) + shown(url)
 
 
-def test_keys_that_libpq_would_take_for_a_login_are_refused(postgres):
-    url = f"postgresql://127.0.0.1:{postgres.port}?password=hunter2&user=me@127.0.0.1"
-    assert "hunter2" not in refusal_of(url, "malformed") + shown(url)
+@pytest.mark.parametrize(("count", "words"), [(1, 'for user "me@127.0.0.1"'), (2, "malformed")])
+def test_keys_straight_after_the_hosts_are_not_taken_for_a_login(postgres, count, words):
+    hosts = ",".join([f"127.0.0.1:{postgres.port}"] * count)
+    url = f"postgresql://{hosts}?password=hunter2&user=me@127.0.0.1"
+    assert "hunter2" not in refusal_of(url, words) + shown(url)
 
 
 @pytest.mark.parametrize(

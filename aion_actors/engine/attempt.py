@@ -141,9 +141,27 @@ class Attempt:
             self._beat_at = node.scheduler.clock.monotonic()
             node.scheduler.post(node.activities.workers.began, self, self._beat_at)
 
-    def _call_in_worker(self, executor: ProcessExecutor) -> Verdict:
+    def _send_off(self) -> None:
+        """It is about to be sent to another process."""
         if self._span is not None:
             self._span.begin(self._activity.name)
+        self._call_before_hook()
+
+    def _call_before_hook(self) -> None:
+        policy = self._activity.retry
+        if policy is not None and policy.has_before:
+            try:
+                policy.call_before(self._state(policy, None, None))
+            except Exception as broken:
+                raise self._policy_failure(broken) from broken
+
+    def _policy_failure(self, broken: Exception) -> ActivityFailed:
+        """The policy's own error is not one for it to retry."""
+        words = (type(broken).__name__, message_of(broken), format_traceback(broken))
+        return ActivityFailed(self._activity.name, *words)
+
+    def _call_in_worker(self, executor: ProcessExecutor) -> Verdict:
+        self._send_off()
         return self._judge(functools.partial(executor.run, self))
 
     def _judge(self, fetch: Callable[[], bytes]) -> Verdict:
@@ -200,19 +218,20 @@ class Attempt:
         if self._span is not None:
             self._span.enter(self._activity.name)
         self._began()
+        if self._activity.retry is not None:
+            self._call_before_hook()
         return arguments(self._activity.signature, self._command.input_data)
 
     def _returned(self, value: object, result_data: bytes | None = None) -> Verdict:
         policy = self._activity.retry
-        if policy is not None and policy.judges_results:
+        if policy is not None and policy.judges_results and not self.cancelled:
             state = self._state(policy, value, None)
             try:
                 is_rejected = policy.rejects(state)
                 delay = policy.delay_seconds(state) if is_rejected else None
-            except Exception as broken:  # The policy's own error is not one for it to retry.
-                self._error, trace = broken, format_traceback(broken)
-                words = (type(broken).__name__, message_of(broken), trace)
-                return self._failed(ActivityFailed(self._activity.name, *words), None)
+            except Exception as broken:
+                self._error = broken
+                return self._failed(self._policy_failure(broken), None)
             if is_rejected:
                 message = f"its retry policy rejected the result {brief(value)}"
                 failure = self._error = ActivityFailed(self._activity.name, "RetryError", message)
@@ -236,7 +255,8 @@ class Attempt:
         try:
             decisive, delay = self._ask_policy(_original(error), members, timed_out=timed_out)
         except Exception as broken:
-            decisive, delay, trace, self._error = broken, None, format_traceback(broken), broken
+            self._error = broken
+            return self._failed(self._policy_failure(broken), None)
         kind = decisive.kind if type(decisive) is RemoteError else type(decisive).__name__
         return self._failed(ActivityFailed(name, kind, message_of(decisive), trace), delay)
 
@@ -248,7 +268,8 @@ class Attempt:
         An exception group is retried if each of its members would be.
         """
         policy = self._activity.retry
-        if policy is None:
+        # How an unwanted attempt ends is dropped, and the policy's hooks must not hear of it.
+        if policy is None or (self.cancelled and not timed_out):
             return members[0], None
         state = functools.partial(self._state, policy, None)
         is_retried = timed_out

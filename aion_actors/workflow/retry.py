@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -75,6 +77,7 @@ class RetryPolicy:
     ) -> None:
         self.judges_results = not isinstance(policy, Retry)
         self._retrying = policy.retrying() if isinstance(policy, Retry) else _checked(policy)
+        self.has_before = self._retrying.before not in (None, tenacity.before_nothing)
         self._function = function
         self._signature = signature
 
@@ -108,6 +111,12 @@ class RetryPolicy:
                 delay_since_first_attempt=elapsed_seconds,
             )
         return state
+
+    def call_before(self, state: tenacity.RetryCallState) -> None:
+        """Call the `before` hook, for an attempt that has no outcome yet."""
+        state.outcome = state.outcome_timestamp = None
+        if self._is_enabled:
+            _notify(self._retrying.before, state)
 
     def rejects(self, state: tenacity.RetryCallState) -> bool:
         """Whether that outcome is one to try again."""
@@ -171,16 +180,17 @@ def _checked(policy: object) -> tenacity.BaseRetrying:
                 f"{type(policy).__name__} cannot be a retry policy, since it has its own {method} "
                 "and it is the engine that makes the attempts: use a tenacity.Retrying"
             )
-    unsupported = {
-        "sleep": "the engine does the waiting, so that it outlasts a restart",
-        "before": "call it at the top of the activity",
-        "retry_error_callback": "catch aion.ActivityFailed in the workflow",
-        "retry_error_cls": "catch aion.ActivityFailed in the workflow",
-    }
-    for option, advice in unsupported.items():
-        if getattr(policy, option) not in (None, getattr(plain, option)):
-            raise InvalidValue(f"an activity's retry policy cannot have {option}=: {advice}")
-    for option in ("retry", "wait", "stop", "after", "before_sleep"):
+    if policy.sleep not in (plain.sleep, time.sleep, asyncio.sleep):
+        raise InvalidValue(
+            "an activity's retry policy cannot have its own sleep=: the engine does the waiting, "
+            "so that it outlasts a restart"
+        )
+    if policy.retry_error_callback or policy.retry_error_cls is not tenacity.RetryError:
+        raise InvalidValue(
+            "an activity's retry policy cannot have retry_error_callback= or retry_error_cls=: "
+            "catch aion.ActivityFailed in the workflow"
+        )
+    for option in ("retry", "wait", "stop", "before", "after", "before_sleep"):
         if _awaits(getattr(policy, option)):
             raise InvalidValue(
                 f"an activity's retry policy cannot await, and its {option}= is async: "

@@ -1,6 +1,8 @@
 """A tenacity policy does what it would do round a plain call, or is refused at definition."""
 
+import asyncio
 import logging
+import time
 
 import pytest
 import tenacity
@@ -50,10 +52,10 @@ def broken():
         (AsyncRetrying(stop=tenacity.stop_any(THRICE, awaiting)), "stop= is async"),
         (AsyncRetrying(after=awaiting), "after= is async"),
         (AsyncRetrying(before_sleep=awaiting), "before_sleep= is async"),
-        (Retrying(before=print), "before=: call it at the top"),
+        (AsyncRetrying(before=awaiting), "before= is async"),
         (Retrying(sleep=print), "sleep=: the engine does the waiting"),
         (AsyncRetrying(sleep=awaiting), "sleep=: the engine does the waiting"),
-        (Retrying(retry_error_callback=print), "retry_error_callback=: catch"),
+        (Retrying(retry_error_callback=print), "retry_error_callback=.*: catch"),
         (Retrying(retry_error_cls=KeyError), "retry_error_cls=: catch"),
         (type("Own", (Retrying,), {"iter": print})(), "its own iter"),
         (tenacity.retry(stop=THRICE), "must be an aion.Retry or tenacity.Retrying"),
@@ -87,7 +89,7 @@ def test_strategies_and_hooks_see_what_tenacity_would_show_them():
             def note(state):
                 sleep = state.next_action and state.next_action.sleep
                 number = state.retry_object.statistics["attempt_number"]
-                error = str(state.outcome.exception())
+                error = state.outcome and str(state.outcome.exception())
                 seen.append((part, state.attempt_number, number, state.args, error, sleep))
                 return answer(state)
 
@@ -97,6 +99,7 @@ def test_strategies_and_hooks_see_what_tenacity_would_show_them():
             retry=noting("retry", lambda state: True),
             wait=noting("wait", lambda state: 0.001),
             stop=noting("stop", THRICE),
+            before=noting("before"),
             after=noting("after"),
             before_sleep=noting("before_sleep"),
         )
@@ -138,3 +141,40 @@ def test_time_spent_waiting_is_counted_across_a_restart(open_engine, clock):
 def test_a_policy_that_goes_wrong_fails_the_activity_at_once(options, body, kind):
     count, failure = attempts_of(Retrying(stop=THRICE, **options), body)
     assert (count, failure.type) == (1, kind)
+
+
+def test_a_before_hook_that_raises_fails_the_activity_without_an_attempt():
+    count, failure = attempts_of(Retrying(stop=THRICE, before=lambda state: 1 / 0), int)
+    assert (count, failure.type) == (0, "ZeroDivisionError")
+
+
+@pytest.mark.parametrize(
+    "policy", [Retrying(time.sleep, THRICE), AsyncRetrying(asyncio.sleep, THRICE)]
+)
+def test_a_sleep_that_only_waits_is_accepted(policy):
+    assert attempts_of(policy, broken)[0] == 3
+
+
+@pytest.mark.parametrize("late", [broken, int])
+def test_hooks_hear_once_of_an_attempt_that_outlasts_its_timeout(open_engine, clock, gate, late):
+    heard = []
+    policy = Retrying(
+        stop=stop_after_attempt(2),
+        retry=tenacity.retry_always,
+        after=lambda state: heard.append(state.attempt_number),
+    )
+
+    @aion.activity(retry=policy, timeout=10, concurrency=1)
+    def slow():
+        if aion.current_activity().attempt == 1:
+            gate.wait()
+        return late()
+
+    workflow = running(slow)
+    run = open_engine(workflow, clock=clock).start(workflow)
+    gate.reached()
+    clock.advance(10)
+    wait_for_event(run, events.ActivityAttemptFailed)
+    gate.open()
+    failure_of(run)
+    assert heard == [1, 2]

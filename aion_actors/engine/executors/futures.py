@@ -171,8 +171,8 @@ class _Job:
         first = not self._taken
         if not self._take():
             return functools.partial, (tuple,)
-        if first and attempt._span is not None:
-            attempt._span.begin(activity.name)
+        if first:
+            attempt._send_off()
         if first and activity.timeout_seconds is not None:
             if isinstance(self._driver.executor, ProcessPoolExecutor):
                 # Its futures say that they are running while they still wait for a worker.

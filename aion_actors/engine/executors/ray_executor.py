@@ -119,8 +119,7 @@ class _Flight:
         try:
             if self._unwanted:
                 return
-            if attempt._span is not None:
-                attempt._span.begin(attempt._activity.name)
+            attempt._send_off()
             store = attempt._node.config.store
             ray = self._connection.connect(self._executor.cluster, store, self._asked_at)
             self._taken = True

@@ -5,9 +5,11 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
+import tenacity
 
 import aion_actors as aion
 from tests.engine.executors import groups, stopping
+from tests.engine.helpers import double, failure_of, running
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BODIES = [
@@ -56,3 +58,18 @@ def test_a_group_is_judged_by_its_members_and_a_failure_keeps_its_cause(open_eng
         groups.check_groups_are_judged_by_their_members(engine)
         groups.check_the_longest_delay_is_taken(engine)
         groups.check_a_failure_keeps_its_line_and_cause(engine)
+
+
+@pytest.mark.parametrize("executor", ["thread", "threads", slow("processes"), slow("process")])
+def test_a_before_hook_is_called_in_the_engines_process_for_each_attempt(open_engine, executor):
+    heard = []
+
+    def before(state):
+        heard.append((state.attempt_number, state.args))
+        assert state.attempt_number < 3
+
+    policy = tenacity.Retrying(retry=tenacity.retry_always, before=before)
+    workflow = running(double.options(executor=executor, retry=policy), 4)
+    with open_engine(workflow) as engine:
+        assert failure_of(engine.start(workflow)).type == "AssertionError"
+    assert heard == [(1, (4,)), (2, (4,)), (3, (4,))]

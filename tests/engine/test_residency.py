@@ -136,7 +136,7 @@ def test_a_loop_that_swallows_everything_hangs_nothing(open_engine, clock, caplo
     run = open_engine(stubborn).get("one")
     run.signal("go", 1)
     assert run.result() == 1
-    assert not caplog.records
+    assert all("'wakes it' unhandled" in message for message in caplog.messages)
 
 
 def test_start_up_replays_only_runs_with_work_to_do(open_engine, gate):

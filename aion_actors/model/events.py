@@ -186,6 +186,15 @@ class ActivityScheduled(Command, HasInput):
 
 
 @attrs.define
+class UndoValidated(Command, HasInput):
+    """What validation made of the arguments of ``saga.undo``, which it may refuse by a replay."""
+
+    family = Family.ACTIVITY
+    name: str
+    input_data: bytes
+
+
+@attrs.define
 class ActivityStarted(Event):
     """An attempt was handed to the workers. One cut off by a stop or kill is started again."""
 

@@ -47,7 +47,7 @@ class Intake:
         data = write(value, limits, label)
         if self.given is ANY or type(value) in self.given.exact:
             return data, data
-        if self._has_nothing_to_build(value):
+        if self.has_nothing_to_build(value):
             rebuild(self.given, value if type(value) in LEAVES else load(data), label)
             return data, data
         return data, self.settle(data, label, limits)
@@ -55,7 +55,7 @@ class Intake:
     def store_result(self, value: Any, limits: Limits) -> bytes:
         """Return the bytes to store. A misfit is kept: the work is done, and code can change."""
         data = encode(value, limits)
-        if not self._has_nothing_to_build(value):
+        if not self.has_nothing_to_build(value):
             with contextlib.suppress(InvalidValue):
                 return self.settle(data, "result", limits)
         return data
@@ -81,11 +81,15 @@ class Intake:
         rebuild(self.stored, load(data), label)
         return data
 
-    def _has_nothing_to_build(self, value: Any) -> bool:
+    def has_nothing_to_build(self, value: Any) -> bool:
+        """Whether `value` is taken as it is, with no constraint, validator or constructor."""
         if not self.builds or type(value) in self.given.exact:
             return True
-        kinds = set(map(type, value)) if type(value) is list else (type(value),)
-        return not self._is_constrained and all(map(layout_of, kinds))
+        if self._is_constrained:
+            return False
+        if type(value) is list:
+            return all(map(layout_of, set(map(type, value))))
+        return layout_of(type(value)) is not None
 
 
 @by_annotation

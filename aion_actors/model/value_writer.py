@@ -237,7 +237,7 @@ class _Walk:
     def _map(self, owner: Any, mapping: dict[Any, Any], depth: int, step: _Step) -> Any:
         if len(mapping) <= SMALL_ITEMS and depth < self.limits.max_value_depth:
             # Most dicts have a few text keys, and one loop is cheaper for them than two calls.
-            size = 0
+            size, nested = 0, []
             for key, item in mapping.items():
                 if type(key) is not str:
                     break
@@ -248,11 +248,19 @@ class _Walk:
                 elif kind not in _FIXED_SIZE and not (
                     kind is int and MIN_NATIVE_INT <= item <= MAX_NATIVE_INT
                 ):
-                    break
+                    nested.append(key)
             else:
                 if size <= self.bytes_left:
                     self.bytes_left -= size
-                    return mapping
+                    lowered = dict(mapping) if nested else mapping
+                    try:
+                        for key in nested:
+                            lowered[key] = self.lower(mapping[key], depth + 1)
+                    except Misfit as misfit:
+                        self.trail.append(owner)
+                        misfit.at(step(mapping, list(mapping).index(key)))
+                        raise
+                    return lowered
         keys = self._each(owner, mapping, depth, _member_step)
         items = self._each(owner, mapping.values(), depth, lambda _, index: step(mapping, index))
         if list in map(type, keys):  # These keys cannot be hashed, and msgpack packs only dicts.

@@ -71,16 +71,7 @@ def constraints_validator(metadata: tuple[Any, ...]) -> Validate | None:
 def validate_record(cls: Any, data: Any) -> Any:
     """Return the model or pydantic dataclass that plain data stands for, or raise `Misfit`."""
     # History shows fields by their names, and what it shows can be given back.
-    options = {"by_name": True} if can_go_by_name() else {}
-    return _validate(_validator_of(cls), data, **options)
-
-
-@functools.cache
-def can_go_by_name() -> bool:
-    """Whether pydantic can be told to take a field by its name as well as by its alias."""
-    import pydantic
-
-    return tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 11)
+    return _validate(_validator_of(cls), data, by_name=True)
 
 
 def dump(value: Any) -> Any:
@@ -184,6 +175,10 @@ def _validate(validator: Any, data: Any, depth: int = 0, **options: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _validator_of(owner: Any) -> Any:
     """Return the validator of a class or of an adapter."""
+    from pydantic import VERSION
+
+    if tuple(map(int, VERSION.split(".")[:2])) < (2, 11):
+        raise Misfit(f"can be validated only by pydantic 2.11 or later, and this is {VERSION}")
     is_class = isinstance(owner, type)
     schema = owner.__pydantic_core_schema__ if is_class else owner.core_schema
     if "<function import_string " in repr(dict(schema)):

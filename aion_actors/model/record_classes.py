@@ -19,7 +19,7 @@ import attrs
 from aion_actors.model import value_format as codes
 from aion_actors.model.hints import signature_of
 from aion_actors.model.misfits import Misfit
-from aion_actors.model.pydantic_types import validate_record
+from aion_actors.model.value_equality import same
 from aion_actors.model.value_format import LEAVES, Named, short_name
 
 # A subclass of one of these holds data that is in none of its fields.
@@ -232,12 +232,9 @@ class Model(Layout):
         vars(instance).update({name: values[name] for name in values if name in self.fields})
         return instance
 
-    def construct(self, values: dict[str, Any]) -> Any:
-        if self.is_root:
-            return validate_record(self.cls, values["root"]) if values else self.cls()
-        fields = self.fields
-        aliased = {fields[n].alias if n in fields else n: item for n, item in values.items()}
-        return validate_record(self.cls, aliased)
+    def is_default(self, name: str, value: Any) -> bool:
+        """Whether `value` is the default of that field."""
+        return name in self.fields and same(self.cls.model_fields[name].default, value)
 
 
 def _model_alias(name: str, spec: Any) -> str:

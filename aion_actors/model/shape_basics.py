@@ -43,8 +43,16 @@ ANY = Shape("Any", plain, exact=LEAVES)
 
 
 def mismatch(node: Any, label: str) -> Misfit:
-    """Return the misfit for a node of the wrong type."""
+    """Return the misfit for a node that is given for a scalar, and is of the wrong type."""
     return Misfit(f"should be {label}, but is {describe(node)}")
+
+
+def wrong_form(node: Any, label: str) -> Misfit:
+    """Like `mismatch`, for a record or a collection. It hides the value, which may hold secrets."""
+    if node is None or type(node) is Named:
+        return mismatch(node, label)
+    length = "" if type(node) in LEAVES else f" and length {len(node)}"
+    return Misfit(f"should be {label}, but is of type {type(node).__name__}{length}")
 
 
 def scalar(cls: type) -> Shape:
@@ -124,7 +132,7 @@ def collection(name: str, item: Shape, native: Collection[type]) -> Shape:
         if kind is list and list not in native and (set in native or frozenset in native):
             return _set_of(set if set in native else frozenset, item, items)
         if kind not in native:
-            raise mismatch(node, label)
+            raise wrong_form(node, label)
         if kind is dict:
             return mapping(name, item, ANY).rebuild(items)
         if item.exact.issuperset(map(type, items)):
@@ -133,7 +141,7 @@ def collection(name: str, item: Shape, native: Collection[type]) -> Shape:
             return kind(_each(item, items, "[{}]".format))
         if kind is set or kind is frozenset:
             return kind(_members(item, items))
-        raise mismatch(node, label)
+        raise wrong_form(node, label)
 
     return Shape(label, rebuild, native)
 
@@ -156,7 +164,7 @@ def fixed_tuple(shapes: Sequence[Shape]) -> Shape:
     def rebuild(node: Any) -> Any:
         items = bare(node)
         if type(items) not in (tuple, list) or len(items) != len(shapes):
-            raise mismatch(node, label)
+            raise wrong_form(node, label)
         values: list[Any] = []
         try:
             for shape, item in zip(shapes, items, strict=True):
@@ -176,7 +184,7 @@ def mapping(name: str, key: Shape, item: Shape) -> Shape:
     def rebuild(node: Any) -> Any:
         entries = node if type(node) is dict else bare(node)
         if type(entries) is not dict:
-            raise mismatch(node, label)
+            raise wrong_form(node, label)
         if int in key.exact and str not in key.exact and str in map(type, entries):
             # The keys of a JSON object are text.
             numbered = {as_key(each): value for each, value in entries.items()}
@@ -272,7 +280,8 @@ def union(members: Iterable[Shape]) -> Shape:
         near = [m for m in misfits if m.steps or not m.problem.startswith("should be ")]
         if near:
             raise max(near, key=lambda misfit: len(misfit.steps))
-        raise mismatch(node, label)
+        is_scalar = all(member.native and member.native <= LEAVES for member in checked)
+        raise mismatch(node, label) if is_scalar else wrong_form(node, label)
 
     return Shape(label, rebuild, {kind for member in ordered for kind in member.native}, exact)
 

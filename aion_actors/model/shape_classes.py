@@ -12,7 +12,7 @@ from aion_actors.model.codec import encode
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.other_types import from_builtin, registration_of
 from aion_actors.model.record_classes import Layout, Model, family, layout_of
-from aion_actors.model.shape_basics import ANY, Shape, mismatch
+from aion_actors.model.shape_basics import ANY, Shape, mismatch, wrong_form
 from aion_actors.model.shape_pydantic import generic_origin, model_parameters
 from aion_actors.model.spelling import spelt
 from aion_actors.model.value_equality import same
@@ -45,9 +45,8 @@ def class_shape(
         unregistered = lambda node: _instance(cls, node)  # noqa: E731
 
     def own(node: Any) -> Any:
-        if type(node) is Named and node.code != codes.INSTANCE:
-            return unregistered(node)
-        registered = registration_of(cls)
+        is_stored = type(node) is Named and node.code != codes.INSTANCE
+        registered = None if is_stored else registration_of(cls)
         if registered is None:
             return unregistered(node)
         value = registered.read(plain(node.data if type(node) is Named else node))
@@ -114,15 +113,9 @@ class _Record:
         layout = self._layout
         if type(node) is Named and node.name and node.code not in codes.BY_VALUE:
             return self._call(layout.restore, self._fields(node.data, True), node.unset)
-        if layout.is_pydantic and pydantic_types.can_go_by_name():
+        if layout.is_pydantic:
             return self._validate(node)
-        try:
-            return self._call(layout.construct, self._fields(self._from_plain(node), False))
-        except Misfit:
-            # An older pydantic comes second, since it would ignore a field given by its name.
-            if not layout.is_pydantic or any(named_within(bare(node))):
-                raise
-        return pydantic_types.validate_record(layout.cls, plain(bare(node)))
+        return self._call(layout.construct, self._fields(self._from_plain(node), False))
 
     def _call(self, build: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -153,8 +146,12 @@ class _Record:
                 built.add(key)
             else:
                 given[key] = plain(item)
-        try:
+
+        def validate() -> Any:
             return pydantic_types.validate_record(layout.cls, given["root"] if is_root else given)
+
+        try:
+            return validate()
         except pydantic_types.Refused as refusal:
             # What it refuses may be in a spelling that only we read, such as "1h" for a timedelta.
             refused = {self._aliases.get(key, key) for key in refusal.fields}
@@ -165,9 +162,7 @@ class _Record:
                         given[key] = self._field(name, item, False)
                     except Misfit:
                         raise refusal from None
-            if not isinstance(layout, Model):
-                return pydantic_types.validate_record(layout.cls, given)
-            return layout.construct({self._aliases.get(k, k): item for k, item in given.items()})
+            return validate()
 
     def _from_plain(self, node: Any) -> dict[Any, Any]:
         layout = self._layout
@@ -183,7 +178,7 @@ class _Record:
         is_sequence = layout.code == codes.NAMED_TUPLE and type(data) in (list, tuple)
         if is_sequence and len(data) <= len(layout.fields):
             return dict(zip(layout.fields, data, strict=False))
-        raise mismatch(node, layout.name)
+        raise wrong_form(node, layout.name)
 
     def _shapes_of(self, stored: bool) -> dict[str, Shape]:
         shapes = self._shapes.get(stored)
@@ -212,6 +207,8 @@ class _Record:
                 return self._call(pydantic_types.load_field, layout.cls, name, plain(node))
             return self._shapes_of(stored).get(name, ANY).rebuild(node)
         except Misfit as misfit:
+            if stored and isinstance(layout, Model) and layout.is_default(name, node):
+                return plain(node)  # pydantic does not hold a default to its annotation.
             if stored or name not in layout.fields or not layout.fields[name].converted:
                 misfit.at(f".{name}")
                 raise
@@ -268,7 +265,7 @@ def typed_dict(name: str, resolve: Callable[[], tuple[dict[str, Shape], set[str]
         nonlocal resolved
         data = bare(node)
         if type(data) is not dict or not LEAVES.issuperset(map(type, data)):
-            raise mismatch(node, name)
+            raise wrong_form(node, name)
         shapes, required = resolved = resolved or resolve()
         if missing := required - data.keys():
             raise Misfit(f"lacks the key {min(missing)!r}, which {name} requires")

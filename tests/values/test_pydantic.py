@@ -3,6 +3,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated, Generic, Literal, TypeVar
 from uuid import UUID
@@ -252,3 +253,12 @@ def test_a_moment_that_was_in_the_future_is_still_read_once_it_has_passed(open_e
 
     booking = Booking.model_construct(at=datetime(2000, 1, 1, tzinfo=UTC))
     assert through_a_restart(open_engine, Booking, booking) == booking
+
+
+def test_a_default_that_does_not_fit_its_annotation_comes_back_as_pydantic_leaves_it(open_engine):
+    class Basket(BaseModel):
+        tags: list[str] = ()
+        total: Decimal = 0.0
+
+    back = through_a_restart(open_engine, Basket, Basket())
+    assert (back.tags, repr(back.total)) == ((), "0.0")

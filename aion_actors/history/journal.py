@@ -24,7 +24,12 @@ logger = logging.getLogger("aion_actors")
 
 _QUEUED = {events.SignalReceived, events.UpdateRequested}
 _ARRIVALS = {kind for kind in EVENT_CLASSES.values() if issubclass(kind, Arrival)}
-_OF_CONSEQUENCE = {*STATUS_AFTER, events.TimerStarted, events.ActivityAttemptFailed}
+_OF_CONSEQUENCE = {
+    *STATUS_AFTER,
+    events.TimerStarted,
+    events.ActivityAttemptFailed,
+    events.SignalValidated,
+}
 
 
 class Journal:
@@ -338,6 +343,9 @@ class Journal:
             self.set_deadline(stream, event.ordinal, event.due_microseconds)
         elif type(event) is events.ActivityAttemptFailed:
             self.set_deadline(stream, event.ordinal, event.due_microseconds, event.attempt + 1)
+        elif type(event) is events.SignalValidated:
+            if event.holds_secret:
+                self.put(rows.owned_key(stream.key, rows.SECRET_SIGNAL, event.name), b"")
         else:
             stream.status, stream.status_seq = STATUS_AFTER[type(event)], event.seq
 

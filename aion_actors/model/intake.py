@@ -83,13 +83,14 @@ class Intake:
 
     def has_nothing_to_build(self, value: Any) -> bool:
         """Whether `value` is taken as it is, with no constraint, validator or constructor."""
-        if not self.builds or type(value) in self.given.exact:
+        kind: type = type(value)
+        if not self.builds or kind in self.given.exact:
             return True
         if self._is_constrained:
             return False
-        if type(value) is list:
+        if kind is list:
             return all(map(layout_of, set(map(type, value))))
-        return layout_of(type(value)) is not None
+        return layout_of(kind) is not None
 
 
 @by_annotation

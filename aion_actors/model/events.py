@@ -142,12 +142,16 @@ class WorkflowTerminated(Event):
 
 @attrs.define
 class WorkflowStalled(Event):
-    """One that `needs_retry` harms the other runs when it is tried, so start-up leaves it alone."""
+    """One that `needs_retry` harms the other runs when it is tried, so start-up leaves it alone.
+
+    `message_seq` numbers the signal or update that the code had in hand as it crashed, if any.
+    """
 
     family = Family.WORKFLOW
     reason: str
     traceback: str
     needs_retry: bool = False
+    message_seq: int | None = None
 
 
 @attrs.define

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
-from aion_actors.engine import keys, unhandled, versions
+from aion_actors.engine import unhandled, versions
 from aion_actors.engine.identity import RunIdentity
 from aion_actors.engine.lifecycle import check_can_queue, check_current, not_running
 from aion_actors.engine.reading import current_stream
@@ -19,6 +19,7 @@ from aion_actors.engine.registry import not_loaded
 from aion_actors.engine.retries import retry
 from aion_actors.engine.starting import StartOptions
 from aion_actors.history import rows
+from aion_actors.history.journal import Journal
 from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model import events
 from aion_actors.model.errors import IdConflict, InvalidValue, WorkflowNotFound, WorkflowStalled
@@ -194,34 +195,39 @@ class _Keyed(Request):
     key: str | None
     run_id: str | None
 
-    @property
-    def use(self) -> str:
-        return f"{self.kind} {self.name!r}"
+    def key_at(self, journal: Journal, stream: Stream, *, must_keep: bool = False) -> str | None:
+        """The key to deduplicate it by. Raises `IdConflict` if that is another request's.
 
-    def key_at(self, node: Node, stream: Stream) -> str | None:
-        """The key to deduplicate it by. Raises `IdConflict` if that is another request's."""
-        try:
-            if self.key is not None:
-                keys.check_use(node.journal, stream, self.key, self.use)
-        except IdConflict:
-            # It may have been acknowledged as queued, and then it must not be dropped.
-            if node.inbox.is_unattended:
-                return None
-            raise
-        return self.key
+        One that may have been acknowledged as queued is kept instead, as if it had no key.
+        """
+        row = self.key and journal.row(rows.owned_key(stream.key, rows.KEY_USE, self.key))
+        if not row or row.decode() == self._use:
+            return self.key
+        if must_keep:
+            return None
+        raise IdConflict(
+            f"workflow {stream.workflow_id!r} has had the key {self.key!r} for {row.decode()}, so "
+            f"it cannot be used for {self._use}; give each request a key of its own"
+        )
+
+    def claim_key(self, journal: Journal, stream: Stream, key: str) -> None:
+        journal.put(rows.owned_key(stream.key, rows.KEY_USE, key), self._use.encode())
 
     def is_repeat(self, remote: Remote, stream: Stream) -> bool:
         """In a sender's process: whether the run has had it. If not, raise any refusal."""
-        journal, key = remote.journal, self.key
-        if key is not None:
-            keys.check_use(journal, stream, key, self.use)
-            if journal.row(rows.owned_key(stream.key, self.key_row, key)) is not None:
-                return True
+        journal = remote.journal
+        key = self.key_at(journal, stream)
+        if key and journal.row(rows.owned_key(stream.key, self.key_row, key)) is not None:
+            return True
         check_current(stream, self.run_id)
         check_can_queue(stream, remote.limits(), remote.queued(self.workflow_id))
-        if key is not None and not remote.has_owner():
-            keys.note_use(journal, stream, key, self.use)
+        if key and not remote.has_owner():
+            self.claim_key(journal, stream, key)
         return False
+
+    @property
+    def _use(self) -> str:
+        return f"{self.kind} {self.name!r}"
 
 
 @attrs.define
@@ -238,7 +244,7 @@ class Signal(_Keyed):
 
     def apply(self, node: Node) -> None:
         journal, stream = node.journal, node.lifecycle.stream(self.workflow_id)
-        key = self.key and self.key_at(node, stream)
+        key = self.key and self.key_at(journal, stream, must_keep=node.inbox.is_unattended)
         if key and journal.row(rows.owned_key(stream.key, rows.SIGNAL_KEY, key)) is not None:
             return
         check_current(stream, self.run_id)
@@ -246,7 +252,7 @@ class Signal(_Keyed):
         node.lifecycle.queue(stream, signal, admitted=self.admitted)
         if key:
             journal.put(rows.owned_key(stream.key, rows.SIGNAL_KEY, key), b"")
-            keys.note_use(journal, stream, key, self.use)
+            self.claim_key(journal, stream, key)
 
     def forward(self, remote: Remote, reply: Reply[Any], shard: int) -> None:
         if self.is_repeat(remote, current_stream(remote.store, self.workflow_id)):

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from aion_actors.engine import keys, late_answers
+from aion_actors.engine import late_answers
 from aion_actors.engine.lifecycle import check_current
 from aion_actors.engine.results import stalled_error
 from aion_actors.engine.starting import StartOptions
@@ -58,7 +58,7 @@ class Updates:
         else:
             entity_type, key_data, version = update.entity
             stream = self.entity(update.workflow_id, entity_type, key_data, version or 1)
-        key = update.key and update.key_at(node, stream)
+        key = update.key and update.key_at(journal, stream, must_keep=node.inbox.is_unattended)
         key_row = key and rows.owned_key(stream.key, rows.UPDATE_KEY, key)
         known = unpack(row) if key_row and (row := journal.row(key_row)) else ()
         if known[1:] or (known and not update.waits):
@@ -73,7 +73,7 @@ class Updates:
             node.lifecycle.queue(stream, request, admitted=update.admitted)
             if key and key_row:
                 journal.put(key_row, journal.pack((request.seq,)))
-                keys.note_use(journal, stream, key, update.use)
+                update.claim_key(journal, stream, key)
             if not update.waits:
                 node.commits.answer(reply, ())
                 return None

@@ -185,9 +185,7 @@ class Receive(Source):
             return self.read(data)
         if not ctx.live:
             recorded = ctx.expected()
-            if isinstance(recorded, events.SignalValidated) and (
-                (recorded.signal_seq, recorded.receive) == (signal.seq, self._number)
-            ):
+            if isinstance(recorded, events.SignalValidated) and recorded.signal_seq == signal.seq:
                 data = recorded.payload_data
         elif intake.builds:
             data = intake.settle(data, "value", NO_LIMITS)

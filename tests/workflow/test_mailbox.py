@@ -220,3 +220,23 @@ def test_what_an_unfinished_gather_has_taken_carries_over_to_the_next_run(open_e
     run = open_engine(pairs).get("pairs")
     run.signal("b", 2)
     assert run.result(PATIENCE_SECONDS) == (1, 2)
+
+
+def test_a_deploy_can_add_a_receive_before_one_that_has_built_a_record(open_engine):
+    def shop(*openers):
+        @aion.workflow(name="shop")
+        async def code(ctx):
+            await ctx.race(*map(ctx.receive, openers))
+            payment = await ctx.receive("pay", Payment)
+            await ctx.receive("close")
+            return payment.amount
+
+        return code
+
+    run = open_engine(shop("open")).start("shop", id="shop")
+    run.signal("open")
+    run.signal("pay", {"amount": 5})
+    wait_for_event(run, events.SignalValidated)
+    run = open_engine(shop("open", "reopen")).get("shop")
+    run.signal("close")
+    assert run.result(PATIENCE_SECONDS) == 5

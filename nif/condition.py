@@ -14,20 +14,21 @@ from aion_actors.nif.waiting import wait
 class Condition(Source):
     """Settled whenever its predicate is true. A predicate that raises halts the process."""
 
-    __slots__ = ("_context", "_predicate", "since")
+    __slots__ = ("_context", "_handling", "_predicate", "since")
 
     def __init__(self, ctx: ProcessContext, predicate: Callable[[], object]) -> None:
         super().__init__(ctx)
         self.since = ctx.now_microseconds
         self._predicate = predicate
         self._context = contextvars.copy_context()
+        self._handling = None if ctx.branch is None else ctx.branch.handling
 
     def poll(self, ctx: ProcessContext) -> int | None:
         ctx.read_only = "a wait_until predicate"
         try:
             return ctx.tick if self._context.run(self._predicate) else None
         except BaseException as error:
-            ctx.halt(error)
+            ctx.halt(error, self._handling)
             return None
         finally:
             ctx.read_only = None

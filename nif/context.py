@@ -269,10 +269,10 @@ class ProcessContext:
         place = place or user_line(running_frames(sys._getframe()))
         self.halt(problem.error(step, place))
 
-    def halt(self, fault: BaseException) -> None:
+    def halt(self, fault: BaseException, crashed_in: Handling | None = None) -> None:
         """Stop the run for something that its code must not see, and so could not handle."""
         if not self.gone:
-            self.fault, self.gone = fault, True
+            self.fault, self.crashed_in, self.gone = fault, crashed_in, True
 
     def close(self) -> None:
         """Drop every branch. Their `finally` blocks run, to no effect."""

@@ -150,8 +150,7 @@ def _crash(ctx: ProcessContext, branch: Branch, error: BaseException) -> None:
     if handling is None or ctx.gone or not isinstance(error, Exception):
         ctx.halt(error)
     elif handling.discarded is None:
-        ctx.crashed_in = handling
-        ctx.halt(error)
+        ctx.halt(error, handling)
     else:
         # The update has been given up, so it does not matter that its task crashes as it unwinds.
         branch.error = Cancelled()

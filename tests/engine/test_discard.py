@@ -32,6 +32,11 @@ class Counter(aion.Workflow):
         return (await ctx.gather(self.add(ctx, text)))[0]
 
     @aion.update
+    async def add_when_due(self, ctx, text: str) -> None:
+        self.seen.append(text)
+        await ctx.wait_until(lambda: len(self.seen) > int(text))
+
+    @aion.update
     async def add_later(self, ctx, text: str) -> int:
         async def parse():
             await ctx.run(note, "do")
@@ -79,7 +84,7 @@ def stalled_by(run):
     return run.describe()
 
 
-@pytest.mark.parametrize("handler", ["add", "add_in_a_task"])
+@pytest.mark.parametrize("handler", ["add", "add_in_a_task", "add_when_due"])
 def test_a_handler_that_crashes_before_its_first_step_fails_that_update_alone(open_engine, handler):
     run = open_engine(Counter).start(Counter, [], id="counter")
     assert run.update("add", "1") == 1

@@ -1,14 +1,18 @@
+import contextlib
 import json
 import logging
+import traceback
 from dataclasses import dataclass
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 import aion_actors as aion
+from aion_actors.testing import replay
 from aion_actors.web import HttpServer
 from tests.cli.support import output_of
-from tests.support import PATIENCE_SECONDS, wait_for_event
+from tests.engine.tracing.conftest import Collector
+from tests.support import PATIENCE_SECONDS, wait_for, wait_for_event
 from tests.web.conftest import connect
 from tests.web.site import message, ok, post
 
@@ -125,6 +129,43 @@ def test_the_command_masks_a_secret_and_an_export_keeps_it(open_engine, store_pa
         assert run.result(PATIENCE_SECONDS) == (True, SecretStr(PASSWORD))
 
 
+@aion.workflow
+async def hooked(ctx):
+    await ctx.receive("begin")
+    return [
+        (await ctx.receive("login", Login)).password.get_secret_value() == PASSWORD for _ in "12"
+    ]
+
+
+def test_plain_text_in_a_signal_is_masked_once_the_run_has_found_it_secret(open_engine, tmp_path):
+    login = {"user": "ada", "password": PASSWORD}
+    engine = open_engine(hooked)
+    run = engine.start(hooked, id="one")
+    run.signal("login", login)
+    run.signal("begin", "in the open")
+    wait_for_event(run, aion.events.SignalValidated)
+    run.signal("login", json.dumps(login))
+    wait_for_event(run, aion.events.SignalSetAside)
+    engine = open_engine(hooked)
+    run = engine.get("one")
+    run.describe()  # This loads the run, so that it takes the next signal in the same commit.
+    with HttpServer(engine, port=0) as server, connect(server.url) as http:
+        with engine.subscribe("one", family="signal") as live:
+            ok(post(http, "/api/runs/one/signals", name="login", payload=login))
+            assert run.result(PATIENCE_SECONDS) == [True, True]
+            shown = [live.get(PATIENCE_SECONDS)]
+        shown += [http.get(f"/api/runs/one{path}").text for path in ("", "/history", "/events")]
+        shown += [ok(http.get("/api/runs/one/history", params={"from_seq": 2, "limit": 1}))]
+    engine.export_histories(tmp_path / "runs.jsonl")
+    with aion.Engine(tmp_path / "copy.aion", [hooked]) as copy:
+        copy.import_histories(tmp_path / "runs.jsonl")
+        for event in (*run.history(), *copy.get("one").history()):
+            shown += [event, getattr(event, "payload", None)]
+    assert PASSWORD not in repr(shown)
+    assert "in the open" in shown[2] and "ada" in shown[2]
+    replay(run.history(), [hooked])
+
+
 def test_a_schedule_masks_a_secret(open_engine, store_path):
     open_engine(Session)
     with aion.Client(store_path) as client:
@@ -156,3 +197,36 @@ def test_a_stall_over_a_changed_secret_shows_neither_value(open_engine, caplog):
     with pytest.raises(aion.WorkflowStalled, match="untyped") as caught:
         run.result(PATIENCE_SECONDS)
     assert PASSWORD not in str(caught.value) + repr(run.describe()) + caplog.text
+
+
+@aion.workflow
+async def careless(ctx, keys: list[Key], spare: Key | None = None):
+    login = await ctx.receive("login", Login)
+    with contextlib.suppress(Locked):
+        await ctx.run(try_out, login, PASSWORD)
+    await ctx.run(renew_all, {"user": "ada", "password": PASSWORD})
+
+
+@aion.activity
+def renew_all(logins: list[Login]):
+    raise NotImplementedError
+
+
+def test_a_misplaced_secret_is_in_no_error_traceback_log_or_trace(open_engine, caplog):
+    spans = Collector()
+    engine = open_engine(careless, tracing=spans.provider)
+    key, shown = {"text": PASSWORD}, []
+    with HttpServer(engine, port=0) as server, connect(server.url) as http:
+        for args in ([key], [[json.dumps(key)]], [[], [key]]):
+            shown.append(message(post(http, "/api/runs", workflow="careless", args=args)))
+            assert "should be" in shown[-1]
+        run = engine.start(careless, [key], id="one")
+        run.signal("login", {"password": PASSWORD})
+        run.signal("login", {"user": "ada", "password": PASSWORD})
+        with pytest.raises(aion.WorkflowStalled, match=r"should be list\[Login\]") as caught:
+            run.result(PATIENCE_SECONDS)
+        shown += [http.get(f"/api/runs/one{path}").text for path in ("", "/history")]
+    assert "SignalSetAside" in shown[-1] and "Traceback" in shown[-1]
+    wait_for(spans.all)
+    shown += [*traceback.format_exception(caught.value), *(s.to_json() for s in spans.all())]
+    assert PASSWORD not in "".join(shown) + caplog.text

@@ -13,8 +13,8 @@ import typer
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.model.misfits import brief
+from aion_actors.model.value_json import parse_json
 from aion_actors.operations.forms import Json
-from aion_actors.operations.json_values import loads
 
 Arguments = Annotated[
     list[str] | None,
@@ -54,8 +54,8 @@ class Reader:
         source = "standard input" if word == "-" else word if word[:1] == "@" else brief(word)
         try:
             if word == "-" or word.startswith("@"):
-                return loads(self._read(word))
-            return loads(word) if _MEANT_AS_JSON.match(word) else word
+                return parse_json(self._read(word))
+            return parse_json(word) if _MEANT_AS_JSON.match(word) else word
         except InvalidValue as error:
             raise InvalidValue(f"{what} ({source}): {error}") from None
         except OSError as error:

@@ -134,12 +134,15 @@ def dump_json(form: Any, *, ascii_only: bool = False) -> str:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str | bytes) -> Any:
     """Parse JSON, refusing with `InvalidValue` what readers disagree on, such as a repeated key."""
     try:
-        return _DECODER.decode(text)
+        return json.loads(text, object_pairs_hook=_object, parse_constant=_constant)
     except json.JSONDecodeError as error:
-        raise InvalidValue(f"not JSON: {error.msg} (column {error.colno})") from None
+        line = f"line {error.lineno}, " if error.lineno > 1 else ""
+        raise InvalidValue(f"not JSON: {error.msg} ({line}column {error.colno})") from None
+    except UnicodeDecodeError as error:
+        raise InvalidValue(f"not JSON: byte {error.start} is not {error.encoding}") from None
     except RecursionError:
         raise InvalidValue(f"the JSON {TOO_DEEP_TO_READ}") from None
     except ValueError as error:
@@ -160,7 +163,6 @@ def _constant(name: str) -> None:
     raise ValueError(f'write {name} as {{"$float": "{float(name)}"}}')
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant)
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 

@@ -14,7 +14,8 @@ from aion_actors.history.search import Contains, Range
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.misfits import brief
-from aion_actors.operations.json_values import from_json, loads
+from aion_actors.model.value_json import parse_json
+from aion_actors.operations.json_values import from_json
 
 _CONDITION = re.compile(r"([^<>=~]+)(<=|>=|[<>=~])(.*)", re.DOTALL)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -74,7 +75,7 @@ def _attributes(conditions: Sequence[str]) -> dict[str, Any]:
 def _value(text: str, name: str) -> Any:
     """JSON, or a time with its offset; anything else is text."""
     try:
-        form = loads(text)
+        form = parse_json(text)
     except InvalidValue:
         with contextlib.suppress(ValueError):
             if _ISO_DATE.match(text) and (moment := datetime.fromisoformat(text)).tzinfo:

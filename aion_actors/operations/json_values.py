@@ -7,7 +7,6 @@ and any tag may be given as input.
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import json
 import math
@@ -59,24 +58,6 @@ def _distrust(value: Any) -> None:
             record.data = Named(record.code, "", record.data)  # So that it stays a tuple.
         if record.code != value_format.ENUM:
             record.code, record.unset = value_format.INSTANCE, None
-
-
-def loads(text: str | bytes) -> Json:
-    """Parse JSON as editors and shells save it: with a byte-order mark, or as UTF-16."""
-    if isinstance(text, bytes):
-        wide = text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = text.decode("utf-16" if wide else "utf-8")
-        except UnicodeDecodeError as error:
-            raise InvalidValue(f"not JSON: byte {error.start} is not {error.encoding}") from None
-    try:
-        return value_json.parse_json(text.removeprefix("\ufeff"))
-    except InvalidValue as error:
-        # That reads an export a line at a time, so it gives only the column.
-        if isinstance(cause := error.__context__, json.JSONDecodeError) and cause.lineno > 1:
-            place = f"line {cause.lineno}, column {cause.colno}"
-            raise InvalidValue(f"not JSON: {cause.msg} ({place})") from None
-        raise
 
 
 def dumps(form: object, *, indent: int | None = None) -> str:

@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.misfits import brief
-from aion_actors.operations.json_values import loads
+from aion_actors.model.value_json import parse_json
 from aion_actors.operations.verbs import Operations
 from aion_actors.web.errors import ErrorAnswer
 from aion_actors.web.waits import Waits
@@ -44,7 +44,7 @@ class StrictRoute(APIRoute):
             _check_parameters(request, repeatable)
             if body := await request.body():
                 try:
-                    request.form_of_body = loads(body)
+                    request.form_of_body = parse_json(body)
                 except InvalidValue as error:
                     raise HTTPException(400, f"the body cannot be read: {error}") from None
             if not takes_body and request.form_of_body not in (None, {}):

@@ -10,7 +10,8 @@ import pytest
 import aion_actors as aion
 from aion_actors.model.codec import encode
 from aion_actors.model.shapes import reader
-from aion_actors.operations.json_values import dumps, from_json, loads, to_json
+from aion_actors.model.value_json import parse_json
+from aion_actors.operations.json_values import dumps, from_json, to_json
 
 
 class Size(enum.Enum):
@@ -61,14 +62,14 @@ def test_a_record_is_plain_json_wherever_it_can_be():
 
 
 def test_what_is_printed_can_be_given_back():
-    assert reader(Order)(encode(from_json(loads(dumps(to_json(ORDER)))))) == ORDER
+    assert reader(Order)(encode(from_json(parse_json(dumps(to_json(ORDER)))))) == ORDER
 
 
 @pytest.mark.parametrize(
     "value", [{1: "a", "1": "b"}, {"$int": "1"}, {None: 1}, 10**5000], ids=range(4)
 )
 def test_what_plain_json_would_spoil_is_tagged(value):
-    assert from_json(loads(dumps(to_json(value)))) == value
+    assert from_json(parse_json(dumps(to_json(value)))) == value
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -81,7 +82,7 @@ def test_controls_and_lone_surrogates_are_escaped(indent):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_is_read_as_it_is_saved(encoding):
-    assert loads('{"é":\r\n 1}\r\n'.encode(encoding)) == {"é": 1}
+    assert parse_json('{"é":\r\n 1}\r\n'.encode(encoding)) == {"é": 1}
 
 
 @pytest.mark.parametrize(
@@ -89,4 +90,4 @@ def test_json_is_read_as_it_is_saved(encoding):
 )
 def test_bad_json_is_refused(text):
     with pytest.raises(aion.InvalidValue, match="JSON"):
-        loads(text)
+        parse_json(text)

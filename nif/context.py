@@ -61,6 +61,7 @@ class ProcessContext:
         "giving_way",
         "gone",
         "history",
+        "last_taken",
         "live",
         "mailbox",
         "main",
@@ -111,6 +112,8 @@ class ProcessContext:
         self.now_microseconds = 0
         self.commands: list[Command] = []
         self.consumed_signals = 0
+        # The number of the last message that this turn has taken from a queue.
+        self.last_taken: int | None = None
 
         self.tick = 0
         self.next_ordinal = 1
@@ -227,6 +230,7 @@ class ProcessContext:
     def consume(self, queue: SignalQueue) -> tuple[int, Queued]:
         """Take the first of a queue, with its tick."""
         first = queue.signals.popleft()
+        self.last_taken = first[1].seq
         self.count_consumed(first[1])
         return first
 

@@ -103,7 +103,8 @@ class Receive(Source):
             if self._deadline is not None and self._deadline.tick is not None:
                 self.tick, self._outcome = self._deadline.tick, ("error", TimedOut())
             elif self.claims:
-                self.tick, _ = ctx.unseen[self] = ctx.signals[self.name].signals.popleft()
+                self.tick, signal = ctx.unseen[self] = ctx.signals[self.name].signals.popleft()
+                ctx.last_taken = signal.seq
             else:
                 self.tick = ctx.consume(ctx.signals[self.name])[0]
             self._leave_line(ctx)

@@ -43,6 +43,7 @@ def reveal(ctx: ProcessContext) -> None:
     if arrival.recorded_microseconds > ctx.now_microseconds:
         ctx.now_microseconds = arrival.recorded_microseconds
     ctx.consumed_signals = 0
+    ctx.last_taken = None
     ctx.budget -= 1
     ctx.tick = tick_of(arrival)
     ctx.turns += 1

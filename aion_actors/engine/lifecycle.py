@@ -153,13 +153,14 @@ class Lifecycle:
             blocked_steps.take_again(self._node, stream)
         self._node.residency.wake(stream)
 
-    def stall(self, stream: Stream, error: BaseException) -> None:
+    def stall(self, stream: Stream, error: BaseException, message_seq: int | None = None) -> None:
         """Set a run aside, with all its history, until somebody has put its code right.
 
         One that is not running was only being replayed for queries, and only those are refused.
         """
         node = self._node
-        note = events.WorkflowStalled(*explain_crash(error), isinstance(error, NeedsRetry))
+        needs_retry = isinstance(error, NeedsRetry)
+        note = events.WorkflowStalled(*explain_crash(error), needs_retry, message_seq)
         if stream.status is Status.RUNNING:
             self._journal.append(stream, note)
             node.results.publish(stream, note)

@@ -120,7 +120,7 @@ class Residency(Service):
             if node.policy(stream.workflow_type).fails and stream.status is Status.RUNNING:
                 node.endings.fail(stream, reason)
             else:
-                node.lifecycle.stall(stream, reason)
+                node.lifecycle.stall(stream, reason, resident.crashed_on)
         except StoreError as error:
             node.commits.abort(error)
             node.recovery.failed(error, [workflow_id])

@@ -51,6 +51,7 @@ class Resident:
     __slots__ = (
         "_node",
         "_rung",
+        "crashed_on",
         "execution",
         "idle_in",
         "idle_since",
@@ -67,6 +68,8 @@ class Resident:
         self._rung = True
         self.stream = stream
         self.execution: Execution | None = None
+        # The number of the message that its code had in hand, if its last life ended in a crash.
+        self.crashed_on: int | None = None
         self.idle_since = 0.0
         # The list of its pool that it is in, while it is idle.
         self.idle_in: dict[Resident, None] | None = None
@@ -91,7 +94,7 @@ class Resident:
         """One life of the process. Each begins with a replay."""
         node, stream = self._node, self.stream
         state.label = f"workflow {stream.workflow_id!r}"
-        self._rung = True
+        self._rung, self.crashed_on = True, None
         node.residency.wake(stream)
         guarded, asked = node.scheduler.tripwire.call, node.queries.waiting
         scales = node.commits.scales
@@ -150,16 +153,16 @@ class Resident:
             node.lifecycle.stall(stream, error)
             return
         process = None if self.execution is None else self.execution.process
-        if process is not None and process.live and (handling := process.crashed_in):
-            request = handling.request
+        if process is not None and process.live:
+            handling = process.crashed_in
             # An entity keeps its messages, which may have been acknowledged to nobody who waits.
-            if process.begins_updates and handling.first_turn == process.turn:
-                unhandled.fail_update(node, stream, request, error)
+            if handling and process.begins_updates and handling.first_turn == process.turn:
+                unhandled.fail_update(node, stream, handling.request, error)
                 return
-            if not handling.done:
-                error.add_note(
-                    f"In update {request.name!r}; to give it up, discard event {request.seq}"
-                )
+            seq = handling.request.seq if handling and not handling.done else process.last_taken
+            self.crashed_on = seq
+            if seq is not None:
+                error.add_note(f"To give up the message that it had taken, discard event {seq}")
         # Its supervisor reports this, and its type's policy decides.
         raise Exit(error) from None
 

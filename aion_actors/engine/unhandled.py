@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("aion_actors")
 
 _MAX_LISTED = 100
+_CRASHED = "the code crashed after taking it"
 
 
 @attrs.frozen
@@ -52,7 +53,8 @@ def listed(stream: Stream, history: Sequence[Event], carried: Iterable[Queued]) 
         return [Unhandled(*item[:3], count=item[3]) for note in notes for item in note.items]
     only_set_aside = stream.status is not Status.STALLED
     waiting = _waiting(stream, history, carried, only_set_aside=only_set_aside)
-    return [waiting[seq] for seq in sorted(waiting)[:_MAX_LISTED]]
+    order = sorted(waiting, key=lambda seq: (waiting[seq].reason != _CRASHED, seq))
+    return [waiting[seq] for seq in order[:_MAX_LISTED]]
 
 
 def discard(node: Node, stream: Stream, seq: int) -> None:
@@ -62,7 +64,7 @@ def discard(node: Node, stream: Stream, seq: int) -> None:
     if message is None:
         raise InvalidValue(
             f"event {seq} of workflow {stream.workflow_id!r} is neither an unfinished update nor "
-            "a signal that was set aside or has not been looked at; describe the run to see those"
+            "a signal that is listed as unhandled; describe the run to see those"
         )
     node.residency.drop(stream.workflow_id)
     _record_discard(node, stream, seq, Failure(f"{message.kind} {message.name!r} was discarded"))
@@ -88,13 +90,8 @@ def note_messages(node: Node, stream: Stream) -> None:
     if execution is not None and execution.process.turn == stream.mark:
         note = unhandled.note(0, unhandled.messages(execution.process))
     else:
-        item = (
-            "other",
-            "signals or updates",
-            "its code had not taken them",
-            stream.pending_signals,
-        )
-        note = events.WorkLeftUnhandled(0, 0, (item,))
+        item = ("other", "signals or updates", "its code had not taken them")
+        note = unhandled.note(0, [item] * stream.pending_signals)
     node.journal.append(stream, note)
     report(node, stream, note)
 
@@ -123,19 +120,31 @@ def _waiting(
 ) -> dict[int, Unhandled]:
     """By number, the messages of an open run that history alone shows to be unhandled."""
     found: dict[int, Unhandled] = {}
+    messages: dict[int, tuple[str, str]] = {}
+
+    def add(seq: int, reason: str) -> None:
+        found[seq] = Unhandled(*messages[seq], reason, seq)
+
     for event in itertools.chain(carried, history):
         match event:
+            case events.UpdateRequested() if not only_set_aside:
+                messages[event.seq] = ("update", event.name)
+                add(event.seq, "it is not done")
+            case events.SignalReceived() if not only_set_aside:
+                messages[event.seq] = ("signal", event.name)
+                if event.seq > stream.mark:
+                    add(event.seq, "it is not received")
             case events.SignalSetAside():
-                reason = f"its payload does not fit: {event.problem}"
-                found[event.signal_seq] = Unhandled("signal", event.name, reason, event.signal_seq)
+                messages[event.signal_seq] = ("signal", event.name)
+                add(event.signal_seq, f"its payload does not fit: {event.problem}")
+            case events.WorkflowStalled(message_seq=int(seq)):
+                # The turn that took it was not recorded, so it waits for as long as this stall.
+                if event.seq == stream.status_seq and seq in messages:
+                    add(seq, _CRASHED)
             case events.SignalRestored():
                 found.pop(event.signal_seq, None)
             case events.MessageDiscarded():
                 found.pop(event.message_seq, None)
             case events.UpdateCompleted():
                 found.pop(event.request_seq, None)
-            case events.UpdateRequested() if not only_set_aside:
-                found[event.seq] = Unhandled("update", event.name, "it is not done", event.seq)
-            case events.SignalReceived() if not only_set_aside and event.seq > stream.mark:
-                found[event.seq] = Unhandled("signal", event.name, "it is not received", event.seq)
     return found

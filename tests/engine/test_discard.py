@@ -185,3 +185,36 @@ def test_only_an_unhandled_message_of_an_open_run_can_be_discarded(open_engine):
     run.terminate()
     with pytest.raises(aion.NotRunning):
         run.discard(2)
+
+
+@pytest.mark.parametrize("in_a_race", [False, True])
+def test_a_signal_that_came_early_and_crashes_the_run_can_be_discarded(open_engine, in_a_race):
+    @aion.workflow
+    async def late_reader(ctx):
+        await ctx.receive("begin")
+        word = ctx.receive("word")
+        return int((await ctx.race(word))[1] if in_a_race else await word)
+
+    run = open_engine(late_reader).start(late_reader)
+    for name, payload in (("word", "ten"), ("word", "10"), ("begin", None)):
+        run.signal(name, payload)
+    culprit = stalled_by(run).unhandled[0]
+    assert (culprit.kind, culprit.name, culprit.seq) == ("signal", "word", 2)
+    run.discard(culprit.seq)
+    assert run.result(PATIENCE_SECONDS) == 10
+
+
+def test_the_message_that_crashed_is_listed_first_however_many_wait_with_it(open_engine):
+    engine = open_engine(Tally)
+    tally = engine.entity(Tally, "a")
+    tally.call(None, timeout=PATIENCE_SECONDS)
+    run = engine.get(tally.id)
+    run.pause()
+    # The entity takes a snapshot part of the way through, and then handles the rest in one turn.
+    for number in range(260):
+        tally.cast("ten" if number == 250 else "1")
+    run.resume()
+    culprit = stalled_by(run).unhandled[0]
+    assert "crashed" in culprit.reason
+    run.discard(culprit.seq)
+    assert tally.call(None, timeout=PATIENCE_SECONDS) == [1] * 259

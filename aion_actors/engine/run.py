@@ -225,7 +225,9 @@ class AsyncRun(Identified, Generic[R_co]):
         """Where the id's current run stands: what it waits for, and since when."""
         gateway, waits, held = self._gateway, [], {}
         # Only its code knows which signals it wants. If that cannot say, history has the rest.
-        with contextlib.suppress(NotRunning, QueryFailed, WorkflowStalled, TimeoutError):
+        with contextlib.suppress(
+            NotRunning, QueryFailed, StoreError, WorkflowStalled, TimeoutError
+        ):
             if gateway.has_engine():
                 data, _ = await gateway.ask(requests.Query(self.id, WAITS_QUERY, b"", False), 10)
                 waits = [Wait(kind, name, to_datetime(at)) for kind, name, at in decode(data)]

@@ -6,7 +6,7 @@ import copy
 from contextvars import ContextVar
 
 from aion_actors.model import events
-from aion_actors.model.differences import NO_ORIGIN, Origin
+from aion_actors.model.differences import NO_ORIGIN, Origin, same_call
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.signatures import Signature
 from aion_actors.nif.context import ProcessContext
@@ -80,15 +80,20 @@ def _runnable(
     ctx: ProcessContext, recorded: events.ActivityScheduled, input_data: bytes, signature: Signature
 ) -> events.ActivityScheduled:
     """Return an open step with arguments that its function can take, or else halt."""
-    try:
-        if recorded.input_data != input_data:
+    if recorded.input_data == input_data:
+        return recorded
+    # Replay may have found the values equal in a call of another form. If so, only the code's own
+    # call says which parameter each is for now.
+    if not ctx.check_arguments or same_call(recorded.input_data, input_data):
+        try:
             signature.unpack(recorded.input_data)
-    except InvalidValue as error:
-        if not ctx.check_arguments:
-            ctx.halt(CannotRun(f"step {recorded.ordinal} cannot run: {error}. Make the code fit"))
-        # Replay has found the code's arguments equal, so only their names have changed.
-        recorded = copy.copy(recorded)
-        recorded.input_data = input_data
+            return recorded
+        except InvalidValue as error:
+            if not ctx.check_arguments:
+                problem = f"step {recorded.ordinal} cannot run: {error}. Make the code fit"
+                ctx.halt(CannotRun(problem))
+    recorded = copy.copy(recorded)
+    recorded.input_data = input_data
     return recorded
 
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from aion_actors.model import events
-from aion_actors.model.differences import NO_ORIGIN, Origin, call_mismatch, value_mismatch
+from aion_actors.model.differences import (
+    NO_ORIGIN,
+    Origin,
+    call_mismatch,
+    result_mismatch,
+    value_mismatch,
+)
 from aion_actors.model.errors import NonDeterminism
 from aion_actors.model.events import Command
 from aion_actors.model.value_equality import ABSENT, Mismatch, show
@@ -50,7 +56,9 @@ def difference(
     found = _in_arguments(recorded, actual, origin) if check_arguments else None
     if found is None:
         return None
-    was = f"no {found.path}" if found.a is ABSENT else f"{found.path} = {show(found.a)}"
+    was = f"{found.path} = {show(found.a)}"
+    if found.a is ABSENT:
+        was = f"no {found.path.removeprefix('the ')}"
     return Difference(f"{describe(recorded)} with {was}", show(found.b), "gave", _HINT)
 
 
@@ -121,7 +129,7 @@ def _in_arguments(recorded: Command, actual: Command, origin: Origin) -> Mismatc
         if recorded.failed != actual.failed:
             return Mismatch(recorded.failed, actual.failed, "failed")
         # A failure holds a traceback, which changes whenever a line moves.
-        found = None if recorded.failed else value_mismatch(recorded.data, actual.data, origin)
+        found = None if recorded.failed else result_mismatch(recorded.data, actual.data, origin)
         return found and found.within("the result")
     if type(recorded) is not events.ActivityScheduled:  # The commonest step has none of these.
         for field, label in _OPTIONS.items():

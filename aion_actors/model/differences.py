@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from aion_actors.model.codec import TOO_DEEP_TO_READ
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names
 from aion_actors.model.misfits import Misfit
+from aion_actors.model.parameters import has_moved
 from aion_actors.model.record_classes import layout_of
 from aion_actors.model.shapes import Scope, reader_of
 from aion_actors.model.signatures import NO_LIMITS, Signature, digest_of, split_call
 from aion_actors.model.value_equality import ABSENT, ANYTHING, Mismatch, mismatch, same
 from aion_actors.model.value_format import LEAVES, Named
-from aion_actors.model.value_tree import load, plain
+from aion_actors.model.value_tree import bare, load, plain
 from aion_actors.model.value_writer import write
 
 Origin = tuple[Signature | None, object]
@@ -43,10 +44,11 @@ def call_mismatch(recorded: bytes, actual: bytes, origin: Origin = NO_ORIGIN) ->
     old_call, new_call = load(recorded), load(actual)
     old_args, old_kwargs, old_names = split_call(old_call)
     new_args, new_kwargs, new_names = split_call(new_call)
+    parameters = new_names if signature is None else signature.parameters.named
     # What validation builds may differ each time, as when a field's default is a new UUID.
     if (
         4 in (len(old_call), len(new_call))
-        and (old_names == new_names or not old_names or not new_names)
+        and not (new_names and has_moved(old_names, new_names, parameters))
         and digest_of(old_call) == digest_of(new_call)
     ):
         return None
@@ -56,8 +58,7 @@ def call_mismatch(recorded: bytes, actual: bytes, origin: Origin = NO_ORIGIN) ->
         old_names = new_names + places[len(new_names) :]
     was = _by_name(old_args, old_kwargs, old_names or new_names)
     now = _by_name(new_args, new_kwargs, new_names or old_names)
-    if signature is not None:
-        was = _renamed(was, now, signature)
+    was = _renamed(was, now, parameters)
     classes = _Classes(origin)
     for key in {**was, **now}:
         old, new = (each[key] if key in each else _default(key, signature) for each in (was, now))
@@ -71,14 +72,45 @@ def value_mismatch(recorded: bytes, actual: bytes, origin: Origin) -> Mismatch |
     return None if recorded == actual else _Classes(origin).compare(load(recorded), load(actual))
 
 
+def result_mismatch(recorded: bytes, actual: bytes, origin: Origin) -> Mismatch | None:
+    """Like `value_mismatch`, for an answer, which no later step depends on.
+
+    Unchanged code may list a set in another order, and validation may build another value from the
+    same plain data, so neither is a difference.
+    """
+    if recorded == actual:
+        return None
+    old, built, given = load(recorded), load(actual), load(_write(origin[1]))
+    found = _Classes(origin).compare(old, _as_given(built, given))
+    if found and any(same(_sorted(old), _sorted(each)) for each in (given, built)):
+        return None
+    return found
+
+
+def _sorted(node: Any) -> Any:
+    """Return a tree with the items of each list in a fixed order."""
+    kind = type(node)
+    if kind is Named:
+        return Named(node.code, node.name, _sorted(node.data))
+    if kind is dict:
+        return {key: _sorted(part) for key, part in node.items()}
+    return kind(sorted(map(_sorted, node), key=_write)) if kind in (list, tuple) else node
+
+
+def _as_given(built: Any, given: Any) -> Any:
+    """Return `built`, with `ANYTHING` in the place of each part that is not as it was given."""
+    if same(built, given):
+        return built
+    parts, given = bare(built), bare(given)
+    if type(parts) is dict and type(given) is dict:
+        return {key: _as_given(part, given.get(key, ABSENT)) for key, part in parts.items()}
+    if type(parts) is list and type(given) is list and len(parts) == len(given):
+        return list(map(_as_given, parts, given))
+    return ANYTHING
+
+
 def same_call(a: bytes, b: bytes) -> bool:
     """Whether two stored calls give the same values to the same parameters."""
-    if a == b:
-        return True
-    one, other = (split_call(load(each))[:2] for each in (a, b))
-    # The only parameter is free to change its name.
-    if len(one[0]) == len(other[0]) == 1 and _Classes(NO_ORIGIN).compare(one, other) is None:
-        return True
     return call_mismatch(a, b) is None
 
 
@@ -92,12 +124,11 @@ def _by_name(args: list[Any], kwargs: dict[str, Any], names: list[str]) -> _Argu
     return arguments
 
 
-def _renamed(was: _Arguments, now: _Arguments, signature: Signature) -> _Arguments:
+def _renamed(was: _Arguments, now: _Arguments, parameters: Collection[str]) -> _Arguments:
     """Give each argument whose parameter is gone to the next parameter that is new in the call.
 
     If their values are then equal, the code is making the same call under other names.
     """
-    parameters = signature.parameters.named
     gone = [key for key in was if key not in now and key not in parameters]
     new = [key for key in now if key not in was and (key in parameters or type(key) is int)]
     successors = dict(zip(gone, new, strict=False))

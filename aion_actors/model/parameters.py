@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import Parameter
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from aion_actors.model.hints import signature_of
@@ -50,11 +51,6 @@ class Parameters:
         self.positional = [each for each in self.all if each.kind < Parameter.VAR_POSITIONAL]
         self._starred = {each.kind: each for each in every if each.kind in _STARRED}
 
-    @property
-    def is_wrapped(self) -> bool:
-        """Whether a wrapper may change a call on its way to these parameters."""
-        return self._wrapper is not None
-
     def bindings(self, count: int, keywords: Sequence[str]) -> list[Binding]:
         """Return the ways to take `count` positional arguments and these keywords.
 
@@ -63,7 +59,7 @@ class Parameters:
         signature = self._signature if self._wrapper is None else self._wrapper
         signature.bind(*range(self._skip + count), **dict.fromkeys(keywords))
         shifts = [*range(len(self.positional) + 1), *range(-1, -count - 1, -1)]
-        found = list(self._shifted(shifts if self.is_wrapped else [0], count, keywords))
+        found = list(self._shifted([0] if self._wrapper is None else shifts, count, keywords))
         if not found:
             raise TypeError("it gives a parameter two values")
         return found
@@ -81,18 +77,13 @@ class Parameters:
 
         Raises `TypeError` if one of those parameters is gone.
         """
-        given, extra = dict(kwargs), []
-        for index, (name, value) in enumerate(zip(names, args, strict=False)):
-            taker = self.named.get(name) or self._renamed(index, len(args) + len(kwargs))
-            if taker is None or not name:
+        given, extra = dict(kwargs), args[len(names) :]
+        for name, value in zip(names, args, strict=False):
+            if name not in self.named:
                 raise TypeError(f"it has an argument for {name!r}, and no parameter has that name")
-            if taker.kind in _STARRED:
-                extra.append(value)
-            elif taker.name in given:
-                raise TypeError(f"it gives {taker.name!r} two values")
-            else:
-                given[taker.name] = value
-        extra += args[len(names) :]
+            if name in given:
+                raise TypeError(f"it gives {name!r} two values")
+            given[name] = value
         ordered = []
         for parameter in self.positional:
             if parameter.name not in given:
@@ -101,16 +92,6 @@ class Parameters:
                 break
             ordered.append(given.pop(parameter.name))
         return ordered + extra, given
-
-    def _renamed(self, index: int, count: int) -> Parameter | None:
-        """Return the parameter in that place, if it is the only one or is known by place alone.
-
-        For any other, a new name could as well mean that one was removed and another added.
-        """
-        taker = self._at(index)
-        if taker is None or taker.kind is not Parameter.POSITIONAL_OR_KEYWORD:
-            return taker
-        return taker if count == len(self.all) == 1 else None
 
     def _allow_for(self, wrapper: inspect.Signature) -> None:
         own, inner = wrapper.parameters, self._signature.parameters
@@ -162,6 +143,14 @@ class Parameters:
     def _wrappers_own(self) -> int:
         own = () if self._wrapper is None else self._wrapper.parameters.values()
         return max(sum(each.kind < Parameter.VAR_POSITIONAL for each in own) - self._skip, 0)
+
+
+def has_moved(stored: list[str], now: list[str], parameters: Collection[str]) -> bool:
+    """Whether a name stored for a positional argument is now that of another of the `parameters`.
+
+    If none is, the arguments go by position, and a new name in an old one's place is a renaming.
+    """
+    return any(old != new and old in parameters for old, new in zip_longest(stored, now))
 
 
 def _signature(fn: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:

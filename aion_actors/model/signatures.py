@@ -24,11 +24,11 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names, names_of_function
 from aion_actors.model.intake import Intake
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
-from aion_actors.model.parameters import Binding, Parameters
+from aion_actors.model.parameters import Binding, Parameters, has_moved
 from aion_actors.model.shape_basics import ANY, Shape
 from aion_actors.model.shapes import Scope, reader_of, rebuild
-from aion_actors.model.value_format import LEAVES, Secret
-from aion_actors.model.value_tree import in_key_order, load, named_within
+from aion_actors.model.value_format import LEAVES, Named, Secret
+from aion_actors.model.value_tree import load, named_within
 from aion_actors.model.value_writer import all_small, pack_native, write
 
 _MAX_FORMS = 256
@@ -119,6 +119,14 @@ class Signature:
         slots, names = self._fit(args, kwargs, [])[2]
         return _join_settled(_write_each(slots, [*args, *kwargs.values()], limits), kwargs, names)
 
+    def validates(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether a constraint, a validator or a constructor has a say in a call that fits."""
+        return not all(
+            slot.intake.has_nothing_to_build(value)
+            for plan in self._plan(_form(args, kwargs))
+            for slot, value in zip(plan.slots, (*args, *kwargs.values()), strict=True)
+        )
+
     def unpack(self, data: bytes) -> tuple[list[Any], dict[str, Any]]:
         """Return the arguments of a stored call, rebuilt from their annotations.
 
@@ -174,14 +182,15 @@ class Signature:
         self, args: list[Any], kwargs: dict[str, Any], names: list[str]
     ) -> tuple[list[Any], dict[str, Any], _Plan]:
         """Return a stored call as the function takes it now, and where its arguments go."""
-        if names:
-            try:
-                plans = self._plan((len(args), *kwargs) if kwargs else len(args))
-            except InvalidValue:
-                plans = []
-            for plan in plans:
-                if plan.names == names:
-                    return args, kwargs, plan
+        named = self.parameters.named
+        try:
+            plans = self._plan(_form(args, kwargs))
+        except InvalidValue:
+            if not names:
+                raise
+            plans = []
+        plans = [each for each in plans if not has_moved(names, each.names, named)]
+        if not plans:
             try:
                 args, moved = self.parameters.rearrange(args, kwargs, names)
             except TypeError as error:
@@ -189,7 +198,7 @@ class Signature:
             if not self._trusted and (stranded := moved.keys() - kwargs.keys()):
                 raise self._refusal(f"{min(stranded)!r} can no longer be given by position")
             kwargs = moved
-        plans = self._plan((len(args), *kwargs) if kwargs else len(args))
+            plans = self._plan(_form(args, kwargs))
         plan = plans[0] if len(plans) == 1 else _choose(plans, [*args, *kwargs.values()], NO_LIMITS)
         return args, kwargs, plan
 
@@ -295,6 +304,10 @@ def _write_unnamed(args: Sequence[Any], kwargs: dict[str, Any], limits: Limits) 
     return parts + [write(value, limits, f"argument {key!r}") for key, value in kwargs.items()]
 
 
+def _form(args: Sequence[Any], kwargs: dict[str, Any]) -> _Form:
+    return (len(args), *kwargs) if kwargs else len(args)
+
+
 def _is_unvalidated(call: Any) -> bool:
     return type(call) is list and call[3:] == [None]
 
@@ -303,9 +316,26 @@ def digest_of(call: list[Any]) -> object:
     """Return the digest of the arguments that the sender gave, from the tree of a call."""
     if len(call) == 4 and call[3] is not None:
         return call[3]
-    data = write(in_key_order(call[:2]), NO_LIMITS, "call")
+    data = write(_in_key_order(call[:2]), NO_LIMITS, "call")
     # It is masked, since with it a short password could be guessed.
     return Secret(blake2b(data, digest_size=16).digest())
+
+
+def _in_key_order(node: Any) -> Any:
+    """Return a tree that is written as the same bytes whatever the order of its dicts."""
+    kind = type(node)
+    if kind is Named:
+        return Named(node.code, node.name, _in_key_order(node.data))
+    if kind is dict:
+        keys = sorted(node, key=_sort_key)
+        return {key: _in_key_order(node[key]) for key in keys}
+    if (kind is list or kind is tuple) and not LEAVES.issuperset(map(type, node)):
+        return kind(map(_in_key_order, node))
+    return node
+
+
+def _sort_key(key: Any) -> bytes:
+    return pack_native(key) if type(key) is str else write(key, NO_LIMITS, "key")
 
 
 def unpack_call(data: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:

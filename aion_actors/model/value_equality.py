@@ -23,11 +23,14 @@ class _Mark(enum.Enum):
     ANYTHING = "a default"
     MEMBER = "a member"
 
+    def __repr__(self) -> str:
+        return self.value
+
 
 ABSENT, ANYTHING, _MEMBER = _Mark
 """`ABSENT` stands for an item, a field or a member that only the other value has.
 
-`ANYTHING`, in the first of two values, matches whatever the second has in its place.
+`ANYTHING` matches whatever the other value has in its place.
 """
 
 
@@ -61,7 +64,7 @@ def mismatch(a: Any, b: Any) -> Mismatch | None:
     one, other = bare(a), bare(b)
     kind = type(one)
     if kind is not type(other):
-        return None if a is ANYTHING else Mismatch(a, b)
+        return None if a is ANYTHING or b is ANYTHING else Mismatch(a, b)
     if kind is list or kind is tuple:
         for index, pair in enumerate(itertools.zip_longest(one, other, fillvalue=ABSENT)):
             if found := mismatch(*pair):
@@ -126,7 +129,7 @@ def show(node: Any) -> str:
     """Return a short text for a tree."""
     short = _Repr()
     short.maxlevel, short.maxstring, short.maxother = 2, 80, 120
-    return node.value if type(node) is _Mark else short.repr(node)
+    return short.repr(node)
 
 
 def _bucket(node: Any) -> Hashable:

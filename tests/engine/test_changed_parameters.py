@@ -59,9 +59,10 @@ def redeploy(request, open_engine, clock):
         paying(lambda total, cost: (total, cost), 100, 5),
         paying(lambda total, fee: (total, fee), fee=5, total=100),
         paying(lambda amount, currency="EUR", fee=0: (amount, fee), 100, fee=5),
+        paying(lambda note="", total=0, cost=0: (total, cost), total=100, cost=5),
         paying(logged(lambda fee, amount: (amount, fee)), 5, 100),
     ],
-    ids=["swapped", "keyword-only", "renamed", "renamed keyword", "added between", "decorated"],
+    ids=["swapped", "keyword-only", "renamed", "by keyword", "between", "in front", "decorated"],
 )
 def test_an_open_activity_gets_the_values_that_were_meant(redeploy, location, after):
     assert redeploy(after).result() == (100, 5)
@@ -162,21 +163,19 @@ def recorded(request, open_engine, location):
     [
         defined("fee, amount", "amount", "fee"),
         defined("fee, amount, note=''", "amount", "fee"),
-        defined("total, cost, /", "total", "cost"),
+        defined("total, cost", "total", "cost"),
+        defined("amount, cost, note=''", "amount", "cost"),
+        defined("amount, *costs", "amount", "*costs"),
     ],
 )
 def test_a_workflow_or_update_gets_the_values_that_were_meant(recorded, after):
     assert recorded(defined("amount, fee", "amount"), after, 100, 5).result() == (100, 5)
 
 
-def test_an_only_parameter_may_be_renamed(recorded):
-    assert recorded(defined("cents", "cents"), defined("total", "total"), 7).result() == (7,)
-
-
 @pytest.mark.parametrize(
     ("parameters", "words"),
     [
-        ("amount, discount", "an argument for 'fee', and no parameter has that name"),
+        ("cost, amount", "an argument for 'fee', and no parameter has that name"),
         ("amount", "an argument for 'fee'"),
         ("to, amount, fee", "missing a required argument: 'to'|by position"),
         ("amount, to='ann', fee=0", "'fee' can no longer be given by position"),
@@ -190,19 +189,24 @@ def test_a_workflow_or_update_stalls_rather_than_guess(recorded, location, param
     assert "cannot take this call" in problem_of(location, *after)
 
 
-def test_a_new_version_gets_by_name_what_an_old_one_passes_on(open_engine):
+async def swapped(ctx, fee, amount):
+    return amount, fee
+
+
+async def renamed(ctx, total, cost):
+    return total, cost
+
+
+@pytest.mark.parametrize("new", [swapped, renamed])
+def test_a_new_version_gets_the_values_that_an_old_one_meant(open_engine, new):
     @aion.workflow(name="flow", version=1)
     async def old(ctx, amount, fee):
         await ctx.receive("go")
         ctx.continue_as_new(amount + 1, fee)
 
-    @aion.workflow(name="flow", version=2)
-    async def new(ctx, fee, amount):
-        return amount, fee
-
     engine = open_engine(old)
     run = engine.start(old, 100, 5)
-    engine.load(new)
+    engine.load(aion.workflow(new, name="flow", version=2))
     run.signal("go")
     assert run.result() == (101, 5)
 
@@ -230,6 +234,14 @@ def test_a_start_is_repeated_whether_or_not_its_sender_knows_the_names(open_engi
         assert client.start("flow", 100, 5, id="one").run_id == first.run_id
         with pytest.raises(aion.IdConflict):
             client.start("flow", 5, 100, id="one")
+
+
+def test_a_start_is_repeated_after_its_parameters_are_renamed(open_engine):
+    first = open_engine(*defined("amount, fee", "amount")).start("flow", 100, 5, id="one").run_id
+    engine = open_engine(*defined("total, cost", "total"))
+    assert engine.start("flow", 100, 5, id="one").run_id == first
+    with pytest.raises(aion.IdConflict):
+        engine.start("flow", 5, 100, id="one")
 
 
 with_settings = wrapping(lambda f, args, kwargs: f(*args, settings=Settings(), **kwargs))

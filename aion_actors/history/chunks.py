@@ -43,6 +43,7 @@ EVENT_CLASSES: dict[int, type[Event]] = {
     35: events.ActivityCancelled,
     36: events.ActivityInterrupted,
     37: events.ActivityIsolated,
+    38: events.UndoValidated,
     50: events.TimerStarted,
     51: events.TimerFired,
     52: events.TimerCancelled,

@@ -15,10 +15,13 @@ from aion_actors.model.events import (
     PatchMarked,
     SignalReceived,
     SignalSetAside,
+    UndoValidated,
     UpdateRequested,
     WorkflowRetried,
     WorkflowStarted,
 )
+from aion_actors.model.signatures import digest_of
+from aion_actors.model.value_tree import load
 
 Queued = SignalReceived | UpdateRequested
 
@@ -55,6 +58,7 @@ class RunHistory:
         "ledger",
         "mark",
         "patches",
+        "undos",
     )
 
     def __init__(self, mark: int) -> None:
@@ -66,6 +70,8 @@ class RunHistory:
         self.ledger = Ledger()
         # The turn in which each patch was marked.
         self.patches: dict[str, int] = {}
+        # The validated arguments of undos, by turn, activity and digest of what the code gave.
+        self.undos: dict[tuple[int, str, object], bytes] = {}
         # What earlier runs left unconsumed, by queue. It counts as revealed from the start.
         self.backlog: dict[str, deque[tuple[int, Queued]]] = {}
         # A heap of those that have yet to take effect, by the turn after which they do.
@@ -99,6 +105,9 @@ class RunHistory:
                     started.cancel = None
             elif type(event) is PatchMarked:
                 self.patches.setdefault(event.name, event.turn)
+            elif type(event) is UndoValidated:
+                key = (event.turn, event.name, digest_of(load(event.input_data)))
+                self.undos[key] = event.input_data
             elif isinstance(event, Command) and event.ordinal:
                 if self.commands is None:
                     self.commands = deque()

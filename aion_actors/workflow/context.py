@@ -17,11 +17,12 @@ from aion_actors.model.codec import decode, encode
 from aion_actors.model.differences import same_call
 from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue
-from aion_actors.model.events import WorkflowStarted
+from aion_actors.model.events import UndoValidated, WorkflowStarted
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import Limits, check_name
-from aion_actors.model.signatures import Signature, pack_call, pack_unvalidated
+from aion_actors.model.signatures import Signature, digest_of, pack_call, pack_unvalidated
 from aion_actors.model.times import to_microseconds
+from aion_actors.model.value_tree import load
 from aion_actors.nif import (
     activity as activities,
     child,
@@ -173,7 +174,9 @@ class Context:
         """A block whose ``undo`` steps run in reverse if a failure or a cancel leaves it."""
 
         def prepare(activity: Any, args: Any, kwargs: Any) -> Callable[[], Handle[Any]]:
-            input_data = self._pack(activity, args, kwargs)
+            input_data, process = self._pack(activity, args, kwargs), self._process
+            if process.live and activity.signature.validates(args, kwargs):
+                process.note(UndoValidated(process.turn, 0, activity.name, input_data))
             return functools.partial(self._schedule, activity, input_data, (args, kwargs))
 
         return Saga(self._may_wait(), prepare)
@@ -348,16 +351,25 @@ class Context:
         try:
             return signature.pack(args, kwargs, self._host.limits)
         except InvalidValue:
-            # A recorded step stands even if a constraint refuses it now, as "in the future" will.
-            recorded = None if self._process.live else self._process.expected()
-            data: bytes | None = getattr(recorded, "input_data", None)
-            names = (getattr(recorded, "name", None), getattr(recorded, "workflow_type", None))
-            if data is None or name not in names:
-                raise
-            if not same_call(data, pack_call(args, kwargs, self._host.limits)):
+            # A recorded call stands even if a constraint refuses it now, as "in the future" will.
+            data = None if self._process.live else self._recorded_call(name, args, kwargs)
+            if data is None:
                 raise
             signature.unpack(data)
             return data
+
+    def _recorded_call(self, name: str, args: Any, kwargs: Any) -> bytes | None:
+        """Return what is stored for this call, if it is the next step or an undo of this turn."""
+        process, step = self._process, self._process.expected()
+        try:
+            given = pack_call(args, kwargs, self._host.limits)
+        except InvalidValue:
+            return None
+        data: bytes | None = getattr(step, "input_data", None)
+        names = (getattr(step, "name", None), getattr(step, "workflow_type", None))
+        if data is not None and name in names and same_call(data, given):
+            return data
+        return process.history.undos.get((process.turn, name, digest_of(load(given))))
 
     def _schedule(
         self, activity: Activity[..., Any], input_data: bytes, given: object

@@ -121,6 +121,7 @@ GOLDEN = {
     "919742090102a16e0304": events.SignalRestored(
         turn=1, ordinal=2, name="n", signal_seq=3, receive=4
     ),
+    "919626090100a16ec40169": events.UndoValidated(turn=1, ordinal=0, name="n", input_data=b"i"),
     "91924309": events.SignalsOffered(),
     "919644090102a16e03": events.SignalReturned(turn=1, ordinal=2, name="n", signal_seq=3),
     "919845090102a16e0304c40170": events.SignalValidated(

@@ -85,6 +85,8 @@ def describe(command: Command) -> str:
             return f"the passing over of signal {command.name!r} ({command.problem})"
         case events.SignalRestored():
             return f"a receive of signal {command.name!r}, which had been set aside"
+        case events.SignalValidated():
+            return f"a receive of signal {command.name!r}"
         case events.SignalReturned():
             return f"the end of a gather or race that had taken signal {command.name!r}"
         case events.ChildWorkflowStarted():

@@ -12,7 +12,7 @@ async def bill(ctx, amount, fee): ...
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("parameters", "code"), [("fee, amount", 0), ("amount, discount", 4)])
+@pytest.mark.parametrize(("parameters", "code"), [("fee, amount", 0), ("cost, amount", 4)])
 def test_a_schedule_whose_arguments_no_longer_fit_is_reported(tmp_path, parameters, code):
     with aion_actors.Engine(tmp_path / "s.aion", [bill]) as engine:
         engine.schedules.create("monthly", bill, 100, 5, every="30d")

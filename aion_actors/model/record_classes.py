@@ -215,9 +215,11 @@ class Model(Layout):
 
     def take_apart(self, value: Any) -> Named:
         record = super().take_apart(value)
-        given = value.model_fields_set
-        record.unset = [name for name in record.data if name not in given]
-        record.data.update(value.model_extra or ())
+        given = value.__pydantic_fields_set__
+        if not given.issuperset(record.data):
+            record.unset = [name for name in record.data if name not in given]
+        if value.__pydantic_extra__:
+            record.data.update(value.__pydantic_extra__)
         return record
 
     def restore(self, values: dict[str, Any], unset: list[str] | None) -> Any:

@@ -211,15 +211,3 @@ def describe(node: Any) -> str:
     if type(node) is Named:
         return f"an instance of {node.name or 'dict'}"
     return f"the {type(node).__name__} {brief(node)}"
-
-
-def in_key_order(node: Any) -> Any:
-    """Return a tree that is written as the same bytes whatever the order of its dicts."""
-    kind = type(node)
-    if kind is Named:
-        return Named(node.code, node.name, in_key_order(node.data))
-    if kind is dict:
-        return {key: in_key_order(node[key]) for key in sorted(node, key=repr)}
-    if (kind is list or kind is tuple) and not LEAVES.issuperset(map(type, node)):
-        return kind(map(in_key_order, node))
-    return node

@@ -113,7 +113,7 @@ async def _live(
 ) -> None:
     process, limits = ctx._process, ctx._host.limits
     object.__setattr__(entity, "key", key)
-    if snapshot is None:
+    if not snapshot:
         entity.state = getattr(entity, "state", None)
         await entity.init(ctx)
         snapshot = encode(entity.state, limits)

@@ -41,10 +41,9 @@ class Neighbours:
             _stores.pop(registry, None)
 
     def check(self, definition: Definition) -> None:
-        """Raise `InvalidValue` if one of them has other code under this name and version."""
+        """Raise `InvalidValue` if one of them would run other code in place of this."""
         for registry, store in _stores.copy().items():
-            theirs = registry.find(definition.name, definition.version)
-            if store == self._store and theirs and not theirs.is_same_code(definition):
+            if store == self._store and (theirs := registry.rival_of(definition)):
                 raise InvalidValue(
                     f"{definition.origin} is not the code that would run: another engine that this "
                     f"process has open on the store has {theirs.origin} as {theirs.name!r}. "

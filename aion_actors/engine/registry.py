@@ -59,27 +59,35 @@ class Registry:
             self.check(definition)
         return routed
 
-    def check(self, definition: Definition) -> None:
-        """Raise `InvalidValue` if the name belongs to other code here.
+    def rival_of(self, definition: Definition) -> Definition | None:
+        """The other code that has its name here, if there is any.
 
         A version that has been unloaded or superseded still stands for its type.
         """
         name, version = key = definition.name, definition.version
         routed = self._routed.get(name)
-        known = self._loaded.get(key) or self._unloaded.get(key)
         if routed is None:
+            return None
+        if known := self._loaded.get(key) or self._unloaded.get(key):
+            return None if known.is_same_code(definition) else known
+        is_superseded = any(each == name and other > version for each, other in list(self._loaded))
+        return None if is_superseded else routed
+
+    def check(self, definition: Definition) -> None:
+        """Raise `InvalidValue` if the name belongs to other code here."""
+        rival = self.rival_of(definition)
+        if rival is None:
             return
-        if known is not None and not known.is_same_code(definition):
+        if rival.version != definition.version:
             raise InvalidValue(
-                f"{definition.origin} is not the code that is loaded as {name!r}, which is "
-                f"{known.origin}. If they are two workflows, give one another name=; if it has "
-                "been defined again, as in a notebook, close the engine and open a new one"
+                f"{definition.origin} is version {definition.version} of {rival.name!r}, which is "
+                f"not loaded, so {rival.origin} would run instead; add it to workflows=[...]"
             )
-        if known is None and version > max(v for each, v in list(self._loaded) if each == name):
-            raise InvalidValue(
-                f"{definition.origin} is version {version} of {name!r}, which is not loaded, so "
-                f"{routed.origin} would run instead; add it to the engine's workflows=[...]"
-            )
+        raise InvalidValue(
+            f"{definition.origin} is not the code that is loaded as {rival.name!r}, which is "
+            f"{rival.origin}. If they are two workflows, give one another name=; if it has "
+            "been defined again, as in a notebook, close the engine and open a new one"
+        )
 
     def guard(self, definition: Definition) -> Guard:
         """What to run the code under. Not decided at loading, when its helpers may not exist."""

@@ -31,9 +31,9 @@ def module(tmp_path):
     return module
 
 
-def cell(answer):
+def cell(answer, version=1):
     namespace = {"__name__": "__main__"}
-    exec(SOURCE.format(answer=answer, version=1), namespace)
+    exec(SOURCE.format(answer=answer, version=version), namespace)
     return namespace["sync"], namespace["Account"]
 
 
@@ -84,6 +84,16 @@ def test_a_cell_that_is_run_again_is_refused_until_the_first_engine_is_closed(lo
                     attempt()
         first.close()
         assert second.start(sync).result(30) == "new"
+
+
+def test_a_cell_that_is_run_again_with_a_higher_version_is_refused_too(store_path):
+    (old, _), (new, _) = cell("old"), cell("new", version=2)
+    with (
+        aion.Engine(store_path, [old]),
+        aion.Engine(store_path, [new]) as second,
+        pytest.raises(aion.InvalidValue, match="Close that engine first"),
+    ):
+        second.start(new)
 
 
 def test_engines_on_other_stores_may_have_other_code(tmp_path):

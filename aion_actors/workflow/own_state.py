@@ -18,10 +18,12 @@ import inspect
 import io
 import logging
 import os
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, TypeVar
 
+from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import signature_of
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.projects import globals_of, is_library, package_of
@@ -33,7 +35,9 @@ _CONSTANTS = frozenset(
 )
 _COLLECTIONS = (list, dict, set, tuple, collections.deque, io.StringIO, io.BytesIO)
 # Code, and things whose copy would not be them.
-_UNIQUE = (ModuleType, enum.Enum, logging.Logger, logging.LoggerAdapter, type(os.environ))
+_UNIQUE = (type, ModuleType, enum.Enum, logging.Logger, logging.LoggerAdapter, type(os.environ))
+# Their callable objects are code too. One of the project's own class is a plain object.
+_CODE_PACKAGES = sys.stdlib_module_names | {"aion_actors"}
 _RESOURCE_METHODS = ("__enter__", "__aenter__", "__del__")
 _BOOKKEEPING = ("__", "_aion_", "_abc_")
 
@@ -101,7 +105,12 @@ class _Copier:
         self._holds_resource: dict[int, bool] = {}
 
     def __call__(self, value: Any) -> Any:
-        self._survey(value)
+        is_shared = self._survey(value)
+        if is_shared and isinstance(value, Iterator) and not hasattr(value, "__enter__"):
+            raise InvalidValue(
+                f"{value!r} is a class attribute or a default argument that cannot be copied, so "
+                "each run would use up the items of the next. Make it in `__init__` or in the body"
+            )
         return copy.deepcopy(value, self._memo)
 
     def _survey(self, value: Any) -> bool:
@@ -134,9 +143,9 @@ class _Copier:
         if is_data:
             # A constant such as `FREE = Plan(0)` may be compared with `is`.
             return _is_record(kind) and self._is_global(value) and _is_frozen(value)
-        if callable(value) or kind is object or issubclass(kind, _UNIQUE):
+        if kind is object or issubclass(kind, _UNIQUE) or hasattr(kind, "__get__"):
             return True
-        if hasattr(kind, "__get__"):
+        if callable(value) and package_of(kind.__module__) in _CODE_PACKAGES:
             return True
         if hasattr(kind, "__setitem__"):
             return False

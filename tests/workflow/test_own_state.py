@@ -31,6 +31,11 @@ class Plain:
         self.items = []
 
 
+class Collector(Plain):
+    def __call__(self):
+        return self.items
+
+
 class Payments:
     def __init__(self):
         self.charged = []
@@ -73,6 +78,7 @@ def results(workflow, *inputs):
         (Model(), lambda value: value.items),
         (WITH_A_LIST, lambda value: value.items),
         (Plain(), lambda value: value.items),
+        (Collector(), lambda value: value()),
         ({"lock": threading.Lock(), "items": []}, lambda value: value["items"]),
         ({GOLD: []}, lambda value: value[GOLD]),
     ],
@@ -162,6 +168,19 @@ def test_each_entity_begins_with_its_own_copy_of_the_state_on_the_class(open_eng
     assert engine.entity(Inbox, "ann").call("a") == ["a"]
     assert engine.entity(Inbox, "bob").call("b") == ["b"]
     assert open_engine(Inbox).entity(Inbox, "ann").call("c") == ["a", "c"]
+
+
+def test_an_iterator_that_cannot_be_copied_is_refused():
+    class Invoice(aion.Workflow):
+        numbers = (number for number in range(9))
+
+        async def run(self, ctx, _):
+            return next(self.numbers)
+
+    with aion.Engine(":memory:", [Invoice]) as engine:
+        run = engine.start(Invoice, None)
+        with pytest.raises(aion.WorkflowStalled, match="cannot be copied"):
+            run.result(30)
 
 
 def passed_on(function):

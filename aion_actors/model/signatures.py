@@ -104,7 +104,8 @@ class Signature:
                     rebuild(slot.intake.given, value, slot.label)  # A scalar is its own tree.
             else:
                 return data
-        return _join_settled(_write_each(slots, values, limits), kwargs, names)
+        given, settled = _write_each(slots, values, limits)
+        return _join_settled(given, settled, kwargs, names)
 
     def admit(self, data: bytes, limits: Limits) -> bytes:
         """Do what `pack` would have for a call whose sender did not have the code.
@@ -117,7 +118,8 @@ class Signature:
             return data
         args, kwargs, _ = split_call(call)
         slots, names = self._fit(args, kwargs, [])[2]
-        return _join_settled(_write_each(slots, [*args, *kwargs.values()], limits), kwargs, names)
+        given, settled = _write_each(slots, [*args, *kwargs.values()], limits)
+        return _join_settled(given, settled, kwargs, names)
 
     def validates(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a constraint, a validator or a constructor has a say in a call that fits."""
@@ -364,13 +366,13 @@ def _choose(plans: list[_Plan], values: Sequence[Any], limits: Limits) -> _Plan:
     fitting = []
     for plan in plans:
         try:
-            parts = _write_each(plan.slots, values, limits)
+            parts, _ = _write_each(plan.slots, values, limits)
         except InvalidValue:
             continue
         # A record that would arrive as a dict has more likely been put in the wrong place.
         pairs = zip(parts, plan.slots, strict=True)
         if not any(
-            slot.intake.stored is ANY and any(named_within(load(part))) for (part, _), slot in pairs
+            slot.intake.stored is ANY and any(named_within(load(part))) for part, slot in pairs
         ):
             return plan
         fitting.append(plan)
@@ -379,16 +381,20 @@ def _choose(plans: list[_Plan], values: Sequence[Any], limits: Limits) -> _Plan:
 
 def _write_each(
     slots: list[_Slot], values: Sequence[Any], limits: Limits
-) -> list[tuple[bytes, bytes]]:
+) -> tuple[list[bytes], list[bytes]]:
     """Return the bytes of each argument as it is given, and as it is to be stored."""
-    pairs = zip(values, slots, strict=True)
-    return [intake.store(value, label, limits) for value, (_, intake, label) in pairs]
+    given, settled = [], []
+    for index, value in enumerate(values):
+        _, intake, label = slots[index]
+        data, stored = intake.store(value, label, limits)
+        given.append(data)
+        settled.append(stored)
+    return given, settled
 
 
 def _join_settled(
-    parts: list[tuple[bytes, bytes]], kwargs: dict[str, Any], names: list[str]
+    given: list[bytes], settled: list[bytes], kwargs: dict[str, Any], names: list[str]
 ) -> bytes:
-    given, settled = [each[0] for each in parts], [each[1] for each in parts]
     if given == settled:
         return _join(settled, kwargs, names)
     return _join(settled, kwargs, names, digest_of(load(_join(given, kwargs, []))))
@@ -413,11 +419,19 @@ def _pack_small(
 def _join(parts: list[bytes], kwargs: dict[str, Any], names: list[str], *fourth: object) -> bytes:
     """Put a call together from its arguments, which were written apart to limit each by itself."""
     count = len(parts) - len(kwargs)
-    rest = [pack_native(names)] if names or fourth else []
-    rest += [write(each, NO_LIMITS, "call") for each in fourth]
-    packer = Packer(buf_size=16)
-    pieces = [packer.pack_array_header(2 + len(rest)), packer.pack_array_header(count)]
-    pieces += (*parts[:count], packer.pack_map_header(len(kwargs)))
-    for key, part in zip(kwargs, parts[count:], strict=True):
-        pieces += (pack_native(key), part)
-    return b"".join(pieces + rest)
+    before, between, after = _framing(count, len(kwargs), tuple(names), len(fourth))
+    pieces = [before, *parts[:count], between]
+    for index, key in enumerate(kwargs, count):
+        pieces += (pack_native(key), parts[index])
+    pieces.append(after)
+    for each in fourth:
+        pieces.append(write(each, NO_LIMITS, "call"))
+    return b"".join(pieces)
+
+
+@functools.lru_cache(maxsize=1024)
+def _framing(count: int, keywords: int, names: tuple[str, ...], fourth: int) -> tuple[bytes, ...]:
+    """Return the bytes before the positional arguments, after those, and after the keywords."""
+    packer, third = Packer(buf_size=16), [list(names)] if names or fourth else []
+    before = packer.pack_array_header(2 + len(third) + fourth) + packer.pack_array_header(count)
+    return before, packer.pack_map_header(keywords), b"".join(map(pack_native, third))

@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 from collections.abc import Iterable
 
-DURABLE_PEERS = ("dbos-sqlite", "dbos-postgres", "temporal", "temporal-local")
+DURABLE_PEERS = ("restate", "dbos-sqlite", "dbos-postgres", "temporal", "temporal-local")
 
 
 def our_side(group: str) -> str:
@@ -21,6 +21,8 @@ class Figure:
     reach: float | None = None
     """A bound on our figure, or with `against`, on how many times better than theirs it is."""
     against: tuple[str, ...] = ()
+    gain: float | None = None
+    """How many times better than the first release it should be. 1 means no worse."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Workload:
     """The sides that run it in the quick set."""
 
 
-def _cost(key: str, title: str, reach: float | None = None, against: tuple = ()) -> Figure:
-    return Figure(key, title, True, reach, against)
+def _cost(key: str, title: str, reach: float | None = None, against: tuple = (), **more) -> Figure:
+    return Figure(key, title, True, reach, against, **more)
 
 
 def _mailbox(name: str, counts: str, thousands: tuple, *figures: Figure, once=()) -> Workload:
@@ -50,6 +52,7 @@ def _mailbox(name: str, counts: str, thousands: tuple, *figures: Figure, once=()
     sizes = {side: round(size * 1000) for side, size in sides if size}
     quick = tuple(sizes) if figures[0].reach and not once else ()
     stages = (name.replace("-", "_"),)
+    figures = tuple(dataclasses.replace(figure, gain=1) for figure in figures)
     return Workload(name, "mailbox", stages, sizes, counts, figures, once=once, quick=quick)
 
 
@@ -107,7 +110,7 @@ def _database_work(name: str, size: int, counts: str, each: str) -> Workload:
     return Workload(f"{name}-cost", "database", stages, {"aion-postgres": size}, counts, figures)
 
 
-_QUICK_SIDES = ("aion", "dbos-sqlite", "dbos-postgres", "temporal-local")
+_QUICK_SIDES = ("aion", "restate", "dbos-sqlite", "dbos-postgres", "temporal-local")
 _KINDS = {"def": "def", "async": "async def"}
 
 # fmt: off
@@ -132,28 +135,43 @@ WORKLOADS = (
              Figure("calls", "calls/s behind a backlog")),
     _mailbox("restarts", "restarts", (3, 0, 0, 3), Figure("rate", "supervised restarts/s")),
     *(
-        _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 250, 250, 100, 250),
-                 Figure("rate", f"workflows of 3 {words} activities/s", False, 50, DURABLE_PEERS),
+        _durable(f"workflows-{kind}", "workflows", "workflows", (5000, 1500, 250, 250, 100, 250),
+                 Figure("rate", f"workflows of 3 {words} activities/s", False, 50, DURABLE_PEERS,
+                        gain=3),
                  activity=kind, quick=_QUICK_SIDES if kind == "def" else ("aion",))
         for kind, words in _KINDS.items()
     ),
     *(
-        _durable(f"sequential-{kind}", "sequential", "activities", (2500, 300, 400, 50, 400),
-                 _cost("ms", f"ms per sequential {words} activity", 3, DURABLE_PEERS),
+        _durable(f"sequential-{kind}", "sequential", "activities",
+                 (2500, 1500, 300, 400, 50, 400),
+                 _cost("ms", f"ms per sequential {words} activity", 4.5, DURABLE_PEERS),
                  activity=kind)
         for kind, words in _KINDS.items()
     ),
-    _durable("signals", "signals", "runs, at most 100 at once", (1000, 100, 100, 100),
-             Figure("rate", "signals/s, 10 to each run", False, 30, DURABLE_PEERS)),
-    _durable("children", "children", "children", (8000, 120, 120, 50),
-             Figure("rate", "children/s, one parent", False, 50, DURABLE_PEERS)),
-    _durable("recovery", "park_and_die answer_parked", "runs", (500, 500, 500, 500),
-             _cost("kib", "KiB per parked run, all in memory", None, DURABLE_PEERS),
-             _cost("seconds", "s to answer parked runs after a kill", 15, DURABLE_PEERS),
+    _durable("signals", "signals", "runs, at most 100 at once", (1000, 200, 100, 100, 100),
+             Figure("rate", "signals/s, 10 to each run", False, 100, DURABLE_PEERS)),
+    _durable("children", "children", "children", (8000, 1500, 120, 120, 50),
+             Figure("rate", "children/s, one parent", False, 150, DURABLE_PEERS)),
+    _durable("recovery", "park_and_die answer_parked", "runs", (500, 500, 500, 500, 500),
+             _cost("kib", "KiB per parked run, all in memory", None, DURABLE_PEERS, gain=1),
+             _cost("seconds", "s to answer parked runs after a kill", 15, DURABLE_PEERS, gain=1),
              once=("temporal",)),
     *(
+        _ours(f"dataclass-{kind}", "programs", "orders", 4000, "workflows",
+              Figure("rate", f"workflows of 3 {words} activities/s, a dataclass", gain=3),
+              activity=kind, quick=("aion",))
+        for kind, words in _KINDS.items()
+    ),
+    _ours("idle-call", "programs", "idle_call", 21, "calls",
+          _cost("ms", "ms for a call to an idle owner, p50", 5),
+          _cost("wakes", "wake-ups/s of an idle owner", 1)),
+    _ours("import", "programs", "import_time", 5, "imports",
+          _cost("ms", "ms to import aion_actors", gain=2), quick=("aion",)),
+    _ours("list", "programs", "list_time", 5, "commands",
+          _cost("ms", "ms for aion list", gain=2), quick=("aion",)),
+    *(
         _on_postgres(f"workflows-{kind}", "workflows", (4000, 250), "workflows",
-                     Figure("rate", f"workflows of 3 {words} activities/s, PostgreSQL", False, 10),
+                     Figure("rate", f"workflows of 3 {words} activities/s, PostgreSQL", False, 25),
                      activity=kind)
         for kind, words in _KINDS.items()
     ),
@@ -163,6 +181,16 @@ WORKLOADS = (
                  Figure("rate", "signals/s, 10 to each run, PostgreSQL")),
     _on_postgres("children", "children", (4000, 120), "children",
                  Figure("rate", "children/s, one parent, PostgreSQL")),
+    *(
+        Workload(f"distant-{kind}", "database", ("distant_workflows",), {"aion-postgres": 4000},
+                 "workflows",
+                 (Figure("near", f"workflows of 3 {words} activities/s, on loopback"),
+                  Figure("far", "the same with 2 ms added to each round trip"),
+                  Figure("ratio", "share of the rate that is kept", reach=0.5),
+                  _cost("ms", "ms for select 1 through the relay")),
+                 activity=kind)
+        for kind, words in _KINDS.items()
+    ),
     _database_work("workflow", 4000, "workflows", "workflow of 3 activities"),
     _database_work("remote-workflow", 3000, "workflows", "workflow, from a client"),
     _database_work("lone-step", 2000, "activities", "activity of a lone run"),
@@ -184,15 +212,15 @@ WORKLOADS = (
     _entity("entity-young", 100),
     _entity("entity-old", 100_000),
     _ours("million", "large-store", "million", 1_000_000, "parked runs",
-          _cost("mib", "MiB in the process that parked them", 300),
+          _cost("mib", "MiB in the process that parked them", 300, gain=1),
           _cost("disk", "MiB on disk"),
           Figure("rate", "runs started and parked/s"), once=("aion",)),
     _ours("start-up", "large-store", "start_up", 1_000_000, "parked runs",
-          _cost("small", "ms to start, empty store"),
-          _cost("large", "ms to start, large store"),
+          _cost("small", "ms to start, empty store", gain=1),
+          _cost("large", "ms to start, large store", gain=1),
           _cost("ratio", "start-up against an empty store, times", 2),
           _cost("percent", "% of a core when idle, large store", 1),
-          _cost("mib", "MiB after reopening", 300), needs="million"),
+          _cost("mib", "MiB after reopening", 300, gain=1), needs="million"),
 )
 # fmt: on
 

@@ -37,7 +37,7 @@ class Job:
     shared: str
     """Lasts for the whole invocation."""
     address: str = ""
-    """Where this side's server listens, if it has one."""
+    """Where this side's server listens, if it has one. For Restate, its namespaces."""
     activity: str = "def"
 
     @property

@@ -48,6 +48,18 @@ def _temporal() -> str:
     return f"{_package('temporalio')}, {_program('temporal', '--version')}"
 
 
+def _restate() -> str:
+    for name in ("restate-server", "unshare", "nsenter", "ip"):
+        if not shutil.which(name):
+            raise Missing(f"{name} is not on the PATH")
+    trial = subprocess.run(servers.isolated("true"), capture_output=True, text=True, check=False)
+    if trial.returncode:
+        reason = trial.stderr.strip()
+        raise Missing(f"a network namespace with only loopback cannot be made ({reason})")
+    packages = [_package(name) for name in ("restate-sdk", "uvicorn", "zttp", "uvloop", "aiohttp")]
+    return ", ".join([_program(*servers.isolated("restate-server", "--version")), *packages])
+
+
 def _erlang() -> str:
     if not shutil.which("erlc"):
         raise Missing("erlc is not on the PATH")
@@ -60,6 +72,7 @@ _MODULES = {
     "durable": "durable",
     "postgres": "durable",
     "database": "database",
+    "programs": "programs",
 }
 
 
@@ -70,6 +83,8 @@ class Side:
     """Raises `Missing` if the side cannot run."""
     setup: str
     server: Callable[[Path], contextlib.AbstractContextManager[str]] | None = None
+    prefix: Callable[[str], list[str]] = lambda address: []
+    """What goes before the command of a measurement, given its server's address."""
 
     def module(self, group: str) -> str:
         return f"{self.library}_{_MODULES.get(group, 'conditions')}"
@@ -131,5 +146,16 @@ SIDES = {
         "As temporal, with local activities. Their results are recorded only when a workflow task "
         "ends, not one by one, so a crash repeats more work than on any other side.",
         servers.temporal,
+    ),
+    "restate": Side(
+        "restate",
+        _restate,
+        "One server that syncs its log at every commit, with a partition for each core, no metrics "
+        "and retries every 100 ms. The service (uvicorn, HTTP/2) and the client (aiohttp) share "
+        "one process, on uvloop. One request starts a run and returns its result. Activities are "
+        "ctx.run steps, and signals are durable promises. Only that process is killed, and only "
+        "its memory counts. Both are in a network namespace that has only loopback.",
+        servers.restate,
+        servers.entering,
     ),
 }

@@ -7,6 +7,7 @@ import statistics
 from typing import Any
 
 from benchmarks.catalog import Figure, our_side
+from benchmarks.earlier import SIDE as EARLIER
 
 Results = dict[str, Any]
 
@@ -53,6 +54,11 @@ class Row:
         if figure.lower_is_better and not figure.against:
             return value <= figure.reach
         return value >= figure.reach
+
+    @property
+    def gain(self) -> float | None:
+        """How many times better we are than the commit that ran beside us."""
+        return self.times_better(self.median(self.ours), self.median(EARLIER))
 
 
 def rows(results: Results) -> list[Row]:

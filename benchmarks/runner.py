@@ -52,7 +52,7 @@ def _set_up_as(workload: Workload, name: str) -> str:
 
 def _run_stage(job: Job, tree: Path, timeout_seconds: float) -> Figures:
     log = Path(job.folder, "worker.log")
-    command = [sys.executable, "-m", "benchmarks.worker"]
+    command = [*SIDES[job.side].prefix(job.address), sys.executable, "-m", "benchmarks.worker"]
     # Not among the arguments, where any user could read a server's password.
     variables = environment() | {JOB_VARIABLE: json.dumps(dataclasses.asdict(job))}
     if variables.pop("PYTHONDONTWRITEBYTECODE", None):

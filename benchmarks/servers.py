@@ -26,12 +26,12 @@ class Failed(Exception):
 
 def environment() -> dict[str, str]:
     """Ours, less whatever could point a peer at another server or have it report to one."""
-    theirs = ("DBOS", "TEMPORAL", "PG", "OTEL", "ERL_")
+    theirs = ("DBOS", "TEMPORAL", "RESTATE", "PG", "OTEL", "ERL_")
     return {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(theirs) and not name.lower().endswith("_proxy")
-    }
+    } | {"DO_NOT_TRACK": "1"}
 
 
 def tail(log: Path) -> str:
@@ -158,3 +158,54 @@ def temporal(folder: Path) -> Iterator[str]:
     with running(command, log, env=quiet) as process:
         _await_start(process, log, lambda text: f":{port}" in text and "Server:" in text)
         yield f"{LOOPBACK}:{port}"
+
+
+_LOOPBACK_ONLY = """
+[ "$(ip -o link | wc -l)" -eq 1 ] || { echo "ip does not list loopback alone" >&2; exit 1; }
+ip link set lo up && exec "$@"
+"""
+
+
+def isolated(*command: str | Path) -> list[str | Path]:
+    """`command`, to run in a new network namespace that has only loopback, or else not at all."""
+    unshare = ["unshare", "--user", "--map-root-user", "--net"]
+    return [*unshare, "sh", "-c", _LOOPBACK_ONLY, "sh", *command]
+
+
+def entering(namespaces: str) -> list[str]:
+    """What goes before a command to run it beside an `isolated` process, given its /proc/PID/ns."""
+    user, net = f"--user={namespaces}/user", f"--net={namespaces}/net"
+    return ["nsenter", user, net, "--preserve-credentials"]
+
+
+_RESTATE_SETTINGS = """
+default-num-partitions = {partitions}
+log-format = "compact"
+log-disable-ansi-codes = true
+disable-telemetry = true
+disable-prometheus = true
+rocksdb-disable-statistics = true
+
+[log-server]
+rocksdb-disable-wal-fsync = false
+
+# So that runs go on soon after a killed service is back.
+[default-retry-policy]
+initial-interval = "100ms"
+max-interval = "100ms"
+max-attempts = 10000
+"""
+
+
+@contextlib.contextmanager
+def restate(folder: Path) -> Iterator[str]:
+    """It looks for updates whatever its settings say, so it gets no network. See `entering`."""
+    partitions, settings, log = os.cpu_count(), folder / "restate.toml", folder / "restate.log"
+    settings.write_text(_RESTATE_SETTINGS.format(partitions=partitions))
+    command = isolated("restate-server", "--config-file", settings, "--no-logo")
+    command += ["--base-dir", folder / "restate", "--listen-mode", "tcp", "--bind-ip", LOOPBACK]
+    command += ["--advertised-host", LOOPBACK]
+    # Asked to stop, npm's launcher waits for the server, which then writes no more to the folder.
+    with running(command, log, signal.SIGTERM, cwd=folder) as process:
+        _await_start(process, log, lambda text: text.count("became leader") >= partitions)
+        yield f"/proc/{process.pid}/ns"

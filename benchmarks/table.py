@@ -40,20 +40,31 @@ def _verdict(row: Row) -> str:
     return ("met*" if row.absent else "met") if row.met else "SHORT"
 
 
+def _gain_verdict(row: Row) -> str:
+    target = row.figure.gain
+    if target is None:
+        return ""
+    if row.gain is None:
+        return f"{number(target)}x not judged"
+    return f"{number(target)}x {'met' if row.gain >= target else 'SHORT'}"
+
+
 def _group(members: list[Row], sides: list[str], earlier: dict[tuple[str, str], Row]) -> str:
-    lines = [["workload", "figure", *sides, "our range", "ratio", "reach", "verdict", "vs earlier"]]
+    judging = ["ratio", "reach", "verdict", "vs earlier", "reach vs earlier"]
+    lines = [["workload", "figure", *sides, "our range", *judging]]
     for row in members:
         ours, old = row.samples.get(row.ours, []), earlier.get((row.workload, row.figure.key))
         change = ""
         if old and (gain := row.times_better(row.median(row.ours), old.median(row.ours))):
             change = f"{gain:.2f}x, was {number(old.median(row.ours))}"
             change += f" and {number(old.ratio)}x" if old.ratio else ""
-        elif gain := row.times_better(row.median(row.ours), row.median(EARLIER)):
-            change = f"{gain:.2f}x"
+        elif row.gain:
+            change = f"{row.gain:.2f}x"
         spread = f"{number(min(ours))} to {number(max(ours))}" if len(ours) > 1 else ""
         ratio = f"{number(row.ratio)}x {row.best_peer}" if row.ratio else ""
         figures = [cell(row, side) for side in sides]
         judged = [ratio, _reach(row), _verdict(row), change]
+        judged.append(_gain_verdict(row) if EARLIER in sides else "")
         lines.append([row.workload, row.figure.title, *figures, spread, *judged])
     return _grid(lines)
 
@@ -105,6 +116,8 @@ def render(results: Results, earlier: Results | None = None) -> str:
         parts.append("\\* Against the peers that gave a figure; one that did not might be better.")
     if any(_verdict(row) == "not judged" for row in everything):
         parts.append("A target is not judged if no peer ran it. `make bench-full` runs them all.")
+    if any(row.figure.gain for row in everything):
+        parts.append("Some targets are set against the release; `--beside 7a3e5ae` judges them.")
     sides, sizes, failures = [], [], []
     for name, side in results["sides"].items():
         if "skipped" in side:

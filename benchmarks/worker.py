@@ -15,7 +15,8 @@ from benchmarks.job import JOB_VARIABLE, Figures, Job
 def measure(job: Job) -> Figures:
     module = importlib.import_module(f"benchmarks.sides.{job.module}")
     if hasattr(module, "Driver"):
-        return asyncio.run(getattr(durable, job.function)(job, module.Driver(job)))
+        with asyncio.Runner(loop_factory=getattr(module, "new_event_loop", None)) as runner:
+            return runner.run(getattr(durable, job.function)(job, module.Driver(job)))
     figures = getattr(module, job.function)(job)
     return asyncio.run(figures) if inspect.iscoroutine(figures) else figures
 

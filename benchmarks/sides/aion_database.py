@@ -1,19 +1,27 @@
-"""What each kind of work costs PostgreSQL, by the server's own counters, and costs the node."""
+"""What each kind of work costs PostgreSQL, by the server's own counters, and costs the node.
+
+Also what a network between the two costs.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
+import statistics
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 
 import aion_actors as aion
-from benchmarks import durable
-from benchmarks.job import Figures, Job
+from benchmarks import durable, relay
+from benchmarks.job import Figures, Job, Stopwatch, check
 from benchmarks.sides import aion_durable
+
+ROUND_TRIP_SECONDS = 0.002
 
 _COUNTERS = """
 select pg_current_wal_insert_lsn() - '0/0', pg_database_size(current_database()),
@@ -100,3 +108,34 @@ async def lone_step_cost(job: Job) -> Figures:
 
 async def child_cost(job: Job) -> Figures:
     return await _cost(job, job.size, lambda each: durable.seconds_per_child(each, job.size, "run"))
+
+
+def _round_trip_seconds(url: str) -> float:
+    seconds = []
+    with psycopg.connect(url, autocommit=True) as connection:
+        for _ in range(25):
+            watch = Stopwatch()
+            check(connection.execute("select 1").fetchone(), (1,))
+            seconds.append(watch.seconds())
+    return statistics.median(seconds)
+
+
+async def distant_workflows(job: Job) -> Figures:
+    """Straight to the server and then through a relay, each on a new database."""
+
+    async def rate(url: str) -> float:
+        there = dataclasses.replace(job, address=url)
+        return (await durable.workflows(there, aion_durable.Driver(there)))["rate"]
+
+    with psycopg.connect(job.address, autocommit=True) as connection:
+        connection.execute("create database near")
+        connection.execute("create database far")
+    server = urlsplit(job.address)
+    near = await rate(server._replace(path="/near").geturl())
+    with relay.delayed(server.port, ROUND_TRIP_SECONDS) as port:
+        relayed = f"{server.netloc.rpartition(':')[0]}:{port}"
+        url = server._replace(netloc=relayed, path="/far").geturl()
+        round_trip = _round_trip_seconds(url)
+        check(round_trip >= ROUND_TRIP_SECONDS, True)
+        far = await rate(url)
+    return {"near": near, "far": far, "ratio": far / near, "ms": round_trip * 1000}

@@ -152,7 +152,7 @@ def test_a_program_does_not_outlive_its_measurement(tmp_path):
 
 
 def test_peers_inherit_no_setting_that_names_another_server(monkeypatch):
-    names = {"DBOS__CONDUCTOR_KEY", "TEMPORAL_ADDRESS", "PGHOST", "https_proxy"}
+    names = {"DBOS__CONDUCTOR_KEY", "TEMPORAL_ADDRESS", "RESTATE_ROLES", "PGHOST", "https_proxy"}
     for name in names:
         monkeypatch.setenv(name, "unused")
     assert not names & set(servers.environment())

@@ -72,6 +72,21 @@ def test_a_fall_in_cost_compares_as_a_gain():
     assert "2.00x, was 2 and 3x" in text
 
 
+@pytest.mark.parametrize(
+    ("lower_is_better", "samples", "verdict"),
+    [
+        (False, {"aion": [30], "earlier": [10]}, "3x met"),
+        (False, {"aion": [29], "earlier": [10]}, "3x SHORT"),
+        (True, {"aion": [10], "earlier": [30]}, "3x met"),
+        (True, {"aion": [30], "earlier": [10]}, "3x SHORT"),
+        (False, {"aion": [30], "earlier": []}, "3x not judged"),
+    ],
+)
+def test_a_gain_is_judged_against_the_commit_that_ran_beside_us(lower_is_better, samples, verdict):
+    figure = Figure("x", "things", lower_is_better, gain=3)
+    assert f"| {verdict} " in table.render(results(figure, **samples))
+
+
 def test_numbers_keep_three_digits():
     shown = [number(value) for value in (1234567, 99.96, 12.34, 0.01234, 0)]
     assert shown == ["1,230,000", "100", "12.3", "0.0123", "0"]

@@ -17,7 +17,7 @@ from pathlib import Path
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores.contract import FORMAT_VERSION
 from aion_actors.stores.lmdb_file import check_data_file
-from aion_actors.stores.locks import FileLock
+from aion_actors.stores.locks import FileLock, has_byte_locks
 
 DATA_FILE = "data.mdb"
 FORMAT_FILE = "aion-format"
@@ -39,6 +39,11 @@ _LITTER = frozenset(
 
 def prepare_folder(folder: Path, *, create: bool, write_empty_data: Callable[[Path], None]) -> None:
     """Return once `folder` holds a whole store in this format, or raise and leave it alone."""
+    if not has_byte_locks():
+        raise StoreError(
+            "a store in a folder needs the file locks of Linux or macOS (F_OFD_SETLKW); on this "
+            "system, give a postgresql:// URL or ':memory:'"
+        )
     if not folder.exists():
         if not create:
             raise _no_store(folder)

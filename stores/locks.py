@@ -12,19 +12,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-# Locks on bytes that belong to an open file. On macOS, few builds of Python name F_OFD_SETLKW.
-if sys.platform == "darwin":
-    _SET_LOCK_AND_WAIT = 91
+# F_OFD_SETLKW, for locks on bytes that belong to an open file. Python names it only if the headers
+# that it was built with did, and those of macOS and of old C libraries do not.
+_SET_LOCK_AND_WAIT = {"linux": 38, "darwin": 91}
 
-    @functools.cache
-    def _byte_lock(offset: int, kind: int, count: int = 1) -> bytes:
-        return struct.pack("qqihh", offset, count, 0, kind, os.SEEK_SET)
-else:
-    _SET_LOCK_AND_WAIT = fcntl.F_OFD_SETLKW
 
-    @functools.cache
-    def _byte_lock(offset: int, kind: int, count: int = 1) -> bytes:
-        return struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, count, 0)
+def has_byte_locks() -> bool:
+    return sys.platform in _SET_LOCK_AND_WAIT
+
+
+@functools.cache
+def _byte_lock(offset: int, kind: int, count: int = 1) -> tuple[int, bytes]:
+    """The command for `fcntl`, and its ``struct flock``."""
+    if sys.platform == "darwin":
+        lock = struct.pack("qqihh", offset, count, 0, kind, os.SEEK_SET)
+    else:
+        lock = struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, count, 0)
+    return _SET_LOCK_AND_WAIT[sys.platform], lock
 
 
 _open_locks: set[FileLock] = set()
@@ -61,7 +65,7 @@ class FileLock:
         self._has_locked_bytes = True
         while True:
             try:
-                fcntl.fcntl(self.descriptor, _SET_LOCK_AND_WAIT, _byte_lock(offset, kind))
+                fcntl.fcntl(self.descriptor, *_byte_lock(offset, kind))
             except InterruptedError:  # Before 3.14, Python does not try again by itself.
                 continue
             return
@@ -74,8 +78,7 @@ class FileLock:
                     # A child that has only just been forked still has its copy.
                     fcntl.flock(self.descriptor, fcntl.LOCK_UN)
                     if self._has_locked_bytes:
-                        every_byte = _byte_lock(0, fcntl.F_UNLCK, count=0)
-                        fcntl.fcntl(self.descriptor, _SET_LOCK_AND_WAIT, every_byte)
+                        fcntl.fcntl(self.descriptor, *_byte_lock(0, fcntl.F_UNLCK, count=0))
                 finally:
                     os.close(self.descriptor)
 

@@ -69,7 +69,8 @@ def open_lmdb(
         lock=in_use,
         readonly=readonly,
         create=False,
-        mode=0o600,
+        # The files exist already. On macOS this is the mode of the semaphores, less the umask.
+        mode=(path / READERS_FILE if in_use else path).stat().st_mode & 0o666,
         sync=True,
         metasync=True,
         writemap=False,

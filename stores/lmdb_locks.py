@@ -62,8 +62,8 @@ class Locks:
         self._path, self._pid = path, os.getpid()
         self._file = FileLock(path, os.O_RDWR)
         self._is_format_1 = is_format_1
-        # A lock on a byte is shared by all our threads, so they take turns by these.
-        self._writer, self._reader = threading.Lock(), threading.Lock()
+        # A lock on a byte is shared by all our threads, so its readers take turns by this.
+        self._reader = threading.Lock()
         # A read has its slot until its object is freed, and then clears it, whoever has it now.
         self._reads: set[weakref.ref[lmdb.Transaction[bytes]]] = set()
         self._writers_semaphore: _Semaphore | None = None
@@ -107,18 +107,17 @@ class Locks:
                 environment.close()
 
     def as_writer(self, action: Callable[[], T]) -> T:
-        """Call `action`, which may begin and end write transactions."""
-        with self._writer:
-            try:
-                self._file.lock_byte(_WRITER_BYTE, fcntl.F_WRLCK)
-                if self._writers_semaphore is not None and self._writers_semaphore.free():
-                    # The killed writer may have made its commit without noting that here. The next
-                    # would then overwrite pages that the data file's header refers to.
-                    last = _LAST_COMMIT.pack(self._opened.info()["last_txnid"])
-                    os.pwrite(self._file.descriptor, last, _LAST_COMMIT_OFFSET)
-                return action()
-            finally:
-                self._file.lock_byte(_WRITER_BYTE, fcntl.F_UNLCK)
+        """Call `action`, which may begin and end write transactions. One thread at a time."""
+        try:
+            self._file.lock_byte(_WRITER_BYTE, fcntl.F_WRLCK)
+            if self._writers_semaphore is not None and self._writers_semaphore.free():
+                # The killed writer may have made its commit without noting that here. The next
+                # would then overwrite pages that the data file's header refers to.
+                last = _LAST_COMMIT.pack(self._opened.info()["last_txnid"])
+                os.pwrite(self._file.descriptor, last, _LAST_COMMIT_OFFSET)
+            return action()
+        finally:
+            self._file.lock_byte(_WRITER_BYTE, fcntl.F_UNLCK)
 
     def begin_read(self) -> lmdb.Transaction[bytes]:
         """Call `end_read` once the transaction has been freed, and also if this raises."""

@@ -19,6 +19,7 @@ from aion_actors.stores.lmdb_folder import (
     MIGRATED_FILE,
     OWNER_FILE,
     is_owned,
+    read_format,
     replace_file,
 )
 from aion_actors.stores.lmdb_tables import Tables
@@ -80,6 +81,7 @@ class LmdbStore(Store):
                 if not ownership.take_if_free():
                     return None
                 self._refuse_if_migrated()
+                self._upgrade()
                 # `is_owned` tries this one. Trying the first could turn a new owner away.
                 alive = FileLock(self.path / ALIVE_FILE, os.O_RDWR | os.O_CREAT)
                 unless_acquired.callback(alive.close)
@@ -87,7 +89,6 @@ class LmdbStore(Store):
                 unless_acquired.callback(Watch(self.path, self._note, ownership.descriptor).close)
             except OSError as error:
                 raise store_error(self.path, "lock", error) from error
-            self._upgrade()
             epoch = self._environment.write(Tables.raise_epoch)
             self._ownership = unless_acquired.pop_all()
             return epoch
@@ -119,7 +120,7 @@ class LmdbStore(Store):
         ):
             if self._ownership is None:
                 self._refuse_if_migrated()
-            self._upgrade()
+                self._upgrade()
             self._environment.write(Tables.apply, commit)
         else:
             for shard, epoch in commit.epochs.items():
@@ -180,13 +181,26 @@ class LmdbStore(Store):
 
     def _upgrade(self) -> None:
         """Only before a write, so that looking at a store leaves an earlier release able to run."""
-        if self._environment.is_format_1:
-            if not lmdb_file.is_small(self.path / DATA_FILE):
-                # Converting copies a table, and a copy of damaged pages would look whole.
-                logger.warning("Checking the store at %s, to convert it from format 1", self.path)
-                self._check_pages()
-                logger.warning("Converting the store at %s from format 1", self.path)
-            self._environment.upgrade()
+        if not self._environment.is_format_1:
+            return
+        try:
+            # In this order, since an engine of this release converts before it shows as the owner.
+            was_owned = is_owned(self.path)
+            is_unconverted = read_format(self.path) == 1
+            is_small = lmdb_file.is_small(self.path / DATA_FILE)
+        except OSError as error:
+            raise store_error(self.path, "convert", error) from error
+        if is_unconverted and was_owned:
+            raise StoreError(
+                f"an engine of an earlier release is running the store at {self.path}, and this "
+                "release can only read it meanwhile; stop that engine, or use its release"
+            )
+        if is_unconverted and not is_small:
+            # Converting copies a table, and a copy of damaged pages would look whole.
+            logger.warning("Checking the store at %s, to convert it from format 1", self.path)
+            self._check_pages()
+            logger.warning("Converting the store at %s from format 1", self.path)
+        self._environment.upgrade()
 
     def _check_pages(self) -> None:
         damage = lmdb_survey.find_damage(self.path)

@@ -63,10 +63,19 @@ def prepare(connection: Connection, address: Address, create: bool) -> tuple[int
         raise StoreError(f"cannot open the store at {address.shown}: {error}") from None
 
 
-def convert(address: Address) -> None:
-    """Bring the store to this release's format in one transaction, unless another process has."""
+def convert(address: Address, *, refuse: bool) -> None:
+    """Bring the store to this release's format in one transaction, unless another process has.
+
+    With `refuse`, for a store that has live nodes, raise instead. They can only be older ones,
+    since a node of this release converts before it joins.
+    """
     with contextlib.closing(Connection(address)) as connection:
         try:
+            if refuse and _format(connection, address)[0] < FORMAT_VERSION:
+                raise StoreError(
+                    f"nodes of an earlier release are running the store at {address.shown}, and a "
+                    "client of this release can only read it meanwhile; upgrade the nodes first"
+                )
             connection.script(routines.read("from_format_1"))
         except (Lost, Rejected) as error:
             raise StoreError(

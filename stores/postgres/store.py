@@ -117,7 +117,8 @@ class PostgresStore(ClusterStore):
     def commit(self, commit: Commit) -> None:
         self._check_settled()
         checks.check_commit(commit, self.shard_count)
-        self._convert()
+        # A client that converted the store would stop the older nodes, and replace none of them.
+        self._convert(if_no_node_runs=True)
         self._committer.commit(commit)
 
     def head(self, workflow_id: str) -> Head | None:
@@ -195,10 +196,10 @@ class PostgresStore(ClusterStore):
             for pool in (self._reads, self._writes, self._leases):
                 pool.close()
 
-    def _convert(self) -> None:
+    def _convert(self, *, if_no_node_runs: bool = False) -> None:
         """Left until the first write, so that a reader does not lock out an older release."""
         if self._format < FORMAT_VERSION:
-            schema.convert(self._address)
+            schema.convert(self._address, refuse=if_no_node_runs and bool(self.members()))
             self._format = FORMAT_VERSION
 
     def _leave(self) -> None:

@@ -1,5 +1,6 @@
 """Converting a folder from format 1, whose runs tests/saved resumes."""
 
+import fcntl
 import itertools
 import shutil
 import signal
@@ -32,6 +33,33 @@ def test_looking_at_a_store_or_backing_it_up_leaves_its_format(folder, tmp_path)
         client.backup(tmp_path / "backup")
     assert (format_of(folder), format_of(tmp_path / "backup")) == (1, 1)
     assert (folder / "data.mdb").read_bytes() == (SAVED / "data.mdb").read_bytes()
+
+
+def test_a_query_that_finds_no_engine_leaves_the_format(folder):
+    with aion.Client(folder) as client, pytest.raises(TimeoutError):
+        client.get("parked").query("anything", timeout=0.01)
+    assert format_of(folder) == 1
+
+
+def test_a_client_does_not_convert_a_store_under_an_engine_of_the_earlier_release(folder):
+    with aion.Client(folder) as client:
+        parked = client.get("parked")
+        with (folder / "alive.lock").open() as alive:
+            fcntl.flock(alive, fcntl.LOCK_EX)  # As that engine does.
+            assert parked.describe().status == "running"
+            with pytest.raises(aion.StoreError, match="an engine of an earlier release"):
+                parked.signal("anything")
+        assert (folder / "data.mdb").read_bytes() == (SAVED / "data.mdb").read_bytes()
+        parked.signal("anything")
+    assert format_of(folder) == 2
+
+
+def test_a_client_that_opened_format_1_writes_once_a_new_engine_has_the_store(open_lmdb, spawn):
+    store = open_lmdb()
+    owner = spawn("store = LmdbStore(path); print(store.acquire(0)); input()")
+    assert owner.stdout.readline() == "2\n"
+    store.commit(Commit(rows=NEW_ROW))
+    assert all_rows(store).items() >= NEW_ROW.items()
 
 
 def test_the_first_write_converts_it_under_another_reader(open_lmdb, spawn, folder):

@@ -59,6 +59,22 @@ def test_reading_a_store_does_not_lock_out_the_older_release(url, old):
     assert (version(old), old_posts(old)) == (1, 1)
 
 
+def test_a_client_leaves_the_older_nodes_running_and_writes_once_a_new_one_has_joined(
+    url, old, open_postgres
+):
+    old.execute("SELECT renew_r1('old', 600, 'old', '')")
+    with aion.Client(url) as client:
+        parked = client.get("parked")
+        with pytest.raises(StoreError, match="upgrade the nodes first"):
+            parked.signal("anything")
+        assert parked.describe().status == "running"
+        assert version(old) == 1
+    waiting = open_postgres(url)
+    open_postgres(url).renew("new")
+    waiting.commit(Commit(posts=[(0, b"new")]))
+    assert one(old, "SELECT count(*) FROM inbox WHERE message = 'new'") == 1
+
+
 @pytest.mark.parametrize(
     "statement",
     [

@@ -11,6 +11,7 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
+import mmap
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -64,11 +65,11 @@ class IntactRecords(LmdbStore):
     def __init__(self, source: Path, path: Path) -> None:
         super().__init__(path)
         try:
-            self.gaps = self._fill(source)
-            """By table."""
+            walk = self._fill(source)
         except BaseException:
             self.close()
             raise
+        self.gaps, self.may_lack_last_commit = walk.gaps, walk.has_lost_a_header
 
     def ids(self) -> Iterator[str]:
         """Every id, whatever the rows say."""
@@ -85,7 +86,7 @@ class IntactRecords(LmdbStore):
     def _keep(self, records: list[tuple[bytes, bytes, bytes]]) -> None:
         self._environment.write(Tables.put_sealed, records)
 
-    def _fill(self, source: Path) -> dict[bytes, Gaps]:
+    def _fill(self, source: Path) -> _Walk:
         data = source / DATA_FILE
         try:
             if not data.exists():
@@ -96,7 +97,8 @@ class IntactRecords(LmdbStore):
                 raise StoreError(f"an engine is running on the store at {source}; stop it first")
             before = data.stat()
             with data.open("rb") as file:
-                gaps = _Walk(file, before.st_size, self._keep).run()
+                walk = _Walk(file, before.st_size, self._keep)
+                walk.run()
             if data.stat().st_mtime_ns != before.st_mtime_ns:
                 raise StoreError(f"the store at {source} is being written; stop its clients first")
         except verify.VerifyError as error:
@@ -105,7 +107,7 @@ class IntactRecords(LmdbStore):
             ) from None
         except OSError as error:
             raise store_error(source, "salvage", error) from error
-        return gaps
+        return walk
 
 
 class _Walk(verify._Verifier):
@@ -120,33 +122,72 @@ class _Walk(verify._Verifier):
         self._keep = keep
         self._batch: list[tuple[bytes, bytes, bytes]] = []
         self._batch_bytes = self._node_bytes = 0
-        self._gaps: dict[bytes, Gaps] = collections.defaultdict(Gaps)
+        self.gaps: dict[bytes, Gaps] = collections.defaultdict(Gaps)
+        self.has_lost_a_header = False
         self._last_key = b""
         self._gap_from: bytes | None = None
-        self._kept = 0
+        self._missing: collections.Counter[bytes] = collections.Counter()
+        self._knows_free_pages = True
 
-    def run(self) -> dict[bytes, Gaps]:
+    def run(self) -> None:
         self.verify()
-        if self._gaps.keys() != set(TABLE_NAMES):
-            raise verify.VerifyError("its list of tables is damaged")
+        for table in TABLE_NAMES:
+            if table not in self.gaps:
+                if not self._knows_free_pages:
+                    raise verify.VerifyError("its lists of tables and of free pages are damaged")
+                self.gaps[table].add(b"", _PAST_EVERY_KEY)
+        if self._knows_free_pages:
+            self._walk_lost_leaves()
         self._keep(self._batch)
-        return self._gaps
+
+    def _walk_lost_leaves(self) -> None:
+        """A page that is neither reached nor free lies below a damaged one, and may be intact.
+
+        Its records' checksums tell their table. They come in no order, so they close a table's
+        gaps only if they make up its count.
+        """
+        gaps, self.gaps = self.gaps, collections.defaultdict(Gaps)
+        tables = {table: name for name, table in _TABLES.items() if gaps[table]}
+        counted, in_order = +self._missing, verify._key_cmp(0)
+        for number in range(verify.NUM_METAS, self.next_pgno):
+            page = None if self.live[number] or self.free[number] else self.read_page(number)
+            if page and (self._pg_pgno(page, 0), self._pg_flags(page, 0)) == (
+                number,
+                verify.P_LEAF,
+            ):
+                for name in tables.values():
+                    ctx = {"name": name, "last_key": None, "key_cmp": in_order, "overflow": 0}
+                    self._walk_leaf(ctx, number, page)
+        self.gaps = gaps | {table: Gaps() for table in counted if self._missing[table] == 0}
 
     def err(self, msg: str) -> None:
+        if msg.startswith("freeDB"):
+            self._knows_free_pages = False
         if self._gap_from is None:
             self._gap_from = self._last_key
 
+    def _read_at(self, off: int, n: int) -> Any:
+        """One header stands in for the other. It is of the last commit, or of the one before."""
+        data = super()._read_at(off, n)
+        if not hasattr(self, "meta") and off in (0, mmap.PAGESIZE) and not any(data):
+            self.has_lost_a_header = True
+            return super()._read_at(mmap.PAGESIZE - off, n)
+        return data
+
     def _check_counts(self, name: str, db: Any, ctx: dict[str, Any]) -> None:
-        """`_verify_tree` does that, as it is not a problem at the table's end."""
+        """`_verify_tree` checks a table's count, as it is not a problem at the table's end."""
+        if name not in _TABLES:
+            super()._check_counts(name, db, ctx)
 
     def _verify_tree(self, name: str, db: Any, *rest: Any, **named: Any) -> Any:
-        self._last_key, self._gap_from, self._kept = b"", None, 0
+        self._last_key, self._gap_from = b"", None
         result = super()._verify_tree(name, db, *rest, **named)
-        if name in _TABLES:
-            gaps = self._gaps[_TABLES[name]]
+        if table := _TABLES.get(name):
+            gaps = self.gaps[table]
+            self._missing[table] += db.entries
             if self._gap_from is not None:
                 gaps.add(self._gap_from, _PAST_EVERY_KEY)
-            if self._kept != db.entries and not gaps:
+            if self._missing[table] and not gaps:
                 gaps.add(b"", _PAST_EVERY_KEY)
         return result
 
@@ -172,10 +213,10 @@ class _Walk(verify._Verifier):
             self.err("a record is damaged")
             return
         if self._gap_from is not None and key > self._gap_from:
-            self._gaps[table].add(self._gap_from, key)
+            self.gaps[table].add(self._gap_from, key)
             self._gap_from = None
         self._last_key = key
-        self._kept += 1
+        self._missing[table] -= 1
         self._batch.append((table, key, stored))
         self._batch_bytes += len(key) + len(stored)
         if self._batch_bytes >= _BATCH_BYTES:

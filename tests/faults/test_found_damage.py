@@ -187,6 +187,21 @@ def test_salvage_lists_the_runs_that_it_cannot_copy(folder, tmp_path, fault, tab
         assert [engine.get(id).result() for id in copied] == [f"name of {id}" for id in copied]
 
 
+@pytest.mark.parametrize("page", ["ids", "heads", "chunks", "rows", "tables", "older header"])
+def test_salvage_copies_every_run_when_a_page_that_leads_to_them_is_zeroed(folder, tmp_path, page):
+    data = bytearray((folder / "data.mdb").read_bytes())
+    pages = Pages(data)
+    special = {"tables": pages.list_of_tables, "older header": (pages.commit + 1) % 2}
+    number = special[page] if page in special else pages.root(page.encode())
+    data[number * PAGE : (number + 1) * PAGE] = bytes(PAGE)
+    (folder / "data.mdb").write_bytes(data)
+    done = aion_command("verify", folder, "--salvage", tmp_path / "new", "--json")
+    report = json.loads(done.stdout)
+    assert (report["copied"], bool(report["warnings"])) == (302, page in special)
+    with engine_on(tmp_path / "new", hours=2) as engine:
+        assert [engine.get(id).result() for id in NAPS] == [f"name of {id}" for id in NAPS]
+
+
 def test_salvage_warns_of_a_run_that_waits_for_a_lost_one(folder, tmp_path):
     overwrite(folder, b"name of nap-150", b"name of nap-15!")
     lines = aion_command("verify", folder, "--salvage", tmp_path / "new").stdout.splitlines()

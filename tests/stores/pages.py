@@ -12,9 +12,10 @@ class Pages:
         self.data = data
         self.commit, header = max((self._word(at + 144), at) for at in (0, PAGE))
         self.free_list_root = self._word(header + 80)
+        self.list_of_tables = self._word(header + 128)
         self._roots = {
             bytes(data[start : end - 48]).rstrip(b"2"): self._word(end - 8)
-            for start, end in self.records(self._word(header + 128))
+            for start, end in self.records(self.list_of_tables)
         }
 
     def root(self, table):

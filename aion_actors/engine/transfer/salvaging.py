@@ -172,5 +172,7 @@ class _Sorting:
             yield "runs may be lost whose ids can no longer be read"
         if gaps[ROWS].touch(rows.ROUTES):
             yield "version routes may be lost"
+        if self._store.may_lack_last_commit:
+            yield "a header is damaged, so the store's last commit may be lost"
         if gaps[INBOX]:
             yield "requests that were waiting for an engine may be lost"

@@ -148,13 +148,19 @@ class Receive(Source):
         aside = ctx.set_aside.get(self.name)
         if aside is None or ctx.gone:
             return None
-        if ctx.live:
-            return aside.oldest_for(self.read)
         # What fits depends on the code that is loaded, so a replay goes by the record alone.
         recorded = ctx.expected()
-        if isinstance(recorded, events.SignalRestored) and recorded.receive == self._number:
-            return aside.numbered(recorded.signal_seq)
-        return None
+        if ctx.live:
+            misfit = aside.oldest_for(self.read)
+        elif isinstance(recorded, events.SignalRestored) and recorded.receive == self._number:
+            misfit = aside.numbered(recorded.signal_seq)
+        else:
+            return None
+        # A signal that has been put back in the queue can be older, and then it goes first.
+        queue = ctx.signals.get(self.name)
+        if misfit and queue and queue.signals and queue.signals[0][0] < misfit.tick:
+            return None
+        return misfit
 
     def _read_first(self, ctx: ProcessContext, queue: SignalQueue) -> bool:
         """Read the first of the queue, and say whether it fits. If not, it has left the queue."""

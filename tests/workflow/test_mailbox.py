@@ -240,3 +240,22 @@ def test_a_deploy_can_add_a_receive_before_one_that_has_built_a_record(open_engi
     run = open_engine(shop("open", "reopen")).get("shop")
     run.signal("close")
     assert run.result(PATIENCE_SECONDS) == 5
+
+
+def test_a_signal_that_is_put_back_goes_before_later_misfits_in_a_replay_too(open_engine):
+    @aion.workflow
+    async def sorter(ctx):
+        await ctx.receive("begin")
+        await attempt(ctx.gather(ctx.receive("a"), ctx.receive("a", list, timeout=0)))
+        first = await ctx.race(ctx.receive("a"), ctx.receive("a", int))
+        await ctx.receive("end")
+        return first[1], await ctx.receive("a"), await ctx.receive("a")
+
+    run = open_engine(sorter).start(sorter, id="sorter")
+    for payload in ("put back", "set aside", 3):
+        run.signal("a", payload)
+    run.signal("begin")
+    wait_for_event(run, events.SignalReturned)
+    run = open_engine(sorter).get("sorter")
+    run.signal("end")
+    assert run.result(PATIENCE_SECONDS) == ("put back", "set aside", 3)

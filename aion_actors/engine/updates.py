@@ -130,7 +130,7 @@ class Updates:
         if stream is None:
             is_foreign = senders_version and entity_type not in registry.names
             version = senders_version if is_foreign else registry.routed(entity_type).version
-            input_data = pack_call((decode(key_data), None), {})
+            input_data = pack_call((decode(key_data), b""), {})
             start = self._node.lifecycle.start
             return start(workflow_id, entity_type, version, input_data, StartOptions())[0]
         if stream.workflow_type != entity_type:

@@ -104,6 +104,8 @@ class Locks:
                     # Opened anew, since a forked child has no descriptor, and has another id.
                     file = stack.enter_context(closing(FileLock(self._path, os.O_RDWR)))
                     file.lock_byte(os.getpid(), fcntl.F_WRLCK)
+                    # The last to close removes the semaphores, so nobody may be opening them.
+                    file.lock_byte(_READERS_BYTE, fcntl.F_WRLCK)
                 environment.close()
 
     def as_writer(self, action: Callable[[], T]) -> T:

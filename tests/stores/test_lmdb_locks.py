@@ -143,6 +143,11 @@ def test_processes_that_are_killed_as_they_read_hold_up_nobody(open_lmdb, spawn)
     assert all_rows(store) == ROWS
 
 
+def test_a_process_can_open_the_store_just_as_the_last_other_one_closes_it(spawn):
+    script = "for _ in range(1000): LmdbStore(path).close()"
+    assert [process.wait() for process in [spawn(script), spawn(script)]] == [0, 0]
+
+
 def test_containers_whose_processes_have_one_id_share_a_store(in_container, folder):
     first = in_container(ENGINE)
     assert first.stdout.readline() == "1 True\n"

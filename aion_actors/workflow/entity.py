@@ -114,7 +114,8 @@ async def _live(
     process, limits = ctx._process, ctx._host.limits
     object.__setattr__(entity, "key", key)
     if not snapshot:
-        entity.state = getattr(entity, "state", None)
+        # Empty: begin with the class's value. A history with None here began with None.
+        entity.state = None if snapshot is None else getattr(entity, "state", None)
         await entity.init(ctx)
         snapshot = encode(entity.state, limits)
     _restore(entity, process, read_state, snapshot)

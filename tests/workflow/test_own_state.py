@@ -14,6 +14,8 @@ import pydantic
 import pytest
 
 import aion_actors as aion
+from aion_actors.engine import updates
+from aion_actors.model.signatures import pack_call
 from aion_actors.testing import VirtualEngine
 
 
@@ -168,6 +170,21 @@ def test_each_entity_begins_with_its_own_copy_of_the_state_on_the_class(open_eng
     assert engine.entity(Inbox, "ann").call("a") == ["a"]
     assert engine.entity(Inbox, "bob").call("b") == ["b"]
     assert open_engine(Inbox).entity(Inbox, "ann").call("c") == ["a", "c"]
+
+
+def test_an_entity_whose_history_began_with_none_keeps_that_start(open_engine, monkeypatch):
+    class Seat(aion.Entity):
+        state: int | None = 5
+
+        async def handle_call(self, ctx, message):
+            self.state = (self.state or 0) + 1
+            return self.state
+
+    with monkeypatch.context() as earlier:  # The input that format 1 stored.
+        earlier.setattr(updates, "pack_call", lambda args, _: pack_call((args[0], None), {}))
+        assert open_engine(Seat).entity(Seat, "old").call("take") == 1
+    engine = open_engine(Seat)
+    assert [engine.entity(Seat, key).call("take") for key in ("old", "new")] == [2, 6]
 
 
 def test_an_iterator_that_cannot_be_copied_is_refused():

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import datetime
 import dis
 import functools
 import gc
@@ -32,13 +31,13 @@ _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _HOLDERS = frozenset(
     {
         *("builtins", "collections", "_collections", "functools", "_functools", "itertools"),
-        *("types", "typing", "contextlib", "dataclasses", "enum"),
-        *("attr", "attrs", "pydantic", "pydantic_core"),
+        *("types", "typing", "contextlib", "dataclasses", "enum", "weakref", "_thread"),
+        *("contextvars", "_contextvars", "attr", "attrs", "pydantic", "pydantic_core"),
     }
 )
 # Nothing in these is refused, except the few functions that `_is_unsafe` knows.
 _HARMLESS = _HOLDERS | {
-    *("aion_actors", "logging", "abc", "_abc", "copy", "contextvars", "_contextvars", "operator"),
+    *("aion_actors", "logging", "abc", "_abc", "copy", "html", "pprint", "struct", "operator"),
     *("_operator", "math", "decimal", "fractions", "statistics", "heapq", "_heapq", "bisect"),
     *("_bisect", "re", "string", "textwrap", "json", "base64", "hashlib", "_hashlib"),
     *("datetime", "zoneinfo", "uuid", "annotated_types", "typing_extensions", "annotationlib"),
@@ -46,6 +45,11 @@ _HARMLESS = _HOLDERS | {
 }
 # With these, code can reach what it does not name.
 _INDIRECT = frozenset({"getattr", "globals", "vars", "eval", "exec", "__import__", "attrgetter"})
+# Any date or datetime has these, so the code need not name the class to read the clock.
+_CLOCKS = frozenset({"now", "utcnow", "today"})
+_CONTEXT_NOW = (("ctx", "now"), ("_ctx", "now"), ("context", "now"))
+# Counts as a name in use if the code can make one instance from another, as `replace` does.
+_MAKER = "<maker>"
 # A method that Python calls on an object that already exists, such as `__lt__`.
 _OPERATOR = re.compile("__(?!init|post_init|attrs_|annotate)")
 _SCALARS = frozenset({bool, int, float, str, bytes})
@@ -120,8 +124,12 @@ class _Walk:
     def _follow(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
         for name in names:
             value = namespace.get(name)
+            if type(value) is ModuleType and package_of(namespace.get("__name__")) in _HARMLESS:
+                continue  # Else `event.time` would be taken for the `time` that `logging` imports.
             if type(namespace) is dict and "__name__" in namespace and type(value) not in _SCALARS:
                 self._globals.append((namespace, name, value))
+            if type(value) is FunctionType and value.__name__ in ("replace", "evolve"):
+                self._names.add(_MAKER)
             self._reach([value])
 
     def _visit(self, value: Any) -> None:
@@ -129,7 +137,8 @@ class _Walk:
         kind = type(value)
         if kind is Activity:
             self._enclosing.append(value.signature._namespace or {})
-            self._annotated(value.function)  # Its body is no workflow code, but its result is met.
+            # Its body is no workflow code, but its result is met.
+            self._annotated(value.function, only="return")
         elif kind is WorkflowFunction:
             self._reach([value._aion_definition.function])
         elif kind is FunctionType:
@@ -156,6 +165,7 @@ class _Walk:
             for code in _nested(function.__code__):
                 self._code(code, function)
             self._reach([function.__defaults__, function.__kwdefaults__])
+            self._namespaces.append(vars(function))
             self._annotated(function)
         elif module is vars(uuid) and function not in (uuid.uuid3, uuid.uuid5):
             raise _Doubt
@@ -165,21 +175,26 @@ class _Walk:
         self._reach(function.__closure__ or ())
 
     def _code(self, code: CodeType, function: FunctionType) -> None:
+        # The methods that dataclasses and attrs write ask for the class only to compare or show it.
+        is_generated = code.co_filename.startswith(("<string>", "<attrs "))
         for operation, name in _names_in(code):
+            is_type = name == "type" and operation in _GLOBAL_LOADS
+            if (is_type or name == "__class__") and not is_generated:
+                self._names.add(_MAKER)
             if operation == "IMPORT_NAME":
                 raise _Doubt
             if operation in _GLOBAL_LOADS:
                 self._follow(function.__globals__, [name])
                 self._reach([vars(builtins).get(name)])
+            elif name in _CLOCKS:
+                raise _Doubt
             else:
                 self._names.add(name)
 
     def _class(self, cls: type) -> None:
         """The code names the class, so it may make one, and then a framework may call anything."""
         self._type(cls)
-        if issubclass(cls, datetime.date):
-            self._namespaces.append({name: getattr(cls, name, None) for name in dir(cls)})
-        elif cls.__name__ in _INDIRECT:
+        if cls.__name__ in _INDIRECT:
             raise _Doubt
         for base in (*cls.__mro__, type(cls)):
             if self._is_project(globals_of(base)):
@@ -191,7 +206,11 @@ class _Walk:
             return
         self._types.add(cls)
         members = vars(cls)
-        self._namespaces.append(members)
+        inherited = [each for base in cls.__mro__ for each in vars(base).items()]
+        makers = [name for name, member in inherited if type(member) is classmethod]
+        self._namespaces += [members, dict.fromkeys([_MAKER, *makers], cls)]
+        # Pydantic calls a model's serializers and computed fields without the code naming them.
+        self._reach([members.get("__pydantic_decorators__")])
         self._reach(
             member for name, member in members.items() if callable(member) and _OPERATOR.match(name)
         )
@@ -199,10 +218,11 @@ class _Walk:
         for relative in (*cls.__bases__, *type.__subclasses__(cls)):
             self._type(relative)
 
-    def _annotated(self, function: Any) -> None:
+    def _annotated(self, function: Any, only: str | None = None) -> None:
         names = names_of_function(function, None)
         with contextlib.suppress(TypeError):  # It is a callable that cannot have annotations.
-            self._hints(annotations_of(function).values(), names.module)
+            hints = annotations_of(function)
+            self._hints([hints.get(only)] if only else hints.values(), names.module)
 
     def _hints(self, hints: Iterable[object], names: Mapping[str, Any]) -> None:
         for hint in hints:
@@ -239,10 +259,10 @@ def _names_in(code: CodeType) -> tuple[tuple[str, str], ...]:
     for instruction in dis.get_instructions(code):
         name = instruction.argval
         # The exception keeps `ctx.now` from being taken for `datetime.now`.
-        is_ctx_now = (previous, name) == ("ctx", "now") and instruction.opname not in _GLOBAL_LOADS
+        is_ctx_now = instruction.opname not in _GLOBAL_LOADS and (previous, name) in _CONTEXT_NOW
         if instruction.opcode in dis.hasname and not is_ctx_now:
             found.append((instruction.opname, name))
-        previous = name
+        previous = name[-1] if name and type(name) is tuple else name  # One may load two variables.
     return tuple(found)
 
 

@@ -83,7 +83,6 @@ NAMES = frozenset(name for _, name in _HAZARDS)
 
 # With more arguments than this they are given a time, and only convert it.
 _READS_CLOCK_WITH = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
-_SHARED_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 
 
 def hazard_of(function: object) -> Hazard | None:
@@ -106,11 +105,19 @@ def is_safe_here(function: BuiltinFunctionType, caller: FrameType) -> bool:
         # A profile function is not shown the arguments, but the instruction has their number.
         operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         return opcode.opname[operation] != "CALL" or count > _READS_CLOCK_WITH[name]
-    if isinstance(owner, random.Random) and owner is not _SHARED_GENERATOR:
+    if isinstance(owner, random.Random) and not _is_global(owner, caller):
         # A generator of the code's own is as good as its seed.
         is_seeding = caller.f_code is random.Random.seed.__code__
         return not is_seeding or caller.f_locals["a"] is not None
     return False
+
+
+def _is_global(generator: random.Random, caller: FrameType) -> bool:
+    """Whether all runs share it: it is the one behind `random.random`, or the calling module's."""
+    while caller.f_globals is vars(random) and caller.f_back is not None:
+        caller = caller.f_back
+    shared = [vars(random)["_inst"], *caller.f_globals.values()]
+    return any(each is generator for each in shared)
 
 
 def hidden_factories(init: FrameType) -> Iterator[Any]:

@@ -149,6 +149,7 @@ def imports_inside():
 
 
 SERVICE, TABLE, AN_ID = Service(), {"now": time.time}, uuid.UUID(int=1)
+DICE, DUE = random.Random(1), datetime(2030, 1, 1)
 
 UNSAFE = {
     "time.time": (lambda: time.time(), CLOCK),
@@ -158,6 +159,7 @@ UNSAFE = {
     "datetime.now": (lambda: datetime.now(UTC), CLOCK),
     "a module's alias": (lambda: dates.datetime.now(), CLOCK),
     "date.today": (lambda: date.today(), CLOCK),
+    "today, through an instance": (lambda: DUE.today(), CLOCK),
     "strftime": (lambda: time.strftime("%Y"), CLOCK),
     "localtime": (lambda: time.localtime(), CLOCK),
     "pendulum.now": (lambda: pendulum.now(), CLOCK),
@@ -169,6 +171,7 @@ UNSAFE = {
     "random.random": (lambda: random.random(), RANDOM),
     "random.choice": (lambda: random.choice("abc"), RANDOM),
     "an unseeded generator": (lambda: random.Random(), RANDOM),
+    "a module's generator": (lambda: DICE.choice("abc"), RANDOM),
     "uuid4": (lambda: uuid.uuid4(), "ctx.uuid()"),
     "secrets": (lambda: secrets.token_hex(), RANDOM),
     "sleep": (lambda: time.sleep(3600), SLEEP),
@@ -243,6 +246,40 @@ def test_the_methods_of_values_that_a_run_is_handed_are_checked():
 
     assert line_of(Order.is_late.fget, 2) in stall(given, Order(1.0))
     assert line_of(Order.is_late.fget, 2) in stall(fetched)
+
+
+@dataclasses.dataclass
+class Ticket:
+    def __post_init__(self):
+        self.issued = time.time()
+
+    @classmethod
+    def blank(cls):
+        return cls()
+
+
+class Aged(pydantic.BaseModel):
+    @pydantic.computed_field
+    def age(self) -> float:
+        return time.time()
+
+
+@pytest.mark.parametrize(
+    ("value", "use"),
+    [
+        (Ticket(), lambda ticket: dataclasses.replace(ticket)),
+        (Ticket(), lambda ticket: type(ticket)()),
+        (Ticket(), lambda ticket: ticket.blank()),
+        (Aged(), lambda model: model.model_dump()),
+    ],
+    ids=["replace", "type", "a class method", "a computed field"],
+)
+def test_code_of_a_values_class_is_checked_though_the_workflow_never_names_it(value, use):
+    async def given(ctx, value):
+        use(value)
+
+    given.__annotations__["value"] = type(value)
+    assert CLOCK in stall(aion.workflow(given), value)
 
 
 def test_the_methods_of_a_local_class_that_is_named_in_quotes_are_checked():
@@ -487,9 +524,21 @@ def test_a_plain_workflow_runs_without_a_profile_function(monkeypatch):
     class Line:
         cents: int
 
+    @attrs.define
+    class Note:
+        text: str
+
+    @aion.activity
+    def send(note: Note, client: httpx.Client | None = None) -> None:
+        pass
+
+    def tomorrow(context):
+        return datetime.combine(context.now() + dates.timedelta(days=1), dates.time())
+
     @aion.workflow
     async def plain(ctx: aion.Context, model: Model) -> int:
-        logging.getLogger("shop").info("at %s", ctx.now() + dates.timedelta(days=1))
+        logging.getLogger("shop").info("at %s, until %s", ctx.now(), tomorrow(ctx))
+        await ctx.run(send, Note(json.dumps(model.model_dump(mode="json")).replace(" ", "")))
         lines = sorted([Line(2), Line(1)], key=lambda line: line.cents)
         return sum(await ctx.map(charge, [line.cents for line in lines]))
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
 from typing import NamedTuple
 
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import SignalReceived
-
-Reader = Callable[[bytes], object]
+from aion_actors.model.intake import Intake
+from aion_actors.model.signatures import NO_LIMITS
 
 
 class Misfit(NamedTuple):
@@ -25,23 +24,24 @@ class SetAside:
 
     def __init__(self) -> None:
         self.misfits: list[Misfit] = []
-        # For each reader, the tick up to which none fits it. So no payload is read twice by one.
-        self._tried_up_to: dict[Reader, int] = {}
+        # For each intake, the tick up to which none fits it. So no payload is read twice by one.
+        self._tried_up_to: dict[Intake, int] = {}
 
     def add(self, misfit: Misfit) -> None:
         if self.misfits and misfit.tick < self.misfits[-1].tick:
             self._tried_up_to.clear()
         bisect.insort(self.misfits, misfit, key=_tick)
 
-    def oldest_for(self, read: Reader) -> Misfit | None:
-        """The oldest whose payload fits `read`."""
-        first = bisect.bisect_right(self.misfits, self._tried_up_to.get(read, 0), key=_tick)
+    def oldest_for(self, intake: Intake) -> Misfit | None:
+        """The oldest whose payload fits `intake`."""
+        first = bisect.bisect_right(self.misfits, self._tried_up_to.get(intake, 0), key=_tick)
         for index in range(first, len(self.misfits)):
             misfit = self.misfits[index]
             try:
-                read(misfit.signal.payload_data)
+                # All that a receive does, or it could restore and set aside the same one for ever.
+                intake.read(intake.settle(misfit.signal.payload_data, "value", NO_LIMITS))
             except InvalidValue:
-                self._tried_up_to[read] = misfit.tick
+                self._tried_up_to[intake] = misfit.tick
             else:
                 return misfit
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from aion_actors.history.run_history import UPDATES, Queued, queue_name
 from aion_actors.model import events
@@ -31,8 +31,7 @@ class SendStep(Step):
 class Receive(Source):
     """A wish for the oldest signal of a name that fits. It does nothing until it is waited for.
 
-    `read` turns a payload into the value, or raises `InvalidValue` if it does not fit. Where that
-    runs validators, which a replay must not run again, `intake` does it in two steps.
+    `intake` says which payloads fit, and turns them into values.
     """
 
     __slots__ = (
@@ -42,7 +41,6 @@ class Receive(Source):
         "claims",
         "intake",
         "name",
-        "read",
         "since",
         "timeout_seconds",
     )
@@ -51,13 +49,11 @@ class Receive(Source):
         self,
         ctx: ProcessContext,
         name: str,
-        read: Callable[[bytes], object],
+        intake: Intake,
         timeout_seconds: float | None = None,
-        intake: Intake | None = None,
     ) -> None:
         super().__init__(ctx)
         self.name = name
-        self.read = read
         self.intake = intake
         self.timeout_seconds = timeout_seconds
         self._number = ctx.receives = ctx.receives + 1
@@ -151,7 +147,7 @@ class Receive(Source):
         # What fits depends on the code that is loaded, so a replay goes by the record alone.
         recorded = ctx.expected()
         if ctx.live:
-            misfit = aside.oldest_for(self.read)
+            misfit = aside.oldest_for(self.intake)
         elif isinstance(recorded, events.SignalRestored) and recorded.receive == self._number:
             misfit = aside.numbered(recorded.signal_seq)
         else:
@@ -188,8 +184,6 @@ class Receive(Source):
     def _read(self, ctx: ProcessContext, signal: events.SignalReceived) -> object:
         """Validate a payload once, and on replay read what that has built."""
         data, intake = signal.payload_data, self.intake
-        if intake is None:
-            return self.read(data)
         if not ctx.live:
             recorded = ctx.expected()
             if isinstance(recorded, events.SignalValidated) and recorded.signal_seq == signal.seq:
@@ -199,7 +193,7 @@ class Receive(Source):
         value = intake.read(data)
         if data is not signal.payload_data:
             position = (ctx.turn, ctx.next_ordinal)
-            ctx.issue(events.SignalValidated(*position, self.name, signal.seq, self._number, data))
+            ctx.issue(events.SignalValidated(*position, self.name, signal.seq, data))
         return value
 
     def _set_aside(self, ctx: ProcessContext, queue: SignalQueue, misfit: Misfit) -> None:
@@ -286,7 +280,7 @@ def waiting_for_set_aside(ctx: ProcessContext) -> Iterator[Receive]:
 def can_restore(ctx: ProcessContext) -> bool:
     """After a replay: whether the code that is loaded now can read a signal that it waits for."""
     wishes = waiting_for_set_aside(ctx)
-    return any(ctx.set_aside[wish.name].oldest_for(wish.read) for wish in wishes)
+    return any(ctx.set_aside[wish.name].oldest_for(wish.intake) for wish in wishes)
 
 
 def send(

@@ -337,12 +337,11 @@ class SignalRestored(Command):
 
 @attrs.define
 class SignalValidated(Command, HasPayload):
-    """What the run's `receive`-th receive built from a payload of plain data. Replay reads this."""
+    """What a receive built from a payload of plain data. Replay reads this."""
 
     family = Family.SIGNAL
     name: str
     signal_seq: int
-    receive: int
     payload_data: bytes
 
     @property

@@ -39,7 +39,6 @@ class Intake:
         """The shape of a value that has not been validated yet."""
         self.stored = or_none(stored) if allows_none else stored
         """The shape of one that has."""
-        self.check = reader_of(self.given, "value")
         self.read = reader_of(self.stored, "value")
 
     def store(self, value: Any, label: str, limits: Limits) -> tuple[bytes, bytes]:

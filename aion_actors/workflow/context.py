@@ -125,8 +125,7 @@ class Context:
         name = check_name(name, "signal name")
         if isinstance(type, (str, int, float, timedelta)):
             raise InvalidValue(f"{type!r} is not a type; for a deadline, pass it as timeout=")
-        intake = intake_of(type)
-        wish = signal.Receive(process, name, intake.check, optional_seconds(timeout), intake)
+        wish = signal.Receive(process, name, intake_of(type), optional_seconds(timeout))
         return handles.Receipt(process, wish)
 
     def signal(self, workflow_id: str, name: str, payload: object = None) -> Awaited[None]:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from aion_actors.history.run_history import UPDATES
-from aion_actors.model.codec import decode, encode
+from aion_actors.model.codec import encode
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import annotations_of
+from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.shapes import reader
 from aion_actors.model.signatures import Signature
@@ -119,9 +120,10 @@ async def _live(
         await entity.init(ctx)
         snapshot = encode(entity.state, limits)
     _restore(entity, process, read_state, snapshot)
+    intake = intake_of(Any)
     while True:
         has_tasks = len(process.branches) > 1
-        request = await handles.Receipt[Any](process, signal.Receive(process, UPDATES, decode))
+        request = await handles.Receipt[Any](process, signal.Receive(process, UPDATES, intake))
         if has_tasks:
             # They may have changed the state since the last message.
             snapshot = encode(entity.state, limits)

@@ -124,8 +124,8 @@ GOLDEN = {
     "919626090100a16ec40169": events.UndoValidated(turn=1, ordinal=0, name="n", input_data=b"i"),
     "91924309": events.SignalsOffered(),
     "919644090102a16e03": events.SignalReturned(turn=1, ordinal=2, name="n", signal_seq=3),
-    "919845090102a16e0304c40170": events.SignalValidated(
-        turn=1, ordinal=2, name="n", signal_seq=3, receive=4, payload_data=b"p"
+    "919745090102a16e03c40170": events.SignalValidated(
+        turn=1, ordinal=2, name="n", signal_seq=3, payload_data=b"p"
     ),
     "91937809a16e": events.ScheduleCreated(name="n"),
     "91937909a16e": events.ScheduleUpdated(name="n"),

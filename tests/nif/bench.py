@@ -2,7 +2,8 @@
 
 from aion_actors.history.run_history import RunHistory
 from aion_actors.model import events
-from aion_actors.model.codec import decode, encode
+from aion_actors.model.codec import encode
+from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import pack_call
 from aion_actors.nif import signal, task, turns, waiting
@@ -84,8 +85,8 @@ class Bench:
     def woken(self):
         return [branch for branch in self.ctx.mailbox if branch.woken]
 
-    def wish(self, name="go", read=decode, timeout=None):
-        return signal.Receive(self.ctx, name, read, timeout)
+    def wish(self, name="go", kind=object, timeout=None):
+        return signal.Receive(self.ctx, name, intake_of(kind), timeout)
 
     def start(self, coroutine):
         """Finish the first turn with real code as the main branch."""

@@ -1,6 +1,5 @@
 import pytest
 
-from aion_actors.model.shapes import reader
 from aion_actors.nif import activity, child, collect, signal, timer
 from aion_actors.nif.outcomes import SUSPENDED
 from tests.nif.bench import call, fired, ok, signalled
@@ -44,7 +43,7 @@ def test_the_earliest_wins_a_race_and_the_loser_consumes_nothing(bench, ctx, fir
 
 @pytest.mark.parametrize("parked", [False, True])
 def test_a_rival_of_another_type_does_not_skip_the_winners_signal(bench, ctx, parked):
-    group = group_of(ctx, bench.wish(read=reader(int)), bench.wish(read=reader(str)), race=True)
+    group = group_of(ctx, bench.wish(kind=int), bench.wish(kind=str), race=True)
     if parked:
         collect.next_settled(ctx, group)
     bench.reveal(signalled("go", 1))
@@ -55,7 +54,7 @@ def test_a_rival_of_another_type_does_not_skip_the_winners_signal(bench, ctx, pa
 def test_a_race_sets_aside_only_the_misfits_that_came_before_its_winner(bench, ctx):
     step = ok(timer.start(ctx, 1))
     bench.reveal(signalled("go", "before"), fired(step), signalled("go", "after"))
-    group = group_of(ctx, bench.wish(read=reader(int)), step, race=True)
+    group = group_of(ctx, bench.wish(kind=int), step, race=True)
     assert ok(collect.next_settled(ctx, group))[0] == 1
     group.abandon(ctx)
     assert [each.signal.payload for each in ctx.set_aside["go"].misfits] == ["before"]

@@ -1,7 +1,6 @@
 import pytest
 
 from aion_actors.model import events
-from aion_actors.model.shapes import reader
 from aion_actors.nif import outcomes, signal
 from aion_actors.nif.outcomes import SUSPENDED
 from tests.nif.bench import NOW, Bench, data, ok, signalled
@@ -86,7 +85,7 @@ def test_an_interrupted_receive_passes_its_signal_to_the_next_in_line(bench, ctx
 
 def receive_after_a_misfit(bench, kind):
     bench.reveal(signalled("go", "text"), signalled("go", 7))
-    return signal.receive(bench.ctx, bench.wish(read=reader(kind)))
+    return signal.receive(bench.ctx, bench.wish(kind=kind))
 
 
 def test_a_payload_that_does_not_fit_is_set_aside_on_the_record(bench, ctx, caplog):

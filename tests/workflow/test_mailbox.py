@@ -1,7 +1,9 @@
 """An acknowledged signal stays in the mailbox until the code has seen it."""
 
 from dataclasses import dataclass, make_dataclass
+from typing import Annotated
 
+import pydantic
 import pytest
 
 import aion_actors as aion
@@ -259,3 +261,13 @@ def test_a_signal_that_is_put_back_goes_before_later_misfits_in_a_replay_too(ope
     run = open_engine(sorter).get("sorter")
     run.signal("end")
     assert run.result(PATIENCE_SECONDS) == ("put back", "set aside", 3)
+
+
+def test_a_payload_that_validates_but_cannot_be_stored_is_set_aside_once(stage):
+    # What its validator builds cannot be stored, and the text itself is no number.
+    number = Annotated[int, pydantic.PlainValidator(lambda text: text if text == 1 else object())]
+    stage.start(lambda ctx: ctx.receive("go", number))
+    stage.signal("go", "text")
+    stage.signal("go", 1)
+    assert stage.result() == 1
+    assert len(events_of(stage.run, events.SignalSetAside)) == 1

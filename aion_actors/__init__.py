@@ -1,6 +1,7 @@
 """Durable workflows on a BEAM-style actor runtime."""
 
 import sys
+from typing import TYPE_CHECKING
 
 if sys.platform == "win32":
     raise ImportError(
@@ -17,7 +18,6 @@ from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.engine.run import AsyncRun
 from aion_actors.engine.schedules.record import ScheduleInfo
 from aion_actors.engine.subscriptions import Lagged, Subscription
-from aion_actors.engine.transfer.migrating import Migration, migrate_store
 from aion_actors.engine.unhandled import Unhandled
 from aion_actors.history.search import Contains, Range
 from aion_actors.model.errors import (
@@ -81,6 +81,19 @@ from aion_actors.workflow.definition import Workflow, query, update, workflow
 from aion_actors.workflow.entity import Entity
 from aion_actors.workflow.handles import ChildHandle, Handle
 from aion_actors.workflow.retry import Retry
+
+if TYPE_CHECKING:
+    from aion_actors.engine.transfer.migrating import Migration, migrate_store
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import migration only for a program that uses it."""
+        if name not in ("Migration", "migrate_store"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from aion_actors.engine.transfer import migrating
+
+        return getattr(migrating, name)
+
 
 __all__ = [
     "Ack",

@@ -16,7 +16,6 @@ from aion_actors.stores.locations import (
     scheme_of,
     shown,
 )
-from aion_actors.stores.memory import MemoryStore
 
 __all__ = ["MEMORY", "folder_to_check", "is_url", "open_store", "shown", "verify_store"]
 
@@ -30,7 +29,11 @@ def open_store(location: str | os.PathLike[str], *, create: bool = True) -> Stor
     text = os.fspath(location)
     if text.startswith(POSTGRES_PREFIXES):
         return _open_postgres(text, create)
-    return MemoryStore() if text == MEMORY else LmdbStore(_folder(text), create=create)
+    if text == MEMORY:
+        from aion_actors.stores.memory import MemoryStore
+
+        return MemoryStore()
+    return LmdbStore(_folder(text), create=create)
 
 
 def verify_store(location: str | os.PathLike[str]) -> None:

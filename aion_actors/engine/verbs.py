@@ -9,9 +9,9 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
-from aion_actors.engine import requests, transfer
+from aion_actors.engine import requests
 from aion_actors.engine.blocking_run import Run
 from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.engine.gateway import Gateway
@@ -20,8 +20,6 @@ from aion_actors.engine.run import AsyncRun, find_run
 from aion_actors.engine.schedules.verbs import AsyncSchedules, Schedules
 from aion_actors.engine.starting import StartOptions
 from aion_actors.engine.subscriptions import Subscription
-from aion_actors.engine.transfer.exporting import Progress
-from aion_actors.engine.transfer.lines import File
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, wait_seconds
@@ -33,6 +31,10 @@ from aion_actors.runtime.replies import Reply
 from aion_actors.stores.opening import MEMORY
 from aion_actors.workflow.definition import WorkflowCode, definition_of
 from aion_actors.workflow.entity import Entity, Key
+
+if TYPE_CHECKING:
+    from aion_actors.engine.transfer.exporting import Progress
+    from aion_actors.engine.transfer.lines import File
 
 R = TypeVar("R")
 
@@ -235,16 +237,20 @@ class AsyncVerbs:
         self, target: File, ids: Iterable[str] | None = None, on_progress: Progress | None = None
     ) -> int:
         """Write those ids, or the whole store, as JSON Lines. Returns how many ids that was."""
+        from aion_actors.engine.transfer.exporting import export_histories
+
         store = self._gateway.store
         return await self._gateway.offload(
-            lambda: transfer.export_histories(store, target, ids, on_progress)
+            lambda: export_histories(store, target, ids, on_progress)
         )
 
     async def import_histories(self, source: File, on_progress: Progress | None = None) -> int:
         """Add what the store lacks of an export. Its open runs go on. Returns how many ids."""
+        from aion_actors.engine.transfer.importing import import_histories
+
         store, limits = self._gateway.store, self._gateway.limits
         count = await self._gateway.offload(
-            lambda: transfer.import_histories(store, source, on_progress, limits)
+            lambda: import_histories(store, source, on_progress, limits)
         )
         # Or the caller's next signal could overtake those that were waiting in the file.
         await self._gateway.ask_all(requests.Drain())

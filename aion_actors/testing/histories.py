@@ -16,9 +16,9 @@ from aion_actors.engine.replaying import (
 )
 from aion_actors.engine.run import Identified
 from aion_actors.engine.settings import SettingValues, check_settings
-from aion_actors.engine.transfer import read_histories
 from aion_actors.engine.transfer.history import History
 from aion_actors.engine.transfer.lines import File
+from aion_actors.engine.transfer.reading import read_histories
 from aion_actors.history.stream import STATUS_AFTER
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Event, WorkflowStarted

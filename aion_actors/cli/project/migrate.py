@@ -7,10 +7,10 @@ from typing import Annotated
 import attrs
 import typer
 
+import aion_actors
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Styled, note, print_json, print_line, progress
 from aion_actors.cli.project.stopping import stoppable
-from aion_actors.engine.transfer.migrating import Migration, migrate_store
 from aion_actors.model.errors import InvalidValue
 from aion_actors.stores.opening import is_url, shown
 
@@ -39,7 +39,7 @@ def migrate(
         )
     try:
         with stoppable(), progress("Migrating") as advance:
-            done = migrate_store(source, url, advance)
+            done = aion_actors.migrate_store(source, url, advance)
     except typer.Exit:
         note("stopped before the copy was verified. The source is unchanged; migrate again")
         raise
@@ -58,7 +58,7 @@ def migrate(
     print_line(f"  3. Keep {old} as a backup. Engines and clients can no longer write to it.")
 
 
-def _counts(done: Migration) -> str:
+def _counts(done: aion_actors.Migration) -> str:
     return (
         f"Workflow ids: {done.workflow_ids:,} ({done.open_runs:,} open). Timers: {done.timers:,}. "
         f"Schedules: {done.schedules:,}. Queued requests: {done.queued_requests:,}. "

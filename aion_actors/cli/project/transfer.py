@@ -14,8 +14,6 @@ import typer
 from aion_actors.cli.options import Options, absolute, not_a_url
 from aion_actors.cli.output import print_json, print_line, progress
 from aion_actors.cli.project.stopping import stoppable
-from aion_actors.engine.transfer.importing import check_export
-from aion_actors.engine.transfer.salvaging import salvage_store
 from aion_actors.model.errors import InvalidValue, StoreDamaged, StoreError
 from aion_actors.stores.opening import shown, verify_store
 
@@ -95,6 +93,8 @@ def verify(
 
 
 def _salvage(options: Options, location: str | os.PathLike[str], target: str) -> None:
+    from aion_actors.engine.transfer.salvaging import salvage_store
+
     with stoppable(), progress("Salvaging") as advance:
         found = salvage_store(location, target, lambda done: advance(done, None))
     if options.json:
@@ -140,6 +140,8 @@ class _Metered:
 @contextlib.contextmanager
 def _checked(file: IO[str], name: str) -> Iterator[IO[str]]:
     """The export, to be read again. What comes through a pipe is copied as it is checked."""
+    from aion_actors.engine.transfer.importing import check_export
+
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as spool:
         again, start = (file, file.tell()) if file.seekable() else (spool, 0)
         with progress("Checking") as advance:

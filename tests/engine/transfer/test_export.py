@@ -5,7 +5,8 @@ import tracemalloc
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine.transfer import export_histories, read_histories
+from aion_actors.engine.transfer.exporting import export_histories
+from aion_actors.engine.transfer.reading import read_histories
 from aion_actors.stores.memory import MemoryStore
 from tests.engine.helpers import Collector, echo
 from tests.engine.transfer.world import AWKWARD, WORKFLOWS, parent

@@ -7,12 +7,10 @@ import aion_actors as aion
 from aion_actors.engine import requests
 from aion_actors.engine.schedules import requests as schedules
 from aion_actors.engine.sharing.messages import Message, read_message, write_message
-from aion_actors.engine.transfer import (
-    export_histories,
-    import_histories,
-    importing,
-    read_histories,
-)
+from aion_actors.engine.transfer import importing
+from aion_actors.engine.transfer.exporting import export_histories
+from aion_actors.engine.transfer.importing import import_histories
+from aion_actors.engine.transfer.reading import read_histories
 from aion_actors.history import rows
 from aion_actors.model.codec import encode
 from aion_actors.model.signatures import pack_call

@@ -21,6 +21,7 @@ from aion_actors.nif.waiting import wait
 
 logger = logging.getLogger("aion_actors")
 
+_TIMED_OUT: Outcome = ("error", TimedOut())
 _MISFITS = (events.SignalSetAside, events.SignalSkipped)
 
 
@@ -60,7 +61,7 @@ class Receive(Source):
         # How many `gather` and `race` calls may yet give its payload to the code.
         self.claims = 0
         self._deadline: timer.TimerStep | None = None
-        self._outcome: Outcome = ("error", TimedOut())
+        self._outcome = _TIMED_OUT
 
     def poll(self, ctx: ProcessContext) -> int | None:
         while (tick := self.peek(ctx)) is not None and not self.confirm(ctx):
@@ -97,7 +98,7 @@ class Receive(Source):
     def take(self, ctx: ProcessContext) -> Outcome:
         if self.tick is None:
             if self._deadline is not None and self._deadline.tick is not None:
-                self.tick, self._outcome = self._deadline.tick, ("error", TimedOut())
+                self.tick, self._outcome = self._deadline.tick, _TIMED_OUT
             elif self.claims:
                 self.tick, signal = ctx.unseen[self] = ctx.signals[self.name].signals.popleft()
                 ctx.last_taken = signal.seq

@@ -126,7 +126,8 @@ class Locks:
         with self._reader:
             if not self._reads:
                 self._file.lock_byte(self._pid, fcntl.F_RDLCK)
-            txn = self._change_readers(self._opened.begin)
+            begin = self._opened.begin
+            txn = begin() if self._readers_semaphore is None else self._change_readers(begin)
             self._reads.add(weakref.ref(txn, self._reads.discard))
             return txn
 

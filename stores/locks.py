@@ -63,9 +63,10 @@ class FileLock:
     def lock_byte(self, offset: int, kind: int) -> None:
         """Wait for a lock of the `kind` ``F_RDLCK`` or ``F_WRLCK``, or drop one by ``F_UNLCK``."""
         self._has_locked_bytes = True
+        command, lock = _byte_lock(offset, kind)
         while True:
             try:
-                fcntl.fcntl(self.descriptor, *_byte_lock(offset, kind))
+                fcntl.fcntl(self.descriptor, command, lock)
             except InterruptedError:  # Before 3.14, Python does not try again by itself.
                 continue
             return

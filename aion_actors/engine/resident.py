@@ -26,7 +26,7 @@ from aion_actors.model.errors import (
 from aion_actors.model.status import Status
 from aion_actors.nif import signal
 from aion_actors.nif.context import REDUCTIONS, ProcessContext
-from aion_actors.runtime.coroutines import GIVE_WAY, Dropped, give_way, park
+from aion_actors.runtime.coroutines import GIVE_WAY, PARKED, Dropped, give_way
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.state import ProcessState
 from aion_actors.runtime.tripwire import Overrun
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from aion_actors.engine.node import Node
 
 _RUNNING = Status.RUNNING
-_PARKED = "receive an arrival"
+_WAITS_FOR = "receive an arrival"
 _WHILE_DROPPED = "as its process was dropped, its clean-up"
 
 # A live turn that has given way this often may never end, so queries stop waiting for it to.
@@ -130,8 +130,8 @@ class Resident:
                 node.residency.idle(self)
                 while not self._rung:
                     # Anyone can send to its pid, and nothing would ever receive that.
-                    state.messages, state.parked = None, _PARKED
-                    await park()
+                    state.messages, state.parked = None, _WAITS_FOR
+                    await PARKED
             if asked:
                 self._serve_queries(execution)
         except Dropped:
@@ -236,7 +236,9 @@ class Resident:
             for ordinal in [each for each in ledger.activities if each not in ledger.due]:
                 node.activities.offer(stream, ordinal, process)
             process.history.has_set_aside = bool(process.set_aside)
-            if node.scheduler.tripwire.call(signal.can_restore, process):
+            if process.history.has_set_aside and node.scheduler.tripwire.call(
+                signal.can_restore, process
+            ):
                 node.journal.append(stream, events.SignalsOffered())
             if stream.busy != process.history.wants_replay:
                 node.journal.touch(stream)

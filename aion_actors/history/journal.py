@@ -186,7 +186,10 @@ class Journal:
             self.append(stream, command)
             self.append(stream, events.ActivityStarted(command.ordinal, 1))
             return
-        self.touch(stream)
+        if stream.tail:
+            self.changes += 1
+        else:
+            self.touch(stream)
         if now < stream.last_microseconds:
             now = self._time_after_step_back(stream, now)
         started = events.ActivityStarted(command.ordinal, 1)

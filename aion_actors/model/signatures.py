@@ -13,13 +13,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from msgpack import Packer
+from msgpack import Packer, unpackb
 
-from aion_actors.model.codec import decode
+from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names, names_of_function
 from aion_actors.model.intake import Intake
@@ -85,6 +86,9 @@ class Signature:
         self._trusted = trusted
         # The likeliest plan comes first. Only a wrapped function has more than one.
         self._plans: dict[_Form, list[_Plan]] = {}
+        # Most calls are a few scalars by position. By the first bytes of such a call: its last
+        # bytes, and the types that each argument may have.
+        self._scalar_calls: dict[bytes, tuple[bytes, list[frozenset[type]]]] = {}
 
     def pack(
         self, args: Sequence[Any], kwargs: dict[str, Any], limits: Limits = DEFAULT_LIMITS
@@ -135,6 +139,13 @@ class Signature:
         An argument whose parameter has moved is moved with it. Only an activity's may so become a
         keyword, since workflows and their handlers are called by position.
         """
+        if (known := self._scalar_calls.get(data[:2])) and data.endswith(known[0]):
+            try:
+                args = unpackb(data[1 : -len(known[0])])
+                if all(map(operator.contains, known[1], map(type, args))):
+                    return args, {}
+            except (ValueError, TypeError):
+                pass  # It is something that only `load` can read, or explain.
         call = load(data)
         args, kwargs, names = split_call(call)
         if len(call) == 4 and _is_unvalidated(call):
@@ -154,17 +165,14 @@ class Signature:
                     kwargs[key] = rebuild(slot.intake.stored, node, slot.label)
         return args, kwargs
 
-    def pack_result(self, value: object, limits: Limits) -> bytes:
-        """Return the stored form of a result, with a record in the place of a dict for one."""
-        return self._result.store_result(value, limits)
-
-    def read_result(self, data: bytes) -> Any:
-        """Return a stored result, rebuilt from the return annotation."""
-        return self.result_reader(data)
+    @functools.cached_property
+    def pack_result(self) -> Callable[[object, Limits], bytes]:
+        """Gives the stored form of a result, with a record in the place of a dict for one."""
+        return self._result.store_result if self._result.builds else encode
 
     @functools.cached_property
-    def result_reader(self) -> Callable[[bytes], Any]:
-        """The function behind `read_result`."""
+    def read_result(self) -> Callable[[bytes], Any]:
+        """Gives a stored result, rebuilt from the return annotation."""
         return reader_of(self._result.stored, f"{self.name}: result")
 
     @functools.cached_property
@@ -219,6 +227,10 @@ class Signature:
         plans = [self._plan_of(each, count, keywords) for each in bindings]
         if len(self._plans) < _MAX_FORMS:
             self._plans[form] = plans
+            kinds = [slot.exact for slot in plans[0].slots]
+            if len(plans) == 1 and not keywords and all(kinds):
+                before, between, after = _framing(count, 0, tuple(plans[0].names), 0)
+                self._scalar_calls[before] = (between + after, kinds)
         return plans
 
     def _cautious(self, bindings: list[Binding], count: int, keywords: list[str]) -> list[Binding]:
@@ -349,7 +361,7 @@ def unpack_call(data: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def split_call(call: Any) -> tuple[list[Any], dict[str, Any], list[str]]:
     """Return the positional arguments, the keywords and the names in the tree of a call."""
     if type(call) is list and 2 <= len(call) <= 4:
-        args, kwargs, names = call[:3] if len(call) > 2 else (*call, [])
+        args, kwargs, names = call[0], call[1], call[2] if len(call) > 2 else []
         if type(args) is list and type(kwargs) is dict and type(names) is list:
             if kwargs:
                 _check_keywords(kwargs)

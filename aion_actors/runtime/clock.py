@@ -43,8 +43,7 @@ class SystemClock(Clock):
 
     recheck_seconds = 1.0
 
-    def monotonic(self) -> float:
-        return time.monotonic()
+    monotonic = staticmethod(time.monotonic)
 
     def wall_microseconds(self) -> int:
         return time.time_ns() // 1000

@@ -94,7 +94,10 @@ class Context:
     def run(self, activity: Activity[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Handle[T]: ...
     def run(self, activity: Activity[..., Any], /, *args: Any, **kwargs: Any) -> Handle[Any]:
         """Start an activity now. Await the handle for its result."""
-        return self._schedule(activity, self._pack(activity, args, kwargs), (args, kwargs))
+        if not isinstance(activity, Activity):
+            raise _not_an_activity(activity)
+        input_data = self._pack(activity.signature, activity.name, args, kwargs)
+        return self._schedule(activity, input_data, (args, kwargs))
 
     def sleep(self, duration: Duration) -> Handle[None]:
         """Wait that long, across restarts, holding no thread."""
@@ -154,7 +157,7 @@ class Context:
         alone with ``"abandon"``.
         """
         process, definition = self._process, definition_of(workflow)
-        input_data = self._pack_step(definition.signature, definition.name, args, {})
+        input_data = self._pack(definition.signature, definition.name, args, {})
         workflow_id = None if id is None else check_name(id, "workflow id")
         policy = choose(on_parent_close, ("cancel", "terminate", "abandon"), "on_parent_close")
         version, input_data = self._routed(definition, input_data, "start its child", args)
@@ -173,7 +176,10 @@ class Context:
         """A block whose ``undo`` steps run in reverse if a failure or a cancel leaves it."""
 
         def prepare(activity: Any, args: Any, kwargs: Any) -> Callable[[], Handle[Any]]:
-            input_data, process = self._pack(activity, args, kwargs), self._process
+            if not isinstance(activity, Activity):
+                raise _not_an_activity(activity)
+            process = self._process
+            input_data = self._pack(activity.signature, activity.name, args, kwargs)
             if process.live and activity.signature.validates(args, kwargs):
                 process.note(UndoValidated(process.turn, 0, activity.name, input_data))
             return functools.partial(self._schedule, activity, input_data, (args, kwargs))
@@ -338,15 +344,7 @@ class Context:
             raise handles.exception_for(refusal[1])
         return process
 
-    def _pack(self, activity: Activity[..., Any], args: Any, kwargs: Any) -> bytes:
-        if not isinstance(activity, Activity):
-            raise InvalidValue(
-                f"{activity!r} is not an activity: decorate a function with @aion.activity and "
-                "pass it uncalled, or start a workflow with ctx.spawn"
-            )
-        return self._pack_step(activity.signature, activity.name, args, kwargs)
-
-    def _pack_step(self, signature: Signature, name: str, args: Any, kwargs: Any) -> bytes:
+    def _pack(self, signature: Signature, name: str, args: Any, kwargs: Any) -> bytes:
         try:
             return signature.pack(args, kwargs, self._host.limits)
         except InvalidValue:
@@ -421,3 +419,10 @@ class Context:
             process.note(unhandled.note(process.turn, left))
         started(process, run_steps.continue_as_new(process, input_data, (signature, args)))
         raise Dropped
+
+
+def _not_an_activity(value: object) -> InvalidValue:
+    return InvalidValue(
+        f"{value!r} is not an activity: decorate a function with @aion.activity and pass it "
+        "uncalled, or start a workflow with ctx.spawn"
+    )

@@ -17,7 +17,7 @@ from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature, UnknownSignature
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.namespaces import defining_namespace
-from aion_actors.workflow.own_state import new_instance, own_defaults
+from aion_actors.workflow.own_state import has_mutable_default, new_instance, own_defaults
 from aion_actors.workflow.projects import globals_of
 
 if TYPE_CHECKING:
@@ -56,11 +56,15 @@ class Definition:
 
     def begin(self, ctx: Context, args: list[Any]) -> tuple[Any, Coroutine[Any, Any, Any]]:
         """A run's own instance of the class, if there is a class, and its main coroutine."""
-        function = own_defaults(self.function)
+        function = own_defaults(self.function) if self._has_mutable_default else self.function
         if self.owner is None:
             return None, function(ctx, *args)
         instance = new_instance(self.owner)
         return instance, function(instance, ctx, *args)
+
+    @functools.cached_property
+    def _has_mutable_default(self) -> bool:
+        return has_mutable_default(self.function)
 
     @property
     def origin(self) -> str:

@@ -34,7 +34,7 @@ class EntityRef:
     def _send(self, handler: str, message: Any) -> Awaited[Any]:
         process, definition = self._ctx._process, self._definition
         signature = definition.update(handler)
-        data = self._ctx._pack_step(signature, handler, (message,), {})
+        data = self._ctx._pack(signature, handler, (message,), {})
         self._ctx._routed(definition, None, "reach an entity")
         origin = (signature, message)
         outcome = update.send(

@@ -112,7 +112,10 @@ class Execution:
         return data, signature.read_result
 
     def close(self) -> None:
-        self._guard(self.process, self.process.close)
+        if self.process.branches:
+            self._guard(self.process, self.process.close)
+        else:
+            self.process.close()
         self._context._queries.clear()
 
     def _begin_update(self) -> bool:

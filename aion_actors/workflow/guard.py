@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 import sys
-import threading
 from collections.abc import Callable, Container
 from types import FrameType, TracebackType
 from typing import Any, Protocol, TypeVar
@@ -59,28 +58,21 @@ class Guard(Protocol):
     def __call__(self, process: ProcessContext, function: Callable[..., T], *args: Any) -> T: ...
 
 
-class _Running(threading.local):
-    process: ProcessContext | None = None
-
-
-_running = _Running()
-
-
 def unguarded(process: ProcessContext, function: Callable[..., T], *args: Any) -> T:
     """The guard of an engine whose check is off."""
     return function(*args)
 
 
 def guarded(process: ProcessContext, function: Callable[..., T], *args: Any) -> T:
-    """The guard of code that can do no worse than call an activity, which says so itself."""
+    """The guard of code that can do no worse than call an activity, which says so itself.
+
+    Its frame on the stack is what shows that workflow code is running, and whose.
+    """
     try:
-        _running.process = process
         result = function(*args)
     except Dropped:
         if process.fault is None:
             raise
-    finally:
-        _running.process = None
     if process.fault is not None:
         raise process.fault
     return result
@@ -114,24 +106,23 @@ def watching(own_packages: Container[str]) -> Guard:
 
 def check_plain_call(activity: str) -> None:
     """An activity is being called as a function. Stall the run, if workflow code is doing that."""
-    if _running.process is not None:
-        caller = sys._getframe(2)
-        _refuse(activity, unsafe_calls.ACTIVITY, caller, [_package(caller)])
+    caller = sys._getframe(2)
+    _refuse(activity, unsafe_calls.ACTIVITY, caller, [_package(caller)])
 
 
 def _refuse(name: str, hazard: Hazard, caller: FrameType, own_packages: Container[str]) -> None:
     """Halt the run and unwind its code, unless the call is not the workflow's doing."""
-    process = _running.process
     stack: list[FrameType] = []  # Innermost first.
     frame: FrameType | None = caller
     while frame is not None and frame.f_code is not guarded.__code__:
-        if _is_excused(frame):
-            return
         stack.append(frame)
         frame = frame.f_back
+    if frame is None or any(map(_is_excused, stack)):
+        return
+    process: ProcessContext = frame.f_locals["process"]
     library_call = None
     for depth, frame in enumerate(stack):
-        if process is None or _module(frame).startswith(_DRIVERS):
+        if _module(frame).startswith(_DRIVERS):
             return
         if is_ours_or_pythons(frame) or _package(frame) in _CLASS_BUILDERS:
             continue

@@ -164,8 +164,10 @@ class ActivityHandle(Handle[T_co]):
         self._source = source
         self._read = read
 
-    def _value(self, resolved: events.Answer) -> Any:
-        return _result(self._ctx, resolved, self._read)
+    def _unwrap(self, outcome: Outcome) -> Any:
+        if outcome[0] == "error":
+            raise exception_for(outcome[1])
+        return _result(self._ctx, outcome[1], self._read)
 
 
 class TaskHandle(Handle[T_co]):

@@ -49,7 +49,7 @@ def new_instance(cls: Any) -> Any:
         for name, value in vars(base).items():
             if type(value) in _CONSTANTS or name.startswith(_BOOKKEEPING):
                 continue
-            if type(value) is not FunctionType or _has_mutable_default(value):
+            if type(value) is not FunctionType or has_mutable_default(value):
                 mutable[name] = value
     if not mutable:
         return cls()
@@ -68,7 +68,7 @@ def new_instance(cls: Any) -> Any:
 
 def own_defaults(function: Callable[..., T]) -> Callable[..., T]:
     """The function with new copies of its mutable default arguments; or itself, if it has none."""
-    if not _has_mutable_default(function):
+    if not has_mutable_default(function):
         return function
     signature = signature_of(function)
     copier = _Copier(getattr(inspect.unwrap(function), "__globals__", {}))
@@ -87,7 +87,7 @@ def own_defaults(function: Callable[..., T]) -> Callable[..., T]:
     return with_own_defaults if copies else function
 
 
-def _has_mutable_default(function: Any) -> bool:
+def has_mutable_default(function: Any) -> bool:
     if hasattr(function, "__wrapped__"):
         function = inspect.unwrap(function)
     defaults = getattr(function, "__defaults__", None) or ()

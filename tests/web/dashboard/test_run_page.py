@@ -54,7 +54,8 @@ def test_markup_and_escapes_stay_text(engine, visit):
     press(page, MARKUP)
     expect(page.locator(".event[open] pre")).to_contain_text("<img src=x")
     confirm(page, "Terminate", reason=MARKUP)
-    expect(page.locator(".diagnosis .reason")).to_have_text(MARKUP)
+    expect(page.locator(".diagnosis .reason")).to_have_text([MARKUP, "it was never received"])
+    expect(page.locator(".diagnosis .unhandled strong")).to_have_text(MARKUP)
     assert page.locator("main img").count() == 0
     assert page.title() == f"{id} · aion"
 

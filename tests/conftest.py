@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings, strategies
 
 import aion_actors as aion
 from tests.postgres.reused import ReusedSchema
@@ -61,8 +62,15 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     # Many tests call gc.collect(), which would otherwise walk over all that pytest has collected.
+    _start_hypothesis()
     gc.collect()
     gc.freeze()
+
+
+@settings(database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(strategies.none())
+def _start_hypothesis(_):
+    """At its first use it looks for what holds its generator, and cannot see a frozen holder."""
 
 
 def _uses_postgres(test):

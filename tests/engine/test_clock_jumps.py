@@ -254,14 +254,21 @@ def test_an_engine_that_started_in_the_jump_knows_that_later_callers_are_waiting
     assert "queued" not in caplog.text
 
 
-def test_feeds_are_merged_in_the_order_of_each_runs_events():
-    def tail(run_id, seq, time):
-        event = events.TimerFired(1)
-        event.run_id, event.seq, event.recorded_microseconds = run_id, seq, time
-        return [event]
+def tail(run_id, seq, time):
+    event = events.TimerFired(1)
+    event.run_id, event.seq, event.recorded_microseconds = run_id, seq, time
+    return [event]
 
+
+def test_feeds_are_merged_in_the_order_of_each_runs_events():
     merged = feed._in_order([tail("a", 1, 900), tail("a", 2, 1), tail("b", 1, 2), tail("a", 3, 3)])
     assert [event.seq for (event,) in merged if event.run_id == "a"] == [1, 2, 3]
+
+
+def test_feeds_put_a_run_after_the_one_that_it_continues():
+    continuing = tail("first", 2, 901) + tail("second", 3, 901)
+    merged = feed._in_order([tail("second", 4, 1), continuing, tail("first", 1, 900)])
+    assert [event.seq for each in merged for event in each] == [1, 2, 3, 4]
 
 
 def await_next_at(table, hours):

@@ -209,10 +209,13 @@ class FeedReader:
 def _in_order(tails: list[list[Event]]) -> list[list[Event]]:
     """Merge several feeds by time. A stream is in two of them once it has moved."""
     tails.sort(key=lambda tail: (tail[0].recorded_microseconds, tail[0].seq))
-    # The clock can have gone back, so each run's places are filled in the order of its events.
+    # The clock can have gone back, so each stream's places are filled in the order of its events.
+    # An id can have had several streams, so a stream is known by its runs.
     by_run: dict[str, deque[list[Event]]] = {}
     for tail in sorted(tails, key=lambda tail: tail[0].seq):
-        by_run.setdefault(tail[0].run_id, deque()).append(tail)
+        stream = by_run.setdefault(tail[0].run_id, deque())
+        stream.append(tail)
+        by_run[tail[-1].run_id] = stream  # A run that continues as new is in its successor's tail.
     return [by_run[tail[0].run_id].popleft() for tail in tails]
 
 

@@ -8,7 +8,8 @@ from collections import Counter
 from aion_actors import events
 from tests.simulation import internals
 
-_TOKEN = re.compile(rb"<[-.0-9a-z]{2,60}>")
+# It is looked for in whole messages, where the random bytes of an id must not pass for one.
+_TOKEN = re.compile(rb"<[-0-9a-z]{1,50}\.[0-9]+>")
 
 ENDINGS = {
     events.WorkflowCompleted: "completed",

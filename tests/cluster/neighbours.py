@@ -24,7 +24,8 @@ class Neighbours:
         self._workflows, self._options = workflows, options
         self._numbers = itertools.count()
         self.nodes = []
-        self.client = stack.enter_context(aion.Client(url))
+        # A request is ordered against deadlines by the time on its sender's clock.
+        self.client = stack.enter_context(aion.Client(url, clock=options.get("clock")))
 
     def join(self, count=1, make=None):
         """Returns the latest, once all have their share."""

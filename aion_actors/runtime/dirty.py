@@ -14,21 +14,30 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from aion_actors.runtime.daemon_executor import DaemonExecutor, unfinished_calls
 from aion_actors.runtime.forks import end_child
 from aion_actors.runtime.threads import Envelope, ServiceThread, is_stop, stop_envelope
-
-if TYPE_CHECKING:
-    from aion_actors.runtime.scheduler import Scheduler
 
 logger = logging.getLogger("aion_actors")
 
 Done = Callable[[Any, BaseException | None], object]
 """Called on the scheduler's thread with the value, or with the error."""
 
+Waker = Callable[[Callable[[], None]], object]
+
 _QUEUED, _RUNNING, _OVER = range(3)
+
+
+class Dispatcher(Protocol):
+    """The part of the scheduler that carries calls to and from other threads."""
+
+    forked: bool
+    handed_over: bool
+
+    def post(self, function: Callable[..., object], *args: object) -> None: ...
+    def call_soon_on(self, waker: Waker, callback: Callable[[], None]) -> None: ...
 
 
 class Work(Protocol):
@@ -61,7 +70,7 @@ class ThreadPool:
     and retires when the work returns, if it ever does.
     """
 
-    def __init__(self, scheduler: Scheduler, name: str, size: int) -> None:
+    def __init__(self, scheduler: Dispatcher, name: str, size: int) -> None:
         self._scheduler = scheduler
         self._name = name
         self._size = size
@@ -182,7 +191,7 @@ class _SharedInbox:
 class LoopWorker:
     """One asyncio loop on a thread of its own, started when first needed."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Dispatcher) -> None:
         self._scheduler = scheduler
         self.actor: _LoopThread | None = None
         # How a host names, for a warning, the work whose task has this context.
@@ -211,7 +220,7 @@ class _LoopWork:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Dispatcher,
         actor: _LoopThread,
         function: Callable[[], Awaitable[object]],
         done: Done,

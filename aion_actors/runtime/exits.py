@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import logging
 import reprlib
-from typing import Any
 
 from aion_actors.model.errors import ProcessExited
 from aion_actors.model.logs import escape_traceback
 from aion_actors.runtime import mailbox
 from aion_actors.runtime.coroutines import Dropped, discard
 from aion_actors.runtime.messages import Down, Exited, is_reason
-from aion_actors.runtime.replies import Reply
-from aion_actors.runtime.state import NO_MESSAGE, ProcessState, Ref, Stopping, Ties
+from aion_actors.runtime.state import NO_MESSAGE, Owed, ProcessState, Ref, Stopping, Ties
 
 logger = logging.getLogger("aion_actors")
 logger.addFilter(escape_traceback)
@@ -126,7 +124,7 @@ def bury(state: ProcessState) -> None:
     del state.pid
 
 
-def settle_dependent(state: ProcessState, reply: Reply[Any], *, is_join: bool) -> None:
+def settle_dependent(state: ProcessState, reply: Owed, *, is_join: bool) -> None:
     """Answer a join or a call with the end of the process."""
     if is_join and is_reason(state.reason, "normal"):
         reply.succeed(state.result)

@@ -7,8 +7,7 @@ from collections import OrderedDict, deque
 from typing import Any, get_origin
 
 from aion_actors.model.errors import InvalidValue, MailboxFull
-from aion_actors.runtime.replies import Reply
-from aion_actors.runtime.state import NO_MESSAGE, RECEIVING, Match, ProcessState
+from aion_actors.runtime.state import NO_MESSAGE, RECEIVING, Match, Owed, ProcessState
 
 _TYPE_MATCHES = (type, tuple, types.UnionType)
 
@@ -40,9 +39,7 @@ def send(state: ProcessState, message: object) -> None:
     deliver(state, message)
 
 
-def send_when_room(
-    state: ProcessState, message: object, reply: Reply[Any], *, acknowledge: bool
-) -> None:
+def send_when_room(state: ProcessState, message: object, reply: Owed, *, acknowledge: bool) -> None:
     """Add `message` now or, in turn, once there is room; then settle `reply` if `acknowledge`."""
     if state.capacity is not None and _is_full(state):
         ties = state.tied()
@@ -55,7 +52,7 @@ def send_when_room(
         reply.succeed(None)
 
 
-def withdraw(state: ProcessState, reply: Reply[Any]) -> None:
+def withdraw(state: ProcessState, reply: Owed) -> None:
     """Forget whatever `reply` was waiting for from this process."""
     ties = state.ties
     if ties is not None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
-if TYPE_CHECKING:
-    from aion_actors.runtime.replies import Reply
-    from aion_actors.runtime.state import Pid, Ref
+from aion_actors.runtime.replies import Reply
+from aion_actors.runtime.state import Pid, Ref
 
 
 @attrs.frozen

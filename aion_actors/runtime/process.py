@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from inspect import CO_COROUTINE
 from types import CoroutineType, FunctionType, coroutine
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import MAX_SECONDS, Duration, wait_seconds
@@ -23,22 +23,27 @@ from aion_actors.runtime import exits, mailbox, requests
 from aion_actors.runtime.coroutines import GIVE_WAY, PARK, awaited, park
 from aion_actors.runtime.messages import Cast, Down, Exited
 from aion_actors.runtime.replies import ProcessReply, Reply
-from aion_actors.runtime.scheduler import Scheduler
-from aion_actors.runtime.server import Server, serve
 from aion_actors.runtime.state import (
     NO_MESSAGE,
     RECEIVING,
     Address,
     Match,
     Pid,
+    ProcessHost,
     ProcessState,
     Ref,
 )
 
-if TYPE_CHECKING:
-    Behaviour = Callable[..., Coroutine[Any, Any, Any]] | type[Server]
-
 T = TypeVar("T")
+
+
+class ServerBase:
+    """What `spawn` needs of a `Server` class: the loop that runs an instance of it."""
+
+    _aion_serve: ClassVar[Callable[..., Coroutine[Any, Any, None]]]
+
+
+Behaviour = Callable[..., Coroutine[Any, Any, Any]] | type[ServerBase]
 
 
 class Process:
@@ -326,7 +331,7 @@ class Process:
 
 
 def prepare(
-    scheduler: Scheduler, behaviour: Behaviour, args: tuple[object, ...], capacity: int | None
+    scheduler: ProcessHost, behaviour: Behaviour, args: tuple[object, ...], capacity: int | None
 ) -> ProcessState:
     """Make a process that nothing knows of yet. Any thread may do this."""
     if capacity is not None:
@@ -334,10 +339,10 @@ def prepare(
     function: Any = behaviour
     if type(function) is FunctionType and function.__code__.co_flags & CO_COROUTINE:
         label = function.__qualname__
-    elif isinstance(behaviour, type) and issubclass(behaviour, Server):
+    elif isinstance(behaviour, type) and issubclass(behaviour, ServerBase):
         state = ProcessState(scheduler, behaviour.__qualname__, capacity)
         state.graceful = True
-        state.coroutine = serve(Process(state), behaviour, args)
+        state.coroutine = behaviour._aion_serve(Process(state), behaviour, args)
         return state
     elif is_async(behaviour):
         label = getattr(behaviour, "__qualname__", None) or type(behaviour).__qualname__
@@ -374,7 +379,7 @@ def launch(state: ProcessState, name: str | None) -> None:
     scheduler.ready.append(state)
 
 
-def is_alive(scheduler: Scheduler, address: Address) -> bool:
+def is_alive(scheduler: ProcessHost, address: Address) -> bool:
     if isinstance(address, str):
         return scheduler.names.get(address) is not None
     return scheduler.resolve(address).alive

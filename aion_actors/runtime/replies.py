@@ -7,11 +7,10 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-if TYPE_CHECKING:
-    from aion_actors.runtime.scheduler import Scheduler
-    from aion_actors.runtime.state import ProcessState
+from aion_actors.runtime.dirty import Dispatcher
+from aion_actors.runtime.state import ProcessState
 
 T = TypeVar("T")
 
@@ -106,7 +105,7 @@ class LoopReply(Reply[T]):
 
     __slots__ = ("_scheduler", "settled")
 
-    def __init__(self, scheduler: Scheduler, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, scheduler: Dispatcher, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self._scheduler = scheduler
         self.settled: asyncio.Future[None] = loop.create_future()

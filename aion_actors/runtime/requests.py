@@ -9,8 +9,7 @@ from aion_actors.runtime import exits, mailbox
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.messages import Call
 from aion_actors.runtime.replies import Reply
-from aion_actors.runtime.scheduler import Scheduler
-from aion_actors.runtime.state import Address, Pid, ProcessState
+from aion_actors.runtime.state import Address, Pid, ProcessHost, ProcessState
 
 
 def begin_call(reply: Reply[Any], target: ProcessState, message: object) -> None:
@@ -68,7 +67,7 @@ class ScheduledSend:
 
     __slots__ = ("_alarm", "_cancelled", "_message", "_scheduler", "_to")
 
-    def __init__(self, scheduler: Scheduler, to: Address, message: object) -> None:
+    def __init__(self, scheduler: ProcessHost, to: Address, message: object) -> None:
         if not isinstance(to, str):
             scheduler.resolve(to)
         self._scheduler = scheduler

@@ -23,11 +23,10 @@ from aion_actors.runtime.coroutines import (
     explain_missing_loop,
     foreign_await,
 )
-from aion_actors.runtime.dirty import LoopWorker, ThreadPool
+from aion_actors.runtime.dirty import LoopWorker, ThreadPool, Waker
 from aion_actors.runtime.names import Names
 from aion_actors.runtime.queues import take
-from aion_actors.runtime.replies import Reply
-from aion_actors.runtime.state import Address, Pid, ProcessState, Stopping
+from aion_actors.runtime.state import Address, Owed, Pid, ProcessState, Stopping
 from aion_actors.runtime.threads import Envelope, ServiceThread
 from aion_actors.runtime.tripwire import Tripwire
 
@@ -49,8 +48,7 @@ ADVICE = {
 
 _this_thread = threading.local()
 
-Job = tuple[Callable[..., object], tuple[Any, ...], Reply[Any] | None]
-Waker = Callable[[Callable[[], None]], object]
+Job = tuple[Callable[..., object], tuple[Any, ...], Owed | None]
 
 
 class Scheduler:
@@ -96,7 +94,7 @@ class Scheduler:
         if not self.closed:
             self._enqueue((function, args, None))
 
-    def request(self, function: Callable[..., object], reply: Reply[Any], *args: object) -> None:
+    def request(self, function: Callable[..., object], reply: Owed, *args: object) -> None:
         """Like `post`, with `reply` as the first argument. Whatever is raised fails `reply`."""
         self._enqueue((function, (reply, *args), reply))
         if self.closed:

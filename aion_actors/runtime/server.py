@@ -10,16 +10,14 @@ from aion_actors.model.errors import Exit, InvalidValue
 from aion_actors.runtime import exits, mailbox
 from aion_actors.runtime.coroutines import PARKED, Dropped, explain_missing_loop
 from aion_actors.runtime.messages import Call, Cast, Invoke, Refusal
+from aion_actors.runtime.process import Process, ServerBase
 from aion_actors.runtime.scheduler import ADVICE
 from aion_actors.runtime.state import RECEIVING, Stopping
-
-if TYPE_CHECKING:
-    from aion_actors.runtime.process import Process
 
 logger = logging.getLogger("aion_actors")
 
 
-class Server:
+class Server(ServerBase):
     """A process that handles one message at a time. Subclass it and `spawn` the class.
 
     `init` gets the arguments given to `spawn`. A callback that raises ends the server.
@@ -60,33 +58,33 @@ class Server:
     async def terminate(self, ctx: Process, reason: Any) -> None:
         """Clean up. Once `init` has returned, this runs on every end but a kill."""
 
-
-async def serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> None:
-    """Run a server until something ends it."""
-    state = ctx._state
-    ties = state.tied()
-    server = ties.server = kind()
-    await server.init(ctx, *args)
-    ties.initialised = True
-    for reply in ties.awaiting_init:
-        mailbox.withdraw(state, reply)
-        reply.succeed(None)
-    # A stop that came before the first step is now the loop's to act on.
-    state.interrupt = None
-    try:
-        await _handle_messages(ctx, server)
-    except Dropped:
-        raise
-    except BaseException as error:
-        ending = explain_missing_loop(error, ADVICE)
-        reason = ending.reason if isinstance(ending, Exit | Stopping) else ending
-        if state.alive:
-            # From here on, only a kill interrupts it.
-            state.stopping = state.stopping or Stopping(reason)
-            await server.terminate(ctx, reason)
-        if ending is not error:
-            raise ending from error
-        raise
+    @staticmethod
+    async def _aion_serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> None:
+        """Run a server until something ends it."""
+        state = ctx._state
+        ties = state.tied()
+        server = ties.server = kind()
+        await server.init(ctx, *args)
+        ties.initialised = True
+        for reply in ties.awaiting_init:
+            mailbox.withdraw(state, reply)
+            reply.succeed(None)
+        # A stop that came before the first step is now the loop's to act on.
+        state.interrupt = None
+        try:
+            await _handle_messages(ctx, server)
+        except Dropped:
+            raise
+        except BaseException as error:
+            ending = explain_missing_loop(error, ADVICE)
+            reason = ending.reason if isinstance(ending, Exit | Stopping) else ending
+            if state.alive:
+                # From here on, only a kill interrupts it.
+                state.stopping = state.stopping or Stopping(reason)
+                await server.terminate(ctx, reason)
+            if ending is not error:
+                raise ending from error
+            raise
 
 
 async def _handle_messages(ctx: Process, server: Server) -> None:

@@ -4,20 +4,62 @@ from __future__ import annotations
 
 import contextvars
 import itertools
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, Protocol
+
+from aion_actors.runtime.alarms import Alarms
+from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.dirty import Dispatcher, LoopWorker, ThreadPool
 
 if TYPE_CHECKING:
     import pykka
-
-    from aion_actors.runtime.replies import Reply
-    from aion_actors.runtime.scheduler import Scheduler
 
 RECEIVING: Final = "receive"
 
 # One series for all runtimes in this interpreter, so that no two pids ever print alike.
 _numbers = itertools.count(1)
+
+
+class Owed(Protocol):
+    """A reply, as the process that must settle it sees it."""
+
+    done: bool
+
+    def succeed(self, value: Any) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
+
+
+class _Registry(Protocol):
+    def add(self, name: str, state: ProcessState) -> None: ...
+    def remove(self, name: str) -> None: ...
+    def get(self, name: str, /) -> ProcessState | None: ...
+    def whereis(self, name: str) -> Pid | None: ...
+    def members(self, group: str) -> list[Pid]: ...
+
+
+class ProcessHost(Dispatcher, Protocol):
+    """What a process may use of its scheduler. The loop that runs processes is no part of it."""
+
+    processes: dict[ProcessState, None]
+    ready: deque[ProcessState]
+    dying: deque[ProcessState]
+    current: ProcessState | None
+    restarts: Counter[str]
+    budget: int
+    closed: bool
+    clock: Clock
+    alarms: Alarms
+    offload_pool: ThreadPool
+    loop_worker: LoopWorker
+    client: Any
+
+    @property
+    def names(self) -> _Registry: ...
+    def resolve(self, address: Address) -> ProcessState: ...
+    def wake(self, state: ProcessState) -> None: ...
+    def request(self, function: Callable[..., object], reply: Owed, *args: object) -> None: ...
+    def on_own_thread(self) -> bool: ...
 
 
 class Pid:
@@ -78,15 +120,15 @@ class Ties:
         self.watching: dict[Ref, None] | None = None
         self.parent: ProcessState | None = None
         # Calls and joins that this process's end must settle; True marks a join.
-        self.dependents: dict[Reply[Any], bool] | None = None
+        self.dependents: dict[Owed, bool] | None = None
         # Messages waiting for room, by who waits; True if getting in is all that is waited for.
-        self.blocked: OrderedDict[Reply[Any], tuple[object, bool]] | None = None
-        self.calling: tuple[ProcessState, Reply[Any]] | None = None
+        self.blocked: OrderedDict[Owed, tuple[object, bool]] | None = None
+        self.calling: tuple[ProcessState, Owed] | None = None
         self.actor_ref: pykka.ActorRef[Any] | None = None
         # A server's instance, whether its `init` has returned, and who waits for that.
         self.server: object = None
         self.initialised = False
-        self.awaiting_init: tuple[Reply[Any], ...] = ()
+        self.awaiting_init: tuple[Owed, ...] = ()
 
     def reach_others(self) -> bool:
         """Whether the process's end must be made known to anyone."""
@@ -121,7 +163,7 @@ class ProcessState:
         "trap_exit",
     )
 
-    def __init__(self, scheduler: Scheduler, label: str, capacity: int | None) -> None:
+    def __init__(self, scheduler: ProcessHost, label: str, capacity: int | None) -> None:
         self.scheduler = scheduler
         self.number = next(_numbers)
         self.pid = Pid()
@@ -160,7 +202,7 @@ class ProcessState:
             self.ties = Ties()
         return self.ties
 
-    def owe(self, reply: Reply[Any], *, is_join: bool) -> None:
+    def owe(self, reply: Owed, *, is_join: bool) -> None:
         """Have the process's end settle `reply`, unless that is withdrawn first."""
         ties = self.ties or self.tied()
         if ties.dependents is None:

@@ -9,9 +9,8 @@ from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin, same_call
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.signatures import Signature
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import ProcessContext, Step
 from aion_actors.nif.outcomes import Outcome
-from aion_actors.nif.sources import Step
 from aion_actors.nif.waiting import wait
 
 

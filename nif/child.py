@@ -5,9 +5,8 @@ from __future__ import annotations
 from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.ids import child_id
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import ProcessContext, Step
 from aion_actors.nif.outcomes import Outcome, UnknownStep
-from aion_actors.nif.sources import Step
 from aion_actors.nif.waiting import wait
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import heapq
 
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import ProcessContext, Source
 from aion_actors.nif.outcomes import Outcome
-from aion_actors.nif.sources import Source
 from aion_actors.nif.waiting import wait
 
 

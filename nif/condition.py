@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable
 
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import ProcessContext, StateWait, Watcher
 from aion_actors.nif.outcomes import DONE, Outcome
-from aion_actors.nif.sources import Source, Watcher
 from aion_actors.nif.waiting import wait
 
 
-class Condition(Source):
+class Condition(StateWait):
     """Settled whenever its predicate is true. A predicate that raises halts the process."""
 
-    __slots__ = ("_context", "_handling", "_predicate", "since")
+    __slots__ = ("_context", "_handling", "_predicate")
 
     def __init__(self, ctx: ProcessContext, predicate: Callable[[], object]) -> None:
         super().__init__(ctx)

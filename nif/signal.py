@@ -13,10 +13,9 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.intake import Intake
 from aion_actors.model.signatures import NO_LIMITS
 from aion_actors.nif import timer
-from aion_actors.nif.context import ProcessContext, SignalQueue
+from aion_actors.nif.context import ProcessContext, SignalQueue, Source, Step, Watcher
 from aion_actors.nif.outcomes import Outcome, TimedOut
 from aion_actors.nif.set_aside import Misfit, SetAside
-from aion_actors.nif.sources import Source, Step, Watcher
 from aion_actors.nif.waiting import wait
 
 logger = logging.getLogger("aion_actors")

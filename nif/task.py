@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any
 
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import Branch, ProcessContext, Source
 from aion_actors.nif.outcomes import DONE, Outcome, UnknownStep
-from aion_actors.nif.sources import Branch, Source
 from aion_actors.nif.waiting import wait
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from aion_actors.model import events
 from aion_actors.nif import timer
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import Branch, ProcessContext
 from aion_actors.nif.outcomes import BadArgument, Outcome, OutsideTurn, UnknownStep
-from aion_actors.nif.sources import Branch
 
 
 class Scope:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from aion_actors.model import events
 from aion_actors.model.durations import MAX_SECONDS
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import ProcessContext, Step
 from aion_actors.nif.outcomes import BadArgument, Outcome
-from aion_actors.nif.sources import Step
 from aion_actors.nif.waiting import wait
 
 

@@ -9,8 +9,7 @@ from aion_actors.history.run_history import tick_of
 from aion_actors.model import events
 from aion_actors.model.errors import Cancelled, InvalidValue, outcome_of
 from aion_actors.nif import condition, discard, signal
-from aion_actors.nif.context import REDUCTIONS, ProcessContext
-from aion_actors.nif.sources import Branch
+from aion_actors.nif.context import REDUCTIONS, Branch, ProcessContext
 from aion_actors.runtime.coroutines import (
     GIVE_WAY,
     PARK,

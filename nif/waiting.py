@@ -6,9 +6,8 @@ import types
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import ProcessContext, Source
 from aion_actors.nif.outcomes import SUSPENDED, Interrupted, Outcome, PinMismatch, UnknownStep
-from aion_actors.nif.sources import Source
 from aion_actors.runtime.coroutines import GIVE_WAY, PARK
 
 S = TypeVar("S", bound=Source)

@@ -9,8 +9,7 @@ from typing import Any
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import Cancelled, InvalidValue, UndoFailed, outcome_of
 from aion_actors.nif import collect, outcomes, signal, task, waiting
-from aion_actors.nif.context import ProcessContext
-from aion_actors.nif.sources import Branch
+from aion_actors.nif.context import Branch, ProcessContext
 from aion_actors.runtime.coroutines import awaited, give_way
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.handles import Awaited, TaskHandle, exception_for, started

@@ -29,9 +29,8 @@ from aion_actors.nif import (
     update,
     waiting,
 )
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import Branch, ProcessContext, Source, Step
 from aion_actors.nif.outcomes import SUSPENDED, Outcome
-from aion_actors.nif.sources import Branch, Source, Step
 from aion_actors.runtime.coroutines import GIVE_WAY, PARK, Dropped
 
 T = TypeVar("T")

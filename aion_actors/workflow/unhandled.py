@@ -11,8 +11,7 @@ from aion_actors.history.run_history import Queued
 from aion_actors.model import events
 from aion_actors.model.failures import describe_failure
 from aion_actors.nif.activity import saga_blocks
-from aion_actors.nif.context import ProcessContext
-from aion_actors.nif.sources import Branch, Step
+from aion_actors.nif.context import Branch, ProcessContext, Step
 from aion_actors.runtime.exits import brief
 
 Item = tuple[str, str, str]

@@ -7,8 +7,7 @@ from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import pack_call
 from aion_actors.nif import signal, task, turns, waiting
-from aion_actors.nif.context import ProcessContext
-from aion_actors.nif.sources import Branch
+from aion_actors.nif.context import Branch, ProcessContext
 
 SEED = bytes(range(16))
 NOW = 1_000_000_000

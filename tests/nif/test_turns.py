@@ -4,8 +4,8 @@ import pytest
 
 from aion_actors.model import events
 from aion_actors.model.errors import Failure
-from aion_actors.nif import collect, condition, outcomes, signal, sources, task, timer
-from aion_actors.nif.context import REDUCTIONS
+from aion_actors.nif import collect, condition, outcomes, signal, task, timer
+from aion_actors.nif.context import REDUCTIONS, Source
 from tests.nif.bench import ok, signalled
 
 
@@ -150,7 +150,7 @@ def polls(monkeypatch):
         original = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda self, ctx: looks.append(self) or original(self, ctx))
 
-    count(sources.Source, "poll")
+    count(Source, "poll")
     count(signal.Receive, "peek")
     return looks
 

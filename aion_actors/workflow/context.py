@@ -9,7 +9,7 @@ import random
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
-from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ClassVar, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.model.choices import choose
@@ -31,6 +31,7 @@ from aion_actors.nif import (
     run as run_steps,
     signal,
     timer,
+    update,
 )
 from aion_actors.nif.context import ProcessContext
 from aion_actors.runtime.coroutines import Dropped
@@ -38,13 +39,12 @@ from aion_actors.runtime.process import optional_seconds
 from aion_actors.workflow import combinators, handles, unhandled
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.definition import (
+    ContextBase,
     Definition,
     WorkflowCode,
     check_query_handler,
     definition_of,
 )
-from aion_actors.workflow.entity import Entity, Key, address
-from aion_actors.workflow.entity_ref import EntityRef
 from aion_actors.workflow.guard import Guard
 from aion_actors.workflow.handles import Awaited, ChildHandle, Handle, started
 from aion_actors.workflow.replay_safe import RunLogger, RunRandom, Timeout
@@ -72,7 +72,13 @@ class Host(Protocol):
         """What checks the calls that this code makes."""
 
 
-class Context:
+class EntityBase:
+    """What a context needs of an `Entity` class: the definition, id and stored key for a key."""
+
+    _aion_address: ClassVar[Callable[..., tuple[Definition, str, bytes]]]
+
+
+class Context(ContextBase):
     """A workflow's first argument. Every call on it is recorded, or the same on every replay."""
 
     def __init__(
@@ -168,8 +174,12 @@ class Context:
         read = definition.signature.read_result
         return ChildHandle(process, started(process, outcome), read, self.signal)
 
-    def entity(self, cls: type[Entity], key: Key) -> EntityRef:
+    def entity(self, cls: type[EntityBase], key: str | int | uuid.UUID) -> EntityRef:
         """A handle on an entity, with `call` and `cast`. Its first message creates it."""
+        try:
+            address = cls._aion_address
+        except AttributeError:
+            raise not_an_entity(cls) from None
         return EntityRef(self, *address(cls, key))
 
     def saga(self) -> Saga:
@@ -419,6 +429,40 @@ class Context:
             process.note(unhandled.note(process.turn, left))
         started(process, run_steps.continue_as_new(process, input_data, (signature, args)))
         raise Dropped
+
+
+class EntityRef:
+    """An entity, as a workflow sees it. Each message is delivered exactly once, in order."""
+
+    def __init__(self, ctx: Context, definition: Definition, id: str, key_data: bytes) -> None:
+        self.id = id
+        self._ctx = ctx
+        self._definition = definition
+        self._key_data = key_data
+
+    def call(self, message: Any) -> Awaited[Any]:
+        """Send it now. Await this for the answer, or the handler's `Failure`."""
+        return self._send("handle_call", message)
+
+    def cast(self, message: Any) -> Awaited[None]:
+        """Send it now. Awaiting this waits only until it has been accepted."""
+        return self._send("handle_cast", message)
+
+    def _send(self, handler: str, message: Any) -> Awaited[Any]:
+        process, definition = self._ctx._process, self._definition
+        signature = definition.update(handler)
+        data = self._ctx._pack(signature, handler, (message,), {})
+        self._ctx._routed(definition, None, "reach an entity")
+        origin = (signature, message)
+        outcome = update.send(
+            process, self.id, definition.name, self._key_data, handler, data, origin
+        )
+        read = signature.read_result if handler == "handle_call" else decode
+        return handles.EntityAnswer(process, started(process, outcome), read)
+
+
+def not_an_entity(value: object) -> InvalidValue:
+    return InvalidValue(f"{value!r} is not a subclass of aion.Entity that has a handler")
 
 
 def _not_an_activity(value: object) -> InvalidValue:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Coroutine, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, overload
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, overload
 
 import attrs
 
@@ -20,9 +20,6 @@ from aion_actors.workflow.namespaces import defining_namespace
 from aion_actors.workflow.own_state import has_mutable_default, new_instance, own_defaults
 from aion_actors.workflow.projects import globals_of
 
-if TYPE_CHECKING:
-    from aion_actors.workflow.context import Context
-
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,6 +27,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _QUERY_MARK = "_aion_query"
 _UPDATE_MARK = "_aion_update"
 _MAX_VERSION = 2**31 - 1
+
+
+class ContextBase:
+    """The base of `Context`. A definition only passes a context on to the workflow's code."""
 
 
 @attrs.frozen(eq=False)
@@ -54,7 +55,7 @@ class Definition:
             raise UnknownUpdate(f"{self.name} has no handler {name!r}; it has: {known}")
         return self.updates[name]
 
-    def begin(self, ctx: Context, args: list[Any]) -> tuple[Any, Coroutine[Any, Any, Any]]:
+    def begin(self, ctx: ContextBase, args: list[Any]) -> tuple[Any, Coroutine[Any, Any, Any]]:
         """A run's own instance of the class, if there is a class, and its main coroutine."""
         function = own_defaults(self.function) if self._has_mutable_default else self.function
         if self.owner is None:
@@ -168,7 +169,7 @@ class WorkflowFunction(Generic[R_co]):
         functools.update_wrapper(self, definition.function, updated=())
         self._aion_definition = definition
 
-    def __call__(self, ctx: Context, *args: Any) -> Coroutine[Any, Any, R_co]:
+    def __call__(self, ctx: ContextBase, *args: Any) -> Coroutine[Any, Any, R_co]:
         return own_defaults(self._aion_definition.function)(ctx, *args)
 
     def __repr__(self) -> str:

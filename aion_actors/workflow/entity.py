@@ -8,7 +8,7 @@ import reprlib
 import typing
 import uuid
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model.codec import encode
@@ -25,11 +25,9 @@ from aion_actors.nif.timer import TimerStep
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow import handles, updates
+from aion_actors.workflow.context import Context, EntityBase, not_an_entity
 from aion_actors.workflow.definition import Definition, define_class, definition_of, gives_coroutine
 from aion_actors.workflow.namespaces import defining_namespace
-
-if TYPE_CHECKING:
-    from aion_actors.workflow.context import Context
 
 logger = logging.getLogger("aion_actors")
 
@@ -38,7 +36,21 @@ Key = str | int | uuid.UUID
 _SNAPSHOT_AFTER_EVENTS = 200
 
 
-class Entity:
+def address(code: object, key: Key) -> tuple[Definition, str, bytes]:
+    """The definition, the workflow id and the stored key of an entity."""
+    if not (isinstance(code, type) and issubclass(code, Entity) and code._aion_definition):
+        raise not_an_entity(code)
+    definition = definition_of(code, entity=True)
+    return definition, *id_and_key(definition.name, key)
+
+
+def id_and_key(entity_type: str, key: Key) -> tuple[str, bytes]:
+    if type(key) not in (str, int, uuid.UUID) or key == "":
+        raise InvalidValue(f"an entity's key is a str, an int or a UUID, not {reprlib.repr(key)}")
+    return check_name(f"{entity_type}/{key}", "an entity's id"), encode(key)
+
+
+class Entity(EntityBase):
     """The durable twin of a `Server`. Its first message creates it, and it handles one at a time.
 
     Annotate `state` on the class, and give it a value there or in `init`. No other attribute may
@@ -46,6 +58,7 @@ class Entity:
     """
 
     _aion_definition: ClassVar[Definition | None] = None
+    _aion_address = staticmethod(address)
 
     key: Any
     state: Any
@@ -88,20 +101,6 @@ class Entity:
     async def handle_cast(self, ctx: Context, message: Any) -> Any:
         """Act on a message whose sender does not wait."""
         raise NotImplementedError
-
-
-def address(code: object, key: Key) -> tuple[Definition, str, bytes]:
-    """The definition, the workflow id and the stored key of an entity."""
-    if not (isinstance(code, type) and issubclass(code, Entity) and code._aion_definition):
-        raise InvalidValue(f"{code!r} is not a subclass of aion.Entity that has a handler")
-    definition = definition_of(code, entity=True)
-    return definition, *id_and_key(definition.name, key)
-
-
-def id_and_key(entity_type: str, key: Key) -> tuple[str, bytes]:
-    if type(key) not in (str, int, uuid.UUID) or key == "":
-        raise InvalidValue(f"an entity's key is a str, an int or a UUID, not {reprlib.repr(key)}")
-    return check_name(f"{entity_type}/{key}", "an entity's id"), encode(key)
 
 
 async def _live(

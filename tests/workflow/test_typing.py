@@ -74,6 +74,23 @@ async def steps(ctx: aion.Context, order: Order) -> None:
     ctx.spawn(charge, order)  # type: ignore
     await ctx.map(charge, ["order"])  # type: ignore
 
+class Cart(aion.Entity):
+    async def handle_call(self, ctx: aion.Context, message: str) -> int:
+        return 0
+
+class Till(aion.Server):
+    async def handle_call(self, ctx: aion.Process, message: str) -> int:
+        return 0
+
+async def kinds(ctx: aion.Context, process: aion.Process, order: Order) -> None:
+    assert_type(ctx.entity(Cart, 1).id, str)
+    assert_type(process.spawn(Till), aion.Pid)
+
+    ctx.entity(Till, 1)  # type: ignore
+    ctx.entity(Cart, 1.5)  # type: ignore
+    process.spawn(Cart)  # type: ignore
+    await ship(process, order)  # type: ignore
+
 async def main(order: Order) -> None:
     with aion.Engine(":memory:", workflows=[Checkout, ship, pack]) as engine:
         assert_type(engine.start(ship, order).result(), str)

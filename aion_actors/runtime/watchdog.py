@@ -14,6 +14,7 @@ import types
 from typing import Any
 
 from aion_actors.runtime.coroutines import is_ours_or_pythons, running_frames, user_line
+from aion_actors.runtime.debuggers import is_in_debugger
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.threads import ServiceThread, TimedInbox
 
@@ -36,21 +37,29 @@ class Meter:
         self.seconds = 0.0
         self._doing: object = None
         self._now = self._used = 0.0
-        self._warned = False
+        self._warned = self._debugged = False
 
-    def sample(self, doing: object, now: float, used: float) -> None:
-        """`doing` is None when it is idle, and `used` is the thread's processor time."""
+    def sample(self, doing: object, now: float, used: float, debugged: bool = False) -> None:
+        """`doing` is None when it is idle, and `used` is the thread's processor time.
+
+        A tick does not count if a debugger held the thread at either end of it.
+        """
         if doing is None or doing != self._doing:
             self.seconds, self._warned = 0.0, False
+        elif debugged or self._debugged:
+            pass
         elif used - self._used >= _IDLE_SECONDS:
             self.seconds += used - self._used
         elif now - self._now <= _PUNCTUAL_SECONDS:
             # The watchdog could run and this thread did not, so it is blocked by its own choice.
             self.seconds += now - self._now
-        self._doing, self._now, self._used = doing, now, used
+        self._doing, self._now, self._used, self._debugged = doing, now, used, debugged
 
     def watch(self, thread: threading.Thread, doing: object) -> None:
-        self.sample(doing, time.monotonic(), 0.0 if doing is None else _processor_seconds(thread))
+        # Most things are over within a tick, and their stacks are never read.
+        debugged = doing is not None and doing == self._doing and is_in_debugger(_frames(thread))
+        used = 0.0 if doing is None else _processor_seconds(thread)
+        self.sample(doing, time.monotonic(), used, debugged)
 
     def wants_warning(self) -> bool:
         """True once for each thing that has taken too long."""
@@ -67,6 +76,8 @@ class Watchdog(ServiceThread):
         self._scheduler = scheduler
         self._step, self._call, self._task = Meter(), Meter(), Meter()
         self._loop_rounds = 0
+        # pydevd stops every thread that lacks this mark, and this one must see the others stopped.
+        vars(self.thread)["pydev_do_not_trace"] = True
 
     def on_receive(self, message: object) -> None:
         if not self._scheduler.actor.thread.is_alive():
@@ -103,7 +114,8 @@ class Watchdog(ServiceThread):
             if not (frames := _frames(thread)) or not is_ours_or_pythons(frames[-1]):
                 break
             time.sleep(0.001)
-        tripwire.trip(call, thread.ident or 0, place, stack)
+        if not is_in_debugger(frames):
+            tripwire.trip(call, thread.ident or 0, place, stack)
 
     def _check_loop(self) -> None:
         worker = self._scheduler.loop_worker

@@ -27,7 +27,8 @@ _EXCUSED = frozenset(
         *("logging", "warnings", "_py_warnings", "structlog", "loguru", "rich"),
         *("sentry_sdk", "opentelemetry"),
         *("importlib", "_frozen_importlib", "zipimport", "encodings"),
-        *("traceback", "linecache", "inspect", "bdb", "pdb", "_pytest", "coverage"),
+        *("traceback", "linecache", "inspect", "_pytest", "coverage"),
+        *("bdb", "pdb", "ipdb", "pudb"),
         *("debugpy", "pydevd", "_pydevd_bundle", "_pydevd_frame_eval", "_pydev_bundle"),
         # These read data files that do not change, or ask the clock only for its zone.
         *("zoneinfo", "_strptime", "gettext", "mimetypes", "platform", "sysconfig"),

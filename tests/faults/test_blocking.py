@@ -1,10 +1,15 @@
 import asyncio
+import bdb
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import gc
+import io
 import logging
+import pdb
+import queue
 import signal
 import sys
 import threading
@@ -277,6 +282,119 @@ def test_a_blocked_loop_is_named_while_commits_go_on(open_engine, caplog, in_own
     assert "Activity 'fetch' of workflow 'blocked-1' has blocked" in warning
     assert f"{__file__}:{lines[0]} in block" in warning
     assert run.result() is None
+
+
+class Console(io.TextIOBase):
+    """A real pdb, whose commands the test types."""
+
+    def __init__(self):
+        self.typed, self.prompts = queue.SimpleQueue(), 0
+        self.pdb = pdb.Pdb(stdin=self, stdout=io.StringIO(), nosigint=True, readrc=False)
+
+    def readline(self):
+        self.prompts += 1
+        return self.typed.get(timeout=PATIENCE_SECONDS)
+
+    def enter(self, *commands):
+        for command in commands:
+            self.typed.put(f"{command}\n")
+
+
+@pytest.fixture
+def console():
+    console = Console()
+    yield console
+    console.enter("continue")
+    bdb.Breakpoint.clearBreakpoints()
+
+
+def outlast_the_watchdog(caplog):
+    """Return once the watchdog of a new runtime has seen a process block for over a second."""
+
+    async def blocks(ctx):
+        wait_for(lambda: "'yardstick'" in caplog.text)
+        # Another tick or two, since the two watchdogs are not in step.
+        deadline = time.monotonic() + 0.5
+        wait_for(lambda: time.monotonic() > deadline)
+
+    with aion.Runtime() as runtime:
+        runtime.join(runtime.spawn(blocks, name="yardstick"))
+
+
+@pytest.mark.parametrize(
+    "command", ["p 1", "!while not over.is_set(): pass\n"], ids=["waiting", "evaluating"]
+)
+def test_time_at_a_breakpoint_is_neither_limited_nor_warned_of(
+    open_engine, caplog, console, command
+):
+    over = threading.Event()
+
+    @aion.workflow
+    async def debugged(ctx):
+        console.pdb.set_trace()
+        return await ctx.run(double, 2) if over.is_set() else None
+
+    engine = open_engine(debugged, max_turn_time=0.6)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        result = threads.submit(lambda: engine.start(debugged).result())
+        wait_for(lambda: console.prompts)
+        console.enter(command)
+        try:
+            outlast_the_watchdog(caplog)
+        finally:
+            over.set()
+            console.enter("continue")
+        assert result.result() == 4
+    assert [each for each in caplog.messages if "'yardstick'" not in each] == []
+
+
+def test_a_breakpoint_in_an_async_activity_is_not_warned_of(open_engine, caplog, console):
+    @aion.activity
+    async def fetch() -> int:
+        console.pdb.set_trace()
+        return 1
+
+    @aion.workflow
+    async def debugged(ctx):
+        return await ctx.run(fetch)
+
+    run = open_engine(debugged).start(debugged)
+    wait_for(lambda: console.prompts)
+    outlast_the_watchdog(caplog)
+    console.enter("continue")
+    assert run.result() == 1
+    assert "asyncio loop" not in caplog.text
+
+
+@pytest.mark.usefixtures("no_collections")
+def test_a_loop_is_stopped_while_a_debugger_lets_it_run(open_engine, console):
+    @aion.workflow
+    async def endless(ctx):
+        try:
+            console.pdb.set_trace()
+            spin()
+        finally:
+            console.pdb.clear_all_breaks()
+            console.pdb.set_continue()
+
+    # With a breakpoint left in this file, pdb goes on looking at each line of the loop.
+    console.enter(f"break {__file__}:{stubborn.__code__.co_firstlineno + 1}", "continue")
+    with pytest.raises(aion.WorkflowStalled, match=r"max_turn_time.*in spin"):
+        open_engine(endless, max_turn_time=0.6).start(endless).result()
+
+
+@pytest.mark.usefixtures("no_collections")
+def test_a_loop_is_stopped_under_a_tracer_such_as_that_of_coverage(open_engine):
+    def tracer(frame, event, argument):
+        return tracer
+
+    @aion.workflow
+    async def endless(ctx):
+        sys.settrace(tracer)
+        spin()
+
+    with pytest.raises(aion.WorkflowStalled, match="max_turn_time"):
+        open_engine(endless, max_turn_time=LIMIT).start(endless).result()
 
 
 def test_a_process_that_was_stopped_is_not_blamed(tmp_path):

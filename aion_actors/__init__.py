@@ -10,16 +10,14 @@ if sys.platform == "win32":
     )
 
 from aion_actors import events
-from aion_actors.engine.blocking_run import Run
+from aion_actors.client.blocking_run import Run
+from aion_actors.client.describe import Description, Wait
+from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
+from aion_actors.client.run import AsyncRun
 from aion_actors.engine.client import Client
-from aion_actors.engine.describe import Description, Wait
 from aion_actors.engine.engine import Engine
-from aion_actors.engine.entities import AsyncEntityHandle, EntityHandle
-from aion_actors.engine.run import AsyncRun
-from aion_actors.engine.schedules.record import ScheduleInfo
-from aion_actors.engine.subscriptions import Lagged, Subscription
-from aion_actors.engine.unhandled import Unhandled
 from aion_actors.history.search import Contains, Range
+from aion_actors.history.unhandled import Unhandled
 from aion_actors.model.errors import (
     ActivityFailed,
     AionError,
@@ -63,6 +61,8 @@ from aion_actors.model.errors import (
 from aion_actors.model.other_types import register_type
 from aion_actors.model.status import Status
 from aion_actors.model.value_format import Secret
+from aion_actors.protocol.schedules import ScheduleInfo
+from aion_actors.protocol.subscriptions import Lagged, Subscription
 from aion_actors.runtime.bus import Ack, EventBus
 from aion_actors.runtime.bus_queue import BusEvent
 from aion_actors.runtime.clock import Clock, ManualClock
@@ -83,14 +83,14 @@ from aion_actors.workflow.handles import ChildHandle, Handle
 from aion_actors.workflow.retry import Retry
 
 if TYPE_CHECKING:
-    from aion_actors.engine.transfer.migrating import Migration, migrate_store
+    from aion_actors.transfer.migrating import Migration, migrate_store
 else:
 
     def __getattr__(name: str) -> object:
         """Import migration only for a program that uses it."""
         if name not in ("Migration", "migrate_store"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from aion_actors.engine.transfer import migrating
+        from aion_actors.transfer import migrating
 
         return getattr(migrating, name)
 

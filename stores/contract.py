@@ -14,6 +14,9 @@ Every method is thread-safe, reads see whole commits only, and every error is a 
 from __future__ import annotations
 
 import abc
+import enum
+import math
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,10 +84,94 @@ class Commit:
     """``(shard, message)`` to add to the end of that shard's inbox."""
 
 
-class Store(abc.ABC):
-    """A place where runs are kept."""
+class Mail(NamedTuple):
+    """A message in a shard's inbox."""
+
+    shard: int
+    position: int
+    message: bytes
+
+
+class Member(NamedTuple):
+    """A handle whose lease is running. A local store knows no id, label or age for its owner."""
+
+    id: str
+    label: str
+    epochs: dict[int, int]
+    """The shards that it owns."""
+    is_self: bool
+    age_seconds: float | None = None
+    silent_seconds: float | None = None
+    """Since its last `renew`."""
+
+
+class Hints(enum.Enum):
+    """What a handle that listens can count on."""
+
+    NONE = enum.auto()
+    LOSSY = enum.auto()
+    """One comes soon after another handle has posted or consumed a message, unless it is lost."""
+    SURE = enum.auto()
+    """The owner gets one after each commit of another handle, and the rest after each of its."""
+
+
+class Reader(abc.ABC):
+    """The part of a store that changes nothing."""
 
     shard_count: int
+
+    @abc.abstractmethod
+    def head(self, workflow_id: str) -> Head | None:
+        """The head of the id's stream, if it has one."""
+
+    @abc.abstractmethod
+    def chunks(self, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
+        """Chunks in order, from the first that ends at or after `from_seq`.
+
+        The list stops with the chunk that brings it to `max_bytes`, so it is empty only at the
+        end of the stream.
+        """
+
+    @abc.abstractmethod
+    def scan(
+        self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
+    ) -> list[tuple[bytes, bytes]]:
+        """Up to `limit` rows with ``start <= key < stop``, lowest key first unless `reverse`."""
+
+    @abc.abstractmethod
+    def inboxes(self, shards: Collection[int], limit: int, max_bytes: int = ANY_SIZE) -> list[Mail]:
+        """`Store.inbox`, for the messages of those shards together, lowest position first."""
+
+    def heads(self, workflow_ids: Sequence[str]) -> list[Head | None]:
+        """`head` for each. A back end may read them together."""
+        return [self.head(each) for each in workflow_ids]
+
+
+class Store(Reader):
+    """A place where runs are kept. The defaults are for a local one, which has one shard."""
+
+    is_cluster = False
+    """Whether it is on a server, where several nodes own shards and each call is a round trip."""
+    is_in_memory = False
+    """Whether no call can wait for a disk or for another process."""
+    lease_seconds = math.inf
+    """How long a silent owner keeps its shards."""
+
+    @abc.abstractmethod
+    def renew(self, label: str) -> dict[int, int]:
+        """Be a member for `lease_seconds` more, and return the epoch of each shard still owned."""
+
+    def members(self) -> list[Member]:
+        """As of one moment, oldest first. A local store's only member is its owner."""
+        own = self.renew("")
+        return [Member("", "", own or {0: 0}, bool(own))] if own or self.is_owned(0) else []
+
+    def inboxes(self, shards: Collection[int], limit: int, max_bytes: int = ANY_SIZE) -> list[Mail]:
+        return [Mail(at, *each) for at in shards for each in self.inbox(at, limit, max_bytes)]
+
+    def listen(self, hint: Callable[[], None]) -> Hints:
+        """Until `close`, call `hint` on a thread of the store's. Hints may merge or be needless."""
+        return Hints.NONE
 
     @abc.abstractmethod
     def acquire(self, shard: int) -> int | None:
@@ -109,24 +196,6 @@ class Store(abc.ABC):
         is not the stream's last, or an inbox message that is gone: for the epoch as its subclass
         `ShardLost`, and for an id that is taken as `IdTaken`.
         """
-
-    @abc.abstractmethod
-    def head(self, workflow_id: str) -> Head | None:
-        """The head of the id's stream, if it has one."""
-
-    @abc.abstractmethod
-    def chunks(self, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
-        """Chunks in order, from the first that ends at or after `from_seq`.
-
-        The list stops with the chunk that brings it to `max_bytes`, so it is empty only at the
-        end of the stream.
-        """
-
-    @abc.abstractmethod
-    def scan(
-        self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
-    ) -> list[tuple[bytes, bytes]]:
-        """Up to `limit` rows with ``start <= key < stop``, lowest key first unless `reverse`."""
 
     @abc.abstractmethod
     def inbox(self, shard: int, limit: int, max_bytes: int = ANY_SIZE) -> list[tuple[int, bytes]]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores import checks, lmdb_file, lmdb_survey
-from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head, Store
+from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head, Hints, Store
+from aion_actors.stores.lmdb_bell import BellListener, open_bell
 from aion_actors.stores.lmdb_damage import DamageNote
 from aion_actors.stores.lmdb_environment import Environment, store_error
 from aion_actors.stores.lmdb_folder import (
@@ -66,6 +68,13 @@ class LmdbStore(Store):
         )
         self._lock = threading.Lock()
         self._ownership: ExitStack | None = None
+        self._epoch = 0
+        # The owner listens to the first, and all others to the second.
+        self._owners_bell, self._others_bell = (
+            str(self.path / OWNER_FILE),
+            str(self.path / ALIVE_FILE),
+        )
+        self._listener: BellListener | None = None
         self._closed = False
 
     def acquire(self, shard: int) -> int | None:
@@ -87,11 +96,33 @@ class LmdbStore(Store):
                 unless_acquired.callback(alive.close)
                 alive.wait()
                 unless_acquired.callback(Watch(self.path, self._note, ownership.descriptor).close)
+                self._epoch = self._environment.write(Tables.raise_epoch)
+                if self._listener is not None:
+                    self._listener.watch(self._owners_bell)
             except OSError as error:
                 raise store_error(self.path, "lock", error) from error
-            epoch = self._environment.write(Tables.raise_epoch)
             self._ownership = unless_acquired.pop_all()
-            return epoch
+            return self._epoch
+
+    def renew(self, label: str) -> dict[int, int]:
+        self._check_open()
+        return {} if self._ownership is None else {0: self._epoch}
+
+    def listen(self, hint: Callable[[], None]) -> Hints:
+        def on_ring() -> None:
+            if self._ownership is not None:
+                self._note.look_again()
+            hint()
+
+        with self._lock:
+            self._check_open()
+            bell = self._others_bell if self._ownership is None else self._owners_bell
+            try:
+                self._listener = BellListener(bell, on_ring)
+            except OSError as error:
+                logger.debug("The store at %s has to be polled: %s", self.path, error)
+                return Hints.NONE
+            return Hints.SURE
 
     def release(self, shard: int) -> None:
         self._check_open(even_if_damaged=True)
@@ -121,7 +152,7 @@ class LmdbStore(Store):
             if self._ownership is None:
                 self._refuse_if_migrated()
                 self._upgrade()
-            self._environment.write(Tables.apply, commit)
+            self._write(commit)
         else:
             for shard, epoch in commit.epochs.items():
                 checks.check_epoch(shard, epoch, self._environment.read(Tables.epoch))
@@ -129,6 +160,10 @@ class LmdbStore(Store):
     def head(self, workflow_id: str) -> Head | None:
         self._check_open()
         return self._environment.read(Tables.head, workflow_id)
+
+    def heads(self, workflow_ids: Sequence[str]) -> list[Head | None]:
+        self._check_open()
+        return self._environment.read(Tables.heads, workflow_ids)
 
     def chunks(self, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
         self._check_open()
@@ -168,9 +203,22 @@ class LmdbStore(Store):
             if not self._closed:
                 self._closed = True
                 try:
+                    if self._listener is not None:
+                        self._listener.close()
                     self._environment.detach()
                 finally:
                     self._disown()
+
+    def _write(self, commit: Commit) -> None:
+        try:
+            bell = open_bell(self._owners_bell if self._ownership is None else self._others_bell)
+        except OSError as error:
+            raise store_error(self.path, "write", error) from error
+        try:
+            self._environment.write(Tables.apply, commit)
+        finally:
+            if bell is not None:
+                os.close(bell)
 
     def _refuse_if_migrated(self) -> None:
         if not self.is_migrating and os.access(self.path / MIGRATED_FILE, os.F_OK):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from aion_actors.stores.lmdb_folder import DAMAGE_FILE, replace_file
+from aion_actors.stores.lmdb_bell import open_bell
+from aion_actors.stores.lmdb_folder import DAMAGE_FILE, OWNER_FILE, replace_file
 
 _NOTE_STANDS_SECONDS = 0.25
 _IN_PAGES, _IN_RECORDS = "pages", "records"
@@ -51,4 +53,13 @@ class DamageNote:
             else:
                 text = f"{_IN_PAGES if damage.in_pages else _IN_RECORDS}\n{damage.message}\n"
                 replace_file(self._path, text.encode("utf-8", "replace"))
+            self._stands_until = -math.inf
+        # An idle owner reads nothing, and so would not tell those who wait for its runs.
+        with suppress(OSError):
+            if damage is not None and (bell := open_bell(str(self._path.with_name(OWNER_FILE)))):
+                os.close(bell)
+
+    def look_again(self) -> None:
+        """Have the next `read` look at the file, unless this handle knows better than that."""
+        if self._stands_until < math.inf:
             self._stands_until = -math.inf

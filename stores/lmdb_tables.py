@@ -7,6 +7,7 @@ methods make as few as they can.
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from itertools import islice
 from typing import TypeAlias
 
@@ -161,6 +162,9 @@ class Tables:
             raise BadRecord(f"the stream of workflow {workflow_id!r} is missing")
         head = unseal(HEADS, stream, head)
         return Head(stream, _number(head)[0], head[_NUMBER_BYTES:])
+
+    def heads(self, txn: Transaction, workflow_ids: Sequence[str]) -> list[Head | None]:
+        return [self.head(txn, each) for each in workflow_ids]
 
     def chunks(self, txn: Transaction, stream: bytes, from_seq: int, max_bytes: int) -> list[Chunk]:
         """One that has gone missing is for the caller to notice, from the sequence numbers."""

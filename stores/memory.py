@@ -84,6 +84,7 @@ class MemoryStore(Store):
     """One shard, in memory."""
 
     shard_count = 1
+    is_in_memory = True
 
     def __init__(self) -> None:
         self._contents = _Contents()
@@ -111,6 +112,11 @@ class MemoryStore(Store):
             checks.check_shard(shard, self.shard_count)
             if contents.owner is self:
                 contents.owner = None
+
+    def renew(self, label: str) -> dict[int, int]:
+        with self._contents.lock:
+            contents = self._open_contents()
+            return {0: contents.epoch} if contents.owner is self else {}
 
     def is_owned(self, shard: int) -> bool:
         with self._contents.lock:

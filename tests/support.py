@@ -5,8 +5,6 @@ import time
 
 import pytest
 
-from aion_actors.stores.cluster import read_mail
-
 PATIENCE_SECONDS = 30
 
 
@@ -36,7 +34,7 @@ def wait_for(condition):
 def await_delivery(engine):
     """Wait until what runs have sent to runs of other shards is recorded there."""
     store = engine._endpoint.store
-    wait_for(lambda: not read_mail(store, range(store.shard_count), 1))
+    wait_for(lambda: not store.inboxes(range(store.shard_count), 1))
 
 
 def kinds(run):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-UNUSED = ("aion_actors.engine.transfer.exporting", "aion_actors.history.event_json", "psycopg")
+UNUSED = ("aion_actors.transfer.exporting", "aion_actors.history.event_json", "psycopg")
 
 
 @pytest.mark.parametrize("module", ["aion_actors", "aion_actors.cli.main"])

@@ -12,8 +12,9 @@ from typing import Annotated
 import attrs
 import typer
 
+from aion_actors.config.config import Config
+from aion_actors.config.loading import configured_store, load_config
 from aion_actors.engine.client import Client
-from aion_actors.engine.config.loading import Config, configured_store, load_config
 from aion_actors.model.errors import ConfigError, InvalidValue, StoreError
 from aion_actors.operations.verbs import Operations
 from aion_actors.stores.opening import is_url, open_store, shown

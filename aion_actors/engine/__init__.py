@@ -1,1 +1,1 @@
-"""The engine: it hosts workflows as processes and records them in a store."""
+"""`Engine` and `Client`, which put a store, a host and the verbs together."""

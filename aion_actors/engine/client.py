@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 
-from aion_actors.engine.endpoint import Endpoint
-from aion_actors.engine.gateway import BlockingGateway
-from aion_actors.engine.neighbours import Neighbours
+from aion_actors.client.catalog import Catalog
+from aion_actors.client.neighbours import Neighbours
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
-from aion_actors.engine.settings import check_setting
+from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.ids import IdSource
+from aion_actors.model.limits import DEFAULT_LIMITS
+from aion_actors.model.settings import check_setting
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import MEMORY, open_store
 from aion_actors.supervision.tree import Runtime
+from aion_actors.workflow.registry import Registry
 
 
 class Client(Opened):
@@ -40,11 +43,10 @@ class Client(Opened):
             opened = store if isinstance(store, Store) else open_store(store, create=create)
             stack.callback(opened.close)
             self.runtime = stack.enter_context(Runtime(clock=clock))
-            endpoint = Endpoint(self.runtime._scheduler, opened, None)
-            endpoint.neighbours = Neighbours(store)
-            if tracing:
-                endpoint.follow_callers()
-            self._attach(endpoint, BlockingGateway(endpoint))
+            registry = Registry((), DEFAULT_LIMITS)
+            endpoint = StoreEndpoint(self.runtime._scheduler, opened, registry, IdSource())
+            catalog = Catalog(endpoint, Neighbours(store), is_engine=False)
+            self._attach(stack, endpoint, catalog, tracing)
             self._start_polling(stack)
             stack.callback(self._stop)
             self._keep(stack)

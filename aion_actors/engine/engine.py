@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any, Self, Unpack
 
-from aion_actors.engine.cluster.membership import Membership
-from aion_actors.engine.config.loading import Config, load_config
-from aion_actors.engine.endpoint import Endpoint
-from aion_actors.engine.executors.named import Executors
-from aion_actors.engine.gateway import BlockingGateway
-from aion_actors.engine.host import Host, keep_ticking
-from aion_actors.engine.lifespan import Lifespan, LifespanFactory
-from aion_actors.engine.neighbours import Neighbours
-from aion_actors.engine.node import Node
+from aion_actors.client.catalog import Catalog
+from aion_actors.client.neighbours import Neighbours
+from aion_actors.client.verbs import Verbs
+from aion_actors.config.config import Config
+from aion_actors.config.loading import load_config
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
-from aion_actors.engine.process_executor import refuse_in_starting_worker
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.settings import SettingValues, check_settings
-from aion_actors.engine.sharing.standby import Standby
-from aion_actors.engine.tree import TREES
-from aion_actors.model.errors import AionError, InvalidValue
-from aion_actors.model.ids import FIRST_SHARD
+from aion_actors.host.configured_trees import ConfiguredTrees
+from aion_actors.host.endpoint import StoreEndpoint
+from aion_actors.host.membership import Membership
+from aion_actors.host.node import Node
+from aion_actors.host.tree import TREES
+from aion_actors.model.errors import AionError, Closed, InvalidValue
+from aion_actors.model.ids import FIRST_SHARD, IdSource
+from aion_actors.model.settings import SettingValues, check_settings
+from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
-from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import MEMORY, open_store
 from aion_actors.supervision.tree import Runtime, Tree
+from aion_actors.workers.lifespan import Lifespan, LifespanFactory
+from aion_actors.workers.named import Executors
+from aion_actors.workers.process_executor import refuse_in_starting_worker
 from aion_actors.workflow.definition import WorkflowCode
 from aion_actors.workflow.entity import Entity
+from aion_actors.workflow.registry import Registry
+
+logger = logging.getLogger("aion_actors")
 
 
 class Engine(Opened):
@@ -75,52 +79,61 @@ class Engine(Opened):
     @property
     def trees(self) -> Tree:
         """The supervisor whose children are the trees of the config file."""
-        if self._node is None:
+        if not self._endpoint.is_node:
             raise AionError("this engine stands by; the trees run in the one that owns the store")
-        if FIRST_SHARD not in self._node.shards.owned:
+        if FIRST_SHARD not in self._node.owned:
             raise AionError("the trees run on the node that owns shard 0, and this one does not")
         return self.runtime.tree(TREES)
 
-    def _open(self, config: Config, clock: Clock | None) -> None:
+    def _open(self, config: Config, clock: Clock | None, ids: IdSource | None = None) -> None:
         refuse_in_starting_worker()
-        grace, location = config.settings.shutdown_grace, config.store
-        self._config = config
+        settings, location, ids = config.settings, config.store, ids or IdSource()
+        self._config, grace = config, settings.shutdown_grace
         with contextlib.ExitStack() as stack:
             stack.enter_context(config.executors.opened())
             store = location if isinstance(location, Store) else open_store(location)
             stack.callback(store.close)
-            self.runtime = Runtime(clock=clock, offload_threads=config.settings.offload_threads)
+            self.runtime = Runtime(clock=clock, offload_threads=settings.offload_threads)
             stack.callback(self.runtime.close, grace)
-            endpoint = Endpoint(self.runtime._scheduler, store, config)
-            endpoint.neighbours = Neighbours(location)
-            stack.enter_context(endpoint.neighbours.joined_by(config.registry))
-            self._attach(endpoint, self._new_gateway(endpoint))
-            endpoint.scheduler.client = self.aio
-            host = self._host = Host(self._gateway, self.runtime, config)
+            scheduler, neighbours = self.runtime._scheduler, Neighbours(location)
+            endpoint = StoreEndpoint(scheduler, store, config.registry, ids)
+            node = self._node = endpoint.node = Node(
+                scheduler, store, config, ids, endpoint.lease, endpoint.subscriptions
+            )
+            stack.enter_context(neighbours.joined_by(config.registry))
+            catalog = Catalog(endpoint, neighbours, is_engine=True)
+            self._attach(stack, endpoint, catalog, settings.tracing is not False)
+            scheduler.client, surroundings = self.aio, node.workers.surroundings
+            surroundings.client, surroundings.store = Verbs(self._gateway), location
             if config.lifespan is not None:
-                held = Lifespan(endpoint.scheduler, config.lifespan)
-                host.deps = held.enter()
+                held = Lifespan(scheduler, config.lifespan)
+                surroundings.deps = held.enter()
                 stack.callback(held.exit, max(grace, CLOSING_SECONDS))
             if location != MEMORY:
                 self._start_polling(stack)
-            role: Membership | Standby
-            if isinstance(store, ClusterStore):
-                role = Membership(host, store, self._closing)
-                keep_ticking(stack, role.renewing)
-            else:
-                role = Standby(host, self._closing)
+            trees = ConfiguredTrees(self.runtime, config.trees, node.tree.configured, grace)
+            membership = Membership(endpoint, node, self._gateway, trees, grace, self._closing)
+            membership.keep_lease(stack)
             stack.callback(self._stop_node)
             # The users' trees stop first, while they can still use the engine.
-            stack.callback(host.stop_trees)
-            role.begin(stack)
+            stack.callback(trees.stop)
+            stack.callback(self.runtime._stop_trees, grace)
+            finish(self._gateway.call(node.tree.start))
+            membership.begin(stack)
             self._keep(stack)
 
-    @property
-    def _node(self) -> Node | None:
-        return self._host.node
-
-    def _new_gateway(self, endpoint: Endpoint) -> BlockingGateway:
-        return BlockingGateway(endpoint)
-
-    def _stop_node(self) -> None:
-        self._host.stop_node()
+    def _stop_node(self, *, drain: bool = True) -> None:
+        node, call, grace = self._node, self._gateway.call, self._config.settings.shutdown_grace
+        try:
+            if drain:
+                with contextlib.suppress(TimeoutError, Closed):
+                    finish(call(node.drain, timeout_seconds=grace))
+        finally:
+            try:
+                finish(call(self._endpoint.close, timeout_seconds=CLOSING_SECONDS))
+            except TimeoutError:
+                logger.warning("The engine is closing while something holds its scheduler")
+            except Closed:
+                pass  # Its runtime has gone first, and all the node's work with it.
+            if node.tracing is not None:
+                node.tracing.join()

@@ -9,11 +9,14 @@ import os
 import threading
 from typing import Self
 
-from aion_actors.engine.endpoint import Endpoint
-from aion_actors.engine.gateway import AwaitingGateway, BlockingGateway
-from aion_actors.engine.sharing.poller import Poller
-from aion_actors.engine.verbs import AsyncVerbs, Verbs
+from aion_actors.client.catalog import Catalog
+from aion_actors.client.gateway import AwaitingGateway, BlockingGateway
+from aion_actors.client.readers import Readers
+from aion_actors.client.verbs import AsyncVerbs, Verbs
+from aion_actors.host.endpoint import StoreEndpoint
+from aion_actors.host.poller import Poller
 from aion_actors.model.errors import InvalidValue
+from aion_actors.runtime.threads import keep_ticking
 from aion_actors.stores.contract import Store
 
 Location = str | os.PathLike[str] | Store
@@ -23,18 +26,27 @@ CLOSING_SECONDS = 5.0
 
 
 class Opened(Verbs):
-    def _attach(self, endpoint: Endpoint, gateway: BlockingGateway) -> None:
-        self._endpoint, self._gateway = endpoint, gateway
-        self._closing = threading.Lock()
-        self._pid = os.getpid()
-        super().__init__(gateway)
-        self.aio = AsyncVerbs(AwaitingGateway(endpoint))
+    def _attach(
+        self, stack: contextlib.ExitStack, endpoint: StoreEndpoint, catalog: Catalog, tracing: bool
+    ) -> None:
+        readers = Readers(endpoint.store)
+        stack.callback(readers.close)
+        self._endpoint, self._closing, self._pid = endpoint, threading.Lock(), os.getpid()
+        self._gateway, self.aio = self._new_gateways(endpoint, catalog, readers)
+        super().__init__(self._gateway)
+        if tracing:
+            from aion_actors.tracing.contexts import callers_trace
+
+            self._gateway.callers_trace = self.aio._gateway.callers_trace = callers_trace
+
+    def _new_gateways(
+        self, endpoint: StoreEndpoint, catalog: Catalog, readers: Readers
+    ) -> tuple[BlockingGateway, AsyncVerbs]:
+        parts = (endpoint, catalog, readers)
+        return BlockingGateway(*parts), AsyncVerbs(AwaitingGateway(*parts))
 
     def _start_polling(self, stack: contextlib.ExitStack) -> None:
-        poller = Poller(self._endpoint)
-        self._endpoint.stir = poller.stir
-        poller.ticker.thread.start()
-        stack.callback(poller.ticker.close)
+        keep_ticking(stack, Poller(self._endpoint).ticker)
 
     def _keep(self, stack: contextlib.ExitStack) -> None:
         self._resources = stack.pop_all()
@@ -43,10 +55,8 @@ class Opened(Verbs):
     @property
     def is_owner(self) -> bool:
         """Whether this runs the store's workflows, or in a cluster some of them."""
-        endpoint, node = self._endpoint, self._endpoint.node
-        return bool(node and node.shards.owned) and not (
-            endpoint.closed or endpoint.scheduler.closed
-        )
+        endpoint = self._endpoint
+        return endpoint.is_owner and not (endpoint.closed or endpoint.scheduler.closed)
 
     def __enter__(self) -> Self:
         return self

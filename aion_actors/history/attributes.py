@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from aion_actors.history import rows
-from aion_actors.history.journal import Journal
+from aion_actors.history.journal import AnyJournal
 from aion_actors.history.stream import Stream
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import InvalidValue
@@ -78,7 +78,7 @@ def read_attributes(row: bytes | None) -> dict[str, Any]:
     return {} if row is None else dict(decode(row))
 
 
-def update_attributes(journal: Journal, stream: Stream, changes: Mapping[str, Any]) -> None:
+def update_attributes(journal: AnyJournal, stream: Stream, changes: Mapping[str, Any]) -> None:
     key = rows.owned_key(stream.key, rows.ATTRIBUTES)
     values = read_attributes(journal.row(key))
     for name, value in changes.items():

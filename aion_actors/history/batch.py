@@ -17,16 +17,18 @@ _new_tuple = tuple.__new__
 _EVENTS_PACKED_AT_ONCE = 8
 
 
-class Batch:
+class Writes:
     """What the next commit will write."""
 
     __slots__ = (
+        "closed_types",
         "consumed",
         "dues",
         "joiners",
         "posts",
         "removed",
         "rows",
+        "size",
         "streams",
         "tails",
         "trims",
@@ -40,10 +42,18 @@ class Batch:
         self.trims: dict[bytes, int] = {}
         self.consumed: list[tuple[int, int]] = []
         self.posts: list[tuple[int, bytes]] = []
-        # Once it is committed: the events that it added to each stream.
+        # About how many bytes of users' values it holds.
+        self.size = 0
+        # The workflow types of which it ends a run.
+        self.closed_types: dict[str, None] = {}
+        # Once it is sealed: the events that it adds to each stream.
         self.tails: list[list[Event]] = []
         # By shard: the earliest deadline that it sets.
         self.dues: dict[int, int] = {}
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self.streams or self.rows or self.consumed or self.posts)
 
     def seal(self, epochs: dict[int, int], pack: Callable[[object], bytes]) -> Commit:
         """The commit to make. The index rows that follow from its streams are added to `rows`."""

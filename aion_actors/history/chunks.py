@@ -12,7 +12,7 @@ import msgpack
 from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Event
-from aion_actors.stores.contract import Chunk, Store
+from aion_actors.stores.contract import Chunk, Reader
 
 PAGE_BYTES = 32 * 1024
 
@@ -87,6 +87,12 @@ def _row_getter(code: int, kind: type[Event]) -> Callable[[Event], tuple[Any, ..
 
 _ROW_OF = {kind: _row_getter(code, kind) for code, kind in EVENT_CLASSES.items()}
 
+VALUE_FIELDS = {
+    kind: tuple(field.name for field in attrs.fields(kind) if field.name.endswith("data"))
+    for kind in EVENT_CLASSES.values()
+}
+"""The names of the fields that hold users' values."""
+
 
 def new_packer() -> Callable[[object], bytes]:
     """Packs the engine's own records. One thread at a time may use it."""
@@ -133,8 +139,13 @@ def events_of(chunk: Chunk) -> list[Event]:
     return decoded
 
 
+def event_of(data: bytes, seq: int = 1) -> Any:
+    """The event in a chunk of one."""
+    return events_of(Chunk(seq, data))[0]
+
+
 def read_page(
-    store: Store, stream: bytes, from_seq: int, max_bytes: int = PAGE_BYTES
+    store: Reader, stream: bytes, from_seq: int, max_bytes: int = PAGE_BYTES
 ) -> list[Event]:
     """Some committed events in order, the first of them numbered `from_seq`, which must exist."""
     page: list[Event] = []

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 from aion_actors.history import rows
-from aion_actors.history.batch import Batch
-from aion_actors.history.chunks import EVENT_CLASSES, new_packer, read_page, unpack
+from aion_actors.history.batch import Writes
+from aion_actors.history.chunks import (
+    EVENT_CLASSES,
+    VALUE_FIELDS,
+    new_packer,
+    read_page,
+    rows_of,
+    unpack,
+)
 from aion_actors.history.ledger import EFFECTS, Ledger, OpenActivity
 from aion_actors.history.rewind import without_abandoned
-from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream
+from aion_actors.history.stream import STATUS_AFTER, Stream, stream_of
 from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Arrival, Event, StepAddress
 from aion_actors.model.ids import CLOCK_SKEW_MICROSECONDS, shard_of
 from aion_actors.model.limits import Limits
 from aion_actors.model.status import OPEN_STATUSES, Status
-from aion_actors.stores.contract import Store
+from aion_actors.stores.contract import Commit, Head, Reader
 
 logger = logging.getLogger("aion_actors")
 
+W = TypeVar("W", bound=Writes)
+
+# LMDB holds less than 4 GiB in a chunk, and msgpack in an entry of the feed.
+_BATCH_BYTES = 256 * 1024 * 1024
 
 _QUEUED = {events.SignalReceived, events.UpdateRequested}
 _ARRIVALS = {kind for kind in EVENT_CLASSES.values() if issubclass(kind, Arrival)}
@@ -32,7 +45,7 @@ _OF_CONSEQUENCE = {
 }
 
 
-class Journal:
+class Journal(Generic[W]):
     """Appends events, and works out the heads and rows that follow from them.
 
     A stream is held in memory only while it is in the batch or pinned. For one thread only.
@@ -40,41 +53,63 @@ class Journal:
 
     def __init__(
         self,
-        store: Store,
-        epochs: dict[int, int],
+        store: Reader,
+        new_batch: Callable[[], W],
         limits: Limits,
         now_microseconds: Callable[[], int],
-        on_change: Callable[[], None],
-        take_up: Callable[[Stream], None] | None = None,
+        notify: Callable[[], None],
     ) -> None:
         self.store = store
-        self.batch = Batch()
+        self.batch = new_batch()
         self.changes = 0
-        self._epochs = epochs
-        self._warn_after = limits.warn_events - 1
-        self._now = now_microseconds
-        self._on_change = on_change
-        self._take_up = take_up
-        self._streams: dict[str, Stream] = {}
+        self.now = now_microseconds
+        self.notify = notify
+        """Tells whoever commits that the batch has something in it."""
+        self.on_reserved: Callable[[Stream], None] = lambda _: None
+        """Called with each stream that is read while its start is still a reservation."""
         self.pack = new_packer()
+        self._new_batch = new_batch
+        self._warn_after = limits.warn_events - 1
+        self._streams: dict[str, Stream] = {}
+        self._prefetched: dict[str, Head | None] = {}
 
     @property
-    def dirty(self) -> bool:
-        batch = self.batch
-        return bool(batch.streams or batch.rows or batch.consumed or batch.posts)
+    def is_full(self) -> bool:
+        """Whether more should wait for the commit, so that the store can always write it."""
+        return self.batch.size > _BATCH_BYTES
+
+    def fill(self) -> None:
+        """Have all else wait for the commit, as if the batch were full."""
+        self.batch.size += _BATCH_BYTES + 1
+        self.notify()
+
+    def prefetch(self, workflow_ids: Iterable[str]) -> None:
+        """Read these ids' heads together. Each serves one `find`, until `drop_prefetched`."""
+        wanted = [each for each in workflow_ids if each not in self._streams]
+        if len(wanted) > 1:
+            # Then each is read alone, and the damage is met only by what is for that run.
+            with contextlib.suppress(StoreDamaged):
+                self._prefetched.update(zip(wanted, self.store.heads(wanted), strict=True))
+
+    def drop_prefetched(self) -> None:
+        self._prefetched.clear()
 
     def find(self, workflow_id: str) -> Stream | None:
         """The id's stream. Unless it is then changed or pinned, do not keep it."""
         stream = self._streams.get(workflow_id)
-        if stream is None and workflow_id not in self.batch.removed:
-            stream = read_stream(self.store, workflow_id)
-            if stream is not None:
-                stream.shard = shard_of(workflow_id, self.store.shard_count)
-                if stream.reserved and self._take_up is not None:
-                    # It is whole in itself, and so no part of what the caller may go on to change.
-                    changes = self.changes
-                    self._take_up(stream)
-                    self.changes = changes
+        if stream is not None or workflow_id in self.batch.removed:
+            return stream
+        known = self._prefetched
+        head = known.pop(workflow_id) if workflow_id in known else self.store.head(workflow_id)
+        if head is None:
+            return None
+        stream = stream_of(workflow_id, head)
+        stream.shard = shard_of(workflow_id, self.store.shard_count)
+        if stream.reserved:
+            # It is whole in itself, and so no part of what the caller may go on to change.
+            changes = self.changes
+            self.on_reserved(stream)
+            self.changes = changes
         return stream
 
     def find_open(self, workflow_id: str, *, or_ended: bool = False) -> Stream | None:
@@ -128,6 +163,7 @@ class Journal:
     def mark_ended(self, stream: Stream) -> None:
         """Enter the current run, as of its last event, in the index that retention reads."""
         self.put(stream.ended_key(), self.pack((stream.workflow_id, stream.run_id)))
+        self.batch.closed_types[stream.workflow_type] = None
 
     def trim(self, stream: Stream, before_seq: int) -> None:
         """Let the store drop the events before that one."""
@@ -147,7 +183,7 @@ class Journal:
         streams = self.batch.streams
         if stream.workflow_id not in streams:
             if not streams:
-                self._on_change()
+                self.notify()
             streams[stream.workflow_id] = self._streams[stream.workflow_id] = stream
 
     def append(self, stream: Stream, event: Event) -> None:
@@ -158,12 +194,14 @@ class Journal:
             self.touch(stream)
         stream.tail.append(event)
         seq = event.seq = stream.last_seq = stream.last_seq + 1
-        now = self._now()
+        now = self.now()
         if now < stream.last_microseconds:
             now = self._time_after_step_back(stream, now)
         event.recorded_microseconds = stream.last_microseconds = now
         event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
         history, kind = stream.history, type(event)
+        for name in VALUE_FIELDS[kind]:
+            self.batch.size += len(getattr(event, name))
         if kind in _ARRIVALS:
             stream.last_arrival = seq
             if kind in _QUEUED:
@@ -181,7 +219,7 @@ class Journal:
 
     def append_attempted(self, stream: Stream, command: events.ActivityScheduled) -> None:
         """`append`, and with it the start of the first attempt, in half the time of two."""
-        seq, now = stream.last_seq, self._now()
+        seq, now = stream.last_seq, self.now()
         if stream.history is None or 0 <= self._warn_after - (seq + 1 - stream.run_start) < 2:
             self.append(stream, command)
             self.append(stream, events.ActivityStarted(command.ordinal, 1))
@@ -194,6 +232,7 @@ class Journal:
             now = self._time_after_step_back(stream, now)
         started = events.ActivityStarted(command.ordinal, 1)
         stream.tail += (command, started)
+        self.batch.size += len(command.input_data)
         command.seq = seq + 1
         started.seq = stream.last_seq = seq + 2
         command.recorded_microseconds = started.recorded_microseconds = now
@@ -203,11 +242,14 @@ class Journal:
         stream.history.ledger.activities[command.ordinal] = OpenActivity(command, 1, 1, 0, now)
 
     def set_deadline(self, stream: Stream, ordinal: int, due: int, attempt: int = 0) -> None:
-        dues = self.batch.dues
         key = rows.timer_key(stream.shard, due, stream.key, ordinal)
         self.put(key, self.pack((stream.workflow_id, stream.run_id, attempt)))
-        if due <= dues.get(stream.shard, due):
-            dues[stream.shard] = due
+        self.expect_deadline(stream.shard, due)
+
+    def expect_deadline(self, shard: int, due: int) -> None:
+        """Note that the shard has a timer row for that time, once the batch is committed."""
+        if due <= self.batch.dues.get(shard, due):
+            self.batch.dues[shard] = due
 
     def clear_deadline(self, stream: Stream, ordinal: int, due: int) -> None:
         self.put(rows.timer_key(stream.shard, due, stream.key, ordinal), None)
@@ -216,17 +258,18 @@ class Journal:
         """Write a row, or delete it if `value` is None."""
         self.changes += 1
         if not self.batch.rows:
-            self._on_change()
+            self.notify()
         self.batch.rows[key] = value
 
     def post(self, shard: int, message: bytes) -> None:
         self.changes += 1
         self.batch.posts.append((shard, message))
-        self._on_change()
+        self.batch.size += len(message)
+        self.notify()
 
     def consume(self, shard: int, position: int) -> None:
         self.batch.consumed.append((shard, position))
-        self._on_change()
+        self.notify()
 
     def row(self, key: bytes) -> bytes | None:
         changed = self.batch.rows
@@ -303,24 +346,29 @@ class Journal:
                 ledger.apply(event)
         return ledger
 
-    def commit(self) -> Batch:
-        """Make the batch durable, and begin another. If this raises, call `roll_back`."""
+    def pack_event(self, event: Event) -> bytes:
+        """Return a chunk of that one event, for a row or a message to hold."""
+        return self.pack(rows_of([event]))
+
+    def seal(self, epochs: dict[int, int]) -> tuple[W, Commit]:
+        """Close the batch, and begin another. The store is read from now on as if it held it."""
         batch = self.batch
-        self.store.commit(batch.seal(self._epochs, self.pack))
-        self.batch = Batch()
+        commit = batch.seal(epochs, self.pack)
+        self.batch = self._new_batch()
         for workflow_id, stream in batch.streams.items():
             batch.tails.append(stream.tail)
             stream.tail = []
             if not stream.pinned:
                 del self._streams[workflow_id]
-        return batch
+        return batch, commit
 
-    def roll_back(self) -> list[Stream]:
-        """Throw the batch away, and return its streams, which must not be used again."""
-        batch, self.batch = self.batch, Batch()
+    def discard(self) -> W:
+        """Give up the batch, and return it. Its streams must not be used again."""
+        batch, self.batch = self.batch, self._new_batch()
         for workflow_id in batch.streams:
             del self._streams[workflow_id]
-        return list(batch.streams.values())
+        self._prefetched.clear()
+        return batch
 
     def _time_after_step_back(self, stream: Stream, now: int) -> int:
         """The time to record when the clock is behind the stream's last event.
@@ -359,3 +407,6 @@ class Journal:
             stream.workflow_id,
             stream.event_count,
         )
+
+
+AnyJournal = Journal[Any]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 
 from aion_actors.model.status import Status
-from aion_actors.stores.contract import STREAM_KEY_BYTES, Store
+from aion_actors.stores.contract import STREAM_KEY_BYTES, Reader
 
 TIMERS = b"T"
 WORK = b"W"
@@ -168,7 +168,7 @@ def after_prefix(prefix: bytes) -> bytes:
     return stem[:-1] + bytes([stem[-1] + 1])
 
 
-def each_with_prefix(store: Store, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+def each_with_prefix(store: Reader, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
     """The committed rows under `prefix`, read a page at a time."""
     start, stop = prefix, after_prefix(prefix)
     while page := store.scan(start, stop, _PAGE_ROWS):
@@ -176,12 +176,12 @@ def each_with_prefix(store: Store, prefix: bytes) -> Iterator[tuple[bytes, bytes
         start = page[-1][0] + b"\0"
 
 
-def read_row(store: Store, key: bytes) -> bytes | None:
+def read_row(store: Reader, key: bytes) -> bytes | None:
     found = store.scan(key, key + b"\0", 1)
     return found[0][1] if found else None
 
 
-def partitions(store: Store, under: bytes) -> Iterator[tuple[bytes, str]]:
+def partitions(store: Reader, under: bytes) -> Iterator[tuple[bytes, str]]:
     """Of keys that end in a stream key: each prefix in use, and one of its ids. A seek apiece."""
     start, stop = under, after_prefix(under)
     while page := store.scan(start, stop, 1):

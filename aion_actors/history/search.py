@@ -16,7 +16,7 @@ import attrs
 from aion_actors.history import attributes, rows
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.status import Status
-from aion_actors.stores.contract import STREAM_KEY_BYTES, Store
+from aion_actors.stores.contract import STREAM_KEY_BYTES, Reader
 
 _NAME_AND_TYPE_BYTES = 10
 _FIRST_PAGE_ROWS = 16
@@ -84,7 +84,7 @@ def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[Key
     return prefixes, ranges
 
 
-def find(store: Store, search: Search) -> Iterator[Found]:
+def find(store: Reader, search: Search) -> Iterator[Found]:
     lowest, bound = search.started_from.to_bytes(8, "big"), search.started_before.to_bytes(8, "big")
     bound = min(bound, search.below or bound)
     of_type = b"" if search.workflow_type is None else rows.name_hash(search.workflow_type)
@@ -120,7 +120,7 @@ class _Source(Protocol):
 
 
 class _Prefix:
-    def __init__(self, store: Store, prefix: bytes, lowest: bytes) -> None:
+    def __init__(self, store: Reader, prefix: bytes, lowest: bytes) -> None:
         self._store = store
         self._prefix = prefix
         self._lowest = prefix + lowest
@@ -149,7 +149,7 @@ class _InRange:
     number of runs that are passed over.
     """
 
-    def __init__(self, store: Store, keys: KeyRange, runs: _Source, lowest: bytes) -> None:
+    def __init__(self, store: Reader, keys: KeyRange, runs: _Source, lowest: bytes) -> None:
         self._store = store
         self._keys = keys
         self._runs = runs

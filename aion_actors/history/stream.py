@@ -13,7 +13,7 @@ from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import Event, StepAddress
 from aion_actors.model.status import Status
-from aion_actors.stores.contract import Head, Store
+from aion_actors.stores.contract import Head, Reader
 
 STATUS_AFTER: dict[type[Event], Status] = {
     events.WorkflowCompleted: Status.COMPLETED,
@@ -96,6 +96,11 @@ class Stream:
         return self.status is Status.RUNNING and (self.busy or self.mark < self.last_arrival)
 
     @property
+    def is_settled(self) -> bool:
+        """Whether those who wait for its result have their answer: it has ended or stalled."""
+        return self.status.ended or self.status is Status.STALLED
+
+    @property
     def first_seq(self) -> int:
         """The number of the first event that is the current run's own."""
         return self.retry_seq or self.run_start
@@ -135,7 +140,7 @@ class Stream:
         )
 
 
-def read_stream(store: Store, workflow_id: str) -> Stream | None:
+def read_stream(store: Reader, workflow_id: str) -> Stream | None:
     """The id's stream as last committed. Any thread may call this."""
     head = store.head(workflow_id)
     return None if head is None else stream_of(workflow_id, head)

@@ -235,6 +235,11 @@ class CommitInDoubt(StoreError):
     """The store was lost in the middle of a commit, which may or may not have been made."""
 
 
+def is_outage(error: BaseException) -> bool:
+    """Whether it is a store's error that may pass, as damage does not."""
+    return isinstance(error, StoreError) and not isinstance(error, StoreDamaged)
+
+
 def failed_commit(kind: type[StoreError], cause: Exception) -> StoreError:
     """What a commit's error means for one who had a share in it."""
     if isinstance(cause, CommitInDoubt):

@@ -9,15 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aion_actors.engine.crashes import message_of
-from aion_actors.engine.reading import current_stream
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.replaying import Recording, execution_of, stored_runs
-from aion_actors.engine.schedules.record import Record
-from aion_actors.engine.settings import Settings
-from aion_actors.engine.starting import version_for
-from aion_actors.engine.versions import stored_route
+from aion_actors.core.starts import version_for
 from aion_actors.history import rows
+from aion_actors.history.reading import current_stream, stored_route
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import (
@@ -31,16 +25,21 @@ from aion_actors.model.errors import (
 )
 from aion_actors.model.events import UpdateRequested, WorkflowStarted
 from aion_actors.model.limits import check_name
+from aion_actors.model.settings import Settings
 from aion_actors.model.status import Status
+from aion_actors.protocol.schedules import Record
 from aion_actors.runtime.coroutines import give_way, running_frames, suspended_frames, user_line
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.runtime import Runtime
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.runtime.tripwire import Overrun, Tripwire
 from aion_actors.stores.contract import Store
+from aion_actors.workflow.crashes import message_of
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.execution import Execution
 from aion_actors.workflow.guard import UnsafeCall
+from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.replaying import Recording, execution_of, stored_runs
 
 Kind = Literal["mismatch", "not_loaded", "crash", "never_yields", "cannot_run", "damaged"]
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 
-from aion_actors.engine.listing import members
-from aion_actors.engine.reading import current_stream, each_page, span_of, with_secrets_masked
-from aion_actors.engine.run import find_run
-from aion_actors.engine.subscriptions import Lagged
-from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.client.histories import each_read, in_pages, read_current
+from aion_actors.client.listing import members
+from aion_actors.client.run import find_run
+from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history import rows
-from aion_actors.history.chunks import PAGE_BYTES, events_of, unpack
+from aion_actors.history.chunks import PAGE_BYTES, VALUE_FIELDS, events_of, unpack
+from aion_actors.history.reading import current_stream, each_page, span_of, with_secrets_masked
 from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import AionError, StoreDamaged, StoreError, WorkflowNotFound
 from aion_actors.model.events import Event, Family
+from aion_actors.model.limits import check_name
 from aion_actors.operations.event_records import event_record
 from aion_actors.operations.forms import EventPage, EventRecord, Gap
 from aion_actors.operations.runs import LAST_SEQ, MAX_PAGE
+from aion_actors.protocol.subscriptions import Lagged
 
 # A page stops short of its limit once its values come to about this.
 _MAX_PAGE_BYTES = 8 * 1024 * 1024
@@ -39,7 +41,7 @@ class Histories:
         max_value_bytes: int | None = None,
     ) -> EventPage:
         """Of the id's current run, or of an earlier one."""
-        find_run(self._gateway, id, run_id)
+        await find_run(self._gateway, id, run_id)
         limit = whole_number(limit, "limit", most=MAX_PAGE)
         from_seq = whole_number(from_seq, "from_seq", least=0, most=LAST_SEQ)
 
@@ -63,9 +65,9 @@ class Histories:
             # A snapshot or retention may have taken them while we read.
             return await self._gateway.offload(read)
 
-    def standing(self, id: str) -> tuple[int, int, bool]:
+    async def standing(self, id: str) -> tuple[int, int, bool]:
         """The numbers of the current run's first and last events, and whether it has ended."""
-        stream = current_stream(self._gateway.store, find_run(self._gateway, id).id)
+        stream = await read_current(self._gateway, check_name(id, "workflow id"))
         return stream.run_start, stream.last_seq, stream.status.ended
 
     async def follow_all(
@@ -93,27 +95,25 @@ class Histories:
         None is missed, but for those that are no longer kept. The first item is None, by which
         time a bad argument has been refused.
         """
-        find_run(self._gateway, id)
-        store, wanted = self._gateway.store, members(family or None, Family, "family")
+        await find_run(self._gateway, id)
+        wanted = members(family or None, Family, "family")
         if after_seq is not None:
             whole_number(after_seq, "the sequence number", least=0, most=LAST_SEQ)
         async with self._verbs.subscribe(id) as subscription:
-            stream = current_stream(store, id)
+            stream = await read_current(self._gateway, id)
             seen = stream.run_start - 1 if after_seq is None else min(after_seq, stream.last_seq)
             yield None
             key, live = stream.key, aiter(subscription)
-            source: Iterator[Event] = self._stored(stream, seen)
+            source = self._stored(stream, seen)
             while True:
                 ended = False
-                for count, event in enumerate(source, 1):
+                async for event in source:
                     if event.seq > seen + 1:
                         yield Gap(event.seq - seen - 1)
                     seen = event.seq
                     ended = type(event) in STATUS_AFTER and STATUS_AFTER[type(event)].ended
                     if wanted is None or event.family in wanted:
                         yield event_record(event, max_value_bytes)
-                    if count % 256 == 0:
-                        await self._gateway.pause()
                 if seen < stream.last_seq:
                     raise WorkflowNotFound(f"workflow {id!r} was deleted while it was being read")
                 if ended or (stream.status.ended and seen == stream.last_seq):
@@ -122,9 +122,9 @@ class Histories:
                 if item is None:
                     raise self._cut_short()
                 if isinstance(item, Event) and item.seq <= seen + 1:
-                    source = iter([item] if item.seq > seen else [])
+                    source = _each([item] if item.seq > seen else [])
                     continue
-                stream = current_stream(store, id)
+                stream = await read_current(self._gateway, id)
                 if stream.key != key:
                     raise WorkflowNotFound(f"workflow {id!r} was deleted, and its id used again")
                 source = self._stored(stream, seen)
@@ -134,7 +134,12 @@ class Histories:
         self._gateway.check_open()
         return StoreError("no more events can be read, because the store failed")
 
-    def _stored(self, stream: Stream, seen: int) -> Iterator[Event]:
+    async def _stored(self, stream: Stream, seen: int) -> AsyncIterator[Event]:
+        async for page in each_read(self._gateway, in_pages(self._read_stored(stream, seen), 256)):
+            for event in page:
+                yield event
+
+    def _read_stored(self, stream: Stream, seen: int) -> Iterator[Event]:
         """Those that are kept, of all the id's runs."""
         store, run_id = self._gateway.store, self._run_at(stream, seen + 1)
         while seen < stream.last_seq and (chunks := store.chunks(stream.key, seen + 1, PAGE_BYTES)):
@@ -157,6 +162,10 @@ class Histories:
         return ""
 
 
+async def _each(found: list[Event]) -> AsyncIterator[Event]:
+    for event in found:
+        yield event
+
+
 def _value_bytes(event: Event) -> int:
-    names = ("input_data", "result_data", "payload_data", "failure_data", "data")
-    return sum(len(getattr(event, name, b"")) for name in names)
+    return sum(len(getattr(event, name)) for name in VALUE_FIELDS[type(event)])

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 
-from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.inspection import Survey
-from aion_actors.engine.reading import current_stream
+from aion_actors.client.gateway import Gateway
+from aion_actors.history.reading import current_stream
 from aion_actors.model.errors import InvalidValue, NoEngine
 from aion_actors.model.ids import FIRST_SHARD, shard_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.misfits import brief
 from aion_actors.operations.forms import Nodes, NodeSummary, Placement
-from aion_actors.stores.cluster import ClusterStore
+from aion_actors.protocol.requests import Survey
 from aion_actors.stores.contract import Store
 
 _NAMING_SECONDS = 2.0
@@ -21,36 +20,31 @@ _NAMING_SECONDS = 2.0
 def read_nodes(gateway: Gateway) -> Nodes:
     """As the store has them. It does not know who a folder's owner is, so that has no label."""
     store = gateway.store
-    if isinstance(store, ClusterStore):
-        nodes = [
-            NodeSummary(
-                each.id,
-                each.label,
-                sorted(each.epochs),
-                FIRST_SHARD in each.epochs,
-                each.is_self,
-                each.age_seconds,
-                each.silent_seconds,
-            )
-            for each in store.members()
-        ]
-    else:
-        is_self = gateway.endpoint.node is not None
-        owner = NodeSummary(None, None, [FIRST_SHARD], True, is_self, None, None)
-        nodes = [owner] if gateway.has_engine() else []
+    nodes = [
+        NodeSummary(
+            each.id or None,
+            each.label or None,
+            sorted(each.epochs),
+            FIRST_SHARD in each.epochs,
+            each.is_self,
+            each.age_seconds,
+            each.silent_seconds,
+        )
+        for each in store.members()
+    ]
     unowned = set(range(store.shard_count)).difference(*(each.shards for each in nodes))
     return Nodes(store.shard_count, nodes, sorted(unowned), None)
 
 
 async def list_nodes(gateway: Gateway, id: str | None) -> Nodes:
-    found = await gateway.offload(lambda: read_nodes(gateway))
+    found = await gateway.read(lambda: read_nodes(gateway))
     for node in found.nodes:
         if node.label is None:
             with contextlib.suppress(TimeoutError):
                 answer = await gateway.ask(Survey(0), _NAMING_SECONDS)
                 node.label = answer and f"{answer[0]}:{answer[1]}"
     if id is not None:
-        found.run = await gateway.offload(lambda: _place(gateway.store, found, id))
+        found.run = await gateway.read(lambda: _place(gateway.store, found, id))
     return found
 
 

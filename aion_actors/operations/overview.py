@@ -8,9 +8,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from aion_actors.engine.inspection import Check, Measure, Survey
-from aion_actors.engine.measures import Reading
-from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
 from aion_actors.model.choices import whole_number
@@ -18,7 +16,8 @@ from aion_actors.model.errors import AionError, NoEngine
 from aion_actors.model.status import Status
 from aion_actors.operations.forms import Health, Nodes, RunCount, Tree, TreeNode
 from aion_actors.operations.nodes import choose_node, list_nodes, read_nodes
-from aion_actors.stores.cluster import ClusterStore
+from aion_actors.protocol.measures import Reading
+from aion_actors.protocol.requests import Check, Measure, Survey
 
 _ANSWER_SECONDS = 5.0
 _SURVEY_TRIES = 3
@@ -37,15 +36,15 @@ class Overview:
     async def health(self) -> Health:
         """Never raises. It asks the engine only if that is in this process, and writes nothing."""
         gateway, running, unowned = self._gateway, False, None
-        is_owner = bool(gateway.endpoint.node and gateway.endpoint.node.epochs)
+        is_owner = gateway.endpoint.is_owner
         try:
             found = await self.ownership()
             running, unowned = bool(found.nodes), len(found.unowned_shards)
             is_owner = any(each.is_self and each.shards for each in found.nodes)
             problem = None if running else "no engine is running"
-            if gateway.endpoint.lease and not any(each.is_self for each in found.nodes):
+            if gateway.endpoint.is_node and not any(each.is_self for each in found.nodes):
                 problem = "this node's lease has run out"
-            elif gateway.endpoint.node is not None:
+            elif gateway.endpoint.is_node:
                 problem = await gateway.ask(Check(), _ANSWER_SECONDS)
             problem = gateway.store.known_damage() or problem
         except (AionError, TimeoutError) as error:
@@ -59,7 +58,7 @@ class Overview:
             rows.read_row(self._gateway.store, rows.PROBE)
             return read_nodes(self._gateway)
 
-        return await self._gateway.offload(read)
+        return await self._gateway.read(read, _ANSWER_SECONDS)
 
     async def nodes(self, id: str | None = None) -> Nodes:
         """Who owns which shards, and with an `id` who owns that run."""
@@ -100,7 +99,7 @@ class Overview:
         In a cluster they are this process's own or none, so that those of all nodes add up.
         """
         gateway = self._gateway
-        if isinstance(gateway.store, ClusterStore) and gateway.endpoint.node is None:
+        if gateway.store.is_cluster and not gateway.endpoint.is_node:
             return None
         with contextlib.suppress(TimeoutError):
             answer = await gateway.ask(Measure(), _ANSWER_SECONDS)

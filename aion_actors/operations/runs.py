@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.listing import matching
-from aion_actors.engine.reading import current_stream, event_at
-from aion_actors.engine.run import AsyncRun, find_run
-from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.client.gateway import Gateway
+from aion_actors.client.listing import matching
+from aion_actors.client.run import AsyncRun, find_run
+from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
+from aion_actors.history.reading import current_stream, event_at
 from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model import events
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration
-from aion_actors.model.errors import InvalidValue, StoreDamaged
+from aion_actors.model.errors import InvalidValue, StoreDamaged, WorkflowNotFound
+from aion_actors.model.limits import check_name
 from aion_actors.model.misfits import brief
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
@@ -34,6 +36,7 @@ from aion_actors.operations.forms import (
     UnhandledItem,
 )
 from aion_actors.operations.json_values import from_json, stored_to_json, to_json
+from aion_actors.runtime.process import optional_seconds
 from aion_actors.stores.contract import STREAM_KEY_BYTES
 
 MAX_PAGE = 1000
@@ -64,15 +67,14 @@ class Runs:
         run = await self._verbs.start(
             workflow, *arguments(args), id=id, attributes=given, run_timeout=run_timeout
         )
-        stream = read_stream(self._gateway.store, run.id)
-        if stream is not None:
-            return self._summary(stream)
-        # It has ended, and its retention has removed it.
         identity = (run.id, run.run_id, run.workflow_type, run.version)
-        return RunSummary(*identity, Status.RUNNING, run.started_at, run.started_at, {})
+        return await self._after(
+            RunSummary(*identity, Status.RUNNING, run.started_at, run.started_at, {})
+        )
 
     async def get(self, id: str) -> RunSummary:
-        return self._summary(current_stream(self._gateway.store, self._run(id).id))
+        store, id = self._gateway.store, check_name(id, "workflow id")
+        return await self._gateway.read(lambda: self._summary(current_stream(store, id)))
 
     async def list(self, filters: Filters, limit: int = 50, cursor: str | None = None) -> RunPage:
         limit, store = whole_number(limit, "limit", most=MAX_PAGE), self._gateway.store
@@ -88,7 +90,7 @@ class Runs:
                     runs.append(self._summary(stream))
             return RunPage(runs, keys[limit - 1][0].hex() if len(keys) > limit else None)
 
-        return await self._gateway.offload(read)
+        return await self._gateway.read(read)
 
     async def count(self, filters: Filters, limit: int | None = None) -> int:
         wanted: tuple[Any, ...] = (*filters.arguments(), limit)
@@ -102,15 +104,16 @@ class Runs:
             found = (read_stream(store, id) for _, id in rows.partitions(store, rows.RUNS_OF_TYPE))
             return {stream.workflow_type for stream in found if stream is not None}
 
-        return await self._gateway.offload(read)
+        return await self._gateway.read(read)
 
     async def describe(self, id: str, max_value_bytes: int | None = None) -> RunDetails:
-        told = await self._run(id).describe()
+        told = await (await self._run(id)).describe()
+        read_ends = functools.partial(self._ends, id, max_value_bytes)
         try:
-            stream, args, result = self._ends(id, max_value_bytes)
+            stream, args, result = await self._gateway.read(read_ends)
         except StoreDamaged:
             # An entity's snapshot may have taken its start between two reads.
-            stream, args, result = self._ends(id, max_value_bytes)
+            stream, args, result = await self._gateway.read(read_ends)
         steps = [
             OpenStep(
                 each.kind,
@@ -145,17 +148,17 @@ class Runs:
             result if told.status is Status.COMPLETED else None,
             None if stream.parent is None else stream.parent[0],
             stream.schedule,
-            self._gateway.has_engine(),
+            await self._gateway.has_engine(),
             [UnhandledItem(*attrs.astuple(each)) for each in told.unhandled],
         )
 
     async def result(self, id: str, timeout: Duration | None = None) -> Json:
-        return to_json(await self._run(id).result(timeout))
+        return to_json(await (await self._run(id, timeout)).result(timeout))
 
     async def signal(
         self, id: str, name: str, payload: Json = None, key: str | None = None
     ) -> None:
-        await self._run(id).signal(name, from_json(payload, "payload"), key)
+        await (await self._run(id)).signal(name, from_json(payload, "payload"), key)
 
     async def query(
         self,
@@ -166,7 +169,7 @@ class Runs:
         timeout: Duration | None = 10,
         allow_ended: bool = False,
     ) -> Json:
-        ask = self._run(id).query
+        ask = (await self._run(id, timeout)).query
         return to_json(await ask(name, *arguments(args), timeout=timeout, allow_ended=allow_ended))
 
     async def update(
@@ -178,50 +181,56 @@ class Runs:
         key: str | None = None,
         timeout: Duration | None = None,
     ) -> Json:
-        return to_json(await self._run(id).update(name, *arguments(args), key=key, timeout=timeout))
+        return to_json(
+            await (await self._run(id, timeout)).update(
+                name, *arguments(args), key=key, timeout=timeout
+            )
+        )
 
     async def cancel(self, id: str, reason: str | None = None) -> RunSummary:
         before = await self.get(id)
-        await self._run(id).cancel(reason)
-        return self._after(before)
+        await (await self._run(id)).cancel(reason)
+        return await self._after(before)
 
     async def terminate(self, id: str, reason: str | None = None) -> RunSummary:
         before = await self.get(id)
-        await self._run(id).terminate(reason)
-        return self._after(before)
+        await (await self._run(id)).terminate(reason)
+        return await self._after(before)
 
     async def pause(self, id: str) -> RunSummary:
         before = await self.get(id)
-        await self._run(id).pause()
-        return self._after(before)
+        await (await self._run(id)).pause()
+        return await self._after(before)
 
     async def resume(self, id: str) -> RunSummary:
         before = await self.get(id)
-        await self._run(id).resume()
-        return self._after(before)
+        await (await self._run(id)).resume()
+        return await self._after(before)
 
     async def retry(self, id: str, from_seq: int | None = None) -> RunSummary:
         if from_seq is not None:
             whole_number(from_seq, "from_seq", most=LAST_SEQ)
         before = await self.get(id)
-        await self._run(id).retry(from_seq)
-        return self._after(before)
+        await (await self._run(id)).retry(from_seq)
+        return await self._after(before)
 
     async def discard(self, id: str, seq: int) -> RunSummary:
         before = await self.get(id)
-        await self._run(id).discard(seq)
-        return self._after(before)
+        await (await self._run(id)).discard(seq)
+        return await self._after(before)
 
     async def delete(self, id: str) -> None:
-        await self._run(id).delete()
+        await (await self._run(id)).delete()
 
-    def _run(self, id: str) -> AsyncRun[Any]:
-        return find_run(self._gateway, id)
+    async def _run(self, id: str, timeout: Duration | None = None) -> AsyncRun[Any]:
+        return await find_run(self._gateway, id, None, optional_seconds(timeout))
 
-    def _after(self, before: RunSummary) -> RunSummary:
+    async def _after(self, before: RunSummary) -> RunSummary:
         """Retention may remove a run as soon as it ends, and the change has been made even so."""
-        stream = read_stream(self._gateway.store, before.id)
-        return before if stream is None else self._summary(stream)
+        try:
+            return await self.get(before.id)
+        except WorkflowNotFound:
+            return before
 
     def _summary(self, stream: Stream) -> RunSummary:
         row = rows.read_row(self._gateway.store, rows.owned_key(stream.key, rows.ATTRIBUTES))

@@ -6,12 +6,12 @@ import builtins
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from aion_actors.engine.schedules.record import ScheduleInfo, ScheduleOptions
-from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.operations.event_records import event_record
 from aion_actors.operations.forms import EventRecord, Json, ScheduleSummary
 from aion_actors.operations.json_values import to_json
 from aion_actors.operations.runs import arguments
+from aion_actors.protocol.schedules import ScheduleInfo, ScheduleOptions
 
 
 class Schedules:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from aion_actors.engine.verbs import AsyncVerbs
-from aion_actors.engine.versions import stored_route
+from aion_actors.client.verbs import AsyncVerbs
+from aion_actors.history.reading import stored_route
 from aion_actors.model.limits import Limits
 from aion_actors.operations.histories import Histories
 from aion_actors.operations.overview import Overview
@@ -23,11 +23,12 @@ class Operations:
 
     @property
     def limits(self) -> Limits:
-        return self.verbs._gateway.limits
+        """This and the two methods below block to read the store, so they are for commands."""
+        return self.verbs._gateway.endpoint.read_limits()
 
     def has_engine(self) -> bool:
         """Whether any process runs the store's workflows now."""
-        return self.verbs._gateway.has_engine()
+        return self.verbs._gateway.endpoint.has_engine()
 
     def routed_version(self, workflow: str) -> int | None:
         """The version that `route` has set for its new runs, if any."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import sys
 import threading
@@ -206,3 +207,9 @@ def forget(envelope: Envelope[Any]) -> None:
 def is_stop(message: object) -> bool:
     """Whether `message` is pykka's request to stop."""
     return type(message) is _ActorStop
+
+
+def keep_ticking(stack: contextlib.ExitStack, ticker: Ticker) -> None:
+    """Run `ticker` until `stack` is closed."""
+    ticker.thread.start()
+    stack.callback(ticker.close)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from aion_actors.engine.reading import current_stream, event_at
+from aion_actors.history.reading import current_stream, event_at
 from aion_actors.model.codec import same_value
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import (

@@ -10,12 +10,14 @@ from typing import Any
 
 import attrs
 
-from aion_actors.engine.attempt import Attempt
-from aion_actors.engine.config.loading import Config
-from aion_actors.engine.endpoint import Endpoint
+from aion_actors.client.catalog import Catalog
+from aion_actors.client.gateway import BlockingGateway
+from aion_actors.client.readers import Readers
+from aion_actors.client.verbs import AsyncVerbs
+from aion_actors.config.config import Config
 from aion_actors.engine.engine import Engine
-from aion_actors.engine.gateway import BlockingGateway
 from aion_actors.history.chunks import events_of
+from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.model.errors import Closed
 from aion_actors.model.ids import IdSource
 from aion_actors.runtime.dirty import Done, Pool, ThreadPool, Work
@@ -26,6 +28,7 @@ from aion_actors.testing.crash_report import Crash
 from aion_actors.testing.engine import VirtualEngine
 from aion_actors.testing.holds import Run
 from aion_actors.testing.mocks import AnyActivity
+from aion_actors.workers.attempt import RunningAttempt
 from aion_actors.workflow.retry import Retry
 
 
@@ -55,7 +58,7 @@ class _SteadyIds(IdSource):
 class _Withheld:
     """An attempt that begins when nothing else is going on, so that no thread decides an order."""
 
-    def __init__(self, attempt: Attempt, begin: Callable[[], Work]) -> None:
+    def __init__(self, attempt: RunningAttempt, begin: Callable[[], Work]) -> None:
         self.attempt = attempt
         self.withheld = True
         self._begin = begin
@@ -109,12 +112,15 @@ class CrashingEngine(VirtualEngine):
         self._durable_ids = self._ids.copy()
         super()._begin(attrs.evolve(config, thread_pool=self._thread_pool), data)
 
-    def _new_gateway(self, endpoint: Endpoint) -> BlockingGateway:
-        gateway, loop = super()._new_gateway(endpoint), endpoint.scheduler.loop_worker
+    def _new_gateways(
+        self, endpoint: StoreEndpoint, catalog: Catalog, readers: Readers
+    ) -> tuple[BlockingGateway, AsyncVerbs]:
+        gateways = super()._new_gateways(endpoint, catalog, readers)
+        loop = endpoint.scheduler.loop_worker
         loop.run = self._withholding(loop.run)  # type: ignore[method-assign, assignment]
         self._driver.before_jump = self._begin_next
         self._store.before = lambda commit: self._reached(commit, "before")
-        return gateway
+        return gateways
 
     def _thread_pool(self, scheduler: Scheduler, name: str, size: int) -> Pool:
         pool = ThreadPool(scheduler, name, size)
@@ -124,7 +130,7 @@ class CrashingEngine(VirtualEngine):
     def _withholding(self, run: Run) -> Run:
         def withhold(function: Any, done: Done) -> Work:
             attempt = getattr(function, "__self__", None)
-            if not isinstance(attempt, Attempt):
+            if not isinstance(attempt, RunningAttempt):
                 return run(function, done)
             self._withheld.append(_Withheld(attempt, functools.partial(run, function, done)))
             return self._withheld[-1]
@@ -139,7 +145,7 @@ class CrashingEngine(VirtualEngine):
             work = self._withheld.popleft()
             if work.withheld:
                 attempt = work.attempt
-                step = (attempt._activity.name, attempt.workflow_id, attempt.idempotency_key)
+                step = (attempt.activity.name, attempt.workflow_id, attempt.idempotency_key)
                 self.calls[*step, attempt.attempt] += 1
                 work.begin()
                 return True

@@ -10,9 +10,9 @@ from typing import Any
 
 import attrs
 
-from aion_actors.engine.endpoint import Endpoint
-from aion_actors.engine.node import Node
 from aion_actors.history import rows
+from aion_actors.host.endpoint import StoreEndpoint
+from aion_actors.host.node import Node
 from aion_actors.model.times import to_microseconds
 from aion_actors.runtime.clock import ManualClock
 from aion_actors.runtime.replies import Reply
@@ -52,7 +52,7 @@ class Driver:
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoint: StoreEndpoint,
         clock: VirtualClock,
         patience_seconds: float | None,
         max_jumps: int,
@@ -105,7 +105,7 @@ class Driver:
 
     def _is_busy(self, node: Node) -> bool:
         scheduler, heap = self._scheduler, self._scheduler.alarms.heap
-        if scheduler.ready or not scheduler._inbox.empty() or node.journal.dirty:
+        if scheduler.ready or not scheduler._inbox.empty():
             return True
         return bool(heap) and (heap[0][2].callback is None or heap[0][0] <= self.clock.monotonic())
 
@@ -135,11 +135,10 @@ class Driver:
     def _has_deadline(self, node: Node) -> bool:
         """Whether any alarm could bring a run on, as housekeeping and cancelled timers cannot."""
         for _, _, alarm in self._scheduler.alarms.heap:
-            owner = getattr(alarm.callback, "__self__", None)
-            if owner is node.timers:
-                if node.journal.store.scan(rows.TIMERS, rows.after_prefix(rows.TIMERS), 1):
+            if alarm is node.timer_alarm.alarm:
+                if self._endpoint.store.scan(rows.TIMERS, rows.after_prefix(rows.TIMERS), 1):
                     return True
-            elif alarm.callback is not None and owner not in (node.residency, node.retention):
+            elif alarm.callback is not None and alarm is not node.housekeeping_alarm.alarm:
                 return True
         return False
 

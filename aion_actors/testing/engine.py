@@ -13,26 +13,25 @@ from typing import Any, Self, Unpack
 
 import attrs
 
-from aion_actors.engine.config.loading import Config, load_config
-from aion_actors.engine.endpoint import Endpoint
+from aion_actors.client.catalog import Catalog
+from aion_actors.client.gateway import BlockingGateway
+from aion_actors.client.readers import Readers
+from aion_actors.client.verbs import AsyncVerbs
+from aion_actors.config.config import Config
+from aion_actors.config.loading import load_config
 from aion_actors.engine.engine import Engine
-from aion_actors.engine.executors.named import Executors
-from aion_actors.engine.gateway import BlockingGateway
-from aion_actors.engine.lifespan import LifespanFactory
 from aion_actors.engine.opened import CLOSING_SECONDS
-from aion_actors.engine.policies import ActivityOverrides
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.replaying import replay_runs, stored_runs
-from aion_actors.engine.settings import Settings, SettingValues, check_settings
-from aion_actors.engine.verbs import AsyncVerbs
 from aion_actors.history import rows
+from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.model.choices import boolean, whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.ids import IdSource
+from aion_actors.model.settings import Settings, SettingValues, check_settings
 from aion_actors.model.times import to_datetime, to_microseconds
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.exits import brief
+from aion_actors.runtime.replies import Reply
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.stores.opening import MEMORY
@@ -45,6 +44,11 @@ from aion_actors.testing.gateways import (
 from aion_actors.testing.histories import Workflows, has_ended
 from aion_actors.testing.mocks import AnyActivity, Fake, Mocks
 from aion_actors.testing.store import WatchedStore
+from aion_actors.workers.lifespan import LifespanFactory
+from aion_actors.workers.named import Executors
+from aion_actors.workers.overrides import ActivityOverrides
+from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.replaying import replay_runs, stored_runs
 
 # Hibernating at every virtual minute would replay a loop of sleeps once for each of them.
 _DEFAULTS = {"hibernate_after": math.inf, "shutdown_grace": 1.0}
@@ -194,44 +198,40 @@ class VirtualEngine(Engine):
     def _begin(self, config: Config, data: MemoryStore) -> None:
         self._store = WatchedStore(data)
         self._store.after = self._committed
-        self._open(attrs.evolve(config, store=self._store), self._clock)
+        self._open(attrs.evolve(config, store=self._store), self._clock, self._ids)
 
-    def _new_gateway(self, endpoint: Endpoint) -> BlockingGateway:
-        endpoint.ids = self._ids
+    def _new_gateways(
+        self, endpoint: StoreEndpoint, catalog: Catalog, readers: Readers
+    ) -> tuple[BlockingGateway, AsyncVerbs]:
+        """They are the same after a restart, so that handles go on working."""
         self._driver = Driver(endpoint, self._clock, self._patience, self._max_jumps)
         if self._blocking is None:
-            self._blocking = VirtualBlockingGateway(endpoint)
+            self._blocking = VirtualBlockingGateway(endpoint, catalog, readers)
             self._control = VirtualVerbs(self._blocking)
-            self._awaiting = VirtualVerbs(VirtualAwaitingGateway(endpoint))
+            self._awaiting = VirtualVerbs(VirtualAwaitingGateway(endpoint, catalog, readers))
         for gateway in (self._blocking, self._awaiting._gateway):
-            gateway.bind(endpoint, self._driver)
-        return self._blocking
-
-    def _attach(self, endpoint: Endpoint, gateway: BlockingGateway) -> None:
-        super()._attach(endpoint, gateway)
-        self.aio = self._awaiting
+            gateway.bind(endpoint, catalog, readers)
+            gateway.driver = self._driver
+        return self._blocking, self._awaiting
 
     def _start_polling(self, stack: contextlib.ExitStack) -> None:
         """Every commit is seen as it is made, and a poller's delay would be in real time."""
 
     def _committed(self, commit: Commit) -> None:
-        node, post = self._node, self._endpoint.scheduler.post
-        if commit.posts and node is not None:
-            node.inbox.idle = False
-            post(node.inbox.ring)
+        post = self._endpoint.scheduler.post
+        if commit.posts:
+            post(self._node.notice_mail)
         post(self._driver.stir)
 
-    def _stop_node(self) -> None:
+    def _stop_node(self, *, drain: bool = True) -> None:
         """The grace is only for attempts that may yet end by themselves."""
-        node, call, holds = self._node, self._gateway.call, self._driver.holds
+
+        def is_busy(reply: Reply[bool]) -> None:
+            reply.succeed(self._driver.holds.any_holding(self._node))
+
         with contextlib.suppress(TimeoutError):
-            busy = node is not None and finish(
-                call(lambda r: r.succeed(holds.any_holding(node)), timeout_seconds=CLOSING_SECONDS)
-            )
-            if not busy:
-                finish(call(self._endpoint.close, node, timeout_seconds=CLOSING_SECONDS))
-                return
-        super()._stop_node()
+            drain = finish(self._gateway.call(is_busy, timeout_seconds=CLOSING_SECONDS))
+        super()._stop_node(drain=drain)
 
     def _replay_all(self, *, ended_only: bool = False) -> None:
         """A run that has ended is held only to the code that was loaded then."""

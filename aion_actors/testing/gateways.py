@@ -7,22 +7,20 @@ import asyncio
 import contextlib
 import contextvars
 import math
-import sys
 import time
 from typing import Any, NoReturn
 
-from aion_actors.engine import requests
-from aion_actors.engine.attempt import Attempt
-from aion_actors.engine.describe import Wait
-from aion_actors.engine.endpoint import Endpoint
-from aion_actors.engine.gateway import AwaitingGateway, BlockingGateway, Gateway
-from aion_actors.engine.run import find_run
+from aion_actors.client.describe import Wait
+from aion_actors.client.gateway import AwaitingGateway, BlockingGateway, Deadline, Gateway
+from aion_actors.client.run import find_run
 from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import AionError, Deadlock
 from aion_actors.model.status import Status
+from aion_actors.protocol import requests
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.replies import LoopReply, Reply, ThreadReply
 from aion_actors.testing.driver import Driver, Goal, Stuck
+from aion_actors.workers.attempt import RunningAttempt
 from aion_actors.workflow import current
 
 # Commits stir the driver. This is for what does not commit, such as patience running out.
@@ -43,25 +41,24 @@ class _TimedOut(TimeoutError):
 class VirtualGateway(Gateway):
     driver: Driver
 
-    def bind(self, endpoint: Endpoint, driver: Driver) -> None:
-        self.endpoint, self._scheduler, self.driver = endpoint, endpoint.scheduler, driver
-
     async def ask(
         self,
         request: requests.Request,
-        timeout_seconds: float | None = None,
+        timeout: Deadline | float | None = None,
         shard: int | None = None,
     ) -> Any:
         if not self._is_the_test():
-            return await super().ask(request, timeout_seconds, shard)
+            return await super().ask(request, timeout, shard)
         if isinstance(request, requests.Query) and not _explaining.get():
             # An engine that is never quiet still answers queries.
-            await self.reach(None, timeout_seconds)
+            seconds = timeout.seconds if isinstance(timeout, Deadline) else timeout
+            await self.reach(None, seconds)
+            timeout = seconds
         if not isinstance(request, requests.Result | requests.Update):
-            return await super().ask(request, timeout_seconds, shard)
+            return await super().ask(request, timeout, shard)
         token = _moves_clock.set(True)
         try:
-            return await super().ask(request, timeout_seconds, shard)
+            return await super().ask(request, timeout, shard)
         except (Stuck, TimeoutError) as error:
             cause = error
         finally:
@@ -76,9 +73,8 @@ class VirtualGateway(Gateway):
         what = "the result" if isinstance(request, requests.Result) else f"{request.name!r}"
         raise Deadlock(f"waiting for {what} would never end: {cause}. {waits}")
 
-    def timed_out(self, problem: str) -> TimeoutError:
+    async def timed_out(self, problem: str, cause: TimeoutError | None = None) -> TimeoutError:
         """`result` words the timeout of its request anew, and that keeps the explanation."""
-        cause = sys.exception()
         return TimeoutError(f"{problem}. {cause.waits}" if type(cause) is _TimedOut else problem)
 
     async def reach(self, microseconds: int | None, timeout_seconds: float | None = None) -> None:
@@ -94,9 +90,12 @@ class VirtualGateway(Gateway):
     def _is_the_test(self) -> bool:
         return not self._scheduler.on_own_thread() and self._attempt() is None
 
-    def _attempt(self) -> Attempt | None:
+    def _attempt(self) -> RunningAttempt | None:
         attempt = current.running.get(None)
-        ours = isinstance(attempt, Attempt) and attempt._node.scheduler is self._scheduler
+        ours = (
+            isinstance(attempt, RunningAttempt)
+            and attempt.surroundings.scheduler is self._scheduler
+        )
         return attempt if ours else None  # type: ignore[return-value]
 
     async def _wait(self, reply: Any, timeout_seconds: float | None) -> None:
@@ -133,7 +132,7 @@ class VirtualGateway(Gateway):
         sentences, pending = [], [workflow_id]
         for each in pending:
             with contextlib.suppress(AionError):
-                found = await find_run(self, each).describe()
+                found = await (await find_run(self, each)).describe()
                 if found.status is not Status.RUNNING:
                     reason = f": {found.reason}" if found.reason else ""
                     sentences.append(f"Workflow {each!r} is {found.status}{reason}")
@@ -183,11 +182,11 @@ async def hang(*args: Any, **kwargs: Any) -> NoReturn:
 
 async def _spend(seconds: float | None) -> None:
     attempt = current.running.get(None)
-    client = attempt._node.scheduler.client if isinstance(attempt, Attempt) else None
+    client = attempt.surroundings.scheduler.client if isinstance(attempt, RunningAttempt) else None
     gateway = getattr(client, "_gateway", None)
-    if not isinstance(attempt, Attempt) or not isinstance(gateway, VirtualGateway):
+    if not isinstance(attempt, RunningAttempt) or not isinstance(gateway, VirtualGateway):
         raise AionError("testing.sleep and testing.hang work only in a VirtualEngine's activities")
-    scheduler = attempt._node.scheduler
+    scheduler = attempt.surroundings.scheduler
     alarm: Alarm | None = None
 
     def arm(reply: Reply[None]) -> None:

@@ -6,26 +6,21 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
 
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.replaying import (
-    Recording,
-    carried_in,
-    recordings,
-    replay_runs,
-    stored_runs,
-)
-from aion_actors.engine.run import Identified
-from aion_actors.engine.settings import SettingValues, check_settings
-from aion_actors.engine.transfer.history import History
-from aion_actors.engine.transfer.lines import File
-from aion_actors.engine.transfer.reading import read_histories
+from aion_actors.client.run import Identified
+from aion_actors.history.reading import carried_in
 from aion_actors.history.stream import STATUS_AFTER
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Event, WorkflowStarted
 from aion_actors.model.limits import Limits
+from aion_actors.model.settings import SettingValues, check_settings
 from aion_actors.runtime.exits import brief
+from aion_actors.transfer.history import History
+from aion_actors.transfer.lines import File
+from aion_actors.transfer.reading import read_histories
 from aion_actors.workflow.definition import WorkflowCode
 from aion_actors.workflow.entity import Entity
+from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.replaying import Recording, recordings, replay_runs, stored_runs
 
 Workflows = Iterable[WorkflowCode[Any] | type[Entity]]
 Source = Iterable[Event] | Identified | History | File

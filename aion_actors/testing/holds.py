@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aion_actors.engine.attempt import Attempt
-from aion_actors.engine.lifespan import Lifespan
-from aion_actors.engine.node import Node
+from aion_actors.host.node import Node
 from aion_actors.runtime.dirty import Done, Work
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.testing.mocks import is_mock
+from aion_actors.workers.attempt import RunningAttempt
+from aion_actors.workers.lifespan import Lifespan
 
 logger = logging.getLogger("aion_actors")
 
@@ -35,19 +35,19 @@ class Holds:
         self._patience_seconds = patience_seconds
         self._offloaded: dict[object, None] = {}
         # What each attempt last waited for from the engine. Until that comes, it is not working.
-        self._parked: dict[Attempt, Reply[Any]] = {}
+        self._parked: dict[RunningAttempt, Reply[Any]] = {}
         self._since: dict[object, float] = {}
         self._hung: set[object] = set()
         # Each attempt's latest heartbeat, and the real time at which we saw that it was new.
-        self._beats: dict[Attempt, tuple[float, float]] = {}
+        self._beats: dict[RunningAttempt, tuple[float, float]] = {}
         self._next_survey = 0.0
         for worker in (scheduler.offload_pool, scheduler.loop_worker):
             worker.run = self._tracking(worker.run)  # type: ignore[method-assign, assignment]
 
-    def park(self, attempt: Attempt, reply: Reply[Any]) -> None:
+    def park(self, attempt: RunningAttempt, reply: Reply[Any]) -> None:
         self._parked[attempt] = reply
 
-    def unpark(self, attempt: Attempt, reply: Reply[Any]) -> None:
+    def unpark(self, attempt: RunningAttempt, reply: Reply[Any]) -> None:
         """It has stopped waiting, with or without an answer."""
         if self._parked.get(attempt) is reply:
             self._parked[attempt] = Reply()
@@ -62,7 +62,7 @@ class Holds:
         # Looking at them all at every commit would make a fan-out quadratic.
         if now >= self._next_survey:
             self._since = {key: self._since.get(key, now) for key, _ in self._working(node)}
-            self._parked = {a: reply for a, reply in self._parked.items() if a._work is not None}
+            self._parked = {a: reply for a, reply in self._parked.items() if a.work is not None}
             self._hung &= self._since.keys()
             self._note_beats(node, now)
             self._next_survey = time.monotonic() + _SURVEY_SECONDS
@@ -75,7 +75,7 @@ class Holds:
                 logger.warning(
                     "Activity %r has run for %g real seconds, so the virtual clock no longer waits "
                     "for it. If it is only slow, give the VirtualEngine more patience=",
-                    attempt._activity.name,
+                    attempt.activity.name,
                     patience,
                 )
         return False
@@ -86,46 +86,45 @@ class Holds:
         for attempt, (_, seen) in self._beats.items():
             awaited = self._parked.get(attempt)
             if (awaited is None or awaited.done) and now - seen < self._patience(attempt) / 2:
-                attempt._beat_at = virtual_seconds
+                attempt.beat_at = virtual_seconds
                 self._beats[attempt] = (virtual_seconds, seen)
 
     def _note_beats(self, node: Node, now: float) -> None:
         before, self._beats = self._beats, {}
         for _, attempt in self._working(node):
-            if attempt is not None and attempt._activity.heartbeat_seconds is not None:
-                latest = attempt._beat_at
+            if attempt is not None and attempt.activity.heartbeat_seconds is not None:
+                latest = attempt.beat_at
                 beat, seen = before.get(attempt, (latest, -math.inf))
                 # While the clock stands still, beats are equal, but each is a reading of its own.
                 self._beats[attempt] = (latest, seen if beat is latest else now)
 
-    def _working(self, node: Node) -> Iterator[tuple[object, Attempt | None]]:
+    def _working(self, node: Node) -> Iterator[tuple[object, RunningAttempt | None]]:
         """Each has a key that changes when it begins or resumes, which renews our patience."""
         for token in self._offloaded:
             yield token, None
-        for attempt in node.activities.workers.in_the_way():
+        for attempt in node.workers.in_the_way():
             yield attempt, attempt
-        for attempts in node.activities._attempts.values() if node.activities.running else ():
-            for attempt in attempts.values():
-                work, awaited = attempt._work, self._parked.get(attempt)
-                if work is None or getattr(work, "withheld", False):
-                    continue
-                if awaited is None or awaited.done:
-                    yield (attempt, getattr(work, "_stage", None), awaited), attempt
+        for attempt in node.workers.unacknowledged.values() if node.workers.running else ():
+            work, awaited = attempt.work, self._parked.get(attempt)
+            if work is None or getattr(work, "withheld", False):
+                continue
+            if awaited is None or awaited.done:
+                yield (attempt, getattr(work, "_stage", None), awaited), attempt
 
-    def _patience(self, attempt: Attempt | None) -> float:
+    def _patience(self, attempt: RunningAttempt | None) -> float:
         if self._patience_seconds is not None:
             return self._patience_seconds
-        if attempt is None or attempt._activity.executor == "process":
+        if attempt is None or attempt.activity.executor == "process":
             return _REAL_SECONDS
-        if is_mock(attempt._activity):
+        if is_mock(attempt.activity):
             return _MOCK_SECONDS
         # One that has really taken longer than its timeout has earned that timeout.
-        timeout = attempt._activity.timeout_seconds or _REAL_SECONDS
+        timeout = attempt.activity.timeout_seconds or _REAL_SECONDS
         return min(max(timeout, _MOCK_SECONDS), _REAL_SECONDS)
 
     def _tracking(self, run: Run) -> Run:
         def tracked(function: Any, done: Done) -> Work:
-            if isinstance(getattr(function, "__self__", None), Attempt | Lifespan):
+            if isinstance(getattr(function, "__self__", None), RunningAttempt | Lifespan):
                 return run(function, done)
             token = object()
             self._offloaded[token] = None

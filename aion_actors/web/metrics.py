@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from aion_actors.engine.measures import BOUNDS_SECONDS, Durations, Reading
 from aion_actors.model.status import Status
 from aion_actors.operations.forms import Nodes, RunCount
+from aion_actors.protocol.measures import BOUNDS_SECONDS, Durations, Reading
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (*map(str, BOUNDS_SECONDS), "+Inf")

@@ -66,7 +66,7 @@ async def follow_run(
     max_value_bytes: MaxValueBytes = None,
 ) -> Response:
     """The id's events, from the start of its current run or after a number, until it has ended."""
-    first_seq, last_seq, has_ended = ops.histories.standing(id)
+    first_seq, last_seq, has_ended = await ops.histories.standing(id)
     asked = next(each for each in (last_event_id, after, first_seq - 1) if each is not None)
     seen = min(asked, last_seq)
     items = ops.histories.follow(id, seen, family, max_value_bytes)

@@ -13,8 +13,17 @@ from typing import Any, TypeVar
 
 from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.stores import checks
-from aion_actors.stores.cluster import ClusterStore, Mail, Member
-from aion_actors.stores.contract import ANY_SIZE, FORMAT_VERSION, Chunk, Commit, Head
+from aion_actors.stores.cluster import ClusterStore
+from aion_actors.stores.contract import (
+    ANY_SIZE,
+    FORMAT_VERSION,
+    Chunk,
+    Commit,
+    Head,
+    Hints,
+    Mail,
+    Member,
+)
 from aion_actors.stores.pages import up_to_bytes
 from aion_actors.stores.postgres import address, pieces, schema, wire
 from aion_actors.stores.postgres.commits import Committer, bounded
@@ -158,7 +167,9 @@ class PostgresStore(ClusterStore):
         ]
 
     def inboxes(self, shards: Collection[int], limit: int, max_bytes: int = ANY_SIZE) -> list[Mail]:
-        for each in (min(shards), max(shards)) if shards else ():
+        if not shards:
+            return []
+        for each in (min(shards), max(shards)):
             self._check_shard(each)
         values = wire.int8_array(set(shards)), _count(limit)
         found = self._whole(
@@ -166,13 +177,14 @@ class PostgresStore(ClusterStore):
         )
         return [Mail(number(shard), number(place), message) for shard, place, message in found]
 
-    def listen(self, hint: Callable[[], None]) -> None:
+    def listen(self, hint: Callable[[], None]) -> Hints:
         # Before the lock too, which a forked child may have inherited held.
         self._check_open()
         with self._lock:
             self._check_open()
             if self.gives_hints:
                 self._listeners.append(Listener(self._address, self._id, hint))
+        return Hints.LOSSY if self.gives_hints else Hints.NONE
 
     def backup(self, target: Path) -> None:
         self._check_open()

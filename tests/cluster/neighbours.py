@@ -13,7 +13,7 @@ SHARDS = 6
 
 
 def shards_of(engine):
-    return engine._endpoint.node.shards.owned
+    return engine._endpoint.node.owned
 
 
 class Neighbours:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aion_actors import events
-from aion_actors.engine.sharing import feed
+from aion_actors.host import feed
 from tests.cluster.neighbours import open_nodes_fixture  # noqa: F401
 from tests.engine.helpers import Collector, echo, waiter
 from tests.sharing.shop import TEA, WORKFLOWS, Cart, Item, Shelf

@@ -8,7 +8,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.engine.cluster.placement import Placement
+from aion_actors.host.placement import Placement
 from tests.cluster.group import open_group_fixture  # noqa: F401
 from tests.cluster.neighbours import shards_of
 from tests.cluster.shares import id_on

@@ -5,10 +5,10 @@ import contextlib
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.settings import check_settings
+from aion_actors.model.settings import check_settings
 from aion_actors.operations.checking import check_runs
 from aion_actors.stores.opening import open_store
+from aion_actors.workflow.registry import Registry
 
 
 def problem_of(location, *workflows, id="one", **settings):

@@ -7,7 +7,6 @@ import threading
 import aion_actors as aion
 from aion_actors.history import rows
 from aion_actors.history.chunks import events_of
-from aion_actors.stores.cluster import ClusterStore, read_mail
 from aion_actors.stores.contract import Chunk, Store
 from tests.support import PATIENCE_SECONDS, wait_for
 
@@ -33,13 +32,10 @@ class Gate:
 class WatchedStore(Store):
     """A real store whose commits can be counted, failed and held."""
 
-    def __new__(cls, real):
-        bases = (cls, _Clustered) if isinstance(real, ClusterStore) else (cls,)
-        return super().__new__(type(cls.__name__, bases, {}))
-
     def __init__(self, real):
         self.real = real
-        self.shard_count = real.shard_count
+        self.shard_count, self.is_cluster = real.shard_count, real.is_cluster
+        self.lease_seconds = real.lease_seconds
         self.commits = []
         self.failures = 0
         self.bytes_read = 0
@@ -65,7 +61,7 @@ class WatchedStore(Store):
         return [key for table in tables for key, _ in rows.each_with_prefix(self.real, table)]
 
     def mail(self):
-        return read_mail(self.real, range(self.shard_count), 10_000)
+        return self.real.inboxes(range(self.shard_count), 10_000)
 
     def commit(self, commit):
         if (gate := self._gate) is not None:
@@ -99,20 +95,6 @@ class WatchedStore(Store):
     def inbox(self, *args):
         return self.real.inbox(*args)
 
-    def backup(self, target):
-        self.real.backup(target)
-
-    def close(self):
-        self.real.close()
-
-
-class _Clustered(ClusterStore):
-    """What a `WatchedStore` has besides, if its real store does."""
-
-    @property
-    def lease_seconds(self):
-        return self.real.lease_seconds
-
     def renew(self, label):
         return self.real.renew(label)
 
@@ -120,13 +102,19 @@ class _Clustered(ClusterStore):
         return self.real.members()
 
     def heads(self, workflow_ids):
-        return self.real.heads(workflow_ids)
+        return self.real.heads(workflow_ids) if self.is_cluster else super().heads(workflow_ids)
 
     def inboxes(self, *args):
         return self.real.inboxes(*args)
 
     def listen(self, hint):
-        self.real.listen(hint)
+        return self.real.listen(hint)
+
+    def backup(self, target):
+        self.real.backup(target)
+
+    def close(self):
+        self.real.close()
 
 
 def for_a_victim(location):

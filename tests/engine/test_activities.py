@@ -242,7 +242,7 @@ def test_closing_lets_a_running_attempt_finish_and_starts_no_other(open_engine, 
     gate.reached()
     closing = threads.submit(engine.close)
     # Nothing public tells that closing has begun.
-    wait_for(lambda: engine._node.activities._drained)
+    wait_for(lambda: engine._node.workers.drained)
     gate.open()
     closing.result()
     assert gate.arrivals == [1]

@@ -9,9 +9,9 @@ import tenacity
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.engine.sharing import feed
-from aion_actors.engine.sharing.messages import write_answer
 from aion_actors.history import rows
+from aion_actors.host import feed
+from aion_actors.protocol.encoding import write_answer
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.opening import open_store
 from tests.engine.helpers import echo, waiter

@@ -8,8 +8,8 @@ from zoneinfo import ZoneInfo, available_timezones
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine.schedules.timing import Timing
 from aion_actors.model.times import to_microseconds
+from aion_actors.protocol.timing import Timing
 from tests.engine.helpers import echo
 
 MINUTE, DAY = timedelta(minutes=1), timedelta(days=1)

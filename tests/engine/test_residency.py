@@ -170,7 +170,7 @@ def test_start_up_replays_only_runs_with_work_to_do(open_engine, gate):
 def test_overdue_timers_are_recorded_before_a_signal_sent_after_downtime(
     open_engine, clock, monkeypatch
 ):
-    monkeypatch.setattr("aion_actors.engine.timers._TIMERS_PER_COMMIT", 2)
+    monkeypatch.setattr("aion_actors.core.timers._TIMERS_PER_COMMIT", 2)
     runs = open_engine(deadline, clock=clock).start_many(deadline, [*range(1, 61), 9999])
     wait_for_event(runs[-1], events.TimerStarted)
     open_engine(clock=clock).close()
@@ -195,7 +195,7 @@ def test_a_signal_does_not_beat_a_deadline_that_passes_while_the_engine_closes(
     gate.reached()
     threads.submit(engine.close)
     # Nothing public tells that closing has begun.
-    wait_for(lambda: engine._node.activities._drained)
+    wait_for(lambda: engine._node.workers.drained)
     clock.advance(5)
     run.signal("go", "signal")
     gate.open()

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine.schedules.timing import Timing
 from aion_actors.model.times import to_microseconds
+from aion_actors.protocol.timing import Timing
 from tests.engine.helpers import echo, waiter
 from tests.engine.test_schedules import HOUR, START, Timetable
 

@@ -12,15 +12,7 @@ from tests.engine.helpers import Collector, echo, waiter
 from tests.engine.test_config import kill
 from tests.support import PATIENCE_SECONDS, events_of, wait_for, wait_for_event
 
-SERVICES = [
-    "aion.commits",
-    "aion.activities",
-    "aion.timers",
-    "aion.inbox",
-    "aion.residency",
-    "aion.retention",
-]
-SUPERVISORS = ["aion.workflows.job", "aion.services", "aion.workflows", "aion.trees", "aion.engine"]
+SUPERVISORS = ["aion.workflows.job", "aion.workflows", "aion.trees", "aion.engine"]
 
 
 def job_with(body):
@@ -37,7 +29,7 @@ def job_with(body):
     return job
 
 
-def test_services_and_runs_are_linked_children_of_real_supervisors(open_engine):
+def test_runs_are_linked_children_of_real_supervisors(open_engine):
     engine = open_engine(waiter, echo)
     runtime, run = engine.runtime, engine.start(waiter, id="one")
     pid = wait_for(lambda: run.pid)
@@ -46,8 +38,7 @@ def test_services_and_runs_are_linked_children_of_real_supervisors(open_engine):
     def below(name):
         return [listed[pid].name for pid in runtime.tree(name).children().values()]
 
-    assert below("aion.engine") == ["aion.services", "aion.workflows", "aion.trees"]
-    assert below("aion.services") == SERVICES
+    assert below("aion.engine") == ["aion.workflows", "aion.trees"]
     assert below("aion.workflows") == ["aion.workflows.waiter", "aion.workflows.echo"]
     assert runtime.tree("aion.workflows.waiter").children() == {"one": pid}
     assert listed[pid].label == "workflow 'one'"
@@ -105,7 +96,7 @@ def test_a_run_that_is_killed_before_its_first_step_still_runs(open_engine):
     assert order == ["kill", "step"]
 
 
-@pytest.mark.parametrize("name", SERVICES + SUPERVISORS)
+@pytest.mark.parametrize("name", SUPERVISORS)
 def test_killing_part_of_the_engine_loses_no_timer_result_or_signal(open_engine, clock, gate, name):
     job = job_with(lambda step: gate.wait(step) if step[0] else None)
     engine = open_engine(job, echo, clock=clock)
@@ -141,15 +132,15 @@ def test_kills_all_over_the_tree_under_load_change_no_result(
     for number in range(150):
         calls.append(threads.submit(client, number))
         # In pairs, so that some land while the tree is still recovering from the one before.
-        if pid := engine.runtime.whereis(chance.choice(SERVICES + SUPERVISORS)):
+        if pid := engine.runtime.whereis(chance.choice(SUPERVISORS)):
             engine.runtime.exit(pid, "kill")
-        kill(engine, chance.choice(SERVICES + SUPERVISORS))
+        kill(engine, chance.choice(SUPERVISORS))
     for number, call in enumerate(calls):
         run, result = call.result()
         assert result == (None, -number, number)
         assert len(events_of(run, events.TimerFired)) == 1
     assert collections.Counter(collections.Counter(steps).values()) == {1: 300}
-    everyone = {*SERVICES, *SUPERVISORS, "aion.workflows.echo"}
+    everyone = {*SUPERVISORS, "aion.workflows.echo"}
     wait_for(lambda: {info.name for info in engine.runtime.processes()} == everyone)
 
 

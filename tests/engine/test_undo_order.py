@@ -140,7 +140,7 @@ def test_closing_waits_for_the_body_and_the_next_engine_undoes_it(
     engine = open_engine(agency.trip, shutdown_grace=60)
     agency.start_and_hold(engine, "cancel")
     closed = threads.submit(lambda: (engine.close(), list(agency.done))[1])
-    wait_for(lambda: engine._node.activities._drained)
+    wait_for(lambda: engine._node.workers.drained)
     gate.open()
     assert closed.result() == ["book"]
     open_engine(agency.trip).get("trip").result()

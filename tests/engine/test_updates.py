@@ -208,3 +208,15 @@ def test_updates_work_from_asyncio(open_engine):
         return await asyncio.gather(*(run.update(Basket.add, 1) for _ in range(50)))
 
     assert asyncio.run(main(open_engine(Basket).aio)) == [Total(n) for n in range(1, 51)]
+
+
+def test_tasks_send_their_requests_in_the_order_in_which_they_were_started(open_engine):
+    async def main(aio):
+        run = await aio.start(Basket, [])
+        sends = (run.signal("n", n) if n % 2 else run.update(Basket.add, n) for n in range(20))
+        await asyncio.gather(*sends)
+        return await run.history()
+
+    history = asyncio.run(main(open_engine(Basket).aio))
+    sent = [e for e in history if isinstance(e, events.SignalReceived | events.UpdateRequested)]
+    assert [e.args[0] if e.name == "add" else e.payload for e in sent] == list(range(20))

@@ -213,7 +213,7 @@ def test_an_ended_run_answers_queries_only_when_allowed(open_engine, ending, res
 
 
 def test_a_query_never_sees_half_of_a_replayed_turn(open_engine, monkeypatch):
-    monkeypatch.setattr("aion_actors.engine.resident._LONG_TURN_SLICES", 2)
+    monkeypatch.setattr("aion_actors.core.run_process._LONG_TURN_SLICES", 2)
 
     @aion.workflow
     async def count(ctx):

@@ -84,9 +84,9 @@ def exercise(place, fault):
                 if error := refusal(lambda n=number: engine.start(echo, PAYLOAD, id=f"run-{n}")):
                     break
             errors = [error, refusal(lambda: collector.signal("add", PAYLOAD * 4))]
-            failures = engine._node.recovery._failures
+            failures = engine._node.outage.failures
             may_return.set()
-            wait_for(lambda: engine._node.recovery._failures > failures + 1)
+            wait_for(lambda: engine._node.outage.failures > failures + 1)
             readable = engine.get("run-0").history()[0].seq == 1
         wait_for(lambda: refusal(lambda: collector.signal("add", "later")) is None)
         return {

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import aion_actors as aion
-from aion_actors.engine import suspects
+from aion_actors.core import quarantine
 from tests.faults.hosts import say
 from tests.support import wait_for
 
@@ -124,5 +124,5 @@ def starts_of(run):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    suspects._PATIENCE_SECONDS = 0.01 if sys.argv[2] == "patient" else 0.25
+    quarantine._PATIENCE_SECONDS = 0.01 if sys.argv[2] == "patient" else 0.25
     globals()[sys.argv[2]](*sys.argv[3:])

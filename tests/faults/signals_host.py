@@ -113,7 +113,7 @@ def in_asyncio(activity):
 
 def with_long_grace(activity):
     def tell_when_draining(engine):
-        wait_for(lambda: engine._node.activities._drained)
+        wait_for(lambda: engine._node.workers.drained)
         say(draining=True)
 
     with open_engine("1h") as engine:

@@ -166,7 +166,7 @@ def test_the_tree_shows_where_runs_are_parked_and_counts_the_rest(engine, operat
     runs = engine.start_many(rounds, [0] * 3)
     wait_for(lambda: all(run.describe().waiting_for for run in runs))
     (root,) = asyncio.run(operations.overview.tree(2)).roots
-    supervisor = next(each for each in root.children[1].children if each.id == "rounds")
+    supervisor = next(each for each in root.children[0].children if each.id == "rounds")
     assert ([each.workflow_id for each in supervisor.children], supervisor.more) == (
         [run.id for run in runs[:2]],
         1,

@@ -25,8 +25,8 @@ async def fan_out(ctx, count):
 @pytest.fixture(autouse=True)
 def small_limits(postgres, monkeypatch):
     monkeypatch.setattr("aion_actors.stores.postgres.commits._MAX_BYTES", 400_000)
-    monkeypatch.setattr("aion_actors.engine.scales._BATCH_BYTES", 60_000)
-    monkeypatch.setattr("aion_actors.engine.scales._TURN_BYTES", 300_000)
+    monkeypatch.setattr("aion_actors.history.journal._BATCH_BYTES", 60_000)
+    monkeypatch.setattr("aion_actors.core.turns._TURN_BYTES", 300_000)
 
 
 def queued(url, counts):

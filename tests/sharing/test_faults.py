@@ -1,6 +1,7 @@
 """Commits that fail, and processes that race."""
 
 import asyncio
+import sys
 import threading
 
 import pytest
@@ -230,13 +231,34 @@ def test_idle_engines_and_clients_commit_nothing(site, threads):
     run.query("seen")
     # The client can read its answer before the owner's commit of it has returned and been counted.
     owner.get(run.id).query("seen")
-    threads.submit(run.result)
     commits, polls = [len(each.watched.commits) for each in everyone], []
-    name, enough = ("inboxes", 15) if owner.watched.shard_count > 1 else ("inbox", 50)
-    read = getattr(owner.watched, name)
-    setattr(owner.watched, name, lambda *args: polls.append(None) or read(*args))
-    wait_for(lambda: len(polls) > enough)
+    name = "heads" if owner.watched.is_cluster else "head"
+    read = getattr(client.watched, name)
+    setattr(client.watched, name, lambda *args: polls.append(None) or read(*args))
+    threads.submit(run.result)
+    wait_for(lambda: len(polls) > 40)
     assert [len(each.watched.commits) for each in everyone] == commits
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a folder is polled")
+@pytest.mark.lmdb_only("a server's hints can be lost, so it is polled too")
+@pytest.mark.parametrize("takes_over", [False, True])
+def test_a_folders_owner_is_woken_for_a_call_and_never_polls(site, threads, takes_over):
+    owner, client = site.engine(), site.client()
+    if takes_over:
+        first, owner = owner, site.engine()
+        first.close()
+    run, looks, polls = client.start(Collector), [], []
+    assert run.query("seen") == []
+    inboxes, head = owner.watched.inboxes, client.watched.head
+    owner.watched.inboxes = lambda *args: looks.append(None) or inboxes(*args)
+    # A client that waits for a result does poll, which shows how long the owner has been idle.
+    client.watched.head = lambda id: polls.append(None) or head(id)
+    threads.submit(run.result)
+    wait_for(lambda: len(polls) > 40)
+    assert len(looks) <= 2
+    run.signal("add", 1)
+    assert run.query("seen") == [1]
 
 
 @pytest.mark.parametrize("closes", ["engine", "client"])

@@ -4,9 +4,7 @@ import attrs
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine import inspection, requests
-from aion_actors.engine.schedules import requests as schedules
-from aion_actors.engine.sharing import between, messages
+from aion_actors.protocol import between, encoding, requests
 
 GOLDEN = [
     (
@@ -52,8 +50,8 @@ GOLDEN = [
         requests.Imported(workflow_ids=("w",), for_shard=2),
         b"\x95\x01\xc4\x01a\xa8Imported\x91\xa1w\x02",
     ),
-    (inspection.Measure(), b"\x93\x01\xc4\x01a\xa7Measure"),
-    (inspection.Survey(max_runs=2), b"\x94\x01\xc4\x01a\xa6Survey\x02"),
+    (requests.Measure(), b"\x93\x01\xc4\x01a\xa7Measure"),
+    (requests.Survey(max_runs=2), b"\x94\x01\xc4\x01a\xa6Survey\x02"),
     (
         requests.AwaitUpdate(workflow_id="w", seq=3, stream=b"k"),
         b"\x96\x01\xc4\x01a\xabAwaitUpdate\xa1w\x03\xc4\x01k",
@@ -95,17 +93,17 @@ GOLDEN = [
         b"\x9b\x01\xc4\x01a\xa6Update\xa1w\xa1n\xc4\x01i\xa1k\xc3\x93\xa1t\xc4\x01e\x02\xc2\xc3",
     ),
     (
-        schedules.CreateSchedule(name="s", spec={"cron": "c"}),
+        requests.CreateSchedule(name="s", spec={"cron": "c"}),
         b"\x95\x01\xc4\x01a\xaeCreateSchedule\xa1s\x81\xa4cron\xa1c",
     ),
-    (schedules.DeleteSchedule(name="s"), b"\x94\x01\xc4\x01a\xaeDeleteSchedule\xa1s"),
+    (requests.DeleteSchedule(name="s"), b"\x94\x01\xc4\x01a\xaeDeleteSchedule\xa1s"),
     (
-        schedules.PauseSchedule(name="s", paused=True),
+        requests.PauseSchedule(name="s", paused=True),
         b"\x95\x01\xc4\x01a\xadPauseSchedule\xa1s\xc3",
     ),
-    (schedules.TriggerSchedule(name="s"), b"\x94\x01\xc4\x01a\xafTriggerSchedule\xa1s"),
+    (requests.TriggerSchedule(name="s"), b"\x94\x01\xc4\x01a\xafTriggerSchedule\xa1s"),
     (
-        schedules.UpdateSchedule(name="s", changes={"cron": "c"}),
+        requests.UpdateSchedule(name="s", changes={"cron": "c"}),
         b"\x95\x01\xc4\x01a\xaeUpdateSchedule\xa1s\x81\xa4cron\xa1c",
     ),
 ]
@@ -113,29 +111,29 @@ GOLDEN = [
 
 @pytest.mark.parametrize(("sent", "data"), GOLDEN, ids=[type(each).__name__ for each, _ in GOLDEN])
 def test_a_request_keeps_its_bytes(sent, data):
-    message = messages.Message(1, b"a", sent)
-    assert messages.read_message(data) == message
+    message = encoding.Message(1, b"a", sent)
+    assert encoding.read_message(data) == message
     if hasattr(sent, "run_id") and type(sent).__module__ == requests.__name__:
         # Format 1 has no run id. It is written as one more item of the array.
         message = message._replace(request=attrs.evolve(sent, run_id="r"))
         data = bytes([data[0] + 1]) + data[1:] + b"\xa1r"
-        assert messages.read_message(data) == message
-    assert messages.write_message(message) == data
+        assert encoding.read_message(data) == message
+    assert encoding.write_message(message) == data
 
 
 def test_every_stored_request_has_golden_bytes():
-    assert {type(each) for each, _ in GOLDEN} == set(messages.REQUESTS.values())
+    assert {type(each) for each, _ in GOLDEN} == set(encoding.REQUESTS.values())
 
 
 def test_an_answer_keeps_its_bytes():
     data = b"\x93\x01\xc2\x92\xc2\xc4\x01v"
-    assert messages.write_answer(1, (False, b"v"), None) == data
-    assert messages.read_answer(data) == ((False, b"v"), None)
+    assert encoding.write_answer(1, (False, b"v"), None) == data
+    assert encoding.read_answer(data) == ((False, b"v"), None)
 
 
 def test_a_refusal_keeps_its_bytes():
     data = b"\x93\x01\xc3\x93\xafWorkflowStalled\xa1m\x82\xa6reason\xa1r\xa9traceback\xa1t"
-    assert messages.write_answer(1, None, aion.WorkflowStalled("m", "r", "t")) == data
-    _, error = messages.read_answer(data)
+    assert encoding.write_answer(1, None, aion.WorkflowStalled("m", "r", "t")) == data
+    _, error = encoding.read_answer(data)
     assert (type(error), str(error)) == (aion.WorkflowStalled, "m")
     assert (error.reason, error.traceback) == ("r", "t")

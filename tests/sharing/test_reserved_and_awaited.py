@@ -72,7 +72,7 @@ def test_an_awaited_update_is_taken_up_again_after_a_failed_read(site, threads, 
     wait_for(lambda: not site.queued())
     lands_but_fails(engine.watched, events.UpdateRequested)
     update = threads.submit(run.update, "ask")
-    wait_for(lambda: engine._node.recovery._alarm)
+    wait_for(lambda: engine._node.outage.alarm)
     monkeypatch.setattr(engine.watched, "head", fails_once)
     approved = threads.submit(run.signal, "approve", "yes")
     wait_for(lambda: clock.advance(5) or approved.done())

@@ -5,7 +5,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.engine.sharing import feed
+from aion_actors.host import feed
 from tests.engine.helpers import Collector, echo, waiter
 from tests.sharing.shop import TEA, Cart, Shelf
 from tests.support import wait_for, wait_for_event

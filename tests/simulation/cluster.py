@@ -162,7 +162,8 @@ class Node(Host):
         if self.tickers or self.dead:
             return
         machine = self.machine
-        lease = machine.new_lease(self.world.lease_now)
+        lease = machine.lease
+        lease.now = self.world.lease_now
 
         async def renew():
             return lease.keep_up()

@@ -9,8 +9,8 @@ import time
 import attrs
 
 from aion_actors.stores import checks
-from aion_actors.stores.cluster import ClusterStore, Mail, Member
-from aion_actors.stores.contract import ANY_SIZE
+from aion_actors.stores.cluster import ClusterStore
+from aion_actors.stores.contract import ANY_SIZE, Mail, Member
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.stores.pages import up_to_bytes
 

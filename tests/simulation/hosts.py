@@ -20,7 +20,7 @@ class Host:
         self.frozen, self.polls = False, True
         self.tickers = []
         self.handle = world.record.store.reopen()
-        is_shared = isinstance(self.handle, internals.ClusterStore)
+        is_shared = self.handle.is_cluster
         self.store = (_FaultyClusterStore if is_shared else _FaultyStore)(self, self.handle)
         skew = world.plan.skew_seconds and world.plan.skew_seconds * world.rng.uniform(-1, 1)
         self.polled = None
@@ -33,7 +33,7 @@ class Host:
             self.store,
             world.rng.randbytes(16),
             self._wait,
-            _Pool(self),
+            {"aion-activity": _Pool(self), "aion-commit": _CommitPool(self)},
             WORKFLOWS if is_engine else (),
             world.plan.settings,
             world.plan.policy,
@@ -78,7 +78,9 @@ class Host:
         with contextlib.suppress(Died):
             while True:
                 try:
-                    if await self.machine.take_over():
+                    await self.machine.join()
+                    if self.machine.is_owner:
+                        await self.machine.catch_up()
                         self.world.trace("%s owns the store", self.name)
                         self.world.reached["takeover by a standby"] += self._opened
                     break
@@ -194,6 +196,12 @@ class _FaultyStore:
     def scan(self, *args, **options):
         return self._read(self._store.scan, *args, **options)
 
+    def heads(self, *args):
+        return self._read(self._store.heads, *args)
+
+    def inboxes(self, *args):
+        return self._read(self._store.inboxes, *args)
+
     def inbox(self, *args):
         return self._read(self._store.inbox, *args)
 
@@ -235,14 +243,7 @@ class _FaultyStore:
         return aion.StoreError(INJECTED)
 
 
-@internals.ClusterStore.register
 class _FaultyClusterStore(_FaultyStore):
-    def heads(self, *args):
-        return self._read(self._store.heads, *args)
-
-    def inboxes(self, *args):
-        return self._read(self._store.inboxes, *args)
-
     def members(self):
         return self._read(self._store.members)
 
@@ -285,6 +286,27 @@ class _Pool:
 
     def close(self):
         pass
+
+
+class _CommitPool(_Pool):
+    """A commit to a server is made a little later, while its node goes on with the next batch."""
+
+    def run(self, function, done):
+        host, world = self._host, self._host.world
+
+        def commit():
+            if host.frozen or host in world.running:
+                world.after(0.1, commit)
+                return
+            world.running.append(host)
+            try:
+                function()
+            finally:
+                world.running.pop()
+            world.reached["commit beside the scheduler"] += 1
+            host.machine.post(done, None, None)
+
+        world.after(world.rng.choice((0, 0, 0, 0.002)), commit)
 
 
 class _Work:

@@ -9,31 +9,33 @@ from collections import defaultdict
 from typing import NamedTuple
 from unittest import mock
 
-from aion_actors.engine.cluster.lease import Lease
-from aion_actors.engine.cluster.placement import Placement
-from aion_actors.engine.config.loading import Config
-from aion_actors.engine.endpoint import Endpoint
-from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.node import Node
-from aion_actors.engine.policies import WorkflowPolicy
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.requests import Ping
-from aion_actors.engine.settings import check_settings
-from aion_actors.engine.sharing import feed, owners, remote
-from aion_actors.engine.sharing.messages import read_message
-from aion_actors.engine.verbs import AsyncVerbs
+from aion_actors.client.catalog import Catalog
+from aion_actors.client.gateway import Gateway
+from aion_actors.client.neighbours import Neighbours
+from aion_actors.client.verbs import AsyncVerbs
+from aion_actors.config.config import Config
+from aion_actors.core.policy import Policies, WorkflowPolicy
 from aion_actors.history import attributes, rows
 from aion_actors.history.chunks import events_of, unpack
 from aion_actors.history.stream import read_stream
+from aion_actors.host import feed, remote
+from aion_actors.host.endpoint import StoreEndpoint
+from aion_actors.host.node import Node
+from aion_actors.host.placement import Placement
 from aion_actors.model.errors import CommitInDoubt as CommitInDoubt, StoreError
 from aion_actors.model.event_bases import Answer as Answer, Arrival as Arrival, Command as Command
-from aion_actors.model.ids import FIRST_SHARD, IdSource, shard_of as shard_of
+from aion_actors.model.ids import IdSource, shard_of as shard_of
+from aion_actors.model.limits import DEFAULT_LIMITS
+from aion_actors.model.settings import check_settings
+from aion_actors.protocol.encoding import read_message
+from aion_actors.protocol.requests import Ping
 from aion_actors.runtime import exits, scheduler
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.replies import CallbackReply
-from aion_actors.stores.cluster import ClusterStore as ClusterStore, read_mail
+from aion_actors.stores.cluster import ClusterStore as ClusterStore
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Chunk
 from aion_actors.stores.memory import MemoryStore as MemoryStore
+from aion_actors.workflow.registry import Registry
 
 
 class VirtualClock(Clock):
@@ -77,9 +79,9 @@ def simulated(clock, steps_per_slice):
     with (
         mock.patch.object(feed, "time", time),
         # Nor is an answer, as a dead caller's, when a clock leaps by days.
-        mock.patch("aion_actors.engine.sharing.inbox._UNCLAIMED_MICROSECONDS", math.inf),
-        mock.patch.object(owners, "time", time),
+        mock.patch("aion_actors.core.callers._UNCLAIMED_MICROSECONDS", math.inf),
         mock.patch.object(remote, "time", time),
+        mock.patch("aion_actors.client.gateway.time", time),
         mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),
     ):
         yield
@@ -87,10 +89,14 @@ def simulated(clock, steps_per_slice):
 
 class _Gateway(Gateway):
     def __init__(self, endpoint, wait):
-        super().__init__(endpoint)
+        catalog = Catalog(endpoint, Neighbours(), is_engine=endpoint.node is not None)
+        super().__init__(endpoint, catalog, None)
         self._park = wait
 
     async def offload(self, work):
+        return work()
+
+    async def _read(self, work, timeout_seconds, in_order):
         return work()
 
     async def pause(self):
@@ -116,21 +122,27 @@ class Machine:
     ``await wait(listen, seconds)`` must give `listen` a function, and return when that is called.
     """
 
-    def __init__(self, clock, store, secret, wait, pool, workflows, settings, policy):
+    def __init__(self, clock, store, secret, wait, pools, workflows, settings, policy):
         self._scheduler = scheduler.Scheduler(clock, 1)
-        self._store = store
-        self._node = self._config = None
+        checked, ids = check_settings(settings), IdSource(secret)
+        registry = Registry(workflows, checked.limits if workflows else DEFAULT_LIMITS)
+        endpoint = self._endpoint = StoreEndpoint(self._scheduler, store, registry, ids)
+        self.lease, self._settings = endpoint.lease, checked
+        self._node = self._placement = None
         if workflows:
-            checked = check_settings(settings)
-            self._config = Config(
+            policies = Policies(WorkflowPolicy(**policy))
+            config = Config(
                 store,
-                Registry(workflows, checked.limits),
+                registry,
                 checked,
-                default_policy=WorkflowPolicy(**policy),
-                thread_pool=lambda *_: pool,
+                None,
+                policies,
+                thread_pool=lambda _, name, __: pools[name],
             )
-        self._endpoint = Endpoint(self._scheduler, store, self._config, IdSource(secret))
-        self._gateway = _Gateway(self._endpoint, wait)
+            self._node = endpoint.node = Node(
+                self._scheduler, store, config, ids, self.lease, endpoint.subscriptions
+            )
+        self._gateway = _Gateway(endpoint, wait)
         self.verbs = AsyncVerbs(self._gateway)
         self.post = self._scheduler.post
         self.run_pending = self._scheduler.run_pending
@@ -138,7 +150,7 @@ class Machine:
 
     @property
     def is_owner(self):
-        return self._endpoint.node is not None and not self._endpoint.closed
+        return bool(self._placement) and self._endpoint.is_node and not self._endpoint.closed
 
     def has_jobs(self):
         return bool(self._scheduler.ready) or not self._scheduler._inbox.empty()
@@ -147,34 +159,18 @@ class Machine:
         heap = self._scheduler.alarms.heap
         return heap[0][0] if heap else math.inf
 
-    async def take_over(self):
-        """As a standby does."""
-        if self._node is None:
-            epoch = self._store.acquire(FIRST_SHARD)
-            if epoch is None:
-                return False
-            self._node = Node(self._endpoint, {FIRST_SHARD: epoch}, self._config)
+    async def join(self):
+        """As `Membership.begin`, and as each later look of a standby's."""
+        if self._placement is None:
             await self._gateway.call(self._node.tree.start)
-        await self._gateway.call(self._endpoint.become_owner, self._node)
-        await self.catch_up()
-        return True
+            grace = self._settings.shutdown_grace
+            self._placement = Placement(self._endpoint, self._node, self._gateway, grace)
+        await self._placement.step()
 
     async def catch_up(self):
         with contextlib.suppress(StoreError):
-            if self._node.epochs:
+            if self._node.owned:
                 await self._gateway.ask(Ping())
-
-    def new_lease(self, now):
-        self._endpoint.lease = Lease(self._store, now)
-        return self._endpoint.lease
-
-    async def join(self):
-        """As `Membership.begin`."""
-        self._node = Node(self._endpoint, {}, self._config)
-        await self._gateway.call(self._node.tree.start)
-        await self._gateway.call(self._endpoint.become_owner, self._node)
-        self._placement = Placement(self._endpoint.lease, self._gateway, self._node)
-        await self._placement.step()
 
     async def keep_place(self):
         try:
@@ -183,30 +179,30 @@ class Machine:
             return self._placement.pause_seconds
 
     def shards(self):
-        return sorted(self._node.epochs)
+        return sorted(self._node.owned)
 
     def epoch(self, shard):
-        return self._node.epochs.get(shard)
+        return self._node.shards.epochs.get(shard)
 
     def owns(self, workflow_id):
-        return self.is_owner and self._node.shards.owns(workflow_id)
+        return self.is_owner and self._node.shards.of(workflow_id) in self._node.owned
 
     def holds(self, epochs):
         """Whether it knows that it has just these, and means to keep them."""
-        node, lease = self._node, self._endpoint.lease
+        shards, lease = self._node.shards, self.lease
         is_covered = lease.is_running and all(lease.covers(*each) for each in epochs.items())
-        return is_covered and node.epochs == epochs and not node.shards.leaving
+        return is_covered and shards.epochs == epochs and not shards.leaving
 
     async def close(self):
         """As an engine does."""
-        node, call = self._node, self._gateway.call
-        if node is not None:
+        call = self._gateway.call
+        if self._node is not None:
             with contextlib.suppress(TimeoutError):
-                await call(node.drain, timeout_seconds=node.settings.shutdown_grace)
-        await call(self._endpoint.close, node)
+                await call(self._node.drain, timeout_seconds=self._settings.shutdown_grace)
+        await call(self._endpoint.close)
 
     def has_mail(self, shards):
-        return self.is_owner and self._node.inbox.idle and not shards.isdisjoint(self._node.epochs)
+        return self.is_owner and self._node.is_idle and not shards.isdisjoint(self._node.owned)
 
     def waits_for_store(self):
         return self._endpoint.remote.is_waiting and not self._endpoint.closed
@@ -214,15 +210,14 @@ class Machine:
     def poll(self, shards_with_mail):
         """As one tick of the poller's thread."""
         if self.has_mail(shards_with_mail):
-            self._node.inbox.idle = False
-            self.post(self._node.inbox.ring)
+            self.post(self._node.notice_mail)
         if self.waits_for_store():
             self.post(self._endpoint.remote.poll)
 
     def kill(self, rng, *, workflow):
         """Kill a run's process, or one of the engine's own. Returns what that was."""
-        residents = self._node.residency.residents
-        runs = {each.slot.pid._state: id for id, each in residents.items() if each.slot.pid}
+        cached = self._node.core.cache.runs
+        runs = {each.child.pid._state: id for id, each in cached.items() if each.child.pid}
         others = [each for each in self._scheduler.processes if each not in runs]
         if not (states := list(runs) if workflow else others):
             return None
@@ -231,30 +226,28 @@ class Machine:
         return runs.get(state) or f"process {others.index(state)} of the engine's tree"
 
     def wake_for_nothing(self, rng):
-        """Ring a service or a run's process, or resume that process with an empty mailbox."""
+        """Notify the core or a run's process, or resume that process with an empty mailbox."""
         node = self._node
-        resident = rng.choice([None, *node.residency.residents.values()])
-        if resident is None:
-            services = (node.commits, node.activities, node.timers, node.inbox, node.residency)
-            self.post(rng.choice(services).ring)
-        elif resident.slot.pid is None or rng.random() < 0.5:
-            self.post(resident.ring)
+        run = rng.choice([None, *node.core.cache.runs.values()])
+        if run is None:
+            self.post(rng.choice((node.notify, node.notice_mail, node.core.cache.look_again)))
+        elif run.child.pid is None or rng.random() < 0.5:
+            self.post(run.notify)
         else:
-            self.post(self._scheduler.wake, resident.slot.pid._state)
+            self.post(self._scheduler.wake, run.child.pid._state)
 
     def idle_runs(self):
         """By id, for each run whose process is parked: when it is to hibernate."""
         if not self.is_owner:
             return {}
-        residency, after = self._node.residency, self._node.settings.hibernate_after
         return {
-            id: each.idle_since + after
-            for id, each in residency.residents.items()
-            if each in each.pool.parked or each in each.pool.working
+            id: each.idle_since + self._settings.hibernate_after
+            for id, each in self._node.core.cache.runs.items()
+            if each.idle_in is not None
         }
 
     def has_process(self, workflow_id):
-        return workflow_id in self._node.residency.residents
+        return workflow_id in self._node.core.cache.runs
 
 
 def has_events(subscription):
@@ -298,7 +291,7 @@ def appended(commit):
 def inbox(store):
     """By position: each request's kind, its target, its bytes and its shard."""
     found = {}
-    for shard, position, data in read_mail(store, range(store.shard_count), 1_000_000):
+    for shard, position, data in store.inboxes(range(store.shard_count), 1_000_000):
         request = read_message(data).request
         found[position] = (_kind(request), getattr(request, "workflow_id", None), data, shard)
     return found
@@ -319,9 +312,7 @@ def shards_written(store, commit):
 
 
 def is_owned(store):
-    if isinstance(store, ClusterStore):
-        return bool(store.members())
-    return store.is_owned(FIRST_SHARD)
+    return bool(store.members())
 
 
 def feeds_events(commit):

@@ -2,22 +2,27 @@
 
 import attrs
 
-from aion_actors.engine.cluster.lease import Lease
-from aion_actors.engine.commits import Commits
-from aion_actors.engine.sharing.courier import Courier
-from aion_actors.history import journal
+from aion_actors.core.callers import Callers, InboxCaller
+from aion_actors.core.outbox import Outbox
+from aion_actors.history.batch import Writes
+from aion_actors.host.lease import Lease
+from aion_actors.protocol import between
 
 
 def answer_before_commits(monkeypatch):
-    def answer(commits, reply, value, error=None):
-        reply.settle(value, error)
+    answer = Callers.answer
 
-    monkeypatch.setattr(Commits, "answer", answer)
+    def too_soon(callers, caller, value, error=None):
+        answer(callers, caller, value, error)
+        if not isinstance(caller, InboxCaller):
+            caller.settle(value, error)
+
+    monkeypatch.setattr(Callers, "answer", too_soon)
 
 
 def commit_without_epochs(monkeypatch):
-    commit = journal.Commit
-    monkeypatch.setattr(journal, "Commit", lambda *parts: attrs.evolve(commit(*parts), epochs={}))
+    seal = Writes.seal
+    monkeypatch.setattr(Writes, "seal", lambda *args: attrs.evolve(seal(*args), epochs={}))
 
 
 def trust_a_lease_for_ever(monkeypatch):
@@ -25,9 +30,18 @@ def trust_a_lease_for_ever(monkeypatch):
 
 
 def send_steps_twice(monkeypatch):
-    step = Courier.step
-    monkeypatch.setattr(Courier, "step", lambda *args: step(*args) or step(*args))
+    _post_each(monkeypatch, between.Step, times=2)
 
 
 def stop_no_child_of_another_shard(monkeypatch):
-    monkeypatch.setattr(Courier, "stop", lambda *args: None)
+    _post_each(monkeypatch, between.Stop, times=0)
+
+
+def _post_each(monkeypatch, kind, times):
+    post = Outbox.post
+
+    def broken(outbox, message):
+        for _ in range(times if type(message) is kind else 1):
+            post(outbox, message)
+
+    monkeypatch.setattr(Outbox, "post", broken)

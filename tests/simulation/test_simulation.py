@@ -42,6 +42,7 @@ WANTED = [
     "activity: ran again",
     "cancel: cleaned up",
     "child: awaited again",
+    "commit beside the scheduler",
     "entity: snapshot",
     "key: repeated after success",
     "key: repeated in doubt",

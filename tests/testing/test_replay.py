@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.replaying import replay_stream
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.stores.opening import open_store
 from aion_actors.testing import VirtualEngine, replay
+from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.replaying import replay_stream
 from tests.testing.shop import Daily, Receipt, Tally, charge, gate, notify, pay, relay
 
 

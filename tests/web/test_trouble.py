@@ -42,7 +42,7 @@ def test_every_process_gives_the_owners_metrics(open_engine, store_path, serve):
         assert found["aion_activity_duration_seconds_bucket", "decline", "1800.0", "failed"] == 1
         assert found[("aion_commit_duration_seconds_count",)] >= 2
         assert found[("aion_commit_duration_seconds_sum",)] > 0
-        assert found["aion_mailbox_depth", "aion.services"] == 0
+        assert found["aion_mailbox_depth", "aion.workflows"] == 0
         assert found[("aion_engine_up",)] == 1
 
 

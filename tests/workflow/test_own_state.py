@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine import updates
+from aion_actors.core import starts
 from aion_actors.model.signatures import pack_call
 from aion_actors.testing import VirtualEngine
 
@@ -181,7 +181,7 @@ def test_an_entity_whose_history_began_with_none_keeps_that_start(open_engine, m
             return self.state
 
     with monkeypatch.context() as earlier:  # The input that format 1 stored.
-        earlier.setattr(updates, "pack_call", lambda args, _: pack_call((args[0], None), {}))
+        earlier.setattr(starts, "pack_call", lambda args, _: pack_call((args[0], None), {}))
         assert open_engine(Seat).entity(Seat, "old").call("take") == 1
     engine = open_engine(Seat)
     assert [engine.entity(Seat, key).call("take") for key in ("old", "new")] == [2, 6]

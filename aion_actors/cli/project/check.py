@@ -13,8 +13,8 @@ from aion_actors.cli.exits import ExitCode
 from aion_actors.cli.options import Options, prints_aside
 from aion_actors.cli.output import Styled, print_json, print_line, progress
 from aion_actors.cli.project.user_code import naming_the_line
-from aion_actors.engine.settings import check_settings
 from aion_actors.model.errors import StoreError
+from aion_actors.model.settings import check_settings
 from aion_actors.model.status import Status
 from aion_actors.operations.checking import (
     CheckReport,

@@ -14,22 +14,22 @@ from aion_actors.cli.output import note
 from aion_actors.cli.project.logs import LogLevel, claim_stdout, log_to_stderr
 from aion_actors.cli.project.stopping import Stopped, stoppable
 from aion_actors.cli.project.user_code import find_workflow, naming_the_line, open_engine
-from aion_actors.engine.blocking_run import Run
+from aion_actors.client.blocking_run import Run
+from aion_actors.config.config import Config
 from aion_actors.engine.client import Client
-from aion_actors.engine.config.loading import Config
 from aion_actors.engine.opened import Opened
-from aion_actors.engine.registry import Registry
-from aion_actors.engine.requests import CheckStart
-from aion_actors.engine.settings import Settings
 from aion_actors.model.durations import wait_seconds
 from aion_actors.model.errors import InvalidValue, WorkflowStalled
 from aion_actors.model.limits import check_name
+from aion_actors.model.settings import Settings
 from aion_actors.model.text import printable
 from aion_actors.operations.json_values import dumps, to_json
 from aion_actors.operations.runs import arguments
+from aion_actors.protocol.requests import CheckStart
 from aion_actors.runtime.blocking import finish
 from aion_actors.stores.opening import MEMORY, is_url
 from aion_actors.workflow.definition import definition_of
+from aion_actors.workflow.registry import Registry
 
 
 def run(
@@ -91,7 +91,7 @@ def _open(config: Config) -> Opened:
     if is_url(config.store):
         with contextlib.ExitStack() as stack:
             client = stack.enter_context(Client(config.store))
-            if client._gateway.has_engine():
+            if client._endpoint.has_engine():
                 stack.pop_all()
                 return client
     return open_engine(config)

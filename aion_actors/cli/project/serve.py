@@ -24,7 +24,6 @@ from aion_actors.engine.opened import Opened
 from aion_actors.model.errors import AionError, Closed
 from aion_actors.model.text import printable
 from aion_actors.operations.json_values import dumps
-from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.opening import MEMORY, shown
 
 logger = logging.getLogger("aion_actors")
@@ -92,7 +91,7 @@ def serve(
 def _role(opened: Opened) -> str:
     if not isinstance(opened, Engine):
         return "client"
-    if isinstance(opened._endpoint.store, ClusterStore):
+    if opened._endpoint.store.is_cluster:
         return "node"
     return "owner" if opened.is_owner else "standby"
 

@@ -93,7 +93,7 @@ def verify(
 
 
 def _salvage(options: Options, location: str | os.PathLike[str], target: str) -> None:
-    from aion_actors.engine.transfer.salvaging import salvage_store
+    from aion_actors.transfer.salvaging import salvage_store
 
     with stoppable(), progress("Salvaging") as advance:
         found = salvage_store(location, target, lambda done: advance(done, None))
@@ -140,7 +140,7 @@ class _Metered:
 @contextlib.contextmanager
 def _checked(file: IO[str], name: str) -> Iterator[IO[str]]:
     """The export, to be read again. What comes through a pipe is copied as it is checked."""
-    from aion_actors.engine.transfer.importing import check_export
+    from aion_actors.transfer.importing import check_export
 
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as spool:
         again, start = (file, file.tell()) if file.seekable() else (spool, 0)

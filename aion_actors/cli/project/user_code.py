@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from aion_actors.engine.config.imports import Importer, workflows_in
-from aion_actors.engine.config.loading import Config
+from aion_actors.config.config import Config
+from aion_actors.config.imports import Importer, workflows_in
 from aion_actors.engine.engine import Engine
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import AionError, InvalidValue

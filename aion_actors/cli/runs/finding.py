@@ -11,13 +11,13 @@ import typer
 
 from aion_actors.cli.options import Options, prints_aside
 from aion_actors.cli.project.user_code import naming_the_line
-from aion_actors.engine.config.imports import Importer
-from aion_actors.engine.registry import Registry
+from aion_actors.config.imports import Importer
 from aion_actors.model.choices import nearest
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.misfits import brief
 from aion_actors.operations.verbs import Operations
 from aion_actors.workflow.definition import WorkflowFunction, definition_of
+from aion_actors.workflow.registry import Registry
 
 WORKFLOW_HELP = "A workflow's name, or module:Name."
 WorkflowWord = Annotated[str, typer.Argument(metavar="WORKFLOW", help=WORKFLOW_HELP)]

@@ -8,11 +8,11 @@ import threading
 import time
 from typing import Any
 
-from aion_actors.engine.gateway import Gateway
-from aion_actors.engine.reading import closed_run, current_stream, each_page, event_at, span_of
-from aion_actors.engine.run import find_run
+from aion_actors.client.gateway import Gateway
+from aion_actors.client.run import read_run
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
+from aion_actors.history.reading import closed_run, current_stream, each_page, event_at, span_of
 from aion_actors.history.stream import Stream
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import WorkflowStarted
@@ -71,7 +71,7 @@ class Timelines:
         """Of the id's current run, or of an earlier one."""
 
         def read() -> dict[str, Any]:
-            find_run(gateway, id, run_id)
+            read_run(gateway, id, run_id)
             store = gateway.store
             stream = current_stream(store, id)
             earlier = run_id if closed_run(store, stream, run_id) else None
@@ -88,7 +88,7 @@ class Timelines:
 
 def _is_entity(gateway: Gateway, stream: Stream) -> bool:
     """The store does not say, so without the code this goes by how an entity is started."""
-    definition = gateway.endpoint.registry.find(stream.workflow_type, stream.version)
+    definition = gateway.catalog.registry.find(stream.workflow_type, stream.version)
     if definition is not None:
         return definition.is_entity
     kind, id = stream.workflow_type, stream.workflow_id

@@ -14,7 +14,7 @@ from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import aion_actors as aion
-from aion_actors.engine.executors.ray_cluster import keeping_to_this_machine
+from aion_actors.workers.ray_cluster import keeping_to_this_machine
 from tests import support
 from tests.engine.executors.common import calling
 from tests.engine.executors.test_ray import SLOWEST_SECONDS

@@ -18,7 +18,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.engine.executors.ray_cluster import why_no_ray
+from aion_actors.workers.ray_cluster import why_no_ray
 from tests import support
 from tests.engine.executors import decorated, groups, stopping
 from tests.engine.executors.common import calling, check_errors_are_judged_as_on_a_thread

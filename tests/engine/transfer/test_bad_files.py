@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import aion_actors as aion
-from aion_actors.engine.transfer.importing import import_histories
 from aion_actors.stores.memory import MemoryStore
+from aion_actors.transfer.importing import import_histories
 from tests.engine.transfer.world import IDS
 from tests.model.strategies import altered, any_json, quick
 

@@ -5,9 +5,9 @@ import tracemalloc
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine.transfer.exporting import export_histories
-from aion_actors.engine.transfer.reading import read_histories
 from aion_actors.stores.memory import MemoryStore
+from aion_actors.transfer.exporting import export_histories
+from aion_actors.transfer.reading import read_histories
 from tests.engine.helpers import Collector, echo
 from tests.engine.transfer.world import AWKWARD, WORKFLOWS, parent
 from tests.support import wait_for_event

@@ -4,19 +4,18 @@ import io
 import pytest
 
 import aion_actors as aion
-from aion_actors.engine import requests
-from aion_actors.engine.schedules import requests as schedules
-from aion_actors.engine.sharing.messages import Message, read_message, write_message
-from aion_actors.engine.transfer import importing
-from aion_actors.engine.transfer.exporting import export_histories
-from aion_actors.engine.transfer.importing import import_histories
-from aion_actors.engine.transfer.reading import read_histories
 from aion_actors.history import rows
 from aion_actors.model.codec import encode
 from aion_actors.model.signatures import pack_call
+from aion_actors.protocol import requests, requests as schedules
+from aion_actors.protocol.encoding import Message, read_message, write_message
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.stores.opening import open_store
+from aion_actors.transfer import importing
+from aion_actors.transfer.exporting import export_histories
+from aion_actors.transfer.importing import import_histories
+from aion_actors.transfer.reading import read_histories
 from tests.engine.helpers import Declined, deadline, echo, failure_of, waiter
 from tests.engine.transfer.world import (
     AWKWARD,

@@ -9,10 +9,10 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.engine.transfer.unfinished import UNFINISHED
 from aion_actors.history import rows
 from aion_actors.stores.contract import Commit
 from aion_actors.stores.opening import open_store
+from aion_actors.transfer.unfinished import UNFINISHED
 from tests.engine.helpers import echo, waiter
 from tests.engine.transfer.world import IDS, WORKFLOWS, Account, finish_every_run
 from tests.support import wait_for, wait_for_event

@@ -8,9 +8,9 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.engine.sharing.messages import read_message
-from aion_actors.engine.transfer import queued
+from aion_actors.protocol.encoding import read_message
 from aion_actors.stores.opening import open_store
+from aion_actors.transfer import queued
 from tests.engine.helpers import Collector, waiter
 from tests.engine.transfer.world import IDS, WORKFLOWS, Account, finish_every_run, result
 from tests.support import wait_for, wait_for_event

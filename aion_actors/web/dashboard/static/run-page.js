@@ -39,7 +39,9 @@ export function runPage() {
     const lasts = Math.max(DESCRIPTION_MILLISECONDS, (performance.now() - began) * REST_FACTOR);
     const matches =
       drawn?.run_id === run.run_id && drawn.last_seq - drawn.first_seq < run.event_count;
-    return { run, version: matches ? version() : asked, until: began + lasts };
+    // An engine that starts changes the description without adding an event.
+    const until = run.engine_running && run.version > 0 ? began + lasts : began;
+    return { run, version: matches ? version() : asked, until };
   }
 
   function showRun(answer) {

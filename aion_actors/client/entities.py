@@ -1,0 +1,94 @@
+"""Handles on an entity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from aion_actors.client.calls import send_query, send_update
+from aion_actors.client.gateway import Gateway
+from aion_actors.history.stream import read_stream
+from aion_actors.model.durations import Duration
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import check_name
+from aion_actors.protocol.requests import Delete
+from aion_actors.runtime.blocking import blocking
+from aion_actors.workflow.definition import Definition
+from aion_actors.workflow.entity import Entity, Key, address, id_and_key
+
+
+class AsyncEntityHandle:
+    """An entity, for asyncio code. It need not exist: its first message creates it."""
+
+    def __init__(self, gateway: Gateway, cls: type[Entity] | str, key: Key) -> None:
+        self._gateway = gateway
+        if isinstance(cls, str):
+            self._type = check_name(cls, "an entity's name")
+            self.id, self._key_data = id_and_key(cls, key)
+        else:
+            definition, self.id, self._key_data = address(cls, key)
+            self._type = definition.name
+            gateway.catalog.learn(definition)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r}>"
+
+    def __await__(self) -> Any:
+        """So that `aio.entity` can be awaited like the other verbs."""
+        yield from ()
+        return self
+
+    async def call(
+        self, message: Any, key: str | None = None, timeout: Duration | None = None
+    ) -> Any:
+        """The answer of `handle_call`, or its `Failure`. A repeated `key` gets the same again."""
+        return await self._send("handle_call", message, key, timeout)
+
+    async def cast(self, message: Any, key: str | None = None) -> None:
+        """Record a message for `handle_cast`. One with a repeated `key` is not handled again."""
+        await self._send("handle_cast", message, key, None)
+
+    async def query(
+        self, name: str | Callable[..., Any], *args: Any, timeout: Duration | None = 10
+    ) -> Any:
+        """As on a run. Raises `WorkflowNotFound` before the entity's first message."""
+        return await send_query(self._gateway, self.id, name, args, timeout)
+
+    async def delete(self) -> None:
+        """Remove it, with its state and its keys. Another message would create it anew."""
+        await self._gateway.ask(Delete(self.id, terminate=True))
+
+    async def _send(
+        self, handler: str, message: Any, key: str | None, timeout: Duration | None
+    ) -> Any:
+        entity = (self._type, self._key_data)
+        return await send_update(
+            self._gateway, self.id, self._definition, handler, (message,), key, timeout, entity
+        )
+
+    def _definition(self) -> Definition | None:
+        """Read which code the entity has, or would be created with, if this process has it."""
+        catalog, name = self._gateway.catalog, self._type
+        stream = read_stream(self._gateway.store, self.id)
+        definition = None if stream is None else catalog.registry.find(name, stream.version)
+        if definition is None and (catalog.is_engine or name in catalog.registry.names):
+            definition = catalog.routed(name)
+        if definition is not None and not definition.is_entity:
+            raise InvalidValue(f"{name} is not an entity; start it, with start()")
+        return definition
+
+
+class EntityHandle:
+    """An entity. Each call blocks until what it does is durable."""
+
+    def __init__(self, verbs: AsyncEntityHandle) -> None:
+        self.id = verbs.id
+        self._verbs = verbs
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r}>"
+
+    call = blocking(AsyncEntityHandle.call)
+    cast = blocking(AsyncEntityHandle.cast)
+    query = blocking(AsyncEntityHandle.query)
+    delete = blocking(AsyncEntityHandle.delete)

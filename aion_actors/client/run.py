@@ -1,0 +1,395 @@
+"""The verbs on a run, as coroutines."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import datetime
+from typing import Any, Generic, Self, TypeVar, overload
+
+from aion_actors.client.calls import checked_key, send_query, send_update
+from aion_actors.client.describe import Description, Wait, explanation, open_steps
+from aion_actors.client.gateway import Gateway
+from aion_actors.client.histories import read_events
+from aion_actors.history import rows
+from aion_actors.history.attributes import read_attributes
+from aion_actors.history.reading import (
+    closed_run,
+    current_stream,
+    event_at,
+    stored_carried,
+    stored_outcome,
+)
+from aion_actors.history.refusals import check_current, stalled_error
+from aion_actors.history.stream import STATUS_AFTER, Stream
+from aion_actors.history.unhandled import list_unhandled
+from aion_actors.model import events
+from aion_actors.model.choices import whole_number
+from aion_actors.model.codec import decode, encode
+from aion_actors.model.durations import Duration
+from aion_actors.model.errors import (
+    InvalidValue,
+    NotRunning,
+    QueryFailed,
+    StoreDamaged,
+    StoreError,
+    WorkflowFailed,
+    WorkflowNotFound,
+    WorkflowStalled,
+)
+from aion_actors.model.events import Event, WorkflowStarted
+from aion_actors.model.failures import describe_failure
+from aion_actors.model.limits import check_name
+from aion_actors.model.status import Status
+from aion_actors.model.times import to_datetime
+from aion_actors.protocol import requests
+from aion_actors.protocol.requests import RunIdentity
+from aion_actors.runtime.process import optional_seconds
+from aion_actors.runtime.state import Pid
+from aion_actors.stores.contract import Store
+from aion_actors.workflow.definition import Definition
+from aion_actors.workflow.execution import WAITS_QUERY
+
+R_co = TypeVar("R_co", covariant=True)
+T = TypeVar("T")
+
+_MAX_REASON_CHARACTERS = 10_000
+_SETS_STATUS = {WorkflowStarted, *STATUS_AFTER}
+
+
+class Identified:
+    """What both kinds of handle know without asking."""
+
+    __slots__ = ("_gateway", "_identity", "_pinned")
+
+    def __init__(self, gateway: Gateway, identity: RunIdentity, *, pinned: bool = False) -> None:
+        self._gateway = gateway
+        # Asked for by its run id, it acts on that run alone.
+        self._pinned = pinned
+        self._identity = identity
+
+    @property
+    def id(self) -> str:
+        """The workflow id."""
+        return self._identity.workflow_id
+
+    @property
+    def run_id(self) -> str:
+        return self._identity.run_id
+
+    @property
+    def workflow_type(self) -> str:
+        return self._identity.workflow_type
+
+    @property
+    def version(self) -> int:
+        return self._identity.version
+
+    @property
+    def started_at(self) -> datetime:
+        """When the id's first run began."""
+        return to_datetime(int.from_bytes(self._identity.stream[:8], "big"))
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The search attributes as last committed. Unlike `describe`, this blocks."""
+        key = rows.owned_key(self._identity.stream, rows.ATTRIBUTES)
+        return read_attributes(rows.read_row(self._gateway.store, key))
+
+    @property
+    def pid(self) -> Pid | None:
+        """The run's process; None while it has none here, as when it hibernates or has ended."""
+        return self._gateway.endpoint.pid_of(self.id, self._only_run)
+
+    @property
+    def _only_run(self) -> str | None:
+        return self.run_id if self._pinned else None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r} of {self._identity.workflow_type}>"
+
+    def __eq__(self, other: object) -> bool:
+        # Not by version, which for a reserved start is settled only when the owner takes it up.
+        return isinstance(other, Identified) and (self.id, self.run_id) == (other.id, other.run_id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+class AsyncRun(Identified, Generic[R_co]):
+    """A run, for asyncio code. It has the methods of `Run`, as coroutines."""
+
+    __slots__ = ()
+
+    async def signal(self, name: str, payload: object = None, key: str | None = None) -> None:
+        """Deliver a signal durably. Raises `NotRunning` if the run has ended.
+
+        One whose name and `key` the id has had before succeeds, even then, and is not delivered
+        again. A key that it has had for another request raises `IdConflict`.
+        """
+        gateway, name = self._gateway, check_name(name, "signal name")
+        data, key = encode(payload, await gateway.limits()), checked_key(key)
+        await gateway.ask(requests.Signal(self.id, name, data, key, False, self._only_run))
+
+    @overload
+    async def update(
+        self,
+        name: Callable[..., Awaitable[T]],
+        *args: Any,
+        key: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    async def update(
+        self, name: str, *args: Any, key: str | None = None, timeout: Duration | None = None
+    ) -> Any: ...
+    async def update(
+        self, name: Any, *args: Any, key: str | None = None, timeout: Duration | None = None
+    ) -> Any:
+        """Call an `@update` method, by its name or itself, and return its value.
+
+        Its `Failure` is raised here. A repeated `key` gets the first call's outcome. One that
+        times out stays recorded, and is still handled.
+        """
+        registry = self._gateway.catalog.registry
+
+        def find_code() -> Definition | None:
+            stream = self._stream()
+            return registry.find(stream.workflow_type, stream.version)
+
+        return await send_update(
+            self._gateway, self.id, find_code, name, args, key, timeout, run_id=self._only_run
+        )
+
+    @overload
+    async def query(
+        self,
+        name: Callable[..., T],
+        *args: Any,
+        timeout: Duration | None = 10,
+        allow_ended: bool = False,
+    ) -> T: ...
+    @overload
+    async def query(
+        self, name: str, *args: Any, timeout: Duration | None = 10, allow_ended: bool = False
+    ) -> Any: ...
+    async def query(
+        self,
+        name: str | Callable[..., Any],
+        *args: Any,
+        timeout: Duration | None = 10,
+        allow_ended: bool = False,
+    ) -> Any:
+        """Ask the run about its state, by a query's name or method. Nothing is recorded.
+
+        The answer reflects every signal acknowledged before. With `allow_ended`, a run that has
+        ended is replayed to answer.
+        """
+        return await send_query(
+            self._gateway, self.id, name, args, timeout, allow_ended, self._only_run
+        )
+
+    async def result(self, timeout: Duration | None = None) -> R_co:
+        """Wait for the result, through any continue-as-new.
+
+        Raises `WorkflowFailed`, `WorkflowStalled` or `TimeoutError`.
+        """
+        gateway, seconds = self._gateway, optional_seconds(timeout)
+        event = await gateway.read(self._own_ending, seconds) if self._pinned else None
+        version = self.version
+        try:
+            if event is None:
+                event, version = await gateway.ask(requests.Result(self.id), seconds)
+        except TimeoutError as cause:
+            # A short timeout may pass before the scheduler has so much as seen the request.
+            if (found := await gateway.read(self._outcome, 0)) is None:
+                problem = f"workflow {self.id!r} did not end within {seconds:g} s"
+                raise await gateway.timed_out(problem, cause) from None
+            event, version = found
+        definition = gateway.catalog.registry.find(self.workflow_type, version)
+        read = decode if definition is None else definition.signature.read_result
+        result: R_co = _result_of(self.id, event, read)
+        return result
+
+    async def status(self) -> Status:
+        """The status as last committed."""
+
+        def read() -> Status:
+            ending = self._own_ending()
+            return self._stream().status if ending is None else STATUS_AFTER[type(ending)]
+
+        return await self._gateway.read(read)
+
+    async def history(self) -> list[Event]:
+        """This run's committed events, oldest first.
+
+        If they are gone, a handle that follows the id gives those of its current run.
+        """
+        gateway = self._gateway
+        if self._pinned:
+            await gateway.read(self._own_ending)  # It raises if the run is no longer kept.
+        return await read_events(gateway, await gateway.read(self._stream), self.run_id)
+
+    async def describe(self) -> Description:
+        """Where the id's current run stands: what it waits for, and since when."""
+        gateway, waits, held = self._gateway, [], {}
+        # Only its code knows which signals it wants. If that cannot say, history has the rest.
+        with contextlib.suppress(
+            NotRunning, QueryFailed, StoreError, WorkflowStalled, TimeoutError
+        ):
+            if await gateway.has_engine():
+                data, _ = await gateway.ask(requests.Query(self.id, WAITS_QUERY, b"", False), 10)
+                waits = [Wait(kind, name, to_datetime(at)) for kind, name, at in decode(data)]
+                if (await gateway.read(self._stream)).busy:
+                    query = requests.Query(self.id, requests.HELD_UNDOS_QUERY, b"", False)
+                    held = decode((await gateway.ask(query, 10))[0])
+        stream = await gateway.read(self._stream)
+        check_current(stream, self._only_run)
+        history = await read_events(gateway, stream, None)
+        return await gateway.read(lambda: self._description(stream, history, waits, held))
+
+    async def cancel(self, reason: str | None = None) -> None:
+        """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
+        await self._gateway.ask(requests.Cancel(self.id, _checked_reason(reason), self._only_run))
+
+    async def terminate(self, reason: str | None = None) -> None:
+        """End the run at once, without running any of its code."""
+        await self._gateway.ask(
+            requests.Terminate(self.id, _checked_reason(reason), self._only_run)
+        )
+
+    async def pause(self) -> None:
+        """Run none of its code until `resume`. What arrives meanwhile is recorded."""
+        await self._gateway.ask(requests.Pause(self.id, self._only_run))
+
+    async def resume(self) -> None:
+        await self._gateway.ask(requests.Resume(self.id, self._only_run))
+
+    async def retry(self, from_seq: int | None = None) -> Self:
+        """Revive a stalled run, or follow a failed one with a run that inherits its work.
+
+        With `from_seq`, the events from that number on are abandoned. This handle, which is
+        returned, then stands for the new run. Raises `RetryRefused` with the reason.
+        """
+        from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
+        identity, hops = await self._gateway.ask(requests.Retry(self.id, from_seq, self._only_run))
+        self._identity = RunIdentity(*identity)
+        # Children in other shards follow by the inbox, and the caller may turn to them next.
+        with contextlib.suppress(StoreError):
+            for _ in range(hops):
+                await self._gateway.ask_all(requests.Drain())
+        return self
+
+    async def discard(self, seq: int) -> None:
+        """Give up the update or signal that is event `seq`, as `describe` lists it in `unhandled`.
+
+        An update that has begun is cancelled, and its caller gets a `Failure`. A stalled run is
+        tried again. Raises `InvalidValue` if that event is no such message.
+        """
+        seq = whole_number(seq, "seq", most=2**62)
+        await self._gateway.ask(requests.Discard(self.id, seq, self._only_run))
+
+    async def delete(self) -> None:
+        """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
+        await self._gateway.ask(requests.Delete(self.id, terminate=False, run_id=self._only_run))
+
+    def _description(
+        self, stream: Stream, history: list[Event], waits: list[Wait], held: Mapping[int, list[str]]
+    ) -> Description:
+        gateway = self._gateway
+        changed = next(each for each in reversed(history) if type(each) in _SETS_STATUS)
+        carried = stored_carried(gateway.store, stream) if stream.status is Status.STALLED else ()
+
+        def heartbeat(ordinal: int) -> Any:
+            row = rows.read_row(gateway.store, rows.owned_key(stream.key, rows.HEARTBEAT, ordinal))
+            return None if row is None else decode(row)
+
+        return Description(
+            *RunIdentity.of(stream)[:4],
+            stream.status,
+            self.started_at,
+            changed.recorded_at,
+            [] if stream.status.ended else open_steps(history, heartbeat, held) + waits,
+            self.attributes,
+            stream.pending_signals,
+            len(history),
+            stream.cancel_requested,
+            *explanation(changed),
+            list_unhandled(stream, history, carried),
+        )
+
+    def _stream(self) -> Stream:
+        return current_stream(self._gateway.store, self.id)
+
+    def _outcome(self) -> tuple[Event, int] | None:
+        return stored_outcome(self._gateway.store, self.id)
+
+    def _own_ending(self) -> Event | None:
+        """For a run that was asked for by its run id and has been retried: how it had ended.
+
+        Raises `WorkflowNotFound` if that run is no longer kept.
+        """
+        if not self._pinned:
+            return None
+        store, stream = self._gateway.store, self._stream()
+        if stream.run_id == self.run_id:
+            return None
+        last = _closed_runs_event(store, stream, self.run_id, -1)
+        return last if type(last) in STATUS_AFTER else None
+
+
+async def find_run(
+    gateway: Gateway,
+    workflow_id: str,
+    run_id: str | None = None,
+    timeout_seconds: float | None = None,
+) -> AsyncRun[Any]:
+    return await gateway.read(lambda: read_run(gateway, workflow_id, run_id), timeout_seconds)
+
+
+def read_run(gateway: Gateway, workflow_id: str, run_id: str | None = None) -> AsyncRun[Any]:
+    """`find_run`, for a thread that may wait for the store."""
+    stream = current_stream(gateway.store, check_name(workflow_id, "workflow id"))
+    identity = RunIdentity.of(stream)
+    if run_id is not None and run_id != stream.run_id:
+        first = _closed_runs_event(gateway.store, stream, check_name(run_id, "run id"), 0)
+        version = getattr(first, "version", stream.version)
+        identity = identity._replace(run_id=run_id, version=version)
+    return AsyncRun(gateway, identity, pinned=run_id is not None)
+
+
+def _closed_runs_event(store: Store, stream: Stream, run_id: str, end: int) -> Event:
+    """The first (0) or last (-1) event of an earlier run of the id; else `WorkflowNotFound`."""
+    if (span := closed_run(store, stream, run_id)) is not None:
+        try:
+            return event_at(store, stream, span[end])
+        except StoreDamaged:
+            # Retention or a delete may have taken it between the two reads.
+            if closed_run(store, stream, run_id) is not None:
+                raise
+    raise WorkflowNotFound(f"workflow {stream.workflow_id!r} has no run {run_id!r}")
+
+
+def _checked_reason(reason: str | None) -> str | None:
+    if reason is not None and (not isinstance(reason, str) or len(reason) > _MAX_REASON_CHARACTERS):
+        raise InvalidValue(f"reason must be a str of up to {_MAX_REASON_CHARACTERS} characters")
+    return reason
+
+
+def _result_of(workflow_id: str, event: Event, read: Callable[[bytes], Any]) -> Any:
+    """Return the result that `event` holds, or raise what it tells of."""
+    if isinstance(event, events.WorkflowCompleted):
+        return read(event.result_data)
+    if isinstance(event, events.WorkflowStalled):
+        raise stalled_error(workflow_id, event)
+    status = STATUS_AFTER[type(event)]
+    if isinstance(event, events.WorkflowFailed):
+        failure = event.failure
+        message = f"workflow {workflow_id!r} failed: {describe_failure(event.failure_data)}"
+        raise WorkflowFailed(message, status, failure) from failure
+    if status is Status.TIMED_OUT:
+        raise WorkflowFailed(f"workflow {workflow_id!r} timed out: its run_timeout passed", status)
+    reason = getattr(event, "reason", None)
+    raise WorkflowFailed(
+        f"workflow {workflow_id!r} was {status}{f': {reason}' if reason else ''}", status
+    )

@@ -1,0 +1,324 @@
+"""The engine's verbs: starting, finding and following runs, and changing its code."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+
+from aion_actors.client.blocking_run import Run
+from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
+from aion_actors.client.gateway import Gateway
+from aion_actors.client.histories import each_read, in_pages
+from aion_actors.client.listing import Listing, matching, members
+from aion_actors.client.run import AsyncRun, find_run
+from aion_actors.client.schedules import AsyncSchedules, Schedules
+from aion_actors.history.attributes import encode_attributes
+from aion_actors.history.starting import StartOptions
+from aion_actors.model.choices import whole_number
+from aion_actors.model.durations import Duration, wait_seconds
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.events import Family
+from aion_actors.model.limits import check_name
+from aion_actors.protocol import requests
+from aion_actors.protocol.subscriptions import Subscription
+from aion_actors.runtime.blocking import blocking, finish
+from aion_actors.stores.opening import MEMORY
+from aion_actors.workflow.definition import WorkflowCode, definition_of
+from aion_actors.workflow.entity import Entity, Key
+
+if TYPE_CHECKING:
+    from aion_actors.transfer.exporting import Progress
+    from aion_actors.transfer.lines import File
+
+R = TypeVar("R")
+
+# Few enough to take their first turns before the commit, or each would be read back after it.
+_STARTS_PER_REQUEST = 200
+_COUNTED_PER_READ = 1024
+
+
+class RunOptions(TypedDict, total=False):
+    """What `start` takes as keywords."""
+
+    id: str | None
+    attributes: Mapping[str, Any] | None
+    run_timeout: Duration | None
+
+
+class AsyncVerbs:
+    """The engine's verbs as coroutines: `Engine.aio`. Any asyncio loop may use them."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self.schedules = AsyncSchedules(gateway)
+
+    @overload
+    async def start(
+        self, workflow: WorkflowCode[R], /, *args: Any, **options: Unpack[RunOptions]
+    ) -> AsyncRun[R]: ...
+    @overload
+    async def start(
+        self, workflow: str, /, *args: Any, **options: Unpack[RunOptions]
+    ) -> AsyncRun[Any]: ...
+    async def start(
+        self, workflow: Any, /, *args: Any, **options: Unpack[RunOptions]
+    ) -> AsyncRun[Any]:
+        """Start a run, durably.
+
+        The same `id`, type and arguments give the existing run, so a start can be repeated safely;
+        any other use of a taken id raises `IdConflict`.
+        """
+        gateway = self._gateway
+        limits, definition = await gateway.startable(workflow)
+        for key in options:
+            if key not in RunOptions.__annotations__:
+                raise InvalidValue(
+                    f"start has no option {key!r}, and a workflow's arguments are positional"
+                )
+        id, attributes = options.get("id"), options.get("attributes")
+        workflow_id = None if id is None else check_name(id, "workflow id")
+        input_data = definition.signature.pack(args, {}, limits)
+        callers_trace, timeout = gateway.callers_trace, options.get("run_timeout")
+        checked = StartOptions(
+            timeout_seconds=None if timeout is None else wait_seconds(timeout, "run_timeout"),
+            attributes_data=None if attributes is None else encode_attributes(attributes),
+            trace=() if callers_trace is None else callers_trace(),
+        )
+        name, version = definition.name, definition.version
+        if not version and (
+            told := await gateway.ask(requests.CheckStart(name, [input_data], None))
+        ):
+            version, (input_data,) = told
+        runs = ((workflow_id, input_data),)
+        started = await gateway.ask(requests.Start(name, version, runs, checked))
+        return AsyncRun(gateway, started[0])
+
+    @overload
+    async def start_many(
+        self, workflow: WorkflowCode[R], inputs: Iterable[Any]
+    ) -> builtins.list[AsyncRun[R]]: ...
+    @overload
+    async def start_many(
+        self, workflow: str, inputs: Iterable[Any]
+    ) -> builtins.list[AsyncRun[Any]]: ...
+    async def start_many(
+        self, workflow: Any, inputs: Iterable[Any]
+    ) -> builtins.list[AsyncRun[Any]]:
+        """Start one run for each item, which is its only argument, sharing commits.
+
+        If any item is refused, none is started.
+        """
+        gateway = self._gateway
+        limits, definition = await gateway.startable(workflow)
+        if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
+            raise InvalidValue(f"inputs must be a collection of items, not {type(inputs).__name__}")
+        packed: builtins.list[tuple[None, bytes]] = []
+        for index, item in enumerate(inputs):
+            try:
+                data = definition.signature.pack((item,), {}, limits)
+            except InvalidValue as error:
+                raise InvalidValue(f"item {index}: {error}") from None
+            packed.append((None, data))
+            if len(packed) % _STARTS_PER_REQUEST == 0:
+                await gateway.pause()
+        name, version = definition.name, definition.version
+        for offset in () if version else range(0, len(packed), _STARTS_PER_REQUEST):
+            checked = [data for _, data in packed[offset : offset + _STARTS_PER_REQUEST]]
+            told = await gateway.ask(requests.CheckStart(name, checked, offset))
+            version, checked = told or (0, checked)
+            packed[offset : offset + _STARTS_PER_REQUEST] = [(None, data) for data in checked]
+        callers_trace = gateway.callers_trace
+        options = StartOptions(trace=() if callers_trace is None else callers_trace())
+        runs: builtins.list[AsyncRun[Any]] = []
+        for offset in range(0, len(packed), _STARTS_PER_REQUEST):
+            part = packed[offset : offset + _STARTS_PER_REQUEST]
+            started = await gateway.ask(requests.Start(name, version, part, options))
+            runs += [AsyncRun(gateway, identity) for identity in started]
+        return runs
+
+    async def get(self, id: str, run_id: str | None = None) -> AsyncRun[Any]:
+        """The id's current run, or an earlier one by its run id; else `WorkflowNotFound`."""
+        return await find_run(self._gateway, id, run_id)
+
+    def entity(self, cls: type[Entity] | str, key: Key) -> AsyncEntityHandle:
+        """A handle on the entity with that key."""
+        return AsyncEntityHandle(self._gateway, cls, key)
+
+    def list(
+        self,
+        type: object = None,
+        version: int | None = None,
+        status: str | Iterable[str] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        started_after: datetime | None = None,
+        started_before: datetime | None = None,
+        limit: int | None = None,
+    ) -> Listing:
+        """The runs that pass the filters, newest first, read lazily from the indexes."""
+        filters = (type, version, status, attributes, started_after, started_before, limit)
+        return Listing(self._gateway, matching(self._gateway, *filters))
+
+    async def count(
+        self,
+        type: object = None,
+        version: int | None = None,
+        status: str | Iterable[str] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        started_after: datetime | None = None,
+        started_before: datetime | None = None,
+        limit: int | None = None,
+    ) -> int:
+        """How many runs `list` would give."""
+        filters = (type, version, status, attributes, started_after, started_before, limit)
+        pages = in_pages(matching(self._gateway, *filters), _COUNTED_PER_READ)
+        return sum([len(page) async for page in each_read(self._gateway, pages)])
+
+    def subscribe(
+        self,
+        workflow_id: str | None = None,
+        run_id: str | None = None,
+        family: str | Iterable[str] | None = None,
+        capacity: int = 1024,
+    ) -> Subscription:
+        """The events that are committed from now on. A slow reader gets `Lagged`.
+
+        Away from the store's owner, await it or enter it to be sure of missing nothing from then.
+        """
+        subscription = Subscription(
+            None if run_id is None else check_name(run_id, "run id"),
+            members(family, Family, "family"),
+            whole_number(capacity, "capacity", most=2**31),
+        )
+        id = None if workflow_id is None else check_name(workflow_id, "workflow id")
+        gateway = self._gateway
+        gateway.check_open()
+        if not gateway.endpoint.subscribe(id, subscription):
+            subscription._begin = functools.partial(gateway.ask_all, requests.Follow())
+        return subscription
+
+    async def load(self, workflow: WorkflowCode[Any] | type[Entity]) -> None:
+        """Add a workflow or a version of one. Its stalled runs are tried again."""
+        definition = definition_of(workflow, entity=True)
+        await self._gateway.ask(requests.Load(definition))
+
+    async def route(self, name: str, version: int | None) -> None:
+        """Have new runs take that version, across restarts too; with None, the highest again."""
+        checked = None if version is None else whole_number(version, "version")
+        name = check_name(name, "a workflow's name")
+        await self._gateway.ask(requests.Route(name, checked))
+        await self._spread_routes()
+
+    async def unload(self, name: str, version: int) -> None:
+        """Drop a version's code. Raises `StillRunning` if an open run uses it."""
+        name, version = check_name(name, "a workflow's name"), whole_number(version, "version")
+        await self._gateway.ask(requests.Unload(name, version))
+        # A route to that version has gone with it.
+        await self._spread_routes()
+
+    async def backup(self, folder: str | os.PathLike[str]) -> None:
+        """Make a new or empty folder a copy of the store as it is now. Work goes on meanwhile."""
+        if not isinstance(folder, str | os.PathLike) or os.fspath(folder) in ("", MEMORY):
+            raise InvalidValue(f"a backup goes to the path of a folder, not {reprlib.repr(folder)}")
+        target = Path(os.path.expanduser(folder))  # noqa: PTH111  # Path raises for ~nobody.
+        await self._gateway.offload(functools.partial(self._gateway.store.backup, target))
+
+    async def export_histories(
+        self, target: File, ids: Iterable[str] | None = None, on_progress: Progress | None = None
+    ) -> int:
+        """Write those ids, or the whole store, as JSON Lines. Returns how many ids that was."""
+        from aion_actors.transfer.exporting import export_histories
+
+        store = self._gateway.store
+        return await self._gateway.offload(
+            lambda: export_histories(store, target, ids, on_progress)
+        )
+
+    async def import_histories(self, source: File, on_progress: Progress | None = None) -> int:
+        """Add what the store lacks of an export. Its open runs go on. Returns how many ids."""
+        from aion_actors.transfer.importing import import_histories
+
+        store, limits = self._gateway.store, await self._gateway.limits()
+        count = await self._gateway.offload(
+            lambda: import_histories(store, source, on_progress, limits)
+        )
+        # Or the caller's next signal could overtake those that were waiting in the file.
+        await self._gateway.ask_all(requests.Drain())
+        return count
+
+    async def _spread_routes(self) -> None:
+        if self._gateway.store.shard_count > 1:
+            await self._gateway.ask_all(requests.Rerouted())
+
+
+class Verbs:
+    """The engine's verbs as blocking calls. They only give `AsyncVerbs` other types."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._verbs = AsyncVerbs(gateway)
+        self.schedules = Schedules(self._verbs.schedules)
+
+    @overload
+    def start(
+        self, workflow: WorkflowCode[R], /, *args: Any, **options: Unpack[RunOptions]
+    ) -> Run[R]: ...
+    @overload
+    def start(self, workflow: str, /, *args: Any, **options: Unpack[RunOptions]) -> Run[Any]: ...
+    def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:
+        """Start a run, durably, as `AsyncVerbs.start` does."""
+        return Run(finish(self._verbs.start(workflow, *args, **options)))
+
+    @overload
+    def start_many(
+        self, workflow: WorkflowCode[R], inputs: Iterable[Any]
+    ) -> builtins.list[Run[R]]: ...
+    @overload
+    def start_many(self, workflow: str, inputs: Iterable[Any]) -> builtins.list[Run[Any]]: ...
+    def start_many(self, workflow: Any, inputs: Iterable[Any]) -> builtins.list[Run[Any]]:
+        """Start one run for each item, as `AsyncVerbs.start_many` does."""
+        return [Run(run) for run in finish(self._verbs.start_many(workflow, inputs))]
+
+    def get(self, id: str, run_id: str | None = None) -> Run[Any]:
+        """The run with that workflow id, else `WorkflowNotFound`."""
+        return Run(finish(self._verbs.get(id, run_id)))
+
+    def entity(self, cls: type[Entity] | str, key: Key) -> EntityHandle:
+        """A handle on the entity with that key."""
+        return EntityHandle(self._verbs.entity(cls, key))
+
+    def list(
+        self,
+        type: object = None,
+        version: int | None = None,
+        status: str | Iterable[str] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        started_after: datetime | None = None,
+        started_before: datetime | None = None,
+        limit: int | None = None,
+    ) -> Iterator[Run[Any]]:
+        """The runs that pass the filters, newest first, read lazily from the indexes."""
+        filters = (type, version, status, attributes, started_after, started_before, limit)
+        return map(Run, self._verbs.list(*filters).runs())
+
+    def subscribe(
+        self,
+        workflow_id: str | None = None,
+        run_id: str | None = None,
+        family: str | Iterable[str] | None = None,
+        capacity: int = 1024,
+    ) -> Subscription:
+        """The events that are committed from now on. A slow reader gets `Lagged`."""
+        return finish(self._verbs.subscribe(workflow_id, run_id, family, capacity).__aenter__())
+
+    count = blocking(AsyncVerbs.count)
+    load = blocking(AsyncVerbs.load)
+    route = blocking(AsyncVerbs.route)
+    unload = blocking(AsyncVerbs.unload)
+    backup = blocking(AsyncVerbs.backup)
+    export_histories = blocking(AsyncVerbs.export_histories)
+    import_histories = blocking(AsyncVerbs.import_histories)

@@ -1,0 +1,202 @@
+"""From aion.toml to all that an engine is opened with, checked before anything starts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from aion_actors.config import imports
+from aion_actors.config.config import Config
+from aion_actors.config.executors import executor_options, read_executors
+from aion_actors.config.tables import Table, items, read_file, text
+from aion_actors.config.trees import read_trees
+from aion_actors.core.policy import Policies, WorkflowPolicy
+from aion_actors.model.choices import boolean, choose, nearest, whole_number
+from aion_actors.model.durations import to_seconds
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import signature_of
+from aion_actors.model.settings import SettingValues, check_setting, check_settings
+from aion_actors.protocol.schedules import OPTION_CHECKS, Spec, check_schedule_name
+from aion_actors.stores.locations import POSTGRES_PREFIXES, is_connection_string, is_url
+from aion_actors.workers.lifespan import LifespanFactory
+from aion_actors.workers.named import Executors
+from aion_actors.workers.overrides import ActivityOverride
+from aion_actors.workflow.activity import parse_rate
+from aion_actors.workflow.executor_options import executor_name
+from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.retry import Retry
+
+_TOP_KEYS = (
+    "store",
+    "modules",
+    "engine",
+    "workflows",
+    "activities",
+    "executors",
+    "supervisors",
+    "schedules",
+)
+
+_duration = functools.partial(to_seconds, what="it")
+_POLICY_CHECKS: dict[str, Any] = {
+    "restart": lambda value: choose(value, ("transient", "temporary"), "it"),
+    "max_restarts": lambda value: whole_number(value, "it", least=0),
+    "backoff": _duration,
+    "give_up": lambda value: choose(value, ("stall", "fail"), "it"),
+    "retention": _duration,
+}
+_ACTIVITY_CHECKS: dict[str, Any] = {
+    "timeout": _duration,
+    "heartbeat": _duration,
+    "executor": lambda value: executor_name(text(value)),
+    "concurrency": lambda value: whole_number(value, "it"),
+    "rate": lambda value: parse_rate(value) and value,
+}
+_RETRY_CHECKS: dict[str, Any] = {
+    "attempts": lambda value: whole_number(value, "it"),
+    "initial": _duration,
+    "factor": lambda value: Retry(1, factor=value).factor,
+    "max_delay": _duration,
+    "jitter": lambda value: boolean(value, "it"),
+}
+
+
+def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -> Config:
+    """Read the file and import what it names. `store` replaces its own. Raises `ConfigError`."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidValue(f"the config file must be a path, not {type(path).__name__}")
+    file = _expand_user(path).absolute()
+    top = read_file(file, _TOP_KEYS)
+    store = _store(top) if store is None else store
+    engine = top.table("engine", ("lifespan", *SettingValues.__annotations__))
+    checks = {key: functools.partial(check_setting, key) for key in SettingValues.__annotations__}
+    settings = check_settings(engine.read(**checks))
+    importer = imports.Importer(file.parent)
+    with top.checking("modules"):
+        modules = [importer.module(name) for name in items(top.values.get("modules", []))]
+        registry = Registry(imports.workflows_in(modules), settings.limits)
+    lifespan = engine.read(lifespan=lambda value: _lifespan(importer.attribute(value)))
+    policies = _policies(top.table("workflows"), registry)
+    trees = read_trees(top.table("supervisors"), importer)
+    executors = read_executors(top.table("executors"), importer)
+    activities = _activities(top.table("activities"), executors)
+    return Config(
+        store,
+        registry,
+        settings,
+        lifespan.get("lifespan"),
+        policies,
+        activities,
+        trees,
+        _schedules(top.table("schedules"), registry),
+        executors=executors,
+    )
+
+
+def configured_store(path: str | os.PathLike[str]) -> str | Path:
+    """The store that `load_config` would give, found without importing anything."""
+    return _store(read_file(_expand_user(path).absolute(), _TOP_KEYS))
+
+
+def _store(top: Table) -> str | Path:
+    given: str | None = top.read(store=text).get("store")
+    if override := os.environ.get("AION_STORE"):
+        return override
+    if given is None:
+        raise top.error("store", 'is missing; give a folder, as in store = "shop.aion"')
+    if given == ":memory:" or given.startswith(POSTGRES_PREFIXES):
+        return given
+    if is_url(given) or is_connection_string(given):
+        raise top.error("store", "cannot be a URL other than postgresql://; give one, or a folder")
+    if any(character < " " for character in given):
+        problem = f"{given!r} has a control character; put a path with backslashes in single quotes"
+        raise top.error("store", problem)
+    return top.file.parent / _expand_user(given)
+
+
+def _expand_user(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  # Path raises for ~nobody.
+
+
+def _lifespan(factory: Any) -> LifespanFactory:
+    if (
+        not callable(factory)
+        or inspect.isasyncgenfunction(factory)
+        or inspect.iscoroutinefunction(factory)
+        or inspect.isgeneratorfunction(inspect.unwrap(factory))
+    ):
+        raise InvalidValue("must name an async function with @contextlib.asynccontextmanager")
+    try:
+        # A class that is written in C may have no signature.
+        with contextlib.suppress(ValueError):
+            signature_of(factory).bind()
+    except TypeError as error:
+        raise InvalidValue(f"must name a function of no arguments: {error}") from None
+    return factory  # type: ignore[no-any-return]
+
+
+def _policies(section: Table, registry: Registry) -> Policies:
+    given: dict[str, dict[str, Any]] = {}
+    for name in section.values:
+        values = section.table(name, _POLICY_CHECKS).read(**_POLICY_CHECKS)
+        if name not in registry.names and name.lower() != "default":
+            hint = nearest(name, ["default", *registry.names])
+            raise section.error(name, f"the modules have no workflow of that name; {hint}")
+        key = name if name in registry.names else "default"
+        if key in given:
+            raise section.error(name, "is given twice")
+        given[key] = values
+    default = WorkflowPolicy(**given.pop("default", {}))
+    return Policies(default, {name: attrs.evolve(default, **each) for name, each in given.items()})
+
+
+def _activities(section: Table, executors: Executors) -> dict[str, ActivityOverride]:
+    known = imports.loaded_activities() if section.values else {}
+    overrides = {}
+    for name in section.values:
+        table = section.table(name, ("retry", "executor_options", *_ACTIVITY_CHECKS))
+        if name not in known:
+            hint = nearest(name, known)
+            raise section.error(name, f"no imported module has an activity of that name; {hint}")
+        others = table.read(**_ACTIVITY_CHECKS)
+        if (executor := others.get("executor", "thread")) not in executors.names:
+            hint = nearest(executor, executors.names)
+            raise table.error("executor", f"there is no [executors.{executor}]; {hint}")
+        if "executor_options" in table.values:
+            others["executor_options"] = executor_options(table, "executor_options")
+        values: dict[str, Any] = {"others": others}
+        if "retry" in table.values:
+            values["retry"] = table.table("retry", _RETRY_CHECKS).read(**_RETRY_CHECKS)
+        overrides[name] = ActivityOverride(**values)
+        if "retry" in values and not any(map(overrides[name].retry_for, known[name])):
+            raise table.error("retry", "needs attempts, since the decorator gives no aion.Retry")
+        with table.checking("executor"):
+            for activity in known[name]:
+                overrides[name].apply(activity)
+    return overrides
+
+
+def _schedules(section: Table, registry: Registry) -> dict[str, Spec]:
+    specs = {}
+    for name in section.values:
+        table = section.table(name, ("workflow", "args", *OPTION_CHECKS))
+        given = table.read(workflow=text, args=items)
+        options = table.read(**OPTION_CHECKS)
+        if "workflow" not in given:
+            raise table.error("workflow", "is missing")
+        if given["workflow"] not in registry.names:
+            hint = nearest(given["workflow"], registry.names)
+            raise table.error("workflow", f"the modules have no workflow of that name; {hint}")
+        with table.checking("workflow"):
+            definition = registry.startable(given["workflow"])
+        with table.checking("args"):
+            input_data = definition.signature.pack(given.get("args", ()), {}, registry.limits)
+        with table.checking(None):
+            specs[check_schedule_name(name)] = Spec(definition.name, input_data, **options)
+    return specs

@@ -1,0 +1,52 @@
+"""The one way for a run to affect another."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from aion_actors.core.batch import BatchJournal
+from aion_actors.core.handlers import Handlers
+from aion_actors.model.events import Answer, StepAddress
+from aion_actors.protocol import between
+from aion_actors.protocol.encoding import Message, write_message
+from aion_actors.protocol.requests import Request
+
+
+class Outbox:
+    """Sends messages in the commit that holds their cause.
+
+    Within a shard, a message is handled at once. Between shards it goes by the inbox, even if one
+    node owns both. Messages from one run to another thus always take the same route, so they stay
+    in order when shards move.
+    """
+
+    def __init__(self, journal: BatchJournal, handlers: Handlers) -> None:
+        self._journal = journal
+        self._handlers = handlers
+        self._shard_count = journal.store.shard_count
+        # A queue and not recursion, since terminations can run down a chain of any length.
+        self._unhandled: deque[Request] = deque()
+
+    def send(self, from_shard: int, message: Request) -> None:
+        """One that is sent while another is being handled is handled after that."""
+        if self._shard_count > 1 and message.shard(self._shard_count) != from_shard:
+            self.post(message)
+            return
+        queue = self._unhandled
+        queue.append(message)
+        if len(queue) == 1:
+            try:
+                while queue:
+                    self._handlers[type(queue[0])](queue[0])
+                    queue.popleft()
+            finally:
+                queue.clear()
+
+    def post(self, message: Request) -> None:
+        """Send it by the inbox, wherever it goes."""
+        data = write_message(Message(self._journal.now(), None, message))
+        self._journal.post(message.shard(self._shard_count), data)
+
+    def answer(self, from_shard: int, step: StepAddress, answer: Answer, seq: int = 0) -> None:
+        event = self._journal.pack_event(answer)
+        self.send(from_shard, between.StepAnswered(step[0], step[1], event, seq))

@@ -1,0 +1,166 @@
+"""Starting runs, and taking up those that another process has started."""
+
+from __future__ import annotations
+
+import contextlib
+
+from aion_actors.core.batch import BatchJournal
+from aion_actors.core.cache import WorkflowCache
+from aion_actors.core.handlers import handles
+from aion_actors.core.outbox import Outbox
+from aion_actors.core.shards import Shards
+from aion_actors.core.tracer import Tracer
+from aion_actors.history.starting import (
+    NO_OPTIONS,
+    StartOptions,
+    as_start,
+    find_repeated,
+    microseconds,
+    write_start,
+)
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.codec import decode
+from aion_actors.model.errors import IdConflict, InvalidValue
+from aion_actors.model.ids import IdSource
+from aion_actors.model.settings import Settings
+from aion_actors.model.signatures import pack_call
+from aion_actors.protocol import between, requests
+from aion_actors.protocol.requests import RunIdentity
+from aion_actors.workflow.registry import Registry
+
+
+class Starts:
+    def __init__(
+        self,
+        journal: BatchJournal,
+        shards: Shards,
+        registry: Registry,
+        settings: Settings,
+        ids: IdSource,
+        cache: WorkflowCache,
+        outbox: Outbox,
+        tracer: Tracer | None,
+    ) -> None:
+        self._journal, self._shards, self._registry = journal, shards, registry
+        self._settings, self._ids, self._cache = settings, ids, cache
+        self._outbox, self._tracer = outbox, tracer
+        journal.on_reserved = self._take_up
+
+    @handles(requests.Start)
+    def start_all(self, request: requests.Start) -> list[RunIdentity]:
+        name, version, started = request.workflow_type, request.version, []
+        if self._registry.find(name, version) is None:
+            raise InvalidValue(f"version {version} of workflow {name!r} has just been unloaded")
+        for id, data in request.runs:
+            stream = find_repeated(self._journal, id, name, data)
+            stream = stream or self.create(id, name, version, data, request.options)
+            started.append(RunIdentity.of(stream))
+        return started
+
+    @handles(requests.CheckStart)
+    def check(self, request: requests.CheckStart) -> tuple[int, list[bytes]]:
+        definition = self._registry.startable(request.workflow_type)
+        admitted = []
+        for index, data in enumerate(request.inputs, request.first or 0):
+            try:
+                admitted.append(definition.signature.admit(data, self._settings.limits))
+            except InvalidValue as error:
+                if request.first is None:
+                    raise
+                raise InvalidValue(f"item {index}: {error}") from None
+        return definition.version, admitted
+
+    @handles(requests.Reserved)
+    def wake_reserved(self, request: requests.Reserved) -> None:
+        for workflow_id in request.workflow_ids:
+            self.wake_created(between.Created(workflow_id, None))
+
+    @handles(between.Created)
+    def wake_created(self, message: between.Created) -> None:
+        if (stream := self._journal.find_open(message.workflow_id)) is not None:
+            self._cache.wake(stream)
+            if message.due is not None:
+                self._journal.expect_deadline(stream.shard, message.due)
+
+    def create(
+        self,
+        workflow_id: str | None,
+        workflow_type: str,
+        version: int,
+        input_data: bytes,
+        options: StartOptions = NO_OPTIONS,
+    ) -> Stream:
+        """Start a run of an id that has none, whichever node owns its shard."""
+        start = (workflow_id, workflow_type, version, input_data, options)
+        stream = write_start(self._journal, self._ids, *start, self._complete)
+        if stream.shard in self._shards.epochs:
+            self._cache.wake(stream)
+        else:
+            due = _deadline_of(as_start(stream.tail[0], stream))
+            self._outbox.post(between.Created(stream.workflow_id, due))
+        return stream
+
+    def entity(
+        self, workflow_id: str, entity_type: str, key_data: bytes, senders_version: int
+    ) -> Stream:
+        """Return the entity's stream, which is begun if this is its first message.
+
+        The sender may have code that this engine lacks, and its message must be kept even so.
+        """
+        stream, registry = self._journal.find(workflow_id), self._registry
+        if stream is None:
+            is_loaded = entity_type in registry.names
+            version = registry.routed(entity_type).version if is_loaded else senders_version or 1
+            input_data = pack_call((decode(key_data), b""), {})
+            return self.create(workflow_id, entity_type, version, input_data)
+        if stream.workflow_type != entity_type:
+            raise IdConflict(f"workflow {workflow_id!r} is a {stream.workflow_type!r}")
+        return stream
+
+    def _complete(self, workflow_id: str, started: events.WorkflowStarted) -> None:
+        """Fill in what only an engine knows."""
+        started.continue_after_events = self._settings.continue_after_events
+        definition = self._registry.find(started.workflow_type, started.version)
+        if started.timeout_microseconds is None and definition and definition.timeout_seconds:
+            started.timeout_microseconds = microseconds(definition.timeout_seconds)
+        if self._tracer is not None:
+            self._tracer.starting(workflow_id, started)
+
+    def _take_up(self, stream: Stream) -> None:
+        """Make a reserved start the one that this engine would have written."""
+        if stream.shard not in self._shards.epochs:
+            return
+        journal = self._journal
+        recorded = [event for page in journal.pages(stream) for event in page]
+        started = as_start(recorded[0], stream)
+        senders_version = started.version
+        stream.version = started.version = version_for(started, self._registry)
+        definition = self._registry.find(started.workflow_type, started.version)
+        if definition is not None and not senders_version:
+            # Nobody has validated the arguments. If they do not fit, the run stalls and says why.
+            with contextlib.suppress(InvalidValue):
+                limits = self._settings.limits
+                started.input_data = definition.signature.admit(started.input_data, limits)
+        self._complete(stream.workflow_id, started)
+        if (due := _deadline_of(started)) is not None:
+            # Even if its sender has written the row, since `Timers` has not heard of that.
+            journal.set_deadline(stream, 0, due)
+        stream.reserved = False
+        journal.rewrite(stream, recorded)
+
+
+def _deadline_of(started: events.WorkflowStarted) -> int | None:
+    timeout = started.timeout_microseconds
+    return None if timeout is None else started.recorded_microseconds + timeout
+
+
+def version_for(started: events.WorkflowStarted, registry: Registry) -> int:
+    """The routed one, unless the arguments fit only the one that their sender had."""
+    try:
+        routed = registry.routed(started.workflow_type)
+        if started.version and started.version != routed.version:
+            routed.signature.unpack(started.input_data)
+    except InvalidValue:
+        return started.version or 1
+    return routed.version

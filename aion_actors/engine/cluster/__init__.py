@@ -1,1 +1,0 @@
-"""Sharing out a store's shards among the engines that run on it."""

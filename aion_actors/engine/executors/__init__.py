@@ -1,1 +1,0 @@
-"""Executors with a name: Ray, and any `concurrent.futures.Executor`."""

@@ -1,1 +1,0 @@
-"""Starting runs by the clock."""

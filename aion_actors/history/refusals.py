@@ -1,0 +1,45 @@
+"""Why a run cannot take a request. The owner and other processes refuse in the same words."""
+
+from __future__ import annotations
+
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.errors import NotRunning, TooManySignals, WorkflowNotFound, WorkflowStalled
+from aion_actors.model.limits import Limits
+
+
+def check_can_queue(stream: Stream, limits: Limits, on_their_way: int = 0) -> None:
+    """Raise unless the run can take another signal or update."""
+    if stream.status.ended:
+        raise not_running(stream)
+    if (pending := stream.pending_signals + on_their_way) >= limits.max_pending_signals:
+        raise TooManySignals(
+            f"workflow {stream.workflow_id!r} has {pending} signals that it has "
+            "not received (max_pending_signals); send again when it has caught up"
+        )
+
+
+def check_current(stream: Stream, run_id: str | None) -> None:
+    """Raise `NotRunning` if a caller has named a run, and another has followed it."""
+    if run_id not in (None, stream.run_id):
+        raise NotRunning(
+            f"run {run_id!r} of workflow {stream.workflow_id!r} has ended, and another has "
+            "followed it; get the workflow without a run id to reach that one"
+        )
+
+
+def not_found(workflow_id: str) -> WorkflowNotFound:
+    return WorkflowNotFound(f"no workflow has the id {workflow_id!r}")
+
+
+def not_running(stream: Stream) -> NotRunning:
+    return NotRunning(f"workflow {stream.workflow_id!r} has ended as {stream.status}")
+
+
+def stalled_error(workflow_id: str, note: events.WorkflowStalled) -> WorkflowStalled:
+    message = f"workflow {workflow_id!r} has stalled: {note.reason}\n{note.traceback}"
+    return WorkflowStalled(message.rstrip(), note.reason, note.traceback)
+
+
+def update_cut_off(workflow_id: str) -> NotRunning:
+    return NotRunning(f"the run of workflow {workflow_id!r} ended before the update was done")

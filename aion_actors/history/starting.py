@@ -1,0 +1,93 @@
+"""Writing the start of a run, as the store's owner or as any other process.
+
+Another process takes the id by writing the whole start itself, marked as reserved. What only the
+owner can know, such as the routed version, it fills in when it first reads that stream.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from aion_actors.history import rows
+from aion_actors.history.attributes import update_attributes
+from aion_actors.history.journal import AnyJournal
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.differences import same_call
+from aion_actors.model.errors import IdConflict, StoreDamaged
+from aion_actors.model.events import StepAddress, Trace
+from aion_actors.model.ids import IdSource
+
+
+class StartOptions(NamedTuple):
+    parent: StepAddress | None = None
+    schedule: str | None = None
+    timeout_seconds: float | None = None
+    attributes_data: bytes | None = None
+    trace: Trace = ()
+
+
+NO_OPTIONS = StartOptions()
+
+
+def microseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1e6)
+
+
+def write_start(
+    journal: AnyJournal,
+    ids: IdSource,
+    workflow_id: str | None,
+    workflow_type: str,
+    version: int,
+    input_data: bytes,
+    options: StartOptions,
+    complete: Callable[[str, events.WorkflowStarted], None] | None = None,
+) -> Stream:
+    """Begin the stream of an id that has none. With no owner to `complete` it, it is reserved."""
+    key, run_id, seed = ids.new_run(journal.now())
+    parent, schedule, seconds, attributes_data, trace = options
+    timeout = seconds if seconds is None else microseconds(seconds)
+    started = events.WorkflowStarted(
+        workflow_type, version, run_id, seed, input_data, parent, timeout, schedule
+    )
+    started.trace = trace
+    stream = journal.create(workflow_id or run_id, key, workflow_type, run_id)
+    if complete is None:
+        stream.reserved = True
+    else:
+        complete(stream.workflow_id, started)
+    journal.begin_run(stream, started)
+    if attributes_data is not None:
+        given = events.SearchAttributesUpdated(0, 0, attributes_data)
+        journal.append(stream, given)
+        update_attributes(journal, stream, given.attributes)
+    return stream
+
+
+def find_repeated(
+    journal: AnyJournal, workflow_id: str | None, workflow_type: str, input_data: bytes
+) -> Stream | None:
+    """Return the id's stream, if it has one. Raises `IdConflict` unless this start repeats its."""
+    stream = None if workflow_id is None else journal.find(workflow_id)
+    if stream is None:
+        return None
+    if stream.workflow_type != workflow_type:
+        difference = f"is a {stream.workflow_type!r}, not a {workflow_type!r}"
+    else:
+        first = journal.row(rows.owned_key(stream.key, rows.FIRST_INPUT))
+        if same_call(first or start_of(journal, stream).input_data, input_data):
+            return stream
+        difference = "was started with other arguments"
+    raise IdConflict(f"workflow {stream.workflow_id!r} exists and {difference}")
+
+
+def start_of(journal: AnyJournal, stream: Stream) -> events.WorkflowStarted:
+    return as_start(journal.event_at(stream, stream.run_start), stream)
+
+
+def as_start(first: events.Event, stream: Stream) -> events.WorkflowStarted:
+    if not isinstance(first, events.WorkflowStarted):
+        raise StoreDamaged(f"workflow {stream.workflow_id!r} does not begin with its start")
+    return first

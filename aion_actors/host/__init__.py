@@ -1,0 +1,1 @@
+"""What acts for the core: threads, alarms, commits, ownership of shards and other processes."""

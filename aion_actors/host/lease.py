@@ -1,0 +1,99 @@
+"""This node's lease on its shards, as far as it can tell without asking."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from aion_actors.model.errors import StoreError
+from aion_actors.stores.contract import Store
+
+logger = logging.getLogger("aion_actors")
+
+_RENEWALS_PER_LEASE = 5
+# On Linux, `time.monotonic` stands still while the machine is suspended, and the lease does not.
+_NOW = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class Lease:
+    """The store fences off a former owner's commits. This stops it answering from memory too.
+
+    It is counted from before each renewal was sent, so it runs out here first.
+    """
+
+    def __init__(self, store: Store, now: Callable[[], float] = _NOW) -> None:
+        self.store = store
+        self.now = now
+        self.on_doubt: Callable[[], None] = lambda: None
+        """Called when this node may have lost a shard."""
+        self._label = f"{socket.gethostname()}:{os.getpid()}"
+        # Or a renewal's answer could replace that of a later `acquire`.
+        self._asking = threading.Lock()
+        self._epochs: dict[int, int] = {}
+        self._until = -math.inf
+        self._is_cut_off = self._has_lapsed = False
+        self._seen_until = -math.inf
+        self.can_run_out = store.lease_seconds < math.inf
+
+    @property
+    def seconds_left(self) -> float:
+        return self._until - self.now()
+
+    @property
+    def is_running(self) -> bool:
+        return self.now() < self._until
+
+    def covers(self, shard: int, epoch: int | None) -> bool:
+        return epoch is not None and self._epochs.get(shard) == epoch and self.is_running
+
+    def may_have_lapsed(self) -> bool:
+        """Return whether it may have run out since the scheduler's thread last asked."""
+        if not self.can_run_out:
+            return False
+        now, until = self.now(), self._until
+        had_lapsed, self._has_lapsed = self._has_lapsed, until <= now
+        seen_until, self._seen_until = self._seen_until, until
+        return now >= seen_until and not (had_lapsed and self._has_lapsed)
+
+    def renew(self) -> dict[int, int]:
+        with self._asking:
+            began = self.now()
+            self._epochs = self.store.renew(self._label)
+            self._until = began + self.store.lease_seconds
+            return self._epochs
+
+    def keep_up(self) -> float:
+        """Renew it if the store allows, and return the seconds until that is due again."""
+        seconds, had_run_out = self.store.lease_seconds / _RENEWALS_PER_LEASE, not self.is_running
+        try:
+            self.renew()
+        except StoreError as error:
+            if not (self.is_running or self._is_cut_off):
+                self._is_cut_off = True
+                logger.warning("This node cannot renew its lease, and will keep trying: %s", error)
+            return seconds / 4
+        if self._is_cut_off:
+            self._is_cut_off = False
+            logger.warning("This node has renewed its lease")
+        if had_run_out:
+            self.on_doubt()
+        return seconds
+
+    def acquire(self, shard: int) -> int | None:
+        with self._asking:
+            if (epoch := self.store.acquire(shard)) is not None:
+                self._epochs = {**self._epochs, shard: epoch}
+            return epoch
+
+    def break_off(self) -> bool:
+        """The store has refused an epoch of ours. Return whether the lease can be the reason."""
+        if self.can_run_out:
+            self._until = -math.inf
+            self.on_doubt()
+        return self.can_run_out

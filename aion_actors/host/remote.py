@@ -1,0 +1,402 @@
+"""The other end of the inbox: sending requests to a store's owner, and finding their answers.
+
+It lives on the scheduler's thread of a process that does not own the store.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from aion_actors.history import rows
+from aion_actors.history.batch import Writes
+from aion_actors.history.journal import Journal
+from aion_actors.history.reading import check_unused, current_stream
+from aion_actors.history.refusals import check_can_queue, check_current
+from aion_actors.history.starting import find_repeated, write_start
+from aion_actors.history.stream import read_stream
+from aion_actors.host.feed import LEASE_SECONDS, FeedReader
+from aion_actors.host.prechecks import is_needless
+from aion_actors.host.watching import WatchedRuns, may_pass
+from aion_actors.model.errors import (
+    Closed,
+    CommitInDoubt,
+    IdConflict,
+    IdTaken,
+    NoEngine,
+    StoreDamaged,
+    StoreError,
+    failed_commit,
+)
+from aion_actors.model.ids import FIRST_SHARD, IdSource
+from aion_actors.model.limits import DEFAULT_LIMITS, Limits
+from aion_actors.protocol import keys, requests
+from aion_actors.protocol.encoding import Message, read_answer, write_message
+from aion_actors.protocol.requests import Delivery, Ping, Request, Result, RunIdentity
+from aion_actors.protocol.subscriptions import Subscriptions
+from aion_actors.runtime.replies import Reply
+from aion_actors.runtime.scheduler import Scheduler
+from aion_actors.stores.contract import Store
+from aion_actors.workflow.registry import Registry
+
+logger = logging.getLogger("aion_actors")
+
+# How long a request waits without an engine. Three seconds cover a takeover.
+_PATIENCE_SECONDS = {
+    Delivery.REFUSED: 3.0,
+    Delivery.QUEUED: 0.0,
+    Delivery.SKIPPED: 0.0,
+    Delivery.POSTED: math.inf,
+    Delivery.DEFERRED: math.inf,
+}
+# A yes that is out of date only makes a caller wait that much longer to be told it is queued.
+_YES_STANDS_SECONDS = 0.25
+# Answers that have been read are removed by the next commit, or by one of their own past these.
+_SPENT_ANSWERS = 100
+_SPENT_BYTES = 1024 * 1024
+# Causes of a failed commit that callers tell apart from a plain `StoreError`.
+_TOLD_APART = (CommitInDoubt, StoreDamaged)
+
+
+class _Call(NamedTuple):
+    reply: Reply[Any]
+    shard: int
+    request: Request
+    patience_seconds: float
+    """How long it waits without an owner. With 0 it is then acknowledged as queued."""
+    since: float
+
+
+class Remote:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        store: Store,
+        registry: Registry,
+        ids: IdSource,
+        subscriptions: Subscriptions,
+        read_limits: Callable[[], Limits],
+    ) -> None:
+        self._scheduler, self._clock, self._store = scheduler, scheduler.clock, store
+        self._registry, self._ids, self._subscriptions = registry, ids, subscriptions
+        self._read_limits = read_limits
+        self.on_wait: Callable[[], None] = lambda: None
+        """Called when there is something new to poll the store for."""
+        self._journal = Journal(
+            store, Writes, DEFAULT_LIMITS, self._clock.wall_microseconds, self._commit_soon
+        )
+        self._prefix = rows.ANSWERS + ids.own_key()
+        self._numbers = itertools.count()
+        # Who has a share in the open batch, and what follows for each once that is durable.
+        self._batch: list[tuple[Reply[Any], int, Request, Callable[[], object]]] = []
+        self._is_commit_due = False
+        self._counted: set[bytes] = set()
+        self._unsent: dict[Reply[Any], _Call] = {}
+        self._sent: dict[bytes, _Call] = {}
+        self._keys: dict[Reply[Any], bytes] = {}
+        self._spent: dict[bytes, int] = {}
+        self._owner_seen = -math.inf
+        self._has_owner_until = -math.inf
+        self._runs = WatchedRuns(self._store)
+        self._feed: FeedReader | None = None
+        self._renewal_due = 0.0
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether `poll` could find anything. Any thread may read this."""
+        return bool(self._sent or self._unsent or self._runs.waiting or self._feed)
+
+    def submit(self, reply: Reply[Any], request: Request, shard: int | None = None) -> None:
+        journal, before = self._journal, self._journal.changes
+        shard = request.shard(self._store.shard_count) if shard is None else shard
+        try:
+            self._forward(reply, request, shard)
+        except IdConflict as error:
+            # The start that it conflicts with may be in the open batch, and yet be lost.
+            self._after_commit(reply, shard, request, functools.partial(reply.fail, error))
+        except Exception as error:
+            reply.fail(error)
+            if journal.changes != before:
+                # It has left half of its changes in the batch, so the others begin again.
+                journal.discard()
+                batch, self._batch, self._counted = self._batch, [], set()
+                for other_reply, other_shard, other_request, _ in batch:
+                    self.submit(other_reply, other_request, other_shard)
+
+    def withdraw(self, reply: Reply[Any], request: Request) -> None:
+        """The caller has stopped waiting. What has been sent stays sent."""
+        if isinstance(request, Result):
+            self._runs.withdraw(reply, request.workflow_id)
+        self._unsent.pop(reply, None)
+        self._sent.pop(self._keys.pop(reply, b""), None)
+
+    def follow(self) -> None:
+        """Pass on what has been committed so far, so that a new subscription starts from now."""
+        if self._feed is None:
+            self._feed = FeedReader(self._store, self._subscriptions)
+            self._renewal_due = time.monotonic() + LEASE_SECONDS / 3
+        self._feed.read()
+        self.on_wait()
+
+    def ask_for_feed(self) -> None:
+        members = self._store.members()
+        for shard in [min(each.epochs) for each in members if each.epochs] or [FIRST_SHARD]:
+            self.submit(Reply(), requests.Follow(), shard)
+
+    def stop_following(self) -> None:
+        if self._feed is not None:
+            self._feed.read()
+            self._feed = None
+
+    def poll(self) -> bool:
+        """Look for all that is waited for, and say whether any of it had come."""
+        found = self._runs.poll()
+        try:
+            if self._sent or self._unsent:
+                # In this order, an owner's last answers are not missed.
+                has_owner = self._has_owner()
+                found |= self._read_answers()
+                self._mind_the_owner(has_owner)
+            if self._feed is not None:
+                found |= self._read_feed(self._feed)
+        except StoreError as error:
+            if may_pass(self._store, error):
+                return found
+            problem = f"the request's fate is unknown, because the store failed: {error}"
+            self._fail_calls(lambda: StoreError(problem))
+            if self._feed is not None:
+                logger.error("Subscriptions have ended, because the store failed: %s", error)
+                self._feed = None
+                self._subscriptions.end_all()
+        return found
+
+    def close(self) -> None:
+        with contextlib.suppress(StoreError):
+            self.stop_following()
+        self._feed = None
+        if next(self._numbers):
+            with contextlib.suppress(StoreError):
+                self._read_answers()
+                for key, _ in rows.each_with_prefix(self._store, self._prefix):
+                    self._journal.put(key, None)
+        self._commit()
+        # What follows a commit can be another request, whose caller must not be left waiting.
+        while self._batch:
+            self._commit()
+        self._fail_calls(lambda: Closed("it was closed first; a request that was sent stays sent"))
+        self._runs.close()
+
+    def _has_owner(self) -> bool:
+        """In a cluster any member will do, since a shard that has no owner soon gets one."""
+        if time.monotonic() >= self._has_owner_until:
+            if not self._store.members():
+                return False
+            if self._store.is_cluster:
+                self._has_owner_until = time.monotonic() + _YES_STANDS_SECONDS
+        return True
+
+    def _queued(self, workflow_id: str) -> int:
+        """Return how many signals and updates were queued for a run since an engine was last up."""
+        return int(self._journal.row(rows.QUEUED + workflow_id.encode()) or 0)
+
+    def _forward(self, reply: Reply[Any], request: Request, shard: int) -> None:
+        match request:
+            case requests.Start():
+                self._reserve(reply, request)
+            case requests.Result():
+                self._runs.add(reply, request.workflow_id)
+                self.on_wait()
+            case requests.Load():
+                self._registry.load(request.definition)
+                reply.succeed(None)
+            case requests.Unload(name, version):
+                self._registry.check_loaded(name, version)
+                check_unused(self._store, name, version, {})
+                self._registry.unload(name, version)
+                reply.succeed(None)
+            case requests.Drain():
+                self._deliver(reply, requests.Ping(), shard)
+            case requests.Signal() | requests.Update():
+                self._admit(reply, request, shard)
+            case requests.Follow():
+                self._journal.put(rows.FOLLOWED, b"")
+                self._deliver(reply, request, shard)
+            case _ if is_needless(self._store, request, shard):
+                reply.succeed(None)
+            case _:
+                self._deliver(reply, request, shard)
+
+    def _admit(self, reply: Reply[Any], request: keys.Keyed, shard: int) -> None:
+        """Hold a signal or an update to the run's limits, as it may be acknowledged as queued."""
+        journal, workflow_id = self._journal, request.workflow_id
+        creates = isinstance(request, requests.Update) and request.entity is not None
+        stream = (read_stream if creates else current_stream)(self._store, workflow_id)
+        is_repeat = stream is not None and keys.look_up(journal, stream, request) is not None
+        if is_repeat and isinstance(request, requests.Signal):
+            reply.succeed(None)
+            return
+        if stream is not None and not is_repeat:
+            check_current(stream, request.run_id)
+            check_can_queue(stream, self._read_limits(), self._queued(workflow_id))
+        if not self._has_owner():
+            if stream is not None and not is_repeat:
+                keys.claim(journal, stream, request)
+            key = rows.QUEUED + workflow_id.encode()
+            journal.put(key, b"%d" % (self._queued(workflow_id) + 1))
+            self._counted.add(key)
+        is_cast = isinstance(request, requests.Update) and not request.waits
+        admitted: Any = copy.copy(request)
+        admitted.admitted = True
+        self._deliver(reply, admitted, shard, Delivery.QUEUED if is_cast else None)
+
+    def _reserve(self, reply: Reply[Any], start: requests.Start) -> None:
+        journal, name, streams = self._journal, start.workflow_type, []
+        for id, data in start.runs:
+            streams.append(
+                find_repeated(journal, id, name, data)
+                or write_start(journal, self._ids, id, name, start.version, data, start.options)
+            )
+        new: dict[int, list[str]] = {}
+        for stream in streams:
+            if stream.tail:
+                new.setdefault(stream.shard, []).append(stream.workflow_id)
+        for shard, workflow_ids in new.items():
+            self._write(shard, requests.Reserved(workflow_ids), None)
+        identities = [RunIdentity.of(stream) for stream in streams]
+        self._after_commit(reply, FIRST_SHARD, start, lambda: reply.succeed(identities))
+
+    def _deliver(
+        self, reply: Reply[Any], request: Request, shard: int, delivery: Delivery | None = None
+    ) -> None:
+        delivery = delivery or request.delivery
+        call = _Call(reply, shard, request, _PATIENCE_SECONDS[delivery], self._clock.monotonic())
+        if delivery is Delivery.POSTED or self._has_owner():
+            self._send(call)
+        elif delivery is Delivery.SKIPPED:
+            reply.succeed(None)
+        elif delivery is Delivery.QUEUED:
+            self._write(shard, request, None)
+            # An engine that has opened meanwhile may be past the inbox. Its callers must see this.
+            confirm = functools.partial(self._deliver, reply, requests.Ping(), shard)
+            self._after_commit(reply, shard, request, confirm)
+        else:
+            self._unsent[reply] = call
+            self.on_wait()
+
+    def _send(self, call: _Call) -> None:
+        key = self._prefix + next(self._numbers).to_bytes(8, "big")
+        self._write(call.shard, call.request, key)
+
+        def sent() -> None:
+            self._sent[key], self._keys[call.reply] = call, key
+            self.on_wait()
+
+        self._after_commit(call.reply, call.shard, call.request, sent)
+
+    def _write(self, shard: int, request: Request, answer_key: bytes | None) -> None:
+        message = Message(self._clock.wall_microseconds(), answer_key, request)
+        self._journal.post(shard, write_message(message))
+
+    def _after_commit(
+        self, reply: Reply[Any], shard: int, request: Request, then: Callable[[], object]
+    ) -> None:
+        self._batch.append((reply, shard, request, then))
+        self._commit_soon()
+
+    def _commit_soon(self) -> None:
+        """After the jobs that wait now, so that callers who come together share the commit."""
+        if not self._is_commit_due:
+            self._is_commit_due = True
+            self._scheduler.post(self._commit)
+
+    def _commit(self) -> None:
+        journal, batch, counted = self._journal, self._batch, self._counted
+        self._batch, self._counted = [], set()
+        try:
+            if journal.batch.dirty:
+                journal.batch.rows.update(dict.fromkeys(self._spent))
+                self._store.commit(journal.seal({})[1])
+                self._spent = {}
+        except Exception as error:
+            journal.discard()
+            self._is_commit_due = False
+            for reply, shard, request, _ in batch:
+                if isinstance(error, IdTaken):
+                    self.submit(reply, request, shard)
+                elif type(request) is Ping:
+                    # It follows a request that is durable, which its caller must not send again.
+                    reply.succeed(None)
+                else:
+                    kind = type(error) if isinstance(error, _TOLD_APART) else StoreError
+                    reply.fail(failed_commit(kind, error))
+            return
+        self._is_commit_due = False
+        with contextlib.suppress(StoreError):
+            # An engine that has opened meanwhile may have cleared the counts before ours came.
+            for key in counted if counted and self._has_owner() else ():
+                journal.put(key, None)
+        for reply, _, _, then in batch:
+            try:
+                then()
+            except StoreError as error:
+                reply.fail(error)
+
+    def _read_answers(self) -> bool:
+        before = len(self._sent)
+        if before:
+            # From the start, to find the answers too that came after their callers had given up.
+            start, stop = self._prefix, rows.after_prefix(self._prefix)
+            for key, answer in self._store.scan(start, stop, before + 2 * _SPENT_ANSWERS):
+                self._spent[key] = len(answer)
+                if key in self._sent:
+                    self._take(key).reply.settle(*read_answer(answer))
+        if len(self._spent) >= _SPENT_ANSWERS or sum(self._spent.values()) >= _SPENT_BYTES:
+            self._journal.put(next(iter(self._spent)), None)
+        return len(self._sent) < before
+
+    def _mind_the_owner(self, has_owner: bool) -> None:
+        now = self._clock.monotonic()
+        if has_owner:
+            self._owner_seen = now
+            unsent, self._unsent = self._unsent, {}
+            for call in unsent.values():
+                self._send(call)
+            return
+
+        def is_up(call: _Call) -> bool:
+            return now - max(call.since, self._owner_seen) >= call.patience_seconds
+
+        for call in [call for call in self._unsent.values() if is_up(call)]:
+            del self._unsent[call.reply]
+            problem = "this needs a running engine, and the store has none; nothing was recorded"
+            call.reply.fail(NoEngine(problem))
+        for call in [self._take(key) for key, call in list(self._sent.items()) if is_up(call)]:
+            problem = "the engine stopped before it answered; the next one will carry this out"
+            call.reply.settle(None, NoEngine(problem) if call.patience_seconds else None)
+
+    def _read_feed(self, feed: FeedReader) -> bool:
+        if time.monotonic() >= self._renewal_due:
+            if not self._subscriptions.any_open():
+                self._feed = None
+            elif self._has_owner():
+                self.ask_for_feed()
+            self._renewal_due = time.monotonic() + LEASE_SECONDS / 3
+        return feed.read()
+
+    def _take(self, key: bytes) -> _Call:
+        call = self._sent.pop(key)
+        del self._keys[call.reply]
+        return call
+
+    def _fail_calls(self, error: Callable[[], BaseException]) -> None:
+        calls = [*self._sent.values(), *self._unsent.values()]
+        self._sent, self._unsent, self._keys = {}, {}, {}
+        for call in calls:
+            call.reply.fail(error())

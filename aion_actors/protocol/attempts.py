@@ -1,0 +1,87 @@
+"""One attempt of an activity, as the core asks for it and a worker reports on it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection
+from typing import Any, Protocol
+
+from aion_actors.model import events
+from aion_actors.model.errors import CannotRun
+from aion_actors.workflow.activity import Activity
+
+AttemptOutcome = events.ActivityCompleted | events.ActivityFailed | events.ActivityAttemptFailed
+
+
+class Span(Protocol):
+    """An attempt's place in a trace."""
+
+    def begin(self, activity: str) -> object:
+        """The attempt is about to be sent to another process."""
+
+    def enter(self, activity: str) -> None:
+        """The attempt's body is about to run in this context."""
+
+    def finish(self, how: str, outcome: AttemptOutcome | None = None) -> None:
+        """On the scheduler's thread. Only the first call counts."""
+
+
+class Attempt:
+    """The core fills in all but `outcome` and later `details`, which come from a worker."""
+
+    __slots__ = (
+        "activity",
+        "command",
+        "details",
+        "idle_seconds",
+        "in_saga",
+        "is_undo",
+        "key",
+        "number",
+        "outcome",
+        "seed",
+        "span",
+        "workflow_id",
+    )
+
+    # History never names code, so these are set only once a replay has come to the step.
+    activity: Activity[..., Any]
+    command: events.ActivityScheduled
+    seed: bytes
+    in_saga: bool
+    is_undo: bool
+
+    def __init__(self, workflow_id: str, key: tuple[str, int], number: int) -> None:
+        self.workflow_id = workflow_id
+        self.key = key
+        """The run id, and the step's ordinal."""
+        self.number = number
+        self.idle_seconds = 0.0
+        """How long the step has waited between its attempts so far."""
+        self.details: bytes | None = None
+        """Those of the latest heartbeat."""
+        self.span: Span | None = None
+        self.outcome: AttemptOutcome | CannotRun | None = None
+
+    @property
+    def has_code(self) -> bool:
+        return hasattr(self, "activity")
+
+
+class Progress(Protocol):
+    """What the core may ask of the workers."""
+
+    @property
+    def reported(self) -> deque[Attempt]:
+        """Those that have an outcome, or new details of a heartbeat. The core takes them out."""
+
+    @property
+    def unacknowledged(self) -> Collection[Attempt]:
+        """The attempts that have been started, and whose end no commit has recorded."""
+
+    @property
+    def under_way(self) -> bool:
+        """Whether any attempt is running, or may begin to without being started again."""
+
+    def held_undos(self, seed: bytes) -> dict[int, list[str]]:
+        """For each undo of that run that waits for bodies to stop: those activities' names."""

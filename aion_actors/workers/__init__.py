@@ -1,0 +1,1 @@
+"""Running attempts of activities: on threads, the asyncio loop, processes and executors."""

@@ -64,7 +64,7 @@ def schedule(
         return refusal
     given = events.ActivityScheduled(ctx.turn, ctx.next_ordinal, name, input_data)
     command = ctx.issue(given, origin)
-    if command is not given and command.ordinal in ctx.history.ledger.activities and origin[0]:
+    if command is not given and command.ordinal in ctx.history.pending.activities and origin[0]:
         command = _runnable(ctx, command, input_data, origin[0])
     step = ctx.steps[command.ordinal] = ActivityStep(ctx, command)
     step.job, step.in_saga, step.undoes = job, False, None

@@ -18,9 +18,9 @@ from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import history_full
 from aion_actors.model.event_bases import HasFailure
 from aion_actors.model.events import Answer, Command, MessageDiscarded, UpdateRequested
+from aion_actors.nif.exception_origins import ExceptionOrigin, ExceptionOrigins
 from aion_actors.nif.outcomes import SUSPENDED, Gone, Outcome, OutsideTurn, ReadOnly, StepCancelled
 from aion_actors.nif.set_aside import SetAside
-from aion_actors.nif.trails import Trail, Trails
 from aion_actors.runtime.coroutines import Dropped, discard, running_frames, user_line
 
 C = TypeVar("C", bound=Command)
@@ -209,6 +209,7 @@ class ProcessContext:
         "next_ordinal",
         "now_microseconds",
         "open_updates",
+        "origins",
         "patches",
         "read_only",
         "ready_undos",
@@ -220,7 +221,6 @@ class ProcessContext:
         "size_bytes",
         "steps",
         "tick",
-        "trails",
         "turn",
         "turns",
         "unheeded",
@@ -275,7 +275,7 @@ class ProcessContext:
         self.patches: dict[str, bool] = {}
         # How much history has been revealed.
         self.turns = self.size_bytes = 0
-        self.trails: Trails | None = None
+        self.origins: ExceptionOrigins | None = None
         self.conditions: dict[StateWait, None] = {}
 
         # Whether each update becomes a branch. An entity's own loop takes them instead.
@@ -336,7 +336,7 @@ class ProcessContext:
         """
         self.next_ordinal += 1
         if (unwinding := sys.exception()) is not None and isinstance(command, EFFECTS):
-            self.trail(unwinding).cleaned_up = True
+            self.origin_of(unwinding).cleaned_up = True
         if self.live:
             self.size_bytes += len(getattr(command, "input_data", b""))
             self.note(command)
@@ -388,10 +388,10 @@ class ProcessContext:
     def count_set_aside(self) -> int:
         return sum(len(each.misfits) for each in self.set_aside.values())
 
-    def trail(self, error: BaseException) -> Trail:
-        if self.trails is None:
-            self.trails = Trails()
-        return self.trails.of(error)
+    def origin_of(self, error: BaseException) -> ExceptionOrigin:
+        if self.origins is None:
+            self.origins = ExceptionOrigins()
+        return self.origins.of(error)
 
     def expected(self) -> Command | None:
         """The next step that was recorded for this turn."""
@@ -432,7 +432,7 @@ class ProcessContext:
         self.unheeded.clear()
         self.unseen.clear()
         self.mailbox.clear()
-        self.main = self.branch = self.giving_way = self.fault = self.trails = None
+        self.main = self.branch = self.giving_way = self.fault = self.origins = None
 
     def _unexpected(self, command: Command) -> resolver.Difference:
         commands = self.history.commands

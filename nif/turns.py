@@ -37,7 +37,7 @@ def reveal(ctx: ProcessContext) -> None:
     history = ctx.history
     arrival = history.arrivals.popleft()
     seq = ctx.turn = arrival.seq
-    ctx.live = seq > history.mark
+    ctx.live = seq > history.watermark
     # Recorded times follow the clock when it is set far back, but the run's own never goes back.
     if arrival.recorded_microseconds > ctx.now_microseconds:
         ctx.now_microseconds = arrival.recorded_microseconds

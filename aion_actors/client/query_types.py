@@ -39,7 +39,7 @@ async def result_reader(
         # Only running the code shows what it hands to `ctx.on_query`. A replay has no effects.
         recorded = await read_events(gateway, stream, None)
         carried = await gateway.read(lambda: stored_carried(gateway.store, stream))
-        for run in recordings(workflow_id, recorded, stream.mark, carried):
+        for run in recordings(workflow_id, recorded, stream.watermark, carried):
             with (
                 contextlib.suppress(Exception),
                 contextlib.closing(execution_of(run, definition, catalog.registry)) as execution,

@@ -13,7 +13,7 @@ from aion_actors.core.quarantine import Quarantine
 from aion_actors.core.shards import Shards
 from aion_actors.core.tracer import Tracer
 from aion_actors.history import rows
-from aion_actors.history.ledger import OpenActivity
+from aion_actors.history.pending_steps import OpenActivity
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import CannotRun, StoreDamaged, history_full
@@ -67,7 +67,7 @@ class Activities:
 
         Raises `KillsTheProcess` for one that must not be started again.
         """
-        step, wanted = process.steps.get(ordinal), process.history.ledger.activities.get(ordinal)
+        step, wanted = process.steps.get(ordinal), process.history.pending.activities.get(ordinal)
         if not isinstance(step, ActivityStep) or not isinstance(step.job, Activity) or not wanted:
             return
         begun = self._open.get((stream.run_id, ordinal))
@@ -89,7 +89,7 @@ class Activities:
         """At the end of a live turn: attempt the undo steps that it has left free to start."""
         ready, process.ready_undos = process.ready_undos, ()
         for ordinal in ready if stream.status is Status.RUNNING and not process.gone else ():
-            if ordinal not in process.history.ledger.due:
+            if ordinal not in process.history.pending.due:
                 self.offer(stream, ordinal, process)
 
     def held_undos(self, run_id: str, process: ProcessContext) -> dict[int, list[str]]:
@@ -102,7 +102,7 @@ class Activities:
         held = self._workers.held_undos(process.seed)
         for step in steps:
             ordinal = step.command.ordinal
-            has_begun = (run_id, ordinal) in self._open or ordinal in process.history.ledger.due
+            has_begun = (run_id, ordinal) in self._open or ordinal in process.history.pending.due
             if step.undoes in open_in and not has_begun:
                 held[ordinal] = sorted(open_in[step.undoes])
         return held
@@ -208,7 +208,7 @@ class Activities:
         if stream is None or stream.run_id != run_id:
             return {}
         try:
-            return self._journal.ledger_of(stream).activities
+            return self._journal.pending_steps_of(stream).activities
         except StoreDamaged:
             return {}  # Its replay reports that.
 

@@ -91,7 +91,7 @@ class WorkflowCache:
                 run.move_to(group)
         group, history = run.group, stream.history
         is_working = history is not None and (
-            history.ledger.busy or (group is long and history.ledger.children)
+            history.pending.busy or (group is long and history.pending.children)
         )
         idle = run.idle_in = group.working if is_working else group.parked
         idle[run] = None

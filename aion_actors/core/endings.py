@@ -13,7 +13,7 @@ from aion_actors.core.lookup import find_open_run_of
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
 from aion_actors.core.tracer import Tracer
-from aion_actors.history.ledger import Ledger
+from aion_actors.history.pending_steps import PendingSteps
 from aion_actors.history.refusals import update_cut_off
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -114,28 +114,28 @@ class Endings:
         ending = self._journal.event_at(target, target.status_seq)
         return self._as_answer(target, ending, address[2])
 
-    def release(self, stream: Stream) -> Ledger:
+    def release(self, stream: Stream) -> PendingSteps:
         """Cancel the current run's timers, joins and attempts, and return its open steps."""
         journal = self._journal
         try:
-            ledger = journal.ledger_of(stream)
-            attempted: Iterable[int] = ledger.activities
+            pending = journal.pending_steps_of(stream)
+            attempted: Iterable[int] = pending.activities
         except StoreDamaged:
             # It can still be ended. Its timers are dropped as they fall due.
-            ledger, attempted = Ledger(), self._activities.ordinals_of(stream)
+            pending, attempted = PendingSteps(), self._activities.ordinals_of(stream)
         for ordinal in attempted:
             self._activities.cancel(stream, ordinal)
         stream.heartbeats = False
-        for ordinal, due in ledger.due.items():
+        for ordinal, due in pending.due.items():
             journal.clear_deadline(stream, ordinal, due)
-        for ordinal, target_id in ledger.joins.items():
+        for ordinal, target_id in pending.joins.items():
             if (target := journal.find_open(target_id)) is not None:
                 journal.remove_joiner(target, (stream.workflow_id, stream.run_id, ordinal))
-        for ordinal, (child_id, _) in ledger.children.items():
+        for ordinal, (child_id, _) in pending.children.items():
             # A spawn that found its id running waits for it as a join does.
             if ordinal > 0 and (child := journal.find_open(child_id)) and child.joined:
                 journal.remove_joiner(child, (stream.workflow_id, stream.run_id, ordinal))
-        return ledger
+        return pending
 
     def report_unhandled(self, stream: Stream, note: events.WorkLeftUnhandled) -> None:
         message = "Workflow %r ended and left %s %r unhandled%s: %s"
@@ -149,7 +149,7 @@ class Endings:
         run = self._cache.runs.get(stream.workflow_id)
         execution = None if run is None else run.execution
         # Only its code knows which it has taken, and such an end does not wait for a replay.
-        if execution is not None and execution.process.turn == stream.mark:
+        if execution is not None and execution.process.turn == stream.watermark:
             note = unhandled.note(0, unhandled.messages(execution.process))
         else:
             item = ("other", "signals or updates", "its code had not taken them")

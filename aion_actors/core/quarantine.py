@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from aion_actors.core.attempts import OpenAttempts, begin
 from aion_actors.core.batch import Batch, BatchJournal
-from aion_actors.history.ledger import OpenActivity
+from aion_actors.history.pending_steps import OpenActivity
 from aion_actors.model import events
 from aion_actors.protocol.attempts import Attempt, Progress
 from aion_actors.runtime.clock import Clock

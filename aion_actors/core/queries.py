@@ -51,7 +51,7 @@ class Queries:
         if stream.status is not Status.RUNNING:
             if (refusal := _refusal(stream, request)) is not None:
                 raise refusal
-            query.after_seq = stream.mark
+            query.after_seq = stream.watermark
         self.pending.setdefault(stream.workflow_id, deque()).append(query)
         self._cache.wake(stream)
         return Waiting(stream.workflow_id, query, request)
@@ -85,7 +85,7 @@ class Queries:
             if (refusal := _refusal(stream, query.request)) is not None:
                 self._callers.settle(stream.workflow_id, query, None, refusal)
             else:
-                query.after_seq = stream.mark
+                query.after_seq = stream.watermark
                 self.pending.setdefault(stream.workflow_id, deque()).append(query)
                 self._cache.wake(stream)
 
@@ -98,6 +98,6 @@ class Queries:
 def _refusal(stream: Stream, request: requests.Query) -> AionError | None:
     """Return why a run that has ended or is paused cannot answer, if it cannot."""
     if stream.status.ended:
-        return None if stream.mark and request.allow_ended else not_running(stream)
+        return None if stream.watermark and request.allow_ended else not_running(stream)
     problem = f"workflow {stream.workflow_id!r} was paused before its first step"
-    return None if stream.mark else QueryFailed(problem)
+    return None if stream.watermark else QueryFailed(problem)

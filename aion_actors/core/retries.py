@@ -147,9 +147,9 @@ class Retries:
             note.trace = self._tracer.retrying(stream, run_id) or ()
         stream.run_id = run_id
         stream.retry_seq = stream.last_seq + 1
-        stream.mark, stream.last_arrival = plan.mark, plan.last_arrival
+        stream.watermark, stream.last_arrival = plan.watermark, plan.last_arrival
         stream.cancel_requested, stream.parent_told = plan.cancel_requested, False
-        if not plan.mark:
+        if not plan.watermark:
             # There is no replay to count them.
             stream.pending_signals = plan.messages + len(stored_backlog(journal, stream))
         self._queries.run_rewound(stream)

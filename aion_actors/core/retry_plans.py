@@ -22,13 +22,15 @@ def plan_retry(journal: BatchJournal, stream: Stream, from_seq: int | None) -> R
     ending, now, is_open = history[-1], journal.now(), not stream.status.ended
     if from_seq is not None:
         return rewind.plan(
-            history, stream.mark, from_seq, now, keep_successes=False, is_open=is_open
+            history, stream.watermark, from_seq, now, keep_successes=False, is_open=is_open
         )
     if not isinstance(ending, events.WorkflowFailed):
         state = stream.status if stream.status.ended else "being cancelled"
         raise cannot_retry(stream, f"it is {state}, not failed; {OVERRIDE}")
     cause_seq = ending.cause_seq or ending.seq
-    plan = rewind.plan(history, stream.mark, cause_seq, now, keep_successes=True, is_open=False)
+    plan = rewind.plan(
+        history, stream.watermark, cause_seq, now, keep_successes=True, is_open=False
+    )
     if ending.cleaned_up or (ending.cause_seq and plan.undone_effects):
         raise cannot_retry(stream, f"clean-up or other steps have run since it failed; {OVERRIDE}")
     if any(isinstance(each, SENDS) for each in plan.undone_effects):
@@ -54,7 +56,9 @@ def plan_child(
     if not closes or child.status in (Status.FAILED, Status.TIMED_OUT):
         return plan_retry(journal, child, None)
     now, is_open = journal.now(), not child.status.ended
-    plan = rewind.plan(history, child.mark, closes[0], now, keep_successes=True, is_open=is_open)
+    plan = rewind.plan(
+        history, child.watermark, closes[0], now, keep_successes=True, is_open=is_open
+    )
     if plan.undone_effects:
         raise cannot_retry(child, f"its clean-up has run since it was cancelled; {OVERRIDE}")
     return plan

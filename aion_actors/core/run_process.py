@@ -26,7 +26,7 @@ from aion_actors.nif.context import REDUCTIONS, ProcessContext
 from aion_actors.runtime.coroutines import GIVE_WAY, PARKED, Dropped, give_way
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.scheduler import Scheduler
-from aion_actors.runtime.tripwire import Overrun, Tripwire
+from aion_actors.runtime.turn_timeout import Overrun, TurnTimeout
 from aion_actors.supervision.specs import Child
 from aion_actors.workflow.crashes import TurnTooLong
 from aion_actors.workflow.execution import Execution, StateChanged
@@ -44,15 +44,15 @@ _Steps = Generator[object, None, None]
 class GuardedExecution(Execution):
     """A query handler that overruns fails that query, as it would by raising."""
 
-    __slots__ = ("tripwire",)
+    __slots__ = ("turn_timeout",)
 
-    tripwire: Tripwire
+    turn_timeout: TurnTimeout
 
     def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
         try:
-            return self.tripwire.call(super().answer, name, input_data)
+            return self.turn_timeout.call(super().answer, name, input_data)
         except Overrun as overrun:
-            raise QueryFailed(f"query {name!r} {_too_long(self.tripwire, overrun)}") from None
+            raise QueryFailed(f"query {name!r} {_too_long(self.turn_timeout, overrun)}") from None
 
 
 class RunProcesses:
@@ -73,8 +73,8 @@ class RunProcesses:
         self._journal, self._scheduler, self._registry = journal, scheduler, registry
         self._settings, self._cache, self._queries = settings, cache, queries
         self._activities, self._turns, self._crashes = activities, turns, crashes
-        self._tripwire = scheduler.tripwire
-        scheduler.tripwire.limit_seconds = settings.max_turn_time
+        self._tripwire = scheduler.turn_timeout
+        scheduler.turn_timeout.limit_seconds = settings.max_turn_time
         # Permanent, so that no exit signal strands a run. One that is done leaves its supervisor.
         cache.template = Child("run", self.live, shutdown="brutal_kill")
 
@@ -87,13 +87,13 @@ class RunProcesses:
             self._cache.restarted(run)
         guarded, asked = self._tripwire.call, self._queries.pending
         try:
-            history = RunHistory(stream.mark)
+            history = RunHistory(stream.watermark)
             if stream.last_seq == len(stream.tail) == 1:
                 history.load(stream.tail)
             else:
                 await self._load(stream, history)
             execution = self._execute(run, history)
-            if stream.mark:
+            if stream.watermark:
                 await self._replay(stream, execution)
             while stream.status is _RUNNING:
                 process = execution.process
@@ -175,7 +175,7 @@ class RunProcesses:
             raise Dropped from None
 
     def _execute(self, run: CachedRun, history: RunHistory) -> Execution:
-        stream, settings, tripwire = run.stream, self._settings, self._tripwire
+        stream, settings, turn_timeout = run.stream, self._settings, self._tripwire
         # Should this fail, nothing follows the stream.
         stream.history = None
         definition = self._registry.loaded(stream.workflow_type, stream.version)
@@ -190,8 +190,10 @@ class RunProcesses:
             check_arguments=settings.check_arguments,
             max_events=settings.limits.max_events,
         )
-        execution = tripwire.call(GuardedExecution, definition, started, process, self._registry)
-        run.execution, execution.tripwire = execution, tripwire
+        execution = turn_timeout.call(
+            GuardedExecution, definition, started, process, self._registry
+        )
+        run.execution, execution.turn_timeout = execution, turn_timeout
         stream.history = history
         return execution
 
@@ -199,8 +201,12 @@ class RunProcesses:
     def _replay(self, stream: Stream, execution: Execution) -> _Steps:
         """Take the turns that were taken before, then see that each open activity is attempted."""
         process = execution.process
-        history, ledger = process.history, process.history.ledger
-        while history.arrivals and history.arrivals[0].seq <= history.mark and not execution.ended:
+        history, pending = process.history, process.history.pending
+        while (
+            history.arrivals
+            and history.arrivals[0].seq <= history.watermark
+            and not execution.ended
+        ):
             yield from self._turn(stream, execution)
         if stream.status is not _RUNNING:
             return
@@ -209,7 +215,7 @@ class RunProcesses:
             # counted a signal as consumed while a `gather` still held it.
             stream.pending_signals = process.count_waiting()
         try:
-            for ordinal in [each for each in ledger.activities if each not in ledger.due]:
+            for ordinal in [each for each in pending.activities if each not in pending.due]:
                 self._activities.offer(stream, ordinal, process)
         except StoreError as error:
             give_up_batch(self._journal, error)
@@ -255,6 +261,6 @@ class RunProcesses:
         return TurnTooLong(f"{what} {_too_long(self._tripwire, overrun)}", overrun.args[1])
 
 
-def _too_long(tripwire: Tripwire, overrun: Overrun) -> str:
+def _too_long(turn_timeout: TurnTimeout, overrun: Overrun) -> str:
     place = f", at {overrun.args[0]}" if overrun.args[0] else ""
-    return f"ran for over {tripwire.limit_seconds:g} s (max_turn_time) without waiting{place}"
+    return f"ran for over {turn_timeout.limit_seconds:g} s (max_turn_time) without waiting{place}"

@@ -261,7 +261,7 @@ class Schedules:
             return
         latest, previous = record.timing.latest(record.next_due, now), self._previous(record)
         if previous is not None and latest > record.next_due:
-            deadline = self._journal.ledger_of(previous).due.get(0)
+            deadline = self._journal.pending_steps_of(previous).due.get(0)
             if deadline is None or deadline > latest:
                 return
             if previous.shard == FIRST_SHARD:

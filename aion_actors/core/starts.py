@@ -45,7 +45,7 @@ class Starts:
         self._journal, self._shards, self._registry = journal, shards, registry
         self._settings, self._ids, self._cache = settings, ids, cache
         self._outbox, self._tracer = outbox, tracer
-        journal.on_reserved = self._take_up
+        journal.on_reserved = self._confirm
 
     @handles(requests.Start)
     def start_all(self, request: requests.Start) -> list[RunIdentity]:
@@ -127,7 +127,7 @@ class Starts:
         if self._tracer is not None:
             self._tracer.starting(workflow_id, started)
 
-    def _take_up(self, stream: Stream) -> None:
+    def _confirm(self, stream: Stream) -> None:
         """Make a reserved start the one that this engine would have written."""
         if stream.shard not in self._shards.epochs:
             return

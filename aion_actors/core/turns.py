@@ -75,7 +75,7 @@ class Turns:
             _check_size(commands)
         if not stream.tail:
             journal.touch(stream)
-        stream.mark = process.turn
+        stream.watermark = process.turn
         stream.pending_signals -= process.consumed_signals
         try:
             for command in commands:

@@ -97,7 +97,7 @@ class Updates:
     def give_up(self, stream: Stream, seq: int, failure: Failure) -> None:
         """Record that the signal or update which is event `seq` is not to be handled."""
         failure_data = encode_failure(failure, self._registry.limits)
-        self._runs.arrive(stream, events.MessageDiscarded(seq, stream.mark, failure_data))
+        self._runs.arrive(stream, events.MessageDiscarded(seq, stream.watermark, failure_data))
 
     def _wait(self, stream: Stream, seq: int) -> Waiting:
         """For an update that has been recorded, and has no outcome."""

@@ -17,7 +17,7 @@ from aion_actors.history.chunks import (
     rows_of,
     unpack,
 )
-from aion_actors.history.ledger import EFFECTS, Ledger, OpenActivity
+from aion_actors.history.pending_steps import CHANGES, OpenActivity, PendingSteps
 from aion_actors.history.rewind import without_abandoned
 from aion_actors.history.stream import STATUS_AFTER, Stream, stream_of
 from aion_actors.model import events
@@ -140,7 +140,7 @@ class Journal(Generic[W]):
         stream.version, stream.run_id = started.version, started.run_id
         stream.parent, stream.schedule = started.parent, started.schedule
         stream.run_start = stream.status_seq = stream.last_seq + 1
-        stream.mark = stream.retry_seq = 0
+        stream.watermark = stream.retry_seq = 0
         stream.cancel_requested = started.cancel is not None
         self.append(stream, started)
         if started.timeout_microseconds is not None:
@@ -210,8 +210,8 @@ class Journal(Generic[W]):
                 history.arrivals.append(event)  # type: ignore[arg-type]
         elif kind in _OF_CONSEQUENCE:
             self._follow_up(stream, event)
-        if history is not None and (apply := EFFECTS.get(kind)) is not None:
-            ended = apply(history.ledger, event)
+        if history is not None and (apply := CHANGES.get(kind)) is not None:
+            ended = apply(history.pending, event)
             if ended is not None:
                 self.clear_deadline(stream, *ended)
         if seq - stream.run_start == self._warn_after:
@@ -239,7 +239,7 @@ class Journal(Generic[W]):
         stream.last_microseconds = now
         command.workflow_id = started.workflow_id = stream.workflow_id
         command.run_id = started.run_id = stream.run_id
-        stream.history.ledger.activities[command.ordinal] = OpenActivity(command, 1, 1, 0, now)
+        stream.history.pending.activities[command.ordinal] = OpenActivity(command, 1, 1, 0, now)
 
     def set_deadline(self, stream: Stream, ordinal: int, due: int, attempt: int = 0) -> None:
         key = rows.timer_key(stream.shard, due, stream.key, ordinal)
@@ -336,15 +336,15 @@ class Journal(Generic[W]):
             return stream.tail[seq - stream.committed_seq - 1]
         return read_page(self.store, stream.key, seq, max_bytes=1)[0]
 
-    def ledger_of(self, stream: Stream) -> Ledger:
+    def pending_steps_of(self, stream: Stream) -> PendingSteps:
         """The run's open steps, read from the store if no process follows it."""
         if stream.history is not None:
-            return stream.history.ledger
-        ledger = Ledger()
+            return stream.history.pending
+        pending = PendingSteps()
         for page in self.pages(stream):
             for event in page:
-                ledger.apply(event)
-        return ledger
+                pending.apply(event)
+        return pending
 
     def pack_event(self, event: Event) -> bytes:
         """Return a chunk of that one event, for a row or a message to hold."""

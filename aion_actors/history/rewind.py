@@ -11,7 +11,7 @@ import math
 
 import attrs
 
-from aion_actors.history.ledger import Ledger
+from aion_actors.history.pending_steps import PendingSteps
 from aion_actors.history.run_history import Queued
 from aion_actors.model import events
 from aion_actors.model.events import Answer, Arrival, Command, Event
@@ -42,7 +42,7 @@ _ATTEMPT_NOTES = (
 @attrs.frozen
 class Rewind:
     abandoned: tuple[tuple[int, int], ...]
-    mark: int
+    watermark: int
     last_arrival: int
     deadlines: tuple[tuple[int, int], ...]
     unanswered: list[Command]
@@ -73,14 +73,14 @@ def without_abandoned(page: list[Event], retried: Event | None) -> list[Event]:
 
 def plan(
     history: list[Event],
-    mark: int,
+    watermark: int,
     from_seq: int,
     now: int,
     *,
     keep_successes: bool,
     is_open: bool,
 ) -> Rewind:
-    """Go back to before event `from_seq` of a run whose turns up to `mark` were taken.
+    """Go back to before event `from_seq` of a run whose turns up to `watermark` were taken.
 
     A turn is replayed whole or not at all, so one with a command from there on is taken again.
     Going back to the start itself withdraws a cancel that was carried over to it.
@@ -91,7 +91,7 @@ def plan(
     undone = [each.turn for each in commands if isinstance(each, _ENDINGS)]
     if not keep_successes:
         undone += [each.turn for each in commands if each.seq >= from_seq]
-    first_undone = min([from_seq, mark + 1, *undone])
+    first_undone = min([from_seq, watermark + 1, *undone])
     steps = {each.ordinal: each for each in commands if each.ordinal and each.turn < first_undone}
     finished = {each.request_seq for each in commands if isinstance(each, events.UpdateCompleted)}
 
@@ -112,7 +112,7 @@ def plan(
         return isinstance(event, Arrival)
 
     kept = [event for event in history if is_kept(event)]
-    before, after = Ledger(), Ledger()
+    before, after = PendingSteps(), PendingSteps()
     for event in history:
         if not isinstance(event, Command) or is_kept(event):
             before.apply(event)
@@ -161,7 +161,7 @@ def _is_success(answer: Answer, steps: dict[int, Command]) -> bool:
 
 
 def _deadline(
-    ordinal: int, before: Ledger, steps: dict[int, Command], started: Event, now: int
+    ordinal: int, before: PendingSteps, steps: dict[int, Command], started: Event, now: int
 ) -> tuple[int, int]:
     """A timer that had not fired keeps its due time. A timeout gets its whole time again."""
     timer = steps.get(ordinal)

@@ -6,7 +6,7 @@ import heapq
 from collections import deque
 from collections.abc import Iterable
 
-from aion_actors.history.ledger import Ledger
+from aion_actors.history.pending_steps import PendingSteps
 from aion_actors.model.events import (
     Arrival,
     Command,
@@ -55,19 +55,19 @@ class RunHistory:
         "commands",
         "discards",
         "has_set_aside",
-        "ledger",
-        "mark",
         "patches",
+        "pending",
         "undos",
+        "watermark",
     )
 
-    def __init__(self, mark: int) -> None:
+    def __init__(self, watermark: int) -> None:
         # The last arrival whose turn was committed. Turns up to it are replay.
-        self.mark = mark
+        self.watermark = watermark
         self.arrivals: deque[Arrival] = deque()
         # Empty for a new run, and a deque is large beside a parked run.
         self.commands: deque[Command] | None = None
-        self.ledger = Ledger()
+        self.pending = PendingSteps()
         # The turn in which each patch was marked.
         self.patches: dict[str, int] = {}
         # The validated arguments of undos, by turn, activity and digest of what the code gave.
@@ -84,7 +84,7 @@ class RunHistory:
 
         It may have attempts to start, or signals set aside that the new code can read.
         """
-        return self.has_set_aside or self.ledger.busy
+        return self.has_set_aside or self.pending.busy
 
     def add_to_backlog(self, arrival: Queued) -> None:
         name = queue_name(arrival)
@@ -95,7 +95,7 @@ class RunHistory:
     def load(self, recorded: Iterable[Event]) -> None:
         """Take in events that were recorded before this process began."""
         for event in recorded:
-            self.ledger.apply(event)
+            self.pending.apply(event)
             if isinstance(event, Arrival):
                 self.arrivals.append(event)
                 if type(event) is MessageDiscarded:

@@ -45,7 +45,7 @@ class Stream:
     """The number of the `WorkflowStarted` that the current run replays from."""
     status_seq: int = 0
     """The number of the event that set the status."""
-    mark: int = 0
+    watermark: int = 0
     """The last arrival whose turn has been taken."""
     last_arrival: int = 0
     last_microseconds: int = 0
@@ -93,7 +93,7 @@ class Stream:
     @property
     def has_work(self) -> bool:
         """Whether the run would get nowhere if nobody woke it."""
-        return self.status is Status.RUNNING and (self.busy or self.mark < self.last_arrival)
+        return self.status is Status.RUNNING and (self.busy or self.watermark < self.last_arrival)
 
     @property
     def is_settled(self) -> bool:
@@ -124,7 +124,7 @@ class Stream:
             self.run_id,
             self.run_start,
             self.status_seq,
-            self.mark,
+            self.watermark,
             self.last_arrival,
             self.last_microseconds,
             self.pending_signals,

@@ -66,7 +66,7 @@ def waiting_messages(
                 add(event.seq, "it is not done")
             case events.SignalReceived() if not only_set_aside:
                 messages[event.seq] = ("signal", event.name)
-                if event.seq > stream.mark:
+                if event.seq > stream.watermark:
                     add(event.seq, "it is not received")
             case events.SignalSetAside():
                 messages[event.signal_seq] = ("signal", event.name)

@@ -56,7 +56,7 @@ class Membership:
         has_more = finish(self._placement.step()) is not None
         if has_more:
             placing = Ticker("aion-placement", self._keep_place)
-            self._lease.on_doubt = placing.ring
+            self._lease.on_doubt = placing.notify
             keep_ticking(stack, placing)
         # Without shards it would wait for another node, which may be dead.
         if self._node.owned:
@@ -92,7 +92,7 @@ class Membership:
             logger.exception("This node failed to look after its shards, and will try again")
             return _AFTER_FAILURE_SECONDS
         if self._trees.are_configured and self._is_on_duty() != self._trees.are_started:
-            self._minding.ring()
+            self._minding.notify()
         return seconds
 
     def _is_on_duty(self) -> bool:

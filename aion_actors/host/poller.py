@@ -40,7 +40,7 @@ class Poller:
         self._active_at = time.monotonic()
         if self._is_slow:
             self._is_slow = False
-            self.ticker.ring()
+            self.ticker.notify()
 
     def _hint(self) -> None:
         self._has_hint = True

@@ -106,7 +106,7 @@ class _Unsupported(Misfit):
 class _Walk:
     """One pass over a value, which gives what msgpack can pack with no hook."""
 
-    __slots__ = ("bytes_left", "limits", "models", "repeated_bytes", "seen", "substitute", "trail")
+    __slots__ = ("bytes_left", "limits", "models", "origin", "repeated_bytes", "seen", "substitute")
 
     def __init__(self, limits: Limits, substitute: Substitute | None) -> None:
         self.limits = limits
@@ -118,7 +118,7 @@ class _Walk:
         # By id: the object (which keeps its id taken), its lowered form, its depth and its size.
         self.seen: dict[int, tuple[Any, Any, int, int | None]] = {}
         # The containers that a misfit has unwound through, one for each step of its path.
-        self.trail: list[Any] = []
+        self.origin: list[Any] = []
 
     def lower(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -199,7 +199,7 @@ class _Walk:
 
     def _model(self, value: Any, record: Named, depth: int, dumps_fields: bool) -> list[Any]:
         """Fields that can be stored as they are do not go through pydantic, and stay exact."""
-        left, trail = self.bytes_left, len(self.trail)
+        left, origin = self.bytes_left, len(self.origin)
         self.models += 1
         try:
             while True:
@@ -212,7 +212,7 @@ class _Walk:
                         raise
                 record.data[name] = Named(codes.INSTANCE, "", dumped)
                 self.bytes_left = left
-                del self.trail[trail:]
+                del self.origin[origin:]
         finally:
             self.models -= 1
 
@@ -257,7 +257,7 @@ class _Walk:
                         for key in nested:
                             lowered[key] = self.lower(mapping[key], depth + 1)
                     except Misfit as misfit:
-                        self.trail.append(owner)
+                        self.origin.append(owner)
                         misfit.at(step(mapping, list(mapping).index(key)))
                         raise
                     return lowered
@@ -293,7 +293,7 @@ class _Walk:
                     value = self.lower(value, depth + 1)
                 lowered.append(value)
         except Misfit as misfit:
-            self.trail.append(owner)
+            self.origin.append(owner)
             misfit.at(step(values, len(lowered)))
             raise
         return lowered
@@ -320,7 +320,7 @@ class _Walk:
     def explain(self, misfit: Misfit) -> Misfit:
         """Name a cycle as the cause if there is one. It shows up as running into a limit."""
         visited: set[int] = set()
-        for steps, container in enumerate(reversed(self.trail)):
+        for steps, container in enumerate(reversed(self.origin)):
             if id(container) in visited:
                 cycle = Misfit(
                     "refers back to something that contains it; a cycle cannot be stored"

@@ -32,7 +32,7 @@ from aion_actors.runtime.coroutines import give_way, running_frames, suspended_f
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.runtime import Runtime
 from aion_actors.runtime.tracebacks import format_traceback
-from aion_actors.runtime.tripwire import Overrun, Tripwire
+from aion_actors.runtime.turn_timeout import Overrun, TurnTimeout
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.crashes import message_of
 from aion_actors.workflow.definition import Definition
@@ -190,7 +190,7 @@ class _Stage:
     def close(self) -> None:
         runtime, self._runtime = self._runtime, None
         # One that is still in the code would keep us waiting, and its threads end with ours.
-        if runtime is not None and runtime._scheduler.tripwire.running is None:
+        if runtime is not None and runtime._scheduler.turn_timeout.running is None:
             runtime.close()
 
     def rehearse(self, run: Recording) -> Problem | None:
@@ -201,14 +201,14 @@ class _Stage:
             return Problem("not_loaded", f"the modules do not have {what}workflow {name!r}")
         runtime = self._runtime = self._runtime or Runtime()
         scheduler = runtime._scheduler
-        limit = scheduler.tripwire.limit_seconds = self.settings.max_turn_time
-        pid = runtime.spawn(self._perform, run, definition, scheduler.tripwire)
+        limit = scheduler.turn_timeout.limit_seconds = self.settings.max_turn_time
+        pid = runtime.spawn(self._perform, run, definition, scheduler.turn_timeout)
         while True:
-            call = scheduler.tripwire.running
+            call = scheduler.turn_timeout.running
             try:
                 problem: Problem | None = runtime.join(pid, limit and limit + _PATIENCE_SECONDS)
             except TimeoutError:
-                if call is None or scheduler.tripwire.running is not call:
+                if call is None or scheduler.turn_timeout.running is not call:
                     continue
                 # No exception reaches code that is blocked in C, so that thread is given up.
                 frame = sys._current_frames().get(scheduler.actor.thread.ident or 0)
@@ -217,17 +217,17 @@ class _Stage:
             return problem
 
     async def _perform(
-        self, ctx: Process, run: Recording, definition: Definition, tripwire: Tripwire
+        self, ctx: Process, run: Recording, definition: Definition, turn_timeout: TurnTimeout
     ) -> Problem | None:
         try:
-            execution = tripwire.call(
+            execution = turn_timeout.call(
                 execution_of, run, definition, self.registry, self.settings.check_arguments
             )
             try:
-                await self._take_turns(execution, len(run.events), tripwire)
-                tripwire.call(_check_queued, execution, definition)
+                await self._take_turns(execution, len(run.events), turn_timeout)
+                turn_timeout.call(_check_queued, execution, definition)
             finally:
-                tripwire.call(Execution.close, execution)
+                turn_timeout.call(Execution.close, execution)
         except Overrun as overrun:
             return self._never_yields(*overrun.args)
         except NonDeterminism as error:
@@ -242,12 +242,14 @@ class _Stage:
             return Problem("crash", message, place, traceback=format_traceback(error))
         return None
 
-    async def _take_turns(self, execution: Execution, event_count: int, tripwire: Tripwire) -> None:
+    async def _take_turns(
+        self, execution: Execution, event_count: int, turn_timeout: TurnTimeout
+    ) -> None:
         """Past the recorded ones too: the turn that stalled a run was never recorded."""
         process, limit = execution.process, self.settings.max_turn_time
         process.max_events = self.settings.limits.max_events
         while process.history.arrivals and not execution.ended:
-            gave_way = tripwire.call(Execution.take_turn, execution)
+            gave_way = turn_timeout.call(Execution.take_turn, execution)
             progress, since = None, 0.0
             while gave_way:
                 # A loop that awaits only what is done gives way for ever, and trips no wire.
@@ -256,7 +258,7 @@ class _Stage:
                 elif limit and time.thread_time() - since > limit and process.giving_way:
                     raise Overrun(user_line(list(suspended_frames(process.giving_way.coroutine))))
                 await give_way()
-                gave_way = tripwire.call(Execution.go_on, execution)
+                gave_way = turn_timeout.call(Execution.go_on, execution)
             if process.live and event_count + len(process.commands) > process.max_events:
                 raise history_full(process.max_events)
 

@@ -28,7 +28,7 @@ from aion_actors.runtime.names import Names
 from aion_actors.runtime.queues import take
 from aion_actors.runtime.state import Address, Owed, Pid, ProcessState, Stopping
 from aion_actors.runtime.threads import Envelope, ServiceThread
-from aion_actors.runtime.tripwire import Tripwire
+from aion_actors.runtime.turn_timeout import TurnTimeout
 
 logger = logging.getLogger("aion_actors")
 
@@ -68,7 +68,7 @@ class Scheduler:
         self.restarts: Counter[str] = Counter()
         # Whether another thread has been given something since the scheduler last let go.
         self.handed_over = False
-        self.tripwire = Tripwire()
+        self.turn_timeout = TurnTimeout()
         self.closed = False
         self.forked = False
         self.offload_pool = ThreadPool(self, "aion-offload", offload_threads)

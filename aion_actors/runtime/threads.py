@@ -70,14 +70,14 @@ class TimedInbox:
 
 
 class Ticker(ServiceThread):
-    """Calls `tick`, which returns the real seconds until the next call; None to wait for `ring`."""
+    """Calls `tick`, which returns the real seconds to the next call; None to wait for `notify`."""
 
     def __init__(self, name: str, tick: Callable[[], float | None]) -> None:
         self._inbox = TimedInbox(0)
         self._tick = tick
         super().__init__(name, self._inbox)
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self._inbox.put(Envelope(None))
 
     def close(self) -> None:

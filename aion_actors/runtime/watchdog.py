@@ -100,8 +100,8 @@ class Watchdog(ServiceThread):
             )
 
     def _check_call(self) -> None:
-        tripwire, thread = self._scheduler.tripwire, self._scheduler.actor.thread
-        call, limit = tripwire.running, tripwire.limit_seconds
+        turn_timeout, thread = self._scheduler.turn_timeout, self._scheduler.actor.thread
+        call, limit = turn_timeout.running, turn_timeout.limit_seconds
         self._call.watch(thread, None if call is None else _Identity(call))
         if limit is None or call is None or self._call.seconds < limit:
             return
@@ -115,7 +115,7 @@ class Watchdog(ServiceThread):
                 break
             time.sleep(0.001)
         if not is_in_debugger(frames):
-            tripwire.trip(call, thread.ident or 0, place, stack)
+            turn_timeout.trip(call, thread.ident or 0, place, stack)
 
     def _check_loop(self) -> None:
         worker = self._scheduler.loop_worker

@@ -65,7 +65,7 @@ def _runs_by_id(source: Any, limits: Limits) -> Iterator[list[Recording]]:
         yield stored_runs(source._gateway.store, source.id, earlier=True)
     elif isinstance(source, History):
         carried = carried_in(source.stream, source.rows.items())
-        yield recordings(source.workflow_id, source.events, source.mark, carried)
+        yield recordings(source.workflow_id, source.events, source.watermark, carried)
     elif isinstance(source, str | os.PathLike) or hasattr(source, "readline"):
         for each in read_histories(source, limits):
             yield from _runs_by_id(each, limits)

@@ -16,7 +16,7 @@ from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.history.event_json import event_to_json
 from aion_actors.history.json_fields import dump_fields
-from aion_actors.history.ledger import Ledger
+from aion_actors.history.pending_steps import PendingSteps
 from aion_actors.history.reading import current_stream, event_at
 from aion_actors.history.rewind import without_abandoned
 from aion_actors.history.stream import Stream
@@ -224,24 +224,24 @@ def lines_of(
     """One id's lines. A timer whose row `is_lost` to damage is worked out from the history."""
     yield {"kind": "history", **parts.HEAD.dump(stream)}
     # The timer index is in order of time, so a run's own rows are found from its open steps.
-    ledger = Ledger()
+    pending = PendingSteps()
     retried = event_at(store, stream, stream.retry_seq) if stream.retry_seq else None
     for event in labelled(stream, stored_events(store, stream)):
         yield event_to_json(event)
         if event.seq >= stream.run_start and without_abandoned([event], retried):
-            ledger.apply(event)
+            pending.apply(event)
     if not stream.workflow_type:
         row = rows.read_row(store, record_key(stream.workflow_id[1:]))
         record = Record.read(row or b"")
         yield parts.schedule.line(stream, record)
         if record.timer_due is not None:
-            ledger.due[0] = record.timer_due
-    for ordinal, due in sorted(ledger.due.items()):
+            pending.due[0] = record.timer_due
+    for ordinal, due in sorted(pending.due.items()):
         key = rows.timer_key(stream.shard, due, stream.key, ordinal)
         if row := rows.read_row(store, key):
             yield parts.timer.line(stream, due, ordinal, *unpack(row)[1:])
         elif is_lost(key) and not stream.status.ended:
-            attempt = ledger.activities[ordinal].attempt if ordinal in ledger.activities else 0
+            attempt = pending.activities[ordinal].attempt if ordinal in pending.activities else 0
             yield parts.timer.line(stream, due, ordinal, stream.run_id, attempt)
     for _, row in rows.each_with_prefix(store, rows.JOINERS + stream.key):
         yield parts.joiner.line(stream, unpack(row))

@@ -74,9 +74,9 @@ class History:
         return self.stream.workflow_id
 
     @property
-    def mark(self) -> int:
+    def watermark(self) -> int:
         """The last arrival of the current run whose turn has been taken."""
-        return self.stream.mark
+        return self.stream.watermark
 
     @functools.cached_property
     def events(self) -> list[Event]:
@@ -122,7 +122,7 @@ class History:
                     f"the history of {self.workflow_id!r} gives its {name} as "
                     f"{getattr(stream, name)}, and its events give {value}"
                 )
-        if not 0 <= stream.mark <= stream.last_arrival <= stream.last_seq:
+        if not 0 <= stream.watermark <= stream.last_arrival <= stream.last_seq:
             raise InvalidValue(f"the mark of {self.workflow_id!r} is not at one of its arrivals")
 
     def append(self) -> Append:

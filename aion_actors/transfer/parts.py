@@ -57,6 +57,7 @@ _HEAD = json_fields.fields_of(
     Stream,
     key=Field("stream", HEX),
     status=Field("status", _STATUS),
+    watermark=Field("mark", INT),
     last_microseconds=Field("last_recorded_at", TIME),
 )
 # Every flag is spelt out: one that fell back to its default would change what the run does.

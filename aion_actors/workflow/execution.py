@@ -13,8 +13,8 @@ from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import signal, task, turns, update
 from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.exception_origins import ExceptionOrigins
 from aion_actors.nif.signal import Receive
-from aion_actors.nif.trails import Trails
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import unhandled, updates
@@ -170,11 +170,11 @@ class Execution:
         elif isinstance(outcome, Cancelled):
             command = events.WorkflowCancelled(*position, str(outcome) or None)
         else:
-            trail = (process.trails or Trails()).follow(main.error)
+            origin = (process.origins or ExceptionOrigins()).follow(main.error)
             trace = format_traceback(main.error) if process.live else ""
             failure_data = encode_failure(outcome, limits, trace)
             command = events.WorkflowFailed(
-                *position, failure_data, trail.cause_seq, trail.cleaned_up
+                *position, failure_data, origin.cause_seq, origin.cleaned_up
             )
         if process.live and (left := unhandled.at_the_end(process)):
             process.note(unhandled.note(process.turn, left))

@@ -267,5 +267,5 @@ def _result(ctx: ProcessContext, answer: Any, read: Callable[[bytes], Any]) -> A
 
 def blamed(ctx: ProcessContext, error: BaseException, arrival_seq: int) -> BaseException:
     """`error`, with a note of the arrival that it was made of."""
-    ctx.trail(error).cause_seq = arrival_seq
+    ctx.origin_of(error).cause_seq = arrival_seq
     return error

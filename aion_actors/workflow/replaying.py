@@ -36,7 +36,7 @@ class Recording(NamedTuple):
     workflow_id: str
     started: events.WorkflowStarted
     events: Sequence[Event]
-    mark: int
+    watermark: int
     """The last arrival whose turn is known to have been taken."""
     carried: Sequence[Queued] | None
     """What earlier runs left to it; None if that is not known."""
@@ -64,16 +64,16 @@ def stored_runs(store: Store, workflow_id: str, *, earlier: bool = False) -> lis
         if (latest.key, latest.run_start) == (stream.key, stream.run_start):
             if damage is not None:
                 raise damage
-            return recordings(workflow_id, recorded, stream.mark, carried)
+            return recordings(workflow_id, recorded, stream.watermark, carried)
 
 
 def recordings(
     workflow_id: str,
     recorded: Iterable[Event],
-    mark: int | None = None,
+    watermark: int | None = None,
     carried: Sequence[Queued] | None = None,
 ) -> list[Recording]:
-    """Split a stream's events into runs. `mark` and `carried` are those of the last."""
+    """Split a stream's events into runs. `watermark` and `carried` are those of the last."""
     runs: list[tuple[events.WorkflowStarted, list[Event]]] = []
     for event in recorded:
         if isinstance(event, events.WorkflowStarted):
@@ -86,7 +86,7 @@ def recordings(
         kept, is_last = without_abandoned(own, retried), started is runs[-1][0]
         # Without the head, only a command shows that a turn was taken.
         taken = max((each.turn for each in kept if isinstance(each, events.Command)), default=0)
-        taken = mark if is_last and mark is not None else taken
+        taken = watermark if is_last and watermark is not None else taken
         left = () if not started.has_backlog else carried if is_last else None
         found.append(Recording(workflow_id, started, kept, taken, left))
     return found
@@ -122,7 +122,7 @@ def execution_of(
     run: Recording, definition: Definition, registry: Registry, check_arguments: bool = True
 ) -> Execution:
     """The run's code before its first turn. The caller closes it."""
-    history = RunHistory(run.mark)
+    history = RunHistory(run.watermark)
     history.load(run.events)
     for message in run.carried or ():
         history.add_to_backlog(message)
@@ -135,7 +135,7 @@ def execution_of(
 def recorded_turns(execution: Execution) -> Iterator[None]:
     """Take the turns that were taken before, yielding after each."""
     history = execution.process.history
-    while history.arrivals and history.arrivals[0].seq <= history.mark and not execution.ended:
+    while history.arrivals and history.arrivals[0].seq <= history.watermark and not execution.ended:
         gave_way = execution.take_turn()
         while gave_way:
             gave_way = execution.go_on()
@@ -156,7 +156,7 @@ def _check(
     run: Recording, definition: Definition, registry: Registry, check_arguments: bool
 ) -> tuple[bool, list[Queued] | None]:
     """Whether all of it could be checked, and what it leaves to the next run, if that is known."""
-    if not run.mark:
+    if not run.watermark:
         return True, None
     watched = _WatchedQueues()
     watched.has_updates = bool(definition.updates)

@@ -20,7 +20,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.runtime.tripwire import Overrun, Tripwire
+from aion_actors.runtime.turn_timeout import Overrun, TurnTimeout
 from aion_actors.runtime.watchdog import Meter
 from tests.engine.helpers import double, echo
 from tests.faults.hosts import Host
@@ -425,12 +425,12 @@ def test_a_thread_is_charged_only_for_time_that_was_its_own(elapsed, used, charg
 
 
 def test_an_overrun_lands_only_in_the_call_that_it_was_meant_for():
-    tripwire, over, thread_id = Tripwire(), threading.Event(), threading.get_ident()
+    turn_timeout, over, thread_id = TurnTimeout(), threading.Event(), threading.get_ident()
 
     def shoot():
         while not over.is_set():
-            if (call := tripwire.running) is not None and call[0] == "guilty":
-                tripwire.trip(call, thread_id, None, "")
+            if (call := turn_timeout.running) is not None and call[0] == "guilty":
+                turn_timeout.trip(call, thread_id, None, "")
 
     def work(who):
         time.sleep(0)
@@ -443,14 +443,14 @@ def test_an_overrun_lands_only_in_the_call_that_it_was_meant_for():
     try:
         while hits < 300:
             try:
-                tripwire.call(work, "guilty")
+                turn_timeout.call(work, "guilty")
             except Overrun:
                 hits += 1
-            tripwire.call(work, "innocent")
+            turn_timeout.call(work, "innocent")
             work("bookkeeping")
     finally:
         over.set()
         sys.setswitchinterval(interval)
         for shooter in shooters:
             shooter.join()
-    assert tripwire.running is None
+    assert turn_timeout.running is None

@@ -59,7 +59,7 @@ def test_a_head_is_written_as_and_read_from_its_golden_bytes():
         run_id="r",
         run_start=3,
         status_seq=4,
-        mark=5,
+        watermark=5,
         last_arrival=6,
         last_microseconds=7,
         pending_signals=8,

@@ -167,7 +167,7 @@ def _observed(world, history, runs):
     """What the committed turns of these runs saw."""
     for run in runs:
         for turn, _, *what in world.record.observations.get(run.id, ()):
-            if run is not history.run or turn <= history.head.mark:
+            if run is not history.run or turn <= history.head.watermark:
                 yield what
 
 
@@ -200,4 +200,6 @@ def _has_work(history):
         isinstance(step, events.ActivityScheduled) and ordinal not in run.deadlines
         for ordinal, step in run.open.items()
     )
-    return history.status == "running" and (attempting or history.head.mark < history.last_arrival)
+    return history.status == "running" and (
+        attempting or history.head.watermark < history.last_arrival
+    )

@@ -224,7 +224,7 @@ class Caller:
         history = self._histories[id]
         known = [each for each in history.runs if each.id == run_id]
         self._require(
-            known and (known[0].end or turn <= history.head.mark), f"a query saw turn {turn}"
+            known and (known[0].end or turn <= history.head.watermark), f"a query saw turn {turn}"
         )
         log = world.record.observations.get(run_id, ())
         if count != sum(entry[0] <= turn for entry in log):
@@ -240,7 +240,10 @@ class Caller:
         run = await self._run(id)
         _, turn, count = await run.query("progress", timeout=None, allow_ended=True)
         log = self._world.record.observations[history.run.id]
-        if (turn, count) != (history.head.mark, sum(e[0] <= history.head.mark for e in log)):
+        if (turn, count) != (
+            history.head.watermark,
+            sum(e[0] <= history.head.watermark for e in log),
+        ):
             self._world.fail("replay equals live", f"{id} got to turn {turn}, seeing {count}")
 
     async def _result(self, id):

@@ -259,7 +259,7 @@ class Position:
 
     def __init__(self, ctx):
         self._process = ctx._process
-        self.mark = self._process.history.mark
+        self.watermark = self._process.history.watermark
 
     turn = property(lambda self: self._process.turn)
     live = property(lambda self: self._process.live)
@@ -269,7 +269,7 @@ class Position:
 class Head(NamedTuple):
     status: str
     run_id: str
-    mark: int
+    watermark: int
     pending_signals: int
     cancel_requested: bool
 
@@ -277,7 +277,11 @@ class Head(NamedTuple):
 def read_head(store, workflow_id):
     stream = read_stream(store, workflow_id)
     return Head(
-        stream.status, stream.run_id, stream.mark, stream.pending_signals, stream.cancel_requested
+        stream.status,
+        stream.run_id,
+        stream.watermark,
+        stream.pending_signals,
+        stream.cancel_requested,
     )
 
 

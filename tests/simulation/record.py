@@ -115,11 +115,11 @@ class Record:
         for id, after_seq, new in internals.appended(commit):
             former = self.histories.get(id)
             if not after_seq:
-                if former and (former.head.mark or former.run.id != new[0].run_id):
+                if former and (former.head.watermark or former.run.id != new[0].run_id):
                     self._fail("an id starts once", f"{id} was started again")
                 self.histories[id] = History(id)
             history = self.histories[id]
-            mark = history.head.mark if history.head else 0
+            mark = history.head.watermark if history.head else 0
             for event in new:
                 self._world.trace("    %s %s", id, event)
                 self._add(history, event, mark)

@@ -57,10 +57,10 @@ class Observer:
         self._log = self.world.record.observations.setdefault(ctx.run_id, [])
         self.count = self._tokens = 0
         if self._host.is_current(ctx.workflow_id):
-            # Turns past the mark were lost before they were committed.
-            while self._log and self._log[-1][0] > self.position.mark:
+            # Turns past the watermark were lost before they were committed.
+            while self._log and self._log[-1][0] > self.position.watermark:
                 self._log.pop()
-            self.world.reached["replay"] += bool(self.position.mark)
+            self.world.reached["replay"] += bool(self.position.watermark)
 
     @property
     def active(self):

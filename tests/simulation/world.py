@@ -293,7 +293,7 @@ class World(logging.Handler):
 
         async def replay(caller):
             for each in histories:
-                if each.head.mark and not each.is_entity:
+                if each.head.watermark and not each.is_entity:
                     await caller.do("replay", each.id)
 
         task = Task(self, replay(Caller(self, "auditor")))

@@ -167,7 +167,7 @@ def test_the_reader_gives_each_ids_events_with_their_runs(original, exported):
         assert current == run.history()
         assert histories["Account/saver"].events == client.get("Account/saver").history()
     assert {each.workflow_id for each in histories["roller"].events} == {"roller"}
-    assert histories["roller"].mark == current[0].seq
+    assert histories["roller"].watermark == current[0].seq
 
 
 def test_a_running_engine_follows_an_imported_route(exported, open_engine, clock):

@@ -20,7 +20,7 @@ class Overrun(BaseException):
     """Raised in a call that has gone on for too long, and then out of it."""
 
 
-class Tripwire:
+class TurnTimeout:
     """Marks the calls that may be broken into. They must share no state with the scheduler.
 
     The watchdog raises `Overrun` in the scheduler's thread only while holding the lock, having
@@ -86,7 +86,7 @@ class _Relentless(Overrun):
         super().__init__(*args)
         frames = []
         frame: types.FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not Tripwire.call.__code__:
+        while frame is not None and frame.f_code is not TurnTimeout.call.__code__:
             frames.append(frame)
             frame = frame.f_back
         if frame is not None:

@@ -26,7 +26,7 @@ class OpenActivity:
     """The sum of the delays between its attempts."""
 
 
-class Ledger:
+class PendingSteps:
     """Open activities and children, and the due times of open timers and retries, by ordinal."""
 
     __slots__ = ("activities", "backing_off", "children", "due", "joins")
@@ -47,7 +47,7 @@ class Ledger:
 
     def apply(self, event: Event) -> tuple[int, int] | None:
         """Take in the next event; return the ordinal and due time of a deadline that it ends."""
-        effect = EFFECTS.get(type(event))
+        effect = CHANGES.get(type(event))
         return None if effect is None else effect(self, event)
 
     def _schedule(self, event: events.ActivityScheduled) -> None:
@@ -126,22 +126,26 @@ class Ledger:
         return ordinal, due
 
 
-EFFECTS: dict[type[Event], Callable[[Ledger, Any], tuple[int, int] | None]] = {
-    **{kind: Ledger._answer for kind in EVENT_CLASSES.values() if issubclass(kind, events.Answer)},
-    events.ActivityScheduled: Ledger._schedule,
-    events.ActivityStarted: Ledger._start,
-    events.ActivityAttemptFailed: Ledger._back_off,
-    events.ActivityCancelled: Ledger._close_target,
-    events.ActivityInterrupted: Ledger._count_starts,
-    events.ActivityIsolated: Ledger._count_starts,
-    events.ChildWorkflowJoined: Ledger._join,
-    events.ChildWorkflowStarted: Ledger._spawn,
-    events.EntityMessageSent: Ledger._call,
-    events.TimerCancelled: Ledger._close_target,
-    events.TimerStarted: Ledger._set_timer,
-    events.WithTimeoutCompleted: Ledger._close_target,
-    events.WorkflowRetried: Ledger._retry,
-    events.WorkflowStalled: Ledger._count_starts,
-    events.WorkflowStarted: Ledger._begin,
+CHANGES: dict[type[Event], Callable[[PendingSteps, Any], tuple[int, int] | None]] = {
+    **{
+        kind: PendingSteps._answer
+        for kind in EVENT_CLASSES.values()
+        if issubclass(kind, events.Answer)
+    },
+    events.ActivityScheduled: PendingSteps._schedule,
+    events.ActivityStarted: PendingSteps._start,
+    events.ActivityAttemptFailed: PendingSteps._back_off,
+    events.ActivityCancelled: PendingSteps._close_target,
+    events.ActivityInterrupted: PendingSteps._count_starts,
+    events.ActivityIsolated: PendingSteps._count_starts,
+    events.ChildWorkflowJoined: PendingSteps._join,
+    events.ChildWorkflowStarted: PendingSteps._spawn,
+    events.EntityMessageSent: PendingSteps._call,
+    events.TimerCancelled: PendingSteps._close_target,
+    events.TimerStarted: PendingSteps._set_timer,
+    events.WithTimeoutCompleted: PendingSteps._close_target,
+    events.WorkflowRetried: PendingSteps._retry,
+    events.WorkflowStalled: PendingSteps._count_starts,
+    events.WorkflowStarted: PendingSteps._begin,
 }
-"""What `Ledger.apply` does with each class of event that concerns it."""
+"""What `PendingSteps.apply` does with each class of event that concerns it."""

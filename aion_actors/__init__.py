@@ -1,5 +1,9 @@
-"""Durable workflows on a BEAM-style actor runtime."""
+"""Durable workflows on a BEAM-style actor runtime.
 
+A public name is imported when it is first used, so a program loads only the parts that it needs.
+"""
+
+import importlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -9,90 +13,142 @@ if sys.platform == "win32":
         "(the Windows Subsystem for Linux)"
     )
 
-from aion_actors import events
-from aion_actors.client.blocking_run import Run
-from aion_actors.client.describe import Description, Wait
-from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
-from aion_actors.client.run import AsyncRun
-from aion_actors.engine.client import Client
-from aion_actors.engine.engine import Engine
-from aion_actors.history.search import Contains, Range
-from aion_actors.history.unhandled import Unhandled
-from aion_actors.model.errors import (
-    ActivityFailed,
-    AionError,
-    BusError,
-    BusFull,
-    Cancelled,
-    ChildFailed,
-    ChildStartError,
-    Closed,
-    CommitInDoubt,
-    ConfigError,
-    Deadlock,
-    Exit,
-    Failure,
-    ForeignAwait,
-    IdConflict,
-    InvalidValue,
-    MailboxFull,
-    NameTaken,
-    NoEngine,
-    NonDeterminism,
-    NotRunning,
-    ProcessExited,
-    QueryFailed,
-    RetryAfter,
-    RetryRefused,
-    ScheduleNotFound,
-    StillRunning,
-    StoreDamaged,
-    StoreError,
-    TooManySignals,
-    UndoFailed,
-    UnknownName,
-    UnknownQuery,
-    UnknownUpdate,
-    WorkflowCrashed,
-    WorkflowFailed,
-    WorkflowNotFound,
-    WorkflowStalled,
-)
-from aion_actors.model.other_types import register_type
-from aion_actors.model.status import Status
-from aion_actors.model.value_format import Secret
-from aion_actors.protocol.schedules import ScheduleInfo
-from aion_actors.protocol.subscriptions import Lagged, Subscription
-from aion_actors.runtime.bus import Ack, EventBus
-from aion_actors.runtime.bus_queue import BusEvent
-from aion_actors.runtime.clock import Clock, ManualClock
-from aion_actors.runtime.messages import Call, Cast, Down, Exited
-from aion_actors.runtime.process import Process
-from aion_actors.runtime.runtime import ProcessInfo
-from aion_actors.runtime.server import Server
-from aion_actors.runtime.state import Pid, Ref
-from aion_actors.stores.opening import verify_store
-from aion_actors.supervision.specs import Child, Supervisor
-from aion_actors.supervision.tree import Runtime, Tree
-from aion_actors.workflow.activity import Activity, activity
-from aion_actors.workflow.context import Context
-from aion_actors.workflow.current import ActivityContext, current_activity
-from aion_actors.workflow.definition import Workflow, query, update, workflow
-from aion_actors.workflow.entity import Entity
-from aion_actors.workflow.handles import ChildHandle, Handle
-from aion_actors.workflow.retry import Retry
+# The names that each module gives to this one.
+_NAMES_IN = {
+    "client.blocking_run": "Run",
+    "client.describe": "Description Wait",
+    "client.entities": "AsyncEntityHandle EntityHandle",
+    "client.run": "AsyncRun",
+    "engine.client": "Client",
+    "engine.engine": "Engine",
+    "history.search": "Contains Range",
+    "history.unhandled": "Unhandled",
+    "model.errors": (
+        "ActivityFailed AionError BusError BusFull Cancelled ChildFailed ChildStartError Closed "
+        "CommitInDoubt ConfigError Deadlock Exit Failure ForeignAwait IdConflict InvalidValue "
+        "MailboxFull NameTaken NoEngine NonDeterminism NotRunning ProcessExited QueryFailed "
+        "RetryAfter RetryRefused ScheduleNotFound StillRunning StoreDamaged StoreError "
+        "TooManySignals UndoFailed UnknownName UnknownQuery UnknownUpdate WorkflowCrashed "
+        "WorkflowFailed WorkflowNotFound WorkflowStalled"
+    ),
+    "model.other_types": "register_type",
+    "model.status": "Status",
+    "model.value_format": "Secret",
+    "protocol.schedules": "ScheduleInfo",
+    "protocol.subscriptions": "Lagged Subscription",
+    "runtime.bus": "Ack EventBus",
+    "runtime.bus_queue": "BusEvent",
+    "runtime.clock": "Clock ManualClock",
+    "runtime.messages": "Call Cast Down Exited",
+    "runtime.process": "Process",
+    "runtime.runtime": "ProcessInfo",
+    "runtime.server": "Server",
+    "runtime.state": "Pid Ref",
+    "stores.opening": "verify_store",
+    "supervision.specs": "Child Supervisor",
+    "supervision.tree": "Runtime Tree",
+    "transfer.migrating": "Migration migrate_store",
+    "workflow.activity": "Activity activity",
+    "workflow.context": "Context",
+    "workflow.current": "ActivityContext current_activity",
+    "workflow.definition": "Workflow query update workflow",
+    "workflow.entity": "Entity",
+    "workflow.handles": "ChildHandle Handle",
+    "workflow.retry": "Retry",
+}
+_HOME_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
 
 if TYPE_CHECKING:
+    from aion_actors import events
+    from aion_actors.client.blocking_run import Run
+    from aion_actors.client.describe import Description, Wait
+    from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
+    from aion_actors.client.run import AsyncRun
+    from aion_actors.engine.client import Client
+    from aion_actors.engine.engine import Engine
+    from aion_actors.history.search import Contains, Range
+    from aion_actors.history.unhandled import Unhandled
+    from aion_actors.model.errors import (
+        ActivityFailed,
+        AionError,
+        BusError,
+        BusFull,
+        Cancelled,
+        ChildFailed,
+        ChildStartError,
+        Closed,
+        CommitInDoubt,
+        ConfigError,
+        Deadlock,
+        Exit,
+        Failure,
+        ForeignAwait,
+        IdConflict,
+        InvalidValue,
+        MailboxFull,
+        NameTaken,
+        NoEngine,
+        NonDeterminism,
+        NotRunning,
+        ProcessExited,
+        QueryFailed,
+        RetryAfter,
+        RetryRefused,
+        ScheduleNotFound,
+        StillRunning,
+        StoreDamaged,
+        StoreError,
+        TooManySignals,
+        UndoFailed,
+        UnknownName,
+        UnknownQuery,
+        UnknownUpdate,
+        WorkflowCrashed,
+        WorkflowFailed,
+        WorkflowNotFound,
+        WorkflowStalled,
+    )
+    from aion_actors.model.other_types import register_type
+    from aion_actors.model.status import Status
+    from aion_actors.model.value_format import Secret
+    from aion_actors.protocol.schedules import ScheduleInfo
+    from aion_actors.protocol.subscriptions import Lagged, Subscription
+    from aion_actors.runtime.bus import Ack, EventBus
+    from aion_actors.runtime.bus_queue import BusEvent
+    from aion_actors.runtime.clock import Clock, ManualClock
+    from aion_actors.runtime.messages import Call, Cast, Down, Exited
+    from aion_actors.runtime.process import Process
+    from aion_actors.runtime.runtime import ProcessInfo
+    from aion_actors.runtime.server import Server
+    from aion_actors.runtime.state import Pid, Ref
+    from aion_actors.stores.opening import verify_store
+    from aion_actors.supervision.specs import Child, Supervisor
+    from aion_actors.supervision.tree import Runtime, Tree
     from aion_actors.transfer.migrating import Migration, migrate_store
+    from aion_actors.workflow.activity import Activity, activity
+    from aion_actors.workflow.context import Context
+    from aion_actors.workflow.current import ActivityContext, current_activity
+    from aion_actors.workflow.definition import Workflow, query, update, workflow
+    from aion_actors.workflow.entity import Entity
+    from aion_actors.workflow.handles import ChildHandle, Handle
+    from aion_actors.workflow.retry import Retry
 else:
+    # Python binds a subpackage to its name here when it is first imported, and never again. So we
+    # import this one, which is empty, and free its name for the decorator.
+    importlib.import_module("aion_actors.workflow")
+    del globals()["workflow"]
 
     def __getattr__(name: str) -> object:
-        """Import migration only for a program that uses it."""
-        if name not in ("Migration", "migrate_store"):
+        if name == "events":
+            return importlib.import_module("aion_actors.events")
+        if name not in _HOME_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from aion_actors.transfer import migrating
+        value = getattr(importlib.import_module(f"aion_actors.{_HOME_OF[name]}"), name)
+        globals()[name] = value
+        return value
 
-        return getattr(migrating, name)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from aion_actors.model.errors import StoreError
+from aion_actors.model.errors import InvalidValue, StoreError
 from aion_actors.stores import lmdb_survey
 from aion_actors.stores.contract import Store
 from aion_actors.stores.lmdb import LmdbStore
@@ -17,7 +17,15 @@ from aion_actors.stores.locations import (
     shown,
 )
 
-__all__ = ["MEMORY", "folder_to_check", "is_url", "open_store", "shown", "verify_store"]
+__all__ = [
+    "MEMORY",
+    "folder_to_check",
+    "is_url",
+    "open_shared_store",
+    "open_store",
+    "shown",
+    "verify_store",
+]
 
 MEMORY = ":memory:"
 
@@ -34,6 +42,13 @@ def open_store(location: str | os.PathLike[str], *, create: bool = True) -> Stor
 
         return MemoryStore()
     return LmdbStore(_folder(text), create=create)
+
+
+def open_shared_store(location: str | os.PathLike[str], *, create: bool) -> Store:
+    """`open_store`, for a process that runs none of the store's workflows."""
+    if location == MEMORY:
+        raise InvalidValue(f"no engine can share a client's {MEMORY!r} store; give a path")
+    return open_store(location, create=create)
 
 
 def verify_store(location: str | os.PathLike[str]) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
@@ -15,6 +16,8 @@ from aion_actors.cli.options import ConfigOption, JsonOption, Options, StoreOpti
 F = TypeVar("F", bound=Callable[..., None])
 
 _NEGATIVE = re.compile(r"-\.?\d")
+# typer has no such options of its own.
+_VALUE_MAY_BE_LEFT_OUT = {"--http"}
 
 
 def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Callable[[F], F]:
@@ -42,10 +45,10 @@ def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Ca
     return register
 
 
-def group(help: str) -> typer.Typer:
+def group(help: str, cls: type[Group] | None = None) -> typer.Typer:
     """A set of commands. The shared options may come before the command's name."""
     app = typer.Typer(
-        cls=_Group,
+        cls=cls or Group,
         help=help,
         add_completion=False,
         no_args_is_help=True,
@@ -65,31 +68,23 @@ def _remember(
     context.obj = (context.obj or Options()).then(config, store, json)
 
 
-def _with_bare_flags(params: list[Any]) -> list[Any]:
-    """The help would show a flag as taking a ``<bool>``."""
-    for each in params:
-        if isinstance(each, TyperOption) and each.is_flag:
-            each.metavar = ""
-    return params
-
-
-class _Group(TyperGroup):
+class Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
-        return _with_bare_flags(super().get_params(ctx))
+        return _adapted(self, super().get_params(ctx))
 
 
 class _Command(TyperCommand):
     """Takes ``-5`` for an argument, and still refuses a mistyped option."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        return _with_bare_flags(super().get_params(ctx))
+        return _adapted(self, super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]
         take_values = {name for each in options if not each.is_flag for name in each.opts}
         named: list[str] = []
         positional: list[str] = []
-        words = iter(args)
+        words = iter(_with_empty_values(args, take_values & _VALUE_MAY_BE_LEFT_OUT))
         for word in words:
             if word == "--":
                 positional += words
@@ -102,3 +97,31 @@ class _Command(TyperCommand):
             else:
                 named += [word, value]
         return super().parse_args(ctx, [*named, "--", *positional])
+
+
+def _with_empty_values(args: list[str], options: set[str]) -> list[str]:
+    """Give an empty value to each of `options` that has none."""
+    return [
+        f"{word}=" if word in options and following.startswith("-") else word
+        for word, following in zip(args, [*args[1:], "-"], strict=False)
+    ]
+
+
+def _adapted(command: Any, params: list[Any]) -> list[Any]:
+    hints = get_type_hints(command.callback)
+    for each in params:
+        if isinstance(each, TyperOption) and each.is_flag:
+            each.metavar = ""  # The help would show it as taking a `<bool>`.
+        is_text = hints.get(each.name) in (str, str | None)
+        each.process_value = functools.partial(_process_value, each, is_text)
+    return params
+
+
+def _process_value(param: Any, is_text: bool, ctx: Any, value: object) -> object:
+    """Pass on text as text, and an option that was left out as None.
+
+    typer converts even those with pydantic, whose import takes longer than most commands do.
+    """
+    if (value is None and not param.required) or (is_text and type(value) is str):
+        return value
+    return type(param).process_value(param, ctx, value)

@@ -6,36 +6,12 @@ import io
 import os
 import sys
 import warnings
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from aion_actors.cli import project, runs, schedules
-from aion_actors.cli.commands import group
 from aion_actors.cli.exits import ExitCode, report
+from aion_actors.cli.index import root
 from aion_actors.model.errors import Cancelled
-
-app = group("Durable workflows for Python, with no server to run.")
-project.register(app)
-runs.register(app)
-app.add_typer(schedules.app, name="schedule", rich_help_panel="Steer runs")
-
-
-@app.command()
-def demo(
-    folder: Annotated[
-        Path | None,
-        typer.Argument(help="What to hash. By default, Python's standard library."),
-    ] = None,
-    output: Annotated[Path, typer.Option(help="Where the manifest goes.")] = Path(
-        "aion-demo.sha256"
-    ),
-) -> None:
-    """Build a SHA-256 manifest of a folder, through a kill -9 halfway."""
-    from aion_actors.cli.demo.show import run_demo
-
-    run_demo(folder, output)
 
 
 def main() -> None:
@@ -61,7 +37,7 @@ def main() -> None:
 
 def _run(words: list[str]) -> int:
     """Typer's own entry would print errors as panels, and choose the exit codes."""
-    command = typer.main.get_command(app)
+    command = root()
     try:
         with command.make_context("aion", words) as context:
             command.invoke(context)

@@ -1,4 +1,7 @@
-"""The options that every command takes, and the store and the code that they lead to."""
+"""The options that every command takes, and the store and the code that they lead to.
+
+Each method imports what it needs, since most commands use only one or two of them.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,20 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import attrs
 import typer
 
-from aion_actors.config.config import Config
-from aion_actors.config.loading import configured_store, load_config
-from aion_actors.engine.client import Client
 from aion_actors.model.errors import ConfigError, InvalidValue, StoreError
-from aion_actors.operations.verbs import Operations
-from aion_actors.stores.opening import is_url, open_store, shown
+from aion_actors.stores.contract import Store
+from aion_actors.stores.opening import is_url, open_shared_store, open_store, shown
+from aion_actors.transfer.unfinished import refuse_unfinished
+
+if TYPE_CHECKING:
+    from aion_actors.config.config import Config
+    from aion_actors.engine.client import Client
+    from aion_actors.operations.verbs import Operations
 
 CONFIG_FILE = "aion.toml"
 
@@ -73,6 +79,8 @@ class Options:
         """None of the user's code is imported, so a broken module cannot lock an operator out."""
         if (given := self.given_store()) is not None:
             return given
+        from aion_actors.config.location import configured_store
+
         return configured_store(self._needed_config("--config FILE or --store FOLDER"))
 
     def shown_store(self) -> str:
@@ -93,14 +101,27 @@ class Options:
 
     def load_config(self) -> Config:
         """Imports the modules that the config names. Its store is the one that is to be used."""
+        from aion_actors.config.loading import load_config
+
         with prints_aside():
             return load_config(self._needed_config("--config FILE"), self.store)
 
+    @contextlib.contextmanager
+    def opened_store(self) -> Iterator[Store]:
+        """For a command that only reads, and so needs none of a client's threads."""
+        with contextlib.closing(open_shared_store(self.store_location(), create=False)) as store:
+            refuse_unfinished(store)
+            yield store
+
     def client(self, *, create: bool = False) -> Client:
+        from aion_actors.engine.client import Client
+
         return Client(self.store_location(), create=create)
 
     @contextlib.contextmanager
     def operations(self, *, create: bool = False) -> Iterator[Operations]:
+        from aion_actors.operations.verbs import Operations
+
         with self.client(create=create) as client:
             yield Operations(client.aio)
 

@@ -14,6 +14,7 @@ import attrs
 from aion_actors.config import imports
 from aion_actors.config.config import Config
 from aion_actors.config.executors import executor_options, read_executors
+from aion_actors.config.location import TOP_KEYS, expand_user, store_in
 from aion_actors.config.tables import Table, items, read_file, text
 from aion_actors.config.trees import read_trees
 from aion_actors.core.policy import Policies, WorkflowPolicy
@@ -23,7 +24,6 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import signature_of
 from aion_actors.model.settings import SettingValues, check_setting, check_settings
 from aion_actors.protocol.schedules import OPTION_CHECKS, Spec, check_schedule_name
-from aion_actors.stores.locations import POSTGRES_PREFIXES, is_connection_string, is_url
 from aion_actors.workers.lifespan import LifespanFactory
 from aion_actors.workers.named import Executors
 from aion_actors.workers.overrides import ActivityOverride
@@ -31,17 +31,6 @@ from aion_actors.workflow.activity import parse_rate
 from aion_actors.workflow.executor_options import executor_name
 from aion_actors.workflow.registry import Registry
 from aion_actors.workflow.retry import Retry
-
-_TOP_KEYS = (
-    "store",
-    "modules",
-    "engine",
-    "workflows",
-    "activities",
-    "executors",
-    "supervisors",
-    "schedules",
-)
 
 _duration = functools.partial(to_seconds, what="it")
 _POLICY_CHECKS: dict[str, Any] = {
@@ -71,9 +60,9 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
     """Read the file and import what it names. `store` replaces its own. Raises `ConfigError`."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidValue(f"the config file must be a path, not {type(path).__name__}")
-    file = _expand_user(path).absolute()
-    top = read_file(file, _TOP_KEYS)
-    store = _store(top) if store is None else store
+    file = expand_user(path).absolute()
+    top = read_file(file, TOP_KEYS)
+    store = store_in(top) if store is None else store
     engine = top.table("engine", ("lifespan", *SettingValues.__annotations__))
     checks = {key: functools.partial(check_setting, key) for key in SettingValues.__annotations__}
     settings = check_settings(engine.read(**checks))
@@ -97,31 +86,6 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         _schedules(top.table("schedules"), registry),
         executors=executors,
     )
-
-
-def configured_store(path: str | os.PathLike[str]) -> str | Path:
-    """The store that `load_config` would give, found without importing anything."""
-    return _store(read_file(_expand_user(path).absolute(), _TOP_KEYS))
-
-
-def _store(top: Table) -> str | Path:
-    given: str | None = top.read(store=text).get("store")
-    if override := os.environ.get("AION_STORE"):
-        return override
-    if given is None:
-        raise top.error("store", 'is missing; give a folder, as in store = "shop.aion"')
-    if given == ":memory:" or given.startswith(POSTGRES_PREFIXES):
-        return given
-    if is_url(given) or is_connection_string(given):
-        raise top.error("store", "cannot be a URL other than postgresql://; give one, or a folder")
-    if any(character < " " for character in given):
-        problem = f"{given!r} has a control character; put a path with backslashes in single quotes"
-        raise top.error("store", problem)
-    return top.file.parent / _expand_user(given)
-
-
-def _expand_user(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  # Path raises for ~nobody.
 
 
 def _lifespan(factory: Any) -> LifespanFactory:

@@ -8,14 +8,13 @@ from aion_actors.client.catalog import Catalog
 from aion_actors.client.neighbours import Neighbours
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
 from aion_actors.host.endpoint import StoreEndpoint
-from aion_actors.model.errors import InvalidValue
 from aion_actors.model.ids import IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.model.settings import check_setting
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.stores.contract import Store
-from aion_actors.stores.opening import MEMORY, open_store
+from aion_actors.stores.opening import open_shared_store
 from aion_actors.supervision.tree import Runtime
 from aion_actors.workflow.registry import Registry
 
@@ -37,10 +36,8 @@ class Client(Opened):
     ) -> None:
         check_location(store)
         check_setting("tracing", tracing)
-        if store == MEMORY:
-            raise InvalidValue(f"no engine can share a client's {MEMORY!r} store; give a path")
         with contextlib.ExitStack() as stack:
-            opened = store if isinstance(store, Store) else open_store(store, create=create)
+            opened = store if isinstance(store, Store) else open_shared_store(store, create=create)
             stack.callback(opened.close)
             self.runtime = stack.enter_context(Runtime(clock=clock))
             registry = Registry((), DEFAULT_LIMITS)

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import time
+from typing import TYPE_CHECKING
 
 from aion_actors.host.endpoint import StoreEndpoint
-from aion_actors.host.node import Node
 from aion_actors.model.errors import StoreError
 from aion_actors.runtime.threads import Ticker
 from aion_actors.stores.contract import Hints
+
+if TYPE_CHECKING:
+    from aion_actors.host.node import Node
 
 _SHORTEST_SECONDS = 0.0005
 _LONGEST_SECONDS = 0.05

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,19 +9,15 @@ from typing import Any
 import attrs
 
 from aion_actors.client.gateway import Gateway
-from aion_actors.client.listing import matching
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.verbs import AsyncVerbs
-from aion_actors.history import rows
-from aion_actors.history.attributes import read_attributes
 from aion_actors.history.reading import current_stream, event_at
-from aion_actors.history.stream import Stream, read_stream
+from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration
-from aion_actors.model.errors import InvalidValue, StoreDamaged, WorkflowNotFound
+from aion_actors.model.errors import StoreDamaged, WorkflowNotFound
 from aion_actors.model.limits import check_name
-from aion_actors.model.misfits import brief
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.operations.event_records import call_to_json
@@ -36,10 +31,9 @@ from aion_actors.operations.forms import (
     UnhandledItem,
 )
 from aion_actors.operations.json_values import from_json, stored_to_json, to_json
+from aion_actors.operations.listing import MAX_PAGE as MAX_PAGE, read_runs, summary_of
 from aion_actors.runtime.process import optional_seconds
-from aion_actors.stores.contract import STREAM_KEY_BYTES
 
-MAX_PAGE = 1000
 LAST_SEQ = 2**62
 
 
@@ -74,37 +68,15 @@ class Runs:
 
     async def get(self, id: str) -> RunSummary:
         store, id = self._gateway.store, check_name(id, "workflow id")
-        return await self._gateway.read(lambda: self._summary(current_stream(store, id)))
+        return await self._gateway.read(lambda: summary_of(store, current_stream(store, id)))
 
     async def list(self, filters: Filters, limit: int = 50, cursor: str | None = None) -> RunPage:
-        limit, store = whole_number(limit, "limit", most=MAX_PAGE), self._gateway.store
-        wanted: tuple[Any, ...] = (*filters.arguments(), limit + 1, _place(cursor))
-        found = matching(self._gateway, *wanted)
-
-        def read() -> RunPage:
-            keys, runs = builtins.list(found), []
-            for key, workflow_id in keys[:limit]:
-                stream = read_stream(store, workflow_id.decode())
-                # Since the index was read, it may have been deleted and its id used again.
-                if stream is not None and stream.key == key:
-                    runs.append(self._summary(stream))
-            return RunPage(runs, keys[limit - 1][0].hex() if len(keys) > limit else None)
-
-        return await self._gateway.read(read)
+        store = self._gateway.store
+        return await self._gateway.read(lambda: read_runs(store, filters, limit, cursor))
 
     async def count(self, filters: Filters, limit: int | None = None) -> int:
         wanted: tuple[Any, ...] = (*filters.arguments(), limit)
         return await self._verbs.count(*wanted)
-
-    async def types(self) -> set[str]:
-        """The workflows of which the store has a run."""
-        store = self._gateway.store
-
-        def read() -> set[str]:
-            found = (read_stream(store, id) for _, id in rows.partitions(store, rows.RUNS_OF_TYPE))
-            return {stream.workflow_type for stream in found if stream is not None}
-
-        return await self._gateway.read(read)
 
     async def describe(self, id: str, max_value_bytes: int | None = None) -> RunDetails:
         told = await (await self._run(id)).describe()
@@ -232,19 +204,6 @@ class Runs:
         except WorkflowNotFound:
             return before
 
-    def _summary(self, stream: Stream) -> RunSummary:
-        row = rows.read_row(self._gateway.store, rows.owned_key(stream.key, rows.ATTRIBUTES))
-        return RunSummary(
-            stream.workflow_id,
-            stream.run_id,
-            stream.workflow_type,
-            stream.version,
-            stream.status,
-            to_datetime(int.from_bytes(stream.key[:8], "big")),
-            to_datetime(stream.last_microseconds),
-            {} if row is None else to_json(read_attributes(row)),
-        )
-
     def _ends(self, id: str, max_bytes: int | None) -> tuple[Stream, Json, Json]:
         """The current run, its arguments and its result."""
         store = self._gateway.store
@@ -262,13 +221,3 @@ class Runs:
 
 def arguments(args: Sequence[Json]) -> list[Any]:
     return [from_json(each, f"argument {place}") for place, each in enumerate(args, 1)]
-
-
-def _place(cursor: str | None) -> bytes | None:
-    try:
-        key = bytes.fromhex(cursor) if cursor else None
-    except ValueError:
-        key = b""
-    if key is not None and len(key) != STREAM_KEY_BYTES:
-        raise InvalidValue(f"{brief(cursor)} is not a cursor; pass the `next` of a page")
-    return key

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from aion_actors.runtime.alarms import Alarms
 from aion_actors.runtime.clock import Clock
-from aion_actors.runtime.dirty import Dispatcher, LoopWorker, ThreadPool
+from aion_actors.runtime.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
     import pykka
+
+    from aion_actors.runtime.dirty import LoopWorker, ThreadPool
 
 RECEIVING: Final = "receive"
 

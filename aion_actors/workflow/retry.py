@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
 import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -180,7 +180,9 @@ def _checked(policy: object) -> tenacity.BaseRetrying:
                 f"{type(policy).__name__} cannot be a retry policy, since it has its own {method} "
                 "and it is the engine that makes the attempts: use a tenacity.Retrying"
             )
-    if policy.sleep not in (plain.sleep, time.sleep, asyncio.sleep):
+    # A program that has given us asyncio's sleep has imported it, and no other needs to.
+    asyncio_sleep = getattr(sys.modules.get("asyncio"), "sleep", time.sleep)
+    if policy.sleep not in (plain.sleep, time.sleep, asyncio_sleep):
         raise InvalidValue(
             "an activity's retry policy cannot have its own sleep=: the engine does the waiting, "
             "so that it outlasts a restart"

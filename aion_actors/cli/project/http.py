@@ -43,17 +43,6 @@ class Http:
         )
 
 
-class BareHttp:
-    """For a command's class: typer has no option whose value may be left out."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> Any:
-        words = [
-            "--http=" if word == "--http" and following.startswith("-") else word
-            for word, following in zip(args, [*args[1:], "-"], strict=False)
-        ]
-        return super().parse_args(ctx, words)  # type: ignore[misc]
-
-
 def address(given: str | None, host: str | None, port: int | None) -> tuple[str, int]:
     """From ``--http [HOST:]PORT``, ``--host`` and ``--port``."""
     if given:

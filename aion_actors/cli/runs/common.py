@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +13,9 @@ from aion_actors.cli.output import Styled, note, on_terminal, print_json, print_
 from aion_actors.model.status import Status
 from aion_actors.operations.forms import Json
 from aion_actors.operations.json_values import dumps
-from aion_actors.operations.verbs import Operations
+
+if TYPE_CHECKING:
+    from aion_actors.operations.verbs import Operations
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The workflow id.")]
 Timeout = Annotated[

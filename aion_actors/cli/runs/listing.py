@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from aion_actors.cli.exits import without_passwords
-from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Cell, moment, note, on_terminal, print_json_array, print_table
 from aion_actors.cli.runs.common import print_outcome, styled_status
@@ -17,7 +16,8 @@ from aion_actors.model.misfits import brief
 from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import RunSummary
 from aion_actors.operations.json_values import dumps
-from aion_actors.operations.runs import MAX_PAGE, Runs
+from aion_actors.operations.listing import MAX_PAGE, count_runs, read_runs, stored_types
+from aion_actors.stores.contract import Reader
 
 _RUNS_ON_A_TERMINAL = 50
 _HEADINGS = ("id", "workflow", "version", "status", "started", "attributes")
@@ -57,38 +57,37 @@ def list_(
 ) -> None:
     """List runs, newest first."""
     filters = Filters(type, version, status or (), where or (), started_after, started_before)
-    with options.operations() as operations:
-        runs = operations.runs
+    with options.opened_store() as store:
         if count:
-            total = complete(runs.count(filters, limit))
+            total = count_runs(store, filters, limit)
             print_outcome(options, total, str(total))
         elif options.json:
-            print_json_array(_each(runs, filters, limit))
+            print_json_array(_each(store, filters, limit))
         elif limit is None and on_terminal():
-            page = complete(runs.list(filters, _RUNS_ON_A_TERMINAL))
+            page = read_runs(store, filters, _RUNS_ON_A_TERMINAL)
             print_table(_HEADINGS, map(_row, page.runs), "no runs match")
             if page.next is not None:
                 note(f"these are the newest {_RUNS_ON_A_TERMINAL}; for more, give --limit")
         else:
-            print_table(_HEADINGS, map(_row, _each(runs, filters, limit)), "no runs match")
+            print_table(_HEADINGS, map(_row, _each(store, filters, limit)), "no runs match")
         if type:
-            _hint_at_type(runs, type)
+            _hint_at_type(store, type)
 
 
-def _hint_at_type(runs: Runs, name: str) -> None:
+def _hint_at_type(store: Reader, name: str) -> None:
     """It is no error, since a workflow may have had no run yet."""
-    if not complete(runs.count(Filters(name), 1)):
-        types = complete(runs.types())
+    if not count_runs(store, Filters(name), 1):
+        types = stored_types(store)
         hint = f"; {nearest(name, types)}" if types else ""
         note(without_passwords(f"the store has no run of {brief(name)}{hint}"))
 
 
-def _each(runs: Runs, filters: Filters, limit: int | None) -> Iterator[RunSummary]:
+def _each(store: Reader, filters: Filters, limit: int | None) -> Iterator[RunSummary]:
     """A page is read only when the one before it has been printed."""
     cursor, given = None, 0
     while given != limit:
         size = MAX_PAGE if limit is None else min(limit - given, MAX_PAGE)
-        page = complete(runs.list(filters, size, cursor))
+        page = read_runs(store, filters, size, cursor)
         yield from page.runs
         cursor, given = page.next, given + len(page.runs)
         if cursor is None:

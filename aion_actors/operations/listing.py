@@ -1,0 +1,67 @@
+"""Listing runs. These functions block to read the store, and need no engine or client."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from aion_actors.history import rows
+from aion_actors.history.attributes import read_attributes
+from aion_actors.history.filters import find_matching
+from aion_actors.history.stream import Stream, read_stream
+from aion_actors.model.choices import whole_number
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.misfits import brief
+from aion_actors.model.times import to_datetime
+from aion_actors.operations.filters import Filters
+from aion_actors.operations.forms import RunPage, RunSummary
+from aion_actors.operations.json_values import to_json
+from aion_actors.stores.contract import STREAM_KEY_BYTES, Reader
+
+MAX_PAGE = 1000
+
+
+def read_runs(store: Reader, filters: Filters, limit: int, cursor: str | None = None) -> RunPage:
+    limit = whole_number(limit, "limit", most=MAX_PAGE)
+    wanted: tuple[Any, ...] = (*filters.arguments(), limit + 1, _place(cursor))
+    keys, runs = list(find_matching(store, *wanted)), []
+    for key, workflow_id in keys[:limit]:
+        stream = read_stream(store, workflow_id.decode())
+        # Since the index was read, it may have been deleted and its id used again.
+        if stream is not None and stream.key == key:
+            runs.append(summary_of(store, stream))
+    return RunPage(runs, keys[limit - 1][0].hex() if len(keys) > limit else None)
+
+
+def count_runs(store: Reader, filters: Filters, limit: int | None) -> int:
+    wanted: tuple[Any, ...] = (*filters.arguments(), limit)
+    return sum(1 for _ in find_matching(store, *wanted))
+
+
+def stored_types(store: Reader) -> set[str]:
+    """Return the workflows of which the store has a run."""
+    found = (read_stream(store, id) for _, id in rows.partitions(store, rows.RUNS_OF_TYPE))
+    return {stream.workflow_type for stream in found if stream is not None}
+
+
+def summary_of(store: Reader, stream: Stream) -> RunSummary:
+    row = rows.read_row(store, rows.owned_key(stream.key, rows.ATTRIBUTES))
+    return RunSummary(
+        stream.workflow_id,
+        stream.run_id,
+        stream.workflow_type,
+        stream.version,
+        stream.status,
+        to_datetime(int.from_bytes(stream.key[:8], "big")),
+        to_datetime(stream.last_microseconds),
+        {} if row is None else to_json(read_attributes(row)),
+    )
+
+
+def _place(cursor: str | None) -> bytes | None:
+    try:
+        key = bytes.fromhex(cursor) if cursor else None
+    except ValueError:
+        key = b""
+    if key is not None and len(key) != STREAM_KEY_BYTES:
+        raise InvalidValue(f"{brief(cursor)} is not a cursor; pass the `next` of a page")
+    return key

@@ -12,7 +12,9 @@ import time
 from collections.abc import Callable
 
 from aion_actors.model.errors import StoreError
+from aion_actors.protocol.members import write_label
 from aion_actors.stores.contract import Store
+from aion_actors.workflow.registry import Registry
 
 logger = logging.getLogger("aion_actors")
 
@@ -27,12 +29,12 @@ class Lease:
     It is counted from before each renewal was sent, so it runs out here first.
     """
 
-    def __init__(self, store: Store, now: Callable[[], float] = _NOW) -> None:
-        self.store = store
+    def __init__(self, store: Store, registry: Registry, now: Callable[[], float] = _NOW) -> None:
+        self.store, self._registry = store, registry
         self.now = now
         self.on_doubt: Callable[[], None] = lambda: None
-        """Called when this node may have lost a shard."""
-        self._label = f"{socket.gethostname()}:{os.getpid()}"
+        """Called when this node should look at the members now, as if it may have lost a shard."""
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
         # Or a renewal's answer could replace that of a later `acquire`.
         self._asking = threading.Lock()
         self._epochs: dict[int, int] = {}
@@ -64,7 +66,7 @@ class Lease:
     def renew(self) -> dict[int, int]:
         with self._asking:
             began = self.now()
-            self._epochs = self.store.renew(self._label)
+            self._epochs = self.store.renew(write_label(self._name, self._registry.versions))
             self._until = began + self.store.lease_seconds
             return self._epochs
 

@@ -45,6 +45,9 @@ class Membership:
         self._link, self._trees, self._closing = link, trees, closing
         self._placement = Placement(endpoint, node, link, grace_seconds)
         self._minding = Ticker("aion-trees", self._mind_trees)
+        # True from before the trees may be started until they have stopped.
+        self._may_run_trees = trees.are_configured
+        self._placement.needs_first_shard = lambda: self._may_run_trees
 
     def keep_lease(self, stack: contextlib.ExitStack) -> None:
         """This must last until the node has stopped, or its last commits could be fenced off."""
@@ -98,12 +101,21 @@ class Membership:
     def _is_on_duty(self) -> bool:
         lease, node = self._lease, self._node
         return (
-            FIRST_SHARD in node.owned
+            not self._placement.lacks
+            and FIRST_SHARD not in node.shards.leaving
+            and FIRST_SHARD in node.owned
             and lease.covers(FIRST_SHARD, node.shards.epochs.get(FIRST_SHARD))
             and lease.seconds_left >= _STOPPING_MARGIN * lease.store.lease_seconds
         )
 
     def _mind_trees(self) -> float | None:
+        self._may_run_trees = True
+        try:
+            return self._start_or_stop_trees()
+        finally:
+            self._may_run_trees = self._trees.are_started
+
+    def _start_or_stop_trees(self) -> float | None:
         trees, seconds = self._trees, self._placement.pause_seconds
         if self._is_on_duty() == trees.are_started:
             return seconds if self._lease.can_run_out else None
@@ -111,7 +123,8 @@ class Membership:
             return seconds
         try:
             if trees.are_started:
-                logger.warning("This node stops the configured trees, as its lease is running out")
+                why = "it lacks workflows" if self._placement.lacks else "its lease is running out"
+                logger.warning("This node stops the configured trees, as %s", why)
                 trees.stop()
             else:
                 trees.start(at_open=False)

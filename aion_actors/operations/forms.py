@@ -172,6 +172,8 @@ class NodeSummary:
 
     The one that `runs_schedules` also runs retention and the configured trees. A folder's owner has
     no lease, and so no `id`, age or silence; and no `label` unless it answers.
+
+    A node that `lacks` workflows, which another has besides all of its own, takes no shards.
     """
 
     id: str | None
@@ -181,6 +183,7 @@ class NodeSummary:
     is_self: bool
     age_seconds: float | None
     silent_seconds: float | None
+    lacks: list[str]
 
 
 @dataclass

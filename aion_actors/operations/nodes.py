@@ -11,6 +11,7 @@ from aion_actors.model.ids import FIRST_SHARD, shard_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.misfits import brief
 from aion_actors.operations.forms import Nodes, NodeSummary, Placement
+from aion_actors.protocol.members import lacking, name_of, spell, workflows_of
 from aion_actors.protocol.requests import Survey
 from aion_actors.stores.contract import Store
 
@@ -20,17 +21,19 @@ _NAMING_SECONDS = 2.0
 def read_nodes(gateway: Gateway) -> Nodes:
     """As the store has them. It does not know who a folder's owner is, so that has no label."""
     store = gateway.store
+    members = store.members()
     nodes = [
         NodeSummary(
             each.id or None,
-            each.label or None,
+            name_of(each) or None,
             sorted(each.epochs),
             FIRST_SHARD in each.epochs,
             each.is_self,
             each.age_seconds,
             each.silent_seconds,
+            spell(lacking(workflows_of(each), members)),
         )
-        for each in store.members()
+        for each in members
     ]
     unowned = set(range(store.shard_count)).difference(*(each.shards for each in nodes))
     return Nodes(store.shard_count, nodes, sorted(unowned), None)

@@ -42,6 +42,9 @@ class Endpoint(Protocol):
     def read_limits(self) -> Limits:
         """Return an engine's own. A client reads those of the store's latest owner."""
 
+    def advertise(self) -> None:
+        """Tell a cluster's other nodes what this one has loaded. This may wait for the store."""
+
     def pid_of(self, workflow_id: str, run_id: str | None) -> Pid | None: ...
 
     def submit(self, reply: Reply[Any], request: Request, shard: int | None = None) -> None:

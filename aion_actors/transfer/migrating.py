@@ -15,6 +15,7 @@ from aion_actors.history import rows
 from aion_actors.model.errors import InvalidValue, ShardLost, StoreDamaged, StoreError
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.protocol.encoding import read_message
+from aion_actors.protocol.members import name_of
 from aion_actors.protocol.requests import Imported, Reserved
 from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Commit, Mail, Store
@@ -130,7 +131,7 @@ class _Move:
         target = self._target
         # One that was killed keeps its lease for a while.
         deadline = time.monotonic() + target.lease_seconds + 1
-        while others := [each.label for each in target.members() if not each.is_self]:
+        while others := [name_of(each) for each in target.members() if not each.is_self]:
             if time.monotonic() > deadline or not all(each.endswith(_MIGRATING) for each in others):
                 raise StoreError(
                     f"the target has live nodes ({', '.join(others)}); stop them first"

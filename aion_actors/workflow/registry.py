@@ -35,6 +35,11 @@ class Registry:
     def names(self) -> Collection[str]:
         return self._routed.keys()
 
+    @property
+    def versions(self) -> frozenset[tuple[str, int]]:
+        """The name and version of all that is loaded. Any thread may read this."""
+        return frozenset(self._loaded.copy())
+
     def find(self, name: str, version: int) -> Definition | None:
         return self._loaded.get((name, version))
 

@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import aion_actors as aion
 from aion_actors import events
+from aion_actors.protocol.members import name_of
 from aion_actors.stores.opening import open_store
 from tests.cluster import member
 from tests.cluster.shares import id_on, is_even
@@ -98,7 +99,7 @@ class Rig:
     def shards_of(self, node):
         label = f":{self.crew.pids[node]}"
         members = self.store.members()
-        return {shard for each in members if each.label.endswith(label) for shard in each.epochs}
+        return {at for each in members if name_of(each).endswith(label) for at in each.epochs}
 
     def first_owner(self):
         """The node that also runs the schedule."""

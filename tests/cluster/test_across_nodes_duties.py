@@ -10,12 +10,12 @@ from aion_actors import events
 from aion_actors.stores.opening import open_store
 from tests.cluster.neighbours import open_nodes_fixture  # noqa: F401
 from tests.engine.desk import ending
-from tests.engine.helpers import WatchedStore, echo, waiter
+from tests.engine.helpers import WatchedStore, deadline, echo, waiter
 from tests.engine.test_retention import exists
 from tests.engine.test_schedules_durability import hourly_ids, triggered
 from tests.engine.tracing import programs
 from tests.engine.tracing.conftest import Collector, is_under
-from tests.sharing.shop import first_edition, second_edition
+from tests.sharing.shop import buggy, first_edition, second_edition
 from tests.support import wait_for, wait_for_event
 
 
@@ -154,8 +154,15 @@ def test_retention_removes_a_retried_run_that_expires_with_its_first(retaining, 
     wait_for(lambda: far.count() == 0 or clock.advance(10))
 
 
+def unlike_nodes(open_nodes, *shared):
+    """Each has code that the other lacks, so neither leaves its shards to the other."""
+    group = open_nodes(1, deadline, *shared)
+    group.join(make=lambda: aion.Engine(group.url, [buggy, *shared], shutdown_grace=0))
+    return group
+
+
 def test_a_run_waits_for_its_own_node_to_load_its_code(open_nodes):
-    group = open_nodes(2)
+    group = unlike_nodes(open_nodes)
     near, far = group.nodes
     near.load(waiter)
     run = near.start(waiter, id=group.id_on(far))
@@ -178,7 +185,7 @@ def test_an_entity_whose_node_lacks_its_code_takes_the_senders_version(open_node
     async def visitor(ctx, key):
         return await ctx.entity(Mirror, key).call("hello")
 
-    group = open_nodes(2, visitor)
+    group = unlike_nodes(open_nodes, visitor)
     near, far = group.nodes
     near.load(Mirror)
     keys = (str(number) for number in range(100))
@@ -191,7 +198,7 @@ def test_an_entity_whose_node_lacks_its_code_takes_the_senders_version(open_node
 
 
 def test_unloading_a_routed_version_leaves_all_nodes_with_one_route(open_nodes):
-    group = open_nodes(2, first_edition, second_edition)
+    group = unlike_nodes(open_nodes, first_edition, second_edition)
     near, far = group.nodes
     near.route("edition", 1)
     far.unload("edition", 1)

@@ -8,7 +8,8 @@ import pytest
 import aion_actors as aion
 from tests.cluster.group import open_group_fixture  # noqa: F401
 from tests.cluster.neighbours import shards_of
-from tests.stores.proxy import Proxy
+from tests.engine.helpers import echo
+from tests.stores.proxy import Link
 from tests.support import PATIENCE_SECONDS, wait_for
 
 running = set()
@@ -23,22 +24,6 @@ class Sentry(aion.Server):
 
     async def terminate(self, ctx, reason):
         running.remove(self.name)
-
-
-class Link(Proxy):
-    """One node's way to the server, which can stop carrying without a word to either end."""
-
-    def __init__(self, port):
-        self.carrying = threading.Event()
-        self.carrying.set()
-        super().__init__(port, delivers=True)
-
-    def url(self, direct):
-        return direct.replace(f":{self._target}/", f":{self.port}/")
-
-    def _relay(self, source):
-        self.carrying.wait()
-        super()._relay(source)
 
 
 @pytest.fixture
@@ -96,5 +81,30 @@ def test_a_node_that_is_cut_off_stops_its_trees_and_can_run_them_again(
     wait_for(lambda: 0 not in shards_of(first))
     group.settle()
     assert running == {"second"}
+    group.close(second)
+    wait_for(lambda: running == {"first"})
+
+
+def test_a_node_that_lacks_a_workflow_stops_its_trees_before_it_gives_up_the_first_shard(
+    open_group, open_node, monkeypatch
+):
+    group, owners, terminate = open_group(shards=4), [], Sentry.terminate
+    first = open_node(group, "first")
+    second = open_node(group, "second")
+    group.settle()
+
+    async def slow_terminate(self, ctx, reason):
+        # All its other shards go meanwhile.
+        await ctx.offload(wait_for, lambda: len(shards_of(second)) >= 3)
+        owners.append((shards_of(first), set(running)))
+        await terminate(self, ctx, reason)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Sentry, "terminate", slow_terminate)
+        second.load(echo)
+        wait_for(lambda: running == {"second"})
+    assert (owners, shards_of(first)) == ([((0,), {"first"})], ())
+    first.load(echo)
+    group.settle()
     group.close(second)
     wait_for(lambda: running == {"first"})

@@ -60,3 +60,19 @@ class Proxy:
         for each in (source, self._peers[source]):
             del self._peers[each]
             each.close()
+
+
+class Link(Proxy):
+    """One node's way to the server, which can stop carrying without a word to either end."""
+
+    def __init__(self, port):
+        self.carrying = threading.Event()
+        self.carrying.set()
+        super().__init__(port, delivers=True)
+
+    def url(self, direct):
+        return direct.replace(f":{self._target}/", f":{self.port}/")
+
+    def _relay(self, source):
+        self.carrying.wait()
+        super()._relay(source)

@@ -57,5 +57,11 @@ def _row(node: NodeSummary) -> tuple[Cell, ...]:
         str(len(node.shards)),
         "" if node.age_seconds is None else span(node.age_seconds),
         "" if node.silent_seconds is None else f"{span(node.silent_seconds)} ago",
-        "schedules, retention, trees" if node.runs_schedules else "",
+        _duties(node),
     )
+
+
+def _duties(node: NodeSummary) -> str:
+    if node.lacks:
+        return f"nothing: a client, as it lacks {', '.join(node.lacks)}"
+    return "schedules, retention, trees" if node.runs_schedules else ""

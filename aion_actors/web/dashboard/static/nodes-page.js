@@ -54,8 +54,13 @@ function row(node) {
     h("td", count(node.shards.length)),
     h("td", seconds(node.age_seconds)),
     h("td", seconds(node.silent_seconds, " ago")),
-    h("td", node.runs_schedules && "Schedules, retention, trees"),
+    h("td", duties(node)),
   );
+}
+
+function duties(node) {
+  if (node.lacks.length) return `Nothing: a client, as it lacks ${node.lacks.join(", ")}`;
+  return node.runs_schedules && "Schedules, retention, trees";
 }
 
 function gap(shards) {

@@ -1,0 +1,219 @@
+"""A server that is slow or frozen holds up no caller's loop, and no timeout."""
+
+import asyncio
+import contextlib
+import inspect
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import aion_actors as aion
+from aion_actors.client.entities import AsyncEntityHandle
+from aion_actors.client.run import AsyncRun
+from aion_actors.client.schedules import AsyncSchedules
+from aion_actors.client.verbs import AsyncVerbs
+from aion_actors.stores.postgres.pool import Pool
+from tests.engine.helpers import echo, waiter
+from tests.sharing.shop import TEA, WORKFLOWS, Cart, Shelf
+from tests.stores.proxy import Link
+from tests.support import wait_for
+from tests.web.conftest import serving
+from tests.web.site import post
+
+# A call that waited for a frozen server would take over 30 s.
+PROMPT_SECONDS = 15
+
+
+@pytest.fixture
+def link(postgres):
+    with contextlib.closing(Link(postgres.port)) as link:
+        yield link
+
+
+@pytest.fixture(params=["engine", "client", "engine without shards"])
+def opened(request, postgres_url, link):
+    """One whose way to the server is `link`."""
+    url = link.url(postgres_url)
+    with contextlib.ExitStack() as stack:
+        if request.param != "engine":
+            stack.enter_context(aion.Engine(postgres_url, [*WORKFLOWS, extra, spare]))
+        made = aion.Client(url) if request.param == "client" else aion.Engine(url, WORKFLOWS)
+        stack.enter_context(made)
+        stack.callback(link.carrying.set)
+        yield made
+
+
+@pytest.fixture
+def calls_on_loops(monkeypatch):
+    """The stack of each call to the server that is made on a thread whose loop is running."""
+    found = []
+
+    def watched(call):
+        def noted(*args, **options):
+            with contextlib.suppress(RuntimeError):
+                asyncio.get_running_loop()
+                found.append(threading.current_thread().name + "".join(traceback.format_stack()))
+            return call(*args, **options)
+
+        return noted
+
+    for name in ("call", "once"):
+        monkeypatch.setattr(Pool, name, watched(getattr(Pool, name)))
+    return found
+
+
+@aion.workflow
+async def extra(ctx):
+    pass
+
+
+@aion.workflow
+async def spare(ctx):
+    pass
+
+
+@pytest.fixture
+def unused_verbs(monkeypatch):
+    """The names of the async verbs that have not been called, so that no new one is left out."""
+    unused = set()
+
+    def watched(name, verb):
+        def noted(*args, **options):
+            unused.discard(name)
+            return verb(*args, **options)
+
+        return noted
+
+    for kind in (AsyncVerbs, AsyncRun, AsyncEntityHandle, AsyncSchedules):
+        for name, verb in list(vars(kind).items()):
+            if inspect.isfunction(verb) and not name.startswith("_"):
+                unused.add(verb.__qualname__)
+                monkeypatch.setattr(kind, name, watched(verb.__qualname__, verb))
+    return unused
+
+
+async def use_runs(aio):
+    async with aio.subscribe("cart") as subscription:
+        await aio.start(Cart, TEA, id="cart", attributes={"colour": "red"})
+        await anext(subscription)
+    run = await aio.get("cart")
+    for handle in (run, await aio.get("cart", run.run_id)):
+        await handle.signal("other", 1)
+        await handle.update("add", TEA)
+        await handle.query("item", 0)
+        await handle.query("first")
+        await asyncio.gather(handle.status(), handle.history(), handle.describe())
+    await run.pause()
+    await run.resume()
+    with pytest.raises(aion.InvalidValue):
+        await run.discard(1)
+    with pytest.raises(TimeoutError):
+        await run.result(0)
+    await run.terminate()
+    await run.delete()
+    failing = await aio.start("refused")
+    await failing.signal("code", 1)
+    with pytest.raises(aion.WorkflowFailed):
+        await failing.result()
+    await failing.retry(2)
+    await (await aio.start(waiter)).cancel()
+    await asyncio.gather(*(each.result() for each in await aio.start_many(echo, [1, 2])))
+    assert len([each async for each in aio.list(type=echo)]) == await aio.count(echo) == 2
+
+
+async def use_the_rest(aio, folder):
+    shelf, schedules = aio.entity(Shelf, 1), aio.schedules
+    await shelf.cast(TEA)
+    await shelf.call("jam")
+    await shelf.query("names")
+    await shelf.delete()
+    await schedules.create("s", echo, 1, every="1h")
+    await schedules.update("s", "echo", 2)
+    for verb in (schedules.pause, schedules.resume, schedules.trigger, schedules.history):
+        await verb("s")
+    await schedules.list()
+    await schedules.delete("s")
+    await aio.load(extra)
+    await aio.route("edition", 1)
+    await aio.unload("extra", 1)
+    await aio.export_histories(folder / "runs.jsonl", [])
+    await aio.import_histories(folder / "runs.jsonl")
+    with pytest.raises(aion.StoreError, match="pg_dump"):
+        await aio.backup(folder / "backup")
+
+
+def test_no_async_verb_calls_the_server_on_its_callers_loop(
+    opened, calls_on_loops, unused_verbs, tmp_path
+):
+    asyncio.run(use_runs(opened.aio))
+    asyncio.run(use_the_rest(opened.aio, tmp_path))
+    assert (calls_on_loops, unused_verbs) == ([], set())
+
+
+def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_loops):
+    bodies = {
+        "start_run": {"workflow": "echo", "args": [1]},
+        "signal_run": {"name": "other"},
+        "query_run": {"name": "size"},
+        "update_run": {"name": "add", "args": [{"name": "jam"}]},
+        "discard_message": {"seq": 1},
+        "retry_run": {"from_seq": 2},
+        "create_schedule": {"name": "new", "workflow": "echo", "args": [1], "every": "1h"},
+        "update_schedule": {"every": "2h"},
+    }
+    with serving(opened) as http:
+        paths = http.get("/openapi.json").json()["paths"]
+        routes = [(path, *each) for path, methods in paths.items() for each in methods.items()]
+        for number, (path, method, route) in enumerate(routes):
+            name = route["operationId"]
+            run = opened.start(Cart, TEA, id=f"cart-{number}", attributes={"colour": "red"})
+            if "{name}" in path:
+                opened.schedules.create(run.id, echo, 1, every="1h")
+            if name in ("get_result", "delete_run", "retry_run"):
+                run.terminate()
+            url = path.format(id=run.id, name=run.id)
+            with http.stream(method, url, json=bodies.get(name)) as response:
+                expected = {"get_result": 409, "discard_message": 422}.get(name)
+                assert response.is_success or response.status_code == expected, response.read()
+                if "event-stream" in response.headers.get("content-type", ""):
+                    opened.start(echo, 1)
+                    next(line for line in response.iter_lines() if line.startswith("data"))
+    assert calls_on_loops == []
+
+
+def test_timeouts_hold_and_health_fails_while_the_server_is_frozen(opened, link):
+    run, shelf = opened.start(Cart, TEA, id="cart"), opened.entity(Shelf, 1)
+    shelf.call("jam")
+    pinned, awaited = opened.get("cart", run.run_id), asyncio.run(opened.aio.get("cart"))
+    calls = [
+        lambda: run.result(0.2),
+        lambda: pinned.result(0.2),
+        lambda: run.update("add", TEA, timeout=0.2),
+        lambda: shelf.call("jam", timeout=0.2),
+        lambda: run.query("size", timeout=0.2),
+        lambda: asyncio.run(awaited.result(0.2)),
+        lambda: asyncio.run(awaited.update("add", TEA, timeout=0.2)),
+        lambda: asyncio.run(awaited.query("size", timeout=0.2)),
+    ]
+    with serving(opened) as http, ThreadPoolExecutor(16) as threads:
+        assert http.get("/health").status_code == 200
+        requests = [
+            lambda: http.get("/health"),
+            lambda: http.get("/api/runs/cart/result?timeout=0.2"),
+            lambda: post(http, "/api/runs/cart/queries", name="size", timeout=0.2),
+            lambda: post(http, "/api/runs/cart/updates", name="add", args=[], timeout=0.2),
+        ]
+        link.carrying.clear()
+        try:
+            # With no commit under way, an owner would answer a query from memory.
+            with pytest.raises(TimeoutError):
+                asyncio.run(asyncio.wait_for(awaited.signal("other"), 0.2))
+            waits, answers = ([threads.submit(each) for each in some] for some in (calls, requests))
+            assert {type(each.exception(PROMPT_SECONDS)) for each in waits} == {TimeoutError}
+            statuses = [each.result(PROMPT_SECONDS).status_code for each in answers]
+            assert statuses == [503, 504, 504, 504]
+        finally:
+            link.carrying.set()
+        wait_for(lambda: http.get("/health").status_code == 200)

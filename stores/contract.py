@@ -194,7 +194,8 @@ class Store(Reader):
 
         Raises `StoreConflict` for an epoch that is not the shard's latest, an `expected_seq` that
         is not the stream's last, or an inbox message that is gone: for the epoch as its subclass
-        `ShardLost`, and for an id that is taken as `IdTaken`.
+        `ShardLost`, and for an id that is taken as `IdTaken`. After `CommitInDoubt` the commit
+        may have been made. After any other error it surely has not.
         """
 
     @abc.abstractmethod
@@ -212,6 +213,10 @@ class Store(Reader):
         finished never opens as a store. Raises `StoreDamaged` rather than copy damage, and
         `StoreError` if the back end keeps nothing that a folder could stand in for.
         """
+
+    def is_unconverted(self) -> bool:
+        """Whether it is in an earlier format, from which the next commit would convert it."""
+        return False
 
     def known_damage(self) -> str | None:
         """What the latest check of the whole store found, if the back end makes such checks."""

@@ -9,7 +9,7 @@ from aion_actors.client.calls import send_query, send_update
 from aion_actors.client.gateway import Gateway
 from aion_actors.history.stream import read_stream
 from aion_actors.model.durations import Duration
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import InvalidValue, several_commits
 from aion_actors.model.limits import check_name
 from aion_actors.protocol.requests import Delete
 from aion_actors.runtime.blocking import blocking
@@ -56,7 +56,8 @@ class AsyncEntityHandle:
 
     async def delete(self) -> None:
         """Remove it, with its state and its keys. Another message would create it anew."""
-        await self._gateway.ask(Delete(self.id, terminate=True))
+        with several_commits("the entity may have been ended and not yet removed"):
+            await self._gateway.ask(Delete(self.id, terminate=True))
 
     async def _send(
         self, handler: str, message: Any, key: str | None, timeout: Duration | None

@@ -13,7 +13,7 @@ from aion_actors.client.histories import read_events
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.history import rows
 from aion_actors.history.stream import Stream, read_stream
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import InvalidValue, several_commits
 from aion_actors.model.events import Event
 from aion_actors.protocol.requests import (
     CheckStart,
@@ -85,7 +85,8 @@ class AsyncSchedules:
 
     async def delete(self, name: str) -> None:
         """Remove it. The runs that it has started are left alone."""
-        await self._gateway.ask(DeleteSchedule(check_schedule_name(name)))
+        with several_commits("the schedule may have been stopped and not yet removed"):
+            await self._gateway.ask(DeleteSchedule(check_schedule_name(name)))
 
     async def list(self) -> builtins.list[ScheduleInfo]:
         """All of them, by name."""

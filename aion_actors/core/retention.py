@@ -23,6 +23,7 @@ from aion_actors.model import events
 from aion_actors.model.errors import StillRunning, StoreDamaged
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.protocol import between, requests
+from aion_actors.protocol.encoding import write_answer
 from aion_actors.runtime.clock import Clock, SettledTime
 from aion_actors.workflow.registry import Registry
 
@@ -192,6 +193,17 @@ class Retention:
             elif kind == rows.CLOSED_RUN:
                 _, last_seq, ended = unpack(value)
                 journal.put(rows.ended_key(stream.workflow_type, ended, stream.key, last_seq), None)
+            elif kind == rows.WAIT_MARK:
+                journal.put(rows.answer_key_of(key), self._outcome_as_answer(stream))
             journal.put(key, None)
         journal.put(stream.ended_key(), None)
         journal.remove(stream)
+
+    def _outcome_as_answer(self, stream: Stream) -> bytes:
+        """For another process that waits for the result, and may not have seen the run's end."""
+        journal = self._journal
+        try:
+            ending = journal.pack_event(journal.event_at(stream, stream.status_seq))
+        except StoreDamaged as damage:
+            return write_answer(journal.now(), None, damage)
+        return write_answer(journal.now(), (ending, stream.status_seq, stream.version), None)

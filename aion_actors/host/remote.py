@@ -22,8 +22,9 @@ from aion_actors.history.reading import check_unused, current_stream
 from aion_actors.history.refusals import check_can_queue, check_current
 from aion_actors.history.starting import find_repeated, write_start
 from aion_actors.history.stream import read_stream
-from aion_actors.host.feed import LEASE_SECONDS, FeedReader
+from aion_actors.host.following import Follower
 from aion_actors.host.prechecks import is_needless
+from aion_actors.host.wait_marks import WaitMarks
 from aion_actors.host.watching import WatchedRuns, may_pass
 from aion_actors.model.errors import (
     Closed,
@@ -104,14 +105,13 @@ class Remote:
         self._spent: dict[bytes, int] = {}
         self._owner_seen = -math.inf
         self._has_owner_until = -math.inf
-        self._runs = WatchedRuns(self._store)
-        self._feed: FeedReader | None = None
-        self._renewal_due = 0.0
+        self._runs = WatchedRuns(store, WaitMarks(scheduler, store, ids.own_key()))
+        self.follower = Follower(store, subscriptions, self.submit)
 
     @property
     def is_waiting(self) -> bool:
         """Whether `poll` could find anything. Any thread may read this."""
-        return bool(self._sent or self._unsent or self._runs.waiting or self._feed)
+        return bool(self._sent or self._unsent or self._runs.waiting or self.follower.is_following)
 
     def submit(self, reply: Reply[Any], request: Request, shard: int | None = None) -> None:
         journal, before = self._journal, self._journal.changes
@@ -137,24 +137,6 @@ class Remote:
         self._unsent.pop(reply, None)
         self._sent.pop(self._keys.pop(reply, b""), None)
 
-    def follow(self) -> None:
-        """Pass on what has been committed so far, so that a new subscription starts from now."""
-        if self._feed is None:
-            self._feed = FeedReader(self._store, self._subscriptions)
-            self._renewal_due = time.monotonic() + LEASE_SECONDS / 3
-        self._feed.read()
-        self.on_wait()
-
-    def ask_for_feed(self) -> None:
-        members = self._store.members()
-        for shard in [min(each.epochs) for each in members if each.epochs] or [FIRST_SHARD]:
-            self.submit(Reply(), requests.Follow(), shard)
-
-    def stop_following(self) -> None:
-        if self._feed is not None:
-            self._feed.read()
-            self._feed = None
-
     def poll(self) -> bool:
         """Look for all that is waited for, and say whether any of it had come."""
         found = self._runs.poll()
@@ -164,23 +146,22 @@ class Remote:
                 has_owner = self._has_owner()
                 found |= self._read_answers()
                 self._mind_the_owner(has_owner)
-            if self._feed is not None:
-                found |= self._read_feed(self._feed)
+            found |= self.follower.poll()
         except StoreError as error:
             if may_pass(self._store, error):
                 return found
             problem = f"the request's fate is unknown, because the store failed: {error}"
-            self._fail_calls(lambda: StoreError(problem))
-            if self._feed is not None:
+            self._fail_calls(lambda: CommitInDoubt(problem))
+            if self.follower.is_following:
                 logger.error("Subscriptions have ended, because the store failed: %s", error)
-                self._feed = None
+                self.follower.stop()
                 self._subscriptions.end_all()
         return found
 
     def close(self) -> None:
         with contextlib.suppress(StoreError):
-            self.stop_following()
-        self._feed = None
+            self.follower.catch_up()
+        self.follower.stop()
         if next(self._numbers):
             with contextlib.suppress(StoreError):
                 self._read_answers()
@@ -380,15 +361,6 @@ class Remote:
         for call in [self._take(key) for key, call in list(self._sent.items()) if is_up(call)]:
             problem = "the engine stopped before it answered; the next one will carry this out"
             call.reply.settle(None, NoEngine(problem) if call.patience_seconds else None)
-
-    def _read_feed(self, feed: FeedReader) -> bool:
-        if time.monotonic() >= self._renewal_due:
-            if not self._subscriptions.any_open():
-                self._feed = None
-            elif self._has_owner():
-                self.ask_for_feed()
-            self._renewal_due = time.monotonic() + LEASE_SECONDS / 3
-        return feed.read()
 
     def _take(self, key: bytes) -> _Call:
         call = self._sent.pop(key)

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import OrderedDict
 from typing import Any
 
-from aion_actors.history.reading import stored_outcome
-from aion_actors.history.stream import stream_of
+import attrs
+
+from aion_actors.history.chunks import event_of, read_page
+from aion_actors.history.reading import event_at
+from aion_actors.history.refusals import not_found
+from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream, stream_of
+from aion_actors.host.wait_marks import WaitMarks
 from aion_actors.model.errors import AionError, Closed, StoreDamaged, StoreError, is_outage
+from aion_actors.model.events import Event
+from aion_actors.model.status import Status
+from aion_actors.protocol.encoding import read_answer
 from aion_actors.runtime.replies import Reply
 from aion_actors.stores.contract import Store
 
@@ -17,28 +26,52 @@ _RUNS_PER_POLL = 100
 # The latest waits are the likeliest to be short, and must not queue behind thousands of long ones.
 _NEWEST_PER_POLL = 25
 
+_SETTLING = {kind for kind, after in STATUS_AFTER.items() if after.ended or after is Status.STALLED}
+
+
+@attrs.define
+class _Watch:
+    """Those who wait for one id, and its stream when that was last seen with no outcome."""
+
+    replies: dict[Reply[Any], None] = attrs.Factory(dict)
+    stream_key: bytes | None = None
+    last_seq: int = 0
+    mark: bytes | None = None
+
 
 class WatchedRuns:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.waiting: OrderedDict[str, dict[Reply[Any], None]] = OrderedDict()
+    """An outcome can come and go between two looks.
+
+    That of a run which has been retried is still in its history. That of a run which has been
+    deleted is in the answer to the wait's mark.
+    """
+
+    def __init__(self, store: Store, marks: WaitMarks) -> None:
+        self._store, self._marks = store, marks
+        self.waiting: OrderedDict[str, _Watch] = OrderedDict()
         # The same ids, in the order of their turns.
         self._turns: OrderedDict[str, None] = OrderedDict()
 
     def add(self, reply: Reply[Any], workflow_id: str) -> None:
-        self.waiting.setdefault(workflow_id, {})[reply] = None
+        if workflow_id in self.waiting:
+            # An outcome that has come and gone is only for those who were waiting by then.
+            self._look_at(workflow_id)
+        watch = self.waiting.setdefault(workflow_id, _Watch())
+        watch.replies[reply] = None
         self.waiting.move_to_end(workflow_id)
         self._turns[workflow_id] = None
-        self._look_at(workflow_id)
+        if len(watch.replies) == 1:
+            self._look_at(workflow_id)
 
     def withdraw(self, reply: Reply[Any], workflow_id: str) -> None:
-        replies = self.waiting.get(workflow_id, {})
-        replies.pop(reply, None)
-        if not replies:
-            self._forget(workflow_id)
+        if (watch := self.waiting.get(workflow_id)) is not None:
+            watch.replies.pop(reply, None)
+            if not watch.replies:
+                self._forget(workflow_id)
 
     def poll(self) -> bool:
         """Look at the newest and at those whose turn it is, and say whether any has ended."""
+        self._marks.write()
         before = len(self.waiting)
         chosen = dict.fromkeys(itertools.islice(reversed(self.waiting), _NEWEST_PER_POLL))
         while len(chosen) < min(before, _RUNS_PER_POLL):
@@ -53,10 +86,14 @@ class WatchedRuns:
         for workflow_id in list(self.waiting):
             for reply in self._forget(workflow_id):
                 reply.fail(Closed("it was closed before the run ended"))
+        self._marks.tidy()
 
     def _forget(self, workflow_id: str) -> dict[Reply[Any], None]:
-        self._turns.pop(workflow_id, None)
-        return self.waiting.pop(workflow_id, {})
+        del self._turns[workflow_id]
+        watch = self.waiting.pop(workflow_id)
+        if watch.mark is not None:
+            self._marks.remove(watch.mark)
+        return watch.replies
 
     def _worth_a_look(self, workflow_ids: list[str]) -> list[str]:
         """Where each read is a round trip, one read of them all comes first."""
@@ -64,23 +101,66 @@ class WatchedRuns:
             return workflow_ids
         try:
             heads = zip(workflow_ids, self._store.heads(workflow_ids), strict=True)
-            return [id for id, head in heads if head is None or stream_of(id, head).is_settled]
+            return [id for id, head in heads if not head or self._has_news(stream_of(id, head))]
         except StoreError as error:
             return [] if may_pass(self._store, error) else workflow_ids
+
+    def _has_news(self, stream: Stream) -> bool:
+        watch = self.waiting[stream.workflow_id]
+        if stream.key != watch.stream_key or stream.status_seq > watch.last_seq:
+            return True
+        watch.last_seq = stream.last_seq
+        return False
 
     def _look_at(self, workflow_id: str) -> None:
         outcome, problem = None, None
         try:
             try:
-                outcome = stored_outcome(self._store, workflow_id)
+                outcome = self._outcome(workflow_id)
             except StoreDamaged:
                 # It may have been deleted between the two reads.
-                outcome = stored_outcome(self._store, workflow_id)
+                outcome = self._outcome(workflow_id)
         except AionError as error:
             problem = None if may_pass(self._store, error) else error
         if outcome is not None or problem is not None:
             for reply in self._forget(workflow_id):
                 reply.settle(outcome, problem)
+
+    def _outcome(self, workflow_id: str) -> tuple[Event, int] | None:
+        """Return the event that has ended or stalled the run, if any, and the run's version."""
+        watch, stream = self.waiting[workflow_id], read_stream(self._store, workflow_id)
+        if stream is None or watch.stream_key not in (None, stream.key):
+            return self._outcome_of_deleted(workflow_id, watch)
+        if watch.stream_key is not None and (passed := self._passed(stream, watch.last_seq)):
+            return passed, stream.version
+        if stream.is_settled:
+            return event_at(self._store, stream, stream.status_seq), stream.version
+        watch.stream_key, watch.last_seq = stream.key, stream.last_seq
+        watch.mark = watch.mark or self._marks.add(stream.key)
+        return None
+
+    def _outcome_of_deleted(self, workflow_id: str, watch: _Watch) -> tuple[Event, int]:
+        if watch.mark is None or (answer := self._marks.answer_to(watch.mark)) is None:
+            raise not_found(workflow_id)
+        value, error = read_answer(answer)
+        if error is not None:
+            raise error
+        ending, seq, version = value
+        return event_of(ending, seq), version
+
+    def _passed(self, stream: Stream, after_seq: int) -> Event | None:
+        """Return the first end or stall after that event, if the run has gone on from one."""
+        if stream.is_settled and stream.retry_seq <= after_seq:
+            return None
+        seq = after_seq + 1
+        # Retention or a snapshot may have taken the events of a run that continued as new.
+        with contextlib.suppress(StoreDamaged):
+            while seq < stream.status_seq:
+                page = read_page(self._store, stream.key, seq)
+                if found := [event for event in page if type(event) in _SETTLING]:
+                    return found[0]
+                seq += len(page)
+        return None
 
 
 def may_pass(store: Store, error: BaseException) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from datetime import timedelta
 
 from aion_actors.model.status import Status
@@ -232,7 +234,7 @@ class ShardLost(StoreConflict):
 
 
 class CommitInDoubt(StoreError):
-    """The store was lost in the middle of a commit, which may or may not have been made."""
+    """The store failed at such a moment that the call may be recorded, in whole or in part."""
 
 
 def is_outage(error: BaseException) -> bool:
@@ -240,14 +242,32 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, StoreError) and not isinstance(error, StoreDamaged)
 
 
+_NOTHING_RECORDED = "nothing was recorded"
+
+
 def failed_commit(kind: type[StoreError], cause: Exception) -> StoreError:
     """What a commit's error means for one who had a share in it."""
     if isinstance(cause, CommitInDoubt):
         error = kind(f"this may or may not have been recorded, because the store failed: {cause}")
     else:
-        error = kind(f"nothing was recorded, because the store failed: {cause}")
+        error = kind(f"{_NOTHING_RECORDED}, because the store failed: {cause}")
     error.__cause__ = cause
     return error
+
+
+@contextlib.contextmanager
+def several_commits(so_far: str) -> Iterator[None]:
+    """For a call that an earlier commit may have recorded a part of, as `so_far` says.
+
+    The error of a failed commit speaks only of that commit, and so is put right.
+    """
+    try:
+        yield
+    except StoreError as error:
+        if not str(error).startswith(_NOTHING_RECORDED):
+            raise
+        kind = StoreDamaged if isinstance(error, StoreDamaged) else CommitInDoubt
+        raise kind(so_far + str(error).removeprefix(_NOTHING_RECORDED)) from error.__cause__
 
 
 class IdTaken(StoreConflict):

@@ -22,7 +22,10 @@ from aion_actors.runtime.scheduler import running_scheduler
 
 @attrs.frozen
 class Lagged:
-    """In place of the `skipped` oldest events that a slow reader had no room for."""
+    """In place of events that a reader has missed: as a rule the oldest, for lack of room.
+
+    `skipped` counts them. After a follower in another process has been frozen, there may be more.
+    """
 
     skipped: int
 
@@ -81,7 +84,7 @@ class Subscription:
         self._check_process()
         while True:
             with self._changed:
-                if self._events:
+                if self._has_item():
                     return self._take()
                 if self._closed:
                     raise StopAsyncIteration
@@ -102,9 +105,9 @@ class Subscription:
             raise Deadlock("waiting for an event would stop every process; use `async for`")
         with self._changed:
             limit = None if seconds is None else min(seconds, threading.TIMEOUT_MAX)
-            if not self._changed.wait_for(lambda: self._events or self._closed, limit):
+            if not self._changed.wait_for(lambda: self._has_item() or self._closed, limit):
                 raise TimeoutError(f"no event came within {seconds:g} s")
-            if not self._events:
+            if not self._has_item():
                 raise Closed("the subscription is closed")
             return self._take()
 
@@ -120,6 +123,9 @@ class Subscription:
     def _check_process(self) -> None:
         if self._forked:
             raise forks.forked_error("this subscription")
+
+    def _has_item(self) -> bool:
+        return bool(self._events or self._skipped)
 
     def _take(self) -> Event | Lagged:
         if self._skipped:
@@ -144,6 +150,7 @@ class Subscription:
             if not self._closed:
                 self._skipped += count + len(self._events)
                 self._events.clear()
+                self._wake()
 
     def _wake(self) -> None:
         self._changed.notify_all()

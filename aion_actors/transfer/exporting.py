@@ -246,4 +246,5 @@ def lines_of(
     for _, row in rows.each_with_prefix(store, rows.JOINERS + stream.key):
         yield parts.joiner.line(stream, unpack(row))
     for key, row in rows.each_with_prefix(store, rows.OWNED + stream.key):
-        yield parts.owned_line(stream, key, row)
+        if not key.startswith(rows.owned_key(stream.key, rows.WAIT_MARK)):
+            yield parts.owned_line(stream, key, row)

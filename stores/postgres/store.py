@@ -47,7 +47,13 @@ _ACQUIRE = revised(b"SELECT acquire($1, $2, $3, $4)")
 _RELEASE = b"UPDATE shards SET owner = NULL WHERE owner = $1 AND shard = $2"
 _IS_OWNED = revised(b"SELECT is_owned($1)")
 _RENEW = revised(b"SELECT * FROM renew($1, $2, $3, $4)")
-_MEMBERS = revised(b"SELECT * FROM live_members()")
+# There is a row for each shard, and a label can be long, so only a member's first row has it.
+_MEMBERS = revised(b"""
+SELECT member, CASE WHEN member = lag(member) OVER () THEN '' ELSE member_label END,
+    age, silence, owned, owned_epoch
+FROM live_members()
+""")
+_FORMAT = b"SELECT version::bigint FROM aion_format"
 _LEAVE = revised(b"SELECT leave($1, $2)")
 
 _BRIEF_SECONDS = 2.0
@@ -192,6 +198,11 @@ class PostgresStore(ClusterStore):
             f"{self._address.shown} cannot be backed up to a folder; use pg_dump with --schema, "
             "or `aion export`"
         )
+
+    def is_unconverted(self) -> bool:
+        if self._format < FORMAT_VERSION:
+            self._format = number(self._read(_FORMAT).get_value(0, 0))
+        return self._format < FORMAT_VERSION
 
     def close(self) -> None:
         if os.getpid() != self._pid:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from aion_actors import events
-from aion_actors.host import feed
+from aion_actors.host import feed_writer
 from tests.cluster.neighbours import open_nodes_fixture  # noqa: F401
 from tests.engine.helpers import Collector, echo, waiter
 from tests.sharing.shop import TEA, WORKFLOWS, Cart, Item, Shelf
@@ -108,7 +108,7 @@ def test_a_feed_that_was_swept_up_as_abandoned_begins_again_without_a_gap(open_n
     # A new subscription begins by reading the feed to its end.
     group.client.subscribe().close()
     with monkeypatch.context() as patch:
-        patch.setattr(feed, "_ABANDONED_SECONDS", -60)
+        patch.setattr(feed_writer, "ABANDONED_SECONDS", -60)
         newcomer = group.join()
         newcomer.start(echo, 1, id=group.id_on(newcomer)).result()
     assert group.owner(id) is node

@@ -110,6 +110,9 @@ class WatchedStore(Store):
     def listen(self, hint):
         return self.real.listen(hint)
 
+    def is_unconverted(self):
+        return self.real.is_unconverted()
+
     def backup(self, target):
         self.real.backup(target)
 
@@ -131,7 +134,8 @@ def lands_but_fails(store, kind):
             return False
         store.fails = lambda commit: False
         store.real.commit(commit)
-        return True
+        store.failures += 1
+        raise aion.CommitInDoubt("the disk failed")
 
     store.fails = fails
 

@@ -40,6 +40,7 @@ def test_callers_get_errors_while_there_is_no_room_and_work_resumes_without_a_re
     seen = json.loads(output_of([*prefix, *command("engine_out_of_room", tmp_path, fault)]))
 
     assert [advice in error for error in seen["errors"]] == [True, True]
+    assert seen["errors"][0].startswith("nothing was recorded")
     assert seen["readable"]
     assert seen["finished"] == seen["acknowledged"] > 0
     assert (seen["measured"], seen["calls"]) == (True, 1)

@@ -1,17 +1,21 @@
 """What each stored format has saved still opens whole, and its open runs resume."""
 
+import contextlib
 import gzip
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import aion_actors as aion
+from aion_actors.history import rows
+from aion_actors.stores.opening import open_store
 from tests.postgres.dumps import restore
 from tests.saved import programs as p
-from tests.support import wait_for
+from tests.support import PATIENCE_SECONDS, wait_for
 
 SAVED = sorted(Path(__file__).parent.glob("format_*"))
 
@@ -105,6 +109,23 @@ def test_ended_runs_are_read_found_and_retried(engine):
     assert {run.id for run in engine.list(status="failed")} == {"failed", "retried"}
     assert [run.id for run in engine.list(attributes={"total": aion.Range(10, 20)})] == ["parent"]
     assert engine.get("retried").retry().result() == "charged"
+
+
+@pytest.mark.parametrize("location", ["store", "postgres"], indirect=True)
+def test_waiting_for_a_result_writes_nothing_until_the_store_is_converted(location, open_engine):
+    with contextlib.closing(open_store(location)) as store, aion.Client(location) as client:
+        before, run = store.scan(b"\0", b"\xff", 10**6), client.get("parked")
+        with pytest.raises(TimeoutError):
+            run.result(0.1)
+        assert store.is_unconverted()
+        assert store.scan(b"\0", b"\xff", 10**6) == before
+        open_engine(*p.WORKFLOWS)
+        with ThreadPoolExecutor(1) as threads:
+            result = threads.submit(run.result, PATIENCE_SECONDS)
+            marks = rows.owned_key(store.head("parked").stream, rows.WAIT_MARK)
+            wait_for(lambda: list(rows.each_with_prefix(store, marks)))
+            run.terminate()
+            assert result.exception().status == "terminated"
 
 
 def test_the_next_format_can_be_saved_and_names_no_local_folder(postgres, tmp_path):

@@ -231,11 +231,12 @@ def test_idle_engines_and_clients_commit_nothing(site, threads):
     run.query("seen")
     # The client can read its answer before the owner's commit of it has returned and been counted.
     owner.get(run.id).query("seen")
+    threads.submit(run.result)
+    wait_for(lambda: any(key.startswith(rows.OWNED) for key in client.watched.commits[-1].rows))
     commits, polls = [len(each.watched.commits) for each in everyone], []
     name = "heads" if owner.watched.is_cluster else "head"
     read = getattr(client.watched, name)
     setattr(client.watched, name, lambda *args: polls.append(None) or read(*args))
-    threads.submit(run.result)
     wait_for(lambda: len(polls) > 40)
     assert [len(each.watched.commits) for each in everyone] == commits
 

@@ -5,7 +5,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.host import feed
+from aion_actors.host import feed_writer
 from tests.engine.helpers import Collector, echo, waiter
 from tests.sharing.shop import TEA, Cart, Shelf
 from tests.support import wait_for, wait_for_event
@@ -75,10 +75,10 @@ def test_an_update_whose_run_ends_under_the_next_owner_is_refused(site, threads)
 
 
 def test_code_loaded_while_standing_by_runs_after_the_takeover(site):
-    owner, standby = site.engine([]), site.engine([])
+    owner, standby = site.engine([waiter]), site.engine([])
     standby.load(echo)
     run = standby.start(echo, 1)
-    wait_for(lambda: run.status() == "stalled")
+    wait_for_event(run, events.WorkflowStalled)
     owner.close()
     wait_for(lambda: run.status() == "completed")
 
@@ -159,7 +159,7 @@ def test_a_slow_reader_elsewhere_is_told_how_many_it_missed(site):
 def test_a_process_that_falls_behind_the_feed_is_told_how_many_it_missed(
     site, threads, monkeypatch
 ):
-    monkeypatch.setattr(feed, "_KEPT_ROWS", 2)
+    monkeypatch.setattr(feed_writer, "_KEPT_ROWS", 2)
     owner, client = site.engine(), site.client()
     run, other = owner.start(waiter), client.start(waiter)
     other.describe()
@@ -174,7 +174,7 @@ def test_a_process_that_falls_behind_the_feed_is_told_how_many_it_missed(
 
 
 def test_the_feed_stops_once_nobody_follows(site, monkeypatch):
-    monkeypatch.setattr(feed, "LEASE_SECONDS", 0)
+    monkeypatch.setattr(feed_writer, "LEASE_SECONDS", 0)
     owner = site.engine()
     with site.client() as client:
         client.subscribe()

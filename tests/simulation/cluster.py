@@ -63,9 +63,6 @@ class Cluster(World):
             while host.frozen and self.failure is None and self._tick():
                 pass
 
-    def means_unwritten(self, error):
-        return "nothing was recorded" in str(error)
-
     def may_stall(self, reason):
         lost = "max_activity_crashes" in reason and self.reached[TAKEN]
         return lost or super().may_stall(reason)

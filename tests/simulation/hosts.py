@@ -27,7 +27,7 @@ class Host:
         self._waits = {}
         self._subscription = None
         # By id, the last event that it got; and the ids with none since its last `Lagged`.
-        self._published, self._behind, self._has_lagged = {}, set(), False
+        self._published, self._behind = {}, set()
         self.machine = internals.Machine(
             internals.SkewedClock(world.clock, skew) if skew else world.clock,
             self.store,
@@ -140,24 +140,18 @@ class Host:
         while self._subscription and not self.dead and internals.has_events(self._subscription):
             event = self._subscription.get(0)
             if isinstance(event, aion.Lagged):
-                self._behind, self._has_lagged = set(published), True
+                world.reached["subscriber lagged"] += 1
+                self._behind = set(published)
                 continue
             world.record.published(event)
             world.reached[f"subscription event at: {self.role}"] += 1
             last = published.get(event.workflow_id, event.seq - 1)
             skipped = range(last + 1, event.seq)
-            if event.seq <= last or (skipped and not self._may_skip(event.workflow_id, skipped)):
+            if event.seq <= last or (skipped and event.workflow_id not in self._behind):
                 problem = f"{self.name} got event {event.seq} of {event.workflow_id} after {last}"
                 world.fail("subscribers get each event once", problem)
             published[event.workflow_id] = event.seq
             self._behind.discard(event.workflow_id)
-
-    def _may_skip(self, id, seqs):
-        # Nobody knows that a commit which reported failure has events to publish.
-        if self.world.unreported_commits or id in self._behind:
-            return True
-        # A feed that has lapsed has gaps until it is renewed, after its `Lagged` too.
-        return self._has_lagged and all((id, seq) in self.world.record.unfed for seq in seqs)
 
     async def _wait(self, listen, seconds):
         mine = []
@@ -235,12 +229,12 @@ class _FaultyStore:
             world.in_store_call(host)
         if fault is not None:
             world.reached[f"fault: {fault}"] += 1
-            world.unreported_commits += fault == "failed commit that was written"
             host.dead = fault.startswith("crash")
             raise self._failure(fault)
 
     def _failure(self, fault):
-        return aion.StoreError(INJECTED)
+        is_in_doubt = fault != "failed commit" or self._host.world.rng.random() < 0.3
+        return (internals.CommitInDoubt if is_in_doubt else aion.StoreError)(INJECTED)
 
 
 class _FaultyClusterStore(_FaultyStore):
@@ -269,10 +263,6 @@ class _FaultyClusterStore(_FaultyStore):
         if host.world.read_fails(host):
             raise aion.StoreError(INJECTED)
         return answer
-
-    def _failure(self, fault):
-        is_in_doubt = fault != "failed commit" or self._host.world.rng.random() < 0.3
-        return (internals.CommitInDoubt if is_in_doubt else aion.StoreError)(INJECTED)
 
 
 class _Pool:

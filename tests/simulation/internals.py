@@ -18,7 +18,7 @@ from aion_actors.core.policy import Policies, WorkflowPolicy
 from aion_actors.history import attributes, rows
 from aion_actors.history.chunks import events_of, unpack
 from aion_actors.history.stream import read_stream
-from aion_actors.host import feed, remote
+from aion_actors.host import feed, feed_writer, following, remote
 from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.host.node import Node
 from aion_actors.host.placement import Placement
@@ -78,6 +78,8 @@ def simulated(clock, steps_per_slice):
     time = types.SimpleNamespace(monotonic=clock.monotonic, time=lambda: 0)
     with (
         mock.patch.object(feed, "time", time),
+        mock.patch.object(feed_writer, "time", time),
+        mock.patch.object(following, "time", time),
         # Nor is an answer, as a dead caller's, when a clock leaps by days.
         mock.patch("aion_actors.core.callers._UNCLAIMED_MICROSECONDS", math.inf),
         mock.patch.object(remote, "time", time),
@@ -251,7 +253,7 @@ class Machine:
 
 
 def has_events(subscription):
-    return bool(subscription._events)
+    return subscription._has_item()
 
 
 class Position:
@@ -317,14 +319,6 @@ def shards_written(store, commit):
 
 def is_owned(store):
     return bool(store.members())
-
-
-def feeds_events(commit):
-    """Whether it copies its events to a feed. The row that marks a lapse has none."""
-    return any(
-        key.startswith(rows.FEED) and row is not None and unpack(row)
-        for key, row in commit.rows.items()
-    )
 
 
 def touches_inbox(commit):

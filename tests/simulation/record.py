@@ -94,8 +94,6 @@ class Record:
         # once, and commit its refusal only after another node has started that run.
         self._early_mail = set()
         self.commits = 0
-        # The id and number of each event that was committed while its engine kept no feed.
-        self.unfed = set()
         # By run id: the turn, the time and the substance of all that its live turns saw.
         self.observations = {}
         # Messages that left the inbox when their run had ended.
@@ -127,8 +125,6 @@ class Record:
             history.head = internals.read_head(self.store, id)
             if history.head[:2] != (history.status, history.run.id):
                 self._fail("heads agree with histories", f"{id} is {history.head}")
-        if added and not internals.feeds_events(commit):
-            self.unfed.update((history.id, event.seq) for history, _, event in added)
         if internals.touches_inbox(commit):
             before, self.inbox = self.inbox, internals.inbox(self.store)
             self.shards_with_mail = {each[3] for each in self.inbox.values()}

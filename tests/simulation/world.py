@@ -97,7 +97,7 @@ class World(logging.Handler):
         self.glitches = Counter()
         # What callers have been told: tokens by sender and target, and those that were refused.
         self.acknowledged, self.refused, self.keyed = defaultdict(list), [], set()
-        self.unreported_commits = self.ticks = 0
+        self.ticks = 0
         self._print = trace
         self._agenda = []
         self._numbers = itertools.count()
@@ -187,7 +187,7 @@ class World(logging.Handler):
         return INJECTED in str(error)
 
     def means_unwritten(self, error):
-        return "nothing was recorded" in str(error) and not self.unreported_commits
+        return "nothing was recorded" in str(error)
 
     def may_stall(self, reason):
         if "max_activity_crashes" in reason:

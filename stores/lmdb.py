@@ -185,6 +185,9 @@ class LmdbStore(Store):
         self._environment.check_in_place(self.path)
         lmdb_survey.back_up(self.path, Path(target))
 
+    def is_unconverted(self) -> bool:
+        return self._environment.is_format_1
+
     def known_damage(self) -> str | None:
         damage = self._note.read()
         return None if damage is None else damage.message

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import lmdb
 
-from aion_actors.model.errors import StoreDamaged, StoreError
+from aion_actors.model.errors import CommitInDoubt, StoreDamaged, StoreError
 from aion_actors.stores import lmdb_folder, lmdb_locks, lmdb_upgrade
 from aion_actors.stores.contract import FORMAT_VERSION
 from aion_actors.stores.lmdb_file import ADVICE
@@ -197,11 +197,30 @@ class Environment:
                 except lmdb.PanicError:
                     self._usable = False
                     raise
+                except lmdb.Error as error:
+                    if write and not isinstance(error, _DAMAGE) and self._failed_at_header():
+                        self._usable = False
+                        raise CommitInDoubt(
+                            f"the disk of the store at {self._folder} failed in the last write of "
+                            f"a commit, which may have been made ({error})"
+                        ) from error
+                    raise
                 finally:
                     self._gate.leave()
                 self._remap(wanted_bytes)
         except (lmdb.Error, OSError, MemoryError, BadRecord) as error:
             raise store_error(self._folder, "write" if write else "read", error) from error
+
+    def _failed_at_header(self) -> bool:
+        """Return whether a failed commit may have got to the synced write that makes it count.
+
+        The error does not tell, but only after a failure there does LMDB refuse all transactions.
+        """
+        try:
+            self._attempt(Tables.epoch, (), write=False)
+        except lmdb.Error as error:
+            return not isinstance(error, lmdb.MapResizedError)
+        return False
 
     def _attempt(self, action: Callable[..., T], arguments: tuple[Any, ...], write: bool) -> T:
         if write:

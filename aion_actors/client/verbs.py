@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import os
 import reprlib
@@ -22,7 +23,7 @@ from aion_actors.history.attributes import encode_attributes
 from aion_actors.history.starting import StartOptions
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, wait_seconds
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import InvalidValue, several_commits
 from aion_actors.model.events import Family
 from aion_actors.model.limits import check_name
 from aion_actors.protocol import requests
@@ -138,7 +139,9 @@ class AsyncVerbs:
         runs: builtins.list[AsyncRun[Any]] = []
         for offset in range(0, len(packed), _STARTS_PER_REQUEST):
             part = packed[offset : offset + _STARTS_PER_REQUEST]
-            started = await gateway.ask(requests.Start(name, version, part, options))
+            so_far = f"only the first {offset} of {len(packed)} runs were started"
+            with several_commits(so_far) if offset else contextlib.nullcontext():
+                started = await gateway.ask(requests.Start(name, version, part, options))
             runs += [AsyncRun(gateway, identity) for identity in started]
         return runs
 
@@ -206,6 +209,8 @@ class AsyncVerbs:
         """Add a workflow or a version of one. Its stalled runs are tried again."""
         definition = definition_of(workflow, entity=True)
         await self._gateway.ask(requests.Load(definition))
+        # Or a node that lacks the code would stall a run of it, knowing of none that has it.
+        await self._gateway.read(self._gateway.endpoint.advertise)
 
     async def route(self, name: str, version: int | None) -> None:
         """Have new runs take that version, across restarts too; with None, the highest again."""
@@ -217,7 +222,9 @@ class AsyncVerbs:
     async def unload(self, name: str, version: int) -> None:
         """Drop a version's code. Raises `StillRunning` if an open run uses it."""
         name, version = check_name(name, "a workflow's name"), whole_number(version, "version")
-        await self._gateway.ask(requests.Unload(name, version))
+        with several_commits("the version is still loaded, and a route to it may have gone"):
+            await self._gateway.ask(requests.Unload(name, version))
+        await self._gateway.read(self._gateway.endpoint.advertise)
         # A route to that version has gone with it.
         await self._spread_routes()
 
@@ -248,12 +255,14 @@ class AsyncVerbs:
             lambda: import_histories(store, source, on_progress, limits)
         )
         # Or the caller's next signal could overtake those that were waiting in the file.
-        await self._gateway.ask_all(requests.Drain())
+        with several_commits("the histories are imported, and some owners have yet to see them"):
+            await self._gateway.ask_all(requests.Drain())
         return count
 
     async def _spread_routes(self) -> None:
         if self._gateway.store.shard_count > 1:
-            await self._gateway.ask_all(requests.Rerouted())
+            with several_commits("the change is made, and some nodes have yet to hear of it"):
+                await self._gateway.ask_all(requests.Rerouted())
 
 
 class Verbs:

@@ -45,7 +45,9 @@ class WorkflowCache:
         self._hibernate_after = settings.hibernate_after
         self.runs: dict[str, CachedRun] = {}
         self.missing_code: dict[str, None] = {}
-        """Runs that need a process, and whose workflow is not loaded."""
+        """Runs that need a process, and whose workflow is not loaded. The core stalls them."""
+        self.on_missing_code: Callable[[str], None] = self.give_up_on
+        """Told of each such run. A cluster's host first looks whether another node can run it."""
         self.is_held = False
         """While this is set, no run gets a process."""
         self.due = math.inf
@@ -76,6 +78,11 @@ class WorkflowCache:
         for workflow_id in workflow_ids:
             self._short.queue[workflow_id] = None
         self.look_again()
+
+    def give_up_on(self, workflow_id: str) -> None:
+        """Have the run stalled, unless its code has been loaded by then."""
+        self.missing_code[workflow_id] = None
+        self._journal.notify()
 
     def look_again(self) -> None:
         self.due = -math.inf
@@ -217,8 +224,7 @@ class WorkflowCache:
         workflow_id, workflow_type = stream.workflow_id, stream.workflow_type
         supervisor = self._supervisors.get(workflow_type)
         if self._registry.find(workflow_type, stream.version) is None:
-            self.missing_code[workflow_id] = None
-            self._journal.notify()
+            self.on_missing_code(workflow_id)
         elif supervisor is not None and supervisor.running:
             self._journal.pin(stream)
             run = self.runs[workflow_id] = CachedRun(stream, supervisor, group)

@@ -70,6 +70,8 @@ SIGNAL_KEY = b"s"
 """By deduplication key: nothing."""
 UPDATE_KEY = b"u"
 """By deduplication key: ``[request's number]``, then ``[number, failed, data]``."""
+WAIT_MARK = b"w"
+"""By a caller's 16 bytes and a number: nothing. That caller waits for the run's result."""
 
 # A status is stored as its position here, so a new one goes last.
 STATUSES = (
@@ -140,6 +142,11 @@ def ended_prefix_of(key: bytes) -> bytes:
 def owned_key(stream: bytes, kind: bytes, which: int | str = "") -> bytes:
     rest = which.to_bytes(8, "big") if isinstance(which, int) else which.encode()
     return OWNED + stream + kind + rest
+
+
+def answer_key_of(wait_mark: bytes) -> bytes:
+    """Where the mark's caller finds ``[ending, its number, version]`` once the run is deleted."""
+    return ANSWERS + wait_mark[len(OWNED) + STREAM_KEY_BYTES + len(WAIT_MARK) :]
 
 
 def pack_numbers(numbers: Sequence[int]) -> bytes:

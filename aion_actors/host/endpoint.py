@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.host.lease import Lease
 from aion_actors.host.remote import Remote
-from aion_actors.model.errors import AionError, Closed
+from aion_actors.model.errors import AionError, Closed, StoreError
 from aion_actors.model.ids import IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.protocol.requests import Place, Request
@@ -41,7 +42,7 @@ class StoreEndpoint:
         refuse_unfinished(store)
         self.scheduler, self.store, self.registry = scheduler, store, registry
         self.subscriptions = Subscriptions()
-        self.lease = Lease(store)
+        self.lease = Lease(store, registry)
         self.node: Node | None = None
         self.closed = False
         self._limits, self._limits_stand_until = DEFAULT_LIMITS, -math.inf
@@ -107,11 +108,25 @@ class StoreEndpoint:
         return False
 
     def adopt(self, reply: Reply[None], epochs: Mapping[int, int]) -> None:
-        if self.node is not None:
-            if not self.store.is_cluster:
-                self.remote.stop_following()
-            self.node.adopt(reply, epochs)
-            self.remote.on_wait()
+        node, follower = self.node, self.remote.follower
+        if node is None:
+            return
+        if self.store.is_cluster:
+            node.adopt(reply, epochs)
+        else:
+            # A folder's owner publishes its own commits. If it fails to become one, it follows on.
+            follower.catch_up()
+            follower.lose_place()
+            node.adopt(reply, epochs)
+            follower.stop()
+        self.remote.on_wait()
+
+    def advertise(self) -> None:
+        if self.node is not None and self.store.is_cluster:
+            # If the store is away, the next renewal does it.
+            with contextlib.suppress(StoreError):
+                self.lease.renew()
+            self.lease.on_doubt()
 
     def close(self, reply: Reply[None]) -> None:
         if not self.closed:
@@ -125,10 +140,11 @@ class StoreEndpoint:
     def _follow(self, reply: Reply[Any], id: str | None, subscription: Subscription) -> None:
         try:
             if not (self.sees_every_commit or self.closed):
-                self.remote.follow()
+                self.remote.follower.follow()
+                self.remote.on_wait()
             self.subscriptions.add(id, subscription)
             if not self.sees_every_commit:
-                self.remote.ask_for_feed()
+                self.remote.follower.ask_for_feed()
         except AionError:
             subscription.close()
             raise

@@ -6,7 +6,6 @@ of it, and the core reads that again from the store. All here is for the schedul
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import math
@@ -23,7 +22,7 @@ from aion_actors.history.journal import Journal
 from aion_actors.host.alarms import CoreAlarm
 from aion_actors.host.committer import Committer, Flight
 from aion_actors.host.driver import Driver
-from aion_actors.host.feed import FeedWriter
+from aion_actors.host.feed_writer import FeedWriter
 from aion_actors.host.inspection import Inspector
 from aion_actors.host.lease import Lease
 from aion_actors.host.outage import Outage
@@ -382,10 +381,13 @@ class Node:
 
     def _publish_if_stored(self, flight: Flight) -> None:
         """A commit that reported failure may have reached the disk, with subscribers' events."""
-        for each in flight.commit.appends[:1]:
-            with contextlib.suppress(StoreDamaged):
+        # The head of a stream that it adds no event to can be the same either way.
+        for each in [each for each in flight.commit.appends if each.events][:1]:
+            try:
                 if self._store.head(each.workflow_id) == (each.stream, each.last_seq, each.summary):
                     self._subscriptions.publish(flight.batch.tails)
+            except StoreDamaged:
+                self._subscriptions.skip(sum(map(len, flight.batch.tails)))
         self._in_doubt = None
 
     def _hand_over(self, shards: Container[int]) -> None:

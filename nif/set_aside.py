@@ -5,10 +5,10 @@ from __future__ import annotations
 import bisect
 from typing import NamedTuple
 
+from aion_actors.model.calls import NO_LIMITS
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import SignalReceived
 from aion_actors.model.intake import Intake
-from aion_actors.model.signatures import NO_LIMITS
 
 
 class Misfit(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from aion_actors.history.run_history import UPDATES, Queued, queue_name
 from aion_actors.model import events
+from aion_actors.model.calls import NO_LIMITS
 from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.intake import Intake
-from aion_actors.model.signatures import NO_LIMITS
 from aion_actors.nif import timer
 from aion_actors.nif.context import ProcessContext, SignalQueue, Source, Step, Watcher
 from aion_actors.nif.outcomes import Outcome, TimedOut

@@ -7,10 +7,11 @@ from typing import Any
 
 from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.query_types import result_reader
+from aion_actors.model.calls import pack_unvalidated
 from aion_actors.model.durations import Duration
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.limits import check_name
-from aion_actors.model.signatures import Signature, pack_unvalidated
+from aion_actors.model.signatures import Signature
 from aion_actors.protocol import requests
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.workflow.definition import Definition, stand_in

@@ -73,7 +73,7 @@ class RunProcesses:
         self._journal, self._scheduler, self._registry = journal, scheduler, registry
         self._settings, self._cache, self._queries = settings, cache, queries
         self._activities, self._turns, self._crashes = activities, turns, crashes
-        self._tripwire = scheduler.turn_timeout
+        self._turn_timeout = scheduler.turn_timeout
         scheduler.turn_timeout.limit_seconds = settings.max_turn_time
         # Permanent, so that no exit signal strands a run. One that is done leaves its supervisor.
         cache.template = Child("run", self.live, shutdown="brutal_kill")
@@ -85,7 +85,7 @@ class RunProcesses:
         if run.child.times_restarted:
             run.is_notified, run.crashed_on = True, None
             self._cache.restarted(run)
-        guarded, asked = self._tripwire.call, self._queries.pending
+        guarded, asked = self._turn_timeout.call, self._queries.pending
         try:
             history = RunHistory(stream.watermark)
             if stream.last_seq == len(stream.tail) == 1:
@@ -151,7 +151,7 @@ class RunProcesses:
             if stream.history is execution.process.history:
                 stream.detach_history()
             try:
-                self._tripwire.call(Execution.close, execution)
+                self._turn_timeout.call(Execution.close, execution)
             except Overrun as overrun:
                 error = self._blame(overrun, "as its process was dropped, its clean-up")
                 # This may be the middle of a burial, which must end before the run is touched.
@@ -175,7 +175,7 @@ class RunProcesses:
             raise Dropped from None
 
     def _execute(self, run: CachedRun, history: RunHistory) -> Execution:
-        stream, settings, turn_timeout = run.stream, self._settings, self._tripwire
+        stream, settings, turn_timeout = run.stream, self._settings, self._turn_timeout
         # Should this fail, nothing follows the stream.
         stream.history = None
         definition = self._registry.loaded(stream.workflow_type, stream.version)
@@ -221,7 +221,7 @@ class RunProcesses:
             give_up_batch(self._journal, error)
             raise Dropped from None
         history.has_set_aside = bool(process.set_aside)
-        if history.has_set_aside and self._tripwire.call(signal.can_restore, process):
+        if history.has_set_aside and self._turn_timeout.call(signal.can_restore, process):
             self._journal.append(stream, events.SignalsOffered())
         if stream.busy != history.wants_replay:
             self._journal.touch(stream)
@@ -233,7 +233,7 @@ class RunProcesses:
             yield self._give_way()
         while self._journal.is_full:
             yield self._give_way()
-        if self._tripwire.call(Execution.take_turn, execution):
+        if self._turn_timeout.call(Execution.take_turn, execution):
             yield from self._rest_of_turn(stream, execution)
 
     @types.coroutine
@@ -242,7 +242,7 @@ class RunProcesses:
             yield self._give_way()
             if slices >= _LONG_TURN_SLICES and execution.process.live:
                 self._serve_queries(stream, execution)
-            if not self._tripwire.call(Execution.go_on, execution):
+            if not self._turn_timeout.call(Execution.go_on, execution):
                 break
         while self._journal.is_full:
             yield self._give_way()
@@ -258,7 +258,7 @@ class RunProcesses:
         return GIVE_WAY
 
     def _blame(self, overrun: Overrun, what: str = "its code") -> TurnTooLong:
-        return TurnTooLong(f"{what} {_too_long(self._tripwire, overrun)}", overrun.args[1])
+        return TurnTooLong(f"{what} {_too_long(self._turn_timeout, overrun)}", overrun.args[1])
 
 
 def _too_long(turn_timeout: TurnTimeout, overrun: Overrun) -> str:

@@ -20,11 +20,11 @@ from aion_actors.history.starting import (
 )
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
+from aion_actors.model.calls import pack_call
 from aion_actors.model.codec import decode
 from aion_actors.model.errors import IdConflict, InvalidValue
 from aion_actors.model.ids import IdSource
 from aion_actors.model.settings import Settings
-from aion_actors.model.signatures import pack_call
 from aion_actors.protocol import between, requests
 from aion_actors.protocol.requests import RunIdentity
 from aion_actors.workflow.registry import Registry

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import attrs
 
 from aion_actors.model import value_json
+from aion_actors.model.calls import split_call
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.failures import describe_failure
 from aion_actors.model.limits import Limits, check_name
 from aion_actors.model.misfits import Misfit, brief
-from aion_actors.model.signatures import split_call
 from aion_actors.model.times import to_datetime, to_microseconds
 from aion_actors.model.value_tree import load
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from aion_actors.history.pending_steps import PendingSteps
+from aion_actors.model.calls import digest_of
 from aion_actors.model.events import (
     Arrival,
     Command,
@@ -20,7 +21,6 @@ from aion_actors.model.events import (
     WorkflowRetried,
     WorkflowStarted,
 )
-from aion_actors.model.signatures import digest_of
 from aion_actors.model.value_tree import load
 
 Queued = SignalReceived | UpdateRequested

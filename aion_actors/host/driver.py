@@ -71,7 +71,10 @@ class Driver:
 
     async def _gather(self) -> None:
         for _ in range(_GATHERING_ROUNDS):
-            if not self._scheduler.ready:
+            if self._scheduler.handed_over:
+                # Threads that have not had the GIL yet may answer in time for this commit.
+                self._scheduler.budget = 0
+            elif not self._scheduler.ready:
                 return
             changes = self._changes()
             await give_way()

@@ -8,22 +8,17 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.value_equality import same
-from aion_actors.model.value_format import LEAVES
+from aion_actors.model.value_format import LEAVES, MAX_NATIVE_INT, MIN_NATIVE_INT
 from aion_actors.model.value_tree import load, may_hold_named, plain
-from aion_actors.model.value_writer import all_small, pack_native, write
+from aion_actors.model.value_writer import is_small, pack_native, write
 
 TOO_DEEP_TO_READ = "is nested deeper than Python's stack allows"
 
 
 def encode(value: object, limits: Limits = DEFAULT_LIMITS) -> bytes:
     """Return the stored form of `value`, or raise `InvalidValue` with the path to what is wrong."""
-    if type(value) is list:
-        small = all_small(value) and limits.max_value_depth > 0
-    elif type(value) is dict:
-        small = all_small(value) and all_small(value.values()) and limits.max_value_depth > 0
-    else:
-        small = value is None or all_small((value,))
-    if small:
+    is_native = value is None or (type(value) is int and MIN_NATIVE_INT <= value <= MAX_NATIVE_INT)
+    if is_native or (is_small(value) and limits.max_value_depth > 0):
         data = pack_native(value)
         if len(data) <= limits.max_value_bytes:
             return data

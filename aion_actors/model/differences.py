@@ -11,6 +11,7 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from aion_actors.model.calls import NO_LIMITS, digest_of, split_call
 from aion_actors.model.codec import TOO_DEEP_TO_READ
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import Names
@@ -18,7 +19,7 @@ from aion_actors.model.misfits import Misfit
 from aion_actors.model.parameters import has_moved
 from aion_actors.model.record_classes import layout_of
 from aion_actors.model.shapes import Scope, reader_of
-from aion_actors.model.signatures import NO_LIMITS, Signature, digest_of, split_call
+from aion_actors.model.signatures import Signature
 from aion_actors.model.value_equality import ABSENT, ANYTHING, Mismatch, mismatch, same
 from aion_actors.model.value_format import LEAVES, Named
 from aion_actors.model.value_tree import bare, load, plain

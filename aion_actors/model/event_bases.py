@@ -15,9 +15,9 @@ from typing import Any, ClassVar
 
 import attrs
 
+from aion_actors.model.calls import unpack_call
 from aion_actors.model.codec import decode, masked
 from aion_actors.model.failures import decode_failure
-from aion_actors.model.signatures import unpack_call
 from aion_actors.model.times import to_datetime
 from aion_actors.model.value_format import MASK
 

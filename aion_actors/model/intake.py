@@ -40,9 +40,12 @@ class Intake:
         self.stored = or_none(stored) if allows_none else stored
         """The shape of one that has."""
         self.read = reader_of(self.stored, "value")
+        self.flat = None if self._is_constrained else stored.flat
 
     def store(self, value: Any, label: str, limits: Limits) -> tuple[bytes, bytes]:
         """Return the bytes of `value` and those to store. Raises `InvalidValue` for a misfit."""
+        if self.flat is not None and (data := self.flat.write(value, limits)):
+            return data, data
         data = write(value, limits, label)
         if self.given is ANY or type(value) in self.given.exact:
             return data, data
@@ -53,6 +56,8 @@ class Intake:
 
     def store_result(self, value: Any, limits: Limits) -> bytes:
         """Return the bytes to store. A misfit is kept: the work is done, and code can change."""
+        if self.flat is not None and (data := self.flat.write(value, limits)):
+            return data
         data = encode(value, limits)
         if not self.has_nothing_to_build(value):
             with contextlib.suppress(InvalidValue):

@@ -44,6 +44,8 @@ class Layout:
 
     code = codes.RECORD
     allows_extra = False
+    is_passive = False
+    """Whether building an instance only sets its fields, with no check or hook of the user's."""
 
     def __init__(self, cls: Any, fields: list[Field], declared: bool = True) -> None:
         self.cls = cls
@@ -112,8 +114,18 @@ class _Dataclass(Layout):
             self._callable = True
         except (TypeError, ValueError):  # It has an InitVar, or an __init__ of its own.
             self._callable = False
+        # An `__init__` that `dataclass` has written comes from no file.
+        code = getattr(cls.__init__, "__code__", None)
+        is_generated = code is not None and code.co_filename == "<string>"
+        has_hooks = self.is_pydantic or hasattr(cls, "__post_init__")
+        self.is_passive = self._declared and self._callable and is_generated and not has_hooks
+        sets_as_given = cls.__dataclass_params__.frozen or cls.__setattr__ is object.__setattr__
+        takes_all = len(self._in_init) == len(fields)
+        self._is_restored_by_init = self.is_passive and sets_as_given and takes_all
 
     def restore(self, values: dict[str, Any], unset: list[str] | None) -> Any:
+        if self._is_restored_by_init:
+            return self.cls(**values)
         if self._callable:
             try:
                 return _assign(self.construct(values), values)
@@ -157,6 +169,7 @@ class _Attrs(Layout):
         self._in_init = {spec.name: spec.alias for spec in self._specs if spec.init}
         self._validated = [spec for spec in self._specs if spec.validator is not None]
         self._post_init = getattr(cls, "__attrs_post_init__", None)
+        self.is_passive = self._declared and not self._validated and self._post_init is None
 
     def restore(self, values: dict[str, Any], unset: list[str] | None) -> Any:
         # The constructor would run the converters, and many cannot take their own output.

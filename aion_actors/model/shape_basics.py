@@ -8,6 +8,7 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
+from aion_actors.model.flat_records import FlatRecord
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.other_types import FACTORIES
 from aion_actors.model.spelling import as_key, spelt
@@ -18,7 +19,7 @@ from aion_actors.model.value_tree import bare, describe, distinct, named_within,
 class Shape:
     """What one annotation asks for."""
 
-    __slots__ = ("class_name", "exact", "is_literal", "label", "native", "rebuild")
+    __slots__ = ("class_name", "exact", "flat", "is_literal", "label", "native", "rebuild")
 
     def __init__(
         self,
@@ -28,6 +29,7 @@ class Shape:
         exact: Iterable[type] = (),
         class_name: str | None = None,
         is_literal: bool = False,
+        flat: FlatRecord | None = None,
     ) -> None:
         self.label = label
         self.rebuild = rebuild
@@ -37,6 +39,7 @@ class Shape:
         self.exact = frozenset(exact)
         self.class_name = class_name
         self.is_literal = is_literal
+        self.flat = flat
 
 
 ANY = Shape("Any", plain, exact=LEAVES)

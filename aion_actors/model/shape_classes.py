@@ -9,6 +9,7 @@ from typing import Any
 
 from aion_actors.model import pydantic_types, value_format as codes
 from aion_actors.model.codec import encode
+from aion_actors.model.flat_records import FlatRecord
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.other_types import from_builtin, registration_of
 from aion_actors.model.record_classes import Layout, Model, family, layout_of
@@ -80,7 +81,8 @@ def class_shape(
             f"should be {name}, but is {describe(node)}, and no loaded subclass has that name"
         )
 
-    return Shape(name, rebuild, [Named], class_name=name)
+    flat = FlatRecord(layout, lambda: fields(True)) if layout and layout.is_passive else None
+    return Shape(name, rebuild, [Named], class_name=name, flat=flat)
 
 
 def _subclasses_named(cls: type, name: str) -> list[type]:

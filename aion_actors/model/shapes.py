@@ -67,9 +67,11 @@ def reader_of(shape: Shape, root: str) -> Callable[[bytes], Any]:
     """Return a function that reads stored bytes as `shape`. Errors call the value `root`."""
     if shape is ANY:
         return decode
-    exact = shape.exact
+    exact, flat = shape.exact, shape.flat
 
     def read(data: bytes) -> Any:
+        if flat is not None and (record := flat.read(data)) is not None:
+            return record
         node = load(data)
         return node if type(node) in exact else rebuild(shape, node, root)
 

@@ -1,13 +1,4 @@
-"""The arguments and result of a call: storing them, checking them and reading them back.
-
-A call is stored as the value ``[[positional, ...], {keyword: value}, [name, ...]]``. The names are
-those of the parameters that the positional arguments were meant for, so that a function whose
-parameters have since moved still gets the right values. They are left out if they are not known.
-
-The arguments are those that validation has built. If they are not what the caller gave, a fourth
-element holds a digest of that, by which the same call is known again. It is None in a call whose
-sender did not have the code, and which has yet to be validated.
-"""
+"""Checking the arguments and the result of a call against its function's annotations."""
 
 from __future__ import annotations
 
@@ -15,27 +6,33 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from msgpack import Packer, unpackb
+from msgpack import unpackb
 
-from aion_actors.model.codec import decode, encode
+from aion_actors.model.calls import (
+    NO_LIMITS,
+    check_keywords,
+    framing,
+    is_unvalidated,
+    join_settled,
+    pack_small,
+    pack_unvalidated,
+    split_call,
+)
+from aion_actors.model.codec import encode
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.flat_records import FlatRecord
 from aion_actors.model.hints import Names, names_of_function
 from aion_actors.model.intake import Intake
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.parameters import Binding, Parameters, has_moved
 from aion_actors.model.shape_basics import ANY, Shape
 from aion_actors.model.shapes import Scope, reader_of, rebuild
-from aion_actors.model.value_format import LEAVES, Named, Secret
+from aion_actors.model.value_format import LEAVES
 from aion_actors.model.value_tree import load, named_within
-from aion_actors.model.value_writer import all_small, pack_native, write
 
 _MAX_FORMS = 256
-
-NO_LIMITS = Limits(max_value_bytes=2**32 - 1, max_value_depth=500)
-"""For writing again what has been stored once."""
 
 _UNTYPED = Intake(Names(), Any)
 
@@ -89,16 +86,22 @@ class Signature:
         # Most calls are a few scalars by position. By the first bytes of such a call: its last
         # bytes, and the types that each argument may have.
         self._scalar_calls: dict[bytes, tuple[bytes, list[frozenset[type]]]] = {}
+        # Most others are one record. Its class, and the bytes that come before and after it.
+        self._record_call: tuple[FlatRecord, bytes, bytes] | None = None
 
     def pack(
         self, args: Sequence[Any], kwargs: dict[str, Any], limits: Limits = DEFAULT_LIMITS
     ) -> bytes:
         """Return the stored form of a call, or raise `InvalidValue` if it does not fit."""
         form = (len(args), *kwargs) if kwargs else len(args)
+        if form == 1 and self._record_call is not None:
+            record, before, after = self._record_call
+            if data := record.write(args[0], limits):
+                return before + data + after
         plans = self._plans.get(form) or self._plan(form)
         values = (*args, *kwargs.values()) if kwargs else args
         slots, names = plans[0] if len(plans) == 1 else _choose(plans, values, limits)
-        data = _pack_small(args, kwargs, names, limits)
+        data = pack_small(args, kwargs, names, limits)
         if data is not None:
             for index, value in enumerate(values):
                 slot = slots[index]
@@ -109,7 +112,7 @@ class Signature:
             else:
                 return data
         given, settled = _write_each(slots, values, limits)
-        return _join_settled(given, settled, kwargs, names)
+        return join_settled(given, settled, kwargs, names)
 
     def admit(self, data: bytes, limits: Limits) -> bytes:
         """Do what `pack` would have for a call whose sender did not have the code.
@@ -117,13 +120,13 @@ class Signature:
         Any other call is only checked to fit.
         """
         call = load(data)
-        if not _is_unvalidated(call):
+        if not is_unvalidated(call):
             self.unpack(data)
             return data
         args, kwargs, _ = split_call(call)
         slots, names = self._fit(args, kwargs, [])[2]
         given, settled = _write_each(slots, [*args, *kwargs.values()], limits)
-        return _join_settled(given, settled, kwargs, names)
+        return join_settled(given, settled, kwargs, names)
 
     def validates(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a constraint, a validator or a constructor has a say in a call that fits."""
@@ -146,9 +149,14 @@ class Signature:
                     return args, {}
             except (ValueError, TypeError):
                 pass  # It is something that only `load` can read, or explain.
+        if self._record_call is not None:
+            record, before, after = self._record_call
+            is_framed = data.startswith(before) and data.endswith(after)
+            if is_framed and (value := record.read(data[len(before) : -len(after)])) is not None:
+                return [value], {}
         call = load(data)
         args, kwargs, names = split_call(call)
-        if len(call) == 4 and _is_unvalidated(call):
+        if len(call) == 4 and is_unvalidated(call):
             return self.unpack(self.admit(data, NO_LIMITS))
         plans = self._plans.get((len(args), *kwargs) if kwargs else len(args))
         if plans is not None and (plans[0].names == names or (not names and len(plans) == 1)):
@@ -216,7 +224,7 @@ class Signature:
         if form in self._plans:
             return self._plans[form]
         count, *keywords = (form,) if isinstance(form, int) else form
-        _check_keywords(keywords)
+        check_keywords(keywords)
         try:
             bindings = self.parameters.bindings(count, keywords)
         except TypeError as error:
@@ -227,11 +235,16 @@ class Signature:
         plans = [self._plan_of(each, count, keywords) for each in bindings]
         if len(self._plans) < _MAX_FORMS:
             self._plans[form] = plans
-            kinds = [slot.exact for slot in plans[0].slots]
-            if len(plans) == 1 and not keywords and all(kinds):
-                before, between, after = _framing(count, 0, tuple(plans[0].names), 0)
-                self._scalar_calls[before] = (between + after, kinds)
+            if len(plans) == 1 and not keywords:
+                self._note_short_ways(plans[0])
         return plans
+
+    def _note_short_ways(self, plan: _Plan) -> None:
+        before, between, after = framing(len(plan.slots), 0, tuple(plan.names), 0)
+        if all(kinds := [slot.exact for slot in plan.slots]):
+            self._scalar_calls[before] = (between + after, kinds)
+        if len(plan.slots) == 1 and (record := plan.slots[0].intake.flat) is not None:
+            self._record_call = (record, before, between + after)
 
     def _cautious(self, bindings: list[Binding], count: int, keywords: list[str]) -> list[Binding]:
         """Keep those that assume the least of a wrapper, and excuse no missing or stray data."""
@@ -296,81 +309,8 @@ class UnknownSignature(Signature):
         return pack_unvalidated(args, limits)
 
 
-def pack_call(
-    args: Sequence[Any], kwargs: dict[str, Any], limits: Limits = DEFAULT_LIMITS
-) -> bytes:
-    """Return the stored form of a call to a function that is not at hand, and so with no names."""
-    if kwargs:
-        _check_keywords(kwargs)
-    data = _pack_small(args, kwargs, [], limits)
-    if data is not None:
-        return data
-    return _join(_write_unnamed(args, kwargs, limits), kwargs, [])
-
-
-def pack_unvalidated(args: Sequence[Any], limits: Limits) -> bytes:
-    """Like `pack_call`, for a call that whoever has the function must validate."""
-    return _join(_write_unnamed(args, {}, limits), {}, [], None)
-
-
-def _write_unnamed(args: Sequence[Any], kwargs: dict[str, Any], limits: Limits) -> list[bytes]:
-    parts = [write(value, limits, f"argument {place}") for place, value in enumerate(args, 1)]
-    return parts + [write(value, limits, f"argument {key!r}") for key, value in kwargs.items()]
-
-
 def _form(args: Sequence[Any], kwargs: dict[str, Any]) -> _Form:
     return (len(args), *kwargs) if kwargs else len(args)
-
-
-def _is_unvalidated(call: Any) -> bool:
-    return type(call) is list and call[3:] == [None]
-
-
-def digest_of(call: list[Any]) -> object:
-    """Return the digest of the arguments that the sender gave, from the tree of a call."""
-    if len(call) == 4 and call[3] is not None:
-        return call[3]
-    data = write(_in_key_order(call[:2]), NO_LIMITS, "call")
-    # It is masked, since with it a short password could be guessed.
-    return Secret(blake2b(data, digest_size=16).digest())
-
-
-def _in_key_order(node: Any) -> Any:
-    """Return a tree that is written as the same bytes whatever the order of its dicts."""
-    kind = type(node)
-    if kind is Named:
-        return Named(node.code, node.name, _in_key_order(node.data))
-    if kind is dict:
-        keys = sorted(node, key=_sort_key)
-        return {key: _in_key_order(node[key]) for key in keys}
-    if (kind is list or kind is tuple) and not LEAVES.issuperset(map(type, node)):
-        return kind(map(_in_key_order, node))
-    return node
-
-
-def _sort_key(key: Any) -> bytes:
-    return pack_native(key) if type(key) is str else write(key, NO_LIMITS, "key")
-
-
-def unpack_call(data: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return the arguments of a stored call as plain data."""
-    args, kwargs, _ = split_call(decode(data))
-    return tuple(args), kwargs
-
-
-def split_call(call: Any) -> tuple[list[Any], dict[str, Any], list[str]]:
-    """Return the positional arguments, the keywords and the names in the tree of a call."""
-    if type(call) is list and 2 <= len(call) <= 4:
-        args, kwargs, names = call[0], call[1], call[2] if len(call) > 2 else []
-        if type(args) is list and type(kwargs) is dict and type(names) is list:
-            if kwargs:
-                _check_keywords(kwargs)
-            for name in names:
-                if type(name) is not str:
-                    break
-            else:
-                return args, kwargs, names
-    raise InvalidValue("the bytes are not the arguments of a call")
 
 
 def _choose(plans: list[_Plan], values: Sequence[Any], limits: Limits) -> _Plan:
@@ -402,48 +342,3 @@ def _write_each(
         given.append(data)
         settled.append(stored)
     return given, settled
-
-
-def _join_settled(
-    given: list[bytes], settled: list[bytes], kwargs: dict[str, Any], names: list[str]
-) -> bytes:
-    if given == settled:
-        return _join(settled, kwargs, names)
-    return _join(settled, kwargs, names, digest_of(load(_join(given, kwargs, []))))
-
-
-def _check_keywords(keywords: Any) -> None:
-    for key in keywords:
-        if type(key) is not str:
-            raise InvalidValue(f"a keyword must be a str, not {type(key).__name__}")
-
-
-def _pack_small(
-    args: Sequence[Any], kwargs: dict[str, Any], names: list[str], limits: Limits
-) -> bytes | None:
-    if all_small(args) and (not kwargs or all_small(kwargs.values())):
-        data = pack_native([[*args], {**kwargs}, names] if names else [[*args], {**kwargs}])
-        if len(data) <= limits.max_value_bytes:
-            return data
-    return None
-
-
-def _join(parts: list[bytes], kwargs: dict[str, Any], names: list[str], *fourth: object) -> bytes:
-    """Put a call together from its arguments, which were written apart to limit each by itself."""
-    count = len(parts) - len(kwargs)
-    before, between, after = _framing(count, len(kwargs), tuple(names), len(fourth))
-    pieces = [before, *parts[:count], between]
-    for index, key in enumerate(kwargs, count):
-        pieces += (pack_native(key), parts[index])
-    pieces.append(after)
-    for each in fourth:
-        pieces.append(write(each, NO_LIMITS, "call"))
-    return b"".join(pieces)
-
-
-@functools.lru_cache(maxsize=1024)
-def _framing(count: int, keywords: int, names: tuple[str, ...], fourth: int) -> tuple[bytes, ...]:
-    """Return the bytes before the positional arguments, after those, and after the keywords."""
-    packer, third = Packer(buf_size=16), [list(names)] if names or fourth else []
-    before = packer.pack_array_header(2 + len(third) + fourth) + packer.pack_array_header(count)
-    return before, packer.pack_map_header(keywords), b"".join(map(pack_native, third))

@@ -77,6 +77,15 @@ def all_small(values: Collection[Any]) -> bool:
     return True
 
 
+def is_small(value: Any) -> bool:
+    """Whether it is one short scalar, or a list or a dict of a few."""
+    if type(value) is list:
+        return all_small(value)
+    if type(value) is dict:
+        return all_small(value) and all_small(value.values())
+    return all_small((value,))
+
+
 def write(value: Any, limits: Limits, root: str, substitute: Substitute | None = None) -> bytes:
     """Return the bytes of any storable value. Errors call it `root`."""
     walk = _Walk(limits, substitute)

@@ -10,11 +10,11 @@ import attrs
 
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
+from aion_actors.model.calls import unpack_call
 from aion_actors.model.choices import choose, nearest
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue, ScheduleNotFound
 from aion_actors.model.limits import MAX_NAME_BYTES, check_name
-from aion_actors.model.signatures import unpack_call
 from aion_actors.model.times import to_datetime
 from aion_actors.protocol.timing import Timing, check_cron, check_timezone
 

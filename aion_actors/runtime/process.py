@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from inspect import CO_COROUTINE
-from types import CoroutineType, FunctionType, coroutine
+from types import CoroutineType, FunctionType, MethodType, coroutine
 from typing import Any, ClassVar, TypeVar, overload
 
 from aion_actors.model.choices import whole_number
@@ -337,7 +337,8 @@ def prepare(
     if capacity is not None:
         whole_number(capacity, "capacity")
     function: Any = behaviour
-    if type(function) is FunctionType and function.__code__.co_flags & CO_COROUTINE:
+    plain = function.__func__ if type(function) is MethodType else function
+    if type(plain) is FunctionType and plain.__code__.co_flags & CO_COROUTINE:
         label = function.__qualname__
     elif isinstance(behaviour, type) and issubclass(behaviour, ServerBase):
         state = ProcessState(scheduler, behaviour.__qualname__, capacity)

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from aion_actors.runtime.dirty import Dispatcher
 from aion_actors.runtime.state import ProcessState
@@ -24,9 +24,6 @@ class Reply(Generic[T]):
     """Settled once, on the scheduler's thread. This base class has nobody to tell."""
 
     __slots__ = ("done", "error", "value")
-
-    in_batch: ClassVar[bool] = False
-    """Whether settling it is itself a write, which counts only if its host's commit does."""
 
     value: T
 

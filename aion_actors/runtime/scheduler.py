@@ -299,10 +299,12 @@ class _Inbox:
 
     def _wait_seconds(self) -> float | None:
         scheduler = self._scheduler
-        handed_over, scheduler.handed_over = scheduler.handed_over, False
+        if scheduler.ready and not (scheduler.handed_over and scheduler.budget <= 0):
+            return 0
+        scheduler.handed_over = False
         if scheduler.ready:
             # Beside a process that never rests, the other thread would wait 5 ms for the GIL.
-            return _HANDOVER_SECONDS if handed_over and scheduler.budget <= 0 else 0
+            return _HANDOVER_SECONDS
         heap = scheduler.alarms.heap
         return scheduler.clock.real_seconds_until(heap[0][0]) if heap else None
 

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from typing import Any, ClassVar, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 from aion_actors.history.attributes import encode_attributes
+from aion_actors.model.calls import digest_of, pack_call, pack_unvalidated
 from aion_actors.model.choices import choose
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.differences import same_call
@@ -20,7 +21,7 @@ from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.events import UndoValidated, WorkflowStarted
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import Limits, check_name
-from aion_actors.model.signatures import Signature, digest_of, pack_call, pack_unvalidated
+from aion_actors.model.signatures import Signature
 from aion_actors.model.times import to_microseconds
 from aion_actors.model.value_tree import load
 from aion_actors.nif import (

@@ -9,7 +9,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from aion_actors.model.signatures import digest_of
+from aion_actors.model.calls import digest_of
 from aion_actors.testing import replay
 from tests.engine.deploys import stall_of
 from tests.support import wait_for_event

@@ -8,7 +8,7 @@ import aion_actors as aion
 from aion_actors import events
 from aion_actors.history.chunks import EVENT_CLASSES
 from aion_actors.history.event_json import event_from_json, event_to_json
-from aion_actors.model.signatures import pack_call
+from aion_actors.model.calls import pack_call
 from aion_actors.model.value_json import dump_json, parse_json
 from tests.history.strategies import any_event, events_of_class
 from tests.model.strategies import altered, any_json, quick

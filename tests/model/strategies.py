@@ -12,9 +12,9 @@ import pydantic
 from hypothesis import HealthCheck, settings, strategies as st
 
 import aion_actors as aion
+from aion_actors.model.calls import pack_call
 from aion_actors.model.codec import encode
 from aion_actors.model.failures import encode_failure
-from aion_actors.model.signatures import pack_call
 
 quick = settings(
     derandomize=True,

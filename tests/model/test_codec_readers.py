@@ -11,11 +11,12 @@ from hypothesis import given, settings, strategies as st
 
 import aion_actors as aion
 from aion_actors.history.chunks import events_of, new_packer, rows_of
+from aion_actors.model.calls import pack_call, unpack_call
 from aion_actors.model.codec import decode, encode, same_value
 from aion_actors.model.differences import call_mismatch
 from aion_actors.model.failures import decode_failure, describe_failure, encode_failure
 from aion_actors.model.shapes import reader
-from aion_actors.model.signatures import Signature, pack_call, unpack_call
+from aion_actors.model.signatures import Signature
 from aion_actors.stores.contract import Chunk
 from tests.history.strategies import any_event
 from tests.model import strategies

@@ -1,14 +1,18 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from decimal import Decimal
 
 import pytest
+from hypothesis import given, strategies as st
 
+from aion_actors.model.calls import pack_call, unpack_call
 from aion_actors.model.codec import encode, same_value
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
-from aion_actors.model.signatures import Signature, pack_call, unpack_call
+from aion_actors.model.signatures import Signature
+from tests.model.strategies import quick
 
 
 def ship(ctx, order: Order, weight: float = 1.0, *, to: str = None) -> list[Order]: ...  # noqa: RUF013
@@ -147,3 +151,43 @@ def test_an_unresolved_hint_passes_plain_data_and_refuses_records_until_it_resol
 def test_calls_are_the_same_whatever_the_order_of_keywords():
     assert same_value(call(1, a=1, b=Order(2)), call(1, b={"id": 2}, a=1))
     assert not same_value(call(1), call(True))
+
+
+@dataclass
+class Parcel:
+    id: str
+    cents: int
+    weight: float
+    tags: list[str]
+    extra: dict[str, int] | None
+
+
+_IN_ANY_FIELD = (
+    st.sampled_from([None, True, 2**64, -(2**63), 1.5, 7, "a", "é" * 5000, b"", Decimal(1), (1,)])
+    | st.lists(st.sampled_from(["a", 1]), max_size=2)
+    | st.sampled_from([["a"] * 20, {"a": 1}, {"a": "b"}, {1: 1}, Order(1)])
+)
+
+
+@quick
+@given(
+    st.dictionaries(st.sampled_from(list(Parcel.__annotations__)), _IN_ANY_FIELD, max_size=2),
+    st.sampled_from([DEFAULT_LIMITS, Limits(max_value_bytes=64), Limits(max_value_depth=1)]),
+)
+def test_a_flat_record_fares_as_it_does_the_general_way(changes, limits):
+    def flat(parcel: Parcel) -> Parcel: ...
+    def general(parcel: Parcel | Order) -> Parcel | Order: ...
+
+    def outcome(function):
+        signature = Signature(function, "send")
+        signature.pack((sound,), {})  # Only calls after the first can take the short way.
+        try:
+            call = signature.pack((parcel,), {}, limits)
+            result = signature.pack_result(parcel, limits)
+            return call, result, repr(signature.unpack(call)), repr(signature.read_result(result))
+        except InvalidValue as error:
+            return str(error)
+
+    sound = Parcel("p", 1, 2.0, ["a"], None)
+    parcel = replace(sound, **changes)
+    assert outcome(flat) == outcome(general)

@@ -2,10 +2,10 @@
 
 from aion_actors.history.run_history import RunHistory
 from aion_actors.model import events
+from aion_actors.model.calls import pack_call
 from aion_actors.model.codec import encode
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import Limits
-from aion_actors.model.signatures import pack_call
 from aion_actors.nif import signal, task, turns, waiting
 from aion_actors.nif.context import Branch, ProcessContext
 

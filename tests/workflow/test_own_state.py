@@ -15,7 +15,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.core import starts
-from aion_actors.model.signatures import pack_call
+from aion_actors.model.calls import pack_call
 from aion_actors.testing import VirtualEngine
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.history import rows
+from aion_actors.model.calls import pack_call
 from aion_actors.model.codec import encode
-from aion_actors.model.signatures import pack_call
 from aion_actors.protocol import requests, requests as schedules
 from aion_actors.protocol.encoding import Message, read_message, write_message
 from aion_actors.stores.contract import Commit

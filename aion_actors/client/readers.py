@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 
 from aion_actors.model.errors import Closed
 from aion_actors.runtime.dirty import Done, ThreadPool, Waker, Work
+from aion_actors.runtime.dispatcher import Outbound, wake_loops
 from aion_actors.stores.contract import Store
 
 _JOIN_SECONDS = 1.0
@@ -19,9 +19,10 @@ class Readers:
     forked = handed_over = False
 
     def __init__(self, store: Store) -> None:
-        # More threads help only where a read is a round trip.
-        self._pool = ThreadPool(self, "aion-reader", 4 if store.is_cluster else 2)
         self._line = ThreadPool(self, "aion-reader", 1)
+        # More threads help only where a read is a round trip.
+        self._pool = ThreadPool(self, "aion-reader", 4) if store.is_cluster else self._line
+        self._outbound: Outbound = {}
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -44,5 +45,17 @@ class Readers:
         function(*args)
 
     def call_soon_on(self, waker: Waker, callback: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # A loop that has closed has nobody left to tell.
-            waker(callback)
+        """A local read is quicker than waking a loop, so the reads that are queued go first."""
+        with self._lock:
+            is_first = not self._outbound
+            self._outbound.setdefault(waker, []).append(callback)
+            if self._pool is self._line and not self._is_closed:
+                if is_first:
+                    self._pool.run(self._flush, lambda *_: None)
+                return
+        self._flush()
+
+    def _flush(self) -> None:
+        with self._lock:
+            outbound, self._outbound = self._outbound, {}
+        wake_loops(outbound)

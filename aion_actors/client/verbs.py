@@ -16,10 +16,11 @@ from aion_actors.client.blocking_run import Run
 from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import each_read, in_pages
-from aion_actors.client.listing import Listing, matching, members
+from aion_actors.client.listing import Listing, matching
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.schedules import AsyncSchedules, Schedules
 from aion_actors.history.attributes import encode_attributes
+from aion_actors.history.filters import members
 from aion_actors.history.starting import StartOptions
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, wait_seconds

@@ -28,15 +28,16 @@ from aion_actors.protocol import between
 class Answers:
     def __init__(self, journal: BatchJournal, shards: Shards, outbox: Outbox, runs: Runs) -> None:
         self._journal, self._shards, self._outbox, self._runs = journal, shards, outbox, runs
+        outbox.take_answer = self.take
 
     @handles(between.StepAnswered)
     def step_answered(self, message: between.StepAnswered) -> None:
-        answer = event_of(message.event)
-        if message.seq:
-            self._deliver(message.workflow_id, message.run_id, message.seq, answer)
-            return
-        stream = self._journal.find_open(message.workflow_id)
-        if stream is not None and stream.run_id == message.run_id:
+        self.take(message.workflow_id, message.run_id, event_of(message.event), message.seq)
+
+    def take(self, workflow_id: str, run_id: str, answer: Answer, seq: int) -> None:
+        if seq:
+            self._deliver(workflow_id, run_id, seq, answer)
+        elif (stream := self._journal.find_open(workflow_id)) and stream.run_id == run_id:
             self._runs.arrive(stream, answer)
 
     @handles(between.CallAnswered)

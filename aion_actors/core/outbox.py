@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.handlers import Handlers
 from aion_actors.model.events import Answer, StepAddress
+from aion_actors.model.ids import shard_of
 from aion_actors.protocol import between
 from aion_actors.protocol.encoding import Message, write_message
 from aion_actors.protocol.requests import Request
@@ -20,27 +22,21 @@ class Outbox:
     in order when shards move.
     """
 
+    take_answer: Callable[[str, str, Answer, int], None]
+
     def __init__(self, journal: BatchJournal, handlers: Handlers) -> None:
         self._journal = journal
         self._handlers = handlers
         self._shard_count = journal.store.shard_count
         # A queue and not recursion, since terminations can run down a chain of any length.
-        self._unhandled: deque[Request] = deque()
+        self._unhandled: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
 
     def send(self, from_shard: int, message: Request) -> None:
         """One that is sent while another is being handled is handled after that."""
         if self._shard_count > 1 and message.shard(self._shard_count) != from_shard:
             self.post(message)
-            return
-        queue = self._unhandled
-        queue.append(message)
-        if len(queue) == 1:
-            try:
-                while queue:
-                    self._handlers[type(queue[0])](queue[0])
-                    queue.popleft()
-            finally:
-                queue.clear()
+        else:
+            self._handle_in_turn(self._handlers[type(message)], message)
 
     def post(self, message: Request) -> None:
         """Send it by the inbox, wherever it goes."""
@@ -48,5 +44,22 @@ class Outbox:
         self._journal.post(message.shard(self._shard_count), data)
 
     def answer(self, from_shard: int, step: StepAddress, answer: Answer, seq: int = 0) -> None:
-        event = self._journal.pack_event(answer)
-        self.send(from_shard, between.StepAnswered(step[0], step[1], event, seq))
+        """Send a `StepAnswered`. It is the commonest message, so it is packed only if need be."""
+        workflow_id, run_id, _ = step
+        if shard_of(workflow_id, self._shard_count) == from_shard:
+            self._handle_in_turn(self.take_answer, workflow_id, run_id, answer, seq)
+        else:
+            event = self._journal.pack_event(answer)
+            self.post(between.StepAnswered(workflow_id, run_id, event, seq))
+
+    def _handle_in_turn(self, handler: Callable[..., object], *args: object) -> None:
+        queue = self._unhandled
+        queue.append((handler, args))
+        if len(queue) == 1:
+            try:
+                while queue:
+                    handler, args = queue[0]
+                    handler(*args)
+                    queue.popleft()
+            finally:
+                queue.clear()

@@ -35,13 +35,22 @@ W = TypeVar("W", bound=Writes)
 # LMDB holds less than 4 GiB in a chunk, and msgpack in an entry of the feed.
 _BATCH_BYTES = 256 * 1024 * 1024
 
-_QUEUED = {events.SignalReceived, events.UpdateRequested}
-_ARRIVALS = {kind for kind in EVENT_CLASSES.values() if issubclass(kind, Arrival)}
 _OF_CONSEQUENCE = {
     *STATUS_AFTER,
     events.TimerStarted,
     events.ActivityAttemptFailed,
     events.SignalValidated,
+}
+# All that `append` asks about an event's class, for one look-up.
+_TRAITS = {
+    kind: (
+        VALUE_FIELDS[kind],
+        issubclass(kind, Arrival),
+        kind in (events.SignalReceived, events.UpdateRequested),
+        kind in _OF_CONSEQUENCE,
+        CHANGES.get(kind),
+    )
+    for kind in EVENT_CLASSES.values()
 }
 
 
@@ -199,18 +208,18 @@ class Journal(Generic[W]):
             now = self._time_after_step_back(stream, now)
         event.recorded_microseconds = stream.last_microseconds = now
         event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
-        history, kind = stream.history, type(event)
-        for name in VALUE_FIELDS[kind]:
+        history = stream.history
+        value_fields, is_arrival, is_queued, has_consequence, apply = _TRAITS[type(event)]
+        for name in value_fields:
             self.batch.size += len(getattr(event, name))
-        if kind in _ARRIVALS:
+        if is_arrival:
             stream.last_arrival = seq
-            if kind in _QUEUED:
-                stream.pending_signals += 1
+            stream.pending_signals += is_queued
             if history is not None:
                 history.arrivals.append(event)  # type: ignore[arg-type]
-        elif kind in _OF_CONSEQUENCE:
+        elif has_consequence:
             self._follow_up(stream, event)
-        if history is not None and (apply := CHANGES.get(kind)) is not None:
+        if apply is not None and history is not None:
             ended = apply(history.pending, event)
             if ended is not None:
                 self.clear_deadline(stream, *ended)

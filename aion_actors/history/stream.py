@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import attrs
@@ -117,27 +118,10 @@ class Stream:
         return rows.ended_key(self.workflow_type, self.last_microseconds, self.key, self.last_seq)
 
     def summary(self) -> tuple[Any, ...]:
-        return (
-            rows.STATUS_CODES[self.status],
-            self.workflow_type,
-            self.version,
-            self.run_id,
-            self.run_start,
-            self.status_seq,
-            self.watermark,
-            self.last_arrival,
-            self.last_microseconds,
-            self.pending_signals,
-            self.busy,
-            self.joined,
-            self.parent,
-            self.schedule,
-            self.retry_seq,
-            self.cancel_requested,
-            self.parent_told,
-            self.heartbeats,
-            self.reserved,
-        )
+        return (rows.STATUS_CODES[self.status], *_after_status(self))
+
+
+_after_status = operator.attrgetter(*[each.name for each in attrs.fields(Stream) if each.init][4:])
 
 
 def read_stream(store: Reader, workflow_id: str) -> Stream | None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 
 from aion_actors.client.histories import each_read, in_pages, read_current
-from aion_actors.client.listing import members
 from aion_actors.client.run import find_run
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history import rows
 from aion_actors.history.chunks import PAGE_BYTES, VALUE_FIELDS, events_of, unpack
+from aion_actors.history.filters import members
 from aion_actors.history.reading import current_stream, each_page, span_of, with_secrets_masked
 from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
@@ -19,7 +19,8 @@ from aion_actors.model.events import Event, Family
 from aion_actors.model.limits import check_name
 from aion_actors.operations.event_records import event_record
 from aion_actors.operations.forms import EventPage, EventRecord, Gap
-from aion_actors.operations.runs import LAST_SEQ, MAX_PAGE
+from aion_actors.operations.listing import MAX_PAGE
+from aion_actors.operations.runs import LAST_SEQ
 from aion_actors.protocol.subscriptions import Lagged
 
 # A page stops short of its limit once its values come to about this.

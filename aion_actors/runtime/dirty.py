@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from aion_actors.runtime.daemon_executor import DaemonExecutor, unfinished_calls
+from aion_actors.runtime.dispatcher import Dispatcher, Waker as Waker
 from aion_actors.runtime.forks import end_child
 from aion_actors.runtime.threads import Envelope, ServiceThread, is_stop, stop_envelope
 
@@ -25,19 +26,7 @@ logger = logging.getLogger("aion_actors")
 Done = Callable[[Any, BaseException | None], object]
 """Called on the scheduler's thread with the value, or with the error."""
 
-Waker = Callable[[Callable[[], None]], object]
-
 _QUEUED, _RUNNING, _OVER = range(3)
-
-
-class Dispatcher(Protocol):
-    """The part of the scheduler that carries calls to and from other threads."""
-
-    forked: bool
-    handed_over: bool
-
-    def post(self, function: Callable[..., object], *args: object) -> None: ...
-    def call_soon_on(self, waker: Waker, callback: Callable[[], None]) -> None: ...
 
 
 class Work(Protocol):

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
 Waker = Callable[[Callable[[], None]], object]
+
+Outbound = dict[Waker, list[Callable[[], None]]]
+"""What is to be called on each asyncio loop, by the function that wakes it."""
 
 
 class Dispatcher(Protocol):
@@ -16,3 +21,15 @@ class Dispatcher(Protocol):
 
     def post(self, function: Callable[..., object], *args: object) -> None: ...
     def call_soon_on(self, waker: Waker, callback: Callable[[], None]) -> None: ...
+
+
+def wake_loops(outbound: Outbound) -> None:
+    for waker, callbacks in outbound.items():
+        # A loop that has closed has nobody left to tell.
+        with contextlib.suppress(RuntimeError):
+            waker(functools.partial(_call_each, callbacks))
+
+
+def _call_each(callbacks: list[Callable[[], None]]) -> None:
+    for callback in callbacks:
+        callback()

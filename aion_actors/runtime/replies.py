@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from aion_actors.runtime.dirty import Dispatcher
+from aion_actors.runtime.dispatcher import Dispatcher
 from aion_actors.runtime.state import ProcessState
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import logging
 import queue
@@ -24,6 +23,7 @@ from aion_actors.runtime.coroutines import (
     foreign_await,
 )
 from aion_actors.runtime.dirty import LoopWorker, ThreadPool, Waker
+from aion_actors.runtime.dispatcher import Outbound, wake_loops
 from aion_actors.runtime.names import Names
 from aion_actors.runtime.queues import take
 from aion_actors.runtime.state import Address, Owed, Pid, ProcessState, Stopping
@@ -75,7 +75,7 @@ class Scheduler:
         self.loop_worker = LoopWorker(self)
         # What a host, such as an engine, offers its processes as `ctx.client`.
         self.client: Any = None
-        self._outbound: dict[Waker, list[Callable[[], None]]] = {}
+        self._outbound: Outbound = {}
         self._closing_lock = threading.RLock()
         self._inbox = _Inbox(self)
         self._enqueue = self._inbox.queue.put
@@ -240,10 +240,7 @@ class Scheduler:
 
     def _flush(self) -> None:
         outbound, self._outbound, self.handed_over = self._outbound, {}, True
-        for waker, callbacks in outbound.items():
-            # A loop that has closed has nobody left to tell.
-            with contextlib.suppress(RuntimeError):
-                waker(_calling_each(callbacks))
+        wake_loops(outbound)
 
     def _refuse_posted(self) -> None:
         # The scheduler's thread is gone or going, so late callers do this for themselves.
@@ -336,14 +333,6 @@ def _interrupt(state: ProcessState, coroutine: Coroutine[Any, Any, Any]) -> obje
         return yielded
     state.parked = None
     return coroutine.throw(interrupt)
-
-
-def _calling_each(callbacks: list[Callable[[], None]]) -> Callable[[], None]:
-    def call_each() -> None:
-        for callback in callbacks:
-            callback()
-
-    return call_each
 
 
 def _nothing() -> None:

@@ -8,7 +8,7 @@ from fastapi import Depends, Query, Request, Response
 
 from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import EventPage, RunCount, RunDetails, RunPage, RunSummary
-from aion_actors.operations.runs import MAX_PAGE
+from aion_actors.operations.listing import MAX_PAGE
 from aion_actors.web import bodies
 from aion_actors.web.errors import answer
 from aion_actors.web.routing import Id, MaxValueBytes, Ops, api_router, attended

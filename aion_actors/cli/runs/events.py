@@ -27,7 +27,7 @@ from aion_actors.cli.runs.common import Id, MaxValueBytes
 from aion_actors.operations.forms import EventRecord, Gap
 from aion_actors.operations.histories import Histories
 from aion_actors.operations.json_values import dumps
-from aion_actors.operations.runs import MAX_PAGE
+from aion_actors.operations.listing import MAX_PAGE
 
 _ABRIDGED = re.compile(r"…$|<[\d,]+ bytes>")
 _TROUBLE = re.compile("Failed|Stalled|TimedOut|Terminated|Crashed")

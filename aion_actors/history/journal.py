@@ -32,8 +32,10 @@ logger = logging.getLogger("aion_actors")
 
 W = TypeVar("W", bound=Writes)
 
-# LMDB holds less than 4 GiB in a chunk, and msgpack in an entry of the feed.
-_BATCH_BYTES = 256 * 1024 * 1024
+# A commit holds three more copies of its values: packed, with a checksum, and in the store's pages.
+_BATCH_BYTES = 16 * 1024 * 1024
+# A packer's buffer never shrinks, so one that has packed more than this is replaced.
+_KEPT_BUFFER_BYTES = 1024 * 1024
 
 _OF_CONSEQUENCE = {
     *STATUS_AFTER,
@@ -84,7 +86,7 @@ class Journal(Generic[W]):
 
     @property
     def is_full(self) -> bool:
-        """Whether more should wait for the commit, so that the store can always write it."""
+        """Whether more should wait for the commit, which bounds the memory that it takes."""
         return self.batch.size > _BATCH_BYTES
 
     def fill(self) -> None:
@@ -363,6 +365,8 @@ class Journal(Generic[W]):
         """Close the batch, and begin another. The store is read from now on as if it held it."""
         batch = self.batch
         commit = batch.seal(epochs, self.pack)
+        if batch.size > _KEPT_BUFFER_BYTES:
+            self.pack = new_packer()
         self.batch = self._new_batch()
         for workflow_id, stream in batch.streams.items():
             batch.tails.append(stream.tail)

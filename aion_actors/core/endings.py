@@ -9,6 +9,7 @@ from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.callers import END, Callers
 from aion_actors.core.handlers import handles
+from aion_actors.core.inherited_children import inherited_children
 from aion_actors.core.lookup import find_open_run_of
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
@@ -83,7 +84,7 @@ class Endings:
             stream.parent_told |= self._tell(stream, ending, address) and is_parent
         if stream.schedule is not None:
             self._outbox.send(stream.shard, between.ScheduledRunEnded(stream.schedule))
-        for child_id, policy in children.values():
+        for child_id, policy in (*inherited_children(journal, stream), *children.values()):
             if policy != "abandon":
                 how = (parent_closed(workflow_id), policy == "terminate", workflow_id)
                 self._outbox.send(stream.shard, between.Stop(child_id, *how))

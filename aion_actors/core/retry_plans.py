@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.endings import parent_closed
+from aion_actors.core.inherited_children import inherited_children
 from aion_actors.history import rewind
 from aion_actors.history.rewind import Rewind
 from aion_actors.history.starting import start_of
@@ -87,7 +88,7 @@ def unfinished_children(
         each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowStarted)
     }
     joined = {each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowJoined)}
-    inherited = dict(start_of(journal, parent).children)
+    inherited = dict([*start_of(journal, parent).children, *inherited_children(journal, parent)])
     found = []
     for child_id in {**spawned, **joined, **inherited}:
         child = journal.find(child_id)

@@ -7,6 +7,7 @@ import itertools
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.callers import Callers
 from aion_actors.core.endings import Endings
+from aion_actors.core.inherited_children import hand_over
 from aion_actors.core.tracer import Tracer
 from aion_actors.history import rows
 from aion_actors.history.reading import carried_in
@@ -42,8 +43,7 @@ class Rollover:
         """Leaves the next run's history on the stream, for the same process to take up."""
         journal, workflow_id = self._journal, stream.workflow_id
         old, definition = start_of(journal, stream), self._registry.routed(stream.workflow_type)
-        children = self._endings.release(stream).children.values()
-        carried = tuple(each for each in children if self._is_running(workflow_id, *each))
+        hand_over(journal, stream, self._endings.release(stream).children.values())
         cancel = _pending_cancel(process)
         history = _hand_over_backlog(journal, stream, process)
         journal.append(stream, command)
@@ -66,22 +66,13 @@ class Rollover:
             self._timeout(old, definition),
             old.schedule,
             self._settings.continue_after_events,
-            carried,
-            bool(history.backlog),
-            cancel,
+            has_backlog=bool(history.backlog),
+            cancel=cancel,
         )
         if self._tracer is not None:
             self._tracer.continuing(stream, started)
         stream.history = history
         journal.begin_run(stream, started)
-
-    def _is_running(self, parent_id: str, child_id: str, policy: str) -> bool:
-        """Return whether the policy still applies. A run that a spawn only joined is no child.
-
-        An earlier run's child may have ended with nobody to tell, so it is looked up.
-        """
-        child = None if policy == "abandon" else self._journal.find_open(child_id)
-        return child is not None and child.parent is not None and child.parent[0] == parent_id
 
     def _timeout(self, old: events.WorkflowStarted, new: Definition) -> int | None:
         """Return the new version's run timeout, unless `start` was given one of its own."""

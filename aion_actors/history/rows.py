@@ -51,6 +51,9 @@ ATTRIBUTES = b"a"
 """The search attributes, as a value."""
 BACKLOG = b"b"
 """By its number: a signal or update that a run left unconsumed, as a chunk of one event."""
+CHILD = b"c"
+"""By a hash of its id: ``[child_id, policy, run id that spawned it]`` of a child that was running
+when its parent continued as new."""
 BLOCKED_STEPS = b"d"
 """The numbers, of 8 bytes each, of steps that met damage in another run and are to be repeated."""
 HEARTBEAT = b"h"
@@ -147,6 +150,10 @@ def owned_key(stream: bytes, kind: bytes, which: int | str = "") -> bytes:
 def answer_key_of(wait_mark: bytes) -> bytes:
     """Where the mark's caller finds ``[ending, its number, version]`` once the run is deleted."""
     return ANSWERS + wait_mark[len(OWNED) + STREAM_KEY_BYTES + len(WAIT_MARK) :]
+
+
+def child_key(stream: bytes, child_id: str) -> bytes:
+    return owned_key(stream, CHILD) + blake2b(child_id.encode(), digest_size=16).digest()
 
 
 def pack_numbers(numbers: Sequence[int]) -> bytes:

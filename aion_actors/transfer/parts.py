@@ -132,6 +132,12 @@ def _carried(stream: Stream, message: Event) -> Rows:
     return {rows.owned_key(stream.key, rows.BACKLOG, message.seq): _pack(*rows_of([message]))}
 
 
+@_part("inherited_child", child_id=NAME, on_parent_close=TEXT, spawned_by=NAME)
+def _inherited_child(stream: Stream, child_id: str, policy: str, spawned_by: str) -> Rows:
+    choose(policy, ("cancel", "terminate"), "on_parent_close")
+    return {rows.child_key(stream.key, child_id): _pack(child_id, policy, spawned_by)}
+
+
 @_part("heartbeat", ordinal=INT, details=VALUE)
 def _heartbeat(stream: Stream, ordinal: int, details: bytes) -> Rows:
     return {rows.owned_key(stream.key, rows.HEARTBEAT, ordinal): details}
@@ -207,6 +213,8 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
             (message,) = events_of(Chunk(number, value))
             message.workflow_id = stream.workflow_id
             return _carried.line(stream, message)
+        case rows.CHILD:
+            return _inherited_child.line(stream, *unpack(value))
         case rows.HEARTBEAT:
             return _heartbeat.line(stream, number, value)
         case rows.FIRST_INPUT:

@@ -22,6 +22,7 @@ _NAMES_IN = {
     "engine.client": "Client",
     "engine.engine": "Engine",
     "history.search": "Contains Range",
+    "history.suggested_retry": "SuggestedRetry",
     "history.unhandled": "Unhandled",
     "model.errors": (
         "ActivityFailed AionError BusError BusFull Cancelled ChildFailed ChildStartError Closed "
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from aion_actors.engine.client import Client
     from aion_actors.engine.engine import Engine
     from aion_actors.history.search import Contains, Range
+    from aion_actors.history.suggested_retry import SuggestedRetry
     from aion_actors.history.unhandled import Unhandled
     from aion_actors.model.errors import (
         ActivityFailed,
@@ -219,6 +221,7 @@ __all__ = [
     "StoreDamaged",
     "StoreError",
     "Subscription",
+    "SuggestedRetry",
     "Supervisor",
     "TooManySignals",
     "Tree",

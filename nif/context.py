@@ -411,7 +411,9 @@ class ProcessContext:
     def diverge(self, step: int, problem: resolver.Difference, place: str | None = None) -> None:
         """Halt because the code has left its history."""
         place = place or user_line(running_frames(sys._getframe()))
-        self.halt(problem.error(step, place))
+        error = problem.error(step, place)
+        error.turn = self.turn
+        self.halt(error)
 
     def halt(self, fault: BaseException, crashed_in: Handling | None = None) -> None:
         """Stop the run for something that its code must not see, and so could not handle."""

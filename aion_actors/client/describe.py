@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 import attrs
 
-from aion_actors.history.unhandled import Unhandled
+from aion_actors.client.gateway import Gateway
+from aion_actors.client.histories import each_read, read_current
+from aion_actors.history import rows
+from aion_actors.history.attributes import read_attributes
+from aion_actors.history.reading import each_page, events_at, stored_carried
+from aion_actors.history.refusals import check_current
+from aion_actors.history.stream import Stream
+from aion_actors.history.suggested_retry import SuggestedRetry, suggest_retry
+from aion_actors.history.unhandled import Unhandled, left_at_the_end, list_unhandled, misfit
 from aion_actors.model import events
+from aion_actors.model.codec import decode
+from aion_actors.model.errors import (
+    NotRunning,
+    QueryFailed,
+    StoreDamaged,
+    StoreError,
+    WorkflowStalled,
+)
 from aion_actors.model.events import Event
 from aion_actors.model.failures import describe_failure, traceback_of
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
+from aion_actors.protocol import requests
+from aion_actors.protocol.standing import Standing
+from aion_actors.stores.contract import Reader
+
+_QUERY_SECONDS = 10
 
 
 @attrs.define
@@ -55,6 +78,79 @@ class Description:
     reason: str | None
     traceback: str | None
     unhandled: list[Unhandled]
+    suggested_retry: SuggestedRetry | None = None
+
+
+async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> Description:
+    """Read the whole history only for an open run whose process cannot say where it stands."""
+    standing = await _ask_process(gateway, workflow_id)
+    stream = await read_current(gateway, workflow_id)
+    while True:
+        check_current(stream, only_run)
+        if standing is not None and (stream.is_settled or stream.run_id != standing.run_id):
+            standing = None
+        try:
+            history: list[Event] = []
+            if standing is None and not stream.status.ended:
+                async for page in each_read(gateway, each_page(gateway.store, stream, None)):
+                    history += page
+            read = functools.partial(_description, gateway.store, stream, standing, history)
+            return await gateway.read(read)
+        except StoreDamaged:
+            # A snapshot, a delete or retention may have taken the events while we read.
+            before, stream = stream, await read_current(gateway, workflow_id)
+            if (stream.key, stream.run_start) == (before.key, before.run_start):
+                raise
+
+
+async def _ask_process(gateway: Gateway, workflow_id: str) -> Standing | None:
+    with contextlib.suppress(NotRunning, QueryFailed, StoreError, WorkflowStalled, TimeoutError):
+        if await gateway.has_engine():
+            query = requests.Query(workflow_id, requests.DESCRIBE_QUERY, b"", False)
+            data, _ = await gateway.ask(query, _QUERY_SECONDS)
+            return Standing(*decode(data))
+    return None
+
+
+def _description(
+    store: Reader, stream: Stream, standing: Standing | None, history: list[Event]
+) -> Description:
+    def heartbeat(ordinal: int) -> Any:
+        row = rows.read_row(store, rows.owned_key(stream.key, rows.HEARTBEAT, ordinal))
+        return None if row is None else decode(row)
+
+    seqs = {stream.status_seq, stream.retry_seq, *(standing.step_seqs if standing else ())}
+    if stream.status.ended:
+        seqs.add(stream.status_seq - 1)
+    found = events_at(store, stream, seqs - {0})
+    changed, abandoned = (
+        found[stream.status_seq],
+        getattr(found.get(stream.retry_seq), "abandoned", ()),
+    )
+    if stream.status.ended:
+        waits, unhandled = [], left_at_the_end(found[stream.status_seq - 1])
+    elif standing is not None:
+        waits = open_steps(found.values(), heartbeat, standing.held_undos)
+        waits += [Wait(kind, name, to_datetime(since)) for kind, name, since in standing.waits]
+        unhandled = [misfit(*each) for each in standing.set_aside]
+    else:
+        carried = stored_carried(store, stream) if stream.status is Status.STALLED else ()
+        waits = open_steps(history, heartbeat, {})
+        unhandled = list_unhandled(stream, history, carried)
+    return Description(
+        *requests.RunIdentity.of(stream)[:4],
+        stream.status,
+        to_datetime(int.from_bytes(stream.key[:8], "big")),
+        changed.recorded_at,
+        waits,
+        read_attributes(rows.read_row(store, rows.owned_key(stream.key, rows.ATTRIBUTES))),
+        stream.pending_signals,
+        stream.event_count - sum(last - first + 1 for first, last in abandoned),
+        stream.cancel_requested,
+        *explanation(changed),
+        unhandled,
+        suggest_retry(stream, history, changed),
+    )
 
 
 def open_steps(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Any, Generic, Self, TypeVar, overload
 
 from aion_actors.client.calls import checked_key, send_query, send_update
-from aion_actors.client.describe import Description, Wait, explanation, open_steps
+from aion_actors.client.describe import Description, describe
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import read_events
 from aion_actors.history import rows
@@ -17,27 +17,22 @@ from aion_actors.history.reading import (
     closed_run,
     current_stream,
     event_at,
-    stored_carried,
     stored_outcome,
 )
-from aion_actors.history.refusals import check_current, stalled_error
+from aion_actors.history.refusals import stalled_error
 from aion_actors.history.stream import STATUS_AFTER, Stream
-from aion_actors.history.unhandled import list_unhandled
 from aion_actors.model import events
 from aion_actors.model.choices import whole_number
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import (
     InvalidValue,
-    NotRunning,
-    QueryFailed,
     StoreDamaged,
     StoreError,
     WorkflowFailed,
     WorkflowNotFound,
-    WorkflowStalled,
 )
-from aion_actors.model.events import Event, WorkflowStarted
+from aion_actors.model.events import Event
 from aion_actors.model.failures import describe_failure
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
@@ -48,13 +43,11 @@ from aion_actors.runtime.process import optional_seconds
 from aion_actors.runtime.state import Pid
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition
-from aion_actors.workflow.execution import WAITS_QUERY
 
 R_co = TypeVar("R_co", covariant=True)
 T = TypeVar("T")
 
 _MAX_REASON_CHARACTERS = 10_000
-_SETS_STATUS = {WorkflowStarted, *STATUS_AFTER}
 
 
 class Identified:
@@ -232,21 +225,7 @@ class AsyncRun(Identified, Generic[R_co]):
 
     async def describe(self) -> Description:
         """Where the id's current run stands: what it waits for, and since when."""
-        gateway, waits, held = self._gateway, [], {}
-        # Only its code knows which signals it wants. If that cannot say, history has the rest.
-        with contextlib.suppress(
-            NotRunning, QueryFailed, StoreError, WorkflowStalled, TimeoutError
-        ):
-            if await gateway.has_engine():
-                data, _ = await gateway.ask(requests.Query(self.id, WAITS_QUERY, b"", False), 10)
-                waits = [Wait(kind, name, to_datetime(at)) for kind, name, at in decode(data)]
-                if (await gateway.read(self._stream)).busy:
-                    query = requests.Query(self.id, requests.HELD_UNDOS_QUERY, b"", False)
-                    held = decode((await gateway.ask(query, 10))[0])
-        stream = await gateway.read(self._stream)
-        check_current(stream, self._only_run)
-        history = await read_events(gateway, stream, None)
-        return await gateway.read(lambda: self._description(stream, history, waits, held))
+        return await describe(self._gateway, self.id, self._only_run)
 
     async def cancel(self, reason: str | None = None) -> None:
         """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
@@ -292,31 +271,6 @@ class AsyncRun(Identified, Generic[R_co]):
     async def delete(self) -> None:
         """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
         await self._gateway.ask(requests.Delete(self.id, terminate=False, run_id=self._only_run))
-
-    def _description(
-        self, stream: Stream, history: list[Event], waits: list[Wait], held: Mapping[int, list[str]]
-    ) -> Description:
-        gateway = self._gateway
-        changed = next(each for each in reversed(history) if type(each) in _SETS_STATUS)
-        carried = stored_carried(gateway.store, stream) if stream.status is Status.STALLED else ()
-
-        def heartbeat(ordinal: int) -> Any:
-            row = rows.read_row(gateway.store, rows.owned_key(stream.key, rows.HEARTBEAT, ordinal))
-            return None if row is None else decode(row)
-
-        return Description(
-            *RunIdentity.of(stream)[:4],
-            stream.status,
-            self.started_at,
-            changed.recorded_at,
-            [] if stream.status.ended else open_steps(history, heartbeat, held) + waits,
-            self.attributes,
-            stream.pending_signals,
-            len(history),
-            stream.cancel_requested,
-            *explanation(changed),
-            list_unhandled(stream, history, carried),
-        )
 
     def _stream(self) -> Stream:
         return current_stream(self._gateway.store, self.id)

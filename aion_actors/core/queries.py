@@ -12,10 +12,12 @@ from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.callers import Callers, copy_error
 from aion_actors.core.handlers import Waiting, handles
 from aion_actors.core.lookup import find_run_of, stall_of
+from aion_actors.core.standing import standing_of
 from aion_actors.history.refusals import check_current, not_running
 from aion_actors.history.stream import Stream
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import AionError, QueryFailed
+from aion_actors.model.signatures import NO_LIMITS
 from aion_actors.model.status import Status
 from aion_actors.nif import query_pump
 from aion_actors.protocol import requests
@@ -62,8 +64,9 @@ class Queries:
         def answer(query: PendingQuery) -> object:
             request = query.request
             check_current(stream, request.run_id)
-            if request.name == requests.HELD_UNDOS_QUERY:
-                return encode(activities.held_undos(stream.run_id, execution.process)), decode
+            if request.name == requests.DESCRIBE_QUERY:
+                standing = standing_of(stream.run_id, execution.process, activities)
+                return encode([*standing], NO_LIMITS), decode
             return execution.answer(request.name, request.input_data)
 
         queries = self.pending[stream.workflow_id]

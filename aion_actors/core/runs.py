@@ -13,6 +13,7 @@ from aion_actors.core.queries import Queries
 from aion_actors.history.refusals import check_can_queue, check_current, not_running, stalled_error
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
+from aion_actors.model.errors import NonDeterminism
 from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
 from aion_actors.protocol import keys, requests
@@ -101,7 +102,8 @@ class Runs:
         One that is not running was only being replayed for queries, and only those are refused.
         """
         workflow_id, needs_retry = stream.workflow_id, isinstance(error, NeedsRetry)
-        note = events.WorkflowStalled(*explain_crash(error), needs_retry, message_seq)
+        turn = error.turn if isinstance(error, NonDeterminism) else None
+        note = events.WorkflowStalled(*explain_crash(error), needs_retry, message_seq, turn)
         refusal = stalled_error(workflow_id, note)
         if stream.status is Status.RUNNING:
             self._journal.append(stream, note)

@@ -24,6 +24,8 @@ class OpenActivity:
     started_microseconds: int = 0
     idle_microseconds: int = 0
     """The sum of the delays between its attempts."""
+    retry_seqs: tuple[int, ...] = ()
+    """The numbers of the events of its latest failed attempt, and of the start of the next."""
 
 
 class PendingSteps:
@@ -56,13 +58,15 @@ class PendingSteps:
     def _start(self, event: events.ActivityStarted) -> tuple[int, int] | None:
         if (started := self.activities.get(event.ordinal)) is not None:
             started.starts += 1
+            if started.retry_seqs:
+                started.retry_seqs = (started.retry_seqs[0], event.seq)
             started.started_microseconds = event.recorded_microseconds
         return self._clear_deadline(event.ordinal) if self.backing_off else None
 
     def _back_off(self, event: events.ActivityAttemptFailed) -> None:
         if event.ordinal in self.activities:
             activity = self.activities[event.ordinal]
-            activity.attempt = event.attempt + 1
+            activity.attempt, activity.retry_seqs = event.attempt + 1, (event.seq,)
             activity.idle_microseconds += max(
                 event.due_microseconds - event.recorded_microseconds, 0
             )

@@ -36,6 +36,17 @@ def event_at(store: Reader, stream: Stream, seq: int) -> Event:
     return read_page(store, stream.key, seq, max_bytes=1)[0]
 
 
+def events_at(store: Reader, stream: Stream, seqs: Iterable[int]) -> dict[int, Event]:
+    """Return those events by number, in order. A chunk that has several is read once."""
+    found: dict[int, Event] = {}
+    page: list[Event] = []
+    for seq in sorted(seqs):
+        if not page or page[-1].seq < seq:
+            page = read_page(store, stream.key, seq, max_bytes=1)
+        found[seq] = page[seq - page[0].seq]
+    return found
+
+
 def span_of(store: Reader, stream: Stream, run_id: str | None) -> tuple[int, int]:
     """The numbers of the first and last event that `read_events` gives."""
     return closed_run(store, stream, run_id) or (stream.run_start, stream.last_seq)

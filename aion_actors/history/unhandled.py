@@ -13,7 +13,7 @@ from aion_actors.model import events
 from aion_actors.model.events import Event
 from aion_actors.model.status import Status
 
-_MAX_LISTED = 100
+MAX_LISTED = 100
 _CRASHED = "the code crashed after taking it"
 
 
@@ -32,17 +32,24 @@ class Unhandled:
     count: int = 1
 
 
+def left_at_the_end(before_ending: Event) -> list[Unhandled]:
+    """What `describe` shows of an ended run. Any note of that comes just before the run's end."""
+    items = before_ending.items if isinstance(before_ending, events.WorkLeftUnhandled) else ()
+    return [Unhandled(*item[:3], count=item[3]) for item in items]
+
+
+def misfit(seq: int, name: str, problem: str) -> Unhandled:
+    return Unhandled("signal", name, f"its payload does not fit: {problem}", seq)
+
+
 def list_unhandled(
     stream: Stream, history: Sequence[Event], carried: Iterable[Queued]
 ) -> list[Unhandled]:
-    """What `describe` shows. Of a run that is going on, only what will not sort itself out."""
-    if stream.status.ended:
-        notes = [each for each in history if isinstance(each, events.WorkLeftUnhandled)]
-        return [Unhandled(*item[:3], count=item[3]) for note in notes for item in note.items]
+    """What `describe` shows of an open run. Unless it has stalled, only the signals set aside."""
     only_set_aside = stream.status is not Status.STALLED
     waiting = waiting_messages(stream, history, carried, only_set_aside=only_set_aside)
     order = sorted(waiting, key=lambda seq: (waiting[seq].reason != _CRASHED, seq))
-    return [waiting[seq] for seq in order[:_MAX_LISTED]]
+    return [waiting[seq] for seq in order[:MAX_LISTED]]
 
 
 def waiting_messages(
@@ -70,7 +77,7 @@ def waiting_messages(
                     add(event.seq, "it is not received")
             case events.SignalSetAside():
                 messages[event.signal_seq] = ("signal", event.name)
-                add(event.signal_seq, f"its payload does not fit: {event.problem}")
+                found[event.signal_seq] = misfit(event.signal_seq, event.name, event.problem)
             case events.WorkflowStalled(message_seq=int(seq)):
                 # The turn that took it was not recorded, so it waits for as long as this stall.
                 if event.seq == stream.status_seq and seq in messages:

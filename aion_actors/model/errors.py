@@ -181,6 +181,9 @@ class WorkflowStalled(AionError):
 class NonDeterminism(AionError):
     """The code does not take the steps that the run's history recorded."""
 
+    turn: int | None = None
+    """The number of the arrival that the code was handling."""
+
     def __init__(
         self,
         problem: str = "",

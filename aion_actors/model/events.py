@@ -43,7 +43,7 @@ class WorkflowStarted(Arrival, HasInput):
     schedule: str | None = None
     continue_after_events: int = 10_000
     children: tuple[tuple[str, str], ...] = ()
-    """The id and the parent-close policy of each child that was still running."""
+    """Only in format 1: the id and the parent-close policy of each child that was still running."""
     has_backlog: bool = False
     cancel: tuple[str | None] | None = None
     """The reason of a cancel that had not been raised yet."""
@@ -145,6 +145,7 @@ class WorkflowStalled(Event):
     """One that `needs_retry` harms the other runs when it is tried, so start-up leaves it alone.
 
     `message_seq` numbers the signal or update that the code had in hand as it crashed, if any.
+    `diverged_turn` numbers the arrival in whose turn the code left its history, if it did.
     """
 
     family = Family.WORKFLOW
@@ -152,6 +153,7 @@ class WorkflowStalled(Event):
     traceback: str
     needs_retry: bool = False
     message_seq: int | None = None
+    diverged_turn: int | None = None
 
 
 @attrs.define

@@ -65,6 +65,18 @@ class UnhandledItem:
 
 
 @dataclass
+class RetrySuggestion:
+    """The retry that goes back to where a stalled run's code has left its history.
+
+    `repeats` describes the steps that it forgets. Each is taken again if the code comes to it.
+    """
+
+    from_seq: int
+    command: str
+    repeats: list[str]
+
+
+@dataclass
 class RunDetails(RunSummary):
     """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
 
@@ -84,6 +96,7 @@ class RunDetails(RunSummary):
     schedule: str | None
     engine_running: bool
     unhandled: list[UnhandledItem] = field(default_factory=list)
+    suggested_retry: RetrySuggestion | None = None
 
 
 @dataclass

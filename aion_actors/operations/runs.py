@@ -25,6 +25,7 @@ from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import (
     Json,
     OpenStep,
+    RetrySuggestion,
     RunDetails,
     RunPage,
     RunSummary,
@@ -100,6 +101,7 @@ class Runs:
             )
             for each in told.waiting_for
         ]
+        retry = told.suggested_retry
         return RunDetails(
             told.id,
             told.run_id,
@@ -122,6 +124,7 @@ class Runs:
             stream.schedule,
             await self._gateway.has_engine(),
             [UnhandledItem(*attrs.astuple(each)) for each in told.unhandled],
+            None if retry is None else RetrySuggestion(*attrs.astuple(retry)),
         )
 
     async def result(self, id: str, timeout: Duration | None = None) -> Json:

@@ -202,8 +202,8 @@ class Query(Request):
     run_id: str | None = None
 
 
-HELD_UNDOS_QUERY = "\0held undos"
-"""What `describe` asks about attempts. No user's query can have this name."""
+DESCRIBE_QUERY = "\0describe"
+"""What `describe` asks, for a `Standing`. No user's query can have this name."""
 
 
 @attrs.define

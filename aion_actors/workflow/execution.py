@@ -7,14 +7,12 @@ from typing import Any
 
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
-from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, UnknownQuery, outcome_of
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import signal, task, turns, update
 from aion_actors.nif.context import ProcessContext
 from aion_actors.nif.exception_origins import ExceptionOrigins
-from aion_actors.nif.signal import Receive
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import unhandled, updates
@@ -22,9 +20,6 @@ from aion_actors.workflow.context import Context, Host
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.handles import cannot_rebuild
 from aion_actors.workflow.state_watch import StateWatch
-
-WAITS_QUERY = "\0waits"
-"""What `describe` asks. No user's query can have this name."""
 
 
 class StateChanged(Exception):
@@ -91,8 +86,6 @@ class Execution:
 
     def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
         """Run a query handler. Returns its encoded result, and what rebuilds that."""
-        if name == WAITS_QUERY:
-            return encode(self._waits()), decode
         handler, signature = self.handler(name)
         args, kwargs = signature.unpack(input_data)
         watch = StateWatch(self._instance, handler)
@@ -132,17 +125,6 @@ class Execution:
         if request.seq < process.first_turn:
             signal.offer_all(process)
         return True
-
-    def _waits(self) -> list[tuple[str, str | None, int]]:
-        """The kind, the name and the start of each wait that history has no command for."""
-        process = self.process
-        waits: list[tuple[str, str | None, int]] = [
-            ("message", None, wish.since) if name == UPDATES else ("signal", name, wish.since)
-            for name, queue in process.signals.items()
-            for wish in queue.receivers
-            if isinstance(wish, Receive)
-        ]
-        return waits + [("condition", None, each.since) for each in process.conditions]
 
     def handler(self, name: str) -> tuple[Callable[..., Any], Signature]:
         """A query's, as far as the code has got. Raises `UnknownQuery`."""

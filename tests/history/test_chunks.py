@@ -15,7 +15,7 @@ GOLDEN = {
     "919502090102c40172": events.WorkflowCompleted(turn=1, ordinal=2, result_data=b"r"),
     "919504090102a172": events.WorkflowCancelled(turn=1, ordinal=2, reason="r"),
     "91930509c0": events.WorkflowTerminated(reason=None),
-    "91960609a172a174c2c0": events.WorkflowStalled(reason="r", traceback="t"),
+    "91970609a172a174c2c0c0": events.WorkflowStalled(reason="r", traceback="t"),
     "91920709": events.WorkflowRevived(),
     "91961e090102a16ec40169": events.ActivityScheduled(
         turn=1, ordinal=2, name="n", input_data=b"i"

@@ -38,6 +38,8 @@ def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) ->
     _block("traceback", run.traceback)
     if advice := _advice(run):
         _field("next", Styled(advice, "bold"))
+    if run.suggested_retry is not None:
+        _block("  repeats", "\n".join(run.suggested_retry.repeats) or "no step")
 
 
 def _print_facts(run: RunDetails) -> None:
@@ -92,6 +94,11 @@ def _advice(run: RunDetails) -> str | None:
 
     engine = "" if run.engine_running else ", with an engine running"
     match run.status:
+        case Status.STALLED if run.suggested_retry is not None:
+            return (
+                "restore the old code and restart the engine; or, if the new code is right, "
+                f"`{run.suggested_retry.command}`{engine}, which may take these steps again:"
+            )
         case Status.STALLED:
             discard = f"{line('discard', last=' EVENT')} gives up one message, and "
             return (

@@ -43,10 +43,21 @@ export function diagnosis(run) {
     h("h2", headline(run, waits)),
     run.reason && h("p.reason", run.reason),
     notes.length > 0 && h("p.muted", notes.join(" ")),
+    run.suggested_retry && suggestion(run.suggested_retry),
     run.traceback && traceback(run.traceback, true),
     waits.length > 0 && h("ul.waits", waits.slice(0, MAX_WAITS).map(waitItem)),
     waits.length > MAX_WAITS && h("p.muted", `And ${count(waits.length - MAX_WAITS)} more.`),
     run.unhandled.length > 0 && h("ul.waits.unhandled", run.unhandled.map(unhandledItem)),
+  );
+}
+
+function suggestion({ from_seq, command, repeats }) {
+  const again = repeats.length > 0 ? "It may take these steps again:" : "It repeats no step.";
+  return h(
+    "div.suggestion",
+    h("p", `If the new code is right, retry from event ${from_seq}. ${again}`),
+    repeats.length > 0 && h("ul", repeats.map((step) => h("li", { key: step }, step))),
+    h("pre", command),
   );
 }
 

@@ -118,6 +118,7 @@ function retryForm(run) {
     pattern: "[1-9][0-9]*",
     inputmode: "numeric",
     required,
+    value: run.suggested_retry?.from_seq,
   });
   const hint = `${required ? "" : "Optional. "}Events from this number on are abandoned, and their steps are taken again.`;
   return {

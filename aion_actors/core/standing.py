@@ -1,0 +1,49 @@
+"""Answering `describe` from what a run's process holds in memory."""
+
+from __future__ import annotations
+
+import heapq
+
+from aion_actors.core.activities import Activities
+from aion_actors.history.run_history import UPDATES
+from aion_actors.history.unhandled import MAX_LISTED
+from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.signal import Receive
+from aion_actors.protocol.standing import Standing
+
+
+def standing_of(run_id: str, process: ProcessContext, activities: Activities) -> Standing:
+    held = activities.held_undos(run_id, process) if process.history.pending.busy else {}
+    return Standing(run_id, _step_seqs(process), _waits(process), held, _set_aside(process))
+
+
+def _step_seqs(process: ProcessContext) -> list[int]:
+    """A paused run's code has not seen every recorded answer, so history says what is open."""
+    pending, seqs = process.history.pending, list[int]()
+    for ordinal, step in process.steps.items():
+        if (activity := pending.activities.get(ordinal)) is not None:
+            seqs += (activity.command.seq, *activity.retry_seqs)
+        elif ordinal in pending.due or ordinal in pending.children or ordinal in pending.joins:
+            seqs.append(step.command.seq)
+    return seqs
+
+
+def _waits(process: ProcessContext) -> list[tuple[str, str | None, int]]:
+    waits: list[tuple[str, str | None, int]] = [
+        ("message", None, wish.since) if name == UPDATES else ("signal", name, wish.since)
+        for name, queue in process.signals.items()
+        for wish in queue.receivers
+        if isinstance(wish, Receive)
+    ]
+    return waits + [("condition", None, each.since) for each in process.conditions]
+
+
+def _set_aside(process: ProcessContext) -> list[tuple[int, str, str]]:
+    discarded = {note.message_seq for _, _, note in process.history.discards}
+    misfits = (
+        (each.signal.seq, name, each.problem)
+        for name, aside in process.set_aside.items()
+        for each in aside.misfits
+        if each.signal.seq not in discarded
+    )
+    return heapq.nsmallest(MAX_LISTED, misfits)

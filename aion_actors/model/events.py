@@ -28,7 +28,7 @@ Trace = tuple[tuple[str, str], ...]
 """A run's place in a trace, as names and W3C headers. It is empty without tracing."""
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowStarted(Arrival, HasInput):
     """The fields from `children` to `cancel` are inherited from the run that continued as it."""
 
@@ -50,13 +50,13 @@ class WorkflowStarted(Arrival, HasInput):
     trace: Trace = ()
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowCompleted(Command, HasResult):
     family = Family.WORKFLOW
     result_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowFailed(Command, HasFailure):
     """`cause_seq` numbers the arrival that the failure came of, if it came of one."""
 
@@ -67,7 +67,7 @@ class WorkflowFailed(Command, HasFailure):
     """Whether the code took steps while the failure was on its way out."""
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowCancelled(Command):
     """`Cancelled` left the workflow's code."""
 
@@ -75,34 +75,34 @@ class WorkflowCancelled(Command):
     reason: str | None
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowCancelRequested(Arrival):
     family = Family.WORKFLOW
     reason: str | None
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowContinuedAsNew(Command, HasInput):
     family = Family.WORKFLOW
     input_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowTimedOut(Event):
     family = Family.WORKFLOW
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowPaused(Event):
     family = Family.WORKFLOW
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowResumed(Event):
     family = Family.WORKFLOW
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowRetried(Event):
     """Begins a run that takes over the events of the one before, less those abandoned."""
 
@@ -117,13 +117,13 @@ class WorkflowRetried(Event):
     trace: Trace = ()
 
 
-@attrs.define
+@attrs.define(repr=False)
 class PatchMarked(Command):
     family = Family.WORKFLOW
     name: str
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SearchAttributesUpdated(Command):
     family = Family.WORKFLOW
     attributes_data: bytes
@@ -134,13 +134,13 @@ class SearchAttributesUpdated(Command):
         return dict(decode(self.attributes_data))
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowTerminated(Event):
     family = Family.WORKFLOW
     reason: str | None
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowStalled(Event):
     """One that `needs_retry` harms the other runs when it is tried, so start-up leaves it alone.
 
@@ -156,14 +156,14 @@ class WorkflowStalled(Event):
     diverged_turn: int | None = None
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkflowRevived(Event):
     """A stalled run is being tried again."""
 
     family = Family.WORKFLOW
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WorkLeftUnhandled(Command):
     """What the run has not dealt with as it ends: each item's kind, name, reason and count."""
 
@@ -171,7 +171,7 @@ class WorkLeftUnhandled(Command):
     items: tuple[tuple[str, str, str, int], ...]
 
 
-@attrs.define
+@attrs.define(repr=False)
 class MessageDiscarded(Arrival, HasFailure):
     """The signal or update numbered `message_seq` is given up. An update's caller gets `failure`.
 
@@ -184,14 +184,14 @@ class MessageDiscarded(Arrival, HasFailure):
     failure_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityScheduled(Command, HasInput):
     family = Family.ACTIVITY
     name: str
     input_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class UndoValidated(Command, HasInput):
     """What validation made of the arguments of ``saga.undo``, which it may refuse by a replay."""
 
@@ -200,7 +200,7 @@ class UndoValidated(Command, HasInput):
     input_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityStarted(Event):
     """An attempt was handed to the workers. One cut off by a stop or kill is started again."""
 
@@ -209,7 +209,7 @@ class ActivityStarted(Event):
     attempt: int
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityInterrupted(Event):
     """The engine stopped in good order before the attempt had ended."""
 
@@ -217,7 +217,7 @@ class ActivityInterrupted(Event):
     ordinal: int
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityIsolated(Event):
     """An attempt that has often been cut off is the only one running, or no longer is."""
 
@@ -226,7 +226,7 @@ class ActivityIsolated(Event):
     alone: bool
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityAttemptFailed(Event, HasFailure, HasDue):
     """An attempt failed, and the next is due at `due_at`."""
 
@@ -237,19 +237,19 @@ class ActivityAttemptFailed(Event, HasFailure, HasDue):
     due_microseconds: int
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityCompleted(Answer, HasResult):
     family = Family.ACTIVITY
     result_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityFailed(Answer, HasFailure):
     family = Family.ACTIVITY
     failure_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ActivityCancelled(Command):
     """The code cancelled the activity whose ordinal is `target`."""
 
@@ -257,7 +257,7 @@ class ActivityCancelled(Command):
     target: int
 
 
-@attrs.define
+@attrs.define(repr=False)
 class TimerStarted(Command, HasDue):
     """`is_timeout` marks the deadline of a timeout scope or a receive."""
 
@@ -267,18 +267,18 @@ class TimerStarted(Command, HasDue):
     is_timeout: bool
 
 
-@attrs.define
+@attrs.define(repr=False)
 class TimerFired(Answer):
     family = Family.TIMER
 
 
-@attrs.define
+@attrs.define(repr=False)
 class TimerCancelled(Command):
     family = Family.TIMER
     target: int
 
 
-@attrs.define
+@attrs.define(repr=False)
 class WithTimeoutCompleted(Command):
     """The code left the timeout scope whose timer's ordinal is `target`."""
 
@@ -287,7 +287,7 @@ class WithTimeoutCompleted(Command):
     timed_out: bool
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalReceived(Arrival, HasPayload):
     """`sender` is the id of the workflow that sent it, if one did."""
 
@@ -307,7 +307,7 @@ class SignalReceived(Arrival, HasPayload):
         return Secret(value) if self.is_secret else value
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalSkipped(Command):
     """A receive dropped a signal whose payload did not fit. Only format 1 histories have it."""
 
@@ -317,7 +317,7 @@ class SignalSkipped(Command):
     problem: str
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalSetAside(Command):
     """The payload of the signal numbered `signal_seq` did not fit a receive. The signal is kept."""
 
@@ -327,7 +327,7 @@ class SignalSetAside(Command):
     problem: str
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalRestored(Command):
     """A signal that was set aside fits the run's `receive`-th receive, which takes it."""
 
@@ -337,7 +337,7 @@ class SignalRestored(Command):
     receive: int
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalValidated(Command, HasPayload):
     """What a receive built from a payload of plain data. Replay reads this."""
 
@@ -351,14 +351,14 @@ class SignalValidated(Command, HasPayload):
         return holds_secret(load(self.payload_data))
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalsOffered(Arrival):
     """The code has changed, so that a signal that was set aside fits a receive that waits."""
 
     family = Family.SIGNAL
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalReturned(Command):
     """A wait that had taken this signal was given up before the code saw it, so it is put back."""
 
@@ -367,7 +367,7 @@ class SignalReturned(Command):
     signal_seq: int
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalSent(Command, HasPayload):
     family = Family.SIGNAL
     target_id: str
@@ -375,18 +375,18 @@ class SignalSent(Command, HasPayload):
     payload_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalDelivered(Answer):
     family = Family.SIGNAL
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SignalRefused(Answer, HasFailure):
     family = Family.SIGNAL
     failure_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ChildWorkflowStarted(Command, HasInput):
     family = Family.CHILD
     child_id: str
@@ -396,14 +396,14 @@ class ChildWorkflowStarted(Command, HasInput):
     on_parent_close: str = "cancel"
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ChildWorkflowCancelRequested(Command):
     family = Family.CHILD
     target: int
     child_id: str
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ChildWorkflowJoined(Command):
     """The code began to wait for a run by its id."""
 
@@ -411,7 +411,7 @@ class ChildWorkflowJoined(Command):
     child_id: str
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ChildWorkflowRefused(Answer, HasFailure):
     """A spawn found its id taken, or a join found no such id."""
 
@@ -419,28 +419,28 @@ class ChildWorkflowRefused(Answer, HasFailure):
     failure_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ChildWorkflowCompleted(Answer, HasResult):
     family = Family.CHILD
     child_id: str
     result_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ChildWorkflowFailed(Answer, HasFailure):
     family = Family.CHILD
     child_id: str
     failure_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ChildWorkflowCancelled(Answer, HasFailure):
     family = Family.CHILD
     child_id: str
     failure_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class UpdateRequested(Arrival, HasInput):
     """An update, or a message to an entity. `caller` is the step that waits for it, if one does."""
 
@@ -453,7 +453,7 @@ class UpdateRequested(Arrival, HasInput):
     """The number of the caller's command, which unlike its run id outlasts a retry."""
 
 
-@attrs.define
+@attrs.define(repr=False)
 class UpdateCompleted(Command):
     """The end of the update numbered `request_seq`. `data` is a failure if it `failed`."""
 
@@ -470,7 +470,7 @@ class UpdateCompleted(Command):
         return decode_failure(self.data, strict=False) if self.failed else decode(self.data)
 
 
-@attrs.define
+@attrs.define(repr=False)
 class EntityMessageSent(Command, HasInput):
     """`name` is the handler's: ``handle_call`` or ``handle_cast``."""
 
@@ -482,7 +482,7 @@ class EntityMessageSent(Command, HasInput):
     input_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class EntityAnswered(Answer, HasResult):
     """A call's result, or word that a cast was accepted."""
 
@@ -490,13 +490,13 @@ class EntityAnswered(Answer, HasResult):
     result_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class EntityFailed(Answer, HasFailure):
     family = Family.UPDATE
     failure_data: bytes
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ScheduleEvent(Event):
     """These are in a stream of the schedule's own."""
 
@@ -504,32 +504,32 @@ class ScheduleEvent(Event):
     name: str
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ScheduleCreated(ScheduleEvent):
     pass
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ScheduleUpdated(ScheduleEvent):
     pass
 
 
-@attrs.define
+@attrs.define(repr=False)
 class SchedulePaused(ScheduleEvent):
     pass
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ScheduleResumed(ScheduleEvent):
     pass
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ScheduleDeleted(ScheduleEvent):
     pass
 
 
-@attrs.define
+@attrs.define(repr=False)
 class ScheduleTriggered(ScheduleEvent, HasDue):
     """`started_id` is the id of the tick's run; None if the overlap policy skipped the tick."""
 

@@ -11,7 +11,7 @@ import pytest
 import aion_actors as aion
 
 OPTIONAL = "psycopg ray rich pydantic fastapi opentelemetry .tracing .transfer.exporting .web"
-ENGINE = ".core.core .workers .config .host.node .engine.engine multiprocessing"
+ENGINE = ".core .workers .config .host.node .engine.engine multiprocessing"
 
 DEFINITIONS = """
 import aion_actors as aion
@@ -79,7 +79,7 @@ def test_the_package_alone_loads_none_of_its_parts(tmp_path):
 
 def test_defining_workflows_loads_nothing_that_runs_them(tmp_path):
     loaded = run(tmp_path, DEFINITIONS)
-    unwanted = ".core .engine .host .client .stores.lmdb lmdb cronsim"
+    unwanted = ".engine .host .client .runtime.threads asyncio pykka lmdb cronsim"
     assert not among(loaded, OPTIONAL, ENGINE, unwanted)
 
 
@@ -94,7 +94,7 @@ def test_a_client_loads_no_engine(folder):
 
 def test_listing_runs_loads_neither_a_client_nor_another_command(folder):
     loaded = run(folder, command("list", "--store", "store"))
-    unwanted = ".core .client .runtime .cli.project .cli.schedules .cli.runs.steering"
+    unwanted = ".client .runtime .cli.project .cli.schedules .cli.runs.steering"
     assert not among(loaded, OPTIONAL, ENGINE, unwanted, "asyncio pykka tenacity cronsim")
 
 

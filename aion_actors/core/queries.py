@@ -15,9 +15,9 @@ from aion_actors.core.lookup import find_run_of, stall_of
 from aion_actors.core.standing import standing_of
 from aion_actors.history.refusals import check_current, not_running
 from aion_actors.history.stream import Stream
+from aion_actors.model.calls import NO_LIMITS
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import AionError, QueryFailed
-from aion_actors.model.signatures import NO_LIMITS
 from aion_actors.model.status import Status
 from aion_actors.nif import query_pump
 from aion_actors.protocol import requests

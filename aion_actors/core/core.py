@@ -162,6 +162,7 @@ class Core:
             row = None if is_default else journal.pack(attrs.asdict(self._limits))
             if journal.row(rows.LIMITS) != row:
                 journal.put(rows.LIMITS, row)
+        self.crashes.blocked.open(shards)
         self._versions.survey(shards)
         self.wake_all(shards)
         return None

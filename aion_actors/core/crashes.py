@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from aion_actors.core.batch import BatchJournal, give_up_batch
+from aion_actors.core.blocked_runs import BlockedRuns
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.endings import Endings
 from aion_actors.core.policy import Policies
@@ -30,6 +31,7 @@ class Crashes:
     ) -> None:
         self._journal, self._policies, self._cache = journal, policies, cache
         self._runs, self._endings, self._updates = runs, endings, updates
+        self.blocked = BlockedRuns(journal, cache, self._give_up_overrun)
 
     def crashed(self, run: CachedRun, error: BaseException) -> None:
         """In the run's process. Raises `Exit` if its supervisor is to decide what follows."""
@@ -67,11 +69,17 @@ class Crashes:
             stream = self._journal.find(workflow_id)
             if stream is not None and stream.run_id == run_id:
                 self._cache.drop(workflow_id)
-                self._stall_or_fail(stream, error, None)
+                self._give_up_overrun(stream, error)
                 # The next run in line may have the same bug, and an operator may not wait for all.
                 self._journal.fill()
         except Exception as failure:
             give_up_batch(self._journal, failure)
+
+    def _give_up_overrun(self, stream: Stream, error: TurnTooLong) -> None:
+        if error.had_whole_limit:
+            self._stall_or_fail(stream, error, None)
+        else:
+            self._runs.stall(stream, error)  # It might have ended in time, so it must lose nothing.
 
     def _stall_or_fail(self, stream: Stream, error: BaseException, message_seq: int | None) -> None:
         if stream.status is Status.RUNNING and self._policies.of(stream.workflow_type).fails:

@@ -52,7 +52,7 @@ class GuardedExecution(Execution):
         try:
             return self.turn_timeout.call(super().answer, name, input_data)
         except Overrun as overrun:
-            raise QueryFailed(f"query {name!r} {_too_long(self.turn_timeout, overrun)}") from None
+            raise QueryFailed(f"query {name!r} {self.turn_timeout.describe(overrun)}") from None
 
 
 class RunProcesses:
@@ -258,9 +258,11 @@ class RunProcesses:
         return GIVE_WAY
 
     def _blame(self, overrun: Overrun, what: str = "its code") -> TurnTooLong:
-        return TurnTooLong(f"{what} {_too_long(self._turn_timeout, overrun)}", overrun.args[1])
+        problem = f"{what} {self._turn_timeout.describe(overrun)}"
+        return TurnTooLong(problem, overrun.args[1], had_whole_limit=overrun.short_limit is None)
 
 
-def _too_long(turn_timeout: TurnTimeout, overrun: Overrun) -> str:
-    place = f", at {overrun.args[0]}" if overrun.args[0] else ""
-    return f"ran for over {turn_timeout.limit_seconds:g} s (max_turn_time) without waiting{place}"
+def run_among(frames: list[types.FrameType]) -> CachedRun | None:
+    """Return the run whose process these frames are of, even if it has left the cache."""
+    found = (each for each in frames if each.f_code is RunProcesses.live.__code__)
+    return next((each.f_locals["run"] for each in found), None)

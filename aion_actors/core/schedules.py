@@ -26,6 +26,7 @@ from aion_actors.model import events
 from aion_actors.model.differences import same_call
 from aion_actors.model.errors import IdConflict, InvalidValue
 from aion_actors.model.ids import FIRST_SHARD, IdSource
+from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.protocol import between, requests
 from aion_actors.protocol.schedules import Record, Spec, not_scheduled, record_key, stream_id
@@ -39,6 +40,18 @@ _LATE_MICROSECONDS = 60_000_000
 _CORRECTION_MICROSECONDS = 3 * 3600 * 1_000_000
 _CATCH_UPS_PER_COMMIT = 100
 _KEPT_EVENTS = 1000
+_SKIPS_BEFORE_WARNING = 3
+
+
+@attrs.define
+class _Skips:
+    """The ticks that a schedule has skipped for one run."""
+
+    workflow_id: str = ""
+    count: int = 0
+    has_warned: bool = False
+    usual: int = 0
+    """The most that an earlier run has made it skip. Its runs may simply be slow."""
 
 
 class Schedules:
@@ -60,6 +73,7 @@ class Schedules:
         self._aimed_from = math.inf
         # Those that `reconcile` has deleted, and whose streams are still to go.
         self._dropped: list[str] = []
+        self._skips: dict[str, _Skips] = {}
         self._catch_ups_left = _CATCH_UPS_PER_COMMIT
 
     @handles(requests.CreateSchedule)
@@ -117,6 +131,7 @@ class Schedules:
             record.next_due = record.missed = record.buffered = None
             self._save(record, events.ScheduleDeleted(name))
             journal.put(record_key(name), None)
+            self._skips.pop(name, None)
         if (stream := journal.find(stream_id(name))) is None:
             raise not_scheduled(name)
         if stream.workflow_id in journal.batch.streams:
@@ -170,6 +185,8 @@ class Schedules:
             # A tick joins those that wait, so that they stay one unbroken range.
             if record.spec.catch_up == "all" and (record.missed or latest > due or not on_time):
                 record.missed = (record.missed[0] if record.missed else due, latest)
+                if self._must_wait(record):
+                    self._count_skip(record)
             elif on_time or record.spec.catch_up == "one":
                 self._fire(record, latest, _run_id(record.name, latest))
         self._save(record)
@@ -239,6 +256,28 @@ class Schedules:
             record.buffered = (due, workflow_id)
         else:
             self._note(events.ScheduleTriggered(record.name, due, None))
+            self._count_skip(record)
+
+    def _count_skip(self, record: Record) -> None:
+        """Warn, once for each run, if that run cannot move or has been in the way for long."""
+        if (previous := self._previous(record)) is None:
+            return
+        skips = self._skips.setdefault(record.name, _Skips())
+        if skips.workflow_id != previous.workflow_id:
+            usual = max(skips.usual, skips.count)
+            skips = self._skips[record.name] = _Skips(previous.workflow_id, usual=usual)
+        skips.count += 1
+        is_long = skips.count >= max(_SKIPS_BEFORE_WARNING, 2 * skips.usual)
+        if not skips.has_warned and (is_long or previous.status is not Status.RUNNING):
+            skips.has_warned = True
+            self._journal.batch.warn(
+                "Schedule %r has let %d tick(s) pass because its run %r is still %s, and starts "
+                "no other until that one ends. Describe the run to see what it waits for",
+                record.name,
+                skips.count,
+                previous.workflow_id,
+                previous.status,
+            )
 
     def _start_waiting(self, record: Record) -> None:
         """Missed ticks go one after another, unless the overlap policy never waits."""

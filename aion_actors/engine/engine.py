@@ -5,16 +5,22 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any, Self, Unpack
 
+# No public name is left to be imported in a turn, or after a deploy has replaced the files.
+import aion_actors.engine.client
+import aion_actors.events
+import aion_actors.runtime.bus  # noqa: F401
 from aion_actors.client.catalog import Catalog
 from aion_actors.client.neighbours import Neighbours
 from aion_actors.client.verbs import Verbs
 from aion_actors.config.config import Config
 from aion_actors.config.loading import load_config
 from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
+from aion_actors.host.blocked_turns import BlockedTurns
+from aion_actors.host.circles import Circles
 from aion_actors.host.configured_trees import ConfiguredTrees
 from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.host.membership import Membership
@@ -25,9 +31,11 @@ from aion_actors.model.ids import FIRST_SHARD, IdSource
 from aion_actors.model.settings import SettingValues, check_settings
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
+from aion_actors.runtime.threads import keep_ticking
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import MEMORY, open_store
 from aion_actors.supervision.tree import Runtime, Tree
+from aion_actors.workers.hung_pools import HungPool
 from aion_actors.workers.lifespan import Lifespan, LifespanFactory
 from aion_actors.workers.named import Executors
 from aion_actors.workers.process_executor import refuse_in_starting_worker
@@ -94,7 +102,7 @@ class Engine(Opened):
             store = location if isinstance(location, Store) else open_store(location)
             stack.callback(store.close)
             self.runtime = Runtime(clock=clock, offload_threads=settings.offload_threads)
-            stack.callback(self.runtime.close, grace)
+            stack.callback(self._close_runtime, grace)
             scheduler, neighbours = self.runtime._scheduler, Neighbours(location)
             endpoint = StoreEndpoint(scheduler, store, config.registry, ids)
             node = self._node = endpoint.node = Node(
@@ -108,7 +116,7 @@ class Engine(Opened):
             if config.lifespan is not None:
                 held = Lifespan(scheduler, config.lifespan)
                 surroundings.deps = held.enter()
-                stack.callback(held.exit, max(grace, CLOSING_SECONDS))
+                stack.callback(lambda: held.exit(self._closing_wait(max(grace, CLOSING_SECONDS))))
             if location != MEMORY:
                 self._start_polling(stack)
             trees = ConfiguredTrees(self.runtime, config.trees, node.tree.configured, grace)
@@ -116,21 +124,50 @@ class Engine(Opened):
             membership.keep_lease(stack)
             stack.callback(self._stop_node)
             # The users' trees stop first, while they can still use the engine.
-            stack.callback(trees.stop)
-            stack.callback(self.runtime._stop_trees, grace)
+            stack.callback(self._unless_blocked, trees.stop)
+            stack.callback(self._unless_blocked, lambda: self.runtime._stop_trees(grace))
+            self._watch_for_stops(stack, store)
             finish(self._gateway.call(node.tree.start))
             membership.begin(stack)
             self._keep(stack)
+
+    def _watch_for_stops(self, stack: contextlib.ExitStack, store: Store) -> None:
+        node, clock = self._node, self.runtime._scheduler.clock
+        node.inspector.pools = pools = [
+            HungPool(node.workers, clock, executor, self._config.settings)
+            for executor in ("thread", "process")
+        ]
+        circles, turns = Circles(store, node), BlockedTurns(self._endpoint, node)
+        keep_ticking(stack, circles.ticker)
+        stack.callback(turns.wait_out_turn)
+        self.runtime._watchdog.duties += [turns.look, circles.look, *(each.look for each in pools)]
+
+    def _is_blocked(self) -> bool:
+        return self.runtime._scheduler.turn_timeout.block is not None
+
+    def _closing_wait(self, seconds: float) -> float:
+        """Return how long closing may wait for the scheduler."""
+        return 0.0 if self._is_blocked() else seconds
+
+    def _unless_blocked(self, stop: Callable[[], None]) -> None:
+        if not self._is_blocked():
+            stop()
+
+    def _close_runtime(self, grace: float) -> None:
+        if self._is_blocked():
+            self.runtime._trees.clear()  # One of them may be allowed for ever to stop.
+        self.runtime.close(self._closing_wait(grace))
 
     def _stop_node(self, *, drain: bool = True) -> None:
         node, call, grace = self._node, self._gateway.call, self._config.settings.shutdown_grace
         try:
             if drain:
                 with contextlib.suppress(TimeoutError, Closed):
-                    finish(call(node.drain, timeout_seconds=grace))
+                    finish(call(node.drain, timeout_seconds=self._closing_wait(grace)))
         finally:
             try:
-                finish(call(self._endpoint.close, timeout_seconds=CLOSING_SECONDS))
+                seconds = self._closing_wait(CLOSING_SECONDS)
+                finish(call(self._endpoint.close, timeout_seconds=seconds))
             except TimeoutError:
                 logger.warning("The engine is closing while something holds its scheduler")
             except Closed:

@@ -15,9 +15,11 @@ from aion_actors.client.readers import Readers
 from aion_actors.client.verbs import AsyncVerbs, Verbs
 from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.host.poller import Poller
+from aion_actors.host.stand_in import StuckCommits
 from aion_actors.model.errors import InvalidValue
 from aion_actors.runtime.threads import keep_ticking
 from aion_actors.stores.contract import Store
+from aion_actors.supervision.tree import Runtime
 
 Location = str | os.PathLike[str] | Store
 
@@ -26,6 +28,8 @@ CLOSING_SECONDS = 5.0
 
 
 class Opened(Verbs):
+    runtime: Runtime
+
     def _attach(
         self, stack: contextlib.ExitStack, endpoint: StoreEndpoint, catalog: Catalog, tracing: bool
     ) -> None:
@@ -34,6 +38,8 @@ class Opened(Verbs):
         self._endpoint, self._closing, self._pid = endpoint, threading.Lock(), os.getpid()
         self._gateway, self.aio = self._new_gateways(endpoint, catalog, readers)
         super().__init__(self._gateway)
+        self._stuck_commits = StuckCommits(endpoint)
+        self.runtime._watchdog.duties.append(self._stuck_commits.look)
         if tracing:
             from aion_actors.tracing.contexts import callers_trace
 
@@ -77,6 +83,9 @@ class Opened(Verbs):
         self._endpoint.scheduler.refuse_to_block("close() from another thread")
         with self._closing:
             atexit.unregister(self.close)
+            if self._stuck_commits.is_stuck:
+                # The store cannot close before that commit ends, which is up to another process.
+                threading.Thread(target=self._resources.pop_all().close, daemon=True).start()
             self._resources.close()
 
 

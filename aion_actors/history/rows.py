@@ -31,6 +31,8 @@ AWAITED = b"Xw"
 """By the same: a request that has left the inbox and is not answered yet."""
 QUEUED = b"Xq"
 """By workflow id: how many messages have been queued for it since an engine was last up."""
+BLOCKED = b"Xb"
+"""By workflow id, or a schedule's stream id: a `BlockedRun`, whose code has blocked an engine."""
 FEED = b"Xf"
 """By the count of events so far: ``[workflow_id, last_seq, chunk, run ids]`` for each stream.
 

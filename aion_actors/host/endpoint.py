@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -45,6 +45,8 @@ class StoreEndpoint:
         self.lease = Lease(store, registry)
         self.node: Node | None = None
         self.closed = False
+        self.stuck_for: Callable[[], str | None] = lambda: None
+        """Returns why the scheduler is stuck, while it is."""
         self._limits, self._limits_stand_until = DEFAULT_LIMITS, -math.inf
         self.remote = Remote(scheduler, store, registry, ids, self.subscriptions, self.read_limits)
 

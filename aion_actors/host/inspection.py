@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import socket
+from collections.abc import Sequence
 from typing import Any
 
 from aion_actors.core.batch import BatchJournal
@@ -21,6 +22,7 @@ from aion_actors.runtime.coroutines import suspended_frames, user_line
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.state import ProcessState
 from aion_actors.supervision.supervisor import Slot, SupervisorServer, is_supervisor
+from aion_actors.workers.hung_pools import HungPool
 from aion_actors.workers.workers import Workers
 
 _MAX_NAMED_MAILBOXES = 1000
@@ -42,11 +44,18 @@ class Inspector:
         self._scheduler, self._journal, self._cache = scheduler, journal, cache
         self._workers, self._measures, self._outage = workers, measures, outage
         self._probed_for: Request | None = None
+        self.pools: Sequence[HungPool] = ()
+
+    @property
+    def commits(self) -> object:
+        """Differs after each commit. Any thread may read this."""
+        return self._measures.commits.read()
 
     @handles(requests.Check)
     def check(self, request: requests.Check) -> object:
         if self._outage.problem is None or request is self._probed_for:
-            return self._outage.problem
+            hung = (each.problem for each in self.pools)
+            return self._outage.problem or next(filter(None, hung), None)
         # Only a commit shows that the store works again, and an idle engine makes none.
         self._probed_for = request
         self._journal.put(rows.PROBE, b"")

@@ -76,11 +76,15 @@ class Membership:
 
     def _renew(self) -> float | None:
         # A node that can do no more work must not hold on to its shards.
+        if self._scheduler.turn_timeout.block is not None:
+            return self._placement.pause_seconds
         return None if self._scheduler.closed else self._lease.keep_up()
 
     def _keep_place(self) -> float | None:
         if self._scheduler.closed:
             return None
+        if self._scheduler.turn_timeout.block is not None:
+            return self._placement.pause_seconds
         try:
             seconds = finish(self._placement.step())
         except StoreError as error:

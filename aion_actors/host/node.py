@@ -109,7 +109,7 @@ class Node:
         )
         self.feed = FeedWriter(journal, ids.own_key() if store.is_cluster else b"")
         self.tree = EngineTree(scheduler, config.registry, config.policies, core)
-        inspector = Inspector(
+        inspector = self.inspector = Inspector(
             scheduler, journal, core.cache, self.workers, self._measures, self.outage
         )
         core.handlers.add(self.feed, inspector)
@@ -136,6 +136,9 @@ class Node:
     def withdraw(self, reply: Reply[Any]) -> None:
         if (request := self._callers.pop(reply, None)) is not None:
             self.core.withdraw(reply, request)
+
+    def callers(self) -> list[tuple[Reply[Any], Request]]:
+        return list(self._callers.items())
 
     def notice_mail(self) -> None:
         self.core.intake.has_mail = True

@@ -23,6 +23,7 @@ from aion_actors.history.refusals import check_can_queue, check_current
 from aion_actors.history.starting import find_repeated, write_start
 from aion_actors.history.stream import read_stream
 from aion_actors.host.following import Follower
+from aion_actors.host.frozen_owner import OwnerWatch
 from aion_actors.host.prechecks import is_needless
 from aion_actors.host.wait_marks import WaitMarks
 from aion_actors.host.watching import WatchedRuns, may_pass
@@ -105,7 +106,8 @@ class Remote:
         self._spent: dict[bytes, int] = {}
         self._owner_seen = -math.inf
         self._has_owner_until = -math.inf
-        self._runs = WatchedRuns(store, WaitMarks(scheduler, store, ids.own_key()))
+        self.owner = OwnerWatch(store, lambda: self._write(FIRST_SHARD, Ping(), None))
+        self._runs = WatchedRuns(store, WaitMarks(scheduler, store, ids.own_key(), self.owner))
         self.follower = Follower(store, subscriptions, self.submit)
 
     @property
@@ -136,6 +138,15 @@ class Remote:
             self._runs.withdraw(reply, request.workflow_id)
         self._unsent.pop(reply, None)
         self._sent.pop(self._keys.pop(reply, b""), None)
+
+    def callers(self) -> list[tuple[Reply[Any], Request]]:
+        """Return all who wait for an answer."""
+        calls, watches = [*self._sent.values(), *self._unsent.values()], self._runs.waiting.items()
+        return [
+            *((call.reply, call.request) for call in calls),
+            *((reply, request) for reply, _, request, _ in self._batch),
+            *((reply, Result(id)) for id, watch in watches for reply in watch.replies),
+        ]
 
     def poll(self) -> bool:
         """Look for all that is waited for, and say whether any of it had come."""
@@ -303,7 +314,8 @@ class Remote:
         try:
             if journal.batch.dirty:
                 journal.batch.rows.update(dict.fromkeys(self._spent))
-                self._store.commit(journal.seal({})[1])
+                with self.owner.commit((each[0], each[2]) for each in batch):
+                    self._store.commit(journal.seal({})[1])
                 self._spent = {}
         except Exception as error:
             journal.discard()
@@ -349,6 +361,12 @@ class Remote:
             unsent, self._unsent = self._unsent, {}
             for call in unsent.values():
                 self._send(call)
+            keys, reason = self.owner.given_up(self._sent)
+            for call in map(self._take, keys):
+                error = NoEngine(f"{reason}. This request is stored, and an engine will take it up")
+                call.reply.settle(
+                    None, None if call.request.delivery is Delivery.SKIPPED else error
+                )
             return
 
         def is_up(call: _Call) -> bool:

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Mapping
 
 from aion_actors.history import rows
+from aion_actors.host.frozen_owner import OwnerWatch
 from aion_actors.model.errors import StoreError
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.scheduler import Scheduler
@@ -25,7 +26,10 @@ _LONGEST_DELAY_SECONDS = 10.0
 class WaitMarks:
     """A wait goes on whether or not its mark can be written. All is for the scheduler's thread."""
 
-    def __init__(self, scheduler: Scheduler, store: Store, own_key: bytes) -> None:
+    def __init__(
+        self, scheduler: Scheduler, store: Store, own_key: bytes, owner: OwnerWatch
+    ) -> None:
+        self._owner = owner
         self._scheduler, self._store = scheduler, store
         # Not `own_key` itself, under which any answer that no request waits for is removed.
         self._name = hashlib.shake_128(b"marks" + own_key).digest(len(own_key))
@@ -79,5 +83,6 @@ class WaitMarks:
     def _commit(self, marks: Mapping[bytes, bytes]) -> None:
         self._scheduler.alarms.cancel(self._alarm)
         self._alarm = None
-        self._store.commit(Commit(rows={**self._spent, **marks}))
+        with self._owner.commit(iter(())):
+            self._store.commit(Commit(rows={**self._spent, **marks}))
         self._spent = {}

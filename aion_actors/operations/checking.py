@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,7 +27,7 @@ from aion_actors.model.limits import check_name
 from aion_actors.model.settings import Settings
 from aion_actors.model.status import Status
 from aion_actors.protocol.schedules import Record
-from aion_actors.runtime.coroutines import give_way, running_frames, suspended_frames, user_line
+from aion_actors.runtime.coroutines import give_way, suspended_frames, user_line
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.runtime import Runtime
 from aion_actors.runtime.tracebacks import format_traceback
@@ -43,8 +42,7 @@ from aion_actors.workflow.replaying import Recording, execution_of, stored_runs
 
 Kind = Literal["mismatch", "not_loaded", "crash", "never_yields", "cannot_run", "damaged"]
 
-# How long the watchdog has, past max_turn_time, to get code out of its call.
-_PATIENCE_SECONDS = 2.0
+_LOOK_SECONDS = 0.25
 
 
 @dataclass
@@ -201,18 +199,17 @@ class _Stage:
             return Problem("not_loaded", f"the modules do not have {what}workflow {name!r}")
         runtime = self._runtime = self._runtime or Runtime()
         scheduler = runtime._scheduler
-        limit = scheduler.turn_timeout.limit_seconds = self.settings.max_turn_time
+        scheduler.turn_timeout.limit_seconds = self.settings.max_turn_time
         pid = runtime.spawn(self._perform, run, definition, scheduler.turn_timeout)
         while True:
-            call = scheduler.turn_timeout.running
             try:
-                problem: Problem | None = runtime.join(pid, limit and limit + _PATIENCE_SECONDS)
+                problem: Problem | None = runtime.join(pid, _LOOK_SECONDS)
             except TimeoutError:
-                if call is None or scheduler.turn_timeout.running is not call:
+                # It is the watchdog that times the call, leaving out any time in a debugger.
+                if (block := scheduler.turn_timeout.block) is None:
                     continue
                 # No exception reaches code that is blocked in C, so that thread is given up.
-                frame = sys._current_frames().get(scheduler.actor.thread.ident or 0)
-                problem = self._never_yields(user_line(running_frames(frame)))
+                problem = self._never_yields(*block.overrun.args)
                 self.close()
             return problem
 

@@ -11,6 +11,7 @@ from typing import Any
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
+from aion_actors.host.frozen_owner import why_no_work
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import AionError, NoEngine
 from aion_actors.model.status import Status
@@ -42,10 +43,15 @@ class Overview:
             running, unowned = bool(found.nodes), len(found.unowned_shards)
             is_owner = any(each.is_self and each.shards for each in found.nodes)
             problem = None if running else "no engine is running"
-            if gateway.endpoint.is_node and not any(each.is_self for each in found.nodes):
+            if (stuck := gateway.endpoint.stuck_for()) is not None:
+                problem = stuck
+            elif gateway.endpoint.is_node and not any(each.is_self for each in found.nodes):
                 problem = "this node's lease has run out"
             elif gateway.endpoint.is_node:
                 problem = await gateway.ask(Check(), _ANSWER_SECONDS)
+            elif running and not gateway.store.is_cluster:
+                clock = gateway.endpoint.scheduler.clock
+                problem = await gateway.offload(lambda: why_no_work(gateway.store, clock))
             problem = gateway.store.known_damage() or problem
         except (AionError, TimeoutError) as error:
             problem = str(error)

@@ -36,6 +36,9 @@ class Endpoint(Protocol):
 
     def closed_error(self) -> Closed: ...
 
+    def stuck_for(self) -> str | None:
+        """Return why the scheduler is stuck, while it is."""
+
     def has_engine(self) -> bool:
         """Return whether any process runs the store's workflows now. This may read the store."""
 

@@ -78,7 +78,7 @@ class Scheduler:
         self._outbound: Outbound = {}
         self._closing_lock = threading.RLock()
         self._inbox = _Inbox(self)
-        self._enqueue = self._inbox.queue.put
+        self._enqueue: Callable[[Job], None] = self._inbox.queue.put
         self.actor = _SchedulerThread(self, self._inbox)
         clock.on_jump(lambda: self.post(_nothing))
         forks.disown_in_children(self)
@@ -99,6 +99,35 @@ class Scheduler:
         self._enqueue((function, (reply, *args), reply))
         if self.closed:
             self._refuse_posted()
+
+    def screen_requests(self, refusal: Callable[[Job], BaseException | None]) -> None:
+        """For the watchdog, while it holds this thread in a call that is stuck.
+
+        Until the thread takes jobs again, a request that has a `refusal` is not run. One that is
+        queued fails with it, and `request` raises it for a new one.
+        """
+        waiting, lock = self._inbox.queue, threading.RLock()
+
+        def enqueue(job: Job) -> None:
+            if (error := refusal(job)) is not None:
+                raise error
+            with lock:
+                waiting.put(job)
+
+        def stop_screening() -> None:
+            if self._enqueue is enqueue:
+                self._enqueue = waiting.put
+
+        with lock:
+            self._enqueue = enqueue
+            # Each keeps its place, since the thread may have counted them.
+            for job in [waiting.get_nowait() for _ in range(waiting.qsize())]:
+                error = refusal(job) if type(job) is tuple else None
+                if error is not None and job[2] is not None:
+                    job[2].fail(error)
+                waiting.put(job if error is None else (_nothing, (), None))
+            waiting.put((stop_screening, (), None))
+        self._flush()
 
     def on_own_thread(self) -> bool:
         return getattr(_this_thread, "scheduler", None) is self

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import ctypes
 import sys
 import threading
 import types
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from aion_actors.runtime.coroutines import is_ours_or_pythons
 
@@ -18,6 +20,17 @@ _set_async_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
 
 class Overrun(BaseException):
     """Raised in a call that has gone on for too long, and then out of it."""
+
+    short_limit: float | None = None
+    """What the call was given in place of the limit, for being in a loop that is known."""
+
+
+class Block(NamedTuple):
+    """A call that has overrun and does not take its `Overrun`, since it is blocked in C."""
+
+    call: object
+    overrun: Overrun
+    frames: list[types.FrameType]
 
 
 class TurnTimeout:
@@ -35,9 +48,15 @@ class TurnTimeout:
         self.running: object = None
         self._tripped = False
         self._lock = threading.Lock()
-        self._place: str | None = None
-        self._stack = ""
+        self._overrun = Overrun()
         self._shots = 0
+        self._block: Block | None = None
+
+    @property
+    def block(self) -> Block | None:
+        """What blocks the scheduler now. Any thread may read this."""
+        block = self._block
+        return block if block is not None and block.call is self.running else None
 
     def call(self, function: Callable[..., T], *args: object) -> T:
         """Call `function` with at least one argument. If it overran, that is raised regardless."""
@@ -61,22 +80,66 @@ class TurnTimeout:
                     pass
                 self._report()
 
-    def trip(self, call: object, thread_id: int, place: str | None, stack: str) -> None:
+    def trip(
+        self,
+        call: object,
+        thread_id: int,
+        place: str | None,
+        stack: str,
+        short_limit: float | None = None,
+    ) -> None:
         """From the watchdog: raise `Overrun` in `call`, unless that is over."""
         with self._lock:
             self._tripped = True
             if self.running is call:
                 if not self._shots:
-                    self._place, self._stack = place, stack
+                    self._overrun = Overrun(place, stack)
+                    self._overrun.short_limit = short_limit
                 kind = _Relentless if self._shots else Overrun
                 self._shots += 1
                 _set_async_exception(ctypes.c_ulong(thread_id), ctypes.py_object(kind))
+                # Python 3.11 has one flag for all threads' exceptions, and while it is up, a thread
+                # with a tracer or a profiler cannot enter a function. A blocked thread would leave
+                # it up. Taking one here lowers it, until that thread next has the GIL. This is
+                # `_take_pending`, written out since our own thread may be traced.
+                try:
+                    own_id = ctypes.c_ulong(threading.get_ident())
+                    _set_async_exception(own_id, ctypes.py_object(Overrun))
+                    while True:
+                        pass
+                except Overrun:
+                    pass
+
+    def give_up_on(self, call: object, frames: list[types.FrameType]) -> None:
+        """From the watchdog: `call` has been tripped, and has not ended."""
+        with self._lock:
+            if self.running is call and self._shots and self._block is None:
+                self._block = Block(call, self._overrun, frames)
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[Block | None]:
+        """If this gives a block, the scheduler's thread cannot leave that call meanwhile."""
+        with self._lock:
+            yield self.block
+
+    def describe(self, overrun: Overrun) -> str:
+        """Say what the code did, as the rest of a sentence that begins with it."""
+        place = f", at {overrun.args[0]}" if overrun.args[0] else ""
+        limit = f"{self.limit_seconds:g} s (max_turn_time)"
+        if overrun.short_limit is None:
+            return f"ran for over {limit} without waiting{place}"
+        return (
+            f"ran for over {overrun.short_limit:g} s without waiting{place}, where another run "
+            f"has just used up {limit}"
+        )
 
     def _report(self) -> None:
         shots, self._shots = self._shots, 0
+        self._block = None
         _Chaser.call_off()
         if shots:
-            raise Overrun(self._place, self._stack) from None
+            # A copy, or its traceback would keep the run's frames until the next one.
+            raise copy.copy(self._overrun) from None
 
 
 class _Relentless(Overrun):

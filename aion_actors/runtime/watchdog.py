@@ -11,14 +11,19 @@ import threading
 import time
 import traceback
 import types
+from collections.abc import Callable
 from typing import Any
 
 from aion_actors.runtime.coroutines import is_ours_or_pythons, running_frames, user_line
 from aion_actors.runtime.debuggers import is_in_debugger
+from aion_actors.runtime.known_loops import KnownLoops
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.threads import ServiceThread, TimedInbox
 
 logger = logging.getLogger("aion_actors")
+
+BLOCKED_SECONDS = 2.0
+"""How long a call has to take its `Overrun` before it counts as blocked."""
 
 _PATIENCE_SECONDS = 1.0
 _TICK_SECONDS = 0.25
@@ -76,6 +81,12 @@ class Watchdog(ServiceThread):
         self._scheduler = scheduler
         self._step, self._call, self._task = Meter(), Meter(), Meter()
         self._loop_rounds = 0
+        self._loops = KnownLoops()
+        # For how many ticks the present call has been tripped. Aiming makes them late, so the
+        # meter would not count them.
+        self._tripped_ticks = 0
+        self.duties: list[Callable[[], None]] = []
+        """What a host wants called at each tick, on this thread."""
         # pydevd stops every thread that lacks this mark, and this one must see the others stopped.
         vars(self.thread)["pydev_do_not_trace"] = True
 
@@ -86,6 +97,11 @@ class Watchdog(ServiceThread):
         self._check_step()
         self._check_call()
         self._check_loop()
+        for duty in self.duties:
+            try:
+                duty()
+            except Exception:
+                logger.exception("The watchdog could not run %r", duty)
 
     def _check_step(self) -> None:
         scheduler = self._scheduler
@@ -103,9 +119,23 @@ class Watchdog(ServiceThread):
         turn_timeout, thread = self._scheduler.turn_timeout, self._scheduler.actor.thread
         call, limit = turn_timeout.running, turn_timeout.limit_seconds
         self._call.watch(thread, None if call is None else _Identity(call))
-        if limit is None or call is None or self._call.seconds < limit:
+        seconds, state, now = self._call.seconds, self._scheduler.current, time.monotonic()
+        if not seconds:
+            self._loops.call_ended()
+            self._tripped_ticks = 0
+        if limit is None or not seconds:
             return
-        frames = _frames(thread)
+        frames, label, allowed = _frames(thread), state.label if state else "", limit
+        if turn_timeout.running is not call or is_in_debugger(frames):
+            return
+        if not self._tripped_ticks:
+            allowed = self._loops.limit_at(frames, label, seconds, limit, now)
+            if seconds < allowed:
+                return
+            self._loops.stopped(label, now, had_whole_limit=seconds >= limit)
+        elif self._tripped_ticks * _TICK_SECONDS >= BLOCKED_SECONDS:
+            turn_timeout.give_up_on(call, frames)
+        self._tripped_ticks += 1
         theirs = [(each, each.f_lineno or 0) for each in frames if not is_ours_or_pythons(each)]
         stack = "".join(traceback.StackSummary.extract(iter(theirs[-_SHOWN_FRAMES:])).format())
         place = user_line(frames)
@@ -115,7 +145,8 @@ class Watchdog(ServiceThread):
                 break
             time.sleep(0.001)
         if not is_in_debugger(frames):
-            turn_timeout.trip(call, thread.ident or 0, place, stack)
+            short_limit = allowed if allowed < limit else None
+            turn_timeout.trip(call, thread.ident or 0, place, stack, short_limit)
 
     def _check_loop(self) -> None:
         worker = self._scheduler.loop_worker

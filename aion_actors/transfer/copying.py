@@ -35,7 +35,7 @@ _SHARD_PREFIX_BYTES = len(rows.shard_prefix(rows.TIMERS, FIRST_SHARD))
 # These are for processes that have the source open, and they do not come along.
 _LEFT_BEHIND = (
     *(rows.ANSWERS, rows.AWAITED, rows.FEED, rows.FEED_ENDS, rows.FOLLOWED),
-    *(rows.IMPORTED_SINCE, rows.PROBE, UNFINISHED),
+    *(rows.BLOCKED, rows.IMPORTED_SINCE, rows.PROBE, UNFINISHED),
 )
 _TABLES = {
     rows.TIMERS: "timer",

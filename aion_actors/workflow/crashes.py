@@ -13,12 +13,12 @@ class NeedsRetry(CannotRun):
 
 
 class TurnTooLong(NeedsRetry):
-    def __init__(self, problem: str, stack: str) -> None:
+    def __init__(self, problem: str, stack: str, *, had_whole_limit: bool = True) -> None:
         super().__init__(
             f"{problem}. No other run moves meanwhile: fix the loop, or move the work to an "
             "activity, and then call retry(); or terminate the run"
         )
-        self.stack = stack
+        self.stack, self.had_whole_limit = stack, had_whole_limit
         self.add_note(stack)  # For the log, since this exception is never raised there.
 
 

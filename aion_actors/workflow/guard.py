@@ -6,6 +6,8 @@ thread that runs the workflow, and only while it does. Debuggers and coverage us
 
 from __future__ import annotations
 
+import functools
+import gc
 import re
 import sys
 from collections.abc import Callable, Container
@@ -157,7 +159,21 @@ def _is_excused(frame: FrameType) -> bool:
         if stream is sys.stdout or stream is sys.stderr:
             return True
     # The collector may finalize anybody's object in the middle of a turn.
-    return package in _EXCUSED or function == "__del__"
+    return package in _EXCUSED or function == "__del__" or _is_collector_callback(frame)
+
+
+def _is_collector_callback(frame: FrameType) -> bool:
+    callback: Any
+    for callback in gc.callbacks:
+        function = callback
+        while isinstance(function, functools.partial):
+            function = function.func
+        # A bound method has its function's code. Any other object is called through its class.
+        if not hasattr(function, "__code__"):
+            function = type(function).__call__
+        if getattr(function, "__code__", None) is frame.f_code:
+            return True
+    return False
 
 
 def _module(frame: FrameType) -> str:

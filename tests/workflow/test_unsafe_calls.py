@@ -602,6 +602,37 @@ def test_a_tracer_and_a_profiler_are_left_in_place():
     assert cached.__wrapped__.__code__ in [each.code for each in profiler.getstats()]
 
 
+class CollectionTimer:
+    def __call__(self, phase, info):
+        time.perf_counter()
+
+    def note(self, phase, info):
+        time.time()
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        lambda phase, info: time.perf_counter(),
+        functools.partial(lambda extra, phase, info: time.time(), 1),
+        CollectionTimer(),
+        CollectionTimer().note,
+    ],
+    ids=["function", "partial", "object", "method"],
+)
+def test_a_clock_read_in_a_callback_of_the_collector_is_not_the_workflows(callback):
+    @aion.workflow
+    async def collects(ctx):
+        gc.collect(0)
+        return time.monotonic()
+
+    gc.callbacks.append(callback)
+    try:
+        assert stall(collects).startswith("time.monotonic() at")
+    finally:
+        gc.callbacks.remove(callback)
+
+
 @pytest.mark.slow
 def test_aion_check_reports_the_call_unless_the_file_turns_the_check_off(tmp_path):
     (tmp_path / "shop.py").write_text(

@@ -5,6 +5,7 @@ import attrs
 from aion_actors.core.callers import Callers, InboxCaller
 from aion_actors.core.outbox import Outbox
 from aion_actors.history.batch import Writes
+from aion_actors.host.committer import Committer
 from aion_actors.host.lease import Lease
 from aion_actors.protocol import between
 
@@ -27,6 +28,10 @@ def commit_without_epochs(monkeypatch):
 
 def trust_a_lease_for_ever(monkeypatch):
     monkeypatch.setattr(Lease, "covers", lambda lease, shard, epoch: epoch is not None)
+
+
+def read_past_a_commit_under_way(monkeypatch):
+    monkeypatch.setattr(Committer, "_wait", lambda committer: None)
 
 
 def send_steps_twice(monkeypatch):

@@ -15,7 +15,7 @@ class NeedsRetry(CannotRun):
 class TurnTooLong(NeedsRetry):
     def __init__(self, problem: str, stack: str, *, had_whole_limit: bool = True) -> None:
         super().__init__(
-            f"{problem}. No other run moves meanwhile: fix the loop, or move the work to an "
+            f"{problem}. No other run moves meanwhile: fix that code, or move the work to an "
             "activity, and then call retry(); or terminate the run"
         )
         self.stack, self.had_whole_limit = stack, had_whole_limit

@@ -89,6 +89,7 @@ def test_callers_and_health_are_told_and_the_next_engine_stalls_that_run(
     with pytest.raises(aion.WorkflowStalled, match="cannot be interrupted") as stalled:
         engine.get("bad").result()
     assert f'File "{__file__}"' in stalled.value.traceback
+    assert "fix that code" in stalled.value.reason
     assert engine.start(echo, 1).result() == 1
     assert health(engine).ok
     engine = open_engine(*trap.workflows)

@@ -83,7 +83,7 @@ class Node:
         self._failure_log = FailureLog(clock)
         self._measures = Measures()
         # The runs that lost batches have changed, and such a batch whose events may be stored.
-        self._doubtful: set[str] = set()
+        self._doubtful: dict[str, None] = {}
         self._in_doubt: Flight | None = None
 
         commit_pool = config.thread_pool(scheduler, "aion-commit", 1) if store.is_cluster else None
@@ -325,14 +325,17 @@ class Node:
             return lost
         self._measures.failed_commits += 1
         batches = [self._journal.discard(), *([flight.batch] if flight else [])]
-        self._doubtful.update(*(each.streams for each in batches))
+        for batch in batches:
+            # An attempt that gets its code from a replay changes no stream.
+            runs = [*batch.streams, *(each.workflow_id for each in batch.starts)]
+            self._doubtful.update(dict.fromkeys(runs))
         kind = type(cause) if isinstance(cause, StoreError) else StoreError
         refusal = functools.partial(failed_commit, kind, cause)
         if isinstance(cause, IdTaken):
-            # Nothing is wrong with the store, so only the batches' own runs are read again.
+            # Nothing is wrong with the store, so only the runs in doubt are read again.
             answered = {reply for each in batches for reply, _, _ in each.replies}
             self._forget(self._doubtful.copy().__contains__, Moved, answered)
-            self.core.cache.enqueue(id for each in batches for id in each.streams)
+            self.core.cache.enqueue(self._doubtful)
             return refusal()
         if flight is not None and not self._store.is_cluster:
             self._in_doubt = flight

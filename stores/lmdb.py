@@ -213,15 +213,19 @@ class LmdbStore(Store):
                     self._disown()
 
     def _write(self, commit: Commit) -> None:
+        is_owner, bells = self._ownership is not None, []
         try:
-            bell = open_bell(self._owners_bell if self._ownership is None else self._others_bell)
-        except OSError as error:
-            raise store_error(self.path, "write", error) from error
-        try:
+            try:
+                bells.append(open_bell(self._others_bell if is_owner else self._owners_bell))
+                if is_owner and commit.posts:
+                    # A standby's callers may still be sending by the inbox when it takes over.
+                    bells.append(open_bell(self._owners_bell))
+            except OSError as error:
+                raise store_error(self.path, "write", error) from error
             self._environment.write(Tables.apply, commit)
         finally:
-            if bell is not None:
-                os.close(bell)
+            for bell in filter(None, bells):
+                bell.close()
 
     def _refuse_if_migrated(self) -> None:
         if not self.is_migrating and os.access(self.path / MIGRATED_FILE, os.F_OK):

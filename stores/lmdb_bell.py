@@ -12,6 +12,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from aion_actors.stores.locks import FileLock
+
 _IN_CLOSE_WRITE, _IN_DELETE_SELF = 0x8, 0x400
 
 # Closing an inotify descriptor takes the kernel some 10 ms, so one is kept for the next listener.
@@ -19,10 +21,13 @@ _spare: list[int] = []
 os.register_at_fork(after_in_child=_spare.clear)
 
 
-def open_bell(path: str) -> int | None:
-    """Return a descriptor whose closing rings. A folder that has lost the file has no listener."""
+def open_bell(path: str) -> FileLock | None:
+    """Return a file whose closing rings. A folder that has lost the file has no listener.
+
+    Only the last copy's closing does, so it is a `FileLock`, of which no forked child keeps one.
+    """
     try:
-        return os.open(path, os.O_WRONLY | os.O_CLOEXEC)
+        return FileLock(path, os.O_WRONLY)
     except FileNotFoundError:
         return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -57,7 +56,7 @@ class DamageNote:
         # An idle owner reads nothing, and so would not tell those who wait for its runs.
         with suppress(OSError):
             if damage is not None and (bell := open_bell(str(self._path.with_name(OWNER_FILE)))):
-                os.close(bell)
+                bell.close()
 
     def look_again(self) -> None:
         """Have the next `read` look at the file, unless this handle knows better than that."""

@@ -43,7 +43,7 @@ class FileLock:
     descriptor is closed on exec and after a fork.
     """
 
-    def __init__(self, path: Path, flags: int) -> None:
+    def __init__(self, path: Path | str, flags: int) -> None:
         self._has_locked_bytes = False
         with _open_locks_guard:
             self.descriptor = os.open(path, flags | os.O_CLOEXEC, 0o600)

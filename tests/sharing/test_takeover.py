@@ -1,5 +1,7 @@
 import sys
+import time
 import types
+from types import SimpleNamespace
 
 import pytest
 
@@ -174,10 +176,11 @@ def test_a_process_that_falls_behind_the_feed_is_told_how_many_it_missed(
 
 
 def test_the_feed_stops_once_nobody_follows(site, monkeypatch):
-    monkeypatch.setattr(feed_writer, "LEASE_SECONDS", 0)
     owner = site.engine()
     with site.client() as client:
         client.subscribe()
+    later = time.monotonic() + feed_writer.LEASE_SECONDS
+    monkeypatch.setattr(feed_writer, "time", SimpleNamespace(monotonic=lambda: later))
     for number in range(3):
         owner.start(echo, number).result()
     # One row stays, to hold the feed's position; and in a cluster, one that points to it.

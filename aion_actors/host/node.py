@@ -78,6 +78,8 @@ class Node:
         self.outage = Outage(scheduler.alarms, self._resume)
         self._callers: dict[Reply[Any], Request] = {}
         """This process's unanswered callers, each with what is left of its request."""
+        # Those who have come since the latest commit began, and so are no part of it.
+        self._latecomers: list[Reply[Any]] = []
         # Whether a caller has come since the last failure.
         self._is_prompted = False
         self._failure_log = FailureLog(clock)
@@ -130,6 +132,8 @@ class Node:
             self.core.intake.waits[reply] = request
         else:
             self.core.intake.requests.append((reply, request))
+            if self._committer.flight is not None:
+                self._latecomers.append(reply)
         self._is_prompted = True
         self.notify()
 
@@ -273,6 +277,7 @@ class Node:
             sealed = self.core.seal()
         except Exception as error:
             return self._fail(error)
+        self._latecomers.clear()
         self._committer.begin(*sealed, wait=wait)
         flight = self._committer.flight
         return self._land() if flight is not None and flight.is_over else None
@@ -329,6 +334,9 @@ class Node:
             # An attempt that gets its code from a replay changes no stream.
             runs = [*batch.streams, *(each.workflow_id for each in batch.starts)]
             self._doubtful.update(dict.fromkeys(runs))
+        for reply in self._latecomers if flight else ():
+            if self._callers.pop(reply, None) is not None:
+                reply.fail(Moved())
         kind = type(cause) if isinstance(cause, StoreError) else StoreError
         refusal = functools.partial(failed_commit, kind, cause)
         if isinstance(cause, IdTaken):

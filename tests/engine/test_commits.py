@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 
 import pytest
@@ -237,6 +238,25 @@ def test_a_commit_that_lands_but_reports_failure_records_its_result_once(open_wa
     run.signal("go", 1)
     assert run.result() == ("once", 1)
     assert len(gate.arrivals) == len(events_of(run, events.ActivityCompleted)) == 1
+
+
+def test_a_call_is_not_refused_for_a_commit_that_began_before_it(open_watched):
+    engine, store = open_watched(deadline)
+    run = engine.start(deadline, 3600)
+    wait_for_event(run, events.TimerStarted)
+    store.fails = lambda commit: not store.failures
+
+    async def signal_twice():
+        handle = await engine.aio.get(run.id)
+        with store.held() as gate:
+            first = asyncio.create_task(handle.signal("go", "lost"))
+            await asyncio.to_thread(gate.reached)
+            second = asyncio.create_task(handle.signal("go", "kept"))
+            await asyncio.sleep(0)
+        return await asyncio.gather(first, second, return_exceptions=True)
+
+    first, second = asyncio.run(signal_twice())
+    assert (type(first), second, run.result()) == (aion.StoreError, None, "kept")
 
 
 def test_one_damaged_record_holds_up_no_other_run(open_watched, clock, caplog):

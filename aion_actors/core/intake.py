@@ -70,6 +70,10 @@ class Intake:
         return bool(self.requests or self._behind_timers)
 
     @property
+    def has_input(self) -> bool:
+        return bool(self.requests or self.waits or self.has_mail)
+
+    @property
     def is_idle(self) -> bool:
         """Whether only a new message would make it read the inbox."""
         return not (self.has_mail or self._page or self._journal.batch.consumed)

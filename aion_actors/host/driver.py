@@ -15,6 +15,10 @@ _GATHERING_ROUNDS = 4
 
 
 class Work(Protocol):
+    @property
+    def has_input(self) -> bool:
+        """Whether a step now is likely to add to the batch."""
+
     def step(self) -> bool:
         """Take in what has come, and return whether there is a batch that can be committed now."""
 
@@ -78,5 +82,5 @@ class Driver:
                 return
             changes = self._changes()
             await give_way()
-            if not self._work.step() or self._changes() == changes:
+            if (self._work.has_input and not self._work.step()) or self._changes() == changes:
                 return

@@ -125,6 +125,11 @@ class Node:
         core = self.core
         return core.intake.is_idle and self._committer.flight is None and not core.is_paused
 
+    @property
+    def has_input(self) -> bool:
+        intake, is_admitting = self.core.intake, self.core.cache.due == -math.inf
+        return bool(self.workers.reported or intake.has_input or is_admitting)
+
     def submit(self, reply: Reply[Any], request: Request) -> None:
         """However it goes, the caller is answered."""
         self._callers[reply] = request

@@ -173,6 +173,7 @@ class World(logging.Handler):
         self._faults_left -= 1
         self.reached["fault: failed read"] += 1
         self.trace("fault: failed read in %s", host.name)
+        host.polled = None  # If this was a poll's read, that poll has not seen the news.
         return True
 
     def let_others_run(self):

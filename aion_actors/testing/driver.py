@@ -58,7 +58,7 @@ class Driver:
         max_jumps: int,
     ) -> None:
         self.clock = clock
-        self.holds = Holds(endpoint.scheduler, patience_seconds, self.stir)
+        self.holds = Holds(endpoint.scheduler, patience_seconds, self.mark_active)
         self.before_jump: Callable[[], bool] = lambda: False
         """Called when all is quiet. It says whether it has found something else to do first."""
         self._endpoint = endpoint
@@ -70,7 +70,7 @@ class Driver:
 
     def add(self, goal: Goal) -> None:
         self._goals[goal] = None
-        self.stir()
+        self.mark_active()
 
     def remove(self, goal: Goal) -> None:
         self._goals.pop(goal, None)
@@ -79,7 +79,7 @@ class Driver:
         for goal in self._goals:
             goal.reply.fail(error)
 
-    def stir(self) -> None:
+    def mark_active(self) -> None:
         """Something has happened."""
         self._stuck_since = None
         self.look_soon()
@@ -101,7 +101,7 @@ class Driver:
         elif self.holds.any_holding(node):
             self._stuck_since = None
         elif self.before_jump() or self._step(node):
-            self.stir()
+            self.mark_active()
 
     def _is_busy(self, node: Node) -> bool:
         scheduler, heap = self._scheduler, self._scheduler.alarms.heap

@@ -221,7 +221,7 @@ class VirtualEngine(Engine):
         post = self._endpoint.scheduler.post
         if commit.posts:
             post(self._node.notice_mail)
-        post(self._driver.stir)
+        post(self._driver.mark_active)
 
     def _stop_node(self, *, drain: bool = True) -> None:
         """The grace is only for attempts that may yet end by themselves."""

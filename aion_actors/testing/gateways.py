@@ -23,7 +23,7 @@ from aion_actors.testing.driver import Driver, Goal, Stuck
 from aion_actors.workers.attempt import RunningAttempt
 from aion_actors.workflow import current
 
-# Commits stir the driver. This is for what does not commit, such as patience running out.
+# Commits notify the driver. This is for what does not commit, such as patience running out.
 _LOOK_SECONDS = 0.005
 _EXPLAINED_RUNS = 5
 
@@ -102,7 +102,7 @@ class VirtualGateway(Gateway):
         post, holds = self._scheduler.post, self.driver.holds
         if (attempt := self._attempt()) is not None:
             post(holds.park, attempt, reply)
-            post(self.driver.stir)
+            post(self.driver.mark_active)
             try:
                 await self._wait_plainly(reply, timeout_seconds)
             finally:

@@ -180,7 +180,9 @@ def test_the_feed_stops_once_nobody_follows(site, monkeypatch):
     with site.client() as client:
         client.subscribe()
     later = time.monotonic() + feed_writer.LEASE_SECONDS
-    monkeypatch.setattr(feed_writer, "time", SimpleNamespace(monotonic=lambda: later))
+    monkeypatch.setattr(
+        feed_writer, "time", SimpleNamespace(monotonic=lambda: later, time=time.time)
+    )
     for number in range(3):
         owner.start(echo, number).result()
     # One row stays, to hold the feed's position; and in a cluster, one that points to it.

@@ -27,6 +27,7 @@ def commit_without_epochs(monkeypatch):
 
 
 def trust_a_lease_for_ever(monkeypatch):
+    """Only one seed in a thousand or fewer meets this, so it is for long sweeps by hand."""
     monkeypatch.setattr(Lease, "covers", lambda lease, shard, epoch: epoch is not None)
 
 

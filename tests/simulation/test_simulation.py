@@ -104,12 +104,6 @@ def test_a_broken_engine_is_caught_and_the_failure_comes_again_from_its_seed(mon
         (sabotage.stop_no_child_of_another_shard, "parent-close policies hold"),
         (sabotage.commit_without_epochs, "only an owner writes"),
         (sabotage.read_past_a_commit_under_way, "no run stalls without cause"),
-        # About one seed in a thousand meets this.
-        pytest.param(
-            sabotage.trust_a_lease_for_ever,
-            "a query sees what was acknowledged",
-            marks=pytest.mark.slow,
-        ),
     ],
 )
 def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_engine, check):

@@ -49,11 +49,6 @@ def among(modules, *unwanted):
     return [each for each in modules if f"{each}.".startswith(prefixes)]
 
 
-def optional_to_a_command(modules):
-    """Recent versions of typer load pydantic themselves, to convert arguments."""
-    return OPTIONAL.replace("pydantic", "") if "typer._adapters" in modules else OPTIONAL
-
-
 def command(*words):
     return f"""
     import sys
@@ -100,15 +95,12 @@ def test_a_client_loads_no_engine(folder):
 def test_listing_runs_loads_neither_a_client_nor_another_command(folder):
     loaded = run(folder, command("list", "--store", "store"))
     unwanted = ".client .runtime .cli.project .cli.schedules .cli.runs.steering"
-    unwanted += " asyncio pykka tenacity cronsim"
-    assert not among(loaded, optional_to_a_command(loaded), ENGINE, unwanted)
+    assert not among(loaded, OPTIONAL, ENGINE, unwanted, "asyncio pykka tenacity cronsim")
 
 
 def test_a_command_that_needs_a_client_loads_no_engine(folder):
     loaded = run(folder, command("describe", "one", "--store", "store"))
-    assert not among(
-        loaded, optional_to_a_command(loaded), ENGINE, ".cli.project .cli.runs.listing"
-    )
+    assert not among(loaded, OPTIONAL, ENGINE, ".cli.project .cli.runs.listing")
 
 
 def test_an_open_engine_has_nothing_left_to_import(tmp_path):

@@ -108,7 +108,8 @@ def _with_empty_values(args: list[str], options: set[str]) -> list[str]:
 
 
 def _adapted(command: Any, params: list[Any]) -> list[Any]:
-    hints = get_type_hints(command.callback)
+    # From Python 3.14 on, typer's wrapper lacks annotations that were set by hand.
+    hints = get_type_hints(inspect.unwrap(command.callback))
     for each in params:
         if isinstance(each, TyperOption) and each.is_flag:
             each.metavar = ""  # The help would show it as taking a `<bool>`.

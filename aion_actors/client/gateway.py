@@ -18,7 +18,7 @@ from aion_actors.client.readers import Readers
 from aion_actors.model.errors import Deadlock, StoreDamaged, StoreError
 from aion_actors.model.events import Trace
 from aion_actors.model.limits import Limits
-from aion_actors.protocol.endpoint import Endpoint
+from aion_actors.protocol.endpoint import Endpoint, unheard_owners
 from aion_actors.protocol.requests import AwaitUpdate, Moved, Request, Start
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.dirty import Done, Work
@@ -154,14 +154,10 @@ class Gateway(abc.ABC):
         """Make a request of every owner. A node that takes shards later reads the store then."""
         await self.ask(request)
         store, asked = self.store, set[tuple[int, int]]()
-        # An answer was a member's only if that still has the shard afterwards, at the same epoch.
-        while store.is_cluster and (
-            unheard := [
-                min(member.epochs.items())
-                for member in await self.read(store.members)
-                if member.epochs and asked.isdisjoint(member.epochs.items())
-            ]
-        ):
+        while store.is_cluster:
+            members = await self.read(store.members)
+            if not (unheard := unheard_owners((each.epochs for each in members), asked)):
+                return
             for shard, _ in unheard:
                 await self.ask(request, shard=shard)
             asked.update(unheard)

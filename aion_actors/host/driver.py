@@ -43,9 +43,7 @@ class Driver:
     def notify(self) -> None:
         """Have a step taken soon. A needless one is harmless."""
         self._is_notified = True
-        if (state := self._state).parked is not None:
-            state.parked = None
-            self._scheduler.ready.append(state)
+        self._scheduler.wake(self._state)
 
     def close(self) -> None:
         coroutine, self._state.coroutine = self._state.coroutine, None

@@ -8,6 +8,7 @@ from typing import Any
 
 from aion_actors.host.feed import LEASE_SECONDS, FeedReader
 from aion_actors.model.ids import FIRST_SHARD
+from aion_actors.protocol.endpoint import unheard_owners
 from aion_actors.protocol.requests import Follow, Request
 from aion_actors.protocol.subscriptions import Subscriptions
 from aion_actors.runtime.replies import Reply
@@ -90,12 +91,7 @@ class Follower:
             return False
         self._asked = {key: reply for key, reply in self._asked.items() if reply.error is None}
         owners = [each.epochs for each in self._store.members() if each.epochs]
-        # An answer was a member's only if that still has the shard afterwards, at the same epoch.
-        unheard = [
-            min(epochs.items())
-            for epochs in owners or [{FIRST_SHARD: 0}]
-            if self._asked.keys().isdisjoint(epochs.items())
-        ]
+        unheard = unheard_owners(owners or [{FIRST_SHARD: 0}], self._asked.keys())
         for shard, epoch in unheard:
             reply = self._asked[shard, epoch] = Reply()
             self._submit(reply, Follow(), shard)

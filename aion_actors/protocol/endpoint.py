@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, Protocol
 
 from aion_actors.model.errors import Closed
@@ -58,3 +59,14 @@ class Endpoint(Protocol):
 
     def subscribe(self, id: str | None, subscription: Subscription) -> bool:
         """Return False if it may miss events until every owner has answered a `Follow`."""
+
+
+def unheard_owners(
+    owners: Iterable[Mapping[int, int]], asked: Set[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """For each owner that has not been `asked`, return a shard and epoch to reach it by.
+
+    An owner is given as its shards' epochs. An answer was an owner's only if that still has the
+    shard afterwards, at the same epoch.
+    """
+    return [min(epochs.items()) for epochs in owners if epochs and asked.isdisjoint(epochs.items())]

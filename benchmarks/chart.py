@@ -9,7 +9,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.rows import Results, Row, number, rows
+from aion_actors.bench.job import number
+from benchmarks.rows import Results, Row, rows
 from benchmarks.table import cell, hardware
 
 OURS, THEIRS = "#d9541e", "#9aa5b1"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -24,8 +25,10 @@ def resolve(revision: str) -> str:
 
 
 def unpack(commit: str, folder: Path) -> None:
-    """Make `folder` a place from which ``python -m benchmarks.worker`` imports that commit."""
+    """Make `folder` a place from which a measuring process imports that commit."""
     folder.mkdir()
     archive = subprocess.check_output(["git", "archive", commit, *_FOLDERS], cwd=ROOT)
     subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
-    (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+    for workloads in ("benchmarks", "aion_actors/bench"):
+        shutil.rmtree(folder / workloads, ignore_errors=True)
+        (folder / workloads).symlink_to(ROOT / workloads)

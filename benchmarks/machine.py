@@ -4,26 +4,13 @@ from __future__ import annotations
 
 import os
 import platform
-import statistics
 import subprocess
 from pathlib import Path
 from typing import Any
 
-from benchmarks.job import Stopwatch
+from aion_actors.bench.disk import sync_milliseconds
 
 ROOT = Path(__file__).resolve().parent.parent
-
-
-def sync_milliseconds(folder: Path) -> float:
-    """The median time to overwrite one page and sync it."""
-    sync, seconds = getattr(os, "fdatasync", os.fsync), []
-    with (folder / "sync-probe").open("wb", buffering=0) as file:
-        for _ in range(101):
-            page, watch = os.urandom(4096), Stopwatch()
-            os.pwrite(file.fileno(), page, 0)
-            sync(file.fileno())
-            seconds.append(watch.seconds())
-    return statistics.median(seconds) * 1000
 
 
 def _processor() -> str:

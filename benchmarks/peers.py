@@ -74,6 +74,7 @@ _MODULES = {
     "database": "database",
     "programs": "programs",
 }
+_IN_THE_PACKAGE = ("aion_mailbox", "aion_durable", "asyncio_mailbox", "pykka_mailbox")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,10 @@ class Side:
     """What goes before the command of a measurement, given its server's address."""
 
     def module(self, group: str) -> str:
-        return f"{self.library}_{_MODULES.get(group, 'conditions')}"
+        name = f"{self.library}_{_MODULES.get(group, 'conditions')}"
+        return (
+            f"aion_actors.bench.{name}" if name in _IN_THE_PACKAGE else f"benchmarks.sides.{name}"
+        )
 
 
 _DBOS = (

@@ -75,9 +75,3 @@ def rows(results: Results) -> list[Row]:
             absent = [s for s in workload["offered"] if s in figure.against and s not in samples]
             found.append(Row(name, workload["group"], figure, samples, failed, absent))
     return found
-
-
-def number(value: float) -> str:
-    """Three significant digits, which is more than any of these figures has."""
-    rounded = float(f"{value:.3g}")
-    return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:g}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,11 +12,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from aion_actors.bench.job import Figures, Job, Stopwatch
+from aion_actors.bench.processes import Failed, run_job
 from benchmarks import earlier, machine
 from benchmarks.catalog import Workload, our_side
-from benchmarks.job import JOB_VARIABLE, Figures, Job, Stopwatch
 from benchmarks.peers import SIDES, Missing
-from benchmarks.servers import Failed, environment, running, tail
+from benchmarks.servers import environment
 
 FORMAT = 1
 Results = dict[str, Any]
@@ -50,24 +50,6 @@ def _set_up_as(workload: Workload, name: str) -> str:
     return our_side(workload.group) if name == earlier.SIDE else name
 
 
-def _run_stage(job: Job, tree: Path, timeout_seconds: float) -> Figures:
-    log = Path(job.folder, "worker.log")
-    command = [*SIDES[job.side].prefix(job.address), sys.executable, "-m", "benchmarks.worker"]
-    # Not among the arguments, where any user could read a server's password.
-    variables = environment() | {JOB_VARIABLE: json.dumps(dataclasses.asdict(job))}
-    if variables.pop("PYTHONDONTWRITEBYTECODE", None):
-        # Compiling afresh in each of hundreds of processes would take minutes.
-        variables["PYTHONPYCACHEPREFIX"] = str(Path(job.shared, "bytecode"))
-    with running(command, log, cwd=tree, env=variables) as process:
-        try:
-            code = process.wait(timeout_seconds)
-        except subprocess.TimeoutExpired:
-            raise Failed(f"{tail(log)}\nno answer in {timeout_seconds:g} s") from None
-    if code not in (0, -signal.SIGKILL) or not job.answer.exists():
-        raise Failed(tail(log) or f"its process ended with status {code}")
-    return json.loads(job.answer.read_text())
-
-
 def measure(plan: Plan, workload: Workload, name: str, shared: Path) -> Figures:
     size, figures, tree = plan.sizes(workload)[name], {}, machine.ROOT
     if name == earlier.SIDE:
@@ -81,11 +63,12 @@ def measure(plan: Plan, workload: Workload, name: str, shared: Path) -> Figures:
         # A server that has dropped to another user must be able to pass through.
         folder.chmod(0o711)
         address = stack.enter_context(side.server(folder)) if side.server else ""
+        python = [*side.prefix(address), sys.executable]
         for stage in workload.stages:
             where = (str(folder), str(shared), address)
             module = side.module(workload.group)
             job = Job(name, module, stage, size, plan.scale, *where, workload.activity)
-            figures |= _run_stage(job, tree, timeout_seconds)
+            figures |= run_job(job, python, timeout_seconds, environment(), tree)
     return figures
 
 

@@ -16,12 +16,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from aion_actors.bench import processes
+from aion_actors.bench.processes import Failed, tail
+
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 60
-
-
-class Failed(Exception):
-    """A measurement gave no figure."""
 
 
 def environment() -> dict[str, str]:
@@ -34,33 +33,11 @@ def environment() -> dict[str, str]:
     } | {"DO_NOT_TRACK": "1"}
 
 
-def tail(log: Path) -> str:
-    return "\n".join(log.read_text(errors="replace").strip().splitlines()[-25:])
-
-
-@contextlib.contextmanager
 def running(
     command: list[Any], log: Path, stop: int = signal.SIGKILL, **options: Any
-) -> Iterator[subprocess.Popen[bytes]]:
-    """A program in a process group of its own, which does not outlive the block."""
-    options.setdefault("env", environment())
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            **options,
-        )
-    try:
-        yield process
-    finally:
-        for ending in (stop, signal.SIGKILL):
-            if process.poll() is None:
-                os.killpg(process.pid, ending)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(10)
+) -> contextlib.AbstractContextManager[subprocess.Popen[bytes]]:
+    """A program that does not outlive the block. It gets `environment()` unless `env` is given."""
+    return processes.running(command, log, stop, **{"env": environment(), **options})
 
 
 def _free_port() -> int:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import textwrap
 
+from aion_actors.bench.job import IN_FLIGHT, number
 from benchmarks.earlier import SIDE as EARLIER
-from benchmarks.job import IN_FLIGHT
-from benchmarks.rows import Results, Row, number, rows
+from benchmarks.rows import Results, Row, rows
 
 
 def _grid(lines: list[list[str]]) -> str:

@@ -49,7 +49,7 @@ _PANELS = {
         "tree": "runs.tree",
         "nodes": "runs.nodes",
     },
-    "": {"demo": "demo.command"},
+    "": {"demo": "demo.command", "bench": "bench.command"},
 }
 _PANEL_OF = {name: panel for panel, commands in _PANELS.items() for name in commands}
 

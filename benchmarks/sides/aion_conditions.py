@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import aion_actors as aion
+from aion_actors.bench import aion_durable as side, durable
+from aion_actors.bench.job import Figures, Job, Stopwatch, arrivals, check, in_flight, memory_kib
 from aion_actors.stores.contract import Commit, Store
 from aion_actors.stores.opening import open_store
-from benchmarks import durable
-from benchmarks.job import Figures, Job, Stopwatch, arrivals, check, in_flight, memory_kib
-from benchmarks.sides import aion_durable as side
 
 SLOW_SYNC_SECONDS = 0.005
 BATCH = 5000

@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 import psycopg
 
 import aion_actors as aion
-from benchmarks import durable, relay
-from benchmarks.job import Figures, Job, Stopwatch, check
-from benchmarks.sides import aion_durable
+from aion_actors.bench import aion_durable, durable
+from aion_actors.bench.job import Figures, Job, Stopwatch, check
+from benchmarks import relay
 
 ROUND_TRIP_SECONDS = 0.002
 

@@ -16,8 +16,8 @@ import uuid
 from pathlib import Path
 
 import aion_actors as aion
-from benchmarks.job import IN_FLIGHT, Figures, Job, Stopwatch, check, in_flight
-from benchmarks.sides.aion_durable import child
+from aion_actors.bench.aion_durable import child
+from aion_actors.bench.job import IN_FLIGHT, Figures, Job, Stopwatch, check, in_flight
 
 # An owner that polls does so less often the longer it has been idle, for about this long.
 IDLE_SECONDS = 0.5

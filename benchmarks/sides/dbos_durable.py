@@ -11,7 +11,7 @@ from typing import Any, Self
 import sqlalchemy
 from dbos import DBOS, SetWorkflowID
 
-from benchmarks.job import IN_FLIGHT, Job, arrivals
+from aion_actors.bench.job import IN_FLIGHT, Job, arrivals
 
 POLL_SECONDS = 0.1
 SQLITE_CONNECTIONS = 3

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.job import Figures, Job
+from aion_actors.bench.job import Figures, Job
 
 
 def _measure(workload: str, job: Job) -> Figures:

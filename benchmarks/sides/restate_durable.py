@@ -12,7 +12,7 @@ import restate
 import uvicorn
 import uvloop
 
-from benchmarks.job import Job, arrivals
+from aion_actors.bench.job import Job, arrivals
 from benchmarks.servers import LOOPBACK
 
 # Restate's usual ports, which nothing else can have taken in a new namespace.

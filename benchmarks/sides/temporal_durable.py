@@ -12,7 +12,7 @@ from temporalio import activity, workflow
 from temporalio.client import Client, WorkflowHandle
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from benchmarks.job import IN_FLIGHT, Job, arrivals
+from aion_actors.bench.job import IN_FLIGHT, Job, arrivals
 
 QUEUE = "bench"
 

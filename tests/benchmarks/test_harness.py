@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from benchmarks import catalog, durable, earlier, runner, servers
+from aion_actors.bench import aion_durable, durable
+from aion_actors.bench.job import IN_FLIGHT, Job, WrongResult, in_flight
+from benchmarks import catalog, earlier, runner, servers
 from benchmarks.__main__ import main
-from benchmarks.job import IN_FLIGHT, Job, WrongResult, in_flight
-from benchmarks.sides import aion_durable
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_a_wrong_result_gives_no_figure(tmp_path, workload):
         async def result(self, run):
             return await run.result() + (not run.id.startswith("warm"))
 
-    job = Job("aion", "aion_durable", workload, 1, 0.01, str(tmp_path), str(tmp_path))
+    job = Job("aion", aion_durable.__name__, workload, 1, 0.01, str(tmp_path), str(tmp_path))
     with pytest.raises(WrongResult):
         asyncio.run(getattr(durable, workload)(job, OffByOne(job)))
 

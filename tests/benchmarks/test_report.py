@@ -5,10 +5,11 @@ import json
 
 import pytest
 
+from aion_actors.bench.job import number
 from benchmarks import runner, table
 from benchmarks.__main__ import main
 from benchmarks.catalog import Figure
-from benchmarks.rows import number, rows
+from benchmarks.rows import rows
 
 PEERS = ("one", "two")
 RATE = Figure("x", "things/s", reach=10, against=PEERS)

@@ -27,14 +27,15 @@ def naming_the_line() -> Iterator[None]:
         yield
     except Exception as error:
         ours = isinstance(error, AionError)
-        place = _place(error.__cause__ if ours else error)
+        place = place_of(error.__cause__ if ours else error)
         if place is None:
             raise
         problem = error if ours else f"{type(error).__name__}: {error}"
         raise AionError(f"{problem} (at {place})") from error
 
 
-def _place(error: BaseException | None) -> str | None:
+def place_of(error: BaseException | None) -> str | None:
+    """The user's file and line at which `error` was raised, if it was in their code."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}"
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
@@ -59,8 +60,7 @@ def find_workflow(target: str) -> tuple[Any, list[Any]]:
         place, name = target, ""
     if not place:
         raise InvalidValue(f"give MODULE:WORKFLOW, as in orders:Order, not {target!r}")
-    is_file = place.endswith(".py") or "/" in place
-    module = _import_file(Path(place)) if is_file else Importer(Path.cwd()).module(place)
+    module = import_target(place)
     workflows = workflows_in([module])
     named = {definition_of(each, entity=True).name: each for each in workflows}
     if name and any(getattr(module, name, None) is each for each in workflows):
@@ -75,6 +75,12 @@ def find_workflow(target: str) -> tuple[Any, list[Any]]:
     if not name:
         raise InvalidValue(f"name a workflow, as in {place}:{min(named)}")
     raise InvalidValue(f"{place} has no workflow {name!r}; {nearest(name, named)}")
+
+
+def import_target(place: str) -> ModuleType:
+    """The module that a command line names, by its file or from the current folder."""
+    is_file = place.endswith(".py") or "/" in place
+    return _import_file(Path(place)) if is_file else Importer(Path.cwd()).module(place)
 
 
 def _import_file(given: Path) -> ModuleType:

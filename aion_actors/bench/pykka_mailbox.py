@@ -8,7 +8,7 @@ from typing import Any
 
 import pykka
 
-from benchmarks.job import (
+from aion_actors.bench.job import (
     RING,
     SENDERS,
     THREADS,
@@ -22,13 +22,15 @@ from benchmarks.job import (
     total_below,
 )
 
+Results = SimpleQueue[Any]
+
 
 class Actor(pykka.ThreadingActor):
     use_daemon_thread = True
 
 
 class Adder(Actor):
-    def __init__(self, count: int, done: SimpleQueue) -> None:
+    def __init__(self, count: int, done: Results) -> None:
         super().__init__()
         self.left, self.total, self.done = count, 0, done
 
@@ -47,7 +49,7 @@ class Successor(Actor):
 class Relay(Actor):
     """Passes a count on, plus one, until it reaches `last`."""
 
-    def __init__(self, last: int, done: SimpleQueue) -> None:
+    def __init__(self, last: int, done: Results) -> None:
         super().__init__()
         self.last, self.done = last, done
 
@@ -61,7 +63,7 @@ class Relay(Actor):
 
 
 class Sender(Actor):
-    def on_receive(self, message: tuple[pykka.ActorRef, range]) -> None:
+    def on_receive(self, message: tuple[pykka.ActorRef[Any], range]) -> None:
         sink, numbers = message
         for number in numbers:
             sink.tell(number)
@@ -69,7 +71,7 @@ class Sender(Actor):
 
 
 def one_way(job: Job) -> Figures:
-    sink, watch = Adder.start(job.size, done := SimpleQueue()), Stopwatch()
+    sink, watch = Adder.start(job.size, done := Results()), Stopwatch()
     for number in range(job.size):
         sink.tell(number)
     check(done.get(), total_below(job.size))
@@ -77,7 +79,7 @@ def one_way(job: Job) -> Figures:
 
 
 def _laps_per_second(members: int, laps: int) -> float:
-    done = SimpleQueue()
+    done = Results()
     relays = [Relay.start(members * laps, done) for _ in range(members)]
     for index, relay in enumerate(relays):
         relays[index - 1].ask(relay)
@@ -96,7 +98,7 @@ def ring(job: Job) -> Figures:
 
 
 def spawn(job: Job) -> Figures:
-    sink, watch = Adder.start(job.size, done := SimpleQueue()), Stopwatch()
+    sink, watch = Adder.start(job.size, done := Results()), Stopwatch()
     for number in range(job.size):
         Sender.start().tell((sink, range(number, number + 1)))
     check(done.get(), total_below(job.size))
@@ -107,13 +109,13 @@ def idle_processes(job: Job) -> Figures:
     before = memory_kib()
     actors = [Successor.start() for _ in range(job.size)]
     kib = (memory_kib() - before) / job.size
-    check(sum(actor.ask(0) for actor in actors), job.size)
+    check([actor.ask(0) for actor in actors], [1] * job.size)
     return {"kib": kib}
 
 
 def fan_in(job: Job) -> Figures:
     each = max(1, job.size // SENDERS)
-    sink, watch = Adder.start(each * SENDERS, done := SimpleQueue()), Stopwatch()
+    sink, watch = Adder.start(each * SENDERS, done := Results()), Stopwatch()
     for _ in range(SENDERS):
         Sender.start().tell((sink, range(each)))
     check(done.get(), total_below(each) * SENDERS)
@@ -132,7 +134,7 @@ def call(job: Job) -> Figures:
 
 def from_threads(job: Job) -> Figures:
     each = max(1, job.size // THREADS)
-    sink, watch = Adder.start(each * THREADS, done := SimpleQueue()), Stopwatch()
+    sink, watch = Adder.start(each * THREADS, done := Results()), Stopwatch()
     send_from_threads(sink.tell, each)
     check(done.get(), total_below(each) * THREADS)
     return watch.rate(each * THREADS)

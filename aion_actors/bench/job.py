@@ -29,6 +29,7 @@ THREADS = 4
 class Job:
     side: str
     module: str
+    """The full name of the module that has `function`, or a `Driver` for the one in `durable`."""
     function: str
     size: int
     scale: float
@@ -44,7 +45,7 @@ class Job:
     def answer(self) -> Path:
         return Path(self.folder, f"{self.function}.json")
 
-    def report(self, figures: Figures) -> None:
+    def report(self, figures: object) -> None:
         self.answer.write_text(json.dumps(figures))
 
     def report_and_die(self, figures: Figures) -> None:
@@ -79,10 +80,16 @@ class Stopwatch:
         return {"rate": count / self.seconds()}
 
 
-def percentiles(seconds: list[float]) -> Figures:
-    """The median and the 99th percentile, in microseconds."""
+def percentiles(seconds: list[float], ranks: Iterable[int] = (50, 99)) -> Figures:
+    """In microseconds, under keys such as ``p50``."""
     ordered = sorted(seconds)
-    return {f"p{rank}": ordered[len(ordered) * rank // 100] * 1e6 for rank in (50, 99)}
+    return {f"p{rank}": ordered[len(ordered) * rank // 100] * 1e6 for rank in ranks}
+
+
+def number(value: float) -> str:
+    """Three significant digits, which is more than any of these figures has."""
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:g}"
 
 
 def memory_kib() -> int:

@@ -1,4 +1,4 @@
-"""Takes one measurement. The runner gives it a `Job` as JSON, in the environment."""
+"""Takes one measurement. `run_job` gives it a `Job` as JSON, in the environment."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import importlib
 import inspect
 import json
 import os
+from typing import Any
 
-from benchmarks import durable
-from benchmarks.job import JOB_VARIABLE, Figures, Job
+from aion_actors.bench import durable
+from aion_actors.bench.job import JOB_VARIABLE, Job
 
 
-def measure(job: Job) -> Figures:
-    module = importlib.import_module(f"benchmarks.sides.{job.module}")
+def measure(job: Job) -> Any:
+    module = importlib.import_module(job.module)
     if hasattr(module, "Driver"):
         with asyncio.Runner(loop_factory=getattr(module, "new_event_loop", None)) as runner:
             return runner.run(getattr(durable, job.function)(job, module.Driver(job)))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import aion_actors as aion
 from aion_actors import Engine  # Loaded now, since no workload times imports.
-from benchmarks.job import Job, arrivals
+from aion_actors.bench.job import Job, arrivals
 
 
 @aion.activity

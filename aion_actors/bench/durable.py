@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any, Protocol
 
-from benchmarks.job import (
+from aion_actors.bench.job import (
     IN_FLIGHT,
     Figures,
     Job,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import aion_actors as aion
-from benchmarks.job import (
+from aion_actors.bench.job import (
     RING,
     SENDERS,
     THREADS,
@@ -24,8 +24,8 @@ from benchmarks.job import (
 )
 
 
-def in_a_process(workload: Callable[..., Awaitable[Figures]]) -> Callable[[Job], Figures]:
-    def measure(job: Job) -> Figures:
+def in_a_process(workload: Callable[..., Coroutine[Any, Any, Figures]]) -> Callable[[Job], Figures]:
+    def measure(job: Job) -> Any:
         with aion.Runtime() as runtime:
             return runtime.join(runtime.spawn(workload, job))
 
@@ -176,7 +176,7 @@ async def selective(ctx: aion.Process, job: Job) -> Figures:
     return figures
 
 
-def restarts(job: Job) -> Figures:
+def restarts(job: Job) -> Any:
     """A child tells of its start and then crashes, until it has been restarted enough."""
     logging.disable()
 

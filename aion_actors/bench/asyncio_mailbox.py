@@ -6,8 +6,10 @@ import asyncio
 import functools
 import time
 from asyncio import Queue, create_task
+from collections.abc import Callable
+from typing import Any
 
-from benchmarks.job import (
+from aion_actors.bench.job import (
     RING,
     SENDERS,
     THREADS,
@@ -21,8 +23,10 @@ from benchmarks.job import (
     total_below,
 )
 
+Inbox = Queue[Any]
 
-async def adder(inbox: Queue, count: int) -> int:
+
+async def adder(inbox: Inbox, count: int) -> int:
     total = 0
     for _ in range(count):
         total += await inbox.get()
@@ -30,7 +34,7 @@ async def adder(inbox: Queue, count: int) -> int:
 
 
 async def one_way(job: Job) -> Figures:
-    inbox = Queue()
+    inbox = Inbox()
     sink, watch = create_task(adder(inbox, job.size)), Stopwatch()
     for number in range(job.size):
         inbox.put_nowait(number)
@@ -39,7 +43,7 @@ async def one_way(job: Job) -> Figures:
 
 
 async def ping_pong(job: Job) -> Figures:
-    there, back = Queue(), Queue()
+    there, back = Inbox(), Inbox()
 
     async def echo() -> None:
         while True:
@@ -55,11 +59,11 @@ async def ping_pong(job: Job) -> Figures:
 
 
 async def ring(job: Job) -> Figures:
-    async def relay(inbox: Queue, onward: Queue) -> None:
+    async def relay(inbox: Inbox, onward: Inbox) -> None:
         while True:
             onward.put_nowait(await inbox.get() + 1)
 
-    queues, laps = [Queue() for _ in range(RING)], max(1, job.size // RING)
+    queues, laps = [Inbox() for _ in range(RING)], max(1, job.size // RING)
     _relays = [create_task(relay(*queues[index : index + 2])) for index in range(RING - 1)]
     first, own = queues[0], queues[-1]
     first.put_nowait(1)
@@ -72,21 +76,21 @@ async def ring(job: Job) -> Figures:
 
 
 async def spawn(job: Job) -> Figures:
-    async def report(inbox: Queue, parent: Queue, number: int) -> None:
+    async def report(inbox: Inbox, parent: Inbox, number: int) -> None:
         parent.put_nowait(number)
 
-    own, watch = Queue(), Stopwatch()
-    _tasks = [create_task(report(Queue(), own, number)) for number in range(job.size)]
+    own, watch = Inbox(), Stopwatch()
+    _tasks = [create_task(report(Inbox(), own, number)) for number in range(job.size)]
     check(await adder(own, job.size), total_below(job.size))
     return watch.rate(job.size)
 
 
 async def idle_processes(job: Job) -> Figures:
-    async def wait(inbox: Queue) -> None:
+    async def wait(inbox: Inbox) -> None:
         (await inbox.get()).put_nowait(1)
 
-    own, before = Queue(), memory_kib()
-    inboxes = [Queue() for _ in range(job.size)]
+    own, before = Inbox(), memory_kib()
+    inboxes = [Inbox() for _ in range(job.size)]
     _tasks = [create_task(wait(inbox)) for inbox in inboxes]
     await asyncio.sleep(0)
     kib = (memory_kib() - before) / job.size
@@ -97,7 +101,7 @@ async def idle_processes(job: Job) -> Figures:
 
 
 async def fan_in(job: Job) -> Figures:
-    own, each = Queue(), max(1, job.size // SENDERS)
+    own, each = Inbox(), max(1, job.size // SENDERS)
 
     async def sender() -> None:
         for number in range(each):
@@ -110,7 +114,7 @@ async def fan_in(job: Job) -> Figures:
 
 
 async def call(job: Job) -> Figures:
-    inbox, loop, seconds = Queue(), asyncio.get_running_loop(), []
+    inbox, loop, seconds = Inbox(), asyncio.get_running_loop(), []
 
     async def serve() -> None:
         while True:
@@ -130,8 +134,9 @@ async def call(job: Job) -> Figures:
 
 
 async def from_threads(job: Job) -> Figures:
-    inbox, each = Queue(), max(1, job.size // THREADS)
-    send = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, inbox.put_nowait)
+    inbox, each = Inbox(), max(1, job.size // THREADS)
+    soon: Callable[..., object] = asyncio.get_running_loop().call_soon_threadsafe
+    send = functools.partial(soon, inbox.put_nowait)
     sink, watch = create_task(adder(inbox, each * THREADS)), Stopwatch()
     await asyncio.to_thread(send_from_threads, send, each)
     check(await sink, total_below(each) * THREADS)

@@ -149,7 +149,7 @@ class EntityHost(Host):
         """Whether it has handled every message. Raises if it never will."""
         run = await (await self._engine.aio.get(self._entity.id)).describe()
         if run.status is aion.Status.STALLED:
-            raise aion.WorkflowStalled("", run.reason or "", run.traceback or "")
+            raise aion.WorkflowStalled(f"it has stalled:\n{run.traceback}", run.reason or "")
         if run.status.ended:
             raise aion.AionError(f"it has ended: {run.reason or run.status.value}")
         return not run.pending_signals and any(each.kind == "message" for each in run.waiting_for)

@@ -114,7 +114,6 @@ class _Measurement:
         if isinstance(error, WorkflowStalled):
             # The reason ends with advice for a run that is worth keeping.
             code, cause = ExitCode.STALLED, error.reason.partition(". Nothing is lost")[0]
-            error.add_note(error.traceback)
         elif type(error) in (AionError, ProcessExited):
             cause = str(error)
         elif place := place_of(error):

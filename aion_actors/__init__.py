@@ -27,14 +27,16 @@ _NAMES_IN = {
     "model.errors": (
         "ActivityFailed AionError BusError BusFull Cancelled ChildFailed ChildStartError Closed "
         "CommitInDoubt ConfigError Deadlock Exit Failure ForeignAwait IdConflict InvalidValue "
-        "MailboxFull NameTaken NoEngine NonDeterminism NotRunning ProcessExited QueryFailed "
-        "RetryAfter RetryRefused ScheduleNotFound StillRunning StoreDamaged StoreError "
-        "TooManySignals UndoFailed UnknownName UnknownQuery UnknownUpdate WorkflowCrashed "
-        "WorkflowFailed WorkflowNotFound WorkflowStalled"
+        "MailboxFull NameTaken NifError NoEngine NonDeterminism NotRunning ProcessExited "
+        "QueryFailed RetryAfter RetryRefused ScheduleNotFound StillRunning StoreDamaged StoreError "
+        "SupervisorGaveUp TooManySignals UndoFailed UnknownName UnknownQuery UnknownUpdate "
+        "WorkflowCrashed WorkflowFailed WorkflowNotFound WorkflowStalled"
     ),
     "model.other_types": "register_type",
     "model.status": "Status",
     "model.value_format": "Secret",
+    "nif.custom": "ProcessContext Signal",
+    "nif.outcomes": "Outcome",
     "protocol.schedules": "ScheduleInfo",
     "protocol.subscriptions": "Lagged Subscription",
     "runtime.bus": "Ack EventBus",
@@ -55,7 +57,9 @@ _NAMES_IN = {
     "workflow.definition": "Workflow query update workflow",
     "workflow.entity": "Entity",
     "workflow.handles": "ChildHandle Handle",
+    "workflow.machine_handlers": "ANY_STATE ENTER STATE_TIMEOUT on",
     "workflow.retry": "Retry",
+    "workflow.state_machine": "Next StateMachine Stop",
 }
 _HOME_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
 
@@ -89,6 +93,7 @@ if TYPE_CHECKING:
         InvalidValue,
         MailboxFull,
         NameTaken,
+        NifError,
         NoEngine,
         NonDeterminism,
         NotRunning,
@@ -100,6 +105,7 @@ if TYPE_CHECKING:
         StillRunning,
         StoreDamaged,
         StoreError,
+        SupervisorGaveUp,
         TooManySignals,
         UndoFailed,
         UnknownName,
@@ -113,6 +119,8 @@ if TYPE_CHECKING:
     from aion_actors.model.other_types import register_type
     from aion_actors.model.status import Status
     from aion_actors.model.value_format import Secret
+    from aion_actors.nif.custom import ProcessContext, Signal
+    from aion_actors.nif.outcomes import Outcome
     from aion_actors.protocol.schedules import ScheduleInfo
     from aion_actors.protocol.subscriptions import Lagged, Subscription
     from aion_actors.runtime.bus import Ack, EventBus
@@ -133,7 +141,9 @@ if TYPE_CHECKING:
     from aion_actors.workflow.definition import Workflow, query, update, workflow
     from aion_actors.workflow.entity import Entity
     from aion_actors.workflow.handles import ChildHandle, Handle
+    from aion_actors.workflow.machine_handlers import ANY_STATE, ENTER, STATE_TIMEOUT, on
     from aion_actors.workflow.retry import Retry
+    from aion_actors.workflow.state_machine import Next, StateMachine, Stop
 else:
     # Python binds a subpackage to its name here when it is first imported, and never again. So we
     # import this one, which is empty, and free its name for the decorator.
@@ -154,6 +164,9 @@ else:
 
 
 __all__ = [
+    "ANY_STATE",
+    "ENTER",
+    "STATE_TIMEOUT",
     "Ack",
     "Activity",
     "ActivityContext",
@@ -197,11 +210,15 @@ __all__ = [
     "ManualClock",
     "Migration",
     "NameTaken",
+    "Next",
+    "NifError",
     "NoEngine",
     "NonDeterminism",
     "NotRunning",
+    "Outcome",
     "Pid",
     "Process",
+    "ProcessContext",
     "ProcessExited",
     "ProcessInfo",
     "QueryFailed",
@@ -216,13 +233,17 @@ __all__ = [
     "ScheduleNotFound",
     "Secret",
     "Server",
+    "Signal",
+    "StateMachine",
     "Status",
     "StillRunning",
+    "Stop",
     "StoreDamaged",
     "StoreError",
     "Subscription",
     "SuggestedRetry",
     "Supervisor",
+    "SupervisorGaveUp",
     "TooManySignals",
     "Tree",
     "UndoFailed",
@@ -240,6 +261,7 @@ __all__ = [
     "current_activity",
     "events",
     "migrate_store",
+    "on",
     "query",
     "register_type",
     "update",

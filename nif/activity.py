@@ -9,7 +9,7 @@ from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin, same_call
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.signatures import Signature
-from aion_actors.nif.context import ProcessContext, Step
+from aion_actors.nif.context import RunContext, Step
 from aion_actors.nif.outcomes import Outcome
 from aion_actors.nif.waiting import wait
 
@@ -30,7 +30,7 @@ class SagaBlock:
         self.undo: int | None = None
         """The ordinal of its latest undo step."""
 
-    def notify(self, ctx: ProcessContext, *, first: bool) -> None:
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
         self.open_steps -= 1
         if not self.open_steps and self.undo is not None and ctx.live:
             ctx.ready_undos += (self.undo,)
@@ -50,14 +50,14 @@ class ActivityStep(Step):
     in_saga: bool
     undoes: SagaBlock | None
 
-    def abandon(self, ctx: ProcessContext) -> None:
+    def abandon(self, ctx: RunContext) -> None:
         if self.tick is None:
             ctx.issue(events.ActivityCancelled(ctx.turn, ctx.next_ordinal, self.command.ordinal))
             ctx.settle(self, None)
 
 
 def schedule(
-    ctx: ProcessContext, name: str, input_data: bytes, job: object, origin: Origin = NO_ORIGIN
+    ctx: RunContext, name: str, input_data: bytes, job: object, origin: Origin = NO_ORIGIN
 ) -> Outcome:
     """Start an activity. Gives its step."""
     if refusal := ctx.refusal():
@@ -76,7 +76,7 @@ def schedule(
 
 
 def _runnable(
-    ctx: ProcessContext, recorded: events.ActivityScheduled, input_data: bytes, signature: Signature
+    ctx: RunContext, recorded: events.ActivityScheduled, input_data: bytes, signature: Signature
 ) -> events.ActivityScheduled:
     """Return an open step with arguments that its function can take, or else halt."""
     if recorded.input_data == input_data:
@@ -102,6 +102,6 @@ def mark_as_undo(step: object, block: SagaBlock) -> None:
         step.undoes, block.undo = block, step.command.ordinal
 
 
-def await_result(ctx: ProcessContext, step: Step) -> Outcome:
+def await_result(ctx: RunContext, step: Step) -> Outcome:
     """Gives `ActivityCompleted` or `ActivityFailed`."""
     return wait(ctx, step, ActivityStep)

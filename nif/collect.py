@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 
-from aion_actors.nif.context import ProcessContext, Source
+from aion_actors.nif.context import RunContext, Source
 from aion_actors.nif.outcomes import Outcome
 from aion_actors.nif.waiting import wait
 
@@ -18,7 +18,7 @@ class _Member:
         self.source = source
         self.watching = False
 
-    def notify(self, ctx: ProcessContext, *, first: bool) -> None:
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
         self.group._stirred[self] = None
         self.group.announce(ctx, first=first)
 
@@ -31,7 +31,7 @@ class Group(Source):
 
     __slots__ = ("_members", "_race", "_settled", "_stirred", "abandoned")
 
-    def __init__(self, ctx: ProcessContext, *, race: bool = False) -> None:
+    def __init__(self, ctx: RunContext, *, race: bool = False) -> None:
         super().__init__(ctx)
         self._race = race
         self._members: dict[int, _Member] = {}
@@ -44,7 +44,7 @@ class Group(Source):
         member = self._members[index] = _Member(self, index, source)
         self._stirred[member] = None
 
-    def poll(self, ctx: ProcessContext) -> int | None:
+    def poll(self, ctx: RunContext) -> int | None:
         while self._stirred and not (self._race and self._settled):
             stirred, self._stirred = self._stirred, {}
             members = [member for member in stirred if member.index in self._members]
@@ -54,11 +54,11 @@ class Group(Source):
                 self._take_all(ctx, members)
         return self._settled[0][0] if self._settled else None
 
-    def take(self, ctx: ProcessContext) -> Outcome:
+    def take(self, ctx: RunContext) -> Outcome:
         _, index, outcome = heapq.heappop(self._settled)
         return ("ok", (index, outcome))
 
-    def abandon(self, ctx: ProcessContext) -> None:
+    def abandon(self, ctx: RunContext) -> None:
         members, self._members = self._members, {}
         for member in members.values():
             if member.watching:
@@ -68,7 +68,7 @@ class Group(Source):
             self.abandoned.append(member.source)
         self._stirred.clear()
 
-    def _take_all(self, ctx: ProcessContext, members: list[_Member]) -> None:
+    def _take_all(self, ctx: RunContext, members: list[_Member]) -> None:
         for member in members:
             tick = member.source.poll(ctx)
             if tick is None:
@@ -76,7 +76,7 @@ class Group(Source):
             else:
                 self._take(ctx, member, tick)
 
-    def _take_earliest(self, ctx: ProcessContext, members: list[_Member]) -> None:
+    def _take_earliest(self, ctx: RunContext, members: list[_Member]) -> None:
         # Polling them all would let a loser set aside a signal that it has no claim to.
         while True:
             ticks = [(member.source.peek(ctx), member.index) for member in members]
@@ -90,18 +90,18 @@ class Group(Source):
         for member in members:
             self._watch(ctx, member)
 
-    def _take(self, ctx: ProcessContext, member: _Member, tick: int) -> None:
+    def _take(self, ctx: RunContext, member: _Member, tick: int) -> None:
         del self._members[member.index]
         heapq.heappush(self._settled, (tick, member.index, member.source.take(ctx)))
         if member.watching:
             member.source.unwatch(ctx, member)
 
-    def _watch(self, ctx: ProcessContext, member: _Member) -> None:
+    def _watch(self, ctx: RunContext, member: _Member) -> None:
         if not member.watching:
             member.watching = True
             member.source.watch(ctx, member)
 
 
-def next_settled(ctx: ProcessContext, group: Group) -> Outcome:
+def next_settled(ctx: RunContext, group: Group) -> Outcome:
     """Gives ``(index, outcome)`` of the earliest member that has settled and not been given."""
     return wait(ctx, group, Group)

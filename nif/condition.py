@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable
 
-from aion_actors.nif.context import ProcessContext, StateWait, Watcher
+from aion_actors.nif.context import RunContext, StateWait, Watcher
 from aion_actors.nif.outcomes import DONE, Outcome
 from aion_actors.nif.waiting import wait
 
@@ -15,14 +15,14 @@ class Condition(StateWait):
 
     __slots__ = ("_context", "_handling", "_predicate")
 
-    def __init__(self, ctx: ProcessContext, predicate: Callable[[], object]) -> None:
+    def __init__(self, ctx: RunContext, predicate: Callable[[], object]) -> None:
         super().__init__(ctx)
         self.since = ctx.now_microseconds
         self._predicate = predicate
         self._context = contextvars.copy_context()
         self._handling = None if ctx.branch is None else ctx.branch.handling
 
-    def poll(self, ctx: ProcessContext) -> int | None:
+    def poll(self, ctx: RunContext) -> int | None:
         ctx.read_only = "a wait_until predicate"
         try:
             return ctx.tick if self._context.run(self._predicate) else None
@@ -32,25 +32,25 @@ class Condition(StateWait):
         finally:
             ctx.read_only = None
 
-    def take(self, ctx: ProcessContext) -> Outcome:
+    def take(self, ctx: RunContext) -> Outcome:
         return DONE
 
-    def watch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+    def watch(self, ctx: RunContext, watcher: Watcher) -> None:
         super().watch(ctx, watcher)
         ctx.conditions[self] = None
 
-    def unwatch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+    def unwatch(self, ctx: RunContext, watcher: Watcher) -> None:
         super().unwatch(ctx, watcher)
         if not self.watchers:
             ctx.conditions.pop(self, None)
 
 
-def wait_until(ctx: ProcessContext, condition: Condition) -> Outcome:
+def wait_until(ctx: RunContext, condition: Condition) -> Outcome:
     """Gives None at a moment when the predicate is true."""
     return wait(ctx, condition, Condition)
 
 
-def wake_satisfied(ctx: ProcessContext) -> bool:
+def wake_satisfied(ctx: RunContext) -> bool:
     """Once all branches are parked: wake those whose predicates hold, and say if there are any."""
     for condition in ctx.conditions:
         if condition.poll(ctx) is not None:

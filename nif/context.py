@@ -30,7 +30,7 @@ REDUCTIONS = 400
 
 
 class Watcher(Protocol):
-    def notify(self, ctx: ProcessContext, *, first: bool) -> None:
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
         """What it watches may have settled. With `first`, it is to run before other branches."""
 
 
@@ -43,37 +43,37 @@ class Source:
 
     __slots__ = ("owner", "tick", "watchers")
 
-    def __init__(self, ctx: ProcessContext) -> None:
+    def __init__(self, ctx: RunContext) -> None:
         self.owner = ctx
         self.tick: int | None = None
         self.watchers: dict[Watcher, None] = {}
 
-    def poll(self, ctx: ProcessContext) -> int | None:
+    def poll(self, ctx: RunContext) -> int | None:
         """When it settled, if it has. This consumes nothing, but may set signals aside."""
         return self.tick
 
-    def peek(self, ctx: ProcessContext) -> int | None:
+    def peek(self, ctx: RunContext) -> int | None:
         """The earliest that `poll` could say, found without consuming or recording anything."""
         return self.poll(ctx)
 
-    def confirm(self, ctx: ProcessContext) -> bool:
+    def confirm(self, ctx: RunContext) -> bool:
         """Whether what `peek` has just seen settles it. If not, that is out of the way now."""
         return True
 
-    def take(self, ctx: ProcessContext) -> Outcome:
+    def take(self, ctx: RunContext) -> Outcome:
         """Its outcome. `poll` has just said that there is one."""
         raise NotImplementedError
 
-    def abandon(self, ctx: ProcessContext) -> None:
+    def abandon(self, ctx: RunContext) -> None:
         """Its waiter timed out, was cancelled, or saw it lose a race."""
 
-    def watch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+    def watch(self, ctx: RunContext, watcher: Watcher) -> None:
         self.watchers[watcher] = None
 
-    def unwatch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+    def unwatch(self, ctx: RunContext, watcher: Watcher) -> None:
         self.watchers.pop(watcher, None)
 
-    def announce(self, ctx: ProcessContext, *, first: bool = False) -> None:
+    def announce(self, ctx: RunContext, *, first: bool = False) -> None:
         """Tell its watchers that it may have settled."""
         for watcher in reversed(self.watchers) if first else self.watchers:
             watcher.notify(ctx, first=first)
@@ -84,14 +84,14 @@ class Step(Source):
 
     __slots__ = ("answer", "command")
 
-    def __init__(self, ctx: ProcessContext, command: Command) -> None:
+    def __init__(self, ctx: RunContext, command: Command) -> None:
         self.owner = ctx
         self.tick = None
         self.watchers = {}
         self.command = command
         self.answer: Answer | None = None
 
-    def take(self, ctx: ProcessContext) -> Outcome:
+    def take(self, ctx: RunContext) -> Outcome:
         ctx.unheeded.pop(self, None)
         return ("error", StepCancelled()) if self.answer is None else ("ok", self.answer)
 
@@ -123,7 +123,7 @@ class Branch(Source):
         "woken",
     )
 
-    def __init__(self, ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> None:
+    def __init__(self, ctx: RunContext, coroutine: Coroutine[Any, Any, Any]) -> None:
         super().__init__(ctx)
         self.coroutine = coroutine
         # Context variables are the run's own, so they are the same on replay. As in asyncio, a
@@ -144,17 +144,17 @@ class Branch(Source):
         self.value: object = None
         self.error: BaseException | None = None
 
-    def take(self, ctx: ProcessContext) -> Outcome:
+    def take(self, ctx: RunContext) -> Outcome:
         ctx.unheeded.pop(self, None)
         return ("ok", self)
 
-    def abandon(self, ctx: ProcessContext) -> None:
+    def abandon(self, ctx: RunContext) -> None:
         self.interrupt(ctx, self)
 
-    def notify(self, ctx: ProcessContext, *, first: bool) -> None:
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
         ctx.wake(self, first=first)
 
-    def interrupt(self, ctx: ProcessContext, cause: object) -> None:
+    def interrupt(self, ctx: RunContext, cause: object) -> None:
         """Have the await that it is at, or comes to next, raise `Cancelled`."""
         if self.tick is None and cause not in self.interrupts:
             self.interrupts.append(cause)
@@ -180,7 +180,7 @@ class SignalQueue:
         self.receivers: OrderedDict[Source, None] = OrderedDict()
 
 
-class ProcessContext:
+class RunContext:
     """One run, as far as it has been revealed. It touches neither a thread nor a store."""
 
     __slots__ = (
@@ -208,6 +208,7 @@ class ProcessContext:
         "max_events",
         "next_ordinal",
         "now_microseconds",
+        "on_queued",
         "open_updates",
         "origins",
         "patches",
@@ -263,6 +264,8 @@ class ProcessContext:
         if history.backlog:
             self.signals = {name: SignalQueue(queued) for name, queued in history.backlog.items()}
             history.backlog = {}
+        # Told a queue's name, and the tick of its first signal, when that may have changed.
+        self.on_queued: Callable[[str, int], None] | None = None
         self.receives = 0
         self.set_aside: dict[str, SetAside] = {}
         # What receives have taken for a `gather` or a `race` that has not given it to the code.
@@ -435,6 +438,7 @@ class ProcessContext:
         self.unseen.clear()
         self.mailbox.clear()
         self.main = self.branch = self.giving_way = self.fault = self.origins = None
+        self.on_queued = None
 
     def _unexpected(self, command: Command) -> resolver.Difference:
         commands = self.history.commands

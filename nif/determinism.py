@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from aion_actors.model.ids import workflow_uuid
 from aion_actors.model.times import to_datetime
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.nif.outcomes import DONE, Outcome
 
 
-def now(ctx: ProcessContext) -> Outcome:
+def now(ctx: RunContext) -> Outcome:
     """Gives the time of the last arrival revealed. Queries may ask too."""
     return ("ok", to_datetime(ctx.now_microseconds))
 
 
-def draw(ctx: ProcessContext) -> Outcome:
+def draw(ctx: RunContext) -> Outcome:
     """Permission to take a value from the run's generator, which a query must not advance."""
     return DONE if ctx.gone and ctx.read_only is None else ctx.refusal() or DONE
 
 
-def uuid(ctx: ProcessContext) -> Outcome:
+def uuid(ctx: RunContext) -> Outcome:
     """Gives the run's next UUID."""
     permission = draw(ctx)
     if permission is not DONE:

@@ -7,10 +7,10 @@ import heapq
 from aion_actors.history.run_history import Queued
 from aion_actors.model import events
 from aion_actors.nif import signal, update
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 
 
-def apply_due(ctx: ProcessContext) -> None:
+def apply_due(ctx: RunContext) -> None:
     """Carry out the discards that were recorded before this turn was first taken.
 
     A discard is recorded after the arrival that crashes the run, and yet has to act before it.
@@ -25,7 +25,7 @@ def apply_due(ctx: ProcessContext) -> None:
             _cancel_handler(ctx, note)
 
 
-def _take_out(ctx: ProcessContext, seq: int) -> Queued | None:
+def _take_out(ctx: RunContext, seq: int) -> Queued | None:
     """Remove the message from wherever it waits, if the code has not taken it."""
     for aside in ctx.set_aside.values():
         if (misfit := aside.numbered(seq)) is not None:
@@ -47,7 +47,7 @@ def _take_out(ctx: ProcessContext, seq: int) -> Queued | None:
     return None
 
 
-def _cancel_handler(ctx: ProcessContext, note: events.MessageDiscarded) -> None:
+def _cancel_handler(ctx: RunContext, note: events.MessageDiscarded) -> None:
     """Cancel every branch of an update that has begun, since any of them may be what crashes."""
     for branch in ctx.branches:
         if branch.handling is not None and branch.handling.request.seq == note.message_seq:

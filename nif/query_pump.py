@@ -8,11 +8,11 @@ from typing import Protocol, TypeVar
 
 import attrs
 
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.nif.outcomes import Gone, Outcome, ReadOnly
 
 IN_QUERY = "a query handler"
-"""What `ProcessContext.read_only` is while queries are served."""
+"""What `RunContext.read_only` is while queries are served."""
 
 
 class Query(Protocol):
@@ -29,7 +29,7 @@ class HandlerRaised:
     error: BaseException
 
 
-def pump(ctx: ProcessContext, queries: deque[Q], handle: Callable[[Q], object]) -> Outcome:
+def pump(ctx: RunContext, queries: deque[Q], handle: Callable[[Q], object]) -> Outcome:
     """Serve, in order, the queries whose arrivals have been revealed.
 
     Gives a list of ``(query, outcome)``. Pins and wake markers are left as they are.

@@ -6,13 +6,13 @@ from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import outcome_of
 from aion_actors.nif import signal
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.nif.outcomes import DONE, Outcome
 
 _LARGE_HISTORY_BYTES = 32 * 1024 * 1024
 
 
-def patched(ctx: ProcessContext, name: str) -> Outcome:
+def patched(ctx: RunContext, name: str) -> Outcome:
     """Gives whether the run takes the new path. Its first answer stands for the whole run."""
     if name in ctx.patches:
         return ("ok", ctx.patches[name])
@@ -28,7 +28,7 @@ def patched(ctx: ProcessContext, name: str) -> Outcome:
     return ("ok", taken)
 
 
-def unwinding(ctx: ProcessContext, error: BaseException | None) -> BaseException | None:
+def unwinding(ctx: RunContext, error: BaseException | None) -> BaseException | None:
     """The outcome that a saga or a timeout is to act on as `error` leaves it, if there is one.
 
     Acting on a group is recorded, so that a history in which one passed unheeded replays that way.
@@ -40,14 +40,14 @@ def unwinding(ctx: ProcessContext, error: BaseException | None) -> BaseException
     return outcome if marked == ("ok", True) else None
 
 
-def set_attributes(ctx: ProcessContext, attributes_data: bytes) -> Outcome:
+def set_attributes(ctx: RunContext, attributes_data: bytes) -> Outcome:
     if refusal := ctx.refusal():
         return refusal
     ctx.note(events.SearchAttributesUpdated(ctx.turn, 0, attributes_data))
     return DONE
 
 
-def is_long(ctx: ProcessContext, events_limit: int) -> Outcome:
+def is_long(ctx: RunContext, events_limit: int) -> Outcome:
     """Gives whether the revealed history is long or large, which is the same on every replay."""
     is_large = ctx.size_bytes >= _LARGE_HISTORY_BYTES
     # The next run would set the same signals aside again, so they are no reason to begin one.
@@ -55,7 +55,9 @@ def is_long(ctx: ProcessContext, events_limit: int) -> Outcome:
     return ("ok", is_large or length > events_limit)
 
 
-def continue_as_new(ctx: ProcessContext, input_data: bytes, origin: Origin = NO_ORIGIN) -> Outcome:
+def continue_as_new(
+    ctx: RunContext, input_data: bytes, origin: Origin = NO_ORIGIN, snapshot_data: bytes = b""
+) -> Outcome:
     """End the run with this turn. Nothing that its code does from here on has any effect."""
     if refusal := ctx.refusal():
         return refusal
@@ -63,6 +65,7 @@ def continue_as_new(ctx: ProcessContext, input_data: bytes, origin: Origin = NO_
     for aside in list(ctx.set_aside.values()):
         for misfit in aside.misfits[::-1]:
             signal.restore(ctx, misfit)
-    ctx.issue(events.WorkflowContinuedAsNew(ctx.turn, ctx.next_ordinal, input_data), origin)
+    position = (ctx.turn, ctx.next_ordinal)
+    ctx.issue(events.WorkflowContinuedAsNew(*position, input_data, snapshot_data), origin)
     ctx.gone = True
     return DONE

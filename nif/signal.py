@@ -13,7 +13,7 @@ from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.intake import Intake
 from aion_actors.nif import timer
-from aion_actors.nif.context import ProcessContext, SignalQueue, Source, Step, Watcher
+from aion_actors.nif.context import RunContext, SignalQueue, Source, Step, Watcher
 from aion_actors.nif.outcomes import Outcome, TimedOut
 from aion_actors.nif.set_aside import Misfit, SetAside
 from aion_actors.nif.waiting import wait
@@ -47,7 +47,7 @@ class Receive(Source):
 
     def __init__(
         self,
-        ctx: ProcessContext,
+        ctx: RunContext,
         name: str,
         intake: Intake,
         timeout_seconds: float | None = None,
@@ -62,12 +62,12 @@ class Receive(Source):
         self._deadline: timer.TimerStep | None = None
         self._outcome = _TIMED_OUT
 
-    def poll(self, ctx: ProcessContext) -> int | None:
+    def poll(self, ctx: RunContext) -> int | None:
         while (tick := self.peek(ctx)) is not None and not self.confirm(ctx):
             pass
         return tick
 
-    def peek(self, ctx: ProcessContext) -> int | None:
+    def peek(self, ctx: RunContext) -> int | None:
         if self.tick is not None:
             return self.tick
         if self._deadline is not None and self._deadline.tick is not None:
@@ -84,7 +84,7 @@ class Receive(Source):
         )
         return None if updates and updates.signals and updates.signals[0][0] < tick else tick
 
-    def confirm(self, ctx: ProcessContext) -> bool:
+    def confirm(self, ctx: RunContext) -> bool:
         deadline = self._deadline
         if self.tick is not None or (deadline is not None and deadline.tick is not None):
             return True
@@ -94,7 +94,11 @@ class Receive(Source):
             restore(ctx, misfit)
         return self._read_first(ctx, ctx.signals[self.name])
 
-    def take(self, ctx: ProcessContext) -> Outcome:
+    def first(self, ctx: RunContext) -> Queued:
+        """Return the signal that `take` would consume."""
+        return ctx.signals[self.name].signals[0][1]
+
+    def take(self, ctx: RunContext) -> Outcome:
         if self.tick is None:
             if self._deadline is not None and self._deadline.tick is not None:
                 self.tick, self._outcome = self._deadline.tick, _TIMED_OUT
@@ -108,7 +112,7 @@ class Receive(Source):
                 self.announce(ctx)
         return self._outcome
 
-    def watch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+    def watch(self, ctx: RunContext, watcher: Watcher) -> None:
         if not self.watchers:
             self.since = ctx.now_microseconds
             _queue(ctx, self.name).receivers[self] = None
@@ -118,15 +122,15 @@ class Receive(Source):
                 self._deadline.watch(ctx, self)
         super().watch(ctx, watcher)
 
-    def unwatch(self, ctx: ProcessContext, watcher: Watcher) -> None:
+    def unwatch(self, ctx: RunContext, watcher: Watcher) -> None:
         super().unwatch(ctx, watcher)
         if not self.watchers and self.tick is None:
             self._leave_line(ctx)
 
-    def notify(self, ctx: ProcessContext, *, first: bool) -> None:
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
         self.announce(ctx)
 
-    def _leave_line(self, ctx: ProcessContext) -> None:
+    def _leave_line(self, ctx: RunContext) -> None:
         deadline, self._deadline = self._deadline, None
         if deadline is not None:
             deadline.unwatch(ctx, self)
@@ -139,7 +143,7 @@ class Receive(Source):
             elif not queue.receivers:
                 del ctx.signals[self.name]
 
-    def _restorable(self, ctx: ProcessContext) -> Misfit | None:
+    def _restorable(self, ctx: RunContext) -> Misfit | None:
         """The signal that was set aside and that this is to take, if there is one."""
         aside = ctx.set_aside.get(self.name)
         if aside is None or ctx.gone:
@@ -158,7 +162,7 @@ class Receive(Source):
             return None
         return misfit
 
-    def _read_first(self, ctx: ProcessContext, queue: SignalQueue) -> bool:
+    def _read_first(self, ctx: RunContext, queue: SignalQueue) -> bool:
         """Read the first of the queue, and say whether it fits. If not, it has left the queue."""
         signal = queue.signals[0][1]
         if isinstance(signal, events.UpdateRequested):
@@ -181,7 +185,7 @@ class Receive(Source):
             self._set_aside(ctx, queue, Misfit(queue.signals.popleft()[0], signal, problem))
         return False
 
-    def _read(self, ctx: ProcessContext, signal: events.SignalReceived) -> object:
+    def _read(self, ctx: RunContext, signal: events.SignalReceived) -> object:
         """Validate a payload once, and on replay read what that has built."""
         data, intake = signal.payload_data, self.intake
         if not ctx.live:
@@ -196,7 +200,7 @@ class Receive(Source):
             ctx.issue(events.SignalValidated(*position, self.name, signal.seq, data))
         return value
 
-    def _set_aside(self, ctx: ProcessContext, queue: SignalQueue, misfit: Misfit) -> None:
+    def _set_aside(self, ctx: RunContext, queue: SignalQueue, misfit: Misfit) -> None:
         ctx.set_aside.setdefault(self.name, SetAside()).add(misfit)
         ctx.history.has_set_aside = True
         for other in queue.receivers:
@@ -211,7 +215,7 @@ class Receive(Source):
             )
 
 
-def receive(ctx: ProcessContext, wish: Receive) -> Outcome:
+def receive(ctx: RunContext, wish: Receive) -> Outcome:
     """Gives the payload, or the error `TimedOut`."""
     outcome = wait(ctx, wish, Receive)
     if ctx.unseen and outcome[0] == "ok":
@@ -219,26 +223,26 @@ def receive(ctx: ProcessContext, wish: Receive) -> Outcome:
     return outcome
 
 
-def hand_over(ctx: ProcessContext, wish: Receive) -> None:
+def hand_over(ctx: RunContext, wish: Receive) -> None:
     """The code is given what `wish` has taken, which consumes the signal."""
     if wish in ctx.unseen:
         ctx.count_consumed(ctx.unseen.pop(wish)[1])
 
 
-def give_up(ctx: ProcessContext, wish: Receive) -> None:
+def give_up(ctx: RunContext, wish: Receive) -> None:
     """A `gather` or `race` ends without giving the code what `wish` may have taken."""
     wish.claims -= 1
     if not wish.claims and not wish.watchers and wish in ctx.unseen:
         _return(ctx, wish)
 
 
-def return_all(ctx: ProcessContext) -> None:
+def return_all(ctx: RunContext) -> None:
     """The run is ending, so no wait will give the code what it has taken."""
     for wish in list(ctx.unseen):
         _return(ctx, wish)
 
 
-def _return(ctx: ProcessContext, wish: Source) -> None:
+def _return(ctx: RunContext, wish: Source) -> None:
     tick, signal = ctx.unseen.pop(wish)
     returned = events.SignalReturned(ctx.turn, ctx.next_ordinal, signal.name, signal.seq)
     # A history without the record went on without the signal, and has to replay that way.
@@ -253,7 +257,7 @@ def _return(ctx: ProcessContext, wish: Source) -> None:
         ctx.count_consumed(signal)
 
 
-def restore(ctx: ProcessContext, misfit: Misfit) -> None:
+def restore(ctx: RunContext, misfit: Misfit) -> None:
     """Move a signal that was set aside back into its queue."""
     aside = ctx.set_aside[misfit.signal.name]
     aside.remove(misfit)
@@ -262,14 +266,14 @@ def restore(ctx: ProcessContext, misfit: Misfit) -> None:
     _put_back(ctx, misfit.tick, misfit.signal)
 
 
-def _put_back(ctx: ProcessContext, tick: int, signal: Queued) -> SignalQueue:
+def _put_back(ctx: RunContext, tick: int, signal: Queued) -> SignalQueue:
     queue = _queue(ctx, signal.name)
     older = itertools.takewhile(lambda each: each[0] < tick, queue.signals)
     queue.signals.insert(sum(1 for _ in older), (tick, signal))
     return queue
 
 
-def waiting_for_set_aside(ctx: ProcessContext) -> Iterator[Receive]:
+def waiting_for_set_aside(ctx: RunContext) -> Iterator[Receive]:
     """The receives that wait for a name of which signals have been set aside."""
     for name in ctx.set_aside:
         for wish in ctx.signals[name].receivers if name in ctx.signals else ():
@@ -277,14 +281,14 @@ def waiting_for_set_aside(ctx: ProcessContext) -> Iterator[Receive]:
                 yield wish
 
 
-def can_restore(ctx: ProcessContext) -> bool:
+def can_restore(ctx: RunContext) -> bool:
     """After a replay: whether the code that is loaded now can read a signal that it waits for."""
     wishes = waiting_for_set_aside(ctx)
     return any(ctx.set_aside[wish.name].oldest_for(wish.intake) for wish in wishes)
 
 
 def send(
-    ctx: ProcessContext,
+    ctx: RunContext,
     workflow_id: str,
     name: str,
     payload_data: bytes,
@@ -299,32 +303,35 @@ def send(
     return ("ok", step)
 
 
-def await_delivery(ctx: ProcessContext, step: Step) -> Outcome:
+def await_delivery(ctx: RunContext, step: Step) -> Outcome:
     """Gives `SignalDelivered` or `SignalRefused`."""
     return wait(ctx, step, SendStep)
 
 
-def arrive(ctx: ProcessContext, signal: Queued) -> None:
+def arrive(ctx: RunContext, signal: Queued) -> None:
     """Reveal a signal, or an update."""
     queue = _queue(ctx, queue_name(signal))
     queue.signals.append((ctx.tick, signal))
     _offer(ctx, queue)
 
 
-def offer_all(ctx: ProcessContext) -> None:
+def offer_all(ctx: RunContext) -> None:
     """Have receives look again at signals that an update was holding back."""
     for queue in ctx.signals.values():
         if queue.signals:
             _offer(ctx, queue)
 
 
-def _offer(ctx: ProcessContext, queue: SignalQueue) -> None:
+def _offer(ctx: RunContext, queue: SignalQueue) -> None:
     # Only the first in line is woken. When it leaves, it offers what is left to the next.
     if queue.receivers:
         next(iter(queue.receivers)).announce(ctx)
+    if ctx.on_queued is not None:
+        tick, first = queue.signals[0]
+        ctx.on_queued(queue_name(first), tick)
 
 
-def _queue(ctx: ProcessContext, name: str) -> SignalQueue:
+def _queue(ctx: RunContext, name: str) -> SignalQueue:
     queue = ctx.signals.get(name)
     if queue is None:
         queue = ctx.signals[name] = SignalQueue()

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any
 
-from aion_actors.nif.context import Branch, ProcessContext, Source
+from aion_actors.nif.context import Branch, RunContext, Source
 from aion_actors.nif.outcomes import DONE, Outcome, UnknownStep
 from aion_actors.nif.waiting import wait
 
 
-def start(ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> Outcome:
+def start(ctx: RunContext, coroutine: Coroutine[Any, Any, Any]) -> Outcome:
     """Run `coroutine` as a branch, after those that are already due. Gives the branch."""
     if refusal := ctx.refusal():
         coroutine.close()
@@ -18,12 +18,12 @@ def start(ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> Outcome:
     return ("ok", begin(ctx, coroutine))
 
 
-def await_end(ctx: ProcessContext, branch: Branch) -> Outcome:
+def await_end(ctx: RunContext, branch: Branch) -> Outcome:
     """Gives the branch once it has its `value` or `error`."""
     return wait(ctx, branch, Branch)
 
 
-def cancel(ctx: ProcessContext, source: Source) -> Outcome:
+def cancel(ctx: RunContext, source: Source) -> Outcome:
     """Cancel an activity, a timer or a branch. Gives whether it was still open."""
     if refusal := ctx.refusal():
         return refusal
@@ -34,14 +34,14 @@ def cancel(ctx: ProcessContext, source: Source) -> Outcome:
     return ("ok", was_open)
 
 
-def begin(ctx: ProcessContext, coroutine: Coroutine[Any, Any, Any]) -> Branch:
+def begin(ctx: RunContext, coroutine: Coroutine[Any, Any, Any]) -> Branch:
     branch = Branch(ctx, coroutine)
     ctx.branches[branch] = None
     ctx.wake(branch)
     return branch
 
 
-def shield(ctx: ProcessContext, change: int) -> Outcome:
+def shield(ctx: RunContext, change: int) -> Outcome:
     """With 1, hold back the running branch's interrupts, and the run's end; with -1, let go."""
     if (refusal := ctx.refusal()) or ctx.branch is None:
         return refusal or DONE

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from aion_actors.model import events
 from aion_actors.nif import timer
-from aion_actors.nif.context import Branch, ProcessContext
+from aion_actors.nif.context import Branch, RunContext
 from aion_actors.nif.outcomes import BadArgument, Outcome, OutsideTurn, UnknownStep
 
 
@@ -16,11 +16,11 @@ class Scope:
         self.deadline = deadline
         self.cancels_before = branch.cancels
 
-    def notify(self, ctx: ProcessContext, *, first: bool) -> None:
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
         self.branch.interrupt(ctx, self)
 
 
-def enter(ctx: ProcessContext, seconds: float) -> Outcome:
+def enter(ctx: RunContext, seconds: float) -> Outcome:
     """Open a scope around what the running branch does next. Gives the scope."""
     if not timer.is_duration(seconds):
         return ("error", BadArgument(f"a timeout cannot last {seconds!r} seconds"))
@@ -32,7 +32,7 @@ def enter(ctx: ProcessContext, seconds: float) -> Outcome:
     return ("ok", scope)
 
 
-def leave(ctx: ProcessContext, scope: Scope) -> Outcome:
+def leave(ctx: RunContext, scope: Scope) -> Outcome:
     """Close the scope. Gives whether its deadline, and nothing else, is unwinding the branch."""
     if refusal := ctx.refusal():
         return refusal

@@ -8,8 +8,8 @@ from aion_actors.history import resolver
 from aion_actors.history.run_history import tick_of
 from aion_actors.model import events
 from aion_actors.model.errors import Cancelled, InvalidValue, outcome_of
-from aion_actors.nif import condition, discard, signal
-from aion_actors.nif.context import REDUCTIONS, Branch, ProcessContext
+from aion_actors.nif import child, condition, discard, signal
+from aion_actors.nif.context import REDUCTIONS, Branch, RunContext
 from aion_actors.runtime.coroutines import (
     GIVE_WAY,
     PARK,
@@ -32,7 +32,7 @@ _ADVICE = {
 }
 
 
-def reveal(ctx: ProcessContext) -> None:
+def reveal(ctx: RunContext) -> None:
     """Begin the turn of the next arrival."""
     history = ctx.history
     arrival = history.arrivals.popleft()
@@ -63,6 +63,8 @@ def reveal(ctx: ProcessContext) -> None:
     elif isinstance(arrival, events.SignalsOffered):
         for wish in signal.waiting_for_set_aside(ctx):
             wish.announce(ctx)
+    elif isinstance(arrival, events.ChildWorkflowRunning):
+        child.note_running(ctx, arrival)
     elif ctx.main is not None:
         if isinstance(arrival, events.WorkflowCancelRequested):
             ctx.main.interrupt(ctx, arrival)
@@ -73,7 +75,7 @@ def reveal(ctx: ProcessContext) -> None:
 
 
 def run_branches(
-    ctx: ProcessContext, main: Branch, begin_update: Callable[[], bool] | None = None
+    ctx: RunContext, main: Branch, begin_update: Callable[[], bool] | None = None
 ) -> bool:
     """Go on with the turn. True means that others should have a go, and it be called again.
 
@@ -102,7 +104,7 @@ def run_branches(
     return False
 
 
-def check_complete(ctx: ProcessContext, main: Branch) -> None:
+def check_complete(ctx: RunContext, main: Branch) -> None:
     """At the end of a turn: raise if it has not taken exactly the steps recorded for it."""
     if not ctx.live and (missing := ctx.expected()) is not None:
         parked = user_line(list(suspended_frames(main.coroutine)))
@@ -112,7 +114,7 @@ def check_complete(ctx: ProcessContext, main: Branch) -> None:
         raise ctx.fault
 
 
-def _resume(ctx: ProcessContext, branch: Branch) -> bool:
+def _resume(ctx: RunContext, branch: Branch) -> bool:
     """Run the branch as far as it goes, and say whether it only gave way."""
     if branch.tick is not None:
         return False
@@ -145,7 +147,7 @@ def _resume(ctx: ProcessContext, branch: Branch) -> bool:
     return True
 
 
-def _crash(ctx: ProcessContext, branch: Branch, error: BaseException) -> None:
+def _crash(ctx: RunContext, branch: Branch, error: BaseException) -> None:
     handling = branch.handling
     if handling is None or ctx.gone or not isinstance(error, Exception):
         ctx.halt(error)
@@ -166,7 +168,7 @@ def _stranded(branch: Branch) -> InvalidValue:
     )
 
 
-def _end(ctx: ProcessContext, branch: Branch) -> None:
+def _end(ctx: RunContext, branch: Branch) -> None:
     del ctx.branches[branch]
     ctx.tick += 1
     branch.tick = ctx.tick

@@ -5,7 +5,7 @@ from __future__ import annotations
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin
-from aion_actors.nif.context import ProcessContext, Step
+from aion_actors.nif.context import RunContext, Step
 from aion_actors.nif.outcomes import DONE, Outcome
 from aion_actors.nif.waiting import wait
 
@@ -16,7 +16,7 @@ class MessageStep(Step):
     __slots__ = ()
 
 
-def take_next(ctx: ProcessContext) -> events.UpdateRequested | None:
+def take_next(ctx: RunContext) -> events.UpdateRequested | None:
     """Consume the oldest revealed update that has not been begun."""
     queue = ctx.signals.get(UPDATES)
     request = ctx.consume(queue)[1] if queue is not None and queue.signals else None
@@ -29,7 +29,7 @@ def take_next(ctx: ProcessContext) -> events.UpdateRequested | None:
 
 
 def complete(
-    ctx: ProcessContext,
+    ctx: RunContext,
     request: events.UpdateRequested,
     data: bytes,
     *,
@@ -43,7 +43,7 @@ def complete(
 
 
 def record_outcome(
-    ctx: ProcessContext,
+    ctx: RunContext,
     request: events.UpdateRequested,
     data: bytes,
     *,
@@ -63,7 +63,7 @@ def record_outcome(
 
 
 def send(
-    ctx: ProcessContext,
+    ctx: RunContext,
     entity_id: str,
     entity_type: str,
     key_data: bytes,
@@ -83,6 +83,6 @@ def send(
     return ("ok", step)
 
 
-def await_answer(ctx: ProcessContext, step: Step) -> Outcome:
+def await_answer(ctx: RunContext, step: Step) -> Outcome:
     """Gives `EntityAnswered` or `EntityFailed`; or the entity's end, should that come first."""
     return wait(ctx, step, MessageStep)

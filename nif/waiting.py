@@ -6,14 +6,14 @@ import types
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from aion_actors.nif.context import ProcessContext, Source
+from aion_actors.nif.context import RunContext, Source
 from aion_actors.nif.outcomes import SUSPENDED, Interrupted, Outcome, PinMismatch, UnknownStep
 from aion_actors.runtime.coroutines import GIVE_WAY, PARK
 
 S = TypeVar("S", bound=Source)
 
 
-def wait(ctx: ProcessContext, source: object, kind: type[Source]) -> Outcome:
+def wait(ctx: RunContext, source: object, kind: type[Source]) -> Outcome:
     """Resolve `source`, which must be a `kind` of this run's, or park the branch on it."""
     branch = ctx.branch
     if branch is None or ctx.read_only is not None or ctx.gone:
@@ -44,7 +44,7 @@ def wait(ctx: ProcessContext, source: object, kind: type[Source]) -> Outcome:
 
 @types.coroutine
 def call(
-    ctx: ProcessContext, nif: Callable[[ProcessContext, S], Outcome], source: S
+    ctx: RunContext, nif: Callable[[RunContext, S], Outcome], source: S
 ) -> Generator[object, None, Outcome]:
     """Call a waiting NIF, again from the top after each wake, until it has an outcome.
 

@@ -53,9 +53,10 @@ def _children(value: Iterable[Child]) -> tuple[Child, ...]:
 class Child:
     """How to start one child, and what its end means.
 
-    `start` is an async function, a `Server` class, a `Supervisor`, or a `pykka.ThreadingActor`
-    class. `shutdown` is how long it gets to stop before it is killed, ``"brutal_kill"`` or
-    ``"infinity"``; by default 5 s for a worker, and no limit for a supervisor.
+    `start` is an async function, a `Server` class, a workflow, a `Supervisor`, or a
+    `pykka.ThreadingActor` class. `shutdown` is how long it gets to stop before it is killed,
+    ``"brutal_kill"`` or ``"infinity"``; by default 5 s for a worker, and no limit for a supervisor.
+    A workflow's `name` is its workflow id.
     """
 
     id: str
@@ -73,12 +74,19 @@ class Child:
         if isinstance(start, Supervisor):
             if self.args:
                 raise InvalidValue(f"child {self.id!r} is a supervisor, which takes no args")
+        elif self.is_workflow:
+            if start._aion_definition.is_entity:
+                raise InvalidValue(
+                    f"child {self.id!r} is an entity, which its first message starts"
+                )
+            if self.capacity is not None:
+                raise InvalidValue(f"child {self.id!r} is a workflow, which has no capacity")
         elif not is_async(start) and not (
             isinstance(start, type) and issubclass(start, Server | pykka.ThreadingActor)
         ):
             raise InvalidValue(
-                f"child {self.id!r} must be an async function, a Server class, a Supervisor or a "
-                f"pykka.ThreadingActor class, not {brief(start)}"
+                f"child {self.id!r} must be an async function, a Server class, a workflow, a "
+                f"Supervisor or a pykka.ThreadingActor class, not {brief(start)}"
             )
         if self.name is not None:
             check_name(self.name, "a process name")
@@ -89,6 +97,10 @@ class Child:
                 f"child {self.id!r} is permanent, so it never ends and cannot be significant"
             )
         self.shutdown_seconds()
+
+    @property
+    def is_workflow(self) -> bool:
+        return getattr(self.start, "_aion_definition", None) is not None
 
     def shutdown_seconds(self) -> float | None:
         """How long to wait for it after ``"shutdown"``; None to kill it at once."""
@@ -170,3 +182,24 @@ class Supervisor:
         first = to_seconds(self.backoff, "backoff")
         # Once its exponent overflows tenacity gives the cap, even for a multiplier of 0.
         return tenacity.wait_exponential(first, max(cap, first)) if first else None
+
+
+def check_durable(spec: Supervisor) -> None:
+    """Raise unless ``ctx.supervise`` can run this tree."""
+    if spec.strategy == "dynamic":
+        raise InvalidValue(
+            "a durable supervisor cannot be dynamic, as nothing can add children to it"
+        )
+    if spec.on_give_up is not None:
+        raise InvalidValue(
+            "a durable supervisor cannot store on_give_up; catch SupervisorGaveUp, with a "
+            "supervisor for each child that needs a budget of its own"
+        )
+    for child in spec.children:
+        if isinstance(child.start, Supervisor):
+            check_durable(child.start)
+        elif not child.is_workflow:
+            raise InvalidValue(
+                f"child {child.id!r} of a durable supervisor must be a workflow or a Supervisor, "
+                f"not {brief(child.start)}"
+            )

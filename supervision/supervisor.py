@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections import deque
-from collections.abc import Collection
+import math
 from typing import Any
 
 import attrs
@@ -21,60 +21,30 @@ from aion_actors.runtime.replies import ProcessReply
 from aion_actors.runtime.server import Server
 from aion_actors.runtime.state import Pid, ProcessState, Stopping
 from aion_actors.supervision import policy
-from aion_actors.supervision.policy import Action
+from aion_actors.supervision.rules import Restart, Slot, SupervisorRules, start_error
 from aion_actors.supervision.specs import Child, Supervisor
 from aion_actors.supervision.stopping import stop_together
 
 logger = logging.getLogger("aion_actors")
 
 
-@attrs.define(eq=False)
-class Slot:
-    """A child's place in its supervisor."""
-
-    child: Child
-    id: str
-    args: tuple[Any, ...]
-    pid: Pid | None = None
-    pending: _Restart | None = None
-    """The restart that will start it, while it waits for one."""
-    started_at: float = 0.0
-    crashes_in_a_row: int = 0
-    times_restarted: int = 0
-    restarts: deque[float] | None = None
-    """When it was restarted, if it has a budget of its own."""
-
-    def start_over(self) -> None:
-        """Forget its crashes."""
-        self.crashes_in_a_row, self.restarts = 0, None
-
-
-@attrs.define(eq=False)
-class _Restart:
-    """The message by which a supervisor tells itself to start a group again."""
-
-    slots: list[Slot]
-    failed: tuple[Slot, object] | None = None
-
-
-class SupervisorServer(Server):
+class SupervisorServer(SupervisorRules, Server):
     """Its public coroutines are the management calls, which `Tree` has it make."""
 
-    async def init(self, ctx: Process, spec: Supervisor) -> None:
+    has_runs = False
+    """Whether its children are the processes of runs, each under its workflow id."""
+
+    async def init(self, ctx: Process, spec: Supervisor, path: str = "") -> None:
+        """`path` stands for its name in the ids of its workflows, if it has no name."""
         ctx.trap_exit = True
-        self.spec = spec
+        self._set_spec(spec)
         self._ctx = ctx
-        self._now = ctx._scheduler.clock.monotonic
-        self._within = spec.within_seconds()
-        self._wait = spec.wait_strategy()
-        self._slots: dict[str, Slot] = {}
+        self._path = ctx._state.name or path
+        self._now = ctx._scheduler.clock.monotonic  # type: ignore[method-assign]
         self._by_pid: dict[Pid, Slot] = {}
-        self._restarts: deque[float] = deque()
-        # Every significant child that is up or due a restart, and some that no longer are.
-        self._significant: dict[Slot, None] = {}
         try:
             for child in spec.children:
-                await self._start(self._add(child, child.id, child.args))
+                await self._start(self._add(self._named(child), child.id, child.args))
         except (ChildStartError, Stopping) as error:
             await self.terminate(ctx, error)
             raise Exit(error.reason if isinstance(error, Stopping) else error) from None
@@ -89,19 +59,20 @@ class SupervisorServer(Server):
         if type(message) is Exited:
             pid = message.pid
             # A child that is alive has only sent an exit signal, and must not be lost sight of.
-            if pid is not None and not pid._state.alive and (slot := self._by_pid.pop(pid, None)):
+            if (
+                isinstance(pid, Pid)
+                and not pid._state.alive
+                and (slot := self._by_pid.pop(pid, None))
+            ):
                 slot.pid = None
                 await self._ended(slot, message.reason)
-        elif type(message) is _Restart:
+        elif type(message) is Restart:
             await self._restart(message)
         else:
             await super().handle_info(ctx, message)
 
     async def terminate(self, ctx: Process, reason: Any) -> None:
-        if self.spec.strategy == "dynamic":
-            await self._stop(*self._slots.values())
-        for slot in reversed(list(self._slots.values())):
-            await self._stop(slot)
+        await self._stop_all()
 
     async def children(self) -> dict[str, Pid | None]:
         return {
@@ -111,7 +82,7 @@ class SupervisorServer(Server):
 
     async def start_child(self, child: Child) -> Pid:
         self.spec.check_child(child)
-        slot = self._add(child, child.id, child.args)
+        slot = self._add(self._named(child), child.id, child.args)
         try:
             return await self._start(slot)
         except ChildStartError:
@@ -134,9 +105,9 @@ class SupervisorServer(Server):
         self._drop(self._stopped_slot(id))
 
     def adopt(self, template: Child, id: str, args: tuple[Any, ...]) -> Slot:
-        """Start a function child without a message, from anywhere on the scheduler's thread."""
+        """Start the process of the run `id` without a message, from anywhere on this thread."""
         slot = self._add(template, id, args)
-        self._launch(slot, template.start, args)
+        self._launch(slot, template.start, args, id)
         return slot
 
     def disown(self, slot: Slot) -> None:
@@ -148,113 +119,33 @@ class SupervisorServer(Server):
             self._by_pid.pop(slot.pid, None)
 
     @property
-    def slots(self) -> Collection[Slot]:
-        return self._slots.values()
-
-    @property
     def running(self) -> bool:
         return self._ctx._state.alive and self._ctx._state.stopping is None
 
-    def left_down(self, child: Child, reason: object) -> None:
-        """For subclasses: a child has ended, and needs no restart."""
+    def restarting(self, slot: Slot, delay_seconds: float) -> None:
+        self._ctx._scheduler.restarts[self._ctx._state.name or ""] += 1
 
-    def backing_off(self, slot: Slot) -> None:
-        """For subclasses: a child is down, and will be restarted after a delay."""
+    def _is_up(self, slot: Slot) -> bool:
+        return slot.pid is not None
 
-    async def _ended(self, slot: Slot, reason: object, *, failed_to_start: bool = False) -> None:
-        spec, child, now = self.spec, slot.child, self._now()
-        restarts = self._restarts
-        if spec.on_give_up is not None:
-            restarts = slot.restarts = slot.restarts or deque()
-        while restarts and now - restarts[0] > self._within:
-            restarts.popleft()
-        action, group = policy.decide(
-            spec,
-            child,
-            reason,
-            slot.id,
-            self._slots,
-            len(restarts),
-            other_significant=child.significant and self._has_significant(),
-            failed_to_start=failed_to_start,
-        )
-        if action is Action.RESTART:
-            restarts.append(now)
-            slot.times_restarted += 1
-            self._ctx._scheduler.restarts[self._ctx._state.name or ""] += 1
-            await self._plan_restart(slot, reason, [self._slots[id] for id in group])
-        elif action is Action.FINISH:
-            raise Exit("shutdown")
-        elif action is Action.GIVE_UP:
-            self._give_up(slot, reason)
+    def _log(self, level: int, message: str, *args: object) -> None:
+        logger.log(level, f"Supervisor %s {message}", self._ctx._state.describe(), *args)
+
+    def _restart_later(self, restart: Restart, seconds: float) -> None:
+        tell_self = functools.partial(mailbox.deliver, self._ctx._state, restart)
+        if seconds:
+            self._ctx._scheduler.alarms.after(seconds, tell_self)
         else:
-            if action is Action.FORGET:
-                self._drop(slot)
-            self.left_down(child, reason)
+            tell_self()
 
-    async def _plan_restart(self, ended: Slot, reason: object, group: list[Slot]) -> None:
-        healthy = self._now() - ended.started_at > self._within
-        ended.crashes_in_a_row = 1 if healthy else ended.crashes_in_a_row + 1
-        delay = policy.delay_seconds(self._wait, ended.crashes_in_a_row)
-        if logger.isEnabledFor(logging.WARNING):
-            logger.warning(
-                "Supervisor %s restarts child %r%s, which exited: %s",
-                self._ctx._state.describe(),
-                ended.id,
-                f" in {delay:g} s" if delay else "",
-                brief(reason),
-            )
-        restart = _Restart([slot for slot in group if slot.child.restart != "temporary"])
-        for slot in reversed(group):
-            await self._stop(slot)
-            slot.pending = restart
-            if slot.child.restart == "temporary":
-                self._drop(slot)
-            elif slot.child.significant:
-                self._significant[slot] = None
-        if delay:
-            self.backing_off(ended)
-            self._ctx._scheduler.alarms.after(delay, lambda: self._tell_self(restart))
-        else:
-            await self._restart(restart)
+    def _named(self, child: Child) -> Child:
+        """A workflow's process has the workflow id as its name, so only one supervisor has it."""
+        if not child.is_workflow or child.name is not None:
+            return child
+        return attrs.evolve(child, name=self._path_of(child))
 
-    async def _restart(self, restart: _Restart) -> None:
-        if restart.failed is not None:
-            (slot, reason), restart.failed = restart.failed, None
-            if slot.pending is restart:
-                slot.pending = None
-                await self._ended(slot, reason, failed_to_start=True)
-        for slot in restart.slots:
-            # A later restart may have taken it over, or a management call cancelled it.
-            if slot.pending is restart:
-                try:
-                    await self._start(slot)
-                except ChildStartError as error:
-                    # Through the mailbox, so that a shutdown gets in between tries.
-                    slot.pending, restart.failed = restart, (slot, error.reason)
-                    self._tell_self(restart)
-                    return
-
-    def _give_up(self, slot: Slot, reason: object) -> None:
-        spec = self.spec
-        if spec.on_give_up is None:
-            logger.error(
-                "Supervisor %s gives up: more than %d restart(s) within %g s. Child %r exited: %s",
-                self._ctx._state.describe(),
-                spec.max_restarts,
-                self._within,
-                slot.id,
-                brief(reason),
-            )
-            raise Exit("shutdown")
-        if not policy.keeps_spec(spec, slot.child):
-            self._drop(slot)
-        try:
-            spec.on_give_up(slot.id, reason)
-        except Exception:
-            logger.exception("on_give_up failed for child %r", slot.id)
-        if policy.finishes(spec, slot.child, other_significant=self._has_significant()):
-            raise Exit("shutdown")
+    def _path_of(self, child: Child) -> str:
+        return f"{self._path}.{child.id}" if self._path else child.id
 
     async def _start(self, slot: Slot) -> Pid:
         """Return once the child is up: a server past `init`, a function at its first wait."""
@@ -264,7 +155,7 @@ class SupervisorServer(Server):
             self._heed_stop()
             pid = self._spawn(slot)
         except AionError as error:
-            raise _start_error(slot.child, error) from error
+            raise start_error(slot.child, error) from error
         if not pid._state.graceful:
             await give_way()
             return pid
@@ -276,7 +167,7 @@ class SupervisorServer(Server):
         if reply.error is not None:
             del self._by_pid[pid]
             slot.pid = None
-            raise _start_error(slot.child, pid._state.reason)
+            raise start_error(slot.child, pid._state.reason)
         return pid
 
     async def _wait_to_start(self, reply: ProcessReply) -> None:
@@ -292,15 +183,20 @@ class SupervisorServer(Server):
     def _spawn(self, slot: Slot) -> Pid:
         behaviour, args = slot.child.start, slot.args
         if isinstance(behaviour, Supervisor):
-            behaviour, args = SupervisorServer, (behaviour,)
+            behaviour, args = SupervisorServer, (behaviour, self._path_of(slot.child))
+        elif slot.child.is_workflow:
+            if self._ctx._scheduler.runs is None:
+                raise InvalidValue("a workflow needs an engine: supervise it on engine.runtime")
+            behaviour, args = self._ctx._scheduler.runs.as_process(slot.child)
         elif isinstance(behaviour, type) and issubclass(behaviour, pykka.ThreadingActor):
             behaviour, args = HostedActor, (behaviour, *args)
-        return self._launch(slot, behaviour, args)
+        return self._launch(slot, behaviour, args, slot.id if self.has_runs else None)
 
-    def _launch(self, slot: Slot, behaviour: Any, args: tuple[Any, ...]) -> Pid:
+    def _launch(self, slot: Slot, behaviour: Any, args: tuple[Any, ...], run: str | None) -> Pid:
         child, ctx = slot.child, self._ctx
         slot.started_at = self._now()
         state = prepare(ctx._scheduler, behaviour, args, child.capacity)
+        state.holds_run = run
         launch(state, child.name)
         exits.link_child(ctx._state, state)
         pid = slot.pid = state.pid
@@ -322,34 +218,12 @@ class SupervisorServer(Server):
                 await stop_together(self._ctx, [(orphan.pid, child.shutdown_seconds())])
 
     async def _stop(self, *slots: Slot) -> None:
-        if running := [(slot.pid, slot.child.shutdown_seconds()) for slot in slots if slot.pid]:
+        if running := [(slot.pid, _patience(slot.child)) for slot in slots if slot.pid]:
             await stop_together(self._ctx, running)
         for slot in slots:
             if slot.pid is not None:
                 self._by_pid.pop(slot.pid, None)
                 slot.pid = None
-
-    def _tell_self(self, restart: _Restart) -> None:
-        mailbox.deliver(self._ctx._state, restart)
-
-    def _has_significant(self) -> bool:
-        while self._significant:
-            slot, _ = self._significant.popitem()
-            if slot.pid or slot.pending:
-                self._significant[slot] = None
-                return True
-        return False
-
-    def _add(self, child: Child, id: str, args: tuple[Any, ...]) -> Slot:
-        if id in self._slots:
-            raise InvalidValue(f"the supervisor already has a child with the id {id!r}")
-        slot = self._slots[id] = Slot(child, id, args)
-        return slot
-
-    def _drop(self, slot: Slot) -> None:
-        if self._slots.get(slot.id) is slot:
-            del self._slots[slot.id]
-            self._significant.pop(slot, None)
 
     def _slot(self, id: str) -> Slot:
         slot = self._slots.get(id) if isinstance(id, str) else None
@@ -363,6 +237,11 @@ class SupervisorServer(Server):
             doing = "running" if slot.pid is not None else "about to be restarted"
             raise InvalidValue(f"child {id!r} is {doing}; call terminate_child first")
         return slot
+
+
+def _patience(child: Child) -> float | None:
+    """A workflow's process keeps to the limit itself, and must live to terminate its run."""
+    return math.inf if child.is_workflow else child.shutdown_seconds()
 
 
 def is_supervisor(state: ProcessState) -> bool:
@@ -380,11 +259,3 @@ def _orphan_of(state: ProcessState) -> ProcessState | None:
             break
         state = parent
     return None
-
-
-def _start_error(child: Child, reason: object) -> ChildStartError:
-    cause = str(reason) if isinstance(reason, ChildStartError) else brief(reason)
-    error = ChildStartError(f"child {child.id!r} failed to start: {cause}", child.id, reason)
-    if isinstance(reason, BaseException):
-        error.__cause__ = reason
-    return error

@@ -106,6 +106,7 @@ class Runtime(base.Runtime):
         """Stop the trees in reverse, each in its own good order, and then every other process."""
         seconds = wait_seconds(grace, "grace")
         self._scheduler.refuse_to_block("close() from another thread")
+        self._scheduler.is_closing = True
         try:
             self._stop_trees(seconds)
         finally:

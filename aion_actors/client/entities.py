@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aion_actors.client.calls import send_query, send_update
+from aion_actors.client.for_processes import Followed
 from aion_actors.client.gateway import Gateway
 from aion_actors.history.stream import read_stream
+from aion_actors.model.calls import pack_unvalidated
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import InvalidValue, several_commits
 from aion_actors.model.limits import check_name
-from aion_actors.protocol.requests import Delete
+from aion_actors.protocol.requests import Delete, Update
 from aion_actors.runtime.blocking import blocking
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.entity import Entity, Key, address, id_and_key
 
 
-class AsyncEntityHandle:
+class AsyncEntityHandle(Followed):
     """An entity, for asyncio code. It need not exist: its first message creates it."""
+
+    id: str = ""
 
     def __init__(self, gateway: Gateway, cls: type[Entity] | str, key: Key) -> None:
         self._gateway = gateway
@@ -59,6 +64,21 @@ class AsyncEntityHandle:
         with several_commits("the entity may have been ended and not yet removed"):
             await self._gateway.ask(Delete(self.id, terminate=True))
 
+    async def _aion_call(self, message: object, timeout_seconds: float | None) -> Any:
+        twin = copy.copy(self)
+        twin._gateway = self._gateway.awaiting
+        return await twin.call(message, timeout=timeout_seconds)
+
+    def _aion_cast(self, message: object) -> Callable[[Any], Coroutine[Any, Any, None]]:
+        """The owner checks the message, so that it is on its way without waiting for a read."""
+        gateway, entity = self._gateway.awaiting, (self._type, self._key_data, 0)
+        data = pack_unvalidated((message,), gateway.catalog.registry.limits)
+
+        async def deliver(ctx: Any) -> None:
+            await gateway.ask(Update(self.id, "handle_cast", data, None, False, entity, False))
+
+        return deliver
+
     async def _send(
         self, handler: str, message: Any, key: str | None, timeout: Duration | None
     ) -> Any:
@@ -79,12 +99,20 @@ class AsyncEntityHandle:
         return definition
 
 
-class EntityHandle:
+class EntityHandle(Followed):
     """An entity. Each call blocks until what it does is durable."""
 
+    id: str = ""
+
     def __init__(self, verbs: AsyncEntityHandle) -> None:
-        self.id = verbs.id
+        self.id, self._gateway = verbs.id, verbs._gateway
         self._verbs = verbs
+
+    async def _aion_call(self, message: object, timeout_seconds: float | None) -> Any:
+        return await self._verbs._aion_call(message, timeout_seconds)
+
+    def _aion_cast(self, message: object) -> Callable[[Any], Coroutine[Any, Any, None]]:
+        return self._verbs._aion_cast(message)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"

@@ -23,7 +23,8 @@ from aion_actors.protocol.requests import AwaitUpdate, Moved, Request, Start
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.dirty import Done, Work
 from aion_actors.runtime.process import Process
-from aion_actors.runtime.replies import LoopReply, ProcessReply, Reply, ThreadReply
+from aion_actors.runtime.replies import ForeignReply, LoopReply, ProcessReply, Reply, ThreadReply
+from aion_actors.runtime.scheduler import running_scheduler
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition
 
@@ -53,6 +54,9 @@ class Deadline:
 
 class Gateway(abc.ABC):
     """With tracing on, `callers_trace` reads the current span of whoever starts a run."""
+
+    awaiting: Gateway
+    """The gateway to the same endpoint that a process can use."""
 
     def __init__(self, endpoint: Endpoint, catalog: Catalog, readers: Readers) -> None:
         self.bind(endpoint, catalog, readers)
@@ -229,23 +233,23 @@ class BlockingGateway(Gateway):
 
 
 class AwaitingGateway(Gateway):
-    """For an asyncio task on any loop, or one of the engine's own processes."""
+    """For an asyncio task on any loop, or a process of any runtime."""
 
     async def offload(self, work: Callable[[], T]) -> T:
-        if not self._scheduler.on_own_thread():
+        if running_scheduler() is None:
             return await asyncio.to_thread(work)
         pool = self._scheduler.offload_pool
         value: T = await self.call(lambda reply: pool.run(work, reply.settle))
         return value
 
     async def pause(self) -> None:
-        await (give_way() if self._scheduler.on_own_thread() else asyncio.sleep(0))
+        await (give_way() if running_scheduler() else asyncio.sleep(0))
 
     async def _read(
         self, work: Callable[[], T], timeout_seconds: float | None, in_order: bool
     ) -> T:
         reply: Reply[T]
-        if self._scheduler.on_own_thread():
+        if running_scheduler() is not None:
             reply = self._new_reply()
             done: Done = functools.partial(self._scheduler.post, reply.settle)
         else:
@@ -256,15 +260,15 @@ class AwaitingGateway(Gateway):
         return _outcome_of(reply, reading, timeout_seconds)
 
     def _new_reply(self) -> Reply[Any]:
-        scheduler = self._scheduler
-        if not scheduler.on_own_thread() or (state := scheduler.current) is None:
-            return LoopReply(scheduler, asyncio.get_running_loop())
+        scheduler = running_scheduler()
+        if scheduler is None or (state := scheduler.current) is None:
+            return LoopReply(self._scheduler, asyncio.get_running_loop())
         if state.label.startswith("workflow "):
             raise Deadlock(f"a workflow cannot call the engine; use {_INSTEAD}")
-        return ProcessReply(state)
+        return ProcessReply(state) if scheduler is self._scheduler else ForeignReply(state)
 
     async def _wait(self, reply: Any, timeout_seconds: float | None) -> None:
-        if type(reply) is ProcessReply:
+        if type(reply) is not LoopReply:
             await Process(reply._state)._park_until(reply, "client", timeout_seconds)
         elif timeout_seconds is None:
             await reply.settled

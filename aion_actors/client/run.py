@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from aion_actors.client.calls import checked_key, send_query, send_update
 from aion_actors.client.describe import Description, describe
+from aion_actors.client.for_processes import Followed
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import read_events
 from aion_actors.history import rows
@@ -19,7 +20,7 @@ from aion_actors.history.reading import (
     event_at,
     stored_outcome,
 )
-from aion_actors.history.refusals import stalled_error
+from aion_actors.history.refusals import failure_of, stalled_error
 from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
 from aion_actors.model.choices import whole_number
@@ -29,11 +30,9 @@ from aion_actors.model.errors import (
     InvalidValue,
     StoreDamaged,
     StoreError,
-    WorkflowFailed,
     WorkflowNotFound,
 )
 from aion_actors.model.events import Event
-from aion_actors.model.failures import describe_failure
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
@@ -50,10 +49,10 @@ T = TypeVar("T")
 _MAX_REASON_CHARACTERS = 10_000
 
 
-class Identified:
+class Identified(Followed):
     """What both kinds of handle know without asking."""
 
-    __slots__ = ("_gateway", "_identity", "_pinned")
+    __slots__ = ("_identity", "_pinned")
 
     def __init__(self, gateway: Gateway, identity: RunIdentity, *, pinned: bool = False) -> None:
         self._gateway = gateway
@@ -97,6 +96,22 @@ class Identified:
     @property
     def _only_run(self) -> str | None:
         return self.run_id if self._pinned else None
+
+    def _stream(self) -> Stream:
+        return current_stream(self._gateway.store, self.id)
+
+    def _own_ending(self) -> Event | None:
+        """For a run that was asked for by its run id and has been retried: how it had ended.
+
+        Raises `WorkflowNotFound` if that run is no longer kept.
+        """
+        if not self._pinned:
+            return None
+        store, stream = self._gateway.store, self._stream()
+        if stream.run_id == self.run_id:
+            return None
+        last = _closed_runs_event(store, stream, self.run_id, -1)
+        return last if type(last) in STATUS_AFTER else None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r} of {self._identity.workflow_type}>"
@@ -272,24 +287,8 @@ class AsyncRun(Identified, Generic[R_co]):
         """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
         await self._gateway.ask(requests.Delete(self.id, terminate=False, run_id=self._only_run))
 
-    def _stream(self) -> Stream:
-        return current_stream(self._gateway.store, self.id)
-
     def _outcome(self) -> tuple[Event, int] | None:
         return stored_outcome(self._gateway.store, self.id)
-
-    def _own_ending(self) -> Event | None:
-        """For a run that was asked for by its run id and has been retried: how it had ended.
-
-        Raises `WorkflowNotFound` if that run is no longer kept.
-        """
-        if not self._pinned:
-            return None
-        store, stream = self._gateway.store, self._stream()
-        if stream.run_id == self.run_id:
-            return None
-        last = _closed_runs_event(store, stream, self.run_id, -1)
-        return last if type(last) in STATUS_AFTER else None
 
 
 async def find_run(
@@ -336,14 +335,4 @@ def _result_of(workflow_id: str, event: Event, read: Callable[[bytes], Any]) -> 
         return read(event.result_data)
     if isinstance(event, events.WorkflowStalled):
         raise stalled_error(workflow_id, event)
-    status = STATUS_AFTER[type(event)]
-    if isinstance(event, events.WorkflowFailed):
-        failure = event.failure
-        message = f"workflow {workflow_id!r} failed: {describe_failure(event.failure_data)}"
-        raise WorkflowFailed(message, status, failure) from failure
-    if status is Status.TIMED_OUT:
-        raise WorkflowFailed(f"workflow {workflow_id!r} timed out: its run_timeout passed", status)
-    reason = getattr(event, "reason", None)
-    raise WorkflowFailed(
-        f"workflow {workflow_id!r} was {status}{f': {reason}' if reason else ''}", status
-    )
+    raise failure_of(workflow_id, event)

@@ -40,10 +40,13 @@ class Config:
     adapt: Adapt | None = None
     """Gives what to run in place of an activity. It then has to apply the overrides itself."""
     executors: Executors = attrs.Factory(Executors)
+    durable_trees: Mapping[str, Supervisor] = attrs.Factory(dict)
+    """Those that are not started, and that ``ctx.supervise`` takes by name."""
 
     def __attrs_post_init__(self) -> None:
         # Whatever runs or replays the code, it asks the registry how.
         self.registry.check_determinism = self.settings.check_determinism
+        self.registry.trees = self.durable_trees
 
     def adapter(self) -> Adapt | None:
         return self.adapt or (ActivityOverrides(self.activities).apply if self.activities else None)

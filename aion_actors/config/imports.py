@@ -18,6 +18,7 @@ from aion_actors.stores.locations import shown
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.definition import Workflow, WorkflowFunction
 from aion_actors.workflow.entity import Entity
+from aion_actors.workflow.state_machine import StateMachine
 
 
 class Importer:
@@ -85,7 +86,7 @@ def workflows_in(modules: Iterable[ModuleType]) -> list[Any]:
         if type(value) is WorkflowFunction
         or (
             issubclass(type(value), type)
-            and issubclass(value, Workflow | Entity)
+            and issubclass(value, Workflow | Entity | StateMachine)
             and value._aion_definition
         )
     ]

@@ -71,8 +71,8 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         modules = [importer.module(name) for name in items(top.values.get("modules", []))]
         registry = Registry(imports.workflows_in(modules), settings.limits)
     lifespan = engine.read(lifespan=lambda value: _lifespan(importer.attribute(value)))
+    trees = read_trees(top.table("supervisors"), importer, registry)
     policies = _policies(top.table("workflows"), registry)
-    trees = read_trees(top.table("supervisors"), importer)
     executors = read_executors(top.table("executors"), importer)
     activities = _activities(top.table("activities"), executors)
     return Config(
@@ -82,9 +82,10 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         lifespan.get("lifespan"),
         policies,
         activities,
-        trees,
+        trees.started,
         _schedules(top.table("schedules"), registry),
         executors=executors,
+        durable_trees=trees.durable,
     )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import attrs
 import pykka
 
 from aion_actors.config.imports import Importer
@@ -14,7 +15,16 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import signature_of
 from aion_actors.model.limits import check_name
 from aion_actors.runtime.server import Server
-from aion_actors.supervision.specs import AUTO_SHUTDOWNS, RESTARTS, STRATEGIES, Child, Supervisor
+from aion_actors.supervision.specs import (
+    AUTO_SHUTDOWNS,
+    RESTARTS,
+    STRATEGIES,
+    Child,
+    Supervisor,
+    check_durable,
+)
+from aion_actors.workflow.definition import Definition, definition_of
+from aion_actors.workflow.registry import Registry
 
 MAX_PROCESSES = 100_000
 MAX_DEPTH = 50
@@ -37,27 +47,53 @@ _CHILD_CHECKS: dict[str, Any] = {
 _CHILD_KEYS = ("id", "start", "supervisor", "count", *_CHILD_CHECKS)
 
 
-def read_trees(section: Table, importer: Importer) -> dict[str, Supervisor]:
+class Trees(NamedTuple):
     """The supervisors that are nobody's child, by name and in the file's order."""
-    return _Reader(section, importer).roots()
+
+    started: dict[str, Supervisor]
+    durable: dict[str, Supervisor]
+    """Those with ``autostart = false``, which are for ``ctx.supervise``."""
+
+
+def read_trees(section: Table, importer: Importer, registry: Registry) -> Trees:
+    """The workflows that are children are loaded, even if no module of the file has them."""
+    return _Reader(section, importer, registry).roots()
 
 
 class _Reader:
-    def __init__(self, section: Table, importer: Importer) -> None:
+    def __init__(self, section: Table, importer: Importer, registry: Registry) -> None:
         self._section = section
+        self._registry = registry
+        self._autostart: dict[str, bool] = {}
         self._importer = importer
         self._built: dict[str, Supervisor] = {}
         self._parents: dict[str, str] = {}
         self._names = set(section.values)
 
-    def roots(self) -> dict[str, Supervisor]:
-        names = self._section.values
-        built = {name: self._supervisor(name, ()) for name in names}
-        return {name: spec for name, spec in built.items() if name not in self._parents}
+    def roots(self) -> Trees:
+        built = {name: self._supervisor(name, ()) for name in self._section.values}
+        trees = Trees({}, {})
+        for name, spec in built.items():
+            root = name
+            while root in self._parents:
+                root = self._parents[root]
+            is_started = self._autostart.get(root, True)
+            if self._autostart.get(name, is_started) != is_started:
+                problem = f"must be that of {root!r}, since this supervisor is in that tree"
+                raise self._section.table(name).error("autostart", problem)
+            if name == root and is_started:
+                trees.started[name] = spec
+            elif name == root:
+                with self._section.table(name).checking("autostart"):
+                    check_durable(spec)
+                trees.durable[name] = _without_names(spec)
+        return trees
 
     def _supervisor(self, name: str, above: tuple[str, ...]) -> Supervisor:
         if name not in self._built:
-            table = self._section.table(name, ("children", *_SUPERVISOR_CHECKS))
+            table = self._section.table(name, ("children", "autostart", *_SUPERVISOR_CHECKS))
+            for value in table.read(autostart=lambda value: boolean(value, "it")).values():
+                self._autostart[name] = value
             with table.checking(None):
                 if f"{check_name(name, 'its name')}.".startswith("aion."):
                     raise InvalidValue("names that begin with 'aion' are the engine's own")
@@ -93,9 +129,21 @@ class _Reader:
             ids = [f"{given['id']}.{number}" for number in range(given["count"])]
         with table.checking(None):
             children = [Child(id, start, name=self._claim(path[-1], id), **options) for id in ids]
-        with table.checking("args"):
-            _check_arguments(start, children[0].args)
+        if children[0].is_workflow:
+            with table.checking("start"):
+                definition = self._load(start)
+            with table.checking("args"):
+                definition.signature.pack(children[0].args, {}, self._registry.limits)
+        else:
+            with table.checking("args"):
+                _check_arguments(start, children[0].args)
         return children
+
+    def _load(self, workflow: object) -> Definition:
+        definition = definition_of(workflow)
+        if self._registry.find(definition.name, definition.version) is not definition:
+            self._registry.load(definition)
+        return definition
 
     def _nested(self, name: str, path: tuple[str, ...]) -> Supervisor:
         if name not in self._section.values:
@@ -121,6 +169,19 @@ class _Reader:
             raise InvalidValue(f"two processes would be registered as {name!r}; change the id")
         self._names.add(name)
         return name
+
+
+def _without_names(spec: Supervisor) -> Supervisor:
+    """Many runs may supervise one tree, so each gives the children workflow ids under its own."""
+    children = [
+        attrs.evolve(
+            each,
+            name=None,
+            start=_without_names(each.start) if isinstance(each.start, Supervisor) else each.start,
+        )
+        for each in spec.children
+    ]
+    return attrs.evolve(spec, children=children)
 
 
 def _height(spec: Supervisor) -> int:

@@ -20,7 +20,7 @@ from aion_actors.model.errors import CannotRun, StoreDamaged, history_full
 from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
 from aion_actors.nif.activity import ActivityStep
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.protocol.attempts import Attempt, Progress
 from aion_actors.workflow.activity import Activity
 
@@ -47,7 +47,7 @@ class Activities:
         """The workflow ids of runs that have to stall, each with the reason."""
 
     def schedule(
-        self, stream: Stream, command: events.ActivityScheduled, process: ProcessContext
+        self, stream: Stream, command: events.ActivityScheduled, process: RunContext
     ) -> None:
         """Record a live turn's step with its first attempt, unless the turn has cancelled it.
 
@@ -62,7 +62,7 @@ class Activities:
         _give_code(attempt, step, process)
         self._journal.batch.starts.append(attempt)
 
-    def offer(self, stream: Stream, ordinal: int, process: ProcessContext) -> None:
+    def offer(self, stream: Stream, ordinal: int, process: RunContext) -> None:
         """See that an open activity has an attempt, with the code that `process` knows for it.
 
         Raises `KillsTheProcess` for one that must not be started again.
@@ -85,14 +85,14 @@ class Activities:
             self._journal.batch.starts.append(attempt)
         self._journal.notify()
 
-    def offer_undos(self, stream: Stream, process: ProcessContext) -> None:
+    def offer_undos(self, stream: Stream, process: RunContext) -> None:
         """At the end of a live turn: attempt the undo steps that it has left free to start."""
         ready, process.ready_undos = process.ready_undos, ()
         for ordinal in ready if stream.status is Status.RUNNING and not process.gone else ():
             if ordinal not in process.history.pending.due:
                 self.offer(stream, ordinal, process)
 
-    def held_undos(self, run_id: str, process: ProcessContext) -> dict[int, list[str]]:
+    def held_undos(self, run_id: str, process: RunContext) -> dict[int, list[str]]:
         """By ordinal, for each undo that cannot start yet: the activities that it waits for."""
         steps = [each for each in process.steps.values() if isinstance(each, ActivityStep)]
         open_in: defaultdict[object, set[str]] = defaultdict(set)
@@ -227,7 +227,7 @@ class Activities:
         return attempt
 
 
-def _give_code(attempt: Attempt, step: ActivityStep, process: ProcessContext) -> None:
+def _give_code(attempt: Attempt, step: ActivityStep, process: RunContext) -> None:
     attempt.activity = step.job  # type: ignore[assignment]  # The NIFs know no `Activity`.
     attempt.command, attempt.seed = step.command, process.seed
     attempt.in_saga, attempt.is_undo = step.in_saga, step.undoes is not None

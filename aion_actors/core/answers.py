@@ -20,7 +20,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import StoreDamaged
-from aion_actors.model.events import Answer, Event, StepAddress
+from aion_actors.model.events import Arrival, Event, StepAddress
 from aion_actors.model.status import Status
 from aion_actors.protocol import between
 
@@ -34,7 +34,7 @@ class Answers:
     def step_answered(self, message: between.StepAnswered) -> None:
         self.take(message.workflow_id, message.run_id, event_of(message.event), message.seq)
 
-    def take(self, workflow_id: str, run_id: str, answer: Answer, seq: int) -> None:
+    def take(self, workflow_id: str, run_id: str, answer: Arrival, seq: int) -> None:
         if seq:
             self._deliver(workflow_id, run_id, seq, answer)
         elif (stream := self._journal.find_open(workflow_id)) and stream.run_id == run_id:
@@ -97,7 +97,7 @@ class Answers:
             return None
         return sender if self._descends_from(sender, run_id) else None
 
-    def _deliver(self, sender_id: str, run_id: str, seq: int, answer: Answer) -> Stream | None:
+    def _deliver(self, sender_id: str, run_id: str, seq: int, answer: Arrival) -> Stream | None:
         """Answer the sender's event `seq`, and return its stream if a retry has had the answer."""
         journal, sender = self._journal, self.find_sender(sender_id, run_id, seq)
         if sender is None:

@@ -52,6 +52,8 @@ class WorkflowCache:
         """While this is set, no run gets a process."""
         self.due = math.inf
         """When `advance` next has something to do, by the monotonic clock."""
+        self.wanted_types: dict[str, None] = {}
+        """Those that have had a run to admit, and no supervisor yet."""
         self._supervisors: dict[str, SupervisorServer] = {}
         # Runs that were woken while their type's supervisor was down.
         self._unsupervised: dict[str, dict[str, None]] = {}
@@ -232,6 +234,8 @@ class WorkflowCache:
             group.size += 1
         else:
             self._unsupervised.setdefault(workflow_type, {})[workflow_id] = None
+            self.wanted_types[workflow_type] = None
+            self._journal.notify()
 
     def _remove(self, run: CachedRun) -> None:
         del self.runs[run.stream.workflow_id]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.handlers import Handlers
-from aion_actors.model.events import Answer, StepAddress
+from aion_actors.model.events import Arrival, StepAddress
 from aion_actors.model.ids import shard_of
 from aion_actors.protocol import between
 from aion_actors.protocol.encoding import Message, write_message
@@ -22,7 +22,7 @@ class Outbox:
     in order when shards move.
     """
 
-    take_answer: Callable[[str, str, Answer, int], None]
+    take_answer: Callable[[str, str, Arrival, int], None]
 
     def __init__(self, journal: BatchJournal, handlers: Handlers) -> None:
         self._journal = journal
@@ -43,7 +43,7 @@ class Outbox:
         data = write_message(Message(self._journal.now(), None, message))
         self._journal.post(message.shard(self._shard_count), data)
 
-    def answer(self, from_shard: int, step: StepAddress, answer: Answer, seq: int = 0) -> None:
+    def answer(self, from_shard: int, step: StepAddress, answer: Arrival, seq: int = 0) -> None:
         """Send a `StepAnswered`. It is the commonest message, so it is packed only if need be."""
         workflow_id, run_id, _ = step
         if shard_of(workflow_id, self._shard_count) == from_shard:

@@ -84,9 +84,9 @@ def unfinished_children(
 ) -> list[tuple[Stream, bool]]:
     """Those that it has inherited or will await again, and for each whether it is the latter."""
     steps = [*plan.unanswered, *(plan.undone_effects if strict else ())]
-    spawned = {
-        each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowStarted)
-    }
+    # A supervised child is not retried. Its step is sent again, and starts it afresh.
+    spawns = (each for each in steps if isinstance(each, events.ChildWorkflowStarted))
+    spawned = {each.child_id: None for each in spawns if not each.supervised}
     joined = {each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowJoined)}
     inherited = dict([*start_of(journal, parent).children, *inherited_children(journal, parent)])
     found = []

@@ -18,7 +18,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.ids import IdSource
 from aion_actors.model.settings import Settings
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.registry import Registry
 
@@ -38,21 +38,27 @@ class Rollover:
         self._ids, self._callers, self._endings, self._tracer = ids, callers, endings, tracer
 
     def roll_over(
-        self, stream: Stream, command: events.WorkflowContinuedAsNew, process: ProcessContext
+        self, stream: Stream, command: events.WorkflowContinuedAsNew, process: RunContext
     ) -> None:
         """Leaves the next run's history on the stream, for the same process to take up."""
         journal, workflow_id = self._journal, stream.workflow_id
         old, definition = start_of(journal, stream), self._registry.routed(stream.workflow_type)
-        hand_over(journal, stream, self._endings.release(stream).children.values())
+        pending = self._endings.release(stream)
+        hand_over(journal, stream, pending.children.values())
         cancel = _pending_cancel(process)
         history = _hand_over_backlog(journal, stream, process)
         journal.append(stream, command)
-        if definition.is_entity:
+        if stream.run_start == 1 and not definition.is_entity:
+            journal.put(rows.owned_key(stream.key, rows.FIRST_INPUT), old.input_data)
+        if command.snapshot_data:
+            if stream.retry_seq or (stream.run_start > 1 and not old.snapshot_data):
+                journal.forget_closed_runs(stream)
             journal.trim(stream, stream.last_seq + 1)
+            # The code has not asked for another run, and so gets no more time.
+            timeout = max(pending.due[0] - journal.now(), 0) if 0 in pending.due else None
         else:
-            if stream.run_start == 1:
-                journal.put(rows.owned_key(stream.key, rows.FIRST_INPUT), old.input_data)
             journal.close_run(stream)
+            timeout = self._timeout(old, definition)
         for seq in process.open_updates or ():
             self._callers.settle(workflow_id, seq, None, update_cut_off(workflow_id))
         _, run_id, seed = self._ids.new_run(journal.now())
@@ -63,11 +69,12 @@ class Rollover:
             seed,
             command.input_data,
             old.parent,
-            self._timeout(old, definition),
+            timeout,
             old.schedule,
             self._settings.continue_after_events,
             has_backlog=bool(history.backlog),
             cancel=cancel,
+            snapshot_data=command.snapshot_data,
         )
         if self._tracer is not None:
             self._tracer.continuing(stream, started)
@@ -87,9 +94,7 @@ def stored_backlog(journal: BatchJournal, stream: Stream) -> list[Queued]:
     return carried_in(stream, journal.rows_under(rows.owned_key(stream.key, rows.BACKLOG)))
 
 
-def _hand_over_backlog(
-    journal: BatchJournal, stream: Stream, process: ProcessContext
-) -> RunHistory:
+def _hand_over_backlog(journal: BatchJournal, stream: Stream, process: RunContext) -> RunHistory:
     """Each message is copied to a row by the first run that leaves it, and by no later one."""
     history = RunHistory(0)
     for seq in process.backlog_taken:
@@ -106,7 +111,7 @@ def _hand_over_backlog(
     return history
 
 
-def _pending_cancel(process: ProcessContext) -> tuple[str | None] | None:
+def _pending_cancel(process: RunContext) -> tuple[str | None] | None:
     interrupts = process.main.interrupts if process.main is not None else []
     for cause in itertools.chain(interrupts, process.history.arrivals):
         if isinstance(cause, events.WorkflowCancelRequested):

@@ -22,7 +22,7 @@ from aion_actors.model.errors import CannotRun, QueryFailed, StoreDamaged, Store
 from aion_actors.model.settings import Settings
 from aion_actors.model.status import Status
 from aion_actors.nif import signal
-from aion_actors.nif.context import REDUCTIONS, ProcessContext
+from aion_actors.nif.context import REDUCTIONS, RunContext
 from aion_actors.runtime.coroutines import GIVE_WAY, PARKED, Dropped, give_way
 from aion_actors.runtime.process import Process
 from aion_actors.runtime.scheduler import Scheduler
@@ -182,7 +182,7 @@ class RunProcesses:
         started = history.arrivals[0]
         if not isinstance(started, events.WorkflowStarted):
             raise CannotRun("its history does not begin with its start. Terminate the run")
-        process = ProcessContext(
+        process = RunContext(
             stream.workflow_id,
             started.seed,
             history,

@@ -48,7 +48,7 @@ class Runs:
     @handles(requests.Result)
     def await_result(self, request: requests.Result) -> object:
         stream = find_stream(self._journal, request.workflow_id)
-        if stream.is_settled:
+        if stream.is_settled and (stream.status.ended or stream.status_seq != request.known_stall):
             return self._journal.event_at(stream, stream.status_seq), stream.version
         return Waiting(request.workflow_id, END, request)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 
 from aion_actors.history.stream import Stream
-from aion_actors.supervision.supervisor import Slot, SupervisorServer
+from aion_actors.supervision.rules import Slot
+from aion_actors.supervision.supervisor import SupervisorServer
 from aion_actors.workflow.execution import Execution
 
 # An idle run keeps its slot for about ten times what its replay would cost, so that replays

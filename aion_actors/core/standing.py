@@ -7,17 +7,17 @@ import heapq
 from aion_actors.core.activities import Activities
 from aion_actors.history.run_history import UPDATES
 from aion_actors.history.unhandled import MAX_LISTED
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.nif.signal import Receive
 from aion_actors.protocol.standing import Standing
 
 
-def standing_of(run_id: str, process: ProcessContext, activities: Activities) -> Standing:
+def standing_of(run_id: str, process: RunContext, activities: Activities) -> Standing:
     held = activities.held_undos(run_id, process) if process.history.pending.busy else {}
     return Standing(run_id, _step_seqs(process), _waits(process), held, _set_aside(process))
 
 
-def _step_seqs(process: ProcessContext) -> list[int]:
+def _step_seqs(process: RunContext) -> list[int]:
     """A paused run's code has not seen every recorded answer, so history says what is open."""
     pending, seqs = process.history.pending, list[int]()
     for ordinal, step in process.steps.items():
@@ -28,7 +28,7 @@ def _step_seqs(process: ProcessContext) -> list[int]:
     return seqs
 
 
-def _waits(process: ProcessContext) -> list[tuple[str, str | None, int]]:
+def _waits(process: RunContext) -> list[tuple[str, str | None, int]]:
     waits: list[tuple[str, str | None, int]] = [
         ("message", None, wish.since) if name == UPDATES else ("signal", name, wish.since)
         for name, queue in process.signals.items()
@@ -38,7 +38,7 @@ def _waits(process: ProcessContext) -> list[tuple[str, str | None, int]]:
     return waits + [("condition", None, each.since) for each in process.conditions]
 
 
-def _set_aside(process: ProcessContext) -> list[tuple[int, str, str]]:
+def _set_aside(process: RunContext) -> list[tuple[int, str, str]]:
     discarded = {note.message_seq for _, _, note in process.history.discards}
     misfits = (
         (each.signal.seq, name, each.problem)

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import contextlib
 
+import attrs
+
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.handlers import handles
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.shards import Shards
 from aion_actors.core.tracer import Tracer
+from aion_actors.history import rows
+from aion_actors.history.attributes import read_attributes, update_attributes
 from aion_actors.history.starting import (
     NO_OPTIONS,
     StartOptions,
     as_start,
+    check_type,
     find_repeated,
     microseconds,
+    was_started_with,
     write_start,
 )
 from aion_actors.history.stream import Stream
@@ -25,6 +31,7 @@ from aion_actors.model.codec import decode
 from aion_actors.model.errors import IdConflict, InvalidValue
 from aion_actors.model.ids import IdSource
 from aion_actors.model.settings import Settings
+from aion_actors.model.status import Status
 from aion_actors.protocol import between, requests
 from aion_actors.protocol.requests import RunIdentity
 from aion_actors.workflow.registry import Registry
@@ -57,6 +64,25 @@ class Starts:
             stream = stream or self.create(id, name, version, data, request.options)
             started.append(RunIdentity.of(stream))
         return started
+
+    @handles(requests.Adopt)
+    def adopt(self, request: requests.Adopt) -> bool:
+        workflow_id, name, version, input_data = attrs.astuple(request)
+        stream = self._journal.find(workflow_id)
+        if stream is None:
+            self.create(workflow_id, name, version, input_data)
+            return False
+        check_type(stream, name)
+        if stream.status.ended:
+            self.start_again(stream, version, input_data)
+            return False
+        if not was_started_with(self._journal, stream, input_data):
+            self._journal.batch.warn(
+                "Workflow %r goes on with the arguments that it was started with. Its supervisor "
+                "has others, which its next run will get",
+                workflow_id,
+            )
+        return True
 
     @handles(requests.CheckStart)
     def check(self, request: requests.CheckStart) -> tuple[int, list[bytes]]:
@@ -100,6 +126,25 @@ class Starts:
             due = _deadline_of(as_start(stream.tail[0], stream))
             self._outbox.post(between.Created(stream.workflow_id, due))
         return stream
+
+    def start_again(
+        self, stream: Stream, version: int, input_data: bytes, options: StartOptions = NO_OPTIONS
+    ) -> None:
+        """Follow a run that has ended with one that inherits nothing but the id and its keys."""
+        journal, workflow_id = self._journal, stream.workflow_id
+        self._cache.drop(workflow_id)
+        journal.close_run(stream)
+        for kind in (rows.BACKLOG, rows.CHILD):
+            for key, _ in journal.rows_under(rows.owned_key(stream.key, kind)):
+                journal.put(key, None)
+        if old := read_attributes(journal.row(rows.owned_key(stream.key, rows.ATTRIBUTES))):
+            update_attributes(journal, stream, dict.fromkeys(old))
+        journal.put(rows.owned_key(stream.key, rows.FIRST_INPUT), input_data)
+        stream.status, stream.pending_signals = Status.RUNNING, 0
+        stream.busy = stream.parent_told = False
+        start = (workflow_id, stream.workflow_type, version, input_data, options)
+        write_start(journal, self._ids, *start, self._complete, stream)
+        self._cache.wake(stream)
 
     def entity(
         self, workflow_id: str, entity_type: str, key_data: bytes, senders_version: int

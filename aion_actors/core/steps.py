@@ -17,13 +17,14 @@ from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
 from aion_actors.core.starts import Starts
 from aion_actors.history.chunks import event_of
-from aion_actors.history.starting import StartOptions, find_repeated
+from aion_actors.history.starting import StartOptions, check_type, find_repeated, was_started_with
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import (
     IdConflict,
     NotRunning,
+    StillRunning,
     StoreDamaged,
     TooManySignals,
     WorkflowNotFound,
@@ -37,7 +38,7 @@ from aion_actors.workflow.registry import Registry
 logger = logging.getLogger("aion_actors")
 
 
-_REFUSALS = (IdConflict, NotRunning, TooManySignals, WorkflowNotFound)
+_REFUSALS = (IdConflict, NotRunning, StillRunning, TooManySignals, WorkflowNotFound)
 _REFUSED_AS: dict[type, Callable[[int, bytes], Answer]] = {
     events.SignalSent: events.SignalRefused,
     events.EntityMessageSent: events.EntityFailed,
@@ -75,12 +76,15 @@ class Steps:
         """
         journal, id = self._journal, step.child_id
         try:
-            is_free = (
-                seed is not None
-                and id == child_id(stream.workflow_id, seed, step.ordinal)
-                and not (stream.retry_seq or stream.workflow_id in self.conflicted)
-                and not journal.holds(id)
-            ) or find_repeated(journal, id, step.workflow_type, step.input_data) is None
+            is_free = not step.supervised and (
+                (
+                    seed is not None
+                    and id == child_id(stream.workflow_id, seed, step.ordinal)
+                    and not (stream.retry_seq or stream.workflow_id in self.conflicted)
+                    and not journal.holds(id)
+                )
+                or find_repeated(journal, id, step.workflow_type, step.input_data) is None
+            )
         except IdConflict as refusal:
             journal.append(stream, self._refused(stream.workflow_id, step, refusal))
             return
@@ -101,6 +105,10 @@ class Steps:
         ):
             self._outbox.send(stream.shard, between.Stop(step.child_id, None, False, None))
 
+    def stop_child(self, stream: Stream, step: events.ChildWorkflowStopRequested) -> None:
+        stop = between.Stop(step.child_id, step.reason, step.terminate, stream.workflow_id)
+        self._outbox.send(stream.shard, stop)
+
     @handles(between.Step)
     def take(self, message: between.Step) -> None:
         step = event_of(message.event, message.seq)
@@ -111,6 +119,7 @@ class Steps:
             if sender is None or sender.run_id != message.run_id:
                 # Its row would stay for as long as the target runs. A retry joins afresh.
                 return
+        answer: events.Arrival | None
         try:
             answer = self._take(address, step, message.version)
         except _REFUSALS as refusal:
@@ -130,7 +139,7 @@ class Steps:
         message = between.Step(target_id, *origin, self._journal.pack_event(step), version)
         self._outbox.send(stream.shard, message)
 
-    def _take(self, sender: StepAddress, step: Any, version: int) -> Answer | None:
+    def _take(self, sender: StepAddress, step: Any, version: int) -> events.Arrival | None:
         """Return the step's answer, unless that has to wait."""
         journal = self._journal
         if type(step) is events.SignalSent:
@@ -145,6 +154,9 @@ class Steps:
             raise IdConflict(f"workflow {sender[0]!r} cannot {what}")
         if is_join:
             return self._endings.join(find_stream(journal, step.child_id), sender)
+        if step.supervised:
+            self._start_supervised(sender, step)
+            return events.ChildWorkflowRunning(step.ordinal)
         if child := find_repeated(journal, step.child_id, step.workflow_type, step.input_data):
             return self._endings.join(child, sender)
         self._create_child(sender, step)
@@ -163,6 +175,22 @@ class Steps:
             return events.EntityAnswered(step.ordinal, encode(None))
         self._journal.add_joiner(entity, caller)
         return None
+
+    def _start_supervised(self, parent: StepAddress, step: events.ChildWorkflowStarted) -> None:
+        """An open run is adopted if an earlier run of the parent's id left just such a child."""
+        journal, child = self._journal, self._journal.find(step.child_id)
+        if child is None:
+            self._create_child(parent, step)
+            return
+        check_type(child, step.workflow_type)
+        if child.status.ended:
+            self._starts.start_again(child, step.version, step.input_data, StartOptions(parent))
+        elif child.parent is None or child.parent[0] != parent[0]:
+            raise IdConflict(f"workflow {step.child_id!r} is running, and is not this run's child")
+        elif child.cancel_requested or not was_started_with(journal, child, step.input_data):
+            raise StillRunning(f"an earlier run of workflow {step.child_id!r} has not ended")
+        else:
+            journal.add_joiner(child, parent)
 
     def _create_child(self, parent: StepAddress, step: events.ChildWorkflowStarted) -> None:
         options = StartOptions(parent)

@@ -19,7 +19,7 @@ from aion_actors.model import events
 from aion_actors.model.errors import CannotRun, history_full
 from aion_actors.model.events import Command
 from aion_actors.model.limits import Limits
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.runtime.coroutines import Dropped
 
 _TURN_BYTES = 3584 * 1024 * 1024
@@ -40,7 +40,7 @@ class Turns:
         self._journal, self._max_events, self._runs = journal, limits.max_events, runs
         self._endings, self._steps = endings, steps
         # These record their command themselves, and need the state of the run's code.
-        self._recorders: dict[type, Callable[[Stream, Any, ProcessContext], None]] = {
+        self._recorders: dict[type, Callable[[Stream, Any, RunContext], None]] = {
             events.ActivityScheduled: activities.schedule,
             events.ChildWorkflowStarted: self._spawn,
             events.WorkflowCompleted: self._end,
@@ -55,6 +55,7 @@ class Turns:
             events.ChildWorkflowJoined: steps.send,
             events.EntityMessageSent: steps.send,
             events.ChildWorkflowCancelRequested: steps.cancel_child,
+            events.ChildWorkflowStopRequested: steps.stop_child,
             events.UpdateCompleted: updates.completed,
             events.WorkLeftUnhandled: endings.report_unhandled,
             events.SearchAttributesUpdated: lambda stream, step: update_attributes(
@@ -62,7 +63,7 @@ class Turns:
             ),
         }
 
-    def record(self, stream: Stream, process: ProcessContext) -> None:
+    def record(self, stream: Stream, process: RunContext) -> None:
         """Nothing in here gives way, so no commit can take a part of the turn.
 
         Raises `CannotRun`, with nothing recorded, for a turn that is past a limit. Any other error
@@ -90,12 +91,12 @@ class Turns:
             raise Dropped from None
 
     def _spawn(
-        self, stream: Stream, command: events.ChildWorkflowStarted, process: ProcessContext
+        self, stream: Stream, command: events.ChildWorkflowStarted, process: RunContext
     ) -> None:
         self._journal.append(stream, command)
         self._steps.spawn(stream, command, process.seed)
 
-    def _end(self, stream: Stream, command: Command, process: ProcessContext) -> None:
+    def _end(self, stream: Stream, command: Command, process: RunContext) -> None:
         self._endings.end(stream, command)
         if type(command) is events.WorkflowFailed and process.main and process.main.error:
             self._runs.report(stream, process.main.error, "has failed")

@@ -46,6 +46,7 @@ class Client(Opened):
             self._attach(stack, endpoint, catalog, tracing)
             self._start_polling(stack)
             stack.callback(self._stop)
+            stack.callback(setattr, self.runtime._scheduler, "is_closing", True)
             self._keep(stack)
 
     def _stop(self) -> None:

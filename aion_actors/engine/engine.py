@@ -12,9 +12,11 @@ from typing import Any, Self, Unpack
 # No public name is left to be imported in a turn, or after a deploy has replaced the files.
 import aion_actors.engine.client
 import aion_actors.events
-import aion_actors.runtime.bus  # noqa: F401
+import aion_actors.runtime.bus
+import aion_actors.workflow.state_machine  # noqa: F401
 from aion_actors.client.catalog import Catalog
 from aion_actors.client.neighbours import Neighbours
+from aion_actors.client.supervised_run import EngineRuns
 from aion_actors.client.verbs import Verbs
 from aion_actors.config.config import Config
 from aion_actors.config.loading import load_config
@@ -111,6 +113,7 @@ class Engine(Opened):
             stack.enter_context(neighbours.joined_by(config.registry))
             catalog = Catalog(endpoint, neighbours, is_engine=True)
             self._attach(stack, endpoint, catalog, settings.tracing is not False)
+            scheduler.runs = EngineRuns(self.aio._gateway)
             scheduler.client, surroundings = self.aio, node.workers.surroundings
             surroundings.client, surroundings.store = Verbs(self._gateway), location
             if config.lifespan is not None:
@@ -127,8 +130,11 @@ class Engine(Opened):
             stack.callback(self._unless_blocked, trees.stop)
             stack.callback(self._unless_blocked, lambda: self.runtime._stop_trees(grace))
             self._watch_for_stops(stack, store)
-            finish(self._gateway.call(node.tree.start))
-            membership.begin(stack)
+            try:
+                finish(self._gateway.call(node.tree.start))
+                membership.begin(stack)
+            finally:
+                stack.callback(setattr, scheduler, "is_closing", True)
             self._keep(stack)
 
     def _watch_for_stops(self, stack: contextlib.ExitStack, store: Store) -> None:

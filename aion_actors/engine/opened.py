@@ -37,6 +37,7 @@ class Opened(Verbs):
         stack.callback(readers.close)
         self._endpoint, self._closing, self._pid = endpoint, threading.Lock(), os.getpid()
         self._gateway, self.aio = self._new_gateways(endpoint, catalog, readers)
+        self._gateway.awaiting = self.aio._gateway.awaiting = self.aio._gateway
         super().__init__(self._gateway)
         self._stuck_commits = StuckCommits(endpoint)
         self.runtime._watchdog.duties.append(self._stuck_commits.look)

@@ -171,6 +171,13 @@ class Journal(Generic[W]):
         self.put(rows.owned_key(stream.key, rows.CLOSED_RUN, stream.run_id), self.pack(record))
         self.mark_ended(stream)
 
+    def forget_closed_runs(self, stream: Stream) -> None:
+        """Remove what `close_run` has kept, for runs whose events are to be dropped."""
+        for key, row in self.rows_under(rows.owned_key(stream.key, rows.CLOSED_RUN)):
+            _, last_seq, ended = unpack(row)
+            self.put(rows.ended_key(stream.workflow_type, ended, stream.key, last_seq), None)
+            self.put(key, None)
+
     def mark_ended(self, stream: Stream) -> None:
         """Enter the current run, as of its last event, in the index that retention reads."""
         self.put(stream.ended_key(), self.pack((stream.workflow_id, stream.run_id)))

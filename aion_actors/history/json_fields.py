@@ -74,7 +74,7 @@ def fields_of(cls: type, **special: Field) -> dict[str, Field]:
             key, form, _ = special[name]
         elif name.endswith("data"):
             key = name.removesuffix("_data")
-            form = {"input": CALL, "failure": FAILURE}.get(key, VALUE)
+            form = {"input": CALL, "failure": FAILURE, "snapshot": SNAPSHOT}.get(key, VALUE)
         else:
             key, form = name, form_of(hints[name])
         found[name] = Field(key, form, field.default)
@@ -220,3 +220,7 @@ TIME = Form(_dump_time, _read_time)
 VALUE = Form(value_json.value_to_json, _read_value)
 CALL = Form(_dump_call, _read_call)
 FAILURE = Form(value_json.value_to_json, functools.partial(_read_value, check=describe_failure))
+SNAPSHOT = Form(
+    lambda data: VALUE.dump(data) if data else None,
+    lambda given, limits: b"" if given is None else VALUE.read(given, limits),
+)

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from aion_actors.history.stream import Stream
+from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
-from aion_actors.model.errors import NotRunning, TooManySignals, WorkflowNotFound, WorkflowStalled
+from aion_actors.model.errors import (
+    NotRunning,
+    TooManySignals,
+    WorkflowFailed,
+    WorkflowNotFound,
+    WorkflowStalled,
+)
+from aion_actors.model.failures import describe_failure
 from aion_actors.model.limits import Limits
+from aion_actors.model.status import Status
 
 
 def check_can_queue(stream: Stream, limits: Limits, on_their_way: int = 0) -> None:
@@ -39,6 +47,22 @@ def not_running(stream: Stream) -> NotRunning:
 def stalled_error(workflow_id: str, note: events.WorkflowStalled) -> WorkflowStalled:
     message = f"workflow {workflow_id!r} has stalled: {note.reason}\n{note.traceback}"
     return WorkflowStalled(message.rstrip(), note.reason, note.traceback)
+
+
+def failure_of(workflow_id: str, ending: events.Event) -> WorkflowFailed:
+    """Return the error for a run that has ended without a result."""
+    status = STATUS_AFTER[type(ending)]
+    if isinstance(ending, events.WorkflowFailed):
+        message = f"workflow {workflow_id!r} failed: {describe_failure(ending.failure_data)}"
+        error = WorkflowFailed(message, status, ending.failure)
+        error.__cause__ = error.failure
+        return error
+    if status is Status.TIMED_OUT:
+        return WorkflowFailed(f"workflow {workflow_id!r} timed out: its run_timeout passed", status)
+    reason = getattr(ending, "reason", None)
+    return WorkflowFailed(
+        f"workflow {workflow_id!r} was {status}{f': {reason}' if reason else ''}", status
+    )
 
 
 def update_cut_off(workflow_id: str) -> NotRunning:

@@ -91,6 +91,12 @@ def describe(command: Command) -> str:
             return f"the end of a gather or race that had taken signal {command.name!r}"
         case events.ChildWorkflowStarted():
             return f"child workflow {command.workflow_type!r}"
+        case events.ChildWorkflowStopRequested():
+            return f"the stopping of {command.child_id!r}"
+        case events.ValueRecorded():
+            return f"a NIF's record of {command.name!r}"
+        case events.StateEntered():
+            return f"the way to state {command.name!r}"
         case events.ChildWorkflowJoined():
             return f"a join of {command.child_id!r}"
         case events.EntityMessageSent():
@@ -108,6 +114,8 @@ def describe(command: Command) -> str:
 def _identity(command: Command) -> object:
     match command:
         case events.ActivityScheduled() | events.SignalSent() | events.EntityMessageSent():
+            return command.name
+        case events.ValueRecorded() | events.StateEntered():
             return command.name
         case events.TimerStarted():
             return command.name, command.is_timeout

@@ -44,8 +44,12 @@ def write_start(
     input_data: bytes,
     options: StartOptions,
     complete: Callable[[str, events.WorkflowStarted], None] | None = None,
+    stream: Stream | None = None,
 ) -> Stream:
-    """Begin the stream of an id that has none. With no owner to `complete` it, it is reserved."""
+    """Begin a run, in the `stream` of its id if that has one.
+
+    With no owner to `complete` the start, it is reserved.
+    """
     key, run_id, seed = ids.new_run(journal.now())
     parent, schedule, seconds, attributes_data, trace = options
     timeout = seconds if seconds is None else microseconds(seconds)
@@ -53,7 +57,7 @@ def write_start(
         workflow_type, version, run_id, seed, input_data, parent, timeout, schedule
     )
     started.trace = trace
-    stream = journal.create(workflow_id or run_id, key, workflow_type, run_id)
+    stream = stream or journal.create(workflow_id or run_id, key, workflow_type, run_id)
     if complete is None:
         stream.reserved = True
     else:
@@ -73,14 +77,23 @@ def find_repeated(
     stream = None if workflow_id is None else journal.find(workflow_id)
     if stream is None:
         return None
+    check_type(stream, workflow_type)
+    if not was_started_with(journal, stream, input_data):
+        raise IdConflict(f"workflow {workflow_id!r} exists and was started with other arguments")
+    return stream
+
+
+def check_type(stream: Stream, workflow_type: str) -> None:
     if stream.workflow_type != workflow_type:
-        difference = f"is a {stream.workflow_type!r}, not a {workflow_type!r}"
-    else:
-        first = journal.row(rows.owned_key(stream.key, rows.FIRST_INPUT))
-        if same_call(first or start_of(journal, stream).input_data, input_data):
-            return stream
-        difference = "was started with other arguments"
-    raise IdConflict(f"workflow {stream.workflow_id!r} exists and {difference}")
+        raise IdConflict(
+            f"workflow {stream.workflow_id!r} exists and is a {stream.workflow_type!r}, not a "
+            f"{workflow_type!r}"
+        )
+
+
+def was_started_with(journal: AnyJournal, stream: Stream, input_data: bytes) -> bool:
+    first = journal.row(rows.owned_key(stream.key, rows.FIRST_INPUT))
+    return same_call(first or start_of(journal, stream).input_data, input_data)
 
 
 def start_of(journal: AnyJournal, stream: Stream) -> events.WorkflowStarted:

@@ -49,7 +49,16 @@ class ConfiguredTrees:
                 self._started.append(child)
 
     def stop(self) -> None:
+        """Their workflows stay open, for the next engine that runs the trees to adopt."""
         self.are_started = False
+        scheduler = self._runtime._scheduler
+        scheduler.post(lambda: setattr(scheduler, "handing_over", scheduler.names.get(TREES)))
+        try:
+            self._stop_each()
+        finally:
+            scheduler.post(setattr, scheduler, "handing_over", None)
+
+    def _stop_each(self) -> None:
         grace, started = max(self._grace_seconds, 1.0), self._started
         while started:
             child = started.pop()

@@ -21,7 +21,8 @@ from aion_actors.runtime import mailbox
 from aion_actors.runtime.coroutines import suspended_frames, user_line
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.state import ProcessState
-from aion_actors.supervision.supervisor import Slot, SupervisorServer, is_supervisor
+from aion_actors.supervision.rules import Slot
+from aion_actors.supervision.supervisor import SupervisorServer, is_supervisor
 from aion_actors.workers.hung_pools import HungPool
 from aion_actors.workers.workers import Workers
 
@@ -99,6 +100,9 @@ class Inspector:
         restarts = 0 if slot is None else slot.times_restarted
         run = self._cache.runs.get(id)
         workflow_id = id if run is not None and run.child is slot else None
+        if slot is not None and slot.child.is_workflow:
+            workflow_id = slot.child.name
+            run = self._cache.runs.get(str(workflow_id))
         if state is None or not state.alive:
             waiting = "its restart" if slot is not None and slot.pending else None
             return id, None, None, None, workflow_id, None, restarts, 0, waiting, None, (), 0

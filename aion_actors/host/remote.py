@@ -141,11 +141,11 @@ class Remote:
 
     def callers(self) -> list[tuple[Reply[Any], Request]]:
         """Return all who wait for an answer."""
-        calls, watches = [*self._sent.values(), *self._unsent.values()], self._runs.waiting.items()
+        calls, watches = [*self._sent.values(), *self._unsent.values()], self._runs.waiting.values()
         return [
             *((call.reply, call.request) for call in calls),
             *((reply, request) for reply, _, request, _ in self._batch),
-            *((reply, Result(id)) for id, watch in watches for reply in watch.replies),
+            *(each for watch in watches for each in watch.replies.items()),
         ]
 
     def poll(self) -> bool:
@@ -203,7 +203,7 @@ class Remote:
             case requests.Start():
                 self._reserve(reply, request)
             case requests.Result():
-                self._runs.add(reply, request.workflow_id)
+                self._runs.add(reply, request)
                 self.on_wait()
             case requests.Load():
                 self._registry.load(request.definition)

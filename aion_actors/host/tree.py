@@ -22,8 +22,9 @@ from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import CallbackReply, Reply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.state import Pid
+from aion_actors.supervision.rules import Slot
 from aion_actors.supervision.specs import Child, Supervisor
-from aion_actors.supervision.supervisor import Slot, SupervisorServer
+from aion_actors.supervision.supervisor import SupervisorServer
 from aion_actors.workflow.registry import Registry
 
 logger = logging.getLogger("aion_actors")
@@ -70,6 +71,8 @@ def _report_down(name: str, reason: object, level: int = logging.CRITICAL) -> No
 class TypeSupervisor(SupervisorServer):
     """The supervisor of one workflow type's runs."""
 
+    has_runs = True
+
     async def init(  # type: ignore[override]
         self, ctx: Process, core: Core, workflow_type: str, policy: WorkflowPolicy
     ) -> None:
@@ -77,8 +80,10 @@ class TypeSupervisor(SupervisorServer):
         self._cache = core.cache
         core.cache.supervisor_started(workflow_type, self)
 
-    def backing_off(self, slot: Slot) -> None:
-        self._cache.backing_off(slot.id)
+    def restarting(self, slot: Slot, delay_seconds: float) -> None:
+        super().restarting(slot, delay_seconds)
+        if delay_seconds:
+            self._cache.backing_off(slot.id)
 
     async def start_child(self, child: Child) -> Pid:
         raise InvalidValue("this supervisor's children are runs; use engine.start")
@@ -88,17 +93,20 @@ class TypeSupervisor(SupervisorServer):
 
 
 class _TypeSupervisors(SupervisorServer):
-    """One child for each loaded type. A cast says that more have been loaded."""
+    """One child for each type that is loaded, or built in and used. A cast says there are more."""
 
     async def init(  # type: ignore[override]
         self, ctx: Process, core: Core, registry: Registry, policies: Policies
     ) -> None:
         self._core, self._registry, self._policies = core, registry, policies
-        await super().init(ctx, _patient([self._child(each) for each in registry.names]))
+        await super().init(ctx, _patient([self._child(each) for each in self._types()]))
 
     async def handle_cast(self, ctx: Process, message: Any) -> None:
-        for name in [each for each in self._registry.names if each not in self._slots]:
+        for name in [each for each in self._types() if each not in self._slots]:
             await self.start_child(self._child(name))
+
+    def _types(self) -> dict[str, None]:
+        return dict.fromkeys([*self._registry.names, *self._core.cache.wanted_types])
 
     def _child(self, workflow_type: str) -> Child:
         name = f"{_TYPES}.{workflow_type}"
@@ -125,7 +133,8 @@ class EngineTree:
             shutdown="infinity",
             name=_TYPES,
         )
-        self._loads_seen = registry.loads
+        self._wanted_types = core.cache.wanted_types
+        self._changes_seen = registry.loads
         self._is_closed = False
         self.configured: list[Child] = []
 
@@ -144,8 +153,9 @@ class EngineTree:
 
     def supervise_new_types(self) -> None:
         """See that each type that has been loaded has a supervisor. Its runs wait until it has."""
-        if self._loads_seen != self._registry.loads:
-            self._loads_seen = self._registry.loads
+        changes = self._registry.loads + len(self._wanted_types)
+        if self._changes_seen != changes:
+            self._changes_seen = changes
             if (state := self._scheduler.names.get(_TYPES)) is not None:
                 mailbox.deliver(state, Cast(None))
 

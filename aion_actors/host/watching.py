@@ -15,9 +15,10 @@ from aion_actors.history.refusals import not_found
 from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream, stream_of
 from aion_actors.host.wait_marks import WaitMarks
 from aion_actors.model.errors import AionError, Closed, StoreDamaged, StoreError, is_outage
-from aion_actors.model.events import Event
+from aion_actors.model.events import Event, WorkflowStalled
 from aion_actors.model.status import Status
 from aion_actors.protocol.encoding import read_answer
+from aion_actors.protocol.requests import Result
 from aion_actors.runtime.replies import Reply
 from aion_actors.stores.contract import Store
 
@@ -33,7 +34,7 @@ _SETTLING = {kind for kind, after in STATUS_AFTER.items() if after.ended or afte
 class _Watch:
     """Those who wait for one id, and its stream when that was last seen with no outcome."""
 
-    replies: dict[Reply[Any], None] = attrs.Factory(dict)
+    replies: dict[Reply[Any], Result] = attrs.Factory(dict)
     stream_key: bytes | None = None
     last_seq: int = 0
     mark: bytes | None = None
@@ -42,7 +43,7 @@ class _Watch:
 class WatchedRuns:
     """An outcome can come and go between two looks.
 
-    That of a run which has been retried is still in its history. That of a run which has been
+    That of a run which another has followed is still in its history. That of a run which has been
     deleted is in the answer to the wait's mark.
     """
 
@@ -52,15 +53,16 @@ class WatchedRuns:
         # The same ids, in the order of their turns.
         self._turns: OrderedDict[str, None] = OrderedDict()
 
-    def add(self, reply: Reply[Any], workflow_id: str) -> None:
+    def add(self, reply: Reply[Any], request: Result) -> None:
+        workflow_id = request.workflow_id
         if workflow_id in self.waiting:
             # An outcome that has come and gone is only for those who were waiting by then.
             self._look_at(workflow_id)
         watch = self.waiting.setdefault(workflow_id, _Watch())
-        watch.replies[reply] = None
+        watch.replies[reply] = request
         self.waiting.move_to_end(workflow_id)
         self._turns[workflow_id] = None
-        if len(watch.replies) == 1:
+        if len(watch.replies) == 1 or next(iter(watch.replies.values())).known_stall:
             self._look_at(workflow_id)
 
     def withdraw(self, reply: Reply[Any], workflow_id: str) -> None:
@@ -88,7 +90,7 @@ class WatchedRuns:
                 reply.fail(Closed("it was closed before the run ended"))
         self._marks.tidy()
 
-    def _forget(self, workflow_id: str) -> dict[Reply[Any], None]:
+    def _forget(self, workflow_id: str) -> dict[Reply[Any], Result]:
         del self._turns[workflow_id]
         watch = self.waiting.pop(workflow_id)
         if watch.mark is not None:
@@ -123,8 +125,11 @@ class WatchedRuns:
         except AionError as error:
             problem = None if may_pass(self._store, error) else error
         if outcome is not None or problem is not None:
-            for reply in self._forget(workflow_id):
-                reply.settle(outcome, problem)
+            stall = outcome[0].seq if outcome and type(outcome[0]) is WorkflowStalled else None
+            for reply, request in list(self.waiting[workflow_id].replies.items()):
+                if request.known_stall != stall:
+                    self.withdraw(reply, workflow_id)
+                    reply.settle(outcome, problem)
 
     def _outcome(self, workflow_id: str) -> tuple[Event, int] | None:
         """Return the event that has ended or stalled the run, if any, and the run's version."""
@@ -133,10 +138,11 @@ class WatchedRuns:
             return self._outcome_of_deleted(workflow_id, watch)
         if watch.stream_key is not None and (passed := self._passed(stream, watch.last_seq)):
             return passed, stream.version
+        if not stream.status.ended:
+            watch.stream_key, watch.last_seq = stream.key, stream.last_seq
+            watch.mark = watch.mark or self._marks.add(stream.key)
         if stream.is_settled:
             return event_at(self._store, stream, stream.status_seq), stream.version
-        watch.stream_key, watch.last_seq = stream.key, stream.last_seq
-        watch.mark = watch.mark or self._marks.add(stream.key)
         return None
 
     def _outcome_of_deleted(self, workflow_id: str, watch: _Watch) -> tuple[Event, int]:
@@ -150,7 +156,7 @@ class WatchedRuns:
 
     def _passed(self, stream: Stream, after_seq: int) -> Event | None:
         """Return the first end or stall after that event, if the run has gone on from one."""
-        if stream.is_settled and stream.retry_seq <= after_seq:
+        if stream.is_settled and stream.first_seq <= after_seq:
             return None
         seq = after_seq + 1
         # Retention or a snapshot may have taken the events of a run that continued as new.

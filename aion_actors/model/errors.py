@@ -74,6 +74,25 @@ class UndoFailed(Failure):
         self.errors = errors
 
 
+class SupervisorGaveUp(Failure):
+    """`ctx.supervise` has run out of restarts. `child_id` was the last to end, with `reason`."""
+
+    child_id: str
+
+    def __init__(self, message: str, child_id: str = "", reason: object = None) -> None:
+        super().__init__(message)
+        self.child_id = child_id
+        self.reason = reason
+
+
+class NifError(Failure):
+    """A NIF has returned ``("error", reason)``."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
 class RetryAfter(AionError):
     """Raise it in an activity to set the delay before its next attempt: a duration."""
 

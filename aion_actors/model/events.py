@@ -48,6 +48,8 @@ class WorkflowStarted(Arrival, HasInput):
     cancel: tuple[str | None] | None = None
     """The reason of a cancel that had not been raised yet."""
     trace: Trace = ()
+    snapshot_data: bytes = b""
+    """If the run before it ended in a snapshot: a dict of all that this one carries on from."""
 
 
 @attrs.define(repr=False)
@@ -83,8 +85,11 @@ class WorkflowCancelRequested(Arrival):
 
 @attrs.define(repr=False)
 class WorkflowContinuedAsNew(Command, HasInput):
+    """With a snapshot, the run's events are dropped, and this one with them."""
+
     family = Family.WORKFLOW
     input_data: bytes
+    snapshot_data: bytes = b""
 
 
 @attrs.define(repr=False)
@@ -121,6 +126,30 @@ class WorkflowRetried(Event):
 class PatchMarked(Command):
     family = Family.WORKFLOW
     name: str
+
+
+@attrs.define(repr=False)
+class ValueRecorded(Command, HasResult):
+    """What a NIF has computed, so that a replay need not."""
+
+    family = Family.WORKFLOW
+    name: str
+    result_data: bytes
+
+
+@attrs.define(repr=False)
+class StateEntered(Command):
+    """A state machine has gone to the state `name`.
+
+    `signal` led there from `previous`, or else that state's timeout did. The first state has
+    neither, and lists all the `states` that the code names.
+    """
+
+    family = Family.WORKFLOW
+    name: str
+    previous: str | None
+    signal: str | None
+    states: tuple[str, ...] = ()
 
 
 @attrs.define(repr=False)
@@ -388,12 +417,33 @@ class SignalRefused(Answer, HasFailure):
 
 @attrs.define(repr=False)
 class ChildWorkflowStarted(Command, HasInput):
+    """A `supervised` child is a new run of its id, if that id's latest run has ended."""
+
     family = Family.CHILD
     child_id: str
     workflow_type: str
     version: int
     input_data: bytes
     on_parent_close: str = "cancel"
+    supervised: bool = False
+
+
+@attrs.define(repr=False)
+class ChildWorkflowRunning(Arrival):
+    """The supervised child of step `ordinal` has been started. That step stays open."""
+
+    family = Family.CHILD
+    ordinal: int
+
+
+@attrs.define(repr=False)
+class ChildWorkflowStopRequested(Command):
+    """A supervisor cancels or terminates its child, and goes on waiting for that child's end."""
+
+    family = Family.CHILD
+    child_id: str
+    reason: str
+    terminate: bool
 
 
 @attrs.define(repr=False)

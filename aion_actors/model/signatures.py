@@ -60,7 +60,7 @@ class Signature:
 
     `skip` counts the leading parameters that callers do not pass, such as ``self`` and ``ctx``.
     Annotations are resolved at first use, among the variables that `fn` closes over, then in
-    `namespace`, then in its module.
+    `namespace`, then in its module. `returns` gives the result's type, if `fn` does not.
 
     If `fn` is under a wrapper that takes ``*args``, a call that does not fit may be one that the
     wrapper completes. That is always assumed if its callers are `trusted`, as an activity's are.
@@ -75,12 +75,14 @@ class Signature:
         namespace: Mapping[str, Any] | None = None,
         *,
         trusted: bool = False,
+        returns: Callable[[], Any] | None = None,
     ) -> None:
         self.name = name
         self._fn = fn
         self._skip = skip
         self._namespace = namespace
         self._trusted = trusted
+        self._returns = returns
         # The likeliest plan comes first. Only a wrapped function has more than one.
         self._plans: dict[_Form, list[_Plan]] = {}
         # Most calls are a few scalars by position. By the first bytes of such a call: its last
@@ -186,7 +188,12 @@ class Signature:
     @functools.cached_property
     def _result(self) -> Intake:
         hint = self._fn if isinstance(self._fn, type) else self.parameters.returns
-        return Intake(self.scope.names, hint, checks=False)
+        return Intake(self.scope.names, self._returns() if self._returns else hint, checks=False)
+
+    @functools.cached_property
+    def first_intake(self) -> Intake:
+        """How the function takes an only argument."""
+        return self._plan(1)[0].slots[0].intake
 
     @functools.cached_property
     def scope(self) -> Scope:

@@ -106,6 +106,17 @@ class Start(Request):
 
 
 @attrs.define
+class Adopt(Request):
+    """A supervisor starts a run of the id, unless one is open. The answer is whether one was."""
+
+    delivery, exported = Delivery.DEFERRED, False
+    workflow_id: str
+    workflow_type: str
+    version: int
+    input_data: bytes
+
+
+@attrs.define
 class CheckStart(Request):
     """From a caller who lacks the code. `first` numbers the first input, if it is one of many.
 
@@ -208,10 +219,14 @@ DESCRIBE_QUERY = "\0describe"
 
 @attrs.define
 class Result(Request):
-    """The answer is the event that ended or stalled the run, and the run's version."""
+    """The answer is the event that ended or stalled the run, and the run's version.
+
+    The stall that is event number `known_stall` is no answer.
+    """
 
     delivery, is_wait = Delivery.NEVER, True
     workflow_id: str
+    known_stall: int = 0
 
 
 # Steering a run.

@@ -8,23 +8,29 @@ from typing import Any
 import attrs
 
 from aion_actors.runtime.replies import Reply
-from aion_actors.runtime.state import Pid, Ref
+from aion_actors.runtime.state import Durable, Pid, Ref
 
 
 @attrs.frozen
 class Exited:
-    """An exit signal, as a process that traps exits sees it. `pid` is None if a thread sent it."""
+    """An exit signal, as a process that traps exits sees it.
 
-    pid: Pid | None
+    `pid` is None if a thread sent it. For a link to a run, it is the handle or pid that was linked.
+    """
+
+    pid: Pid | Durable | None
     reason: Any
 
 
 @attrs.frozen
 class Down:
-    """A monitored process has ended. `pid` is the name, if an unknown name was monitored."""
+    """A monitored process or run has ended.
+
+    For an unknown name or a run, `pid` is whatever `monitor` was given.
+    """
 
     ref: Ref
-    pid: Pid | str
+    pid: Pid | Durable | str
     reason: Any
 
 

@@ -19,14 +19,15 @@ from aion_actors.model.errors import (
     ProcessExited,
     UnknownName,
 )
-from aion_actors.runtime import exits, mailbox, requests
-from aion_actors.runtime.coroutines import GIVE_WAY, PARK, awaited, park
+from aion_actors.runtime import durable, exits, mailbox, requests
+from aion_actors.runtime.coroutines import GIVE_WAY, PARK, awaited, give_way, park
 from aion_actors.runtime.messages import Cast, Down, Exited
 from aion_actors.runtime.replies import ProcessReply, Reply
 from aion_actors.runtime.state import (
     NO_MESSAGE,
     RECEIVING,
     Address,
+    Durable,
     Match,
     Pid,
     ProcessHost,
@@ -107,9 +108,12 @@ class Process:
                 return
         mailbox.send(self._scheduler.resolve(to), message)
 
-    def cast(self, to: Address, message: object) -> None:
-        """Send `message` to a server's `handle_cast`."""
-        self.send(to, Cast(message))
+    def cast(self, to: Address | Durable, message: object) -> None:
+        """Send `message` to the `handle_cast` of a server or an entity."""
+        if type(to) is Pid or not isinstance(to, Durable):
+            self.send(to, Cast(message))
+        else:
+            self.spawn(_cast_or_log, to, to._aion_cast(message))
 
     async def send_wait(self, to: Address, message: object) -> None:
         """Send `message`, waiting in turn while the mailbox is full."""
@@ -122,16 +126,26 @@ class Process:
             raise Deadlock(f"{target.describe()} would wait for room in its own mailbox")
         await self._wait_on(target, reply, "send_wait", None)
 
-    async def cast_wait(self, to: Address, message: object) -> None:
-        """Cast `message`, waiting in turn while the mailbox is full."""
-        await self.send_wait(to, Cast(message))
+    async def cast_wait(self, to: Address | Durable, message: object) -> None:
+        """Cast `message`, waiting while a mailbox is full, or until an entity has it on disk."""
+        if isinstance(to, Durable):
+            deliver = to._aion_cast(message)
+            await give_way()  # To its earlier casts.
+            await deliver(self)
+        else:
+            await self.send_wait(to, Cast(message))
 
-    async def call(self, to: Address, message: object, timeout: Duration | None = 5) -> Any:
-        """Ask a server and return its answer. Raises `ProcessExited` or `TimeoutError`."""
+    async def call(
+        self, to: Address | Durable, message: object, timeout: Duration | None = 5
+    ) -> Any:
+        """Return a server's or an entity's answer. Raises `ProcessExited` or `TimeoutError`."""
         if not self._state.alive:
             # It is being unwound, maybe through a loop that swallows that, and may start nothing.
             await park()
         state, seconds = self._state, optional_seconds(timeout)
+        if type(to) is not Pid and isinstance(to, Durable):
+            await give_way()  # To its earlier casts.
+            return await to._aion_call(message, seconds)
         target, reply = self._scheduler.resolve(to), ProcessReply(state)
         if target is state or (target.ties is not None and target.ties.calling is not None):
             requests.refuse_cycle(state, target)
@@ -224,8 +238,15 @@ class Process:
         """Send an exit signal. The reason ``"kill"`` cannot be trapped."""
         exits.send_exit(self._scheduler.resolve(pid), self._state, reason)
 
-    def link(self, pid: Address) -> None:
-        """From now on, each of the two gets an exit signal when the other ends."""
+    def link(self, pid: Address | Durable) -> None:
+        """From now on, each of the two gets an exit signal when the other ends.
+
+        A link to a run lasts until the run ends. If this process exits abnormally, it is cancelled.
+        """
+        if (run := durable.followed(self._scheduler, pid)) is not None:
+            if self._state.alive and not durable.is_linked(self._state, run):
+                durable.Follower(self._state, self.spawn, run, pid, None)
+            return
         target = self._scheduler.resolve(pid)
         if target.alive:
             if self._state.alive:
@@ -235,12 +256,20 @@ class Process:
         else:
             raise ProcessExited(f"cannot link to {target.describe()}: it has ended", "noproc")
 
-    def unlink(self, pid: Address) -> None:
+    def unlink(self, pid: Address | Durable) -> None:
         """Remove the link, if there is one."""
-        exits.unlink(self._state, self._scheduler.resolve(pid))
+        if (run := durable.followed(self._scheduler, pid)) is not None:
+            durable.unfollow(self._state, run.id)
+        else:
+            exits.unlink(self._state, self._scheduler.resolve(pid))
 
-    def monitor(self, pid: Address) -> Ref:
-        """Ask for one `Down` message when that process ends."""
+    def monitor(self, pid: Address | Durable) -> Ref:
+        """Ask for one `Down` message when that process or run ends."""
+        if (run := durable.followed(self._scheduler, pid)) is not None:
+            ref = Ref(self._state, None)
+            if self._state.alive:
+                durable.Follower(self._state, self.spawn, run, pid, ref)
+            return ref
         try:
             target = self._scheduler.resolve(pid)
         except UnknownName:
@@ -257,6 +286,7 @@ class Process:
         if not isinstance(ref, Ref) or ref._watcher is not self._state:
             raise InvalidValue(f"{exits.brief(ref)} is not one of this process's monitors")
         exits.demonitor(ref)
+        durable.unfollow(self._state, ref)
 
     def whereis(self, name: str) -> Pid | None:
         """The pid registered under `name`."""
@@ -399,6 +429,15 @@ def optional_seconds(timeout: Duration | None) -> float | None:
     if (type(timeout) is int or type(timeout) is float) and 0 <= timeout <= MAX_SECONDS:
         return timeout
     return None if timeout is None else wait_seconds(timeout, "timeout")
+
+
+async def _cast_or_log(
+    ctx: Process, to: Durable, deliver: Callable[[Process], Awaitable[None]]
+) -> None:
+    try:
+        await deliver(ctx)
+    except AionError as error:
+        exits.logger.error("A cast to %r was refused: %s", to.id, exits.brief(error))
 
 
 def _outcome(target: ProcessState, reply: Reply[Any], why: str, seconds: float | None) -> Any:

@@ -129,3 +129,13 @@ class ProcessReply(Reply[Any]):
 
     def _notify(self) -> None:
         self._state.scheduler.wake(self._state)
+
+
+class ForeignReply(ProcessReply):
+    """For a process of another runtime than the one that settles it."""
+
+    __slots__ = ()
+
+    def _notify(self) -> None:
+        scheduler = self._state.scheduler
+        scheduler.post(scheduler.wake, self._state)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import attrs
@@ -22,7 +22,7 @@ from aion_actors.runtime.messages import Cast
 from aion_actors.runtime.process import Process, optional_seconds
 from aion_actors.runtime.replies import CallbackReply, Reply, ThreadReply
 from aion_actors.runtime.scheduler import Scheduler
-from aion_actors.runtime.state import Address, Pid, ProcessState
+from aion_actors.runtime.state import Address, Durable, Pid, ProcessState
 from aion_actors.runtime.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -96,12 +96,17 @@ class Runtime:
         else:
             self._wait_on(target, "send", None, requests.begin_send, message)
 
-    def cast(self, to: Address, message: object) -> None:
-        """Send `message` to a server's `handle_cast`."""
-        self.send(to, Cast(message))
+    def cast(self, to: Address | Durable, message: object) -> None:
+        """Send `message` to the `handle_cast` of a server or an entity."""
+        if isinstance(to, Durable):
+            self._as_process(Process.cast_wait, to, message)
+        else:
+            self.send(to, Cast(message))
 
-    def call(self, to: Address, message: object, timeout: Duration | None = 5) -> Any:
-        """Ask a server and return its answer. Raises `ProcessExited` or `TimeoutError`."""
+    def call(self, to: Address | Durable, message: object, timeout: Duration | None = 5) -> Any:
+        """Return a server's or an entity's answer. Raises `ProcessExited` or `TimeoutError`."""
+        if isinstance(to, Durable):
+            return self._as_process(Process.call, to, message, timeout)
         target = self._open().resolve(to)
         return self._wait_on(target, "call", timeout, requests.begin_call, message)
 
@@ -159,6 +164,7 @@ class Runtime:
         scheduler.refuse_to_block("close() from another thread")
         if scheduler.forked or not self._closing.acquire(blocking=False):
             return
+        scheduler.is_closing = True
         try:
             with contextlib.suppress(TimeoutError, ProcessExited):
                 self.join(self.spawn(_wind_up), seconds)
@@ -190,6 +196,20 @@ class Runtime:
         reply: ThreadReply[T] = ThreadReply()
         self._scheduler.request(lambda reply: reply.succeed(function(*args)), reply)
         reply.wait(None)
+        return reply.outcome()
+
+    def _as_process(self, method: Callable[..., Awaitable[T]], *args: object) -> T:
+        """Have a new process await one of its own methods, and return or raise what that does."""
+        self._scheduler.refuse_to_block("the process's own ctx")
+        reply: Reply[T] = Reply()
+
+        async def act(ctx: Process) -> None:
+            try:
+                reply.succeed(await method(ctx, *args))
+            except Exception as error:
+                reply.fail(error)
+
+        self.join(self.spawn(act))
         return reply.outcome()
 
     def _wait_on(

@@ -26,7 +26,7 @@ from aion_actors.runtime.dirty import LoopWorker, ThreadPool, Waker
 from aion_actors.runtime.dispatcher import Outbound, wake_loops
 from aion_actors.runtime.names import Names
 from aion_actors.runtime.queues import take
-from aion_actors.runtime.state import Address, Owed, Pid, ProcessState, Stopping
+from aion_actors.runtime.state import Address, Durable, Owed, Pid, ProcessState, Stopping
 from aion_actors.runtime.threads import Envelope, ServiceThread
 from aion_actors.runtime.turn_timeout import TurnTimeout
 
@@ -75,6 +75,11 @@ class Scheduler:
         self.loop_worker = LoopWorker(self)
         # What a host, such as an engine, offers its processes as `ctx.client`.
         self.client: Any = None
+        # What it offers links and supervisors, to reach its runs by.
+        self.runs: Any = None
+        # While processes are stopped for these reasons, the runs that they are tied to stay open.
+        self.is_closing = False
+        self.handing_over: ProcessState | None = None
         self._outbound: Outbound = {}
         self._closing_lock = threading.RLock()
         self._inbox = _Inbox(self)
@@ -137,12 +142,14 @@ class Scheduler:
         if self.on_own_thread():
             raise Deadlock(f"a blocking call would stop every process; use {instead}")
 
-    def resolve(self, address: Address) -> ProcessState:
+    def resolve(self, address: Address | Durable) -> ProcessState:
         """The process at a pid or a registered name."""
         if type(address) is Pid:
             if address._state.scheduler is not self:
                 raise InvalidValue(f"{address!r} belongs to another runtime")
             return address._state
+        if isinstance(address, Durable):
+            raise InvalidValue(f"{address!r} is not a process; use the handle's own methods")
         if not isinstance(address, str):
             raise InvalidValue(f"expected a pid or a name, not {exits.brief(address)}")
         state = self.names.get(address)

@@ -9,12 +9,21 @@ from typing import TYPE_CHECKING, Any
 from aion_actors.model.errors import Exit, InvalidValue
 from aion_actors.runtime import exits, mailbox
 from aion_actors.runtime.coroutines import PARKED, Dropped, explain_missing_loop
+from aion_actors.runtime.hooks import check_hooks
 from aion_actors.runtime.messages import Call, Cast, Invoke, Refusal
 from aion_actors.runtime.process import Process, ServerBase
 from aion_actors.runtime.scheduler import ADVICE
 from aion_actors.runtime.state import RECEIVING, Stopping
 
 logger = logging.getLogger("aion_actors")
+
+_HOOKS = {
+    "init": None,
+    "handle_call": "ctx, message",
+    "handle_cast": "ctx, message",
+    "handle_info": "ctx, message",
+    "terminate": "ctx, reason",
+}
 
 
 class Server(ServerBase):
@@ -25,7 +34,8 @@ class Server(ServerBase):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name in ("init", "handle_call", "handle_cast", "handle_info", "terminate"):
+        check_hooks(cls, "a Server", _HOOKS)
+        for name in _HOOKS:
             method = vars(cls).get(name)
             if (
                 inspect.isfunction(method)

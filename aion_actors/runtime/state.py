@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
+from aion_actors.model.errors import InvalidValue
 from aion_actors.runtime.alarms import Alarms
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.dispatcher import Dispatcher
@@ -55,10 +56,13 @@ class ProcessHost(Dispatcher, Protocol):
     offload_pool: ThreadPool
     loop_worker: LoopWorker
     client: Any
+    runs: Any
+    is_closing: bool
+    handing_over: ProcessState | None
 
     @property
     def names(self) -> _Registry: ...
-    def resolve(self, address: Address) -> ProcessState: ...
+    def resolve(self, address: Address | Durable) -> ProcessState: ...
     def wake(self, state: ProcessState) -> None: ...
     def request(self, function: Callable[..., object], reply: Owed, *args: object) -> None: ...
     def on_own_thread(self) -> bool: ...
@@ -80,6 +84,38 @@ class Pid:
 
     def __copy__(self) -> Pid:
         return self
+
+
+class Durable:
+    """The base of the handles on runs and entities, which a process can use as it does a pid.
+
+    Each of these methods is the body of a process, except where it says otherwise.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def id(self) -> str: ...
+
+    async def _aion_follow(self, ctx: Any) -> None:
+        """Wait for the run's end, and exit for the reason that it gives."""
+        raise NotImplementedError
+
+    async def _aion_cancel(self, ctx: Any, reason: str) -> None:
+        raise NotImplementedError
+
+    async def _aion_call(self, message: object, timeout_seconds: float | None) -> Any:
+        """For the calling process to await."""
+        raise self._takes_no_messages()
+
+    def _aion_cast(self, message: object) -> Callable[[Any], Coroutine[Any, Any, None]]:
+        """Take the message as it is now, and return the body of a process that delivers it."""
+        raise self._takes_no_messages()
+
+    def _takes_no_messages(self) -> InvalidValue:
+        return InvalidValue(f"{self!r} takes no calls or casts; use its signal or update")
 
 
 class Ref:
@@ -108,6 +144,7 @@ class Ties:
         "blocked",
         "calling",
         "dependents",
+        "followers",
         "initialised",
         "links",
         "monitors",
@@ -120,6 +157,8 @@ class Ties:
         self.links: dict[ProcessState, None] = {}
         self.monitors: dict[Ref, None] | None = None
         self.watching: dict[Ref, None] | None = None
+        # Its links to runs by workflow id, and its monitors of them by ref.
+        self.followers: dict[object, Any] | None = None
         self.parent: ProcessState | None = None
         # Calls and joins that this process's end must settle; True marks a join.
         self.dependents: dict[Owed, bool] | None = None
@@ -147,6 +186,7 @@ class ProcessState:
         "coroutine",
         "front",
         "graceful",
+        "holds_run",
         "interrupt",
         "label",
         "last_message",
@@ -172,6 +212,8 @@ class ProcessState:
         self.pid._state = self
         self.label = label
         self.name: str | None = None
+        # The id of the workflow whose process it is, or was.
+        self.holds_run: str | None = None
         # None once the process has been buried, which follows `alive` turning false.
         self.coroutine: Coroutine[Any, Any, Any] | None = None
         # Its own context variables: all processes share the thread's otherwise.

@@ -19,6 +19,7 @@ from aion_actors.model.status import Status
 from aion_actors.protocol import requests
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.replies import LoopReply, Reply, ThreadReply
+from aion_actors.runtime.scheduler import running_scheduler
 from aion_actors.testing.driver import Driver, Goal, Stuck
 from aion_actors.workers.attempt import RunningAttempt
 from aion_actors.workflow import current
@@ -88,7 +89,7 @@ class VirtualGateway(Gateway):
             reply.outcome()
 
     def _is_the_test(self) -> bool:
-        return not self._scheduler.on_own_thread() and self._attempt() is None
+        return running_scheduler() is None and self._attempt() is None
 
     def _attempt(self) -> RunningAttempt | None:
         attempt = current.running.get(None)

@@ -9,7 +9,7 @@ from typing import Any
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import Cancelled, InvalidValue, UndoFailed, outcome_of
 from aion_actors.nif import collect, outcomes, signal, task, waiting
-from aion_actors.nif.context import Branch, ProcessContext
+from aion_actors.nif.context import Branch, RunContext
 from aion_actors.runtime.coroutines import awaited, give_way
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.handles import Awaited, TaskHandle, exception_for, started
@@ -17,7 +17,7 @@ from aion_actors.workflow.handles import Awaited, TaskHandle, exception_for, sta
 OnResult = Callable[[int, Any], object]
 
 
-async def race(ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]]) -> tuple[int, Any]:
+async def race(ctx: RunContext, awaitables: Sequence[Awaitable[Any]]) -> tuple[int, Any]:
     if not awaitables:
         raise InvalidValue("race needs at least one thing to wait for")
     members = _members(ctx, awaitables)
@@ -35,7 +35,7 @@ async def race(ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]]) -> tup
 
 
 async def gather(
-    ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]], return_exceptions: bool
+    ctx: RunContext, awaitables: Sequence[Awaitable[Any]], return_exceptions: bool
 ) -> tuple[Any, ...]:
     members = _members(ctx, awaitables)
     try:
@@ -51,7 +51,7 @@ _COMBINATORS = (race.__code__, gather.__code__)
 
 
 async def fan_out(
-    ctx: ProcessContext,
+    ctx: RunContext,
     start: Callable[[Any], Awaited[Any]],
     items: Iterable[Any],
     limit: int | None,
@@ -74,7 +74,7 @@ async def fan_out(
 
 
 async def _collect(
-    ctx: ProcessContext,
+    ctx: RunContext,
     members: Iterator[Awaited[Any]],
     limit: int | None,
     return_exceptions: bool,
@@ -109,7 +109,7 @@ async def _collect(
         raise
 
 
-async def _next(ctx: ProcessContext, group: collect.Group) -> tuple[int, outcomes.Outcome]:
+async def _next(ctx: RunContext, group: collect.Group) -> tuple[int, outcomes.Outcome]:
     tag, value = await waiting.call(ctx, collect.next_settled, group)
     if tag == "error":
         if type(value) is outcomes.Interrupted:
@@ -119,7 +119,7 @@ async def _next(ctx: ProcessContext, group: collect.Group) -> tuple[int, outcome
     return index, outcome
 
 
-async def _wind_down(ctx: ProcessContext, group: collect.Group) -> None:
+async def _wind_down(ctx: RunContext, group: collect.Group) -> None:
     """Cancel what is left of the group, and let the branches among it finish cleaning up."""
     if ctx.refusal() is not None:
         return
@@ -138,7 +138,7 @@ async def _wind_down(ctx: ProcessContext, group: collect.Group) -> None:
         raise not_undone
 
 
-def _members(ctx: ProcessContext, awaitables: Sequence[Awaitable[Any]]) -> list[Awaited[Any]]:
+def _members(ctx: RunContext, awaitables: Sequence[Awaitable[Any]]) -> list[Awaited[Any]]:
     for awaitable in awaitables:
         if isinstance(awaitable, Awaited) and awaitable._ctx is not ctx:
             problem = exception_for(outcomes.UnknownStep())
@@ -173,7 +173,7 @@ def _receipts(members: Iterable[Awaited[Any]]) -> Iterator[signal.Receive]:
             yield from source.receipts
 
 
-def _hand_over(ctx: ProcessContext, members: Iterable[Awaited[Any]]) -> None:
+def _hand_over(ctx: RunContext, members: Iterable[Awaited[Any]]) -> None:
     """Their values go to the code; or to an outer `gather` or `race`, which may yet be given up."""
     if ctx.branch is not None and ctx.branch.receipts is not None:
         ctx.branch.receipts += _receipts(members)
@@ -182,7 +182,7 @@ def _hand_over(ctx: ProcessContext, members: Iterable[Awaited[Any]]) -> None:
             signal.hand_over(ctx, wish)
 
 
-def _give_up(ctx: ProcessContext, members: Iterable[Awaited[Any]]) -> None:
+def _give_up(ctx: RunContext, members: Iterable[Awaited[Any]]) -> None:
     """The code will not see their values, so the signals among those go back to the mailbox."""
     if ctx.refusal() is None:
         # Newest first, so that each goes to the very front of its queue.
@@ -190,6 +190,6 @@ def _give_up(ctx: ProcessContext, members: Iterable[Awaited[Any]]) -> None:
             signal.give_up(ctx, wish)
 
 
-def as_task(ctx: ProcessContext, awaitable: Awaitable[Any]) -> TaskHandle[Any]:
+def as_task(ctx: RunContext, awaitable: Awaitable[Any]) -> TaskHandle[Any]:
     coroutine = awaitable if inspect.iscoroutine(awaitable) else awaited(awaitable)
     return TaskHandle(ctx, started(ctx, task.start(ctx, coroutine)))

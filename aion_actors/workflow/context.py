@@ -9,18 +9,28 @@ import random
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Concatenate,
+    Literal,
+    NoReturn,
+    ParamSpec,
+    TypeVar,
+    overload,
+)
 
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.model.calls import digest_of, pack_call, pack_unvalidated
 from aion_actors.model.choices import choose
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.differences import same_call
+from aion_actors.model.differences import NO_ORIGIN, Origin, same_call
 from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.events import UndoValidated, WorkflowStarted
 from aion_actors.model.intake import intake_of
-from aion_actors.model.limits import Limits, check_name
+from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.model.times import to_microseconds
 from aion_actors.model.value_tree import load
@@ -34,11 +44,14 @@ from aion_actors.nif import (
     timer,
     update,
 )
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
+from aion_actors.nif.custom import ProcessContext
+from aion_actors.nif.outcomes import Outcome
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.workflow import combinators, handles, unhandled
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.custom_nifs import call_nif
 from aion_actors.workflow.definition import (
     ContextBase,
     Definition,
@@ -46,10 +59,13 @@ from aion_actors.workflow.definition import (
     check_query_handler,
     definition_of,
 )
-from aion_actors.workflow.guard import Guard
 from aion_actors.workflow.handles import Awaited, ChildHandle, Handle, started
+from aion_actors.workflow.host import Host
 from aion_actors.workflow.replay_safe import RunLogger, RunRandom, Timeout
 from aion_actors.workflow.saga import Saga
+
+if TYPE_CHECKING:
+    from aion_actors.supervision.specs import Supervisor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,19 +74,6 @@ T2 = TypeVar("T2")
 T3 = TypeVar("T3")
 T4 = TypeVar("T4")
 Item = TypeVar("Item")
-
-
-class Host(Protocol):
-    """What a context needs of the engine."""
-
-    @property
-    def limits(self) -> Limits: ...
-
-    def routed_for(self, definition: Definition) -> Definition:
-        """The version that new runs of this code take. Raises `InvalidValue` if none is loaded."""
-
-    def guard(self, definition: Definition) -> Guard:
-        """What checks the calls that this code makes."""
 
 
 class EntityBase:
@@ -83,7 +86,7 @@ class Context(ContextBase):
     """A workflow's first argument. Every call on it is recorded, or the same on every replay."""
 
     def __init__(
-        self, process: ProcessContext, definition: Definition, start: WorkflowStarted, host: Host
+        self, process: RunContext, definition: Definition, start: WorkflowStarted, host: Host
     ) -> None:
         self.workflow_id = process.workflow_id
         self.run_id = start.run_id
@@ -150,6 +153,7 @@ class Context(ContextBase):
         )
         return handles.Delivery(process, started(process, outcome))
 
+    @overload
     def spawn(
         self,
         workflow: WorkflowCode[T],
@@ -157,13 +161,21 @@ class Context(ContextBase):
         *args: Any,
         id: str | None = None,
         on_parent_close: str = "cancel",
-    ) -> ChildHandle[T]:
-        """Start a child workflow now. Await the handle for its result.
+    ) -> ChildHandle[T]: ...
+    @overload
+    def spawn(
+        self, workflow: str, /, *args: Any, id: str | None = None, on_parent_close: str = "cancel"
+    ) -> ChildHandle[Any]: ...
+    def spawn(
+        self, workflow: Any, /, *args: Any, id: str | None = None, on_parent_close: str = "cancel"
+    ) -> ChildHandle[Any]:
+        """Start a child workflow now, by its code or its name. Await the handle for its result.
 
         If this run ends first, the child gets a ``"cancel"`` or a ``"terminate"``, or is left
         alone with ``"abandon"``.
         """
-        process, definition = self._process, definition_of(workflow)
+        process = self._process
+        definition = self._named(workflow) if isinstance(workflow, str) else definition_of(workflow)
         input_data = self._pack(definition.signature, definition.name, args, {})
         workflow_id = None if id is None else check_name(id, "workflow id")
         policy = choose(on_parent_close, ("cancel", "terminate", "abandon"), "on_parent_close")
@@ -174,6 +186,27 @@ class Context(ContextBase):
         )
         read = definition.signature.read_result
         return ChildHandle(process, started(process, outcome), read, self.signal)
+
+    def supervise(self, tree: Supervisor | str) -> Coroutine[Any, Any, dict[str, Any]]:
+        """Run child workflows under a supervisor, or under the config file's tree of that name.
+
+        Once no child is running or due to restart, gives the results of those that completed, by
+        child id. Raises `SupervisorGaveUp` when the restarts are used up.
+        """
+        # An engine has imported this. A module that only defines workflows need not pay for it.
+        from aion_actors.workflow.supervise import supervise
+
+        return supervise(self._may_wait(), self._host, tree, self.signal)
+
+    def nif(
+        self,
+        function: Callable[Concatenate[ProcessContext, P], Outcome],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Coroutine[Any, Any, Any]:
+        """Call a NIF, again after each wake, until it gives a value or raises `NifError`."""
+        return call_nif(self._may_wait(), self._host.limits, function, args, kwargs)
 
     def entity(self, cls: type[EntityBase], key: str | int | uuid.UUID) -> EntityRef:
         """A handle on an entity, with `call` and `cast`. Its first message creates it."""
@@ -205,7 +238,15 @@ class Context(ContextBase):
         """
         if self._definition.is_entity:
             raise InvalidValue("an entity takes its own snapshots, and cannot continue as new")
-        self._continue(*args)
+        signature = self._definition.signature
+        self._may_wait()
+        try:
+            input_data = signature.pack(args, {}, self._host.limits)
+        except InvalidValue:  # They may be meant for a later version.
+            input_data = pack_unvalidated(args, self._host.limits)
+        what = "continue as new"
+        input_data = self._routed(self._definition, input_data, what, args, checked=False)[1]
+        self._continue(input_data, origin=(signature, args))
 
     @property
     def should_continue_as_new(self) -> bool:
@@ -282,7 +323,7 @@ class Context(ContextBase):
             on_result: Callable[[int, T], object] | None = None,
             ) -> Coroutine[Any, Any, list[T]]: ...
     @overload
-    def map(self, target: Activity[[Item], Any] | WorkflowCode[Any], items: Iterable[Item],
+    def map(self, target: Activity[[Item], Any] | WorkflowCode[Any] | str, items: Iterable[Item],
             limit: int | None = None, return_exceptions: bool = False,
             on_result: Callable[[int, Any], object] | None = None,
             ) -> Coroutine[Any, Any, list[Any]]: ...
@@ -303,7 +344,8 @@ class Context(ContextBase):
         if isinstance(target, Activity):
             start = functools.partial(self.run, target)
         else:
-            definition_of(target)
+            if not isinstance(target, str):
+                definition_of(target)
             start = functools.partial(self.spawn, target)
         process = self._may_wait()
         return combinators.fan_out(process, start, items, limit, return_exceptions, on_result)
@@ -348,7 +390,7 @@ class Context(ContextBase):
         """A logger that is silent on replay."""
         return RunLogger(self._process, self.run_id)
 
-    def _may_wait(self) -> ProcessContext:
+    def _may_wait(self) -> RunContext:
         # A query handler cannot await, so it is told here rather than handed something useless.
         process = self._process
         if process.read_only is not None and (refusal := process.refusal()):
@@ -417,18 +459,19 @@ class Context(ContextBase):
                 process.halt(CannotRun(f"it cannot {what}: {error}. Put that right, and retry it"))
         return definition.version, input_data or b""
 
-    def _continue(self, *args: Any) -> NoReturn:
-        process = self._may_wait()
-        signature = self._definition.signature
-        try:
-            input_data = signature.pack(args, {}, self._host.limits)
-        except InvalidValue:  # They may be meant for a later version.
-            input_data = pack_unvalidated(args, self._host.limits)
-        what = "continue as new"
-        input_data = self._routed(self._definition, input_data, what, args, checked=False)[1]
+    def _named(self, name: str) -> Definition:
+        """The code for a child of that name. A replay takes the version that was recorded."""
+        version = getattr(self._process.expected(), "version", 0)
+        definition = self._host.best_match(check_name(name, "a workflow's name"), version)
+        return definition_of(definition.owner) if definition.is_entity else definition
+
+    def _continue(
+        self, input_data: bytes, snapshot_data: bytes = b"", origin: Origin = NO_ORIGIN
+    ) -> NoReturn:
+        process = self._process
         if process.live and process.refusal() is None and (left := list(unhandled.work(process))):
             process.note(unhandled.note(process.turn, left))
-        started(process, run_steps.continue_as_new(process, input_data, (signature, args)))
+        started(process, run_steps.continue_as_new(process, input_data, origin, snapshot_data))
         raise Dropped
 
 
@@ -463,7 +506,9 @@ class EntityRef:
 
 
 def not_an_entity(value: object) -> InvalidValue:
-    return InvalidValue(f"{value!r} is not a subclass of aion.Entity that has a handler")
+    return InvalidValue(
+        f"{value!r} is not a subclass of aion.Entity that has a handle_call or a handle_cast"
+    )
 
 
 def _not_an_activity(value: object) -> InvalidValue:

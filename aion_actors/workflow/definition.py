@@ -15,6 +15,7 @@ from aion_actors.model.errors import CannotRun, InvalidValue, UnknownUpdate
 from aion_actors.model.hints import signature_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature, UnknownSignature
+from aion_actors.runtime.hooks import QUERY_MARK, UPDATE_MARK, check_hooks
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.namespaces import defining_namespace
 from aion_actors.workflow.own_state import has_mutable_default, new_instance, own_defaults
@@ -24,8 +25,6 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 
-_QUERY_MARK = "_aion_query"
-_UPDATE_MARK = "_aion_update"
 _MAX_VERSION = 2**31 - 1
 
 
@@ -47,6 +46,8 @@ class Definition:
     updates: Mapping[str, Signature] = attrs.Factory(dict)
     timeout_seconds: float | None = None
     is_entity: bool = False
+    takes_snapshots: bool = False
+    """If so, `function` is ours, and is given the run's start before any arguments."""
 
     def update(self, name: str) -> Signature:
         """The signature of an update handler, or of an entity's. Raises `UnknownUpdate`."""
@@ -108,8 +109,10 @@ class Workflow:
         cls, *, name: str | None = None, version: int = 1, run_timeout: Duration | None = None
     ) -> None:
         super().__init_subclass__()
+        run = getattr(cls, "run", None)
+        check_hooks(cls, "a Workflow", {"run": None}, (QUERY_MARK, UPDATE_MARK), is_base=not run)
         # One without `run` is a base class for others.
-        if (run := getattr(cls, "run", None)) is not None:
+        if run is not None:
             namespace = defining_namespace()
             cls._aion_definition = define_class(cls, run, name, version, run_timeout, namespace)
 
@@ -132,7 +135,7 @@ def define_class(
         }
 
     name = cls.__name__ if name is None else name
-    updates = marked(_UPDATE_MARK, "update", 2)
+    updates = marked(UPDATE_MARK, "update", 2)
     if entity_handlers is not None and updates:
         raise InvalidValue(f"entity {name!r} cannot have an @update; use handle_call")
     return Definition(
@@ -141,7 +144,7 @@ def define_class(
         _signature(run, name, version, 2, namespace),
         run,
         cls,
-        marked(_QUERY_MARK, "query", 1),
+        marked(QUERY_MARK, "query", 1),
         updates if entity_handlers is None else entity_handlers,
         timeout_seconds(run_timeout),
         is_entity=entity_handlers is not None,
@@ -224,7 +227,7 @@ def workflow(
 def query(method: F) -> F:
     """Mark a plain method of a `Workflow` as a read-only view of the run's state."""
     check_query_handler(method)
-    setattr(method, _QUERY_MARK, True)
+    setattr(method, QUERY_MARK, True)
     return method
 
 
@@ -232,7 +235,7 @@ def update(method: F) -> F:
     """Mark ``async def method(self, ctx, *args)`` as a recorded call that may change the state."""
     if not gives_coroutine(method):
         raise InvalidValue(f"an update handler is an async def that takes ctx, not {method!r}")
-    setattr(method, _UPDATE_MARK, True)
+    setattr(method, UPDATE_MARK, True)
     return method
 
 

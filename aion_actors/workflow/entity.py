@@ -5,26 +5,25 @@ from __future__ import annotations
 import functools
 import logging
 import reprlib
-import typing
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from aion_actors.history.run_history import UPDATES
+import attrs
+
+from aion_actors.history.run_history import UPDATES, Queued
+from aion_actors.model import events
+from aion_actors.model.calls import pack_call
 from aion_actors.model.codec import encode
-from aion_actors.model.errors import InvalidValue
-from aion_actors.model.hints import annotations_of
+from aion_actors.model.errors import Cancelled, InvalidValue, outcome_of
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
-from aion_actors.model.shapes import reader
 from aion_actors.model.signatures import Signature
-from aion_actors.nif import run, signal
-from aion_actors.nif.activity import ActivityStep
-from aion_actors.nif.context import ProcessContext
-from aion_actors.nif.timer import TimerStep
-from aion_actors.runtime.coroutines import Dropped
+from aion_actors.model.value_tree import load
+from aion_actors.nif import select, signal
 from aion_actors.runtime.exits import brief
-from aion_actors.workflow import handles, updates
+from aion_actors.runtime.hooks import QUERY_MARK, UPDATE_MARK, check_hooks
+from aion_actors.workflow import handles, snapshots, updates
 from aion_actors.workflow.context import Context, EntityBase, not_an_entity
 from aion_actors.workflow.definition import Definition, define_class, definition_of, gives_coroutine
 from aion_actors.workflow.namespaces import defining_namespace
@@ -33,7 +32,12 @@ logger = logging.getLogger("aion_actors")
 
 Key = str | int | uuid.UUID
 
-_SNAPSHOT_AFTER_EVENTS = 200
+_HOOKS = {
+    "init": "ctx",
+    "handle_call": "ctx, message",
+    "handle_cast": "ctx, message",
+    "handle_info": "ctx, name, payload",
+}
 
 
 def address(code: object, key: Key) -> tuple[Definition, str, bytes]:
@@ -66,22 +70,32 @@ class Entity(EntityBase):
     def __init_subclass__(cls, *, name: str | None = None, version: int = 1) -> None:
         super().__init_subclass__()
         namespace = defining_namespace()
-        handlers = {}
-        for method in ("init", "handle_call", "handle_cast"):
-            function = getattr(cls, method)
-            if not gives_coroutine(function):
-                raise InvalidValue(f"{cls.__name__}.{method} must be an async def")
-            if method != "init" and function is not getattr(Entity, method):
-                handlers[method] = Signature(function, method, skip=2, namespace=namespace)
-        read_state = functools.cache(lambda: _state_reader(cls, namespace))
-
-        async def life(self: Entity, ctx: Context, key: Any, snapshot: bytes | None) -> None:
-            await _live(self, ctx, handlers, read_state(), key, snapshot)
-
+        own = [each for each in _HOOKS if getattr(cls, each) is not getattr(Entity, each)]
+        handlers = {
+            each: Signature(getattr(cls, each), each, skip=2, namespace=namespace)
+            for each in own
+            if each in ("handle_call", "handle_cast")
+        }
+        check_hooks(cls, "an Entity", _HOOKS, (QUERY_MARK, UPDATE_MARK), is_base=not handlers)
+        for each in own:
+            if not gives_coroutine(getattr(cls, each)):
+                raise InvalidValue(f"{cls.__name__}.{each} must be an async def")
         # One with no handlers is a base class for others.
-        cls._aion_definition = (
-            define_class(cls, life, name, version, None, namespace, handlers) if handlers else None
+        cls._aion_definition = None
+        if not handlers:
+            return
+        state = snapshots.KeptAttribute(cls, "state", namespace)
+        signals = (
+            Signature(cls.handle_info, "handle_info", 3, namespace)
+            if "handle_info" in own
+            else None
         )
+
+        async def life(self: Entity, ctx: Context, *args: Any) -> None:
+            await _Life(self, ctx, handlers, signals, state).live(*args)
+
+        definition = define_class(cls, _input, name, version, None, namespace, handlers)
+        cls._aion_definition = attrs.evolve(definition, function=life, takes_snapshots=True)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name != "state":
@@ -102,65 +116,93 @@ class Entity(EntityBase):
         """Act on a message whose sender does not wait."""
         raise NotImplementedError
 
+    async def handle_info(self, ctx: Context, name: str, payload: Any) -> Any:
+        """Act on a signal. Signals and messages are handled in the order in which they came."""
+        raise NotImplementedError
 
-async def _live(
-    entity: Entity,
-    ctx: Context,
-    handlers: Mapping[str, Signature],
-    read_state: Callable[[bytes], Any],
-    key: Any,
-    snapshot: bytes | None,
-) -> None:
-    process, limits = ctx._process, ctx._host.limits
-    object.__setattr__(entity, "key", key)
-    if not snapshot:
-        # Empty: begin with the class's value. A history with None here began with None.
-        entity.state = None if snapshot is None else getattr(entity, "state", None)
-        await entity.init(ctx)
-        snapshot = encode(entity.state, limits)
-    _restore(entity, process, read_state, snapshot)
-    intake = intake_of(Any)
-    while True:
-        has_tasks = len(process.branches) > 1
-        request = await handles.Receipt[Any](process, signal.Receive(process, UPDATES, intake))
-        if has_tasks:
-            # They may have changed the state since the last message.
-            snapshot = encode(entity.state, limits)
-        handler = functools.partial(getattr(entity, request.name), ctx)
-        signature = handlers.get(request.name)
-        failure = await updates.handle(process, request, handler, signature, limits)
-        if failure is None:
-            snapshot = encode(entity.state, limits)
+
+async def _input(self: Entity, ctx: Context, key: Any, snapshot: bytes | None) -> None:
+    """The arguments of an entity's run. Only in format 1 is its snapshot among them."""
+
+
+class _Life:
+    """One run of an entity. `signals` is the signature of its `handle_info`, if it has one."""
+
+    def __init__(
+        self,
+        entity: Entity,
+        ctx: Context,
+        handlers: Mapping[str, Signature],
+        signals: Signature | None,
+        state: snapshots.KeptAttribute,
+    ) -> None:
+        self._entity, self._ctx, self._process = entity, ctx, ctx._process
+        self._handlers, self._signals, self._state = handlers, signals, state
+
+    async def live(self, start: events.WorkflowStarted, key: Any, stored: bytes | None) -> None:
+        entity, ctx, process, limits = (
+            self._entity,
+            self._ctx,
+            self._process,
+            self._ctx._host.limits,
+        )
+        object.__setattr__(entity, "key", key)
+        if start.snapshot_data:
+            stored = snapshots.stored_form(load(start.snapshot_data)["state"])
+        elif not stored:
+            # Empty: begin with the class's value. A history with None here began with None.
+            entity.state = None if stored is None else getattr(entity, "state", None)
+            await entity.init(ctx)
+            stored = encode(entity.state, limits)
+        self._state.restore(entity, process, stored)
+        # A run that began without a handle_info has to replay without one, up to its next snapshot.
+        reads_signals = self._signals is not None and ctx.patched("aion.handle-info")
+        any_signal = select.AnySignal(process) if reads_signals else None
+        after_events = snapshots.AFTER_EVENTS if reads_signals or self._signals is None else 0
+        while True:
+            has_tasks = len(process.branches) > 1
+            message, payload = await self._next(any_signal)
+            if has_tasks:
+                # They may have changed the state since the last message.
+                stored = encode(entity.state, limits)
+            if await self._handle(message, payload) is None:
+                stored = encode(entity.state, limits)
+            else:
+                self._state.restore(entity, process, stored)
+            if snapshots.is_due(ctx, after_events=after_events):
+                # A state that cannot be read back must stall it while there is history to replay.
+                self._state.restore(entity, process, stored)
+                snapshots.take(ctx, pack_call((key, b""), {}), {"state": load(stored)})
+
+    async def _next(self, any_signal: select.AnySignal | None) -> tuple[Queued, Any]:
+        process = self._process
+        while True:
+            wish = signal.Receive(process, UPDATES, intake_of(Any))
+            if any_signal is None or self._signals is None:
+                return await handles.Receipt[Any](process, wish), None
+            if await handles.earliest_of(process, [wish, any_signal]) is any_signal:
+                wish = signal.Receive(process, any_signal.name, self._signals.first_intake)
+                if not wish.confirm(process):
+                    continue
+            return wish.first(process), wish.take(process)[1]
+
+    async def _handle(self, message: Queued, payload: Any) -> BaseException | None:
+        """Return the outcome that the handler raised, if it raised one."""
+        ctx, process, failure = self._ctx, self._process, None
+        if isinstance(message, events.UpdateRequested):
+            handler = functools.partial(getattr(self._entity, message.name), ctx)
+            signature = self._handlers.get(message.name)
+            failure = await updates.handle(process, message, handler, signature, ctx._host.limits)
+            what = "a cast" if message.name == "handle_cast" else None
         else:
-            _restore(entity, process, read_state, snapshot)
-            if request.name == "handle_cast" and process.live:
-                logger.warning("Entity %r failed a cast: %s", ctx.workflow_id, brief(failure))
-        if run.is_long(process, _SNAPSHOT_AFTER_EVENTS)[1] and _is_at_rest(process):
-            # A state that cannot be read back must stall it while there is history to replay.
-            _restore(entity, process, read_state, snapshot)
-            ctx._continue(key, snapshot)
-
-
-def _restore(
-    entity: Entity, process: ProcessContext, read_state: Callable[[bytes], Any], snapshot: bytes
-) -> None:
-    try:
-        entity.state = read_state(snapshot)
-    except InvalidValue as error:
-        process.halt(handles.cannot_rebuild("its state", error))
-        raise Dropped from None
-
-
-def _is_at_rest(process: ProcessContext) -> bool:
-    """Whether a snapshot would cancel nothing that a handler has left running."""
-    return len(process.branches) == 1 and not any(
-        isinstance(step, ActivityStep | TimerStep) for step in process.steps.values()
-    )
-
-
-def _state_reader(cls: type, namespace: Mapping[str, Any] | None) -> Callable[[bytes], Any]:
-    owner = next(each for each in cls.__mro__ if "state" in annotations_of(each))
-    # On its own, since the class may have other annotations that cannot be resolved.
-    holder = type("holder", (), {"__module__": owner.__module__})
-    holder.__annotations__ = {"state": annotations_of(owner)["state"]}
-    return reader(typing.get_type_hints(holder, localns=dict(namespace or {}))["state"])
+            what = f"the signal {message.name!r}"
+            try:
+                await self._entity.handle_info(ctx, message.name, payload)
+            except BaseException as error:
+                failure = outcome_of(error)
+                is_cancelled = process.main is not None and process.main.cancels
+                if failure is None or (isinstance(failure, Cancelled) and is_cancelled):
+                    raise
+        if failure is not None and what is not None and process.live:
+            logger.warning("Entity %r failed %s: %s", ctx.workflow_id, what, brief(failure))
+        return failure

@@ -11,14 +11,15 @@ from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, Unkno
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import signal, task, turns, update
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.nif.exception_origins import ExceptionOrigins
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import unhandled, updates
-from aion_actors.workflow.context import Context, Host
+from aion_actors.workflow.context import Context
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.handles import cannot_rebuild
+from aion_actors.workflow.host import Host
 from aion_actors.workflow.state_watch import StateWatch
 
 
@@ -44,7 +45,7 @@ class Execution:
         self,
         definition: Definition,
         started: events.WorkflowStarted,
-        process: ProcessContext,
+        process: RunContext,
         host: Host,
     ) -> None:
         self.process = process
@@ -54,10 +55,15 @@ class Execution:
         self._guard = guard = host.guard(definition)
         process.begins_updates = not definition.is_entity
         self._context = Context(process, definition, started, host)
+        # What a snapshot has replaced need not fit the code any more.
+        args: list[Any] = []
         try:
-            args, _ = definition.signature.unpack(started.input_data)
+            if not started.snapshot_data or definition.is_entity:
+                args, _ = definition.signature.unpack(started.input_data)
         except InvalidValue as error:
             raise cannot_rebuild("its arguments", error) from None
+        if definition.takes_snapshots:
+            args.insert(0, started)
         self._instance, coroutine = guard(process, definition.begin, self._context, args)
         self._main = process.main = task.begin(process, coroutine)
 

@@ -15,7 +15,8 @@ from types import FrameType, TracebackType
 from typing import Any, Protocol, TypeVar
 
 from aion_actors.model.errors import CannotRun
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
+from aion_actors.nif.custom import NifCall
 from aion_actors.runtime.coroutines import Dropped, is_ours_or_pythons
 from aion_actors.workflow import unsafe_calls
 from aion_actors.workflow.projects import is_library, package_of
@@ -58,15 +59,15 @@ class UnsafeCall(CannotRun):
 class Guard(Protocol):
     """Calls a function that runs the workflow code of `process`."""
 
-    def __call__(self, process: ProcessContext, function: Callable[..., T], *args: Any) -> T: ...
+    def __call__(self, process: RunContext, function: Callable[..., T], *args: Any) -> T: ...
 
 
-def unguarded(process: ProcessContext, function: Callable[..., T], *args: Any) -> T:
+def unguarded(process: RunContext, function: Callable[..., T], *args: Any) -> T:
     """The guard of an engine whose check is off."""
     return function(*args)
 
 
-def guarded(process: ProcessContext, function: Callable[..., T], *args: Any) -> T:
+def guarded(process: RunContext, function: Callable[..., T], *args: Any) -> T:
     """The guard of code that can do no worse than call an activity, which says so itself.
 
     Its frame on the stack is what shows that workflow code is running, and whose.
@@ -94,7 +95,7 @@ def watching(own_packages: Container[str]) -> Guard:
             for factory in unsafe_calls.hidden_factories(frame):
                 _refuse(_name_of(factory), unsafe_calls.CLOCK, frame, own_packages)
 
-    def watched(process: ProcessContext, function: Callable[..., T], *args: Any) -> T:
+    def watched(process: RunContext, function: Callable[..., T], *args: Any) -> T:
         if sys.getprofile() is not None:
             # A thread has one profile function, and a profiler's could not be put back.
             return guarded(process, function, *args)
@@ -122,7 +123,7 @@ def _refuse(name: str, hazard: Hazard, caller: FrameType, own_packages: Containe
         frame = frame.f_back
     if frame is None or any(map(_is_excused, stack)):
         return
-    process: ProcessContext = frame.f_locals["process"]
+    process: RunContext = frame.f_locals["process"]
     library_call = None
     for depth, frame in enumerate(stack):
         if _module(frame).startswith(_DRIVERS):
@@ -152,6 +153,8 @@ def _traceback(stack: list[FrameType]) -> TracebackType | None:
 def _is_excused(frame: FrameType) -> bool:
     package, function = _package(frame), frame.f_code.co_name
     if package == "aion_actors":
+        if frame.f_code is NifCall.compute.__code__:
+            return True
         return is_ours_or_pythons(frame) and not _module(frame).startswith(_DRIVERS)
     if function in ("write", "flush"):
         # A notebook, for one, gives `print` a stream that is written in Python.

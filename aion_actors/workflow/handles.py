@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, TypeVar
 
 from aion_actors.history.run_history import seq_of
@@ -23,13 +23,14 @@ from aion_actors.nif import (
     child,
     condition,
     outcomes,
+    select,
     signal,
     task,
     timer,
     update,
     waiting,
 )
-from aion_actors.nif.context import Branch, ProcessContext, Source, Step
+from aion_actors.nif.context import Branch, RunContext, Source, Step
 from aion_actors.nif.outcomes import SUSPENDED, Outcome
 from aion_actors.runtime.coroutines import GIVE_WAY, PARK, Dropped
 
@@ -63,7 +64,7 @@ def exception_for(reason: object) -> BaseException:
             )
 
 
-def started(ctx: ProcessContext, outcome: Outcome) -> Any:
+def started(ctx: RunContext, outcome: Outcome) -> Any:
     """What a NIF has started.
 
     A process that is being dropped gets a step that never settles. Raising instead would let a
@@ -81,9 +82,9 @@ class Awaited(Generic[T_co]):
 
     __slots__ = ("_ctx", "_source")
 
-    _nif: Callable[[ProcessContext, Any], Outcome]
+    _nif: Callable[[RunContext, Any], Outcome]
 
-    def __init__(self, ctx: ProcessContext, source: Source) -> None:
+    def __init__(self, ctx: RunContext, source: Source) -> None:
         self._ctx = ctx
         self._source = source
 
@@ -158,7 +159,7 @@ class ActivityHandle(Handle[T_co]):
     __slots__ = ("_read",)
     _nif = staticmethod(activity.await_result)
 
-    def __init__(self, ctx: ProcessContext, source: Source, read: Callable[[bytes], Any]) -> None:
+    def __init__(self, ctx: RunContext, source: Source, read: Callable[[bytes], Any]) -> None:
         self._ctx = ctx
         self._source = source
         self._read = read
@@ -202,7 +203,7 @@ class ChildHandle(Awaited[T_co]):
 
     def __init__(
         self,
-        ctx: ProcessContext,
+        ctx: RunContext,
         step: child.ChildStep,
         read: Callable[[bytes], Any],
         send: Callable[[str, str, object], Awaited[None]],
@@ -235,7 +236,7 @@ class EntityAnswer(Awaited[T_co]):
     __slots__ = ("_read",)
     _nif = staticmethod(update.await_answer)
 
-    def __init__(self, ctx: ProcessContext, source: Source, read: Callable[[bytes], Any]) -> None:
+    def __init__(self, ctx: RunContext, source: Source, read: Callable[[bytes], Any]) -> None:
         super().__init__(ctx, source)
         self._read = read
 
@@ -246,6 +247,15 @@ class EntityAnswer(Awaited[T_co]):
         raise blamed(self._ctx, error, resolved.seq)
 
 
+async def earliest_of(ctx: RunContext, sources: Sequence[Source]) -> Source:
+    """Wait until one of them can be taken, and return the one that could be first."""
+    tag, found = await waiting.call(ctx, select.earliest, select.AnyOf(ctx, sources))
+    if tag == "error":
+        raise exception_for(found)
+    source: Source = found
+    return source
+
+
 def cannot_rebuild(what: str, error: InvalidValue) -> CannotRun:
     return CannotRun(
         f"{what} cannot be rebuilt: {error}. Nothing is lost: make the code fit what is stored "
@@ -253,7 +263,7 @@ def cannot_rebuild(what: str, error: InvalidValue) -> CannotRun:
     )
 
 
-def _result(ctx: ProcessContext, answer: Any, read: Callable[[bytes], Any]) -> Any:
+def _result(ctx: RunContext, answer: Any, read: Callable[[bytes], Any]) -> Any:
     try:
         if hasattr(answer, "result_data"):
             return read(answer.result_data)
@@ -265,7 +275,7 @@ def _result(ctx: ProcessContext, answer: Any, read: Callable[[bytes], Any]) -> A
     raise blamed(ctx, failure, answer.seq)
 
 
-def blamed(ctx: ProcessContext, error: BaseException, arrival_seq: int) -> BaseException:
+def blamed(ctx: RunContext, error: BaseException, arrival_seq: int) -> BaseException:
     """`error`, with a note of the arrival that it was made of."""
     ctx.origin_of(error).cause_seq = arrival_seq
     return error

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.limits import Limits, check_name
-from aion_actors.workflow.definition import Definition, definition_of
+from aion_actors.supervision.specs import Supervisor
+from aion_actors.workflow import durable_supervisor
+from aion_actors.workflow.definition import Definition, definition_of, stand_in
 from aion_actors.workflow.guard import Guard, unguarded
 from aion_actors.workflow.reachable import Scan
+
+_BUILT_IN = {durable_supervisor.DEFINITION.name: durable_supervisor.DEFINITION}
 
 
 class Registry:
@@ -19,6 +23,8 @@ class Registry:
     ) -> None:
         self.limits = limits
         self.check_determinism = check_determinism
+        self.trees: Mapping[str, Supervisor] = {}
+        """Those of the config file that are for ``ctx.supervise``."""
         self._scans: dict[Definition, Scan] = {}
         self._unloaded: dict[tuple[str, int], Definition] = {}
         self._loaded: dict[tuple[str, int], Definition] = {}
@@ -41,7 +47,11 @@ class Registry:
         return frozenset(self._loaded.copy())
 
     def find(self, name: str, version: int) -> Definition | None:
-        return self._loaded.get((name, version))
+        """The built-in supervisor is found too, though it is among no names or versions."""
+        return self._loaded.get((name, version)) or _BUILT_IN.get(name)
+
+    def best_match(self, name: str, version: int) -> Definition:
+        return self.find(name, version) or self._routed.get(name) or stand_in(name)
 
     def loaded(self, name: str, version: int) -> Definition:
         """The code of an existing run. Raises `CannotRun` if it is not loaded."""
@@ -56,7 +66,7 @@ class Registry:
 
     def routed(self, name: str) -> Definition:
         """The version that new runs take."""
-        definition = self._routed.get(name)
+        definition = self._routed.get(name) or _BUILT_IN.get(name)
         if definition is None:
             raise InvalidValue(
                 f"workflow {name!r} is not loaded; add it to the engine's workflows=[...]"
@@ -66,7 +76,7 @@ class Registry:
     def routed_for(self, definition: Definition) -> Definition:
         """The version that a new run of this code takes. Refuses code that is not loaded."""
         routed = self.routed(definition.name)
-        if routed is not definition:
+        if routed is not definition and definition.version:  # A stand-in has the version 0.
             self.check(definition)
         return routed
 
@@ -112,6 +122,8 @@ class Registry:
     def startable(self, workflow: object) -> Definition:
         """The routed version of a workflow that a caller gives as its code or its name."""
         if isinstance(workflow, str):
+            if workflow in _BUILT_IN:
+                raise InvalidValue(f"only ctx.supervise starts a run of {workflow!r}")
             definition = self.routed(check_name(workflow, "a workflow's name"))
         else:
             definition = self.routed_for(definition_of(workflow))
@@ -130,6 +142,8 @@ class Registry:
 
     def load(self, definition: Definition) -> None:
         name, version = definition.name, definition.version
+        if name in _BUILT_IN:
+            raise InvalidValue(f"the name {name!r} is the engine's own; give the workflow another")
         if (loaded := self._loaded.setdefault((name, version), definition)) is not definition:
             raise InvalidValue(
                 f"two workflows are named {name!r} with version {version}, {loaded.origin} and "

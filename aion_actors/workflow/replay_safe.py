@@ -11,7 +11,7 @@ from aion_actors.history.run_history import seq_of
 from aion_actors.model.errors import Cancelled
 from aion_actors.model.ids import random_seed
 from aion_actors.nif import determinism, query_pump, run, timeout
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.workflow.handles import blamed, started
 
 _logger = logging.getLogger("aion_actors.workflow")
@@ -24,7 +24,7 @@ class RunRandom(random.Random):
     integers and orders are drawn from it are fixed here.
     """
 
-    def __init__(self, ctx: ProcessContext) -> None:
+    def __init__(self, ctx: RunContext) -> None:
         self._ctx = ctx
         # Not `__init__`, which calls our `seed`: a query may be the first to touch the generator.
         super().seed(random_seed(ctx.seed))
@@ -62,7 +62,7 @@ class RunRandom(random.Random):
 class RunLogger(logging.LoggerAdapter[logging.Logger]):
     """Silent on replay. Its records carry `workflow_id` and `run_id`."""
 
-    def __init__(self, ctx: ProcessContext, run_id: str) -> None:
+    def __init__(self, ctx: RunContext, run_id: str) -> None:
         super().__init__(_logger, {"workflow_id": ctx.workflow_id, "run_id": run_id})
         self._ctx = ctx
 
@@ -81,7 +81,7 @@ class Timeout:
 
     __slots__ = ("_ctx", "_scope", "_seconds")
 
-    def __init__(self, ctx: ProcessContext, seconds: float | None) -> None:
+    def __init__(self, ctx: RunContext, seconds: float | None) -> None:
         self._ctx = ctx
         self._seconds = seconds
         self._scope: timeout.Scope | None = None

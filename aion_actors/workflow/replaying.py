@@ -18,7 +18,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import NonDeterminism, StoreDamaged
 from aion_actors.model.events import Event
-from aion_actors.nif.context import ProcessContext, SignalQueue
+from aion_actors.nif.context import RunContext, SignalQueue
 from aion_actors.runtime.coroutines import running_frames, user_line
 from aion_actors.runtime.exits import brief
 from aion_actors.stores.contract import Store
@@ -126,7 +126,7 @@ def execution_of(
     history.load(run.events)
     for message in run.carried or ():
         history.add_to_backlog(message)
-    process = ProcessContext(
+    process = RunContext(
         run.workflow_id, run.started.seed, history, lambda: 0, check_arguments=check_arguments
     )
     return Execution(definition, run.started, process, registry)

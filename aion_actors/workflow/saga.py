@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self
 from aion_actors.model.errors import Failure, InvalidValue, UndoFailed
 from aion_actors.nif import run, task
 from aion_actors.nif.activity import SagaBlock, mark_as_undo, saga_blocks
-from aion_actors.nif.context import ProcessContext
+from aion_actors.nif.context import RunContext
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.handles import Handle, started
@@ -24,7 +24,7 @@ Prepare = Callable[[Activity[..., Any], tuple[Any, ...], dict[str, Any]], Callab
 class Saga:
     """Undoes its steps, in reverse, when an outcome leaves the block. A crash undoes nothing."""
 
-    def __init__(self, ctx: ProcessContext, prepare: Prepare) -> None:
+    def __init__(self, ctx: RunContext, prepare: Prepare) -> None:
         self._ctx = ctx
         self._prepare = prepare
         self._undos: list[Callable[[], Handle[Any]]] | None = None

@@ -11,7 +11,7 @@ from aion_actors.history.run_history import Queued
 from aion_actors.model import events
 from aion_actors.model.failures import describe_failure
 from aion_actors.nif.activity import saga_blocks
-from aion_actors.nif.context import Branch, ProcessContext, Step
+from aion_actors.nif.context import Branch, RunContext, Step
 from aion_actors.runtime.exits import brief
 
 Item = tuple[str, str, str]
@@ -30,14 +30,14 @@ def note(turn: int, items: Iterable[Item]) -> events.WorkLeftUnhandled:
     return events.WorkLeftUnhandled(turn, 0, tuple(listed))
 
 
-def at_the_end(process: ProcessContext) -> list[Item]:
+def at_the_end(process: RunContext) -> list[Item]:
     # Nearly every run leaves nothing, and this spares it the search.
     if process.signals or process.set_aside or process.history.arrivals:
         return [*messages(process), *work(process)]
     return list(work(process)) if process.steps or process.branches or process.unheeded else []
 
 
-def messages(process: ProcessContext) -> Iterator[Item]:
+def messages(process: RunContext) -> Iterator[Item]:
     """The signals and updates that the code has not taken."""
     for name, aside in process.set_aside.items():
         for misfit in aside.misfits:
@@ -51,7 +51,7 @@ def messages(process: ProcessContext) -> Iterator[Item]:
             yield "update", message.name, "it was never begun"
 
 
-def work(process: ProcessContext) -> Iterator[Item]:
+def work(process: RunContext) -> Iterator[Item]:
     """The activities and tasks that are cut off, and the outcomes that nothing has awaited."""
     for step in process.steps.values():
         if isinstance(step.command, events.ActivityScheduled):

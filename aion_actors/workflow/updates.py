@@ -11,14 +11,14 @@ from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import update
-from aion_actors.nif.context import Branch, Handling, ProcessContext
+from aion_actors.nif.context import Branch, Handling, RunContext
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow.handles import cannot_rebuild
 
 
 async def handle(
-    process: ProcessContext,
+    process: RunContext,
     request: events.UpdateRequested,
     handler: Callable[..., Awaitable[Any]],
     signature: Signature | None,

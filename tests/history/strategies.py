@@ -11,7 +11,11 @@ from tests.model import strategies
 
 _numbers = st.integers(0, 2**63 - 1)
 _PLAIN = {int: _numbers, str: strategies.texts, bool: st.booleans(), bytes: st.binary()}
-_STORED = {"input_data": strategies.stored_calls, "failure_data": strategies.stored_failures}
+_STORED = {
+    "input_data": strategies.stored_calls,
+    "failure_data": strategies.stored_failures,
+    "snapshot_data": st.just(b"") | strategies.stored_values.map(lambda data: b"\x81\xa1k" + data),
+}
 
 
 def _of_type(hint):

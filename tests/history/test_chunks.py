@@ -53,8 +53,8 @@ GOLDEN = {
     "9195550902a177c40166": events.ChildWorkflowCancelled(
         ordinal=2, child_id="w", failure_data=b"f"
     ),
-    "919f0109a17402a172c40173c4016993a170a171"
-    "0304a16e059192a163a663616e63656cc391a37768799192a161a162": events.WorkflowStarted(
+    "91dc00100109a17402a172c40173c4016993a170a171"
+    "0304a16e059192a163a663616e63656cc391a37768799192a161a162c400": events.WorkflowStarted(
         workflow_type="t",
         version=2,
         run_id="r",
@@ -72,7 +72,7 @@ GOLDEN = {
     "919703090102c4016603c3": events.WorkflowFailed(
         turn=1, ordinal=2, failure_data=b"f", cause_seq=3, cleaned_up=True
     ),
-    "919950090102a177a17403c40169a170": events.ChildWorkflowStarted(
+    "919a50090102a177a17403c40169a170c2": events.ChildWorkflowStarted(
         turn=1,
         ordinal=2,
         child_id="w",
@@ -82,7 +82,15 @@ GOLDEN = {
         on_parent_close="p",
     ),
     "91930809a172": events.WorkflowCancelRequested(reason="r"),
-    "919509090102c40169": events.WorkflowContinuedAsNew(turn=1, ordinal=2, input_data=b"i"),
+    "919609090102c40169c400": events.WorkflowContinuedAsNew(turn=1, ordinal=2, input_data=b"i"),
+    "919612090102a16ec40172": events.ValueRecorded(turn=1, ordinal=2, name="n", result_data=b"r"),
+    "919813090102a16ea170a17391a174": events.StateEntered(
+        turn=1, ordinal=2, name="n", previous="p", signal="s", states=("t",)
+    ),
+    "9193570902": events.ChildWorkflowRunning(ordinal=2),
+    "919758090102a177a172c3": events.ChildWorkflowStopRequested(
+        turn=1, ordinal=2, child_id="w", reason="r", terminate=True
+    ),
     "91920a09": events.WorkflowTimedOut(),
     "91920b09": events.WorkflowPaused(),
     "91920c09": events.WorkflowResumed(),
@@ -152,6 +160,19 @@ def test_an_event_is_written_as_and_read_from_its_golden_bytes(text):
     event.seq, event.recorded_microseconds = 7, 9
     assert packed(event).hex() == text
     assert events_of(Chunk(7, bytes.fromhex(text))) == [event]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "919f0109a17402a172c40173c4016993a170a171"
+        "0304a16e059192a163a663616e63656cc391a37768799192a161a162",
+        "919950090102a177a17403c40169a170",
+        "919509090102c40169",
+    ],
+)
+def test_an_event_that_has_gained_fields_is_read_from_its_bytes_of_format_1(text):
+    assert packed(*events_of(Chunk(7, bytes.fromhex(text)))).hex() in GOLDEN
 
 
 def test_text_with_a_lone_surrogate_comes_back():

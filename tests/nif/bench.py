@@ -7,7 +7,7 @@ from aion_actors.model.codec import encode
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import Limits
 from aion_actors.nif import signal, task, turns, waiting
-from aion_actors.nif.context import Branch, ProcessContext
+from aion_actors.nif.context import Branch, RunContext
 
 SEED = bytes(range(16))
 NOW = 1_000_000_000
@@ -52,7 +52,7 @@ class Bench:
         history = RunHistory(0 if recorded is None else mark)
         history.load(recorded or ())
         clock = (lambda: NOW) if recorded is None or mark < 10**6 else _no_clock
-        self.ctx = ProcessContext("run", SEED, history, clock, **options)
+        self.ctx = RunContext("run", SEED, history, clock, **options)
         self.issued = []
         self.main = None
         self.reveal(events.WorkflowStarted("Test", 1, "run-1", SEED, call(), None))

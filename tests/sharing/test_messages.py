@@ -56,6 +56,10 @@ GOLDEN = [
         requests.AwaitUpdate(workflow_id="w", seq=3, stream=b"k"),
         b"\x96\x01\xc4\x01a\xabAwaitUpdate\xa1w\x03\xc4\x01k",
     ),
+    (
+        requests.Adopt(workflow_id="w", workflow_type="t", version=2, input_data=b"i"),
+        b"\x97\x01\xc4\x01a\xa5Adopt\xa1w\xa1t\x02\xc4\x01i",
+    ),
     (requests.Cancel(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa6Cancel\xa1w\xa1r"),
     (
         requests.CheckStart(workflow_type="t", inputs=(b"i",), first=2),

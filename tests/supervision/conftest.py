@@ -2,6 +2,7 @@ import pytest
 
 import aion_actors as aion
 from tests.supervision.stage import Stage
+from tests.supervision.workflow_stages import DurableStage, RunStage
 
 
 @pytest.fixture
@@ -12,8 +13,14 @@ def runtime(clock):
 
 
 @pytest.fixture
-def stage(runtime, clock):
-    stage = Stage(runtime, clock)
-    yield stage
-    # A child that ignores a shutdown would hold up `close`, since the clock does not move.
-    stage.kill_all()
+def stage(request):
+    """Servers under a supervisor process; or as a parameter, the "runs" or "durable" stage."""
+    kind = getattr(request, "param", "servers")
+    if kind == "servers":
+        stage = Stage(request.getfixturevalue("runtime"), request.getfixturevalue("clock"))
+        yield stage
+        # A child that ignores a shutdown would hold up `close`, since the clock does not move.
+        stage.kill_all()
+    else:
+        with {"runs": RunStage, "durable": DurableStage}[kind]() as stage:
+            yield stage

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import aion_actors as aion
+from tests.runtime.actors import reason_of
 from tests.support import PATIENCE_SECONDS
 
 
@@ -90,6 +91,9 @@ class Stage:
     def end(self, id, reason="boom"):
         self.runtime.send(self.pids[id], reason)
         return self.events()
+
+    def exit_reason(self, tree):
+        return reason_of(self.runtime, tree.pid)
 
     def kill(self, pid):
         self.runtime.exit(pid, "kill")

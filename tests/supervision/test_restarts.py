@@ -2,11 +2,18 @@ import pytest
 import tenacity
 
 import aion_actors as aion
-from tests.runtime.actors import idle, reason_of
+from tests.runtime.actors import idle
 from tests.supervision.stage import Lingerer, Worker, function
+from tests.supervision.workflow_stages import worker
+
+every_supervisor = pytest.mark.parametrize("stage", ["servers", "runs", "durable"], indirect=True)
 
 
-@pytest.mark.parametrize("start", [Worker, function])
+@pytest.mark.parametrize(
+    ("stage", "start"),
+    [("servers", Worker), ("servers", function), ("runs", worker), ("durable", worker)],
+    indirect=["stage"],
+)
 @pytest.mark.parametrize(
     ("restart", "reason", "restarted"),
     [
@@ -34,12 +41,14 @@ def test_the_restart_type_and_the_reason_decide(stage, start, restart, reason, r
         ("rest_for_one", "-b -d -c +b +c +d"),
     ],
 )
+@every_supervisor
 def test_a_group_stops_in_reverse_and_starts_in_order(stage, strategy, events):
     tree = stage.supervise(*"abcd", strategy=strategy)
     assert stage.end("b") == events
     assert tree.children() == stage.pids
 
 
+@every_supervisor
 def test_an_exit_that_needs_no_restart_is_not_counted_and_spares_the_siblings(stage):
     done, lost = stage.child("b", restart="transient"), stage.child("c", restart="temporary")
     tree = stage.supervise("a", done, lost, strategy="one_for_all", max_restarts=0)
@@ -48,6 +57,7 @@ def test_an_exit_that_needs_no_restart_is_not_counted_and_spares_the_siblings(st
     assert tree.children() == {"a": stage.pids["a"], "b": None}
 
 
+@every_supervisor
 def test_a_group_restart_counts_once_drops_the_temporary_and_revives_the_finished(stage):
     done, lost = stage.child("b", restart="transient"), stage.child("c", restart="temporary")
     tree = stage.supervise("a", done, lost, "d", strategy="one_for_all", max_restarts=1)
@@ -67,14 +77,17 @@ def test_siblings_that_die_together_cost_one_group_restart(stage, runtime):
     assert tree.children() == stage.pids
 
 
-def test_one_restart_too_many_stops_the_children_and_the_supervisor(stage, runtime, caplog):
+@every_supervisor
+def test_one_restart_too_many_stops_the_children_and_the_supervisor(stage, caplog):
     tree = stage.supervise(*"abc", max_restarts=2)
     assert [stage.end(id) for id in "acb"] == ["-a +a", "-c +c", "-b -c -a"]
-    assert reason_of(runtime, tree.pid) == "shutdown"
-    assert "gives up: more than 2 restart(s) within 5 s. Child 'b' exited: 'boom'" in caplog.text
+    assert stage.exit_reason(tree) == "shutdown"
+    assert "gives up: more than 2 restart(s) within 5 s. Child 'b' exited: " in caplog.text
+    assert "boom" in caplog.text.partition("gives up")[2]
 
 
 @pytest.mark.parametrize(("seconds", "events"), [(5, "-a"), (5.001, "-a +a")])
+@every_supervisor
 def test_a_restart_counts_until_its_period_is_over(stage, seconds, events):
     stage.supervise("a")
     stage.end("a")
@@ -146,6 +159,7 @@ def test_a_live_childs_exit_signal_is_not_taken_for_its_end(stage, runtime):
         ({"backoff": tenacity.wait_incrementing(3, 20)}, [3, 23, 43]),
     ],
 )
+@every_supervisor
 def test_a_restart_waits_for_its_backoff(stage, options, delays):
     tree = stage.supervise("a", max_restarts=9, **options)
     for delay in delays:
@@ -155,6 +169,7 @@ def test_a_restart_waits_for_its_backoff(stage, options, delays):
         assert stage.advance(0.01) == "+a"
 
 
+@every_supervisor
 def test_backoff_is_each_childs_own_and_starts_over_after_a_healthy_run(stage):
     stage.supervise(*"ab", max_restarts=9, backoff=1)
     assert [stage.end("a"), stage.advance(1)] == ["-a", "+a"]
@@ -171,12 +186,14 @@ def test_failed_restarts_back_off_too(stage):
     assert [stage.advance(1) for _ in range(3)] == ["!a", "", "+a"]
 
 
+@every_supervisor
 def test_a_wider_restart_takes_over_one_that_is_backing_off(stage):
     stage.supervise(*"abc", strategy="rest_for_one", max_restarts=9, backoff=2)
     assert [stage.end("b"), stage.advance(1), stage.end("a")] == ["-b -c", "", "-a"]
     assert [stage.advance(1), stage.advance(1)] == ["", "+a +b +c"]
 
 
+@every_supervisor
 def test_a_stop_does_not_wait_for_a_backoff(stage):
     tree = stage.supervise(*"ab", backoff=9)
     stage.end("b")
@@ -213,13 +230,15 @@ def significant(stage, ids):
     return [stage.child(id, restart="transient", significant=True) for id in ids]
 
 
-def test_any_significant_child_that_ends_for_good_ends_the_tree(stage, runtime):
+@every_supervisor
+def test_any_significant_child_that_ends_for_good_ends_the_tree(stage):
     tree = stage.supervise("a", *significant(stage, "bc"), auto_shutdown="any_significant")
     assert stage.end("b") == "-b +b"
     assert stage.end("b", "normal") == "-b -c -a"
-    assert reason_of(runtime, tree.pid) == "shutdown"
+    assert stage.exit_reason(tree) == "shutdown"
 
 
+@every_supervisor
 def test_the_last_significant_child_ends_the_tree_even_if_it_was_backing_off(stage):
     stage.supervise("a", *significant(stage, "bc"), auto_shutdown="all_significant", backoff=1)
     assert [stage.end("b"), stage.end("c", "normal"), stage.advance(1)] == ["-b", "-c", "+b"]

@@ -1,0 +1,324 @@
+"""State machines: workflows that are a table of states and events, like Erlang's ``gen_statem``."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import attrs
+
+from aion_actors.history.run_history import Queued
+from aion_actors.model import events
+from aion_actors.model.codec import encode
+from aion_actors.model.durations import Duration, wait_seconds
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.signatures import Signature
+from aion_actors.model.value_tree import load
+from aion_actors.nif import select, task, timer
+from aion_actors.nif.condition import Condition
+from aion_actors.nif.context import Source, Step
+from aion_actors.nif.signal import Receive
+from aion_actors.runtime.coroutines import Dropped
+from aion_actors.runtime.exits import brief
+from aion_actors.runtime.hooks import ON_MARK, QUERY_MARK, UPDATE_MARK, check_hooks
+from aion_actors.workflow import snapshots
+from aion_actors.workflow.context import Context
+from aion_actors.workflow.definition import Definition, define_class, gives_coroutine
+from aion_actors.workflow.handles import earliest_of, started
+from aion_actors.workflow.machine_handlers import (
+    ENTER,
+    STATE_TIMEOUT,
+    Handler,
+    Handlers,
+    State,
+    name_of,
+)
+from aion_actors.workflow.namespaces import defining_namespace
+
+# A machine that makes up its states as it goes must not have a snapshot that grows with them.
+_MAX_COUNTED_TRANSITIONS = 1000
+
+
+@attrs.frozen
+class Next:
+    """What a handler returns to go to `state`, or to stay in it.
+
+    If the machine is still there after `timeout`, its `STATE_TIMEOUT` handler is called. To name
+    the present state is no change of state: its timeout goes on, unless this gives a new one.
+    """
+
+    state: State
+    timeout: Duration | None = None
+
+    def __attrs_post_init__(self) -> None:
+        name_of(self.state)
+        if self.timeout is not None:
+            wait_seconds(self.timeout, "timeout")
+
+
+@attrs.frozen
+class Stop:
+    """What a handler returns to complete the run, with that result."""
+
+    result: Any = None
+
+
+class StateMachine:
+    """A workflow that handles one signal at a time, by the state that it is in.
+
+    ``async def init(self, ctx, *args)`` returns the first state as a `Next`, and `on` marks the
+    handlers. A signal that has no handler in the present state waits for a state that has one.
+
+    `self.state` is the present state. `self.data` is the only attribute that may be set, and is
+    rebuilt from its annotation. An annotation of `state`, as an enum or a `Literal`, lists the
+    states; one of `result` gives the type of the run's result.
+    """
+
+    _aion_definition: ClassVar[Definition | None] = None
+
+    state: Any
+    data: Any
+    result: Any
+
+    if TYPE_CHECKING:
+        # So that a type checker takes the class for a workflow.
+        async def run(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __init_subclass__(
+        cls, *, name: str | None = None, version: int = 1, run_timeout: Duration | None = None
+    ) -> None:
+        super().__init_subclass__()
+        namespace, init = defining_namespace(), getattr(cls, "init", None)
+        marks = (ON_MARK, QUERY_MARK, UPDATE_MARK)
+        check_hooks(cls, "a StateMachine", {"init": None}, marks, is_base=init is None)
+        if hasattr(cls, "state"):
+            raise InvalidValue(
+                f"{cls.__name__} cannot define `state`: init returns the first state, and the "
+                'query "state" is there already'
+            )
+        handlers = Handlers(cls, namespace)
+        # One without `init` is a base class for others.
+        if init is None:
+            return
+        if not gives_coroutine(init):
+            raise InvalidValue(f"{cls.__name__}.init must be an async def")
+        data = snapshots.KeptAttribute(cls, "data", namespace)
+
+        async def life(self: StateMachine, ctx: Context, start: Any, *args: Any) -> Any:
+            return await _Life(self, ctx, start, handlers, data).live(args)
+
+        definition = define_class(cls, init, name, version, run_timeout, namespace)
+        result = functools.partial(snapshots.annotation_of, cls, "result", namespace)
+        signature = Signature(init, definition.name, 2, namespace, returns=result)
+        state = Signature(lambda: None, "query state", returns=lambda: handlers.state_type)
+        cls._aion_definition = attrs.evolve(
+            definition,
+            function=life,
+            signature=signature,
+            queries={**definition.queries, "state": state},
+            takes_snapshots=True,
+        )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "data":
+            advice = "return aion.Next(...)" if name == "state" else "put it in self.data"
+            raise AttributeError(
+                f"{type(self).__name__} cannot set self.{name}, which its snapshots would not "
+                f"keep; {advice}"
+            )
+        super().__setattr__(name, value)
+
+
+class _Timeout(NamedTuple):
+    """The present state's timeout. One of no length has no timer, and is due at 0."""
+
+    source: Source
+    due_microseconds: int
+
+
+class _Life:
+    """One run of a machine.
+
+    A signal is postponed by leaving it in the mailbox: the machine always takes the oldest signal
+    that its present state has a handler for.
+    """
+
+    def __init__(
+        self,
+        machine: Any,
+        ctx: Context,
+        start: events.WorkflowStarted,
+        handlers: Handlers,
+        data: snapshots.KeptAttribute,
+    ) -> None:
+        self._machine, self._ctx, self._process = machine, ctx, ctx._process
+        self._start, self._handlers, self._data = start, handlers, data
+        self._state: str | None = None
+        self._in_state: dict[Any, Handler] = {}
+        self._timeout: _Timeout | None = None
+        # The number of the latest arrival that it has handled. Older signals are postponed ones.
+        self._reached = 0
+        self._transitions: Counter[tuple[str, str | None, str]] = Counter()
+        vars(machine)["state"] = None
+        ctx._queries["state"] = (lambda: machine.state, ctx._definition.queries["state"])
+
+    async def live(self, args: tuple[Any, ...]) -> Any:
+        machine, ctx, stop = self._machine, self._ctx, None
+        if self._start.snapshot_data:
+            self._restore(load(self._start.snapshot_data))
+        else:
+            machine.data = getattr(machine, "data", None)
+            first = await machine.init(ctx, *args)
+            if not isinstance(first, Next | Stop):
+                raise InvalidValue(f"init must return aion.Next(state), not {brief(first)}")
+            self._data.restore(machine, self._process, self._stored_data())
+            stop = await self._follow(first, None)
+        while stop is None:
+            if self._process.live:
+                # Data that cannot be stored is to show now, and not at some later snapshot.
+                self._stored_data()
+            if self._is_snapshot_due():
+                self._take_snapshot()
+            stop = await self._handle_next()
+        return stop.result
+
+    async def _handle_next(self) -> Stop | None:
+        process, timeout = self._process, self._timeout
+        sources: list[Source] = [
+            Receive(process, event, handler.intake)
+            for event, handler in self._in_state.items()
+            if isinstance(event, str)
+        ]
+        if timeout is not None:
+            sources.append(timeout.source)
+        if self._ctx._definition.updates:
+            # They lengthen the history too, without ending this wait.
+            sources.append(Condition(process, self._is_snapshot_due))
+        first = await earliest_of(process, sources)
+        if isinstance(first, Condition):
+            return None
+        if isinstance(first, Receive):
+            signal = first.first(process)
+            if not self._times_out_before(signal):
+                self._reached = max(self._reached, signal.seq)
+                answer = await self._call(self._in_state[first.name], first.take(process)[1])
+                return await self._follow(answer, first.name)
+        elif isinstance(first, Step) and first.answer is not None:
+            self._reached = first.answer.seq
+        self._cancel_timeout()
+        return await self._follow(await self._call(self._in_state[STATE_TIMEOUT], None), None)
+
+    def _times_out_before(self, signal: Queued) -> bool:
+        """The order of arrivals would not do, since a snapshot starts the timer again."""
+        if self._timeout is None or signal.seq <= self._reached:
+            return False
+        if signal.recorded_microseconds < self._timeout.due_microseconds:
+            return False
+        if self._timeout.due_microseconds:
+            self._reached = signal.seq - 1
+        return True
+
+    async def _follow(self, answer: Next | Stop | None, signal: str | None) -> Stop | None:
+        """Do what a handler has returned."""
+        if not isinstance(answer, Next):
+            return answer
+        state, duration = self._handlers.state_for(answer.state), answer.timeout
+        if name_of(state) != self._state:
+            previous = self._machine.state
+            self._cancel_timeout()
+            self._record(name_of(state), signal)
+            self._set_state(state)
+            if (handler := self._in_state.get(ENTER)) is not None:
+                entered = await self._call(handler, state if previous is None else previous)
+                if isinstance(entered, Stop):
+                    return entered
+                if entered is not None and name_of(entered.state) != self._state:
+                    raise InvalidValue(
+                        f"{handler.method} is an ENTER handler, and cannot change the state. To go "
+                        f"on at once, return aion.Next({brief(state)}, timeout=0)"
+                    )
+                duration = (
+                    duration if entered is None or entered.timeout is None else entered.timeout
+                )
+        if duration is not None:
+            seconds = wait_seconds(duration)
+            self._set_timeout(timer.due_after(self._process, seconds) if seconds else None)
+        return None
+
+    async def _call(self, handler: Handler, payload: object) -> Next | Stop | None:
+        method = getattr(self._machine, handler.method)
+        answer = await (method(self._ctx, payload) if handler.takes_payload else method(self._ctx))
+        if answer is not None and not isinstance(answer, Next | Stop):
+            raise InvalidValue(
+                f"{handler.method} must return aion.Next(state), aion.Stop(result) or None, not "
+                f"{brief(answer)}"
+            )
+        return answer
+
+    def _record(self, state: str, signal: str | None) -> None:
+        process, previous, counts = self._process, self._state, self._transitions
+        states = tuple(self._handlers.state_names) if previous is None else ()
+        position = (process.turn, process.next_ordinal)
+        process.issue(events.StateEntered(*position, state, previous, signal, states))
+        self._ctx.set_attributes(state=state)
+        if previous is not None:
+            transition = (previous, signal, state)
+            if transition in counts or len(counts) < _MAX_COUNTED_TRANSITIONS:
+                counts[transition] += 1
+
+    def _set_state(self, state: State) -> None:
+        vars(self._machine)["state"], self._state = state, name_of(state)
+        self._in_state = self._handlers.of(self._state)
+
+    def _set_timeout(self, due: int | None) -> None:
+        """With no due time, it comes straight after the signals that have been postponed."""
+        if STATE_TIMEOUT not in self._in_state:
+            raise InvalidValue(
+                f"the state {self._state!r} is given a timeout, and has no handler for it; add "
+                f"one with @aion.on({self._state!r}, aion.STATE_TIMEOUT)"
+            )
+        self._cancel_timeout()
+        if due is None:
+            self._timeout = _Timeout(select.settled_now(self._process), 0)
+        else:
+            step = started(self._process, timer.start_at(self._process, due, "state timeout"))
+            if self._process.gone:
+                raise Dropped
+            self._timeout = _Timeout(step, step.command.due_microseconds)
+
+    def _cancel_timeout(self) -> None:
+        timeout, self._timeout = self._timeout, None
+        if timeout is not None:
+            task.cancel(self._process, timeout.source)
+
+    def _stored_data(self) -> bytes:
+        try:
+            return encode(self._machine.data, self._ctx._host.limits)
+        except InvalidValue as error:
+            raise InvalidValue(f"self.data cannot be stored: {error}") from None
+
+    def _is_snapshot_due(self) -> bool:
+        return snapshots.is_due(self._ctx, self._timeout.source if self._timeout else None)
+
+    def _take_snapshot(self) -> None:
+        data, timeout = self._stored_data(), self._timeout
+        # Data that cannot be read back must stall the run while there is history to replay.
+        self._data.restore(self._machine, self._process, data)
+        remembered = {
+            "state": self._state,
+            "data": load(data),
+            "timeout": timeout and timeout.due_microseconds,
+            "reached": self._reached,
+            "states": self._handlers.state_names,
+            "transitions": [[*each, count] for each, count in self._transitions.items()],
+        }
+        snapshots.take(self._ctx, self._start.input_data, remembered)
+
+    def _restore(self, snapshot: dict[str, Any]) -> None:
+        self._data.restore(self._machine, self._process, snapshots.stored_form(snapshot["data"]))
+        self._set_state(self._handlers.state_for(snapshot["state"]))
+        self._transitions.update({tuple(each): count for *each, count in snapshot["transitions"]})
+        self._reached = snapshot["reached"]
+        if snapshot["timeout"] is not None:
+            self._set_timeout(snapshot["timeout"] or None)

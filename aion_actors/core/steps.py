@@ -22,9 +22,9 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import (
+    EarlierRunOpen,
     IdConflict,
     NotRunning,
-    StillRunning,
     StoreDamaged,
     TooManySignals,
     WorkflowNotFound,
@@ -38,7 +38,7 @@ from aion_actors.workflow.registry import Registry
 logger = logging.getLogger("aion_actors")
 
 
-_REFUSALS = (IdConflict, NotRunning, StillRunning, TooManySignals, WorkflowNotFound)
+_REFUSALS = (IdConflict, NotRunning, TooManySignals, WorkflowNotFound)
 _REFUSED_AS: dict[type, Callable[[int, bytes], Answer]] = {
     events.SignalSent: events.SignalRefused,
     events.EntityMessageSent: events.EntityFailed,
@@ -188,7 +188,7 @@ class Steps:
         elif child.parent is None or child.parent[0] != parent[0]:
             raise IdConflict(f"workflow {step.child_id!r} is running, and is not this run's child")
         elif child.cancel_requested or not was_started_with(journal, child, step.input_data):
-            raise StillRunning(f"an earlier run of workflow {step.child_id!r} has not ended")
+            raise EarlierRunOpen(f"an earlier run of workflow {step.child_id!r} has not ended")
         else:
             journal.add_joiner(child, parent)
 

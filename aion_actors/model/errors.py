@@ -138,6 +138,10 @@ class IdConflict(AionError):
     """The id belongs to a run of another type or input."""
 
 
+class EarlierRunOpen(IdConflict):
+    """A supervised child cannot start, as its parent's id has left another run of it open."""
+
+
 class TooManySignals(AionError):
     """The run holds as many unconsumed signals as it may."""
 

@@ -462,7 +462,7 @@ class Context(ContextBase):
     def _named(self, name: str) -> Definition:
         """The code for a child of that name. A replay takes the version that was recorded."""
         version = getattr(self._process.expected(), "version", 0)
-        definition = self._host.best_match(check_name(name, "a workflow's name"), version)
+        definition = self._host.best_match(name, version)
         return definition_of(definition.owner) if definition.is_entity else definition
 
     def _continue(

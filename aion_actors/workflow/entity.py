@@ -21,6 +21,8 @@ from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import load
 from aion_actors.nif import select, signal
+from aion_actors.nif.condition import Condition
+from aion_actors.nif.context import Source
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.hooks import QUERY_MARK, UPDATE_MARK, check_hooks
 from aion_actors.workflow import handles, snapshots, updates
@@ -138,6 +140,8 @@ class _Life:
     ) -> None:
         self._entity, self._ctx, self._process = entity, ctx, ctx._process
         self._handlers, self._signals, self._state = handlers, signals, state
+        # What it waits for besides messages.
+        self._other: Source | None = None
 
     async def live(self, start: events.WorkflowStarted, key: Any, stored: bytes | None) -> None:
         entity, ctx, process, limits = (
@@ -155,33 +159,43 @@ class _Life:
             await entity.init(ctx)
             stored = encode(entity.state, limits)
         self._state.restore(entity, process, stored)
-        # A run that began without a handle_info has to replay without one, up to its next snapshot.
-        reads_signals = self._signals is not None and ctx.patched("aion.handle-info")
-        any_signal = select.AnySignal(process) if reads_signals else None
-        after_events = snapshots.AFTER_EVENTS if reads_signals or self._signals is None else 0
+        self._watch_signals()
         while True:
             has_tasks = len(process.branches) > 1
-            message, payload = await self._next(any_signal)
+            taken = await self._next()
             if has_tasks:
                 # They may have changed the state since the last message.
                 stored = encode(entity.state, limits)
-            if await self._handle(message, payload) is None:
-                stored = encode(entity.state, limits)
-            else:
+            if taken is not None and await self._handle(*taken) is not None:
                 self._state.restore(entity, process, stored)
-            if snapshots.is_due(ctx, after_events=after_events):
+            else:
+                stored = encode(entity.state, limits)
+            if taken is None or snapshots.is_due(ctx):
                 # A state that cannot be read back must stall it while there is history to replay.
                 self._state.restore(entity, process, stored)
                 snapshots.take(ctx, pack_call((key, b""), {}), {"state": load(stored)})
 
-    async def _next(self, any_signal: select.AnySignal | None) -> tuple[Queued, Any]:
-        process = self._process
+    def _watch_signals(self) -> None:
+        """A run that began with no `handle_info` must replay so, and ends as soon as it can."""
+        if self._signals is None:
+            return
+        if self._ctx.patched("aion.handle-info"):
+            self._other = select.AnySignal(self._process)
+        else:
+            self._other = Condition(self._process, lambda: snapshots.is_due(self._ctx, None, 0))
+
+    async def _next(self) -> tuple[Queued, Any] | None:
+        """Return the oldest message or signal, with its payload; or None, to take a snapshot."""
+        process, other = self._process, self._other
         while True:
             wish = signal.Receive(process, UPDATES, intake_of(Any))
-            if any_signal is None or self._signals is None:
+            if other is None or self._signals is None:
                 return await handles.Receipt[Any](process, wish), None
-            if await handles.earliest_of(process, [wish, any_signal]) is any_signal:
-                wish = signal.Receive(process, any_signal.name, self._signals.first_intake)
+            first = await handles.earliest_of(process, [wish, other])
+            if isinstance(other, Condition) and other.poll(process) is not None:
+                return None
+            if isinstance(first, select.AnySignal):
+                wish = signal.Receive(process, first.name, self._signals.first_intake)
                 if not wish.confirm(process):
                     continue
             return wish.first(process), wish.take(process)[1]

@@ -51,6 +51,7 @@ class Registry:
         return self._loaded.get((name, version)) or _BUILT_IN.get(name)
 
     def best_match(self, name: str, version: int) -> Definition:
+        name = _users_name(name)
         return self.find(name, version) or self._routed.get(name) or stand_in(name)
 
     def loaded(self, name: str, version: int) -> Definition:
@@ -122,9 +123,7 @@ class Registry:
     def startable(self, workflow: object) -> Definition:
         """The routed version of a workflow that a caller gives as its code or its name."""
         if isinstance(workflow, str):
-            if workflow in _BUILT_IN:
-                raise InvalidValue(f"only ctx.supervise starts a run of {workflow!r}")
-            definition = self.routed(check_name(workflow, "a workflow's name"))
+            definition = self.routed(_users_name(workflow))
         else:
             definition = self.routed_for(definition_of(workflow))
         return definition_of(definition.owner) if definition.is_entity else definition
@@ -170,3 +169,9 @@ def not_loaded(name: str, version: int) -> CannotRun:
         f"workflow {name!r} version {version} is not loaded. "
         "Restart the engine with it in workflows=[...], call engine.load, or terminate the run"
     )
+
+
+def _users_name(name: str) -> str:
+    if name in _BUILT_IN:
+        raise InvalidValue(f"only ctx.supervise starts a run of {name!r}")
+    return check_name(name, "a workflow's name")

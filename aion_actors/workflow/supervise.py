@@ -18,7 +18,7 @@ from aion_actors.model import events
 from aion_actors.model.calls import NO_LIMITS, pack_call, split_call
 from aion_actors.model.choices import nearest
 from aion_actors.model.codec import encode
-from aion_actors.model.errors import Cancelled, CannotRun, InvalidValue, StillRunning
+from aion_actors.model.errors import Cancelled, CannotRun, EarlierRunOpen, InvalidValue
 from aion_actors.model.limits import check_name
 from aion_actors.model.value_tree import load
 from aion_actors.nif import child as children, waiting
@@ -55,7 +55,7 @@ async def supervise(
         except Cancelled:
             await _stop(process, step, "its parent no longer waits for it")
             raise
-        except StillRunning:
+        except EarlierRunOpen:
             # An earlier run of this workflow id has left another tree, or one that is stopping.
             earlier = started(process, children.join(process, workflow_id))
             if not await _stop(process, earlier, "another tree takes its place"):

@@ -108,3 +108,36 @@ def test_a_node_that_lacks_a_workflow_stops_its_trees_before_it_gives_up_the_fir
     group.settle()
     group.close(second)
     wait_for(lambda: running == {"first"})
+
+
+@aion.workflow
+async def waiter(ctx):
+    if await ctx.receive("end") == "fail":
+        raise aion.Failure("as told")
+
+
+class Linked(aion.Server):
+    async def init(self, ctx):
+        ctx.link(await ctx.client.start(waiter, id="linked"))
+
+
+def test_supervised_and_linked_runs_stay_open_when_the_trees_move(open_group, tmp_path):
+    group, path = open_group(shards=4), tmp_path / "aion.toml"
+    path.write_text(
+        f'store = "{group.url}"\n[supervisors.top]\nmax_restarts = 9\nchildren = [\n'
+        f'{{ id = "run", start = "{__name__}:waiter", count = 6 }},\n'
+        f'{{ id = "linked", start = "{__name__}:Linked" }}]\n'
+    )
+    first = group.add(aion.Engine.from_config(path))
+    second = group.add(aion.Engine.from_config(path))
+    group.settle()
+    before = set(second.list(status="running"))
+    assert len(before) == 7
+    # A node that lacks a workflow hands over its trees, and stays open.
+    second.load(echo)
+    wait_for(lambda: not first.is_owner and second.runtime.whereis("top.linked"))
+    assert set(second.list(status="running")) == before
+    for number in range(6):
+        first.get(f"top.run.{number}").signal("end", "fail")
+    wait_for(lambda: len(set(second.list(status="running")) - before) == 6)
+    assert not second.get("linked").describe().cancel_requested

@@ -127,11 +127,16 @@ class _Supervisor(SupervisorRules):
         nested = {slot.id: up.results() for slot, up in self._up.items() if type(up) is _Supervisor}
         return {**self._results, **nested}
 
-    def describe(self) -> list[dict[str, Any]]:
-        """Answer the query ``children``."""
-        return [self._describe(slot) for slot in self.slots]
+    def describe(self, most: int | None) -> dict[str, Any]:
+        """Of over `most` children, give those that are restarting or have restarted most often."""
+        ranked = sorted(self.slots, key=lambda slot: (not slot.pending, -slot.times_restarted))
+        chosen = set(ranked[:most])
+        return {
+            "children": [self._describe(slot, most) for slot in self.slots if slot in chosen],
+            "more": len(ranked) - len(chosen),
+        }
 
-    def _describe(self, slot: Slot) -> dict[str, Any]:
+    def _describe(self, slot: Slot, most: int | None) -> dict[str, Any]:
         entry, up = slot.args[0], self._up.get(slot)
         return {
             "id": slot.id,
@@ -141,7 +146,7 @@ class _Supervisor(SupervisorRules):
             "status": "running" if up else "restarting" if slot.pending else "down",
             "restarts": slot.times_restarted,
             "last_exit": self._last_exits.get(slot.id),
-            "children": up.describe() if isinstance(up, _Supervisor) else [],
+            **(up.describe(most) if isinstance(up, _Supervisor) else {"children": [], "more": 0}),
         }
 
     def snapshot(self, dues: dict[Restart, int]) -> dict[str, Any]:
@@ -282,12 +287,12 @@ async def _supervise(ctx: Context, start: events.WorkflowStarted, *plan: object)
     tree, own_plan = _Tree(ctx), plan_in(start.input_data)
     root = _Supervisor(tree, own_plan, ctx.workflow_id)
 
-    def describe() -> dict[str, Any]:
+    def describe(max_children: int | None = None) -> dict[str, Any]:
         return {
             "name": own_plan.get("name"),
             "parent_id": start.parent and start.parent[0],
             "strategy": root.spec.strategy,
-            "children": root.describe(),
+            **root.describe(max_children),
         }
 
     ctx.on_query("tree", describe)

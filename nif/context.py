@@ -207,6 +207,7 @@ class RunContext:
         "main",
         "max_events",
         "next_ordinal",
+        "nif_calls",
         "now_microseconds",
         "on_queued",
         "open_updates",
@@ -280,6 +281,8 @@ class RunContext:
         self.turns = self.size_bytes = 0
         self.origins: ExceptionOrigins | None = None
         self.conditions: dict[StateWait, None] = {}
+        # The name and the start of each call of a user's NIF that is open, for `describe`.
+        self.nif_calls: dict[object, tuple[str, int]] | None = None
 
         # Whether each update becomes a branch. An entity's own loop takes them instead.
         self.begins_updates = False

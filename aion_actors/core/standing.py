@@ -35,6 +35,7 @@ def _waits(process: RunContext) -> list[tuple[str, str | None, int]]:
         for wish in queue.receivers
         if isinstance(wish, Receive)
     ]
+    waits += [("nif", name, since) for name, since in (process.nif_calls or {}).values()]
     return waits + [("condition", None, each.since) for each in process.conditions]
 
 

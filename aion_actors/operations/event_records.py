@@ -8,11 +8,14 @@ import attrs
 
 from aion_actors.history.chunks import EVENT_CLASSES
 from aion_actors.history.json_fields import TIME
+from aion_actors.model import events
 from aion_actors.model.events import Event
 from aion_actors.model.text import printable
 from aion_actors.model.value_format import MASK
+from aion_actors.model.value_tree import load
 from aion_actors.operations.forms import EventRecord, Json
 from aion_actors.operations.json_values import dumps, stored_to_json
+from aion_actors.workflow.snapshots import stored_form
 
 _SUMMARY_CHARACTERS = 160
 _SUMMARY_VALUE_BYTES = 2048
@@ -45,6 +48,23 @@ def event_record(event: Event, max_value_bytes: int | None = None) -> EventRecor
 
 def summary_of(event: Event) -> str:
     """One printable line, of a bounded length."""
+    line = printable(" ".join(_summary_parts(event))[: _SUMMARY_CHARACTERS + 1])
+    return line if len(line) <= _SUMMARY_CHARACTERS else f"{line[: _SUMMARY_CHARACTERS - 1]}…"
+
+
+def _summary_parts(event: Event) -> list[str]:
+    match event:
+        case events.StateEntered(previous=None):
+            return [event.name, "(the first state)"]
+        case events.StateEntered():
+            cause = "its timeout" if event.signal is None else f"signal {event.signal}"
+            return [f"{event.previous} -> {event.name} on {cause}"]
+        case events.ChildWorkflowStopRequested():
+            verb = "terminate" if event.terminate else "cancel"
+            return [verb, f"{event.child_id}:", event.reason]
+        case events.WorkflowStarted() if event.snapshot_data:
+            kept = kept_in(event.snapshot_data, _SUMMARY_VALUE_BYTES)
+            return [event.workflow_type, "from a snapshot", *[_shown(kept)] * (kept is not None)]
     data = _data(event, _SUMMARY_VALUE_BYTES)
     parts = [f"#{data[key]}" for key in _STEP if data.get(key)][-1:]
     if not isinstance(data.get("target"), int) and event.family == "workflow":
@@ -68,8 +88,13 @@ def summary_of(event: Event) -> str:
         parts.append(f"abandons event {', '.join(numbers)}")
     if "due_at" in data:
         parts.append(f"due {str(data['due_at']).split('.')[0]}Z")
-    line = printable(" ".join(parts)[: _SUMMARY_CHARACTERS + 1])
-    return line if len(line) <= _SUMMARY_CHARACTERS else f"{line[: _SUMMARY_CHARACTERS - 1]}…"
+    return parts
+
+
+def kept_in(snapshot_data: bytes, max_bytes: int | None) -> Json:
+    """The user's part of a snapshot: a machine's data or an entity's state. Else None."""
+    snapshot = load(snapshot_data) if snapshot_data else {}
+    return stored_to_json(stored_form(snapshot.get("data", snapshot.get("state"))), max_bytes)
 
 
 def call_to_json(input_data: bytes, max_bytes: int | None) -> tuple[Json, Json]:

@@ -29,13 +29,17 @@ def call_nif(
         or inspect.isgeneratorfunction(function)
     ):
         raise InvalidValue(f"a NIF is a plain def that does not wait, not {brief(function)}")
-    call = NifCall(ctx, limits, brief(getattr(function, "__name__", function)))
-    return _nif(ctx, call, functools.partial(function, ProcessContext(call), *args, **kwargs))
+    named = getattr(function, "__name__", function)
+    call = NifCall(ctx, limits, brief(named))
+    entry = functools.partial(function, ProcessContext(call), *args, **kwargs)
+    return _nif(ctx, call, named if isinstance(named, str) else brief(named), entry)
 
 
-async def _nif(ctx: RunContext, call: NifCall, entry: Callable[[], Outcome]) -> Any:
+async def _nif(ctx: RunContext, call: NifCall, name: str, entry: Callable[[], Outcome]) -> Any:
     # Even the first entry follows a wait, so that a loop of calls gives way and can be cancelled.
     sources = [select.settled_now(ctx)]
+    calls = ctx.nif_calls = ctx.nif_calls or {}
+    calls[call] = (name, ctx.now_microseconds)
     try:
         while True:
             await earliest_of(ctx, sources)
@@ -43,6 +47,7 @@ async def _nif(ctx: RunContext, call: NifCall, entry: Callable[[], Outcome]) -> 
                 break
             sources = call.awaited()
     finally:
+        del calls[call]
         call.close()
     tag, value = outcome
     if tag == "ok":

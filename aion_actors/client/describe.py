@@ -43,8 +43,9 @@ _QUERY_SECONDS = 10
 class Wait:
     """One thing that a run has open.
 
-    `kind` is ``activity``, ``timer``, ``timeout``, ``child``, ``entity``, ``signal``, ``condition``
-    or, for an idle entity, ``message``. `due_at` is a timer's, or an activity's next attempt's.
+    `kind` is ``activity``, ``timer``, ``timeout``, ``child``, ``entity``, ``signal``, ``nif``,
+    ``condition`` or, for an idle entity, ``message``. What a NIF waits for is listed beside it.
+    `due_at` is a timer's, or an activity's next attempt's.
     An undo that cannot start yet has, in `held_by`, the activities that must stop first.
     """
 

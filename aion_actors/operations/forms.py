@@ -77,10 +77,83 @@ class RetrySuggestion:
 
 
 @dataclass
+class Transition:
+    """A change of state, made `count` times by `signal`, or if that is null by a state timeout."""
+
+    source: str
+    signal: str | None
+    target: str
+    count: int
+    is_latest: bool
+
+
+@dataclass
+class Machine:
+    """Where a state machine stands. `since` is null if it entered `state` before its last snapshot.
+
+    `states` has those that it has entered, in that order, and then the others that its code names.
+    """
+
+    state: str
+    since: datetime | None
+    states: list[str]
+    transitions: list[Transition]
+
+
+@dataclass
+class DurableChild:
+    """A workflow, or with a `strategy` a nested supervisor. `more` counts children left out.
+
+    `status` is its supervisor's view: ``running``, ``restarting`` or ``down``. `run_status` is that
+    of its latest run, as the store has it.
+    """
+
+    id: str
+    workflow_id: str | None
+    workflow_type: str | None
+    strategy: str | None
+    status: str | None
+    restarts: int | None
+    last_exit: str | None
+    run_status: Status | None = None
+    children: list[DurableChild] = field(default_factory=list)
+    more: int = 0
+
+
+@dataclass
+class DurableTree:
+    """The tree that the run `parent_id` supervises, and `name` its name in the config file.
+
+    With a `problem`, the supervisor has not answered. The children are then those that it began
+    with, and their `status`, `restarts` and `last_exit` are null.
+    """
+
+    workflow_id: str
+    parent_id: str | None
+    name: str | None
+    strategy: str | None
+    run_status: Status
+    problem: str | None
+    children: list[DurableChild] = field(default_factory=list)
+    more: int = 0
+
+
+@dataclass
+class EarlierRun:
+    """`ending` is the status that it ended with, ``continued_as_new``, or null if neither."""
+
+    run_id: str
+    event_count: int
+    ended_at: datetime
+    ending: str | None
+
+
+@dataclass
 class RunDetails(RunSummary):
     """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
 
-    Which signals it waits for is known only while `engine_running`.
+    Which signals it waits for is known only while `engine_running`. `snapshot` is an entity's
+    state, or a machine's data, as of its last snapshot. Only an open supervisor has a `tree`.
     """
 
     since: datetime
@@ -97,6 +170,11 @@ class RunDetails(RunSummary):
     engine_running: bool
     unhandled: list[UnhandledItem] = field(default_factory=list)
     suggested_retry: RetrySuggestion | None = None
+    snapshot: Json = None
+    machine: Machine | None = None
+    tree: DurableTree | None = None
+    earlier_runs: list[EarlierRun] = field(default_factory=list)
+    more_earlier_runs: int = 0
 
 
 @dataclass
@@ -152,7 +230,7 @@ class ScheduleSummary:
 class TreeNode:
     """A process, or with a null `pid` a child that is down. Only a supervisor has a `strategy`.
 
-    `more` counts the children that are left out.
+    `more` counts the children that are left out. A workflow in a user's tree has a `run_status`.
     """
 
     id: str
@@ -167,16 +245,23 @@ class TreeNode:
     location: str | None
     children: list[TreeNode]
     more: int
+    run_status: Status | None = None
 
 
 @dataclass
 class Tree:
-    """The trees of one engine, which is in the process `os_pid` on `host`."""
+    """The trees of one engine, which is in the process `os_pid` on `host`.
+
+    The last of `roots` is the engine's own. `durable` has the trees of ``ctx.supervise`` on all
+    nodes, and `more_durable` counts those that are left out.
+    """
 
     host: str
     os_pid: int
     process_count: int
     roots: list[TreeNode]
+    durable: list[DurableTree]
+    more_durable: int
 
 
 @dataclass

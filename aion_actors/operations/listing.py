@@ -32,6 +32,11 @@ def read_runs(store: Reader, filters: Filters, limit: int, cursor: str | None = 
     return RunPage(runs, keys[limit - 1][0].hex() if len(keys) > limit else None)
 
 
+def find_ids(store: Reader, filters: Filters, limit: int) -> list[str]:
+    wanted: tuple[Any, ...] = (*filters.arguments(), limit)
+    return [workflow_id.decode() for _, workflow_id in find_matching(store, *wanted)]
+
+
 def count_runs(store: Reader, filters: Filters, limit: int | None) -> int:
     wanted: tuple[Any, ...] = (*filters.arguments(), limit)
     return sum(1 for _ in find_matching(store, *wanted))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from aion_actors.client.verbs import AsyncVerbs
@@ -15,6 +17,7 @@ from aion_actors.host.frozen_owner import why_no_work
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import AionError, NoEngine
 from aion_actors.model.status import Status
+from aion_actors.operations.durable_trees import MAX_CHILDREN, DurableTrees, add_run_statuses
 from aion_actors.operations.forms import Health, Nodes, RunCount, Tree, TreeNode
 from aion_actors.operations.nodes import choose_node, list_nodes, read_nodes
 from aion_actors.protocol.measures import Reading
@@ -30,6 +33,7 @@ _ALWAYS_RECOUNTED_SECONDS = 0.01
 class Overview:
     def __init__(self, verbs: AsyncVerbs) -> None:
         self._gateway = verbs._gateway
+        self._durable = DurableTrees(self._gateway)
         self._counting = threading.Lock()
         self._counts: list[RunCount] = []
         self._counts_stand_until = 0.0
@@ -73,6 +77,7 @@ class Overview:
     async def tree(self, max_children: int = 20, node: str | None = None) -> Tree:
         """Raises `NoEngine`. Of a type's runs, it shows `max_children` that have a process.
 
+        It shows as many durable trees, and as many children of each durable supervisor.
         `node` is a label or an id. By default it is this process, or else who runs the schedules.
         """
         request = Survey(whole_number(max_children, "max_children", least=0, most=1000))
@@ -83,7 +88,11 @@ class Overview:
         if answer is None:
             raise NoEngine("no engine is running, so there are no processes to show")
         host, os_pid, count, roots = answer
-        return Tree(host, os_pid, count, list(map(_node, roots)))
+        users, own = _set_apart(list(map(_node, roots)))
+        store, children = self._gateway.store, itertools.islice(_each_node(users), MAX_CHILDREN)
+        await self._gateway.read(lambda: add_run_statuses(store, children))
+        durable = await self._durable.open_ones(max_children)
+        return Tree(host, os_pid, count, users + own, *durable)
 
     async def _survey_of(self, node: str, request: Survey) -> Any:
         """A node is asked through one of its shards, which may pass to another meanwhile."""
@@ -139,6 +148,22 @@ class Overview:
             if name is not None:
                 totals[name, rows.read_index_prefix(prefix)[1]] += count
         return [RunCount(*key, count) for key, count in sorted(totals.items())]
+
+
+def _set_apart(roots: list[TreeNode]) -> tuple[list[TreeNode], list[TreeNode]]:
+    """Return the user's trees, with the configured ones taken out of the engine's, and that one."""
+    users, own = list[TreeNode](), list[TreeNode]()
+    for root in roots:
+        (own if root.name == "aion.engine" else users).append(root)
+    for holder in (child for root in own for child in root.children if child.name == "aion.trees"):
+        users, holder.children = holder.children + users, []
+    return users, own
+
+
+def _each_node(nodes: list[TreeNode]) -> Iterator[TreeNode]:
+    for node in nodes:
+        yield node
+        yield from _each_node(node.children)
 
 
 def _node(fields: Any) -> TreeNode:

@@ -11,7 +11,7 @@ import attrs
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.verbs import AsyncVerbs
-from aion_actors.history.reading import current_stream, event_at
+from aion_actors.history.reading import current_stream, each_page, event_at
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.choices import whole_number
@@ -20,10 +20,14 @@ from aion_actors.model.errors import StoreDamaged, WorkflowNotFound
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
-from aion_actors.operations.event_records import call_to_json
+from aion_actors.operations.durable_trees import DurableTrees
+from aion_actors.operations.earlier_runs import earlier_runs
+from aion_actors.operations.event_records import call_to_json, kept_in
 from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import (
+    EarlierRun,
     Json,
+    Machine,
     OpenStep,
     RetrySuggestion,
     RunDetails,
@@ -33,9 +37,23 @@ from aion_actors.operations.forms import (
 )
 from aion_actors.operations.json_values import from_json, stored_to_json, to_json
 from aion_actors.operations.listing import MAX_PAGE as MAX_PAGE, read_runs, summary_of
+from aion_actors.operations.machines import MachineHistory
 from aion_actors.runtime.process import optional_seconds
+from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
 LAST_SEQ = 2**62
+_DESCRIBED_CHILDREN = 100
+
+
+@attrs.define
+class _Stored:
+    """What a description takes from the store, besides the run's standing."""
+
+    earlier: tuple[list[EarlierRun], int]
+    args: Json = None
+    result: Json = None
+    snapshot: Json = None
+    machine: Machine | None = None
 
 
 class Runs:
@@ -47,6 +65,7 @@ class Runs:
     def __init__(self, verbs: AsyncVerbs) -> None:
         self._verbs = verbs
         self._gateway: Gateway = verbs._gateway
+        self._durable = DurableTrees(self._gateway)
 
     async def start(
         self,
@@ -81,12 +100,15 @@ class Runs:
 
     async def describe(self, id: str, max_value_bytes: int | None = None) -> RunDetails:
         told = await (await self._run(id)).describe()
-        read_ends = functools.partial(self._ends, id, max_value_bytes)
+        read = functools.partial(self._stored, id, "state" in told.attributes, max_value_bytes)
         try:
-            stream, args, result = await self._gateway.read(read_ends)
+            stream, stored = await self._gateway.offload(read)
         except StoreDamaged:
-            # An entity's snapshot may have taken its start between two reads.
-            stream, args, result = await self._gateway.read(read_ends)
+            # A snapshot may have taken its start between two reads.
+            stream, stored = await self._gateway.offload(read)
+        tree = None
+        if stream.workflow_type == SUPERVISOR_TYPE and not stream.status.ended:
+            tree = await self._durable.read(stream, _DESCRIBED_CHILDREN)
         steps = [
             OpenStep(
                 each.kind,
@@ -118,13 +140,17 @@ class Runs:
             told.cancel_requested,
             told.reason,
             told.traceback,
-            args,
-            result if told.status is Status.COMPLETED else None,
+            stored.args,
+            stored.result if told.status is Status.COMPLETED else None,
             None if stream.parent is None else stream.parent[0],
             stream.schedule,
             await self._gateway.has_engine(),
             [UnhandledItem(*attrs.astuple(each)) for each in told.unhandled],
             None if retry is None else RetrySuggestion(*attrs.astuple(retry)),
+            stored.snapshot,
+            stored.machine,
+            tree,
+            *stored.earlier,
         )
 
     async def result(self, id: str, timeout: Duration | None = None) -> Json:
@@ -207,19 +233,32 @@ class Runs:
         except WorkflowNotFound:
             return before
 
-    def _ends(self, id: str, max_bytes: int | None) -> tuple[Stream, Json, Json]:
-        """The current run, its arguments and its result."""
+    def _stored(self, id: str, has_state: bool, max_bytes: int | None) -> tuple[Stream, _Stored]:
         store = self._gateway.store
         stream = current_stream(store, id)
         first, last = (
             event_at(store, stream, seq) for seq in (stream.run_start, stream.status_seq)
         )
-        args = result = None
+        stored = _Stored(earlier_runs(store, stream))
         if isinstance(first, events.WorkflowStarted):
-            args, _ = call_to_json(first.input_data, max_bytes)
+            stored.args, _ = call_to_json(first.input_data, max_bytes)
+            stored.snapshot = kept_in(first.snapshot_data, max_bytes)
         if isinstance(last, events.WorkflowCompleted):
-            result = stored_to_json(last.result_data, max_bytes)
-        return stream, args, result
+            stored.result = stored_to_json(last.result_data, max_bytes)
+        if has_state:
+            stored.machine = self._machine(stream)
+        return stream, stored
+
+    def _machine(self, stream: Stream) -> Machine | None:
+        """Any workflow may have the attribute ``state``. Only its code or its history can tell."""
+        code = self._gateway.catalog.registry.find(stream.workflow_type, stream.version)
+        if code is not None and not code.takes_snapshots:
+            return None
+        history = MachineHistory()
+        for page in each_page(self._gateway.store, stream, None):
+            for event in page:
+                history.add(event)
+        return history.machine()
 
 
 def arguments(args: Sequence[Json]) -> list[Any]:

@@ -23,7 +23,8 @@ probes = APIRouter(tags=["engine"], responses=ERRORS)
 async def get_tree(ops: Ops, max_children: int = 20, node: str | None = None) -> Response:
     """The live supervision trees, with up to `max_children` runs of each workflow type.
 
-    `node` chooses whose, by its label or its id.
+    The user's come first. As many durable trees are given, from all nodes, with as many children
+    of each supervisor. `node` chooses whose processes, by its label or its id.
     """
     return answer(await ops.overview.tree(max_children, node))
 

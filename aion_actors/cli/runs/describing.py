@@ -9,13 +9,15 @@ from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Cell, Styled, moment, on_terminal, print_json, print_line, span
 from aion_actors.cli.runs.common import Id, MaxValueBytes, styled_status
+from aion_actors.cli.runs.tree import print_tree
 from aion_actors.model.status import Status
-from aion_actors.operations.forms import OpenStep, RunDetails
+from aion_actors.operations.forms import Machine, OpenStep, RunDetails
 from aion_actors.operations.json_values import dumps
 
 _LABEL_WIDTH = 13
 _VALUE_BYTES_ON_A_TERMINAL = 2000
 _STEPS_ON_A_TERMINAL = 20
+_EARLIER_RUNS = 5
 
 
 def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) -> None:
@@ -28,7 +30,14 @@ def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) ->
         print_json(run)
         return
     _print_facts(run)
-    _print_steps(run.waiting_for)
+    if run.machine is not None:
+        _print_machine(run.machine)
+    _print_earlier_runs(run)
+    if run.tree is None:
+        _print_steps(run.waiting_for)
+    else:
+        _print_steps([step for step in run.waiting_for if step.kind != "child"])
+        print_tree(run.tree, "tree".ljust(_LABEL_WIDTH), " " * _LABEL_WIDTH)
     for item in run.unhandled:
         which = (
             f" (event {item.seq})" if item.seq else f" ({item.count:,} times)" * (item.count > 1)
@@ -55,12 +64,36 @@ def _print_facts(run: RunDetails) -> None:
     _block("schedule", run.schedule)
     if run.attributes:
         _field("attributes", dumps(run.attributes))
-    if run.args:
+    if run.args and run.tree is None:
         _field("args", dumps(run.args))
+    if run.snapshot is not None:
+        _field("snapshot", dumps(run.snapshot))
     if run.status is Status.COMPLETED:
         _field("result", dumps(run.result))
     if run.pending_signals:
         _field("signals", f"{run.pending_signals:,} that its code has not taken")
+
+
+def _print_machine(machine: Machine) -> None:
+    since = f" since {_when(machine.since)}" if machine.since else ""
+    _field("state", Styled(machine.state, "cyan"), since)
+    ordered = sorted(machine.transitions, key=lambda each: (not each.is_latest, -each.count))
+    shown = ordered[:_STEPS_ON_A_TERMINAL] if on_terminal() else ordered
+    for each in shown:
+        cause = "its timeout" if each.signal is None else f"signal {each.signal}"
+        times = f", {each.count:,} times" * (each.count > 1) + " (the latest)" * each.is_latest
+        _field("transition", f"{each.source} -> {each.target} on {cause}{times}")
+    if len(ordered) > len(shown):
+        _field("transition", f"{len(ordered) - len(shown):,} more, which --json lists")
+
+
+def _print_earlier_runs(run: RunDetails) -> None:
+    shown = run.earlier_runs[:_EARLIER_RUNS]
+    for each in shown:
+        ending = (each.ending or "ended").replace("_", " ")
+        _field("earlier run", f"{each.run_id} {ending} at {_when(each.ended_at)}")
+    if more := len(run.earlier_runs) - len(shown) + run.more_earlier_runs:
+        _field("earlier run", f"{more:,} more")
 
 
 def _print_steps(steps: list[OpenStep]) -> None:

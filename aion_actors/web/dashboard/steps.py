@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from aion_actors.model import events
 from aion_actors.model.events import Event
 from aion_actors.model.failures import describe_failure
+from aion_actors.operations.machines import machine_snapshot
 
 MAX_PHASES = 41
 _NOTE_CHARACTERS = 200
@@ -67,14 +68,19 @@ class Steps:
         self._by_ordinal: dict[int, Step] = {}
         self._updates: dict[int, Step] = {}
         self._halt: Step | None = None
+        self._state: Step | None = None
 
     def add(self, event: Event) -> None:
         # A clock that was set back must not give a step a negative length.
         at = self.last_at = max(event.recorded_microseconds, self.last_at)
         self.first_at = self.first_at or at
-        if (begun := _begun_by(event, at)) is not None:
+        if (state := _state_entered_by(event)) is not None:
+            self._leave_state(at)
+            self._state = Step("state", state, event.seq, at)
+            self.all.append(self._state)
+        elif (begun := _begun_by(event, at)) is not None:
             self.all.append(begun)
-            if isinstance(event, events.Command):
+            if isinstance(event, events.Command) and begun.end is None:
                 self._by_ordinal[event.ordinal] = begun
             elif isinstance(event, events.UpdateRequested):
                 self._updates[event.seq] = begun
@@ -86,6 +92,10 @@ class Steps:
             self._follow_run(event, at)
         else:
             self._follow_step(event, at)
+
+    def _leave_state(self, at: int) -> None:
+        if self._state is not None and self._state.end is None:
+            self._state.close("done", at)
 
     def _follow_step(self, event: Event, at: int) -> None:
         ordinal = getattr(event, "target" if isinstance(event, events.Command) else "ordinal", 0)
@@ -131,6 +141,8 @@ class Steps:
         elif isinstance(event, events.WorkflowRetried):
             self.all.append(Step("run", "retried", event.seq, at, at, "done"))
             self.ended = False
+            if self._state is not None:
+                self._state.outcome, self._state.end = "open", None
             for ordinal, due in event.deadlines:
                 if ordinal in self._by_ordinal:
                     self._by_ordinal[ordinal].due = due
@@ -140,6 +152,16 @@ class Steps:
                 note = _failure(event.failure_data)
             self.all.append(Step("run", name, event.seq, at, at, outcome, note=note))
             self.ended = type(event) in _ENDINGS
+            if self.ended:
+                self._leave_state(at)
+
+
+def _state_entered_by(event: Event) -> str | None:
+    """A machine that starts from a snapshot is in a state already."""
+    if isinstance(event, events.StateEntered):
+        return event.name
+    snapshot = machine_snapshot(event)
+    return None if snapshot is None else snapshot["state"]
 
 
 def _begun_by(event: Event, at: int) -> Step | None:
@@ -154,6 +176,11 @@ def _begun_by(event: Event, at: int) -> Step | None:
             return Step("child", event.workflow_type, seq, at, link=event.child_id)
         case events.ChildWorkflowJoined():
             return Step("child", "join", seq, at, link=event.child_id)
+        case events.ChildWorkflowStopRequested():
+            name = "terminate" if event.terminate else "cancel"
+            return Step("child", name, seq, at, at, "done", link=event.child_id)
+        case events.ValueRecorded():
+            return Step("value", event.name, seq, at, at, "done")
         case events.SignalReceived():
             return Step("signal", event.name, seq, at, at, "done", link=event.sender)
         case events.SignalSetAside() | events.SignalSkipped():

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import functools
-import heapq
 import threading
 import time
 from typing import Any
 
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.run import read_run
-from aion_actors.history import rows
-from aion_actors.history.chunks import unpack
 from aion_actors.history.reading import closed_run, current_stream, each_page, event_at, span_of
 from aion_actors.history.stream import Stream
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import WorkflowStarted
+from aion_actors.operations.machines import MachineHistory
 from aion_actors.stores.contract import Store
 from aion_actors.web.dashboard.chart import chart
 from aion_actors.web.dashboard.steps import Steps
+from aion_actors.workflow.entity import Entity
 
 _KEPT_RUNS = 8
-_EARLIER_RUNS = 20
 
 Window = tuple[int | None, int | None]
 
@@ -31,7 +29,7 @@ class _Timeline:
         self._lock = threading.Lock()
         self._steps = Steps()
         self._seen = 0
-        self._earlier: list[dict[str, Any]] | None = None
+        self._machine = MachineHistory()
         self._drawn_for: object = None
         self._chart: dict[str, Any] = {}
 
@@ -44,9 +42,8 @@ class _Timeline:
                 for page in each_page(store, stream, run_id, self._seen + 1):
                     for event in page:
                         steps.add(event)
+                        self._machine.add(event)
                         self._seen = event.seq
-            if self._earlier is None:
-                self._earlier = _earlier_runs(store, stream)
             if self._drawn_for != (self._seen, window):
                 self._chart, self._drawn_for = chart(steps, *window), (self._seen, window)
             return {
@@ -57,7 +54,7 @@ class _Timeline:
                 "began": steps.first_at,
                 "now": max(time.time_ns() // 1000, steps.last_at),
                 "ended": steps.ended or run_id is not None,
-                "earlier_runs": self._earlier,
+                "machine": self._machine.machine(),
             }
 
 
@@ -77,13 +74,20 @@ class Timelines:
             earlier = run_id if closed_run(store, stream, run_id) else None
             which = earlier or (stream.run_id, stream.run_start)
             drawn = self._kept(id, stream.key, which).read(store, stream, earlier, window)
-            return {**drawn, "is_entity": _is_entity(gateway, stream)}
+            is_entity = _is_entity(gateway, stream)
+            takes_signals = not is_entity or _may_have_handle_info(gateway, stream)
+            return {**drawn, "is_entity": is_entity, "takes_signals": takes_signals}
 
         try:
             return await gateway.offload(read)
         except StoreDamaged:
             # A snapshot or retention may have taken the events while we read.
             return await gateway.offload(read)
+
+
+def _may_have_handle_info(gateway: Gateway, stream: Stream) -> bool:
+    definition = gateway.catalog.registry.find(stream.workflow_type, stream.version)
+    return getattr(definition and definition.owner, "handle_info", None) is not Entity.handle_info
 
 
 def _is_entity(gateway: Gateway, stream: Stream) -> bool:
@@ -98,13 +102,3 @@ def _is_entity(gateway: Gateway, stream: Stream) -> bool:
         case WorkflowStarted(args=[key, None | bytes()]):
             return id == f"{kind}/{key}"
     return False
-
-
-def _earlier_runs(store: Store, stream: Stream) -> list[dict[str, Any]]:
-    """The latest of them, newest first."""
-    prefix = rows.owned_key(stream.key, rows.CLOSED_RUN)
-    found = ((unpack(row), key) for key, row in rows.each_with_prefix(store, prefix))
-    return [
-        {"run_id": key[len(prefix) :].decode(), "event_count": last - first + 1, "ended": ended}
-        for (first, last, ended), key in heapq.nlargest(_EARLIER_RUNS, found)
-    ]

@@ -24,8 +24,11 @@ const KINDS = { entity: "a reply from", condition: "a condition", message: "a me
 
 export function diagnosis(run) {
   // What fails comes first, and a deadline after what it is the deadline of.
-  const rank = (wait) => (wait.last_failure ? 0 : wait.kind === "timeout" ? 2 : 1);
-  const waits = [...run.waiting_for].sort((one, other) => rank(one) - rank(other));
+  const rank = (wait) => (wait.last_failure ? 0 : ({ nif: 1, timeout: 3 }[wait.kind] ?? 2));
+  // A supervisor's children are shown in its tree.
+  const waits = run.waiting_for
+    .filter((wait) => !run.tree || wait.kind !== "child")
+    .sort((one, other) => rank(one) - rank(other));
   const failing = run.status === "running" && waits[0]?.last_failure;
   const notes = [
     ADVICE[run.status],
@@ -79,11 +82,18 @@ function unhandledItem({ kind, name, reason, seq, count: times }) {
 
 function headline(run, [first, ...others]) {
   if (run.status !== "running") return [`${ENDINGS[run.status]} `, moment(run.since)];
+  if (run.tree) return `Supervising ${childCount(run.tree)}`;
   if (!first) return run.engine_running ? "Running" : "Waiting for an engine";
   if (first.last_failure) return `Retrying ${first.name} after a failure`;
+  if (first.kind === "nif") return `Waiting in the NIF ${first.name}`;
   const more = others.filter((each) => each.kind !== "timeout").length;
   const what = [KINDS[first.kind] ?? first.kind, first.name].filter(Boolean).join(" ");
   return `Waiting for ${what}${more ? ` and ${count(more)} more` : ""}`;
+}
+
+function childCount({ children, more }) {
+  const number = children.length + more;
+  return `${count(number)} ${number === 1 ? "child" : "children"}`;
 }
 
 /** It opens at its end, where the error is. */

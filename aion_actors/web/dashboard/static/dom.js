@@ -1,6 +1,7 @@
 // Building elements, and changing the page to match them. Strings only ever become text nodes.
 
 const HANDLERS = ["onclick", "ontoggle", "onsubmit", "onchange"];
+const DRAWN = ["svg", "g", "path", "title"];
 // Controls, and the marks that reorder the text around them.
 const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069]/g;
 
@@ -11,8 +12,10 @@ export function printable(text) {
 /** `h("a.one.two", {href}, "text")`. A `key` ties an element to its data from update to update. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = document.createElement(tag);
-  if (classes.length) element.className = classes.join(" ");
+  const element = DRAWN.includes(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  if (classes.length) element.classList.add(...classes);
   const properties = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(properties)) {
     if (value == null || value === false) continue;

@@ -5,7 +5,7 @@ import { h, patch } from "./dom.js";
 import { count, local, relative } from "./format.js";
 import { entries, show } from "./json.js";
 
-export const statusName = (status) => status.replace("_", " ");
+export const statusName = (status) => status.replaceAll("_", " ");
 export const badge = (status) => h(`span.badge.${status}`, statusName(status));
 export const runLink = (id, text = id) => h("a.id", { href: href("run", { id }), title: id }, text);
 export const empty = (title, ...text) => h("div.empty", h("strong", title), h("p", text));

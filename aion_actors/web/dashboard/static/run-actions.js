@@ -42,7 +42,7 @@ const ACTIONS = [
     text: "The signal is stored, and the run takes it when its code asks for that name.",
     done: "Signal sent.",
     form: signalForm,
-    workflowsOnly: true,
+    isSignal: true,
   },
   {
     verb: "Discard",
@@ -82,9 +82,9 @@ const ACTIONS = [
   },
 ];
 
-export function actionButtons(run, isEntity, changed) {
-  const applies = ({ statuses, workflowsOnly, needs = () => true }) =>
-    statuses.includes(run.status) && !(isEntity && workflowsOnly) && needs(run);
+export function actionButtons(run, takesSignals, changed) {
+  const applies = ({ statuses, isSignal, needs = () => true }) =>
+    statuses.includes(run.status) && (takesSignals || !isSignal) && needs(run);
   return ACTIONS.filter(applies).map((action) => {
     const look = action.urged?.includes(run.status) ? ".primary" : action.danger ? ".danger" : "";
     return h(

@@ -4,10 +4,12 @@ import { href, parameter } from "./address.js";
 import { get } from "./api.js";
 import { diagnosis } from "./diagnosis.js";
 import { h, patch } from "./dom.js";
+import { durableTable } from "./durable-trees.js";
 import { eventList } from "./event-list.js";
-import { local, plural } from "./format.js";
+import { count, local, plural } from "./format.js";
 import { entries } from "./json.js";
 import { Poll } from "./live.js";
+import { machineChart } from "./machine.js";
 import { attributeChips, badge, empty, moment, runLink, showErrorIn, value } from "./parts.js";
 import { actionButtons } from "./run-actions.js";
 import { timeline } from "./timeline.js";
@@ -24,9 +26,12 @@ export function runPage() {
   const head = h("header.run-head", h("h1.id", id));
   const why = h("div.why", h("p.loading", "Loading…"));
   const chart = h("section.card.timeline");
+  const machine = h("section.card.machine");
+  const tree = h("section.card.tree");
+  const folded = new Set();
   const values = h("aside");
   const events = eventList(id, runId);
-  const body = h("div", chart, h("div.columns", events.element, values));
+  const body = h("div", machine, tree, chart, h("div.columns", events.element, values));
   let drawn = null;
   let described = null;
 
@@ -36,11 +41,13 @@ export function runPage() {
     const [asked, began] = [version(), performance.now()];
     if (described?.version === asked && began < described.until) return described;
     const run = await get("api/runs/-", { id, max_value_bytes: VALUE_BYTES });
-    const lasts = Math.max(DESCRIPTION_MILLISECONDS, (performance.now() - began) * REST_FACTOR);
+    // A supervisor has no event for a child that stalls.
+    const least = run.tree ? 0 : DESCRIPTION_MILLISECONDS;
+    const lasts = Math.max(least, (performance.now() - began) * REST_FACTOR);
     const matches =
       drawn?.run_id === run.run_id && drawn.last_seq - drawn.first_seq < run.event_count;
     // An engine that starts changes the description without adding an event.
-    const until = run.engine_running && run.version > 0 ? began + lasts : began;
+    const until = run.engine_running && run.version > 0 && !run.tree?.problem ? began + lasts : began;
     return { run, version: matches ? version() : asked, until };
   }
 
@@ -51,13 +58,16 @@ export function runPage() {
     body.hidden = false;
     patch(head, heading(run, isEarlier));
     patch(why, isEarlier ? earlierNotice(id, runId) : diagnosis(run));
-    patch(values, !isEarlier && valueCards(run, drawn, events), earlierRuns(id, drawn));
+    patch(values, !isEarlier && valueCards(run, drawn, events), earlierRuns(run));
+    const redraw = () => showRun(described ?? answer);
+    patch(tree, !isEarlier && run.tree && durableTable([run.tree], folded, redraw));
   }
 
   function showChart(answer) {
-    const wasEntity = drawn?.is_entity ?? false;
+    const isFirst = drawn === null;
     drawn = answer;
-    if (described && drawn.is_entity !== wasEntity) showRun(described);
+    if (described && isFirst) showRun(described);
+    patch(machine, drawn.machine && machineChart(drawn.machine, drawn.ended));
     patch(chart, timeline(drawn, events.reveal));
     events.follow(drawn);
   }
@@ -92,12 +102,15 @@ export function runPage() {
     return [
       h("h1.id", id),
       !isEarlier && badge(run.status),
-      !isEarlier && h("div.actions", actionButtons(run, drawn?.is_entity, changedRun)),
+      !isEarlier && h("div.actions", actionButtons(run, drawn?.takes_signals ?? true, changedRun)),
       h(
         "dl.facts",
         fact("Workflow", h("a", { href: ofType }, run.workflow_type), chosenVersion),
         fact("Started", moment(run.started_at, local(run.started_at).slice(0, 19))),
-        fact("Last event", moment(run.updated_at)),
+        run.earlier_runs.length > 0 &&
+          drawn &&
+          fact("This run began", moment(drawn.began / 1000)),
+        !isEarlier && fact("Last event", moment(run.updated_at)),
         run.parent_id !== null && fact("Parent", runLink(run.parent_id)),
         run.schedule !== null &&
           fact(
@@ -120,7 +133,7 @@ function earlierNotice(id, runId) {
     h(
       "p",
       h("span.id", runId),
-      " was retried or continued as new. ",
+      " was retried, restarted by a supervisor, or continued as new. ",
       runLink(id, "See the current run"),
     ),
   );
@@ -132,6 +145,11 @@ function valueCards(run, drawn, events) {
   const inEvent = (seq) =>
     drawn && h("button.link", { onclick: () => events.reveal(seq) }, "See its event");
   return [
+    run.snapshot !== null &&
+      card(
+        `${run.machine ? "Data" : "State"} at the last snapshot`,
+        value(run.snapshot, inEvent(drawn?.first_seq)),
+      ),
     card("Input", value(run.args, inEvent(drawn?.first_seq))),
     run.status === "completed" && card("Result", value(run.result, inEvent(drawn?.last_seq))),
     entries(run.attributes).length > 0 &&
@@ -139,14 +157,24 @@ function valueCards(run, drawn, events) {
   ];
 }
 
-function earlierRuns(id, drawn) {
-  if (!drawn?.earlier_runs.length) return null;
-  const item = ({ run_id, event_count, ended }) =>
+function earlierRuns({ id, earlier_runs, more_earlier_runs }) {
+  if (!earlier_runs.length) return null;
+  const item = ({ run_id, event_count, ended_at, ending }) =>
     h(
       "li",
       { key: run_id },
       h("a.id", { href: href("run", { id, run_id }) }, run_id),
-      h("div.muted", `${plural(event_count, "event")}, ended `, moment(ended / 1000)),
+      h(
+        "div.muted",
+        `${plural(event_count, "event")}, `,
+        ending ? badge(ending) : "ended",
+        " ",
+        moment(ended_at),
+      ),
     );
-  return card("Earlier runs", h("ul.earlier", drawn.earlier_runs.map(item)));
+  return card(
+    "Earlier runs",
+    h("ul.earlier", earlier_runs.map(item)),
+    more_earlier_runs > 0 && h("p.muted", `And ${count(more_earlier_runs)} more.`),
+  );
 }

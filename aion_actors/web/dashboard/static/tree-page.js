@@ -1,62 +1,51 @@
-// The engine's supervision trees.
+// The supervision trees: the user's, the durable ones, and the engine's own.
 
 import { changed, href, parameter } from "./address.js";
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
+import { durableTable } from "./durable-trees.js";
 import { count } from "./format.js";
 import { Poll } from "./live.js";
 import { nodeName } from "./nodes-page.js";
-import { empty, linkButton, runLink, showErrorIn, table } from "./parts.js";
+import { badge, empty, linkButton, runLink, showErrorIn } from "./parts.js";
+import { numberCell, treeTable } from "./tree-table.js";
 
 const USUAL_RUNS = 20;
 const MORE_RUNS = 200;
-const MAX_ROWS = 600;
+const HEADINGS = ["Process", "Strategy", "Restarts", "Mailbox", "Parked in", "Line"];
 
 export function treePage() {
-  const card = h("section.card.tree", h("p.loading", "Loading…"));
+  const card = h("div.trees", h("p.loading", "Loading…"));
   const folded = new Set();
   let shown;
 
   function draw(answer = shown) {
     shown = answer;
     const [tree, nodes] = shown;
-    const rows = [];
-    for (const root of tree.roots) addRows(rows, root, []);
+    const redraw = () => draw();
+    const processTable = (roots) => treeTable(HEADINGS, roots, cells, folded, redraw, showMore());
+    const section = (title, note, ...content) =>
+      h(
+        "section.card.tree",
+        { key: title },
+        h("header", h("h2", title), h("span.muted", note)),
+        content,
+      );
     const processes = `${count(tree.process_count)} processes in pid ${tree.os_pid} on ${tree.host}`;
+    const yours = tree.roots.slice(0, -1);
     patch(
       card,
       h("header", h("h1", "Supervision"), h("span.muted", processes), choice(tree, nodes)),
-      table(["Process", "Strategy", "Restarts", "Mailbox", "Parked in", "Line"], rows),
-      rows.length >= MAX_ROWS &&
-        h("p.muted", `The first ${MAX_ROWS} rows. Fold a supervisor to see others.`),
+      yours.length > 0 && section("Your trees", "Supervisor processes", processTable(yours)),
+      tree.durable.length > 0 &&
+        section(
+          "Durable trees",
+          "Those of ctx.supervise, on all nodes",
+          durableTable(tree.durable, folded, redraw, showMore()),
+          tree.more_durable > 0 && moreTrees(tree.more_durable),
+        ),
+      section("The engine's own", "The runs that are awake", processTable(tree.roots.slice(-1))),
     );
-  }
-
-  function addRows(rows, node, above) {
-    if (rows.length >= MAX_ROWS) return;
-    const path = [...above, node.id];
-    const key = JSON.stringify(path);
-    const isOpen = !folded.has(key);
-    const onclick = () => {
-      if (!folded.delete(key)) folded.add(key);
-      draw();
-    };
-    const toggle = {
-      onclick,
-      "aria-expanded": String(isOpen),
-      "aria-label": `Children of ${node.id}`,
-    };
-    rows.push(
-      row(
-        key,
-        node,
-        above.length,
-        node.children.length ? h("button.twist", toggle) : h("span.twist"),
-      ),
-    );
-    if (!isOpen) return;
-    for (const child of node.children) addRows(rows, child, path);
-    if (node.more) rows.push(moreRow(key, node.more, path.length));
   }
 
   function failed(error) {
@@ -99,39 +88,30 @@ function choice(tree, nodes) {
   return nodes.length > 1 && h("nav.pager", { "aria-label": "Nodes" }, nodes.map(button));
 }
 
-function row(key, node, depth, twist) {
+const showMore = () => !parameter("more") && h("a", { href: changed({ more: 1 }) }, "Show more");
+
+function moreTrees(more) {
+  const all = href("runs", { type: "aion.supervisor" });
+  return h("p.muted", `And ${count(more)} more. `, h("a", { href: all }, "List them"));
+}
+
+function cells(node) {
   const name =
     node.workflow_id === null
       ? h(node.strategy ? "strong" : "span", node.id)
       : runLink(node.workflow_id);
   const state =
     node.pid === null ? h("span.badge.failed", "down") : h("span.muted", `#${node.pid}`);
-  const number = (amount, look) =>
-    h("td", h(amount ? `span.badge.${look}` : "span.muted", count(amount)));
-  return h(
-    "tr",
-    { key },
-    h("td", h("div.process", { style: `--depth:${depth}` }, twist, name, state)),
+  return [
+    [name, state, node.run_status && badge(node.run_status)],
     h("td.muted", node.strategy),
-    number(node.restarts, "stalled"),
-    number(node.mailbox_depth, "running"),
+    numberCell(node.restarts, "stalled"),
+    numberCell(node.mailbox_depth, "running"),
     h("td", node.waiting),
     h(
       "td.id.muted",
       { title: node.location },
       node.location?.replace(/^.*\/(?=[^/]+\/[^/]+$)/, ""),
     ),
-  );
-}
-
-function moreRow(key, more, depth) {
-  const link = !parameter("more") && h("a", { href: changed({ more: 1 }) }, "Show more");
-  const text = h(
-    "div.process",
-    { style: `--depth:${depth}` },
-    h("span.twist"),
-    h("span.muted", `and ${count(more)} more`),
-    link,
-  );
-  return h("tr", { key: `more ${key}` }, h("td", { colspan: 6 }, text));
+  ];
 }

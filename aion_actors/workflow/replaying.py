@@ -77,6 +77,9 @@ def recordings(
     runs: list[tuple[events.WorkflowStarted, list[Event]]] = []
     for event in recorded:
         if isinstance(event, events.WorkflowStarted):
+            if event.snapshot_data:
+                # What it has replaced can linger in the same chunk, and is never replayed.
+                runs.clear()
             runs.append((event, []))
         if runs:
             runs[-1][1].append(event)

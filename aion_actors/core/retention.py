@@ -26,6 +26,7 @@ from aion_actors.protocol import between, requests
 from aion_actors.protocol.encoding import write_answer
 from aion_actors.runtime.clock import Clock, SettledTime
 from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
 _RUNS_PER_COMMIT = 200
 # How long a node of a cluster goes between looks at the ended runs of a type.
@@ -132,7 +133,7 @@ class Retention:
         """Watch each type that has ended runs, whether or not its code is still loaded."""
         journal = self._journal
         # A type without one may yet get it from another node, which tells of no ends.
-        for workflow_type in self._registry.names:
+        for workflow_type in (*self._registry.names, SUPERVISOR_TYPE):
             self.watch(workflow_type)
         start, stop = rows.ENDED, rows.after_prefix(rows.ENDED)
         while page := journal.store.scan(start, stop, 1):

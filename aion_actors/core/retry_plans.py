@@ -12,6 +12,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import RetryRefused
 from aion_actors.model.status import Status
+from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
 OVERRIDE = "pass from_seq to say which event to go back to"
 SENDS = (events.SignalSent, events.EntityMessageSent)
@@ -100,8 +101,10 @@ def unfinished_children(
 
 
 def is_unfinished_child(child: Stream, parent_id: str) -> bool:
+    """A durable supervisor does not count: its children could not go back with it."""
     is_child = child.parent is not None and child.parent[0] == parent_id
-    return is_child and child.status is not Status.COMPLETED
+    is_finished = child.status is Status.COMPLETED
+    return is_child and not is_finished and child.workflow_type != SUPERVISOR_TYPE
 
 
 def cannot_retry(stream: Stream, why: str) -> RetryRefused:

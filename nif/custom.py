@@ -27,6 +27,9 @@ from aion_actors.runtime.exits import brief
 
 T = TypeVar("T")
 
+IN_NIF = "a NIF"
+"""What `RunContext.read_only` is while a user's NIF runs."""
+
 
 @attrs.frozen
 class Signal:
@@ -105,7 +108,7 @@ class NifCall:
     def enter(self, function: Callable[[], Any]) -> Outcome:
         """Call the NIF. If it raises, the run crashes where its code cannot catch that."""
         self._asked, self._is_entered = {}, True
-        self.ctx.read_only = "a NIF that uses ctx"
+        self.ctx.read_only = IN_NIF
         try:
             outcome: object = self._or_crash(function)
         finally:

@@ -22,6 +22,7 @@ from aion_actors.nif import (
     activity,
     child,
     condition,
+    custom,
     outcomes,
     select,
     signal,
@@ -49,6 +50,8 @@ def exception_for(reason: object) -> BaseException:
             return Cancelled("the step that was awaited had been cancelled")
         case outcomes.TimedOut():
             return TimeoutError("no signal came in time")
+        case outcomes.ReadOnly(custom.IN_NIF):
+            return InvalidValue("a NIF cannot use ctx; it has its own first argument for that")
         case outcomes.ReadOnly(what):
             return QueryFailed(f"{what} may only read: it cannot record, wait or draw a value")
         case outcomes.BadArgument(problem):

@@ -47,7 +47,7 @@ _HARMLESS = _HOLDERS | {
 _INDIRECT = frozenset({"getattr", "globals", "vars", "eval", "exec", "__import__", "attrgetter"})
 # Any date or datetime has these, so the code need not name the class to read the clock.
 _CLOCKS = frozenset({"now", "utcnow", "today"})
-_CONTEXT_NOW = (("ctx", "now"), ("_ctx", "now"), ("context", "now"))
+_CONTEXT_NOW = (("ctx", "now"), ("_ctx", "now"), ("context", "now"), ("process", "now"))
 # Counts as a name in use if the code can make one instance from another, as `replace` does.
 _MAKER = "<maker>"
 # A method that Python calls on an object that already exists, such as `__lt__`.

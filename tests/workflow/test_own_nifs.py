@@ -227,6 +227,6 @@ def test_a_nif_can_use_neither_ctx_nor_its_process_after_it_has_returned():
     async def keeps_process(ctx):
         (await ctx.nif(lambda process: ("ok", process))).take_signal("x")
 
-    for body, cause in [(uses_ctx, "a NIF that uses ctx"), (keeps_process, "works only while")]:
+    for body, cause in [(uses_ctx, "a NIF cannot use ctx"), (keeps_process, "works only while")]:
         with running(body) as (_, run), pytest.raises(aion.WorkflowStalled, match=cause):
             run.result()

@@ -119,7 +119,8 @@ class Handlers:
         self._refuse_unmarked(marks)
         # The annotation may name a class that is defined further down.
         with contextlib.suppress(NameError):
-            _ = self._declared
+            if self._declared is None:
+                self._refuse_misspelled_states()
 
     @property
     def state_names(self) -> list[str]:
@@ -147,7 +148,7 @@ class Handlers:
             raise InvalidValue(
                 f"{self._cls.__name__} needs the annotation `state: {type(given).__name__}`"
             )
-        if name not in self._by_state and (meant := self._misspelled(name)):
+        if name not in self._by_state and (meant := _misspelled(name, self.state_names)):
             raise InvalidValue(
                 f"{self._cls.__name__} has no handler for the state {name!r}; did you mean "
                 f"{meant!r}? If not, list its states as `state: Literal[...]`"
@@ -172,19 +173,6 @@ class Handlers:
             self.state_for(state)
         return declared
 
-    def _misspelled(self, name: str) -> str | None:
-        """States such as "step 1" and "step 2" differ by one letter on purpose."""
-        for known in filter(None, self._by_state):
-            is_slip = len(name) != len(known) or sorted(name.lower()) == sorted(known.lower())
-            if (
-                is_slip
-                and len(known) > 3
-                and not name[-1].isdigit()
-                and is_misspelling(name, known)
-            ):
-                return known
-        return None
-
     def _add(self, name: str, state: State, event: Event) -> None:
         method, place = getattr(self._cls, name), f"{self._cls.__name__}.{name}"
         if not isinstance(method, FunctionType) or not gives_coroutine(method):
@@ -205,6 +193,21 @@ class Handlers:
         if state is not ANY_STATE:
             self._named.append(state)
 
+    def _refuse_misspelled_states(self) -> None:
+        """With no list of the states, go by the strings in the methods that mention `Next`."""
+        members = (each for base in self._cls.__mro__ for each in vars(base).values())
+        functions = (inspect.unwrap(each) for each in members if isinstance(each, FunctionType))
+        codes = (each.__code__ for each in functions if isinstance(each, FunctionType))
+        constants = (each for code in codes if "Next" in code.co_names for each in code.co_consts)
+        written = sorted({each for each in constants if isinstance(each, str)})
+        for name in self.state_names:
+            if name not in written and (meant := _misspelled(name, written)):
+                raise InvalidValue(
+                    f"{self._cls.__name__} has a handler for the state {name!r}, and never goes "
+                    f"there; did you mean {meant!r}? If not, list its states as "
+                    "`state: Literal[...]`"
+                )
+
     def _refuse_unmarked(self, handlers: Mapping[str, object]) -> None:
         cls = self._cls
         for name, method in vars(cls).items() if hasattr(cls, "init") else ():
@@ -215,3 +218,12 @@ class Handlers:
                         f"{cls.__name__}.{name} would never be called: mark it with @aion.on, or "
                         "if it is a helper, begin its name with an underscore"
                     )
+
+
+def _misspelled(name: str, states: Iterable[str]) -> str | None:
+    """Return the state that `name` is nearly. "step 1" and "step 2" differ on purpose."""
+    for known in states:
+        is_slip = len(name) != len(known) or sorted(name.lower()) == sorted(known.lower())
+        if is_slip and len(known) > 3 and not name[-1].isdigit() and is_misspelling(name, known):
+            return known
+    return None

@@ -17,7 +17,7 @@ from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import load
 from aion_actors.nif import select, task, timer
 from aion_actors.nif.condition import Condition
-from aion_actors.nif.context import Source, Step
+from aion_actors.nif.context import Source
 from aion_actors.nif.signal import Receive
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.exits import brief
@@ -157,8 +157,9 @@ class _Life:
         self._state: str | None = None
         self._in_state: dict[Any, Handler] = {}
         self._timeout: _Timeout | None = None
-        # The number of the latest arrival that it has handled. Older signals are postponed ones.
-        self._reached = 0
+        # The number of the newest signal that it has handled, and when the last timeout was due.
+        # A signal that came before either has been postponed.
+        self._newest_seq = self._timed_out_microseconds = 0
         self._transitions: Counter[tuple[str, str | None, str]] = Counter()
         vars(machine)["state"] = None
         ctx._queries["state"] = (lambda: machine.state, ctx._definition.queries["state"])
@@ -170,7 +171,9 @@ class _Life:
         else:
             machine.data = getattr(machine, "data", None)
             first = await machine.init(ctx, *args)
-            if not isinstance(first, Next | Stop):
+            if isinstance(first, Stop):
+                return first.result
+            if not isinstance(first, Next):
                 raise InvalidValue(f"init must return aion.Next(state), not {brief(first)}")
             self._data.restore(machine, self._process, self._stored_data())
             stop = await self._follow(first, None)
@@ -201,23 +204,20 @@ class _Life:
         if isinstance(first, Receive):
             signal = first.first(process)
             if not self._times_out_before(signal):
-                self._reached = max(self._reached, signal.seq)
+                self._newest_seq = max(self._newest_seq, signal.seq)
                 answer = await self._call(self._in_state[first.name], first.take(process)[1])
                 return await self._follow(answer, first.name)
-        elif isinstance(first, Step) and first.answer is not None:
-            self._reached = first.answer.seq
+        if timeout is not None and timeout.due_microseconds:
+            self._timed_out_microseconds = timeout.due_microseconds
         self._cancel_timeout()
         return await self._follow(await self._call(self._in_state[STATE_TIMEOUT], None), None)
 
     def _times_out_before(self, signal: Queued) -> bool:
         """The order of arrivals would not do, since a snapshot starts the timer again."""
-        if self._timeout is None or signal.seq <= self._reached:
+        came = signal.recorded_microseconds
+        if signal.seq <= self._newest_seq or came < self._timed_out_microseconds:
             return False
-        if signal.recorded_microseconds < self._timeout.due_microseconds:
-            return False
-        if self._timeout.due_microseconds:
-            self._reached = signal.seq - 1
-        return True
+        return self._timeout is not None and self._timeout.due_microseconds <= came
 
     async def _follow(self, answer: Next | Stop | None, signal: str | None) -> Stop | None:
         """Do what a handler has returned."""
@@ -238,9 +238,8 @@ class _Life:
                         f"{handler.method} is an ENTER handler, and cannot change the state. To go "
                         f"on at once, return aion.Next({brief(state)}, timeout=0)"
                     )
-                duration = (
-                    duration if entered is None or entered.timeout is None else entered.timeout
-                )
+                if entered is not None and entered.timeout is not None:
+                    duration = entered.timeout
         if duration is not None:
             seconds = wait_seconds(duration)
             self._set_timeout(timer.due_after(self._process, seconds) if seconds else None)
@@ -309,7 +308,7 @@ class _Life:
             "state": self._state,
             "data": load(data),
             "timeout": timeout and timeout.due_microseconds,
-            "reached": self._reached,
+            "reached": [self._newest_seq, self._timed_out_microseconds],
             "states": self._handlers.state_names,
             "transitions": [[*each, count] for each, count in self._transitions.items()],
         }
@@ -319,6 +318,6 @@ class _Life:
         self._data.restore(self._machine, self._process, snapshots.stored_form(snapshot["data"]))
         self._set_state(self._handlers.state_for(snapshot["state"]))
         self._transitions.update({tuple(each): count for *each, count in snapshot["transitions"]})
-        self._reached = snapshot["reached"]
+        self._newest_seq, self._timed_out_microseconds = snapshot["reached"]
         if snapshot["timeout"] is not None:
             self._set_timeout(snapshot["timeout"] or None)

@@ -91,6 +91,36 @@ async def kinds(ctx: aion.Context, process: aion.Process, order: Order) -> None:
     process.spawn(Cart)  # type: ignore
     await ship(process, order)  # type: ignore
 
+class Door(aion.StateMachine):
+    data: str
+
+    async def init(self, ctx: aion.Context, code: str) -> aion.Next:
+        self.data = code
+        return aion.Next("locked")
+
+    @aion.on("locked", "code")
+    async def unlock(self, ctx: aion.Context, code: str) -> aion.Next | None:
+        return aion.Next("open", timeout="10s") if code == self.data else None
+
+    @aion.on("open", aion.STATE_TIMEOUT)
+    async def relock(self, ctx: aion.Context) -> aion.Next:
+        return aion.Next("locked")
+
+    @aion.on(aion.ANY_STATE, "remove")
+    async def remove(self, ctx: aion.Context, reason: str) -> aion.Stop:
+        return aion.Stop(reason)
+
+    @aion.on(["locked", "open"], aion.ENTER)
+    async def entered(self, ctx: aion.Context) -> None:
+        assert_type(await self.relock(ctx), aion.Next)
+        self.data = 1  # type: ignore
+        aion.Next(1)  # type: ignore
+
+async def doors(ctx: aion.Context) -> None:
+    assert_type(await ctx.spawn(Door, "1234"), Any)
+    with aion.Engine(":memory:", workflows=[Door, ship]) as engine:
+        assert_type(engine.start(Door, "1234", id="front"), aion.Run[Any])
+
 async def main(order: Order) -> None:
     with aion.Engine(":memory:", workflows=[Checkout, ship, pack]) as engine:
         assert_type(engine.start(ship, order).result(), str)

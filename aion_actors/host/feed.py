@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from aion_actors.history import rows
 from aion_actors.history.chunks import events_of, unpack
-from aion_actors.model.events import Event
+from aion_actors.model.events import Event, WorkflowRetried, WorkflowStarted
 from aion_actors.protocol.subscriptions import Subscriptions
 from aion_actors.stores.contract import Chunk, Reader, Store
 
@@ -131,9 +131,15 @@ def _in_order(tails: list[list[Event]]) -> list[list[Event]]:
     # The clock can have gone back, so each stream's places are filled in the order of its events.
     # An id can have had several streams, so a stream is known by its runs.
     by_run: dict[str, deque[list[Event]]] = {}
+    by_end: dict[tuple[str, int], deque[list[Event]]] = {}
     for tail in sorted(tails, key=lambda tail: tail[0].seq):
-        stream = by_run.setdefault(tail[0].run_id, deque())
+        first, earlier = tail[0], None
+        if isinstance(first, WorkflowStarted | WorkflowRetried):
+            # A restart or a retry shares no tail with the run before it.
+            earlier = by_end.get((first.workflow_id, first.seq - 1))
+        stream = by_run.setdefault(first.run_id, earlier or deque())
         stream.append(tail)
+        by_end[first.workflow_id, tail[-1].seq] = stream
         by_run[tail[-1].run_id] = stream  # A run that continues as new is in its successor's tail.
     return [by_run[tail[0].run_id].popleft() for tail in tails]
 

@@ -297,6 +297,16 @@ async def _supervise(ctx: Context, start: events.WorkflowStarted, *plan: object)
 
     ctx.on_query("tree", describe)
     try:
+        await _run(tree, root, start)
+    except Cancelled:
+        # It may have been stopping its children already, for another reason.
+        await root._stop_all()
+        raise
+    return root.results()
+
+
+async def _run(tree: _Tree, root: _Supervisor, start: events.WorkflowStarted) -> None:
+    try:
         if start.snapshot_data:
             root.restore(load(start.snapshot_data))
         else:
@@ -311,10 +321,6 @@ async def _supervise(ctx: Context, start: events.WorkflowStarted, *plan: object)
         await root._stop_all()
         if isinstance(gave_up := _cause(ending.reason), SupervisorGaveUp):
             raise gave_up from None
-    except Cancelled:
-        await root._stop_all()
-        raise
-    return root.results()
 
 
 def _take_snapshot(tree: _Tree, root: _Supervisor, start: events.WorkflowStarted) -> None:

@@ -168,6 +168,7 @@ class StateWait(Source):
     __slots__ = ("since",)
 
     since: int
+    is_shown = True
 
 
 class SignalQueue:

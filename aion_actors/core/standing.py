@@ -36,7 +36,7 @@ def _waits(process: RunContext) -> list[tuple[str, str | None, int]]:
         if isinstance(wish, Receive)
     ]
     waits += [("nif", name, since) for name, since in (process.nif_calls or {}).values()]
-    return waits + [("condition", None, each.since) for each in process.conditions]
+    return waits + [("condition", None, each.since) for each in process.conditions if each.is_shown]
 
 
 def _set_aside(process: RunContext) -> list[tuple[int, str, str]]:

@@ -21,7 +21,6 @@ from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import load
 from aion_actors.nif import select, signal
-from aion_actors.nif.condition import Condition
 from aion_actors.nif.context import Source
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.hooks import QUERY_MARK, UPDATE_MARK, check_hooks
@@ -182,7 +181,7 @@ class _Life:
         if self._ctx.patched("aion.handle-info"):
             self._other = select.AnySignal(self._process)
         else:
-            self._other = Condition(self._process, lambda: snapshots.is_due(self._ctx, None, 0))
+            self._other = snapshots.Due(self._process, lambda: snapshots.is_due(self._ctx, None, 0))
 
     async def _next(self) -> tuple[Queued, Any] | None:
         """Return the oldest message or signal, with its payload; or None, to take a snapshot."""
@@ -192,7 +191,7 @@ class _Life:
             if other is None or self._signals is None:
                 return await handles.Receipt[Any](process, wish), None
             first = await handles.earliest_of(process, [wish, other])
-            if isinstance(other, Condition) and other.poll(process) is not None:
+            if isinstance(other, snapshots.Due) and other.poll(process) is not None:
                 return None
             if isinstance(first, select.AnySignal):
                 wish = signal.Receive(process, first.name, self._signals.first_intake)

@@ -18,6 +18,7 @@ from aion_actors.model.hints import annotations_of
 from aion_actors.model.shapes import reader
 from aion_actors.nif import run
 from aion_actors.nif.activity import ActivityStep
+from aion_actors.nif.condition import Condition
 from aion_actors.nif.context import RunContext, Source
 from aion_actors.nif.timer import TimerStep
 from aion_actors.runtime.coroutines import Dropped
@@ -43,6 +44,14 @@ def is_due(ctx: Context, own_timer: Source | None = None, after_events: int = AF
         )
         and ctx._host.routed_for(ctx._definition).takes_snapshots
     )
+
+
+class Due(Condition):
+    """Settled once a snapshot is due. It is no wait of the user's, so `describe` leaves it out."""
+
+    __slots__ = ()
+
+    is_shown = False
 
 
 def take(ctx: Context, input_data: bytes, remembered: dict[str, Any]) -> NoReturn:

@@ -16,7 +16,6 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import load
 from aion_actors.nif import select, task, timer
-from aion_actors.nif.condition import Condition
 from aion_actors.nif.context import Source
 from aion_actors.nif.signal import Receive
 from aion_actors.runtime.coroutines import Dropped
@@ -197,9 +196,9 @@ class _Life:
             sources.append(timeout.source)
         if self._ctx._definition.updates:
             # They lengthen the history too, without ending this wait.
-            sources.append(Condition(process, self._is_snapshot_due))
+            sources.append(snapshots.Due(process, self._is_snapshot_due))
         first = await earliest_of(process, sources)
-        if isinstance(first, Condition):
+        if isinstance(first, snapshots.Due):
             return None
         if isinstance(first, Receive):
             signal = first.first(process)

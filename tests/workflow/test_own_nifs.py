@@ -54,6 +54,7 @@ def test_a_nif_is_parked_across_a_restart_and_leaves_no_timer(open_engine):
     run.signal("vote", "not a vote")
     wait_for(lambda: run.describe().unhandled)
     assert {(each.kind, each.name) for each in run.describe().waiting_for} == {
+        ("nif", "quorum"),
         ("signal", "vote"),
         ("timeout", None),
     }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 
 from aion_actors import events
 from tests.simulation import internals
 from tests.simulation.programs import PAIRED
-from tests.simulation.record import token_of
+from tests.simulation.record import ends_in_snapshot, token_of
+from tests.simulation.workflows import DIAL
 
 
 def check_rows(world, *, at_rest=False):
@@ -19,16 +21,20 @@ def check_rows(world, *, at_rest=False):
         run = history.run
         wanted["statuses"].append((id, history.status))
         wanted["types"].append(id)
-        if history.tag is not None:
-            wanted["attributes"].append((id, internals.attribute_row("tag", history.tag)))
-        if not history.is_entity:
-            wanted["ended"] += [(id, each.id) for each in history.runs if each.end]
+        wanted["attributes"] += [
+            (id, internals.attribute_row(name, value))
+            for name, value in history.attributes.items()
+            if value is not None
+        ]
+        stored = itertools.takewhile(lambda each: not ends_in_snapshot(each), history.runs[::-1])
+        wanted["ended"] += [(id, each.id) for each in stored if each.end]
         wanted["keys"] += [(id, token) for token in history.messages if token in world.keyed]
-        taken = _taken(world, history, history.runs[:-1])
+        life = history.lives[-1]
+        taken = _taken(world, history, life[:-1])
         wanted["backlog"] += [
             (id, message.seq)
             for token, message in history.messages.items()
-            if message.seq < run.started.seq and token not in taken
+            if life[0].started.seq < message.seq < run.started.seq and token not in taken
         ]
         if history.ended:
             continue
@@ -85,6 +91,8 @@ def check_at_rest(world):
         if seq is None or history.ended or seq in history.outcomes:
             world.fail("every caller is answered", f"{request} is still awaited")
     for history in record.histories.values():
+        if history.type == "Dial" and history.status == "running":
+            _check_machine_at_rest(world, history)
         for step in () if history.ended else history.run.open.values():
             child = record.histories.get(getattr(step, "child_id", None))
             if child is not None and child.ended:
@@ -93,11 +101,26 @@ def check_at_rest(world):
                 world.fail("every run ends", f"{history.id} has had no answer to {step}")
 
 
+def _check_machine_at_rest(world, history):
+    life, state = history.lives[-1], history.attributes["state"]
+    dealt_with = _taken(world, history, life)
+    waiting = [
+        token
+        for token, message in history.messages.items()
+        if message.seq > life[0].started.seq and token not in dealt_with
+        if type(message) is events.SignalReceived and message.payload == token
+    ]
+    world.reached["machine: signal postponed"] += bool(waiting)
+    if state == "timed" or any(history.messages[each].name in DIAL[state] for each in waiting):
+        world.fail("a machine misses no event", f"{history.id} rests in {state} with {waiting}")
+
+
 def check_messages(world):
     """Each was delivered once and in order, and was taken by the code once and in order."""
     record = world.record
     for history in record.histories.values():
-        _check_taken(world, history)
+        for life in history.lives:
+            _check_taken(world, history, life)
         sent = defaultdict(list)
         for event in history.events:
             if isinstance(event, events.SignalSent | events.EntityMessageSent):
@@ -121,19 +144,27 @@ def _check_order(world, sender, id, tokens):
         world.fail("messages keep their order", f"those of {sender} to {id} are {numbers}")
 
 
-def _check_taken(world, history):
-    seen = list(_observed(world, history, history.runs))
-    misfits = {each.signal_seq for each in history.events if type(each) is events.SignalSetAside}
-    passed_over = misfits | _discarded(history.events)
+def _check_taken(world, history, life):
+    seen, recorded = list(_observed(world, history, life)), history.events_of(life)
+    misfits = {each.signal_seq for each in recorded if type(each) is events.SignalSetAside}
+    passed_over = misfits | _discarded(recorded)
+    messages = {
+        token: message
+        for token, message in history.messages.items()
+        if recorded[0].seq < message.seq <= recorded[-1].seq and message.seq not in passed_over
+    }
     arrived, taken = defaultdict(list), defaultdict(list)
-    for token, message in history.messages.items():
-        if message.seq not in passed_over:
-            arrived[message.name if type(message) is events.SignalReceived else None].append(token)
+    for token, message in messages.items():
+        arrived[message.name if type(message) is events.SignalReceived else None].append(token)
     for kind, *what in seen:
         if kind == "took":
             taken[what[0]].append(what[1])
         elif kind == "began":
             taken[None].append(what[0])
+        elif kind == "woken":
+            token, first_turn, turn = what
+            if turn != max(first_turn, messages[token].seq):
+                world.fail("a NIF misses no wake", f"{history.id} took {token} in turn {turn}")
         elif kind == "missed":
             # What won is a turn's arrival, or another signal.
             names, winner = what
@@ -150,24 +181,43 @@ def _check_taken(world, history):
             problem = f"{history.id} took {tokens} of {arrived[name]}"
             world.fail("the k-th receive takes the k-th message", problem)
     left = len(misfits) + sum(map(len, arrived.values())) - sum(map(len, taken.values()))
-    if left != history.head.pending_signals:
+    if life is history.lives[-1] and left != history.head.pending_signals:
         problem = f"{history.id} left {left}, and its head counts {history.head.pending_signals}"
         world.fail("only a completed receive consumes", problem)
     if history.is_entity:
-        total = 0
-        for (_, token, state), message in zip(seen, history.messages.values(), strict=False):
-            if state != total:
-                world.fail("an entity keeps its state", f"{history.id} had {state} at {token}")
-            total += not message.args[0].endswith("fail")
-        if len(history.outcomes) != len(history.messages):
-            world.fail("every caller is answered", f"{history.id} has not handled every message")
+        _check_entity(world, history, list(messages), seen)
+    elif history.type == "Dial":
+        _check_machine(world, history, seen)
+
+
+def _check_entity(world, history, tokens, seen):
+    total, counted = 0, [what for kind, *what in seen if kind == "counted"]
+    for token, mode, state in counted:
+        if state != total:
+            world.fail("an entity keeps its state", f"{history.id} had {state} at {token}")
+        total += mode != "fail"
+    if (handled := [each[0] for each in counted]) != tokens:
+        world.fail("messages keep their order", f"{history.id} handled {handled} of {tokens}")
+    updates = sum(type(each) is events.UpdateRequested for each in history.messages.values())
+    if len(history.outcomes) != updates:
+        world.fail("every caller is answered", f"{history.id} has not handled every message")
+
+
+def _check_machine(world, history, seen):
+    state, count = "left", 0
+    for had_state, name, had_count in (what for kind, *what in seen if kind == "turned"):
+        if (had_state, had_count) != (state, count):
+            problem = f"{history.id} had {had_state, had_count} in place of {state, count}"
+            world.fail("a machine keeps its state", problem)
+            return
+        state, count = (DIAL[state][name], count + 1) if name else ("right", count)
 
 
 def _observed(world, history, runs):
     """What the committed turns of these runs saw."""
     for run in runs:
         for turn, _, *what in world.record.observations.get(run.id, ()):
-            if run is not history.run or turn <= history.head.watermark:
+            if getattr(run.end, "turn", 0) or turn <= run.watermark:
                 yield what
 
 
@@ -179,7 +229,7 @@ def _taken(world, history, runs):
         for what in _observed(world, history, runs)
         if what[0] in ("took", "began")
     }
-    discarded = _discarded(history.events[: runs[-1].end.seq])
+    discarded = _discarded(history.events_of(runs))
     return tokens | {token_of(history.events[seq - 1]) for seq in discarded}
 
 

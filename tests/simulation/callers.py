@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 
 import aion_actors as aion
 from aion_actors import events
-from tests.simulation import programs
+from tests.simulation import programs, trees
 from tests.simulation.hosts import TAKEN
 from tests.simulation.record import ENDINGS
 from tests.simulation.tasks import Died, sleep
-from tests.simulation.workflows import Program, Tally
+from tests.simulation.workflows import WORKFLOWS, Tally
 
 VERBS = {
     "start": 3,
@@ -24,6 +25,12 @@ VERBS = {
     "terminate": 0.4,
     "pause": 1,
     "resume": 1,
+    "dial": 2,
+    "meddle": 2,
+    "rewind": 2,
+    "monitor": 1,
+    "link": 0.5,
+    "keep": 0.3,
 }
 _EARLY = "nothing leaves before its commit"
 _UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine, TimeoutError)
@@ -38,7 +45,7 @@ class Caller:
 
     async def act_at_random(self, count):
         rng, world = self._rng, self._world
-        await self.do("start", rng.choice(programs.ROOT_IDS))
+        await self.do("start", rng.choice((*programs.ROOT_IDS * 2, *programs.TYPES)))
         for verb in rng.choices(list(VERBS), list(VERBS.values()), k=count):
             if rng.random() < 0.5:
                 await sleep(world, rng.choice((0, 0.001, 0.01, 0.1, 0.5, 1)))
@@ -53,12 +60,13 @@ class Caller:
         """One use of a verb. Only a refusal that the store bears out is let pass."""
         world = self._world
         world.trace("%s: %s %s", self.name, verb, id)
+        seq = len(self._histories[id].events) if id in self._histories else 0
         try:
             await getattr(self, f"_{verb}")(id, *args)
             outcome = "done"
         except (*_UNSURE, aion.WorkflowStalled, aion.NotRunning) as error:
             outcome = type(error).__name__
-            self._check_refusal(verb, id, error)
+            self._check_refusal(verb, id, error, seq)
         except aion.AionError as error:
             # Only a caller whose node was cut off from the store can be that late.
             if "a snapshot has since" not in str(error) or not world.reached[TAKEN]:
@@ -67,11 +75,11 @@ class Caller:
         world.trace("%s: %s %s: %s", self.name, verb, id, outcome)
         world.reached[f"verb: {verb}" if outcome == "done" else f"caller got: {outcome}"] += 1
 
-    def _check_refusal(self, verb, id, error):
+    def _check_refusal(self, verb, id, error, seq):
         history = self._histories.get(id)
         if isinstance(error, aion.NotRunning):
             rolled_over = verb == "update" and len(history.runs) > 1
-            self._require(history.ended or rolled_over, f"{id} was said to have ended")
+            self._require(history.endings_since(seq) or rolled_over, f"{id} was said to have ended")
         elif isinstance(error, aion.WorkflowStalled):
             stalls = (each.has(events.WorkflowStalled) for each in self._histories.values())
             self._require(any(stalls), f"{id} was said to have stalled")
@@ -83,12 +91,15 @@ class Caller:
             self._world.fail(_EARLY, f"{self.name}: {problem}, which is not on disk")
 
     async def _verbs(self):
+        return (await self._some_host()).machine.verbs
+
+    async def _some_host(self):
         while not (hosts := [each for each in self._world.hosts if each.takes_calls]):
             await sleep(self._world, 0.5)
         host = self._host if self._host in hosts else self._rng.choice(hosts)
         self._world.trace("%s: uses %s", self.name, host.name)
         self._world.reached[f"call from: {host.role}"] += 1
-        return host.machine.verbs
+        return host
 
     async def _run(self, id):
         return await (await self._verbs()).get(id)
@@ -103,7 +114,8 @@ class Caller:
             options["run_timeout"] = rng.choice((0.5, 2, 100))
         if rng.random() < 0.3:
             options["attributes"] = {"tag": 1}
-        code = rng.choice((Program, "Program"))
+        name = programs.TYPES.get(id, "Program")
+        code = rng.choice((WORKFLOWS[name], name))
         try:
             run = await (await self._verbs()).start(code, program, id=id, **options)
         except aion.IdConflict:
@@ -158,6 +170,8 @@ class Caller:
         await self._send(id, "Signal", send)
 
     async def _update(self, id):
+        if not self._histories[id].is_interpreted:
+            return await self._query(id)
         program = self._world.programs.handler()
 
         async def send(token, key):
@@ -165,21 +179,24 @@ class Caller:
             update = run.update("perform", token, program, key=key, timeout=self._timeout())
             await self._check_outcome(id, token, update)
 
-        await self._send(id, "Update", send)
+        return await self._send(id, "Update", send)
 
     async def _entity(self, _, key=None, mode=None):
         rng = self._rng
         key, mode = key or rng.choice(programs.ENTITY_KEYS), mode or programs.entity_mode(rng)
         id, calls = f"Tally/{key}", rng.random() < 0.5
+        is_signal = id in self._histories and rng.random() < 0.5
 
         async def send(token, dedup):
             entity, message = (await self._verbs()).entity(Tally, key), f"{token} {mode}"
-            if calls:
+            if is_signal:
+                await (await self._run(id)).signal(programs.SIGNALS[calls], message, dedup)
+            elif calls:
                 await self._check_outcome(id, token, entity.call(message, dedup, self._timeout()))
             else:
                 await entity.cast(message, dedup)
 
-        await self._send(id, "Update", send)
+        await self._send(id, "Signal" if is_signal else "Update", send)
 
     async def _burst(self, id):
         """Enough for an entity to take a snapshot."""
@@ -211,6 +228,9 @@ class Caller:
 
     async def _query(self, id):
         world, history = self._world, self._histories[id]
+        if not history.is_interpreted:
+            await self._query_tree(id)
+            return
         was_paused, seq = history.status == "paused", len(history.events)
         arrival = history.last_arrival
         tokens = [t for (_, to), sent in world.acknowledged.items() if to == id for t in sent]
@@ -229,14 +249,31 @@ class Caller:
         log = world.record.observations.get(run_id, ())
         if count != sum(entry[0] <= turn for entry in log):
             world.fail("replay equals live", f"{id} had seen {count} things by turn {turn}")
-        if not (was_paused or history.ended or history.has(events.WorkflowPaused, seq)):
+        if not (
+            was_paused or history.endings_since(seq) or history.has(events.WorkflowPaused, seq)
+        ):
+            tokens = [token for token in tokens if token not in world.record.too_late]
             numbers = [getattr(history.messages.get(token), "seq", turn + 1) for token in tokens]
             if max([arrival, *numbers]) > turn:
                 world.fail("a query sees what was acknowledged", f"{id} answered at turn {turn}")
 
+    async def _query_tree(self, id):
+        seq = len(self._histories[id].events)
+        try:
+            tree = await (await self._run(id)).query("tree", timeout=None, allow_ended=True)
+        except aion.QueryFailed:
+            self._require(self._histories[id].has(events.WorkflowPaused), f"{id} was said to pause")
+            return
+        history = self._histories[id]
+        if history.is_supervisor and len(history.events) == seq:
+            trees.check_counts(self._world, history, tree)
+
     async def _replay(self, id):
         """Have an ended run's code go through its whole history again."""
         history = self._histories[id]
+        if not history.is_interpreted:
+            await self._query_tree(id)
+            return
         run = await self._run(id)
         _, turn, count = await run.query("progress", timeout=None, allow_ended=True)
         log = self._world.record.observations[history.run.id]
@@ -247,18 +284,22 @@ class Caller:
             self._world.fail("replay equals live", f"{id} got to turn {turn}, seeing {count}")
 
     async def _result(self, id):
+        seq = len(self._histories[id].events)
         try:
             value, status = await (await self._run(id)).result(self._timeout()), "completed"
         except aion.WorkflowFailed as error:
             value, status = None, error.status
-        end = self._histories[id].events[-1]
-        same = ENDINGS.get(type(end)) == status and getattr(end, "result", None) == value
+        same = any(
+            ENDINGS[type(end)] == status and getattr(end, "result", None) == value
+            for end in self._histories[id].endings_since(seq)
+        )
         self._require(same, f"{id} was said to be {status} with {value}")
 
     async def _command(self, id, kind, is_done):
+        seq = len(self._histories[id].events)
         await getattr(await self._run(id), kind.lower())()
-        history = self._histories[id]
-        done = is_done(history) or history.ended or self._world.record.is_queued(kind, id)
+        history, is_queued = self._histories[id], self._world.record.is_queued(kind, id)
+        done = is_done(history) or history.endings_since(seq) or is_queued
         self._require(done, f"{kind} of {id} was acknowledged")
 
     async def _cancel(self, id):
@@ -284,3 +325,45 @@ class Caller:
 
     async def _retry(self, id):
         await (await self._run(id)).retry()
+
+    async def _dial(self, _):
+        """Enough for a state machine to postpone signals, and to take a snapshot."""
+        await self.do("start", programs.MACHINE_ID)
+        for name in self._rng.choices(programs.SIGNALS, k=3):
+            if programs.MACHINE_ID in self._histories:
+                await self.do("signal", programs.MACHINE_ID, name)
+
+    async def _meddle(self, _):
+        """Stop or pause a durable supervisor, its parent, or one of its children."""
+        rng, histories = self._rng, self._histories
+        await sleep(self._world, rng.choice((0.001, 0.01, 0.1, 0.5, 1)))
+        if found := [each for each in histories.values() if each.is_supervisor and not each.ended]:
+            tree = rng.choice(found)
+            children = [each.id for each in trees.open_children(self._world, tree)]
+            id = rng.choice((tree.id, tree.id, tree.run.started.parent[0], *children))
+            await self.do(rng.choice(("cancel", "terminate", "terminate", "pause")), id)
+
+    async def _rewind(self, _):
+        """Wait for the owner of a tree to end, perhaps by force, and retry it."""
+        rng, id = self._rng, programs.OWNER_ID
+        if id not in self._histories:
+            return
+        await sleep(self._world, rng.choice((0.01, 0.1, 0.5, 1, 5)))
+        if not self._histories[id].ended:
+            await self.do(rng.choice(("cancel", "terminate")), id)
+            await sleep(self._world, rng.choice((0, 0, 0.1, 10)))
+        if (history := self._histories[id]).ended:
+            last = history.events[-1].seq
+            seqs = (last, rng.randint(history.run.started.seq + 1, last))
+            with contextlib.suppress(aion.RetryRefused):
+                from_seq = None if history.status == "failed" else rng.choice(seqs)
+                await (await self._run(id)).retry(from_seq)
+
+    async def _monitor(self, id):
+        self._world.processes.monitor(await self._some_host(), id)
+
+    async def _link(self, id):
+        self._world.processes.link(await self._some_host(), id)
+
+    async def _keep(self, _):
+        self._world.processes.supervise(await self._some_host())

@@ -67,6 +67,11 @@ class Cluster(World):
         lost = "max_activity_crashes" in reason and self.reached[TAKEN]
         return lost or super().may_stall(reason)
 
+    def _is_planned_failure(self, text, error):
+        # A node that has lost a shard unawares can look for events that a snapshot has dropped.
+        is_behind = "a history lacks events" in text and self.running[-1].has_lost_a_shard()
+        return is_behind or super()._is_planned_failure(text, error)
+
     def _choices(self):
         due = [each for each in self._tickers() if each.due <= self.lease_now()]
         return super()._choices() + [each.run for each in due]
@@ -181,6 +186,10 @@ class Node(Host):
         store = self.world.record.store
         held = {at: store.epochs[at] for at, by in enumerate(store.owners) if by is self.handle}
         return self.is_open and self.can_run and not self.closing and self.machine.holds(held)
+
+    def has_lost_a_shard(self):
+        epochs = enumerate(self.world.record.store.epochs)
+        return any(self.machine.epoch(shard) not in (None, epoch) for shard, epoch in epochs)
 
     def is_current(self, workflow_id):
         store = self.world.record.store

@@ -34,7 +34,7 @@ class Host:
             world.rng.randbytes(16),
             self._wait,
             {"aion-activity": _Pool(self), "aion-commit": _CommitPool(self)},
-            WORKFLOWS if is_engine else (),
+            list(WORKFLOWS.values()) if is_engine else (),
             world.plan.settings,
             world.plan.policy,
         )
@@ -54,6 +54,9 @@ class Host:
     def is_current(self, workflow_id):
         """Whether no other engine can have run that workflow since this one took it."""
         return not self.dead
+
+    def has_lost_a_shard(self):
+        return False
 
     @property
     def role(self):

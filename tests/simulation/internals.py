@@ -9,9 +9,12 @@ from collections import defaultdict
 from typing import NamedTuple
 from unittest import mock
 
+import attrs
+
 from aion_actors.client.catalog import Catalog
-from aion_actors.client.gateway import Gateway
+from aion_actors.client.gateway import AwaitingGateway, Gateway
 from aion_actors.client.neighbours import Neighbours
+from aion_actors.client.supervised_run import EngineRuns
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.config.config import Config
 from aion_actors.core.policy import Policies, WorkflowPolicy
@@ -27,15 +30,18 @@ from aion_actors.model.event_bases import Answer as Answer, Arrival as Arrival, 
 from aion_actors.model.ids import IdSource, shard_of as shard_of
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.model.settings import check_settings
+from aion_actors.nif import run as run_steps
 from aion_actors.protocol.encoding import read_message
 from aion_actors.protocol.requests import Ping
-from aion_actors.runtime import exits, scheduler
+from aion_actors.runtime import durable, exits, process, scheduler
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.replies import CallbackReply
 from aion_actors.stores.cluster import ClusterStore as ClusterStore
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Chunk
 from aion_actors.stores.memory import MemoryStore as MemoryStore
+from aion_actors.supervision.supervisor import SupervisorServer as SupervisorServer
 from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.supervise import SUPERVISOR_TYPE as SUPERVISOR_TYPE, plan_in as plan_in
 
 
 class VirtualClock(Clock):
@@ -72,10 +78,11 @@ class SkewedClock(VirtualClock):
 
 
 @contextlib.contextmanager
-def simulated(clock, steps_per_slice):
+def simulated(clock, steps_per_slice, snapshot_after):
     """Put real time on `clock`. Short slices let things happen while a batch is open."""
     # The date stands still, so no feed is swept up as a dead node's.
     time = types.SimpleNamespace(monotonic=clock.monotonic, time=lambda: 0)
+    is_long = run_steps.is_long
     with (
         mock.patch.object(feed, "time", time),
         mock.patch.object(feed_writer, "time", time),
@@ -85,8 +92,22 @@ def simulated(clock, steps_per_slice):
         mock.patch.object(remote, "time", time),
         mock.patch("aion_actors.client.gateway.time", time),
         mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),
+        mock.patch.object(
+            run_steps, "is_long", lambda ctx, n: is_long(ctx, min(n, snapshot_after))
+        ),
     ):
         yield
+
+
+def before_each_run(cls, hook):
+    """Have ``hook(instance, ctx)`` called as a run's code begins, also after a snapshot."""
+    function = cls._aion_definition.function
+
+    async def hooked(instance, ctx, *args):
+        hook(instance, ctx)
+        return await function(instance, ctx, *args)
+
+    cls._aion_definition = attrs.evolve(cls._aion_definition, function=hooked)
 
 
 class _Gateway(Gateway):
@@ -94,6 +115,8 @@ class _Gateway(Gateway):
         catalog = Catalog(endpoint, Neighbours(), is_engine=endpoint.node is not None)
         super().__init__(endpoint, catalog, None)
         self._park = wait
+        self.awaiting = AwaitingGateway(endpoint, catalog, None)
+        self.awaiting.awaiting = self.awaiting
 
     async def offload(self, work):
         return work()
@@ -146,6 +169,7 @@ class Machine:
             )
         self._gateway = _Gateway(endpoint, wait)
         self.verbs = AsyncVerbs(self._gateway)
+        self._scheduler.runs = EngineRuns(self._gateway.awaiting)
         self.post = self._scheduler.post
         self.run_pending = self._scheduler.run_pending
         self.shut_down = self._scheduler.shut_down
@@ -197,7 +221,7 @@ class Machine:
 
     async def close(self):
         """As an engine does."""
-        call = self._gateway.call
+        call, self._scheduler.is_closing = self._gateway.call, True
         if self._node is not None:
             with contextlib.suppress(TimeoutError):
                 await call(self._node.drain, timeout_seconds=self._settings.shutdown_grace)
@@ -216,11 +240,27 @@ class Machine:
         if self.waits_for_store():
             self.post(self._endpoint.remote.poll)
 
+    def spawn(self, behaviour, *args):
+        """Start a plain process, and return a function that says whether it is alive."""
+        states = []
+
+        def launch():
+            states.append(process.prepare(self._scheduler, behaviour, args, None))
+            process.launch(states[0], None)
+
+        self.post(launch)
+        return lambda: all(each.alive for each in states)
+
+    def handle_on(self, workflow_id):
+        return self._scheduler.runs.by_id(workflow_id)
+
     def kill(self, rng, *, workflow):
         """Kill a run's process, or one of the engine's own. Returns what that was."""
         cached = self._node.core.cache.runs
         runs = {each.child.pid._state: id for id, each in cached.items() if each.child.pid}
-        others = [each for each in self._scheduler.processes if each not in runs]
+        root = self._scheduler.names.get("aion.engine")
+        own = (each for each in self._scheduler.processes if durable.lineage_of(each)[-1] is root)
+        others = [each for each in own if each not in runs]
         if not (states := list(runs) if workflow else others):
             return None
         state = rng.choice(states)
@@ -309,6 +349,11 @@ def _kind(request):
     if name == "Step":
         return type(events_of(Chunk(request.seq, request.event))[0]).__name__
     return name
+
+
+def stopper_in(data):
+    """The parent or supervisor that a cancel or a terminate is from, if it is from one."""
+    return getattr(read_message(data).request, "parent_id", None)
 
 
 def shards_written(store, commit):

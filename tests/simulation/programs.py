@@ -6,10 +6,16 @@ Every program ends if it is sent enough signals: a wait that could close a cycle
 from __future__ import annotations
 
 import json
+import math
 
 ROOT_IDS = ("r0", "r1", "r2")
 SHARED_ID = "shared"
 """Both callers and workflows start this one, so it waits for no other run."""
+MACHINE_ID, OWNER_ID = "dial", "owner"
+TYPES = {MACHINE_ID: "Dial", OWNER_ID: "Owner"}
+"""The roots that are not of the type ``Program``."""
+KEPT_ID = "kept"
+"""The child of a supervisor process."""
 SIGNALS = ("a", "b")
 PAIRED = ("c", "d")
 """The signals that a run sends itself, and gathers. One that is given back may be overtaken."""
@@ -25,19 +31,20 @@ _SIMPLE = {
     "receive": 6,
     "select": 4,
     "pair": 2,
+    "nif": 4,
     "send": 4,
     "map": 1,
     "draw": 1,
     "attributes": 1,
     "cancel_step": 1,
     "wait_until": 1,
-    "glitch": 0.5,
+    "glitch": 1.2,
     "fail": 0.4,
 }
 _NESTED = {"gather": 3, "race": 3, "timeout": 4, "task": 2, "saga": 2, "cleanup": 2}
-_REACHING = {"child": 5, "map_children": 0.7, "join": 2, "entity": 2}
+_REACHING = {"child": 5, "map_children": 0.7, "join": 2, "entity": 2, "supervise": 1.5}
 
-KINDS = (*_SIMPLE, *_NESTED, *_REACHING, "attempt", "continue")
+KINDS = (*_SIMPLE, *_NESTED, *_REACHING, "attempt", "continue", "tire", "linger")
 
 
 def seconds(rng):
@@ -55,10 +62,60 @@ class Programs:
         self.shared = [self._program(1, reaches=False) for _ in range(2)]
         self.roots = {id: [self._program(depth), self._program(0)] for id in ROOT_IDS}
         self.roots[SHARED_ID] = self.shared
+        self.roots[MACHINE_ID] = [self._machine(most_signals=8) for _ in range(2)]
+        self.roots[OWNER_ID] = [self._owner(depth - 2) for _ in range(2)]
 
     def handler(self):
         """What an update does."""
         return json.dumps(self._block(1, reaches=False, least=0))
+
+    def worker(self, depth=0):
+        """The workflow type and the program of a supervisor's child."""
+        rng = self._rng
+        if rng.random() < 0.15:
+            return "Dial", self._machine(most_signals=2)
+        steps = json.loads(self._program(depth, reaches=bool(depth)))
+        if rng.random() < 0.5:
+            steps.append(["fail"])
+        if rng.random() < 0.3:
+            return "Program", json.dumps([["linger", [["tire"], *steps], seconds(rng)]])
+        return "Program", json.dumps([["tire"], *steps])
+
+    def _machine(self, most_signals):
+        rng = self._rng
+        work = rng.choice(([], [], [["sleep", 0.5]], [["activity", "once", "ok"]], [["glitch", 1]]))
+        return json.dumps([rng.randint(1, most_signals), seconds(rng), work])
+
+    def _owner(self, depth):
+        """A tree or None for each of its runs, and how long it stays with each but the last."""
+        rng, tree = self._rng, self._tree(depth)
+        later = rng.choice(([], [], [tree], [tree], [self._tree(0)], [None]))
+        return json.dumps([[tree, *later], rng.choice((0, 0.001, seconds(rng), seconds(rng)))])
+
+    def _tree(self, depth, *, may_nest=True):
+        """The arguments of a `Supervisor`, with those of a `Child` for each of its children."""
+        rng, children = self._rng, []
+        auto_shutdown = rng.choice(("never", "never", "any_significant", "all_significant"))
+        for number in range(rng.choice((1, 2, 2, 3) if may_nest else (1, 2))):
+            restart = rng.choice(("permanent", "transient", "transient", "temporary"))
+            may_end_it = restart != "permanent" and auto_shutdown != "never"
+            child = {"id": f"k{number}", "restart": restart}
+            child["significant"] = may_end_it and rng.random() < 0.5
+            if may_nest and rng.random() < 0.2:
+                child["start"] = self._tree(0, may_nest=False)
+            else:
+                child["start"], *child["args"] = self.worker(depth)
+                child["shutdown"] = rng.choice(("brutal_kill", 0.1, 1, 5, "infinity"))
+            children.append(child)
+        within = rng.choice((3, math.inf, math.inf))
+        return {
+            "children": children,
+            "strategy": rng.choice(("one_for_one", "one_for_one", "one_for_all", "rest_for_one")),
+            "max_restarts": rng.choice((0, 1, 2, 3) if may_nest else (0, 1)),
+            "within": within,
+            "backoff": rng.choice((None, 0.1) if within < math.inf else (None, 0.5, 60)),
+            "auto_shutdown": auto_shutdown,
+        }
 
     def _program(self, depth, *, reaches=True):
         steps = self._block(depth, reaches, most=1 + depth)
@@ -103,8 +160,12 @@ class Programs:
                 return [names, seconds(rng), rng.random() < 0.5, meanwhile]
             case "pair":
                 return [rng.choices(PAIRED, k=rng.randint(1, 3)), seconds(rng), rng.random() < 0.5]
+            case "nif":
+                return [rng.choice(SIGNALS), rng.randint(0, 2), maybe_seconds()]
+            case "supervise":
+                return [self._tree(max(depth - 1, 0))]
             case "send":
-                target = rng.choice((*ROOT_IDS, SHARED_ID, "nobody"))
+                target = rng.choice((*ROOT_IDS, SHARED_ID, MACHINE_ID, "Tally/x", "nobody"))
                 return [target, rng.choice(SIGNALS), rng.randint(1, 3), rng.random() < 0.6]
             case "map":
                 count = rng.choice((0, 2, 3, 3, 5, 24))
@@ -114,7 +175,7 @@ class Programs:
             case "cancel_step":
                 return [rng.random() < 0.5, maybe_seconds()]
             case "glitch":
-                return [rng.choice((1, 1, 2, 5))]
+                return [rng.choice((1, 2, 5, 5))]
             case "gather" | "race":
                 return [[block() for _ in range(rng.randint(2, 3))], rng.random() < 0.3]
             case "timeout":
@@ -130,7 +191,7 @@ class Programs:
                 program = self.shared[rng.random() < 0.2] if shared else self._program(depth)
                 then = rng.choice(("await", "twice", "signal", "cancel", "leave", "leave"))
                 id = SHARED_ID if shared else None
-                return [program, id, rng.choice(POLICIES), then, seconds(rng)]
+                return [program, id, rng.choice(POLICIES), then, seconds(rng), rng.random() < 0.3]
             case "map_children":
                 return [self._program(0), rng.randint(1, 3), rng.choice((None, 1))]
             case "join":

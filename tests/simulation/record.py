@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
 
 from aion_actors import events
-from tests.simulation import internals
+from tests.simulation import internals, trees
+from tests.simulation.programs import KEPT_ID
 
 # It is looked for in whole messages, where the random bytes of an id must not pass for one.
 _TOKEN = re.compile(rb"<[-0-9a-z]{1,50}\.[0-9]+>")
@@ -45,10 +47,14 @@ def token_of(event):
     return token_in(getattr(event, "payload_data", None) or event.input_data)
 
 
+def ends_in_snapshot(run):
+    return bool(getattr(run.end, "snapshot_data", None))
+
+
 class Run:
     def __init__(self, started):
         self.started, self.id = started, started.run_id
-        self.last_ordinal = 0
+        self.last_ordinal = self.watermark = 0
         self.end = None
         self.steps = {}
         self.open = {}
@@ -59,28 +65,62 @@ class Run:
         if started.timeout_microseconds is not None:
             self.deadlines[0] = started.recorded_microseconds + started.timeout_microseconds
 
+    def retried(self, note):
+        """Return the run that takes over those of its steps and answers that `note` keeps."""
+
+        def kept(by_ordinal):
+            return {
+                ordinal: event
+                for ordinal, event in by_ordinal.items()
+                if not any(first <= event.seq <= last for first, last in note.abandoned)
+            }
+
+        run = copy.copy(self)
+        run.id, run.end, run.deadlines = note.run_id, None, dict(note.deadlines)
+        run.steps, run.answers, run.last_ordinal = kept(self.steps), kept(self.answers), None
+        run.open = {at: step for at, step in run.steps.items() if at not in run.answers}
+        return run
+
 
 class History:
-    """One workflow id's events, with what follows from them."""
+    """One workflow id's events, with what follows from them.
+
+    A *life* is the runs from a start to an end. Only a supervisor gives an id more than one.
+    """
 
     def __init__(self, id):
         self.id = id
         self.events = []
         self.runs = []
+        self.lives = []
         self.head = None
         self.status = "running"
         self.last_arrival = 0
         self.cancel_requested = False
         self.messages = {}
         self.outcomes = {}
-        self.tag = None
+        self.attributes = {}
 
     run = property(lambda self: self.runs[-1])
     ended = property(lambda self: self.status in ENDINGS.values())
-    is_entity = property(lambda self: self.run.started.workflow_type == "Tally")
+    type = property(lambda self: self.run.started.workflow_type)
+    is_entity = property(lambda self: self.type == "Tally")
+    is_supervisor = property(lambda self: self.type == internals.SUPERVISOR_TYPE)
+    is_interpreted = property(lambda self: self.type in ("Program", "Dial"))
+
+    def endings_since(self, seq):
+        """The events by which it was ended at any moment since it had `seq` events."""
+        return [each for each in self.events[max(seq - 1, 0) :] if type(each) in ENDINGS]
+
+    def events_of(self, life):
+        return self.events[life[0].started.seq - 1 : life[-1].end.seq if life[-1].end else None]
 
     def has(self, kind, after_seq=0):
         return any(isinstance(each, kind) for each in self.events[after_seq:])
+
+
+def _begins_life(history, run):
+    return any(life[0] is run for life in history.lives)
 
 
 class Record:
@@ -110,6 +150,7 @@ class Record:
             if self.store.shard_count > 1 and self.store.owners[shard] is not handle:
                 self._fail("only an owner writes", f"another has changed shard {shard}")
         added, existing = [], set(self.histories)
+        lengths = {id: len(each.events) for id, each in self.histories.items()}
         for id, after_seq, new in internals.appended(commit):
             former = self.histories.get(id)
             if not after_seq:
@@ -120,9 +161,11 @@ class Record:
             mark = history.head.watermark if history.head else 0
             for event in new:
                 self._world.trace("    %s %s", id, event)
+                mark = 0 if type(event) is events.WorkflowRetried else mark
                 self._add(history, event, mark)
                 added.append((history, history.run, event))
             history.head = internals.read_head(self.store, id)
+            history.run.watermark = history.head.watermark
             if history.head[:2] != (history.status, history.run.id):
                 self._fail("heads agree with histories", f"{id} is {history.head}")
         if internals.touches_inbox(commit):
@@ -131,7 +174,7 @@ class Record:
             for position, (kind, id, data, _) in before.items():
                 if position not in self.inbox:
                     existed = id in existing and position not in self._early_mail
-                    self._check_consumed(kind, id, data, existed)
+                    self._check_consumed(kind, id, data, existed, lengths.get(id, 0))
             self._early_mail.update(
                 position for position, each in self.inbox.items() if each[1] not in self.histories
             )
@@ -184,12 +227,23 @@ class Record:
         if back > 0 and not (back > 60e6 and self._world.reached["fault: wall clock set back"]):
             refuse("times decrease only with a clock that is set far back")
         follows = not past or type(past[-1]) is events.WorkflowContinuedAsNew
-        if history.ended or follows != (kind is events.WorkflowStarted):
+        is_restart = history.ended and kind is events.WorkflowStarted
+        if is_restart and not self._is_supervised(history.id, event):
+            refuse("an id starts once")
+        is_reopened = is_restart or kind is events.WorkflowRetried
+        if not is_reopened and (history.ended or follows != (kind is events.WorkflowStarted)):
             refuse("a run has one start and one end")
+        if is_restart or not past:
+            self._world.reached["supervised id: restarted"] += is_restart
+            history.lives.append([])
+            history.attributes = {}
         past.append(event)
-        if kind is events.WorkflowStarted:
-            history.runs.append(Run(event))
-            history.cancel_requested = event.cancel is not None
+        if kind is events.WorkflowStarted or kind is events.WorkflowRetried:
+            is_start, history.status = kind is events.WorkflowStarted, "running"
+            history.runs.append(Run(event) if is_start else history.run.retried(event))
+            history.lives[-1].append(history.run)
+            history.cancel_requested = is_start and event.cancel is not None
+            history.last_arrival = 0
         run = history.run
         if isinstance(event, internals.Arrival):
             history.last_arrival = event.seq
@@ -199,7 +253,7 @@ class Record:
             if history.status != "running":
                 refuse("only a running run takes steps")
             if event.ordinal:
-                if event.ordinal != run.last_ordinal + 1:
+                if run.last_ordinal not in (None, event.ordinal - 1):
                     refuse("no step is recorded twice")
                 run.last_ordinal = event.ordinal
         history.status = _STATUSES.get(kind, history.status)
@@ -207,7 +261,7 @@ class Record:
             if kind is events.WorkflowTimedOut and self._is_early(run, 0):
                 refuse("no deadline comes early")
             run.end = event
-            self._world.reached["entity: snapshot"] += history.is_entity
+            self._world.reached[f"snapshot: {history.type}"] += ends_in_snapshot(run)
         elif kind in MESSAGES:
             if history.messages.setdefault(token_of(event), event) is not event:
                 refuse("a message is delivered once")
@@ -221,12 +275,16 @@ class Record:
                 refuse("a cancel is requested once")
             history.cancel_requested = True
         elif kind is events.SearchAttributesUpdated:
-            history.tag = event.attributes["tag"]
+            history.attributes |= event.attributes
         elif kind is events.WorkflowStalled:
             if not self._world.may_stall(event.reason):
                 refuse("no run stalls without cause")
         else:
             self._add_to_step(run, event, refuse)
+
+    def _is_supervised(self, id, started):
+        # The step itself may come later in this commit, and is looked for after that.
+        return id == KEPT_ID or started.parent is not None
 
     def _add_to_step(self, run, event, refuse):
         kind = type(event)
@@ -293,17 +351,26 @@ class Record:
             sent = run.steps[event.ordinal]
             arrived = token_of(sent) in getattr(self.histories.get(sent.target_id), "messages", ())
             whole = arrived == (kind is events.SignalDelivered)
+        elif kind is events.ChildWorkflowStarted and event.supervised:
+            is_answered = event.ordinal in run.answers or any(
+                type(each) is events.ChildWorkflowRunning and each.ordinal == event.ordinal
+                for each in history.events[event.seq :]
+            )
+            whole = is_answered or self.is_queued(kind.__name__, event.child_id)
         elif kind is events.ChildWorkflowStarted:
             child = self.histories.get(event.child_id)
             whole = child is not None and (
                 child.events[0].input_data == event.input_data
                 or type(run.answers.get(event.ordinal)) is events.ChildWorkflowRefused
             )
-        elif kind is events.WorkflowStarted and event.parent and event.seq == 1:
+        elif kind is events.WorkflowStarted and event.parent and _begins_life(history, run):
             parent = self._run_at(event.parent)
             step = parent and parent.steps.get(event.parent[2])
             whole = getattr(step, "child_id", None) == history.id
+            whole = whole and (event.seq == 1 or step.supervised)
         elif kind in ENDINGS:
+            if history.is_supervisor:
+                trees.check_end(self._world, history, run)
             if (address := run.started.parent) is not None:
                 parent = self._run_at(address)
                 whole = parent.end is not None or address[2] in parent.answers
@@ -322,13 +389,14 @@ class Record:
 
     def _check_children(self, history, run):
         reason = f"its parent {history.id!r} ended"
-        for each in history.runs:
+        for each in next(life for life in history.lives if run in life):
             for step in each.steps.values():
                 child = self.histories.get(getattr(step, "child_id", None))
                 if not child or child.run.started.parent != (history.id, each.id, step.ordinal):
                     continue
                 policy = step.on_parent_close
-                told = [type(e) for e in child.events if getattr(e, "reason", None) == reason]
+                recorded = child.events_of(child.lives[-1])
+                told = [type(e) for e in recorded if getattr(e, "reason", None) == reason]
                 self._world.reached[f"parent close: {policy}"] += bool(told) or not child.ended
                 asked = child.has(events.WorkflowCancelRequested)
                 if policy != "abandon" and self.is_queued(policy.title(), child.id):
@@ -343,25 +411,28 @@ class Record:
                 if not kept[policy] and (child.id != "shared" or not told):
                     self._fail("parent-close policies hold", f"{child.id} under {policy!r}")
 
-    def _check_consumed(self, kind, id, data, existed):
+    def _check_consumed(self, kind, id, data, existed, length):
         history, done = self.histories.get(id), True
+        ended = history is not None and bool(history.endings_since(length))
         if kind in ("Signal", "Update"):
             token = token_in(data)
             done = history is not None and token in history.messages
-            if not done and history is not None and history.ended:
+            if not done and ended:
                 self.too_late.add(token)
                 done = True
             # Its caller is told that the run has stalled.
             done = done or (kind == "Update" and history.has(events.WorkflowStalled))
         elif kind in ("SignalSent", "EntityMessageSent"):
-            is_refused = kind == "SignalSent" and (not existed or history.ended)
+            is_refused = kind == "SignalSent" and (not existed or ended)
             done = is_refused or (history is not None and token_in(data) in history.messages)
         elif kind in ("Cancel", "Terminate"):
-            done = history.ended or (
-                kind == "Cancel" and history.has(events.WorkflowCancelRequested)
-            )
+            stopper = internals.stopper_in(data)
+            # A parent's stop can follow a start that was called off on its way.
+            if stopper is not None and not existed:
+                return
+            done = ended or (kind == "Cancel" and history.has(events.WorkflowCancelRequested))
             # A spawn that only attached to a run has no say in its end.
             parent = history.run.started.parent
-            done |= b"its parent" in data and not (parent and repr(parent[0]).encode() in data)
+            done |= stopper is not None and not (parent and parent[0] == stopper)
         if not done:
             self._fail("nothing acknowledged is lost", f"a {kind} for {id} left the inbox unused")

@@ -7,7 +7,10 @@ from aion_actors.core.outbox import Outbox
 from aion_actors.history.batch import Writes
 from aion_actors.host.committer import Committer
 from aion_actors.host.lease import Lease
+from aion_actors.nif.custom import NifCall
+from aion_actors.nif.signal import Receive
 from aion_actors.protocol import between
+from aion_actors.workflow import snapshots
 
 
 def answer_before_commits(monkeypatch):
@@ -41,6 +44,31 @@ def send_steps_twice(monkeypatch):
 
 def stop_no_child_of_another_shard(monkeypatch):
     _post_each(monkeypatch, between.Stop, times=0)
+
+
+def forget_restarts_in_snapshots(monkeypatch):
+    _spoil_snapshots(monkeypatch, "restarts", [])
+
+
+def forget_state_timeouts_in_snapshots(monkeypatch):
+    _spoil_snapshots(monkeypatch, "timeout", None)
+
+
+def wake_a_nif_only_at_its_deadline(monkeypatch):
+    awaited = NifCall.awaited
+
+    def broken(call):
+        sources = awaited(call)
+        return [each for each in sources if not isinstance(each, Receive)] or sources
+
+    monkeypatch.setattr(NifCall, "awaited", broken)
+
+
+def _spoil_snapshots(monkeypatch, key, value):
+    take = snapshots.take
+    monkeypatch.setattr(
+        snapshots, "take", lambda ctx, data, kept: take(ctx, data, kept | {key: value})
+    )
 
 
 def _post_each(monkeypatch, kind, times):

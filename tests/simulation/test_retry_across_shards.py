@@ -1,4 +1,4 @@
-"""`retry()` while messages are on their way between shards. The seeds retry only stalled runs."""
+"""`retry()` while messages are on their way between shards. The seeds leave most of this out."""
 
 import itertools
 

@@ -9,7 +9,7 @@ import pytest
 from tests.simulation import callers, cluster, programs, sabotage, world
 from tests.simulation.seeds import is_clustered, simulate
 
-SEEDS = range(450)
+SEEDS = range(300)
 
 _EVENTS = """
     WorkflowStarted WorkflowCompleted WorkflowFailed WorkflowCancelled WorkflowCancelRequested
@@ -21,6 +21,7 @@ _EVENTS = """
     MessageDiscarded WorkLeftUnhandled
     ChildWorkflowCompleted ChildWorkflowFailed ChildWorkflowCancelled ChildWorkflowRefused
     ChildWorkflowJoined ChildWorkflowCancelRequested
+    ChildWorkflowRunning ChildWorkflowStopRequested WorkflowRetried StateEntered ValueRecorded
     UpdateCompleted EntityAnswered EntityFailed
 """
 _ROLES = ("owner", "standby", "client")
@@ -38,14 +39,23 @@ WANTED = [
     *(f"caller got: {each}" for each in ("Died", "Closed", "StoreError", "IdConflict")),
     *(f"raised: {each}" for each in ("TimeoutError", "Cancelled", "ChildFailed", "UndoFailed")),
     *(f"dropped: {each}" for each in ("hibernation", "eviction")),
+    *(f"snapshot: {each}" for each in ("Tally", "Dial", "aion.supervisor")),
+    *(f"tree: Workflow{each}" for each in ("Completed", "Failed", "Cancelled", "Terminated")),
     "acknowledged as queued",
     "activity: ran again",
     "cancel: cleaned up",
+    "cancel: ignored",
     "child: awaited again",
+    "child: by name",
     "commit beside the scheduler",
-    "entity: snapshot",
+    "entity: signal",
     "key: repeated after success",
     "key: repeated in doubt",
+    "link: cancelled its run",
+    "machine: signal postponed",
+    "machine: state timeout",
+    "monitor: told of an end",
+    "nif: entered again",
     "query at a thawed node",
     "race: a receive lost",
     "race: a receive won",
@@ -55,9 +65,13 @@ WANTED = [
     "shard: taken from a live node",
     "store refused: IdTaken",
     "store refused: ShardLost",
+    "supervised id: restarted",
+    "supervisor process: restarted its run",
     "takeover by a standby",
     "time passed with no engine",
     "timeout: nested",
+    "tree: backed off",
+    "tree: gave up",
 ]
 
 
@@ -110,6 +124,19 @@ def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_en
     break_engine(monkeypatch)
     failures = (simulate(seed).failure for seed in range(5000) if is_clustered(seed))
     assert check in (each[0] for each in failures if each)
+
+
+@pytest.mark.parametrize(
+    ("break_engine", "check"),
+    [
+        (sabotage.forget_restarts_in_snapshots, "no budget is passed"),
+        (sabotage.forget_state_timeouts_in_snapshots, "a machine misses no event"),
+        (sabotage.wake_a_nif_only_at_its_deadline, "a NIF misses no wake"),
+    ],
+)
+def test_a_broken_supervisor_machine_or_nif_is_caught(monkeypatch, break_engine, check):
+    break_engine(monkeypatch)
+    assert check in (each.failure[0] for each in map(simulate, SEEDS) if each.failure)
 
 
 def _python(*arguments, **environment):

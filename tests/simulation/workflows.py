@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+from datetime import timedelta
 
 import aion_actors as aion
-from tests.simulation.internals import Position
+from tests.simulation.internals import Position, before_each_run
 from tests.simulation.programs import PAIRED
 
 _OUTCOMES = (aion.Failure, TimeoutError, aion.NotRunning, aion.WorkflowNotFound, aion.IdConflict)
+
+_RUNS_BEFORE_TIRING = 4
 
 
 class Declined(aion.Failure):
@@ -93,6 +96,10 @@ class Observer:
             problem = f"{self.ctx.workflow_id} got {got!r} in place of {wanted!r}"
             self.world.fail("a step gets its own outcome", problem)
 
+    def expect_passed(self, moment):
+        if self.ctx.now() < moment and self.active and self.world.wall_clock_is_steady():
+            self.world.fail("no deadline comes early", f"{self.ctx.workflow_id} is before {moment}")
+
     def reach(self, what):
         if self.position.live:
             self.world.reached[what] += 1
@@ -172,6 +179,61 @@ class Interpreter(Observer):
             one, other = await ctx.gather(ctx.race(first) if nested else first, second)
             for name, payload in zip(PAIRED, (one[1] if nested else one, other), strict=True):
                 self._took(name, payload)
+
+    async def _nif(self, name, needed, seconds):
+        try:
+            return await self.ctx.nif(self._quorum, name, needed, seconds)
+        except aion.NifError:
+            self.see("missed", [name], self.position.turn)
+            raise
+
+    def _quorum(self, process, name, needed, seconds):
+        local, turn = process.local, self.position.turn
+        drawn = process.record("drawn", self._draw_outside, int)
+        self.see("entered", drawn)
+        self.expect(drawn, local.setdefault("drawn", drawn))
+        first_turn, began = local.setdefault("first entry", (turn, process.now()))
+        self.reach("nif: entered again" if turn > first_turn else "nif: entered")
+        taken = local.setdefault("taken", [])
+        while len(taken) < needed and (signal := process.take_signal(name, str)):
+            taken.append(signal.payload)
+            self._took(name, signal.payload)
+            self.see("woken", signal.payload, first_turn, turn)
+        if len(taken) == needed:
+            return "ok", taken
+        if seconds is not None and process.deadline_passed(seconds):
+            self.expect_passed(began + timedelta(seconds=seconds))
+            return "error", "too few"
+        return process.request_suspend()
+
+    def _draw_outside(self):
+        if not self.position.live:
+            self.world.fail("a NIF's record has one value", "a replay has computed it again")
+        return self.world.rng.getrandbits(30)
+
+    async def _tire(self):
+        """An id that has had a few runs waits for a signal, so that its restarts come to rest."""
+
+        def count_runs():
+            return len(getattr(self.world.record.histories.get(self.ctx.workflow_id), "runs", ()))
+
+        runs = await self.ctx.nif(lambda process: ("ok", process.record("runs", count_runs)))
+        if runs >= _RUNS_BEFORE_TIRING:
+            await self._receive("a", None)
+
+    async def _linger(self, steps, seconds):
+        try:
+            await self.block(steps)
+        except aion.Cancelled:
+            self.reach("cancel: ignored")
+            await self.ctx.sleep(seconds)
+
+    async def _supervise(self, tree):
+        results = await self.ctx.supervise(supervisor_of(tree))
+        for child in tree["children"]:
+            if "args" in child and child["id"] in results:
+                self.expect(results[child["id"]][0], f"{self.ctx.workflow_id}.{child['id']}")
+        return results
 
     async def _send(self, target, name, count, waits):
         sent = [self.ctx.signal(target, name, self.token()) for _ in range(count)]
@@ -258,9 +320,10 @@ class Interpreter(Observer):
             await self.block(on_cancel)
             raise
 
-    async def _child(self, program, id, policy, then, seconds):
+    async def _child(self, program, id, policy, then, seconds, by_name):
         ctx = self.ctx
-        child = ctx.spawn(Program, program, id=id, on_parent_close=policy)
+        self.reach("child: by name" if by_name else "child: by class")
+        child = ctx.spawn("Program" if by_name else Program, program, id=id, on_parent_close=policy)
         self.see("spawned", child.id)
         if then == "leave":
             return None
@@ -307,6 +370,20 @@ def _plain(results):
     return [type(each).__name__ if isinstance(each, BaseException) else each for each in results]
 
 
+def supervisor_of(tree):
+    def child_of(start, **options):
+        code = supervisor_of(start) if isinstance(start, dict) else WORKFLOWS[start]
+        return aion.Child(start=code, **options)
+
+    return aion.Supervisor(**tree | {"children": [child_of(**each) for each in tree["children"]]})
+
+
+def _observed(cls):
+    """Gives each run an `interpreter`, though the class may keep nothing of its own."""
+    before_each_run(cls, lambda self, ctx: vars(self).update(interpreter=Interpreter(ctx)))
+    return cls
+
+
 class Program(aion.Workflow):
     _interpreter = None
 
@@ -324,6 +401,84 @@ class Program(aion.Workflow):
         return self._interpreter.progress()
 
 
+class Owner(aion.Workflow):
+    """Only supervises. Its code notes nothing, so a retry may take it back to any event."""
+
+    async def run(self, ctx: aion.Context, program: str):
+        (tree, *later), seconds = json.loads(program)
+        if later:
+            ctx.task(ctx.supervise(supervisor_of(tree)))
+            await ctx.sleep(seconds)
+            ctx.continue_as_new(json.dumps([later, seconds]))
+        return tree and await ctx.supervise(supervisor_of(tree))
+
+    @aion.query
+    def tree(self):
+        return None
+
+
+DIAL = {
+    "left": {"a": "timed"},
+    "timed": {"b": "left"},
+    "right": {"b": "both"},
+    "both": {"a": "both", "b": "left"},
+}
+"""By state and signal: the next state. The timeout of "timed" leads to "right"."""
+
+
+@_observed
+class Dial(aion.StateMachine):
+    """Follows `DIAL`, and stops when it has handled so many signals."""
+
+    data: dict
+
+    async def init(self, ctx: aion.Context, program: str):
+        self.data = {"program": json.loads(program), "count": 0, "due": None}
+        return aion.Next("left")
+
+    @aion.on(["left", "both"], "a")
+    async def on_a(self, ctx: aion.Context, token: str):
+        return await self._turn(ctx, "a", token)
+
+    @aion.on(["timed", "right", "both"], "b")
+    async def on_b(self, ctx: aion.Context, token: str):
+        return await self._turn(ctx, "b", token)
+
+    @aion.on("timed", aion.ENTER)
+    async def arm(self, ctx: aion.Context):
+        seconds = self.data["program"][1]
+        self.data["due"] = ctx.now() + timedelta(seconds=seconds)
+        return aion.Next("timed", timeout=seconds)
+
+    @aion.on("timed", aion.STATE_TIMEOUT)
+    async def expire(self, ctx: aion.Context):
+        self.interpreter.see("turned", self.state, None, self.data["count"])
+        self.interpreter.expect_passed(self.data["due"])
+        self.interpreter.reach("machine: state timeout")
+        return aion.Next("right")
+
+    async def _turn(self, ctx, name, token):
+        interpreter, (most, _, work) = self.interpreter, self.data["program"]
+        interpreter.see("took", name, token)
+        interpreter.see("missed", list(DIAL[self.state]), token)
+        interpreter.see("turned", self.state, name, self.data["count"])
+        self.data["count"] += 1
+        await interpreter.block(work)
+        if self.data["count"] == most:
+            return aion.Stop([ctx.workflow_id, most])
+        return aion.Next(DIAL[self.state][name])
+
+    @aion.update
+    async def perform(self, ctx: aion.Context, token: str, program: str):
+        self.interpreter.see("began", token)
+        return token, await self.interpreter.block(json.loads(program))
+
+    @aion.query
+    def progress(self):
+        return self.interpreter.progress()
+
+
+@_observed
 class Tally(aion.Entity):
     """Counts the messages that it has handled without failing."""
 
@@ -333,13 +488,23 @@ class Tally(aion.Entity):
         self.state = 0
 
     async def handle_call(self, ctx, message: str):
-        # An entity may keep nothing of its own but its state.
-        observer = vars(self).get("observer") or vars(self).setdefault("observer", Observer(ctx))
-        token, mode = message.split()
-        observer.see("began", token, self.state)
+        self.interpreter.see("began", message.split()[0])
+        return await self._count(ctx, message)
+
+    async def handle_cast(self, ctx, message: str):
+        return await self.handle_call(ctx, message)
+
+    async def handle_info(self, ctx, name, payload: str):
+        self.interpreter.see("took", name, payload.split()[0])
+        self.interpreter.reach("entity: signal")
+        await self._count(ctx, payload)
+
+    async def _count(self, ctx, message):
+        token, _, mode = message.partition(" ")
+        self.interpreter.see("counted", token, mode, self.state)
         self.state += 1
         if mode == "work":
-            await ctx.run(work, f"{observer.token()} ok")
+            await ctx.run(work, f"{self.interpreter.token()} ok")
         elif mode == "sleep":
             await ctx.sleep(0.5)
         elif mode == "long":
@@ -350,12 +515,9 @@ class Tally(aion.Entity):
             raise Declined(token)
         return token, self.state
 
-    async def handle_cast(self, ctx, message: str):
-        return await self.handle_call(ctx, message)
-
     @aion.query
     def total(self) -> int:
         return self.state
 
 
-WORKFLOWS = (Program, Tally)
+WORKFLOWS = {each.__name__: each for each in (Program, Owner, Dial, Tally)}

@@ -13,9 +13,10 @@ import traceback
 from collections import Counter, defaultdict
 
 import aion_actors as aion
-from tests.simulation import audit, internals, programs
+from tests.simulation import audit, internals, programs, trees
 from tests.simulation.callers import Caller
 from tests.simulation.hosts import INJECTED, Host
+from tests.simulation.processes import Processes
 from tests.simulation.record import Record
 from tests.simulation.tasks import Task
 from tests.simulation.workflows import _OUTCOMES, Stage
@@ -56,6 +57,7 @@ class Plan:
         self.most_faults = rng.choice((10, 25) if self.is_large else (2, 5, 10))
         self.read_fault_rate = rng.choice((0, 0, 0, 0.01, 0.04))
         self.steps_per_slice = rng.choice((1, 3, 8, 128, 128))
+        self.snapshot_after = rng.choice((5, 5, 12, 200))
         self.settings = {
             "max_resident": rng.choice((1, 2, 3, 1000, 1000)),
             "hibernate_after": rng.choice((0, 0.05, 1, 60)),
@@ -87,6 +89,7 @@ class World(logging.Handler):
         )
         self.clock = internals.VirtualClock()
         self.record = Record(self, self.new_store())
+        self.processes = Processes(self)
         self.failure = None
         self.reached = Counter()
         self.hosts, self.tasks = [], []
@@ -184,6 +187,9 @@ class World(logging.Handler):
                 return
             self.rng.choice(others).step()
 
+    def count_faults(self):
+        return sum(count for what, count in self.reached.items() if what.startswith("fault: "))
+
     def may_fail(self, error):
         return INJECTED in str(error)
 
@@ -209,6 +215,7 @@ class World(logging.Handler):
             or "Glitch" in text
             or ("has stalled" in text and self.may_stall(text))
             or ("killed" in text and self._has_killed())
+            or " gives up: more than" in text
             or self._is_planned_failure(text, record.exc_info and record.exc_info[1])
         )
         if not expected:
@@ -232,7 +239,9 @@ class World(logging.Handler):
         former = logger.handlers, logger.propagate
         logger.handlers, logger.propagate, Stage.world = [self], False, self
         try:
-            with internals.simulated(self.clock, self.plan.steps_per_slice):
+            with internals.simulated(
+                self.clock, self.plan.steps_per_slice, self.plan.snapshot_after
+            ):
                 yield
         finally:
             self._finished = True
@@ -259,6 +268,8 @@ class World(logging.Handler):
             if round_number == 3:
                 self._faults_left = 0
             audit.check_at_rest(self)
+            trees.check_at_rest(self)
+            self.processes.check_at_rest()
             histories = self.record.histories.values()
             waiting = [
                 each
@@ -268,7 +279,7 @@ class World(logging.Handler):
             if not waiting:
                 break
             self.trace("at rest, with %s open", [each.id for each in waiting])
-            Task(self, self._help(helper, waiting))
+            Task(self, self._help(helper, waiting, is_patient=round_number < 2))
             self._run_until_at_rest()
         else:
             self.fail("every run ends", f"{[each.id for each in waiting]} never did")
@@ -276,14 +287,17 @@ class World(logging.Handler):
             self.fail("every caller is answered", "every run has ended, and a caller still waits")
         audit.check_messages(self)
 
-    async def _help(self, helper, histories):
+    async def _help(self, helper, histories, is_patient):
         for history in histories:
             if history.status == "paused":
                 await helper.do("resume", history.id)
             elif history.status == "stalled":
                 with contextlib.suppress(aion.RetryRefused):
                     await helper.do("retry", history.id)
-            else:
+            elif history.is_supervisor:
+                # Some trees would restart their children for ever.
+                await helper.do("query" if is_patient else "cancel", history.id)
+            elif history.type != "Owner":
                 for name in programs.SIGNALS:
                     await helper.do("signal", history.id, name)
 

@@ -120,7 +120,7 @@ def test_runs_that_another_node_created_time_out(pair, clock):
 def retaining(open_nodes, clock, tmp_path, monkeypatch):
     group, config = open_nodes(0), tmp_path / "aion.toml"
     config.write_text(
-        f'store = "{group.url}"\nmodules = ["{echo.__module__}"]\n'
+        f'store = "{group.url}"\nmodules = ["{echo.__module__}", "{__name__}"]\n'
         '[workflows.default]\nretention = "1d"'
     )
     monkeypatch.setattr("sys.path", [*sys.path])
@@ -142,6 +142,20 @@ def test_retention_removes_every_nodes_runs_each_at_its_time(retaining, clock):
     group.close(group.nodes[0])
     clock.advance("12h")
     wait_for(lambda: client.count() == 0)
+
+
+@aion.workflow
+async def supervises(ctx):
+    await ctx.supervise(aion.Supervisor([aion.Child("only", echo, (1,), "temporary")]))
+
+
+def test_retention_removes_a_durable_supervisor_that_ends_on_another_node(retaining, clock):
+    group = retaining
+    ids = (f"tree{number}" for number in range(100))
+    id = next(each for each in ids if group.owner(f"{each}:supervisor") is group.nodes[1])
+    group.nodes[0].start(supervises, id=id).result()
+    clock.advance("2d")
+    wait_for(lambda: group.client.count() == 0)
 
 
 def test_retention_removes_a_retried_run_that_expires_with_its_first(retaining, clock):

@@ -254,8 +254,9 @@ def test_an_engine_that_started_in_the_jump_knows_that_later_callers_are_waiting
     assert "queued" not in caplog.text
 
 
-def tail(run_id, seq, time):
-    event = events.TimerFired(1)
+def tail(run_id, seq, time, event=None):
+    event = event or events.TimerFired(1)
+    event.workflow_id = "id"
     event.run_id, event.seq, event.recorded_microseconds = run_id, seq, time
     return [event]
 
@@ -269,6 +270,19 @@ def test_feeds_put_a_run_after_the_one_that_it_continues():
     continuing = tail("first", 2, 901) + tail("second", 3, 901)
     merged = feed._in_order([tail("second", 4, 1), continuing, tail("first", 1, 900)])
     assert [event.seq for each in merged for event in each] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "beginning",
+    [
+        events.WorkflowStarted("echo", 1, "second", b"", b"", None),
+        events.WorkflowRetried("second", (), ()),
+    ],
+    ids=["restart", "retry"],
+)
+def test_feeds_put_a_run_after_the_one_that_had_ended_before_it(beginning):
+    tails = [tail("second", 3, 2), tail("second", 2, 1, beginning), tail("first", 1, 900)]
+    assert [event.seq for (event,) in feed._in_order(tails)] == [1, 2, 3]
 
 
 def await_next_at(table, hours):

@@ -138,6 +138,16 @@ class Endings:
                 journal.remove_joiner(child, (stream.workflow_id, stream.run_id, ordinal))
         return pending
 
+    def call_off(self, parent: Stream, child_id: str) -> None:
+        """Stop a supervised child whose start is still on its way as its parent continues as new.
+
+        Its shard may be starting it at this moment, and the parent's next run would not inherit it.
+        """
+        if self._journal.find_open(child_id) is None:
+            reason = f"its parent {parent.workflow_id!r} continued as new before it had started"
+            stop = between.Stop(child_id, reason, False, parent.workflow_id)
+            self._outbox.send(parent.shard, stop)
+
     def report_unhandled(self, stream: Stream, note: events.WorkLeftUnhandled) -> None:
         message = "Workflow %r ended and left %s %r unhandled%s: %s"
         for kind, name, reason, count in note.items:

@@ -18,6 +18,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.ids import IdSource
 from aion_actors.model.settings import Settings
+from aion_actors.nif.child import SupervisedStep
 from aion_actors.nif.context import RunContext
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.registry import Registry
@@ -44,6 +45,9 @@ class Rollover:
         journal, workflow_id = self._journal, stream.workflow_id
         old, definition = start_of(journal, stream), self._registry.routed(stream.workflow_type)
         pending = self._endings.release(stream)
+        for step in process.steps.values():
+            if isinstance(step, SupervisedStep) and step.running.tick is None:
+                self._endings.call_off(stream, step.command.child_id)
         hand_over(journal, stream, pending.children.values())
         cancel = _pending_cancel(process)
         history = _hand_over_backlog(journal, stream, process)
@@ -51,7 +55,7 @@ class Rollover:
         if stream.run_start == 1 and not definition.is_entity:
             journal.put(rows.owned_key(stream.key, rows.FIRST_INPUT), old.input_data)
         if command.snapshot_data:
-            if stream.retry_seq or (stream.run_start > 1 and not old.snapshot_data):
+            if stream.retry_seq or not definition.is_entity:
                 journal.forget_closed_runs(stream)
             journal.trim(stream, stream.last_seq + 1)
             # The code has not asked for another run, and so gets no more time.

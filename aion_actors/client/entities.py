@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any
 
 from aion_actors.client.calls import send_query, send_update
@@ -16,6 +16,7 @@ from aion_actors.model.errors import InvalidValue, several_commits
 from aion_actors.model.limits import check_name
 from aion_actors.protocol.requests import Delete, Update
 from aion_actors.runtime.blocking import blocking
+from aion_actors.runtime.state import Owed
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.entity import Entity, Key, address, id_and_key
 
@@ -69,15 +70,11 @@ class AsyncEntityHandle(Followed):
         twin._gateway = self._gateway.awaiting
         return await twin.call(message, timeout=timeout_seconds)
 
-    def _aion_cast(self, message: object) -> Callable[[Any], Coroutine[Any, Any, None]]:
+    def _aion_cast(self, message: object, reply: Owed) -> None:
         """The owner checks the message, so that it is on its way without waiting for a read."""
-        gateway, entity = self._gateway.awaiting, (self._type, self._key_data, 0)
-        data = pack_unvalidated((message,), gateway.catalog.registry.limits)
-
-        async def deliver(ctx: Any) -> None:
-            await gateway.ask(Update(self.id, "handle_cast", data, None, False, entity, False))
-
-        return deliver
+        data = pack_unvalidated((message,), self._gateway.catalog.registry.limits)
+        entity = (self._type, self._key_data, 0)
+        self._gateway.send(Update(self.id, "handle_cast", data, None, False, entity, False), reply)
 
     async def _send(
         self, handler: str, message: Any, key: str | None, timeout: Duration | None
@@ -111,8 +108,8 @@ class EntityHandle(Followed):
     async def _aion_call(self, message: object, timeout_seconds: float | None) -> Any:
         return await self._verbs._aion_call(message, timeout_seconds)
 
-    def _aion_cast(self, message: object) -> Callable[[Any], Coroutine[Any, Any, None]]:
-        return self._verbs._aion_cast(message)
+    def _aion_cast(self, message: object, reply: Owed) -> None:
+        self._verbs._aion_cast(message, reply)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r}>"

@@ -23,8 +23,16 @@ from aion_actors.protocol.requests import AwaitUpdate, Moved, Request, Start
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.dirty import Done, Work
 from aion_actors.runtime.process import Process
-from aion_actors.runtime.replies import ForeignReply, LoopReply, ProcessReply, Reply, ThreadReply
+from aion_actors.runtime.replies import (
+    CallbackReply,
+    ForeignReply,
+    LoopReply,
+    ProcessReply,
+    Reply,
+    ThreadReply,
+)
 from aion_actors.runtime.scheduler import running_scheduler
+from aion_actors.runtime.state import Owed
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition
 
@@ -153,6 +161,20 @@ class Gateway(abc.ABC):
                 ) from error
             else:
                 return reply.outcome()
+
+    def send(self, request: Request, reply: Owed) -> None:
+        """`ask`, for a caller that cannot wait. A later close comes after the request."""
+
+        def answered() -> None:
+            if type(sent.error) is Moved:
+                self.send(request, reply)
+            elif sent.error is not None:
+                reply.fail(sent.error)
+            else:
+                reply.succeed(sent.value)
+
+        sent = CallbackReply(answered)
+        self._scheduler.request(self.endpoint.submit, sent, request)
 
     async def ask_all(self, request: Request) -> None:
         """Make a request of every owner. A node that takes shards later reads the store then."""

@@ -85,11 +85,18 @@ def unfinished_children(
 ) -> list[tuple[Stream, bool]]:
     """Those that it has inherited or will await again, and for each whether it is the latter."""
     steps = [*plan.unanswered, *(plan.undone_effects if strict else ())]
-    # A supervised child is not retried. Its step is sent again, and starts it afresh.
+    # A supervised child is not retried. Its step is sent again, and starts another run of it.
     spawns = (each for each in steps if isinstance(each, events.ChildWorkflowStarted))
     spawned = {each.child_id: None for each in spawns if not each.supervised}
     joined = {each.child_id: None for each in steps if isinstance(each, events.ChildWorkflowJoined)}
     inherited = dict([*start_of(journal, parent).children, *inherited_children(journal, parent)])
+    for step in plan.unanswered if strict else ():
+        if (
+            isinstance(step, events.ChildWorkflowStarted)
+            and step.supervised
+            and journal.find_open(step.child_id)
+        ):
+            raise cannot_retry(parent, "its tree is still stopping its children; try again soon")
     found = []
     for child_id in {**spawned, **joined, **inherited}:
         child = journal.find(child_id)

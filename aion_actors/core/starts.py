@@ -128,7 +128,12 @@ class Starts:
         return stream
 
     def start_again(
-        self, stream: Stream, version: int, input_data: bytes, options: StartOptions = NO_OPTIONS
+        self,
+        stream: Stream,
+        version: int,
+        input_data: bytes,
+        options: StartOptions = NO_OPTIONS,
+        snapshot_data: bytes = b"",
     ) -> None:
         """Follow a run that has ended with one that inherits nothing but the id and its keys."""
         journal, workflow_id = self._journal, stream.workflow_id
@@ -144,6 +149,7 @@ class Starts:
         stream.busy = stream.parent_told = False
         start = (workflow_id, stream.workflow_type, version, input_data, options)
         write_start(journal, self._ids, *start, self._complete, stream)
+        as_start(stream.tail[-1], stream).snapshot_data = snapshot_data
         self._cache.wake(stream)
 
     def entity(

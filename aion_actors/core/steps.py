@@ -34,6 +34,7 @@ from aion_actors.model.failures import encode_failure
 from aion_actors.model.ids import child_id
 from aion_actors.protocol import between
 from aion_actors.workflow.registry import Registry
+from aion_actors.workflow.supervise import caller_of, progress_in
 
 logger = logging.getLogger("aion_actors")
 
@@ -183,10 +184,17 @@ class Steps:
             self._create_child(parent, step)
             return
         check_type(child, step.workflow_type)
+        if child.parent is None or caller_of(child.parent[0]) != caller_of(parent[0]):
+            raise IdConflict(f"workflow {step.child_id!r} exists, and is not this tree's child")
         if child.status.ended:
-            self._starts.start_again(child, step.version, step.input_data, StartOptions(parent))
-        elif child.parent is None or child.parent[0] != parent[0]:
-            raise IdConflict(f"workflow {step.child_id!r} is running, and is not this run's child")
+            sender = journal.find_open(parent[0])
+            is_retry = sender is not None and step.seq < sender.retry_seq
+            resumes = is_retry and child.parent[2] == step.ordinal
+            progress = progress_in(journal.pages(child)) if resumes else b""
+            options = StartOptions(parent)
+            self._starts.start_again(child, step.version, step.input_data, options, progress)
+        elif child.parent[0] != parent[0]:
+            raise IdConflict(f"another tree of the same workflow is running {step.child_id!r}")
         elif child.cancel_requested or not was_started_with(journal, child, step.input_data):
             raise EarlierRunOpen(f"an earlier run of workflow {step.child_id!r} has not ended")
         else:

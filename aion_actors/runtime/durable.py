@@ -10,7 +10,7 @@ from typing import Any
 
 from aion_actors.runtime import exits, mailbox, requests
 from aion_actors.runtime.messages import Down, Exited, is_reason
-from aion_actors.runtime.replies import CallbackReply
+from aion_actors.runtime.replies import CallbackReply, Reply
 from aion_actors.runtime.state import Durable, Pid, ProcessHost, ProcessState, Ref
 
 Spawn = Callable[..., Pid]
@@ -77,8 +77,24 @@ class Follower:
             and not is_reason(watcher.reason, "normal")
             and not is_leaving(self._lineage)
         ):
-            why = f"the linked process {watcher.describe()} exited: {exits.brief(watcher.reason)}"
+            # This is recorded, and a pid means nothing once the program has ended.
+            name = watcher.label if watcher.name is None else repr(watcher.name)
+            why = f"the linked process {name} exited: {exits.brief(watcher.reason)}"
             self._spawn(self._run._aion_cancel, why)
+
+
+class LoggedRefusal(Reply[object]):
+    """For a cast to an entity, whose sender does not wait."""
+
+    def __init__(self, entity_id: str) -> None:
+        super().__init__()
+        self._entity_id = entity_id
+
+    def _notify(self) -> None:
+        if self.error is not None:
+            exits.logger.error(
+                "A cast to %r was refused: %s", self._entity_id, exits.brief(self.error)
+            )
 
 
 def unfollow(watcher: ProcessState, key: object) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import dis
 import inspect
+import itertools
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FunctionType
 
@@ -20,42 +23,39 @@ _ALL_HOOKS = (
     *("init", "run", "terminate", "handle_call", "handle_cast", "handle_info"),
     *("handle_continue", "handle_event", "handle_signal"),
 )
-_CONTEXT_NAMES = ("ctx", "_ctx", "context", "_")
+_NOT_USERS = ("aion_actors.", "abc", "typing")
+_CONTEXT_NAMES = ("ctx", "_ctx", "context", "process", "_")
 
 
 def check_hooks(
     cls: type,
     kind: str,
-    hooks: Mapping[str, str | None],
+    hooks: Mapping[str, str],
     marks: Collection[str] = (),
     *,
     is_base: bool = False,
 ) -> None:
     """Raise `InvalidValue` for a method of `cls` that `kind`, such as "a Server", cannot call.
 
-    `hooks` has the parameters that each hook is called with, or None if the class chooses them.
-    `marks` are those of the decorators that mean something here. A class that `is_base` may have
-    methods for its subclasses to call.
+    `hooks` has the parameters that each hook is called with, and `marks` are those of the
+    decorators that mean something here. A class that `is_base` may have any method for its
+    subclasses to call, so there only a near miss of a hook is refused.
     """
-    for name, method in vars(cls).items():
-        if not isinstance(method, FunctionType):
-            continue
-        place, used = (
-            f"{cls.__name__}.{name}",
-            [each for each in _DECORATORS if hasattr(method, each)],
-        )
-        if stray := [each for each in used if each not in marks]:
-            raise InvalidValue(
-                f"{place} would never be called: {kind} has no {_DECORATORS[stray[0]]}"
-            )
-        if (parameters := hooks.get(name)) is not None:
-            if not takes(method, len(parameters.split(",")) + 1):
-                raise InvalidValue(
-                    f"{place} is called as {name}(self, {parameters}), and must take those"
-                )
-        elif name not in hooks and not used and _takes_context(method):
+    for name, method in _methods(cls).items():
+        place = f"{cls.__name__}.{name}"
+        used = [each for each in _DECORATORS if hasattr(method, each)]
+        if name in vars(cls) and (stray := [each for each in used if each not in marks]):
+            problem = f"{kind} has no {_DECORATORS[stray[0]]}"
+            raise InvalidValue(f"{place} would never be called: {problem}")
+        if name in hooks:
+            parameters = hooks[name].split(", ")
+            is_open = parameters[-1] == "*args"
+            if not takes(method, len(parameters) + 1 - is_open, or_more=is_open):
+                call = f"{name}(self, {hooks[name]})"
+                raise InvalidValue(f"{place} must take {hooks[name]}: it is called as {call}")
+        elif not used and (name.startswith("hand") or _takes_context(method)):
             meant = name if name in _ALL_HOOKS and not is_base else _misspelled(cls, name, hooks)
-            if meant is not None and not is_called_within(cls, name):
+            if meant is not None and not is_mentioned(cls, name):
                 hint = f"did you mean {meant}?" if meant in hooks else f"it has {', '.join(hooks)}."
                 raise InvalidValue(
                     f"{place} would never be called, as {kind} has no such hook; {hint} If the "
@@ -63,34 +63,58 @@ def check_hooks(
                 )
 
 
-def takes(function: FunctionType, count: int) -> bool:
+def takes(function: FunctionType, count: int, *, or_more: bool = False) -> bool:
     """Whether it can be called with that many arguments."""
+    signature = signature_of(function, follow_wrapped=False)
     try:
-        signature_of(function, follow_wrapped=False).bind(*range(count))
+        (signature.bind_partial if or_more else signature.bind)(*range(count))
     except TypeError:
         return False
     return True
 
 
-def is_called_within(cls: type, name: str) -> bool:
-    """Whether a method of the class mentions that name, or looks names up as it runs."""
-    members = (each for base in cls.__mro__ for each in vars(base).values())
-    functions = (inspect.unwrap(each) for each in members if isinstance(each, FunctionType))
+def is_mentioned(cls: type, name: str) -> bool:
+    """Whether the code that is now defining the class, or that of a base class, may call `name`."""
+    frame = sys._getframe()
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_NOT_USERS):
+        frame = frame.f_back
+    if any(
+        each.argval == "getattr" and "self" in str(following.argval)
+        for each, following in itertools.pairwise(instructions_of(cls))
+    ):
+        return True
+    # `ctx.run` is no mention of a method named run.
     return any(
-        name in code.co_names or "getattr" in code.co_names
-        for function in functions
-        if hasattr(function, "__code__") and not _is_ours(function)
-        for code in _nested(function.__code__)
+        each.opname.startswith("LOAD")
+        and each.argval == name
+        and before.argval not in _CONTEXT_NAMES
+        for before, each in itertools.pairwise(
+            itertools.chain(instructions_of(cls), _instructions(frame.f_code))
+        )
     )
+
+
+def instructions_of(cls: type) -> Iterator[dis.Instruction]:
+    """Yield those of the methods that users have given the class and its bases."""
+    for method in _methods(cls).values():
+        if hasattr(function := inspect.unwrap(method), "__code__"):
+            yield from _instructions(function.__code__)
 
 
 def is_misspelling(word: str, of: str) -> bool:
     """Whether the two differ by no more than case, underscores and one slip of the fingers."""
     one, other = (each.lower().replace("_", "") for each in (word, of))
-    shared = sum(
-        each.size for each in difflib.SequenceMatcher(None, one, other).get_matching_blocks()
-    )
-    return max(len(one), len(other)) - shared <= 1
+    blocks = difflib.SequenceMatcher(None, one, other).get_matching_blocks()
+    return max(len(one), len(other)) - sum(each.size for each in blocks) <= 1
+
+
+def _methods(cls: type) -> dict[str, FunctionType]:
+    members = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
+    return {
+        name: each
+        for name, each in members.items()
+        if isinstance(each, FunctionType) and not _is_ours(each)
+    }
 
 
 def _misspelled(cls: type, name: str, hooks: Collection[str]) -> str | None:
@@ -108,8 +132,8 @@ def _takes_context(method: FunctionType) -> bool:
     return any(name in _CONTEXT_NAMES for name in list(signature_of(method).parameters)[1:2])
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _instructions(constant)

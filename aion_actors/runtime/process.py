@@ -20,9 +20,9 @@ from aion_actors.model.errors import (
     UnknownName,
 )
 from aion_actors.runtime import durable, exits, mailbox, requests
-from aion_actors.runtime.coroutines import GIVE_WAY, PARK, awaited, give_way, park
+from aion_actors.runtime.coroutines import GIVE_WAY, PARK, awaited, park
 from aion_actors.runtime.messages import Cast, Down, Exited
-from aion_actors.runtime.replies import ProcessReply, Reply
+from aion_actors.runtime.replies import ForeignReply, ProcessReply, Reply
 from aion_actors.runtime.state import (
     NO_MESSAGE,
     RECEIVING,
@@ -113,7 +113,7 @@ class Process:
         if type(to) is Pid or not isinstance(to, Durable):
             self.send(to, Cast(message))
         else:
-            self.spawn(_cast_or_log, to, to._aion_cast(message))
+            to._aion_cast(message, durable.LoggedRefusal(to.id))
 
     async def send_wait(self, to: Address, message: object) -> None:
         """Send `message`, waiting in turn while the mailbox is full."""
@@ -129,9 +129,10 @@ class Process:
     async def cast_wait(self, to: Address | Durable, message: object) -> None:
         """Cast `message`, waiting while a mailbox is full, or until an entity has it on disk."""
         if isinstance(to, Durable):
-            deliver = to._aion_cast(message)
-            await give_way()  # To its earlier casts.
-            await deliver(self)
+            reply = ForeignReply(self._state)
+            to._aion_cast(message, reply)
+            await self._park_until(reply, "cast_wait", None)
+            reply.outcome()
         else:
             await self.send_wait(to, Cast(message))
 
@@ -144,7 +145,6 @@ class Process:
             await park()
         state, seconds = self._state, optional_seconds(timeout)
         if type(to) is not Pid and isinstance(to, Durable):
-            await give_way()  # To its earlier casts.
             return await to._aion_call(message, seconds)
         target, reply = self._scheduler.resolve(to), ProcessReply(state)
         if target is state or (target.ties is not None and target.ties.calling is not None):
@@ -429,15 +429,6 @@ def optional_seconds(timeout: Duration | None) -> float | None:
     if (type(timeout) is int or type(timeout) is float) and 0 <= timeout <= MAX_SECONDS:
         return timeout
     return None if timeout is None else wait_seconds(timeout, "timeout")
-
-
-async def _cast_or_log(
-    ctx: Process, to: Durable, deliver: Callable[[Process], Awaitable[None]]
-) -> None:
-    try:
-        await deliver(ctx)
-    except AionError as error:
-        exits.logger.error("A cast to %r was refused: %s", to.id, exits.brief(error))
 
 
 def _outcome(target: ProcessState, reply: Reply[Any], why: str, seconds: float | None) -> Any:

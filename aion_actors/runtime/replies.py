@@ -132,7 +132,7 @@ class ProcessReply(Reply[Any]):
 
 
 class ForeignReply(ProcessReply):
-    """For a process of another runtime than the one that settles it."""
+    """For a process that may be of another runtime than the one that settles it."""
 
     __slots__ = ()
 

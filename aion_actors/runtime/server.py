@@ -18,7 +18,7 @@ from aion_actors.runtime.state import RECEIVING, Stopping
 logger = logging.getLogger("aion_actors")
 
 _HOOKS = {
-    "init": None,
+    "init": "ctx, *args",
     "handle_call": "ctx, message",
     "handle_cast": "ctx, message",
     "handle_info": "ctx, message",
@@ -34,7 +34,8 @@ class Server(ServerBase):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        check_hooks(cls, "a Server", _HOOKS)
+        # Any server may be the base of another.
+        check_hooks(cls, "a Server", _HOOKS, is_base=True)
         for name in _HOOKS:
             method = vars(cls).get(name)
             if (

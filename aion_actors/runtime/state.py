@@ -89,7 +89,7 @@ class Pid:
 class Durable:
     """The base of the handles on runs and entities, which a process can use as it does a pid.
 
-    Each of these methods is the body of a process, except where it says otherwise.
+    The first two methods are each the body of a process.
     """
 
     __slots__ = ()
@@ -110,8 +110,8 @@ class Durable:
         """For the calling process to await."""
         raise self._takes_no_messages()
 
-    def _aion_cast(self, message: object) -> Callable[[Any], Coroutine[Any, Any, None]]:
-        """Take the message as it is now, and return the body of a process that delivers it."""
+    def _aion_cast(self, message: object, reply: Owed) -> None:
+        """Send it at once, from any thread. `reply` is settled on the handle's own scheduler."""
         raise self._takes_no_messages()
 
     def _takes_no_messages(self) -> InvalidValue:

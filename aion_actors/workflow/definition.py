@@ -110,7 +110,9 @@ class Workflow:
     ) -> None:
         super().__init_subclass__()
         run = getattr(cls, "run", None)
-        check_hooks(cls, "a Workflow", {"run": None}, (QUERY_MARK, UPDATE_MARK), is_base=not run)
+        check_hooks(
+            cls, "a Workflow", {"run": "ctx, *args"}, (QUERY_MARK, UPDATE_MARK), is_base=not run
+        )
         # One without `run` is a base class for others.
         if run is not None:
             namespace = defining_namespace()
@@ -256,6 +258,8 @@ def definition_of(code: object, *, entity: bool = False) -> Definition:
         if definition.is_entity and not entity:
             raise InvalidValue(f"{definition.name} is an entity: send it a message, with entity()")
         return definition
+    if hasattr(code, "_aion_address"):
+        raise InvalidValue(f"{code!r} needs a handle_call or a handle_cast, by which it is created")
     raise InvalidValue(
         f"{code!r} is not a workflow: decorate an async function with @aion.workflow, or pass a "
         "subclass of aion.Workflow that has a run method"

@@ -17,6 +17,7 @@ from aion_actors.model.errors import (
     ChildStartError,
     Exit,
     IdConflict,
+    InvalidValue,
     SupervisorGaveUp,
 )
 from aion_actors.model.signatures import Signature
@@ -24,6 +25,7 @@ from aion_actors.model.value_tree import load
 from aion_actors.nif import child as children, collect, run, timer, waiting
 from aion_actors.nif.context import Step
 from aion_actors.runtime.exits import brief
+from aion_actors.supervision import policy
 from aion_actors.supervision.rules import Restart, Slot, SupervisorRules, start_error
 from aion_actors.workflow import snapshots
 from aion_actors.workflow.context import Context
@@ -50,6 +52,14 @@ class _Tree:
     def expect(self, step: Step) -> None:
         self._awaited[step.command.ordinal] = step
         self._group.add(step.command.ordinal, step)
+
+    def completed_step(self, result_data: bytes) -> Step:
+        """Return a stand-in for the step of a child that completed before the snapshot."""
+        ordinal = -len(self._awaited) - 1
+        step = Step(self.process, events.Command(0, ordinal))
+        step.tick = self.process.tick
+        step.answer = events.ChildWorkflowCompleted(ordinal, "", result_data)
+        return step
 
     def has_work(self) -> bool:
         restarts = (restart for _, restart in self.delayed.values())
@@ -95,18 +105,35 @@ class _Supervisor(SupervisorRules):
         self._set_spec(spec_of(plan))
         self._tree, self._process, self._name, self.place = tree, tree.process, name, place
         self._up: dict[Slot, Step | _Supervisor] = {}
+        # The latest in each slot, even if it has stopped.
+        self._nested: dict[str, _Supervisor] = {}
         self._last_exits: dict[str, str] = {}
         self._results: dict[str, Any] = {}
         for child in self.spec.children:
             self._add(child, child.id, child.args)
 
-    async def start_all(self) -> None:
+    async def start_all(self, progress: dict[str, Any] | None = None) -> None:
+        """With the `progress` of an earlier run, a child that had done its work is left down."""
         try:
-            for slot in self.slots:
-                await self._start(slot)
+            for slot in list(self.slots):
+                if (
+                    progress
+                    and slot.id in progress["results"]
+                    and slot.child.restart != "permanent"
+                ):
+                    self._results[slot.id] = progress["results"][slot.id]
+                    if not policy.keeps_spec(self.spec, slot.child):
+                        self._drop(slot)
+                else:
+                    await self._start(slot, progress and progress["nested"].get(slot.id))
         except ChildStartError:
             await self._stop_all()
             raise
+
+    def progress(self) -> dict[str, Any]:
+        """Return the results so far, and the progress of each unfinished nested supervisor."""
+        nested = {id: each.progress() for id, each in self._nested.items()}
+        return {"results": self._results, "nested": nested}
 
     async def child_ended(self, slot: Slot, answer: Any) -> None:
         del self._up[slot]
@@ -149,7 +176,16 @@ class _Supervisor(SupervisorRules):
             **(up.describe(most) if isinstance(up, _Supervisor) else {"children": [], "more": 0}),
         }
 
-    def snapshot(self, dues: dict[Restart, int]) -> dict[str, Any]:
+    def snapshot(self, dues: dict[Restart, int], results: dict[int, bytes]) -> dict[str, Any]:
+        """`results` are those of the children whose ends have yet to be handled, by ordinal."""
+
+        def state_of(up: Step | _Supervisor | None) -> object:
+            if isinstance(up, _Supervisor):
+                return up.snapshot(dues, results)
+            if up is not None and up.command.ordinal in results:
+                return [load(results[up.command.ordinal])]
+            return up is not None
+
         pending = {slot.pending: None for slot in self.slots if slot.pending}
         return {
             "restarts": list(self._restarts),
@@ -157,9 +193,7 @@ class _Supervisor(SupervisorRules):
             "last_exits": self._last_exits,
             "children": {
                 slot.id: [
-                    up.snapshot(dues)
-                    if isinstance(up := self._up.get(slot), _Supervisor)
-                    else bool(up),
+                    state_of(self._up.get(slot)),
                     *(slot.started_at, slot.crashes_in_a_row, slot.times_restarted),
                 ]
                 for slot in self.slots
@@ -184,6 +218,8 @@ class _Supervisor(SupervisorRules):
             if up is True:
                 join = children.join(self._process, slot.args[0]["workflow_id"])
                 self._watch(slot, started(self._process, join))
+            elif isinstance(up, list):
+                self._watch(slot, self._tree.completed_step(snapshots.stored_form(up[0])))
             elif up:
                 self._nest(slot).restore(up)
         for due, ids, failed in snapshot["pending"]:
@@ -203,14 +239,14 @@ class _Supervisor(SupervisorRules):
     def _is_up(self, slot: Slot) -> bool:
         return slot in self._up
 
-    async def _start(self, slot: Slot) -> None:
+    async def _start(self, slot: Slot, progress: dict[str, Any] | None = None) -> None:
         slot.pending, slot.started_at = None, self._now()
         self._results.pop(slot.id, None)
         if slot.child.significant:
             self._significant[slot] = None
         if "supervisor" in slot.args[0]:
             try:
-                await self._nest(slot).start_all()
+                await self._nest(slot).start_all(progress)
             except ChildStartError as error:
                 del self._up[slot]
                 raise start_error(slot.child, error) from None
@@ -260,8 +296,10 @@ class _Supervisor(SupervisorRules):
         return Exit(("shutdown", SupervisorGaveUp(message, slot.id, _cause(reason))))
 
     def _spawn(self, entry: dict[str, Any]) -> children.SupervisedStep:
-        name, input_data = entry["workflow"], snapshots.stored_form(entry["call"])
-        version, input_data = self._tree.ctx._routed(stand_in(name), input_data, "start its child")
+        ctx, name = self._tree.ctx, entry["workflow"]
+        input_data, version = snapshots.stored_form(entry["call"]), entry["version"]
+        if ctx._host.best_match(name, version).version != version or _fits_routed(ctx, entry):
+            version, input_data = ctx._routed(stand_in(name), input_data, "start its child")
         outcome = children.spawn_supervised(
             self._process, name, version, input_data, entry["workflow_id"], "terminate"
         )
@@ -271,6 +309,7 @@ class _Supervisor(SupervisorRules):
     def _nest(self, slot: Slot) -> _Supervisor:
         plan, name = slot.args[0]["supervisor"], f"{self._name}.{slot.id}"
         nested = self._up[slot] = _Supervisor(self._tree, plan, name, (self, slot))
+        self._nested[slot.id] = nested
         return nested
 
     def _watch(self, slot: Slot, step: Step) -> None:
@@ -302,15 +341,18 @@ async def _supervise(ctx: Context, start: events.WorkflowStarted, *plan: object)
         # It may have been stopping its children already, for another reason.
         await root._stop_all()
         raise
+    finally:
+        _record_progress(tree, root)
     return root.results()
 
 
 async def _run(tree: _Tree, root: _Supervisor, start: events.WorkflowStarted) -> None:
     try:
-        if start.snapshot_data:
-            root.restore(load(start.snapshot_data))
+        snapshot = load(start.snapshot_data) if start.snapshot_data else {}
+        if "children" in snapshot:
+            root.restore(snapshot)
         else:
-            await root.start_all()
+            await root.start_all(snapshot)
         while tree.has_work():
             await tree.handle_next()
             if tree.has_work() and tree.is_snapshot_due():
@@ -323,11 +365,36 @@ async def _run(tree: _Tree, root: _Supervisor, start: events.WorkflowStarted) ->
             raise gave_up from None
 
 
+def _record_progress(tree: _Tree, root: _Supervisor) -> None:
+    """A retry of the caller starts the tree again, and must not repeat the work that is done."""
+    process = tree.process
+    if not process.gone:
+        data = snapshots.stored_form(root.progress())
+        process.issue(events.ValueRecorded(process.turn, process.next_ordinal, "progress", data))
+
+
 def _take_snapshot(tree: _Tree, root: _Supervisor, start: events.WorkflowStarted) -> None:
     dues = {restart: step.command.due_microseconds for step, (_, restart) in tree.delayed.items()}
     # The next run joins each child again, and so hears of the ends that this one has not handled.
+    # But retention may be quicker, and a child that has completed must not seem to have crashed.
+    answers = [*(step.answer for step in tree.running), *tree.process.history.arrivals]
+    results = {
+        each.ordinal: each.result_data
+        for each in answers
+        if isinstance(each, events.ChildWorkflowCompleted)
+    }
     tree.process.unheeded.clear()
-    snapshots.take(tree.ctx, start.input_data, root.snapshot(dues))
+    snapshots.take(tree.ctx, start.input_data, root.snapshot(dues, results))
+
+
+def _fits_routed(ctx: Context, entry: dict[str, Any]) -> bool:
+    """If the version that new runs take refuses a child's arguments, it keeps its own version."""
+    signature = ctx._host.best_match(entry["workflow"], 0).signature
+    try:
+        signature.unpack(snapshots.stored_form(entry["call"]))
+    except InvalidValue:
+        return False
+    return True
 
 
 def _cause(reason: object) -> object:

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import itertools
 import re
 import sys
 import typing
@@ -20,7 +21,7 @@ from aion_actors.model.intake import Intake, intake_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.exits import brief
-from aion_actors.runtime.hooks import ON_MARK, is_called_within, is_misspelling, takes
+from aion_actors.runtime.hooks import ON_MARK, instructions_of, is_mentioned, is_misspelling, takes
 from aion_actors.workflow.definition import gives_coroutine
 from aion_actors.workflow.snapshots import annotation_of
 
@@ -148,11 +149,6 @@ class Handlers:
             raise InvalidValue(
                 f"{self._cls.__name__} needs the annotation `state: {type(given).__name__}`"
             )
-        if name not in self._by_state and (meant := _misspelled(name, self.state_names)):
-            raise InvalidValue(
-                f"{self._cls.__name__} has no handler for the state {name!r}; did you mean "
-                f"{meant!r}? If not, list its states as `state: Literal[...]`"
-            )
         return name
 
     @functools.cached_property
@@ -194,14 +190,20 @@ class Handlers:
             self._named.append(state)
 
     def _refuse_misspelled_states(self) -> None:
-        """With no list of the states, go by the strings in the methods that mention `Next`."""
-        members = (each for base in self._cls.__mro__ for each in vars(base).values())
-        functions = (inspect.unwrap(each) for each in members if isinstance(each, FunctionType))
-        codes = (each.__code__ for each in functions if isinstance(each, FunctionType))
-        constants = (each for code in codes if "Next" in code.co_names for each in code.co_consts)
-        written = sorted({each for each in constants if isinstance(each, str)})
-        for name in self.state_names:
-            if name not in written and (meant := _misspelled(name, written)):
+        """If each `Next` of the class names its state outright, no handler is for any other."""
+        named = [
+            each.argval for each in instructions_of(self._cls) if each.opname.startswith("LOAD")
+        ]
+        reached = {state for before, state in itertools.pairwise(named) if before == "Next"}
+        constants = {
+            each.argval for each in instructions_of(self._cls) if each.opname == "LOAD_CONST"
+        }
+        if not reached <= constants:
+            return
+        unhandled = sorted(each for each in reached if isinstance(each, str))
+        for name in set(self.state_names) - reached:
+            # Code outside the class may lead there, so only a near miss is sure to be a mistake.
+            if meant := next((each for each in unhandled if is_misspelling(name, each)), None):
                 raise InvalidValue(
                     f"{self._cls.__name__} has a handler for the state {name!r}, and never goes "
                     f"there; did you mean {meant!r}? If not, list its states as "
@@ -213,17 +215,8 @@ class Handlers:
         for name, method in vars(cls).items() if hasattr(cls, "init") else ():
             if isinstance(method, FunctionType) and name != "init" and name not in handlers:
                 leads_on = re.search(r"\b(Next|Stop)\b", str(annotations_of(method).get("return")))
-                if leads_on and not name.startswith("_") and not is_called_within(cls, name):
+                if leads_on and not name.startswith("_") and not is_mentioned(cls, name):
                     raise InvalidValue(
                         f"{cls.__name__}.{name} would never be called: mark it with @aion.on, or "
                         "if it is a helper, begin its name with an underscore"
                     )
-
-
-def _misspelled(name: str, states: Iterable[str]) -> str | None:
-    """Return the state that `name` is nearly. "step 1" and "step 2" differ on purpose."""
-    for known in states:
-        is_slip = len(name) != len(known) or sorted(name.lower()) == sorted(known.lower())
-        if is_slip and len(known) > 3 and not name[-1].isdigit() and is_misspelling(name, known):
-            return known
-    return None

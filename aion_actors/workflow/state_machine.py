@@ -90,7 +90,7 @@ class StateMachine:
         super().__init_subclass__()
         namespace, init = defining_namespace(), getattr(cls, "init", None)
         marks = (ON_MARK, QUERY_MARK, UPDATE_MARK)
-        check_hooks(cls, "a StateMachine", {"init": None}, marks, is_base=init is None)
+        check_hooks(cls, "a StateMachine", {"init": "ctx, *args"}, marks, is_base=init is None)
         if hasattr(cls, "state"):
             raise InvalidValue(
                 f"{cls.__name__} cannot define `state`: init returns the first state, and the "

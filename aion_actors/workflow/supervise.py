@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tenacity
@@ -67,6 +69,17 @@ def plan_in(input_data: bytes) -> Plan:
     return plan
 
 
+def caller_of(workflow_id: str) -> str:
+    """Return the id of the workflow that a supervisor's id belongs to; of any other, itself."""
+    return re.sub(r":supervisor(-\d+)?$", "", workflow_id)
+
+
+def progress_in(pages: Iterable[list[events.Event]]) -> bytes:
+    """Return what a supervisor recorded as it ended, for a retry of its caller to go on from."""
+    recorded = (each for page in pages for each in page if type(each) is events.ValueRecorded)
+    return next((each.result_data for each in recorded), b"")
+
+
 def spec_of(plan: Plan) -> Supervisor:
     """Return what the restart rules need of a plan. Its children's `args` hold their entries."""
     waits = [tenacity.wait_fixed(each) for each in plan["delays"]]
@@ -109,7 +122,7 @@ def _input_for(process: RunContext, host: Host, tree: Supervisor | str) -> bytes
     if isinstance(recorded, events.ChildWorkflowStarted) and recorded.supervised:
         return recorded.input_data
     if isinstance(tree, Supervisor):
-        return pack_call([_plan_of(process, host, tree, process.workflow_id)], {}, host.limits)
+        return _packed(_plan_of(process, host, tree, process.workflow_id), host)
     try:
         if tree not in host.trees:
             raise InvalidValue(
@@ -117,9 +130,24 @@ def _input_for(process: RunContext, host: Host, tree: Supervisor | str) -> bytes
                 f"{nearest(tree, host.trees)}"
             )
         plan = _plan_of(process, host, host.trees[tree], process.workflow_id)
-        return pack_call([{"name": tree, **plan}], {}, host.limits)
+        return _packed({"name": tree, **plan}, host)
     except InvalidValue as error:
         raise _stalled(process, error) from None
+
+
+def _packed(plan: Plan, host: Host) -> bytes:
+    for workflow_id, count in Counter(_workflow_ids(plan)).most_common(1):
+        if count > 1:
+            raise InvalidValue(f"two children of the tree would have the id {workflow_id!r}")
+    return pack_call([plan], {}, host.limits)
+
+
+def _workflow_ids(plan: Plan) -> Iterator[str]:
+    for entry in plan["children"]:
+        if "supervisor" in entry:
+            yield from _workflow_ids(entry["supervisor"])
+        else:
+            yield entry["workflow_id"]
 
 
 def _plan_of(process: RunContext, host: Host, spec: Supervisor, prefix: str) -> Plan:

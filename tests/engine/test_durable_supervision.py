@@ -8,6 +8,7 @@ import tenacity
 
 import aion_actors as aion
 from aion_actors.testing import VirtualEngine
+from aion_actors.workflow import snapshots
 from tests.engine.test_config import project_fixture  # noqa: F401
 from tests.runtime.actors import idle
 from tests.support import PATIENCE_SECONDS, wait_for
@@ -184,13 +185,67 @@ def test_a_stranger_that_has_a_child_s_id_is_left_alone_and_named():
     parent = parent_of(worker("a"), worker("b"), worker("c"))
     with virtual(parent) as engine:
         stranger = engine.start(work, Job(1), id="p.b")
-        with pytest.raises(
-            aion.WorkflowFailed, match=r"child 'b' failed to start.*'p.b' is running"
-        ):
+        with pytest.raises(aion.WorkflowFailed, match=r"child 'b' failed to start.*'p.b' exists"):
             engine.start(parent, id="p").result()
         assert (stranger.status(), engine.get("p.a").status()) == ("running", "cancelled")
         with pytest.raises(aion.WorkflowNotFound):
             engine.get("p.c")
+
+
+def test_a_stranger_s_run_that_has_ended_is_not_taken_over():
+    parent = parent_of(worker("a", name="mine"))
+    with virtual(parent) as engine:
+        stranger = engine.start(work, Job(7), id="mine")
+        stranger.signal("end")
+        with pytest.raises(aion.WorkflowFailed, match="not this tree's child"):
+            engine.start(parent).result()
+        assert stranger.result() == Job(8)
+
+
+def test_a_retry_does_not_repeat_the_children_that_had_completed():
+    inner = aion.Supervisor([worker("b"), worker("c")], max_restarts=0)
+    parent = parent_of(worker("a"), aion.Child("inner", inner), max_restarts=0)
+    with virtual(parent) as engine:
+        run = engine.start(parent, id="p")
+        end(engine, "p.a")
+        end(engine, "p.inner.b")
+        for _ in range(2):
+            end(engine, "p.inner.c", "fail")
+            with pytest.raises(aion.WorkflowFailed, match="SupervisorGaveUp"):
+                run.result()
+            run.retry()
+            engine.settle()
+            assert {each.id for each in engine.list(work, status="running")} == {"p.inner.c"}
+        end(engine, "p.inner.c")
+        assert run.result() == repr({"a": Job(2), "inner": {"b": Job(2), "c": Job(2)}})
+
+
+def test_a_child_that_completed_before_a_snapshot_is_not_restarted_once_it_is_deleted(monkeypatch):
+    monkeypatch.setattr(snapshots, "AFTER_EVENTS", -1000)
+    parent = parent_of(worker("a"), worker("b"), worker("c"))
+    with virtual(parent) as engine:
+        run = engine.start(parent, id="p")
+        engine.settle()
+        engine.get("p:supervisor").pause()
+        for id in ("p.a", "p.b", "p.c"):
+            end(engine, id)
+            engine.settle()
+            engine.get(id).delete()
+        engine.get("p:supervisor").resume()
+        assert run.result() == repr(dict.fromkeys("abc", Job(2)))
+
+
+def test_a_child_keeps_its_version_if_the_new_one_refuses_its_arguments():
+    @aion.workflow("work", version=2)
+    async def newer(ctx, job: Job, more: int): ...
+
+    parent = parent_of(worker("a"))
+    with virtual(parent) as engine:
+        run = engine.start(parent, id="p")
+        engine.restart([parent, work, newer])
+        end(engine, "p.a", "fail")
+        end(engine, "p.a")
+        assert run.result() == repr({"a": Job(2)})
 
 
 def test_each_try_at_a_failed_restart_counts():
@@ -215,6 +270,7 @@ def test_each_try_at_a_failed_restart_counts():
         (aion.Supervisor([aion.Child("a", work, ("text",))]), "child 'a': work: argument 'job'"),
         (aion.Supervisor([aion.Child("a", aion.workflow("gone")(idle))]), "'gone' is not loaded"),
         ("billing", r"has no \[supervisors.billing\] with autostart = false"),
+        (aion.Supervisor([worker(id, name="same") for id in "ab"]), "two children.*'same'"),
         ([], "takes an aion.Supervisor or a name"),
     ],
 )

@@ -246,13 +246,14 @@ def test_an_entity_s_failure_and_silence_reach_its_caller_and_a_refused_cast_the
         engine.runtime.call(counter, "hang", timeout=0)
 
 
-def test_a_cast_from_a_terminating_server_is_not_lost(open_engine):
+def test_the_casts_of_a_terminating_server_are_not_lost(open_engine):
     class Leaver(aion.Server):
         async def terminate(self, ctx, reason):
-            ctx.cast(ctx.client.entity(Counter, "a"), 7)
+            for number in range(600):
+                ctx.cast(ctx.client.entity(Counter, number % 2), number)
 
     open_engine(Counter).runtime.supervise(aion.Supervisor([aion.Child("leaver", Leaver)]))
-    assert open_engine(Counter).entity(Counter, "a").call("list") == [7]
+    assert open_engine(Counter).entity(Counter, 1).call("list") == list(range(1, 600, 2))
 
 
 def test_a_handle_is_refused_where_it_means_nothing(engine):

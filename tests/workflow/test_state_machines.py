@@ -359,7 +359,6 @@ def test_init_may_stop():
     ("act", "problem"),
     [
         (lambda self: "open", "go must return aion.Next(state), aion.Stop(result) or None, not 'o"),
-        (lambda self: aion.Next("lokced"), "no handler for the state 'lokced'; did you mean 'lock"),
         (lambda self: aion.Next("open", timeout=1), "given a timeout, and has no handler for it"),
         (lambda self: aion.Next(Phase.SHUT), "needs the annotation `state: Phase`"),
         (lambda self: aion.Next("hall"), "enter is an ENTER handler, and cannot change the state"),

@@ -24,11 +24,13 @@ _NAMES_IN = {
     "history.search": "Contains Range",
     "history.suggested_retry": "SuggestedRetry",
     "history.unhandled": "Unhandled",
+    "model.cancellation": "Cancelled",
     "model.errors": (
-        "ActivityFailed AionError BusError BusFull Cancelled ChildFailed ChildStartError Closed "
+        "ActivityFailed AionError BusError BusFull ChildFailed ChildStartError Closed "
         "CommitInDoubt ConfigError Deadlock Exit Failure ForeignAwait IdConflict InvalidValue "
         "MailboxFull NameTaken NifError NoEngine NonDeterminism NotRunning ProcessExited "
         "QueryFailed RetryAfter RetryRefused ScheduleNotFound StillRunning StoreDamaged StoreError "
+        "PromiseClosed PromiseNotFound "
         "SupervisorGaveUp TooManySignals UndoFailed UnknownName UnknownQuery UnknownUpdate "
         "WorkflowCrashed WorkflowFailed WorkflowNotFound WorkflowStalled"
     ),
@@ -56,7 +58,8 @@ _NAMES_IN = {
     "workflow.current": "ActivityContext current_activity",
     "workflow.definition": "Workflow query update workflow",
     "workflow.entity": "Entity",
-    "workflow.handles": "ChildHandle Handle",
+    "workflow.execution": "current_context",
+    "workflow.handles": "ChildHandle Handle Promise",
     "workflow.machine_handlers": "ANY_STATE ENTER STATE_TIMEOUT on",
     "workflow.retry": "Retry",
     "workflow.state_machine": "Next StateMachine Stop",
@@ -74,12 +77,12 @@ if TYPE_CHECKING:
     from aion_actors.history.search import Contains, Range
     from aion_actors.history.suggested_retry import SuggestedRetry
     from aion_actors.history.unhandled import Unhandled
+    from aion_actors.model.cancellation import Cancelled
     from aion_actors.model.errors import (
         ActivityFailed,
         AionError,
         BusError,
         BusFull,
-        Cancelled,
         ChildFailed,
         ChildStartError,
         Closed,
@@ -98,6 +101,8 @@ if TYPE_CHECKING:
         NonDeterminism,
         NotRunning,
         ProcessExited,
+        PromiseClosed,
+        PromiseNotFound,
         QueryFailed,
         RetryAfter,
         RetryRefused,
@@ -140,7 +145,8 @@ if TYPE_CHECKING:
     from aion_actors.workflow.current import ActivityContext, current_activity
     from aion_actors.workflow.definition import Workflow, query, update, workflow
     from aion_actors.workflow.entity import Entity
-    from aion_actors.workflow.handles import ChildHandle, Handle
+    from aion_actors.workflow.execution import current_context
+    from aion_actors.workflow.handles import ChildHandle, Handle, Promise
     from aion_actors.workflow.machine_handlers import ANY_STATE, ENTER, STATE_TIMEOUT, on
     from aion_actors.workflow.retry import Retry
     from aion_actors.workflow.state_machine import Next, StateMachine, Stop
@@ -221,6 +227,9 @@ __all__ = [
     "ProcessContext",
     "ProcessExited",
     "ProcessInfo",
+    "Promise",
+    "PromiseClosed",
+    "PromiseNotFound",
     "QueryFailed",
     "Range",
     "Ref",
@@ -259,6 +268,7 @@ __all__ = [
     "WorkflowStalled",
     "activity",
     "current_activity",
+    "current_context",
     "events",
     "migrate_store",
     "on",

@@ -48,6 +48,10 @@ class Source:
         self.tick: int | None = None
         self.watchers: dict[Watcher, None] = {}
 
+    def rank(self) -> int:
+        """A number that is the same on every replay, and that few other sources of the run have."""
+        return 0
+
     def poll(self, ctx: RunContext) -> int | None:
         """When it settled, if it has. This consumes nothing, but may set signals aside."""
         return self.tick
@@ -91,6 +95,9 @@ class Step(Source):
         self.command = command
         self.answer: Answer | None = None
 
+    def rank(self) -> int:
+        return self.command.ordinal
+
     def take(self, ctx: RunContext) -> Outcome:
         ctx.unheeded.pop(self, None)
         return ("error", StepCancelled()) if self.answer is None else ("ok", self.answer)
@@ -116,9 +123,11 @@ class Branch(Source):
         "error",
         "handling",
         "interrupts",
+        "number",
         "pin",
         "receipts",
         "shields",
+        "task",
         "value",
         "woken",
     )
@@ -126,6 +135,9 @@ class Branch(Source):
     def __init__(self, ctx: RunContext, coroutine: Coroutine[Any, Any, Any]) -> None:
         super().__init__(ctx)
         self.coroutine = coroutine
+        self.number = ctx.branches_begun = ctx.branches_begun + 1
+        # In a run that has an event loop: its asyncio task, through which it is resumed.
+        self.task: Any = None
         # Context variables are the run's own, so they are the same on replay. As in asyncio, a
         # task begins with a copy of its creator's.
         self.context = contextvars.Context() if ctx.branch is None else contextvars.copy_context()
@@ -143,6 +155,9 @@ class Branch(Source):
         self.shields = 0
         self.value: object = None
         self.error: BaseException | None = None
+
+    def rank(self) -> int:
+        return self.number
 
     def take(self, ctx: RunContext) -> Outcome:
         ctx.unheeded.pop(self, None)
@@ -190,6 +205,7 @@ class RunContext:
         "begins_updates",
         "branch",
         "branches",
+        "branches_begun",
         "budget",
         "check_arguments",
         "clock",
@@ -204,6 +220,7 @@ class RunContext:
         "history",
         "last_taken",
         "live",
+        "loop",
         "mailbox",
         "main",
         "max_events",
@@ -296,6 +313,9 @@ class RunContext:
         # The ordinals of undo steps whose saga's last open activity has closed in this turn.
         self.ready_undos: tuple[int, ...] = ()
         self.branches: dict[Branch, None] = {}
+        self.branches_begun = 0
+        # Its `RunLoop`, if its code may use asyncio.
+        self.loop: Any = None
         # The activities that have ended, and all else that has failed, until it is awaited.
         self.unheeded: dict[Source, None] = {}
         # Wake markers, in order. Each stands for the branch that is to run.
@@ -432,8 +452,13 @@ class RunContext:
         self.gone = True
         branches, self.branches = self.branches, {}
         for branch in reversed(branches):
-            branch.context.run(discard, branch.coroutine)
-            branch.pin = None
+            if branch.task is None:
+                branch.context.run(discard, branch.coroutine)
+            else:
+                branch.context.run(branch.task.drop)
+            branch.pin = branch.task = None
+        if self.loop is not None:
+            self.loop.unwind_generators()
         # These refer back to the context, and would leave it to the cycle collector.
         self.steps.clear()
         self.signals.clear()
@@ -442,7 +467,7 @@ class RunContext:
         self.unseen.clear()
         self.mailbox.clear()
         self.main = self.branch = self.giving_way = self.fault = self.origins = None
-        self.on_queued = None
+        self.on_queued = self.loop = None
 
     def _unexpected(self, command: Command) -> resolver.Difference:
         commands = self.history.commands

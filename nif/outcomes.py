@@ -48,9 +48,13 @@ class BadArgument:
 
 @attrs.frozen
 class Interrupted:
-    """A timeout or a cancellation cut the wait short. `reason` is a cancel request's."""
+    """A timeout or a cancellation cut the wait short. `reason` is a cancel request's.
+
+    In a run that has an event loop, `error` is what to raise.
+    """
 
     reason: str | None = None
+    error: BaseException | None = None
 
 
 @attrs.frozen

@@ -17,11 +17,12 @@ IN_QUERY = "a query handler"
 
 class Query(Protocol):
     @property
-    def after_seq(self) -> int:
+    def after_seq(self) -> float:
         """The last arrival that was acknowledged before the query was asked."""
 
 
 Q = TypeVar("Q", bound=Query)
+T = TypeVar("T")
 
 
 @attrs.frozen
@@ -48,3 +49,12 @@ def pump(ctx: RunContext, queries: deque[Q], handle: Callable[[Q], object]) -> O
             served.append((query, ("error", HandlerRaised(error))))
     ctx.read_only = None
     return ("ok", served)
+
+
+def read_only(ctx: RunContext, function: Callable[[], T]) -> T:
+    """Call workflow code between turns, as a query handler is called."""
+    ctx.read_only = IN_QUERY
+    try:
+        return function()
+    finally:
+        ctx.read_only = None

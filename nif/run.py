@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from aion_actors.model import events
+from aion_actors.model.cancellation import outcome_of
 from aion_actors.model.differences import NO_ORIGIN, Origin
-from aion_actors.model.errors import outcome_of
 from aion_actors.nif import signal
 from aion_actors.nif.context import RunContext
 from aion_actors.nif.outcomes import DONE, Outcome

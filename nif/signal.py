@@ -94,6 +94,9 @@ class Receive(Source):
             restore(ctx, misfit)
         return self._read_first(ctx, ctx.signals[self.name])
 
+    def rank(self) -> int:
+        return self._number
+
     def first(self, ctx: RunContext) -> Queued:
         """Return the signal that `take` would consume."""
         return ctx.signals[self.name].signals[0][1]

@@ -38,6 +38,8 @@ def begin(ctx: RunContext, coroutine: Coroutine[Any, Any, Any]) -> Branch:
     branch = Branch(ctx, coroutine)
     ctx.branches[branch] = None
     ctx.wake(branch)
+    if ctx.loop is not None:
+        ctx.loop.adopt(branch)
     return branch
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 
 from aion_actors.history import resolver
 from aion_actors.history.run_history import tick_of
 from aion_actors.model import events
-from aion_actors.model.errors import Cancelled, InvalidValue, outcome_of
+from aion_actors.model.cancellation import Cancelled, outcome_of
+from aion_actors.model.errors import InvalidValue
 from aion_actors.nif import child, condition, discard, signal
 from aion_actors.nif.context import REDUCTIONS, Branch, RunContext
 from aion_actors.runtime.coroutines import (
@@ -19,17 +21,7 @@ from aion_actors.runtime.coroutines import (
     user_line,
 )
 
-_ADVICE = {
-    "sleep": "`await ctx.sleep(duration)`",
-    "to_thread": "`await ctx.run(activity, *args)`",
-    "gather": "`await ctx.gather(...)`",
-    "wait": "`await ctx.gather(...)` or `await ctx.race(...)`",
-    "wait_for": "`async with ctx.timeout(duration)`",
-    "timeout": "`async with ctx.timeout(duration)`",
-    "create_task": "`ctx.task(coroutine)`",
-    "ensure_future": "`ctx.task(coroutine)`",
-    "": "`await ctx.run(activity, *args)` for I/O, or `await ctx.wait_until(predicate)`,",
-}
+_ADVICE = {"": "`await ctx.run(activity, *args)` or `await ctx.step(name, function)`"}
 
 
 def reveal(ctx: RunContext) -> None:
@@ -121,7 +113,8 @@ def _resume(ctx: RunContext, branch: Branch) -> bool:
     ctx.branch = branch
     yielded = PARK
     try:
-        yielded = branch.context.run(branch.coroutine.send, None)
+        send = branch.coroutine.send if branch.task is None else branch.task.advance
+        yielded = branch.context.run(send, None)
     except StopIteration as stop:
         branch.value = stop.value
         _end(ctx, branch)
@@ -130,7 +123,7 @@ def _resume(ctx: RunContext, branch: Branch) -> bool:
             _crash(ctx, branch, explain_missing_loop(error, _ADVICE))
         else:
             branch.error = error
-            if not isinstance(outcome, Cancelled):
+            if not isinstance(outcome, asyncio.CancelledError):
                 ctx.unheeded[branch] = None
             _end(ctx, branch)
     ctx.branch = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin
-from aion_actors.nif.context import RunContext, Step
+from aion_actors.nif.context import Handling, RunContext, Step
 from aion_actors.nif.outcomes import DONE, Outcome
 from aion_actors.nif.waiting import wait
 
@@ -26,6 +26,13 @@ def take_next(ctx: RunContext) -> events.UpdateRequested | None:
         ctx.open_updates = set()
     ctx.open_updates.add(request.seq)
     return request
+
+
+def are_finished(ctx: RunContext, own: Handling | None) -> bool:
+    """Whether no update is waiting to begin, and none but `own` is running."""
+    queue, running = ctx.signals.get(UPDATES), len(ctx.open_updates or ())
+    is_waiting = ctx.begins_updates and queue is not None and bool(queue.signals)
+    return not is_waiting and running <= (own is not None and not own.done)
 
 
 def complete(

@@ -28,7 +28,9 @@ def wait(ctx: RunContext, source: object, kind: type[Source]) -> Outcome:
     if not interrupted and source.poll(ctx) is None:
         return ctx.request_suspend(source)
     if interrupted:
-        outcome: Outcome = ("error", Interrupted(getattr(branch.interrupts[0], "reason", None)))
+        cause = branch.interrupts[0]
+        error = None if ctx.loop is None else ctx.loop.cancellation(branch, cause)
+        outcome: Outcome = ("error", Interrupted(getattr(cause, "reason", None), error))
     else:
         outcome = source.take(ctx)
     if branch.pin is not None:

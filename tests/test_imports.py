@@ -79,8 +79,9 @@ def test_the_package_alone_loads_none_of_its_parts(tmp_path):
 
 
 def test_defining_workflows_loads_nothing_that_runs_them(tmp_path):
+    """It does load asyncio, whose `CancelledError` is the base of `Cancelled`."""
     loaded = run(tmp_path, DEFINITIONS)
-    unwanted = ".engine .host .client .runtime.threads asyncio pykka lmdb cronsim"
+    unwanted = ".engine .host .client .runtime.threads pykka lmdb cronsim"
     assert not among(loaded, OPTIONAL, ENGINE, unwanted)
 
 

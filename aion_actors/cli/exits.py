@@ -13,7 +13,7 @@ from pathlib import Path
 import typer
 
 from aion_actors.cli.output import note
-from aion_actors.model.errors import OUTCOMES, AionError, Failure, WorkflowFailed, WorkflowStalled
+from aion_actors.model.errors import FAILURES, AionError, Failure, WorkflowFailed, WorkflowStalled
 from aion_actors.model.misfits import brief
 from aion_actors.stores.locations import is_connection_string, shown
 
@@ -42,7 +42,7 @@ def report(error: BaseException) -> int:
         sys.stderr.write(without_passwords("".join(traceback.format_exception(error))))
     if isinstance(error, typer.TyperException):
         return _report_usage(error)
-    is_about_a_run = isinstance(error, (*OUTCOMES, WorkflowFailed, WorkflowStalled))
+    is_about_a_run = isinstance(error, (*FAILURES, WorkflowFailed, WorkflowStalled))
     note(without_passwords(_line(error), keep_ids=is_about_a_run))
     match error:
         case WorkflowFailed() | Failure():

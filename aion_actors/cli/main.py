@@ -11,7 +11,6 @@ import typer
 
 from aion_actors.cli.exits import ExitCode, report
 from aion_actors.cli.index import root
-from aion_actors.model.errors import Cancelled
 
 
 def main() -> None:
@@ -29,7 +28,7 @@ def main() -> None:
         code = ExitCode.INTERRUPTED
     except BrokenPipeError:
         code = ExitCode.PIPE_CLOSED
-    except (Exception, Cancelled) as error:
+    except Exception as error:
         code = report(error)
     _settle_stdout()
     sys.exit(code)

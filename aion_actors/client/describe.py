@@ -169,6 +169,8 @@ def open_steps(
                 waits[event.ordinal] = Wait(kind, event.name, event.recorded_at, event.due_at)
             case events.ChildWorkflowStarted() | events.ChildWorkflowJoined():
                 waits[event.ordinal] = Wait("child", event.child_id, event.recorded_at)
+            case events.PromiseCreated():
+                waits[event.ordinal] = Wait("promise", None, event.recorded_at)
             case events.EntityMessageSent():
                 waits[event.ordinal] = Wait("entity", event.target_id, event.recorded_at)
             case events.ActivityStarted() if event.ordinal in waits:

@@ -23,10 +23,13 @@ from aion_actors.history.attributes import encode_attributes
 from aion_actors.history.filters import members
 from aion_actors.history.starting import StartOptions
 from aion_actors.model.choices import whole_number
+from aion_actors.model.codec import encode
 from aion_actors.model.durations import Duration, wait_seconds
-from aion_actors.model.errors import InvalidValue, several_commits
+from aion_actors.model.errors import Failure, InvalidValue, several_commits
 from aion_actors.model.events import Family
+from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import check_name
+from aion_actors.model.tokens import Token
 from aion_actors.protocol import requests
 from aion_actors.protocol.subscriptions import Subscription
 from aion_actors.runtime.blocking import blocking, finish
@@ -153,6 +156,26 @@ class AsyncVerbs:
     def entity(self, cls: type[Entity] | str, key: Key) -> AsyncEntityHandle:
         """A handle on the entity with that key."""
         return AsyncEntityHandle(self._gateway, cls, key)
+
+    async def resolve(self, token: str, value: object = None) -> None:
+        """Give a promise its value, durably.
+
+        Raises `InvalidValue` if that does not fit the promise's type, which leaves it open;
+        `PromiseClosed` if it has been settled; and `PromiseNotFound` for a token that is not one.
+        """
+        place, data = Token.read(token), encode(value, await self._gateway.limits())
+        await self._gateway.ask(requests.Settle(*place, False, data))
+
+    async def reject(self, token: str, failure: Failure | str) -> None:
+        """Have `failure` raised where the promise is awaited. A text becomes a `Failure`."""
+        place = Token.read(token)
+        if not isinstance(failure, Failure | str):
+            raise InvalidValue(
+                f"reject takes an aion.Failure or a text, not {type(failure).__name__}"
+            )
+        error = Failure(failure) if isinstance(failure, str) else failure
+        data = encode_failure(error, await self._gateway.limits())
+        await self._gateway.ask(requests.Settle(*place, True, data))
 
     def list(
         self,
@@ -325,6 +348,8 @@ class Verbs:
         """The events that are committed from now on. A slow reader gets `Lagged`."""
         return finish(self._verbs.subscribe(workflow_id, run_id, family, capacity).__aenter__())
 
+    resolve = blocking(AsyncVerbs.resolve)
+    reject = blocking(AsyncVerbs.reject)
     count = blocking(AsyncVerbs.count)
     load = blocking(AsyncVerbs.load)
     route = blocking(AsyncVerbs.route)

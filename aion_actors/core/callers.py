@@ -76,7 +76,9 @@ class Callers:
         if not isinstance(caller, InboxCaller):
             if type(rest) is requests.AwaitUpdate:
                 self._journal.batch.waits.append((caller, rest))
-        elif (key := caller.message.answer_key) is not None and not caller.has_row:
+        elif (key := caller.message.answer_key) is not None and (
+            not caller.has_row or caller.message.request != rest
+        ):
             caller.message, caller.has_row = caller.message._replace(request=rest), True
             self._journal.put(_awaited_key(key), write_message(caller.message))
         topics = self.waiting.get(workflow_id)
@@ -95,6 +97,12 @@ class Callers:
                 self.answer(caller, value, copy_error(error) if count and error else error)
             if not topics:
                 del self.waiting[workflow_id]
+
+    def take(self, workflow_id: str, topic: object) -> list[Caller]:
+        """Return those who wait for that, for their request to be handled again."""
+        callers = self.waiting.get(workflow_id, {}).pop(topic, ())
+        self.settle(workflow_id, topic, None)
+        return list(callers)
 
     def refuse_updates(self, workflow_id: str, error: BaseException) -> None:
         for topic in list(self.waiting.get(workflow_id, ())):

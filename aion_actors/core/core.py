@@ -26,6 +26,7 @@ from aion_actors.core.handlers import AFTER_COMMIT, Handlers, handles
 from aion_actors.core.intake import Intake
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.policy import Policies
+from aion_actors.core.promises import Promises
 from aion_actors.core.quarantine import Quarantine
 from aion_actors.core.queries import PendingQuery, Queries
 from aion_actors.core.retention import Retention
@@ -95,7 +96,7 @@ class Core:
         endings = self._endings = Endings(
             journal, limits, cache, callers, outbox, runs, activities, tracer
         )
-        updates = self._updates = Updates(journal, registry, callers, outbox, runs, starts)
+        updates = self._updates = Updates(journal, registry, callers, outbox, queries, runs, starts)
         steps = self._steps = Steps(journal, registry, outbox, runs, starts, endings)
         answers = Answers(journal, shards, outbox, runs)
         revivals = Revivals(journal, cache, outbox, runs, updates, steps, answers)
@@ -118,7 +119,10 @@ class Core:
         self._timers = Timers(journal, shards, self._fire)
         self.intake = Intake(journal, shards, handlers, callers, self._timers)
         handlers.add(queries, runs, starts, endings, updates, steps, answers, revivals, retries)
-        handlers.add(retention, schedules, versions, self.intake, self)
+        queries.handle_again = self.intake.handle
+        handlers.add(
+            Promises(journal, queries, runs), retention, schedules, versions, self.intake, self
+        )
 
         self._reported = workers.reported
         self.is_paused = False

@@ -97,13 +97,13 @@ class Intake:
         shards = self._shards
         for caller in self._callers.stored_waits():
             if caller.message.request.shard(shards.count) in shards.epochs:
-                self._handle(caller, caller.message.request)
+                self.handle(caller, caller.message.request)
 
     def take_waits(self) -> None:
         waits = self.waits
         self._journal.prefetch(_ids_named(waits.values()))
         for reply, request in list(waits.items()):
-            self._handle(reply, request)
+            self.handle(reply, request)
             del waits[reply]
 
     def advance(self, now: int) -> None:
@@ -140,7 +140,7 @@ class Intake:
         journal, timers = self._journal, self._timers
         behind, queue = self._behind_timers, self.requests
         while behind and not timers.is_overdue(behind[0][0]):
-            if journal.is_full or not self._handle(*behind[0][1:]):
+            if journal.is_full or not self.handle(*behind[0][1:]):
                 return False
             behind.popleft()
         if len(queue) > 1:
@@ -149,7 +149,7 @@ class Intake:
             reply, request = queue[0]
             if request.ordered and (behind or timers.is_overdue(now)):
                 behind.append((now, reply, request))
-            elif journal.is_full or not self._handle(reply, request):
+            elif journal.is_full or not self.handle(reply, request):
                 return False
             queue.popleft()
         return not behind
@@ -212,13 +212,13 @@ class Intake:
         if isinstance(request, requests.Signal | requests.Update):
             request.unattended = caller.unattended
         try:
-            return self._handle(caller, request)
+            return self.handle(caller, request)
         except Exception as error:
             if not is_outage(error):
                 self._faults[position] = error
             raise
 
-    def _handle(self, caller: Caller, request: Request) -> bool:
+    def handle(self, caller: Caller, request: Request) -> bool:
         """Return False if it is to be handled again after the commit."""
         changes = self._journal.changes
         try:

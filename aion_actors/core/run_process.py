@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, TypeVar
 
 from aion_actors.core.activities import Activities
 from aion_actors.core.batch import BatchJournal, give_up_batch
@@ -32,6 +32,8 @@ from aion_actors.workflow.crashes import TurnTooLong
 from aion_actors.workflow.execution import Execution, StateChanged
 from aion_actors.workflow.registry import Registry
 
+T = TypeVar("T")
+
 _RUNNING = Status.RUNNING
 _WAITS_FOR = "receive an arrival"
 
@@ -42,17 +44,18 @@ _Steps = Generator[object, None, None]
 
 
 class GuardedExecution(Execution):
-    """A query handler that overruns fails that query, as it would by raising."""
+    """A query handler or a validator that overruns fails its request, as it would by raising."""
 
     __slots__ = ("turn_timeout",)
 
     turn_timeout: TurnTimeout
 
-    def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
+    def read_state(self, what: str, handler: Callable[..., Any], call: Callable[[], T]) -> T:
         try:
-            return self.turn_timeout.call(super().answer, name, input_data)
+            value: T = self.turn_timeout.call(super().read_state, what, handler, call)
         except Overrun as overrun:
-            raise QueryFailed(f"query {name!r} {self.turn_timeout.describe(overrun)}") from None
+            raise QueryFailed(f"{what} {self.turn_timeout.describe(overrun)}") from None
+        return value
 
 
 class RunProcesses:
@@ -121,6 +124,8 @@ class RunProcesses:
                     continue
                 if asked:
                     self._serve_queries(stream, execution)
+                    if process.history.arrivals:
+                        continue  # Its code has passed a request, which is now recorded.
                 run.is_notified = False
                 self._cache.idle(run)
                 while not run.is_notified:

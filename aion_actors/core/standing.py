@@ -23,7 +23,10 @@ def _step_seqs(process: RunContext) -> list[int]:
     for ordinal, step in process.steps.items():
         if (activity := pending.activities.get(ordinal)) is not None:
             seqs += (activity.command.seq, *activity.retry_seqs)
-        elif ordinal in pending.due or ordinal in pending.children or ordinal in pending.joins:
+        elif any(
+            ordinal in each
+            for each in (pending.due, pending.children, pending.joins, pending.promises)
+        ):
             seqs.append(step.command.seq)
     return seqs
 

@@ -10,6 +10,7 @@ from aion_actors.core.callers import Callers
 from aion_actors.core.handlers import Waiting, handles
 from aion_actors.core.lookup import find_stream, stall_of
 from aion_actors.core.outbox import Outbox
+from aion_actors.core.queries import Queries
 from aion_actors.core.runs import Runs
 from aion_actors.core.starts import Starts
 from aion_actors.history import rows
@@ -39,11 +40,13 @@ class Updates:
         registry: Registry,
         callers: Callers,
         outbox: Outbox,
+        queries: Queries,
         runs: Runs,
         starts: Starts,
     ) -> None:
         self._journal, self._registry, self._callers = journal, registry, callers
         self._outbox, self._runs, self._starts = outbox, runs, starts
+        self._queries = queries
         self.outcomes_read: dict[tuple[bytes, int], tuple[int, _Outcomes]] = {}
         """So that callers who ask again together share one reading. It lasts for one step."""
 
@@ -61,6 +64,11 @@ class Updates:
             seq, *outcome = unpack(row)
             return tuple(outcome) if outcome or not update.waits else self._wait(stream, seq)
         check_current(stream, update.run_id)
+        code = self._registry.find(stream.workflow_type, stream.version)
+        if code is not None and update.name in code.validators and not update.is_checked:
+            return self._queries.ask_code(
+                stream, update, lambda execution: execution.validate(update.name, update.input_data)
+            )
         stalled = stall_of(journal, stream) if update.waits else None
         # One whose caller may have stopped waiting was promised that it would be handled.
         if stalled is not None and not update.unattended:

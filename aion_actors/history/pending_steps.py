@@ -31,7 +31,7 @@ class OpenActivity:
 class PendingSteps:
     """Open activities and children, and the due times of open timers and retries, by ordinal."""
 
-    __slots__ = ("activities", "backing_off", "children", "due", "joins")
+    __slots__ = ("activities", "backing_off", "children", "due", "joins", "promises")
 
     def __init__(self) -> None:
         self.activities: dict[int, OpenActivity] = {}
@@ -39,6 +39,8 @@ class PendingSteps:
         self.children: dict[int, tuple[str, str]] = {}
         # The id that each join or entity call waits for.
         self.joins: dict[int, str] = {}
+        # Whether each promise has a type.
+        self.promises: dict[int, bool] = {}
         self.due: dict[int, int] = {}
         self.backing_off = 0
 
@@ -86,6 +88,9 @@ class PendingSteps:
     def _join(self, event: events.ChildWorkflowJoined) -> None:
         self.joins[event.ordinal] = event.child_id
 
+    def _promise(self, event: events.PromiseCreated) -> None:
+        self.promises[event.ordinal] = event.is_typed
+
     def _call(self, event: events.EntityMessageSent) -> None:
         self.joins[event.ordinal] = event.target_id
 
@@ -119,6 +124,7 @@ class PendingSteps:
         if self.activities.pop(ordinal, None) is None:
             self.children.pop(ordinal, None)
             self.joins.pop(ordinal, None)
+            self.promises.pop(ordinal, None)
         return ended
 
     def _clear_deadline(self, ordinal: int) -> tuple[int, int] | None:
@@ -145,6 +151,8 @@ CHANGES: dict[type[Event], Callable[[PendingSteps, Any], tuple[int, int] | None]
     events.ChildWorkflowJoined: PendingSteps._join,
     events.ChildWorkflowStarted: PendingSteps._spawn,
     events.EntityMessageSent: PendingSteps._call,
+    events.PromiseCancelled: PendingSteps._close_target,
+    events.PromiseCreated: PendingSteps._promise,
     events.TimerCancelled: PendingSteps._close_target,
     events.TimerStarted: PendingSteps._set_timer,
     events.WithTimeoutCompleted: PendingSteps._close_target,

@@ -6,6 +6,7 @@ from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
 from aion_actors.model.errors import (
     NotRunning,
+    PromiseClosed,
     TooManySignals,
     WorkflowFailed,
     WorkflowNotFound,
@@ -38,6 +39,11 @@ def check_current(stream: Stream, run_id: str | None) -> None:
 
 def not_found(workflow_id: str) -> WorkflowNotFound:
     return WorkflowNotFound(f"no workflow has the id {workflow_id!r}")
+
+
+def promise_closed(stream: Stream) -> PromiseClosed:
+    workflow_id = stream.workflow_id
+    return PromiseClosed(f"the promise's workflow {workflow_id!r} has ended as {stream.status}")
 
 
 def not_running(stream: Stream) -> NotRunning:

@@ -74,6 +74,7 @@ def describe(command: Command) -> str:
         case (
             events.ActivityCancelled()
             | events.TimerCancelled()
+            | events.PromiseCancelled()
             | events.ChildWorkflowCancelRequested()
         ):
             return f"the cancellation of step {command.target}"
@@ -93,6 +94,8 @@ def describe(command: Command) -> str:
             return f"child workflow {command.workflow_type!r}"
         case events.ChildWorkflowStopRequested():
             return f"the stopping of {command.child_id!r}"
+        case events.PromiseCreated():
+            return "a promise"
         case events.ValueRecorded():
             return f"a NIF's record of {command.name!r}"
         case events.StateEntered():
@@ -123,7 +126,7 @@ def _identity(command: Command) -> object:
             return command.workflow_type
         case events.ActivityCancelled() | events.TimerCancelled() | events.WithTimeoutCompleted():
             return command.target
-        case events.ChildWorkflowCancelRequested():
+        case events.ChildWorkflowCancelRequested() | events.PromiseCancelled():
             return command.target
         case events.SignalSetAside() | events.SignalSkipped():
             return command.signal_seq

@@ -104,10 +104,6 @@ class RetryAfter(AionError):
         return type(self), (self.delay,)
 
 
-class Cancelled(BaseException):
-    """Raised at an await that was cancelled. Clean up if you must, then let it pass."""
-
-
 class StoredTraceback(Exception):
     """The `__cause__` of a failure that was read back: its first traceback and causes, as text."""
 
@@ -160,6 +156,14 @@ class StillRunning(AionError):
 
 class RetryRefused(AionError):
     """The run cannot be retried as asked. The message says why."""
+
+
+class PromiseNotFound(AionError):
+    """No promise has that token."""
+
+
+class PromiseClosed(AionError):
+    """The promise has been settled or cancelled, or its run has ended."""
 
 
 class ScheduleNotFound(AionError):
@@ -352,16 +356,15 @@ class BusFull(BusError):
     """The bus is at its capacity, and the event was not taken."""
 
 
-OUTCOMES = (
+FAILURES = (
     Failure,
     TimeoutError,
-    Cancelled,
     NotRunning,
     WorkflowNotFound,
     IdConflict,
     TooManySignals,
 )
-"""The exceptions that end a run when they leave its code. Any other is a crash."""
+"""The exceptions that fail a run when they leave its code."""
 
 
 def members_of(error: BaseException) -> list[BaseException]:
@@ -373,22 +376,6 @@ def members_of(error: BaseException) -> list[BaseException]:
         else:
             members.append(each)
     return members
-
-
-def outcome_of(error: BaseException | None) -> BaseException | None:
-    """The outcome that `error` is or stands for, or None if it is a crash.
-
-    A group that holds only outcomes stands for the first of them, except that an `UndoFailed`
-    goes before the rest and a `Cancelled` after them.
-    """
-    if error is None or isinstance(error, OUTCOMES):
-        return error
-    members = members_of(error)
-    if not all(isinstance(each, OUTCOMES) for each in members):
-        return None
-    return min(
-        members, key=lambda each: (not isinstance(each, UndoFailed), isinstance(each, Cancelled))
-    )
 
 
 def failure_in(error: BaseException) -> Failure | None:

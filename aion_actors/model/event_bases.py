@@ -31,6 +31,7 @@ class Family(enum.StrEnum):
     SIGNAL = "signal"
     CHILD = "child"
     UPDATE = "update"
+    PROMISE = "promise"
     SCHEDULE = "schedule"
 
 

@@ -547,6 +547,32 @@ class EntityFailed(Answer, HasFailure):
 
 
 @attrs.define(repr=False)
+class PromiseCreated(Command):
+    """If it `is_typed`, a value is shown to the run's code before it is recorded."""
+
+    family = Family.PROMISE
+    is_typed: bool
+
+
+@attrs.define(repr=False)
+class PromiseResolved(Answer, HasResult):
+    family = Family.PROMISE
+    result_data: bytes
+
+
+@attrs.define(repr=False)
+class PromiseRejected(Answer, HasFailure):
+    family = Family.PROMISE
+    failure_data: bytes
+
+
+@attrs.define(repr=False)
+class PromiseCancelled(Command):
+    family = Family.PROMISE
+    target: int
+
+
+@attrs.define(repr=False)
 class ScheduleEvent(Event):
     """These are in a stream of the schedule's own."""
 

@@ -15,7 +15,6 @@ import attrs
 from aion_actors.model import value_format as codes
 from aion_actors.model.codec import TOO_DEEP_TO_READ
 from aion_actors.model.errors import (
-    OUTCOMES,
     ActivityFailed,
     Failure,
     InvalidValue,
@@ -33,7 +32,6 @@ from aion_actors.model.value_format import LEAVES, Named
 from aion_actors.model.value_tree import load, named_within, plain
 from aion_actors.model.value_writer import write
 
-_BASES: dict[str, type[BaseException]] = {base.__name__: base for base in OUTCOMES}
 _PARTS = {
     "base": str,
     "module": str,
@@ -113,6 +111,14 @@ def _traceback_in(node: Named) -> str | None:
     return text if type(text) is str and text else None
 
 
+@functools.cache
+def _bases() -> dict[str, type[BaseException]]:
+    """The classes of outcomes by their stored names. A command that only lists needs none."""
+    from aion_actors.model.cancellation import OUTCOMES
+
+    return {base.__name__.replace("CancelledError", "Cancelled"): base for base in OUTCOMES}
+
+
 def _outline(error: BaseException, limits: Limits) -> Named:
     """Return the stored form of `error` without its args and attributes."""
     cls = type(error)
@@ -124,7 +130,9 @@ def _outline(error: BaseException, limits: Limits) -> Named:
     if len(text) > room:
         message = text[:room].decode("utf-8", "ignore") + "..."
     parts = {
-        "base": next((name for name, base in _BASES.items() if isinstance(error, base)), "Failure"),
+        "base": next(
+            (name for name, base in _bases().items() if isinstance(error, base)), "Failure"
+        ),
         "module": str(cls.__module__),
         "qualname": cls.__qualname__,
         "message": message,
@@ -154,7 +162,7 @@ class _Capture:
             outermost = not self._done
             # One that refers back to itself finds this repr.
             self._done[id(error)] = (error, brief(error))
-            if outermost or isinstance(error, OUTCOMES):
+            if outermost or isinstance(error, tuple(_bases().values())):
                 self._done[id(error)] = (error, self._capture(error))
         return self._done[id(error)][1]
 
@@ -226,7 +234,7 @@ def _find_class(node: Named) -> type[BaseException] | None:
     parts = node.data
     best = None
     best_score = -1
-    for cls in family(_BASES.get(parts["base"], Failure)):
+    for cls in family(_bases().get(parts["base"], Failure)):
         if cls.__name__ == node.name and _FIXED_MESSAGE not in vars(cls):
             score = 2 * (cls.__module__ == parts["module"]) + (
                 cls.__qualname__ == parts["qualname"]

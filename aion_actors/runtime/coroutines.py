@@ -136,7 +136,7 @@ def _foreign(frames: list[types.FrameType], advice: Mapping[str, str]) -> Foreig
     what = f"asyncio.{name}" if known else "this awaitable"
     place = user_line(frames)
     return ForeignAwait(
-        f"{what} needs an asyncio loop, and this code does not run on one"
+        f"{what} needs an asyncio loop that this code does not run on"
         f"{f' ({place})' if place else ''}; use {advice[name if known else '']} instead"
     )
 

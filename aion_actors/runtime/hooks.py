@@ -15,6 +15,7 @@ from aion_actors.model.hints import signature_of
 
 QUERY_MARK = "_aion_query"
 UPDATE_MARK = "_aion_update"
+VALIDATOR_MARK = "_aion_validates"
 ON_MARK = "_aion_on"
 
 _DECORATORS = {QUERY_MARK: "@aion.query", UPDATE_MARK: "@aion.update", ON_MARK: "@aion.on"}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import traceback
 
-from aion_actors.model.errors import StoredTraceback, outcome_of
+from aion_actors.model.cancellation import outcome_of
+from aion_actors.model.errors import StoredTraceback
 from aion_actors.runtime.coroutines import is_ours_or_pythons
 
 _KEPT_AT_EACH_END = 10_000

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aion_actors.model.errors import Cancelled, InvalidValue
+from aion_actors.model.errors import InvalidValue
 from aion_actors.web.access import Access
 from aion_actors.web.errors import error_answer
 
@@ -56,7 +56,7 @@ class Guard:
                 # Nobody reads it, but a host's middleware may take no answer at all for a bug.
                 gone = HTTPException(499, "the client has gone")
                 await error_answer(gone)(scope, receive, send_with_headers)
-        except (Exception, Cancelled) as error:
+        except Exception as error:
             if started:
                 raise
             await error_answer(error)(scope, receive, send_with_headers)

@@ -26,10 +26,9 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 
-class ActivityOptions(TypedDict, total=False):
-    """What `@activity(...)` and `Activity.options(...)` accept."""
+class StepOptions(TypedDict, total=False):
+    """What ``ctx.step`` accepts."""
 
-    name: str | None
     retry: Retry | tenacity.BaseRetrying | None
     timeout: Duration | None
     heartbeat: Duration | None
@@ -37,6 +36,12 @@ class ActivityOptions(TypedDict, total=False):
     executor_options: Mapping[str, Any] | None
     concurrency: int | None
     rate: str | None
+
+
+class ActivityOptions(StepOptions, total=False):
+    """What `@activity(...)` and `Activity.options(...)` accept."""
+
+    name: str | None
 
 
 class Activity(Generic[P, R_co]):
@@ -124,12 +129,17 @@ def _define(
 ) -> Activity[P, R]:
     if isinstance(function, Activity):
         return function.options(**options)
+    check_function(function)
+    signature = Signature(function, _name(function, options), namespace=namespace, trusted=True)
+    return Activity(function, options, signature)
+
+
+def check_function(function: Any) -> None:
     if not callable(function):
         raise InvalidValue(f"an activity is made of a function, not {function!r}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise InvalidValue(f"{function.__name__} is a generator, and an activity returns one value")
-    signature = Signature(function, _name(function, options), namespace=namespace, trusted=True)
-    return Activity(function, options, signature)
+        name = getattr(function, "__name__", "it")
+        raise InvalidValue(f"{name} is a generator, and an activity returns one value")
 
 
 def parse_rate(rate: object) -> tuple[int, float]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from aion_actors.model.cancellation import outcome_of
 from aion_actors.model.choices import whole_number
-from aion_actors.model.errors import Cancelled, InvalidValue, UndoFailed, outcome_of
+from aion_actors.model.errors import InvalidValue, UndoFailed
 from aion_actors.nif import collect, outcomes, signal, task, waiting
 from aion_actors.nif.context import Branch, RunContext
 from aion_actors.runtime.coroutines import awaited, give_way
@@ -103,7 +105,7 @@ async def _collect(
                 results[index] = error
             if on_result is not None:
                 on_result(index, results[index])
-    except (Exception, Cancelled, BaseExceptionGroup):
+    except (Exception, asyncio.CancelledError, BaseExceptionGroup):
         # Not only outcomes: the code may catch what `on_result` or a refused item raises.
         await _wind_down(ctx, group)
         raise

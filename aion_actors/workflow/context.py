@@ -6,61 +6,57 @@ import functools
 import inspect
 import logging
 import random
+import sys
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
 from typing import (
     TYPE_CHECKING,
     Any,
-    ClassVar,
     Concatenate,
     Literal,
     NoReturn,
     ParamSpec,
     TypeVar,
+    Unpack,
     overload,
 )
 
 from aion_actors.history.attributes import encode_attributes
-from aion_actors.model.calls import digest_of, pack_call, pack_unvalidated
+from aion_actors.model.calls import pack_unvalidated
 from aion_actors.model.choices import choose
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.differences import NO_ORIGIN, Origin, same_call
 from aion_actors.model.durations import Duration, wait_seconds
-from aion_actors.model.errors import CannotRun, InvalidValue
-from aion_actors.model.events import UndoValidated, WorkflowStarted
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.events import UndoValidated
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.model.times import to_microseconds
-from aion_actors.model.value_tree import load
 from aion_actors.nif import (
-    activity as activities,
     child,
     condition,
     determinism,
+    promise as promises,
     run as run_steps,
     signal,
     timer,
     update,
 )
-from aion_actors.nif.context import RunContext
 from aion_actors.nif.custom import ProcessContext
 from aion_actors.nif.outcomes import Outcome
-from aion_actors.runtime.coroutines import Dropped
 from aion_actors.runtime.process import optional_seconds
-from aion_actors.workflow import combinators, handles, unhandled
-from aion_actors.workflow.activity import Activity
+from aion_actors.workflow import combinators, handles, steps
+from aion_actors.workflow.activity import Activity, StepOptions
 from aion_actors.workflow.custom_nifs import call_nif
 from aion_actors.workflow.definition import (
-    ContextBase,
-    Definition,
     WorkflowCode,
     check_query_handler,
     definition_of,
 )
+from aion_actors.workflow.entity_ref import EntityBase, EntityRef, not_an_entity
 from aion_actors.workflow.handles import Awaited, ChildHandle, Handle, started
-from aion_actors.workflow.host import Host
+from aion_actors.workflow.recorder import Recorder
 from aion_actors.workflow.replay_safe import RunLogger, RunRandom, Timeout
 from aion_actors.workflow.saga import Saga
 
@@ -76,25 +72,8 @@ T4 = TypeVar("T4")
 Item = TypeVar("Item")
 
 
-class EntityBase:
-    """What a context needs of an `Entity` class: the definition, id and stored key for a key."""
-
-    _aion_address: ClassVar[Callable[..., tuple[Definition, str, bytes]]]
-
-
-class Context(ContextBase):
+class Context(Recorder):
     """A workflow's first argument. Every call on it is recorded, or the same on every replay."""
-
-    def __init__(
-        self, process: RunContext, definition: Definition, start: WorkflowStarted, host: Host
-    ) -> None:
-        self.workflow_id = process.workflow_id
-        self.run_id = start.run_id
-        self._continue_after_events = start.continue_after_events
-        self._definition = definition
-        self._process = process
-        self._host = host
-        self._queries: dict[str, tuple[Callable[..., Any], Signature]] = {}
 
     @overload
     def run(
@@ -108,6 +87,63 @@ class Context(ContextBase):
             raise _not_an_activity(activity)
         input_data = self._pack(activity.signature, activity.name, args, kwargs)
         return self._schedule(activity, input_data, (args, kwargs))
+
+    @overload
+    def step(
+        self,
+        name: str,
+        function: Callable[[], object],
+        /,
+        *,
+        returns: type[T],
+        **options: Unpack[StepOptions],
+    ) -> Handle[T]: ...
+    @overload
+    def step(
+        self,
+        name: str,
+        function: Callable[[], Awaitable[T]],
+        /,
+        *,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> Handle[T]: ...
+    @overload
+    def step(
+        self,
+        name: str,
+        function: Callable[[], T],
+        /,
+        *,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> Handle[T]: ...
+    def step(
+        self,
+        name: str,
+        function: Callable[[], Any],
+        /,
+        *,
+        returns: Any = None,
+        **options: Unpack[StepOptions],
+    ) -> Handle[Any]:
+        """Start a closure, sync or async, as an activity. Only its name and result are recorded.
+
+        The result is rebuilt as `returns`, or else by the function's annotation.
+        """
+        activity = steps.step_of(name, function, returns, options, sys._getframe(1))
+        return self._schedule(activity, steps.NO_ARGUMENTS, ((), {}))
+
+    @overload
+    def promise(self, type: type[T]) -> handles.Promise[T]: ...
+    @overload
+    def promise(self, type: Any = Any) -> handles.Promise[Any]: ...
+    def promise(self, type: Any = Any) -> handles.Promise[Any]:
+        """A handle with a `token`, by which ``engine.resolve`` gives it a value of that type."""
+        process, intake = self._process, intake_of(type)
+        return handles.Promise(
+            process, started(process, promises.create(process, intake)), intake.read
+        )
 
     def sleep(self, duration: Duration) -> Handle[None]:
         """Wait that long, across restarts, holding no thread."""
@@ -363,6 +399,12 @@ class Context(ContextBase):
         process = self._may_wait()
         return handles.Until(process, condition.Condition(process, predicate))
 
+    def updates_finished(self) -> Awaited[None]:
+        """Wait until every update that has come is done, except one whose handler this is in."""
+        process = self._may_wait()
+        own = process.branch.handling if process.branch is not None else None
+        return self.wait_until(lambda: update.are_finished(process, own))
+
     def on_query(self, name: str, handler: Callable[..., Any]) -> None:
         """Answer queries of that name with `handler`, which may only read."""
         self._may_wait()
@@ -389,126 +431,6 @@ class Context(ContextBase):
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
         """A logger that is silent on replay."""
         return RunLogger(self._process, self.run_id)
-
-    def _may_wait(self) -> RunContext:
-        # A query handler cannot await, so it is told here rather than handed something useless.
-        process = self._process
-        if process.read_only is not None and (refusal := process.refusal()):
-            raise handles.exception_for(refusal[1])
-        return process
-
-    def _pack(self, signature: Signature, name: str, args: Any, kwargs: Any) -> bytes:
-        try:
-            return signature.pack(args, kwargs, self._host.limits)
-        except InvalidValue:
-            # A recorded call stands even if a constraint refuses it now, as "in the future" will.
-            data = None if self._process.live else self._recorded_call(name, args, kwargs)
-            if data is None:
-                raise
-            signature.unpack(data)
-            return data
-
-    def _recorded_call(self, name: str, args: Any, kwargs: Any) -> bytes | None:
-        """Return what is stored for this call, if it is the next step or an undo of this turn."""
-        process, step = self._process, self._process.expected()
-        try:
-            given = pack_call(args, kwargs, self._host.limits)
-        except InvalidValue:
-            return None
-        data: bytes | None = getattr(step, "input_data", None)
-        names = (getattr(step, "name", None), getattr(step, "workflow_type", None))
-        if data is not None and name in names and same_call(data, given):
-            return data
-        return process.history.undos.get((process.turn, name, digest_of(load(given))))
-
-    def _schedule(
-        self, activity: Activity[..., Any], input_data: bytes, given: object
-    ) -> Handle[Any]:
-        process, origin = self._process, (activity.signature, given)
-        tag, step = outcome = activities.schedule(
-            process, activity.name, input_data, activity, origin
-        )
-        if tag != "ok":
-            step = started(process, outcome)
-        return handles.ActivityHandle(process, step, activity.signature.read_result)
-
-    def _routed(
-        self,
-        definition: Definition,
-        input_data: bytes | None,
-        what: str,
-        args: tuple[Any, ...] = (),
-        *,
-        checked: bool = True,
-    ) -> tuple[int, bytes]:
-        """The version that a new run takes, and its input. If none fits, this run stalls.
-
-        The code is not told, since what is loaded can differ on replay.
-        """
-        process, limits = self._process, self._host.limits
-        if process.live and process.refusal() is None:
-            try:
-                routed = self._host.routed_for(definition)
-                if input_data and (routed is not definition or not checked):
-                    try:
-                        input_data = routed.signature.admit(input_data, limits)
-                    except InvalidValue:  # A dict may stand for another class in that version.
-                        input_data = routed.signature.admit(pack_unvalidated(args, limits), limits)
-                return routed.version, input_data or b""
-            except InvalidValue as error:
-                process.halt(CannotRun(f"it cannot {what}: {error}. Put that right, and retry it"))
-        return definition.version, input_data or b""
-
-    def _named(self, name: str) -> Definition:
-        """The code for a child of that name. A replay takes the version that was recorded."""
-        version = getattr(self._process.expected(), "version", 0)
-        definition = self._host.best_match(name, version)
-        return definition_of(definition.owner) if definition.is_entity else definition
-
-    def _continue(
-        self, input_data: bytes, snapshot_data: bytes = b"", origin: Origin = NO_ORIGIN
-    ) -> NoReturn:
-        process = self._process
-        if process.live and process.refusal() is None and (left := list(unhandled.work(process))):
-            process.note(unhandled.note(process.turn, left))
-        started(process, run_steps.continue_as_new(process, input_data, origin, snapshot_data))
-        raise Dropped
-
-
-class EntityRef:
-    """An entity, as a workflow sees it. Each message is delivered exactly once, in order."""
-
-    def __init__(self, ctx: Context, definition: Definition, id: str, key_data: bytes) -> None:
-        self.id = id
-        self._ctx = ctx
-        self._definition = definition
-        self._key_data = key_data
-
-    def call(self, message: Any) -> Awaited[Any]:
-        """Send it now. Await this for the answer, or the handler's `Failure`."""
-        return self._send("handle_call", message)
-
-    def cast(self, message: Any) -> Awaited[None]:
-        """Send it now. Awaiting this waits only until it has been accepted."""
-        return self._send("handle_cast", message)
-
-    def _send(self, handler: str, message: Any) -> Awaited[Any]:
-        process, definition = self._ctx._process, self._definition
-        signature = definition.update(handler)
-        data = self._ctx._pack(signature, handler, (message,), {})
-        self._ctx._routed(definition, None, "reach an entity")
-        origin = (signature, message)
-        outcome = update.send(
-            process, self.id, definition.name, self._key_data, handler, data, origin
-        )
-        read = signature.read_result if handler == "handle_call" else decode
-        return handles.EntityAnswer(process, started(process, outcome), read)
-
-
-def not_an_entity(value: object) -> InvalidValue:
-    return InvalidValue(
-        f"{value!r} is not a subclass of aion.Entity that has a handle_call or a handle_cast"
-    )
 
 
 def _not_an_activity(value: object) -> InvalidValue:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, ClassVar, Generic, Protocol, TypeVar, overload
+from typing import Any, ClassVar, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import attrs
 
@@ -15,12 +15,13 @@ from aion_actors.model.errors import CannotRun, InvalidValue, UnknownUpdate
 from aion_actors.model.hints import signature_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature, UnknownSignature
-from aion_actors.runtime.hooks import QUERY_MARK, UPDATE_MARK, check_hooks
+from aion_actors.runtime.hooks import QUERY_MARK, UPDATE_MARK, VALIDATOR_MARK, check_hooks, takes
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.namespaces import defining_namespace
 from aion_actors.workflow.own_state import has_mutable_default, new_instance, own_defaults
 from aion_actors.workflow.projects import globals_of
 
+P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,6 +47,8 @@ class Definition:
     updates: Mapping[str, Signature] = attrs.Factory(dict)
     timeout_seconds: float | None = None
     is_entity: bool = False
+    validators: Mapping[str, str] = attrs.Factory(dict)
+    """The name of the method that validates each update that has one."""
     takes_snapshots: bool = False
     """If so, `function` is ours, and is given the run's start before any arguments."""
 
@@ -150,7 +153,29 @@ def define_class(
         updates if entity_handlers is None else entity_handlers,
         timeout_seconds(run_timeout),
         is_entity=entity_handlers is not None,
+        validators=_validators(cls, updates),
     )
+
+
+def _validators(cls: type, updates: Mapping[str, Signature]) -> dict[str, str]:
+    """A subclass that overrides an update or its validator keeps the two together."""
+    found = {}
+    for base in reversed(cls.__mro__):
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and (update := getattr(member, VALIDATOR_MARK, None)):
+                found[update] = name
+    for update, name in found.items():
+        if update not in updates:
+            raise InvalidValue(
+                f"{cls.__name__}.{name} would never be called, as there is no update {update!r}. "
+                "A validator needs a name of its own"
+            )
+        count = len(updates[update].parameters.positional)
+        if not takes(getattr(cls, name), count + 1):
+            raise InvalidValue(
+                f"{cls.__name__}.{name} must take the arguments of update {update!r}, without ctx"
+            )
+    return found
 
 
 async def _unknown(*args: Any) -> Any:
@@ -233,12 +258,40 @@ def query(method: F) -> F:
     return method
 
 
-def update(method: F) -> F:
+class UpdateHandler(Protocol[P, R_co]):
+    """What `@update` makes of a method."""
+
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R_co]: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> UpdateHandler[P, R_co]: ...
+    @overload
+    def __get__(
+        self, instance: object, owner: type
+    ) -> Callable[..., Coroutine[Any, Any, R_co]]: ...
+
+    def validator(self, method: F) -> F:
+        """Mark ``def method(self, *args)`` as a read-only check that comes before the update.
+
+        If it raises, the caller gets the error and nothing is recorded.
+        """
+
+
+def update(method: Callable[P, Coroutine[Any, Any, R]]) -> UpdateHandler[P, R]:
     """Mark ``async def method(self, ctx, *args)`` as a recorded call that may change the state."""
     if not gives_coroutine(method):
         raise InvalidValue(f"an update handler is an async def that takes ctx, not {method!r}")
-    setattr(method, UPDATE_MARK, True)
-    return method
+
+    def validator(check: F) -> F:
+        if not inspect.isfunction(check) or gives_coroutine(check):
+            raise InvalidValue(f"a validator is a plain def that does not wait, not {check!r}")
+        setattr(check, VALIDATOR_MARK, method.__name__)
+        return check
+
+    vars(method).update({UPDATE_MARK: True, "validator": validator})
+    return method  # type: ignore[return-value]
 
 
 def gives_coroutine(function: Any) -> bool:

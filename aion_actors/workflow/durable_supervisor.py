@@ -12,8 +12,8 @@ from collections import deque
 from typing import Any
 
 from aion_actors.model import events
+from aion_actors.model.cancellation import Cancelled
 from aion_actors.model.errors import (
-    Cancelled,
     ChildStartError,
     Exit,
     IdConflict,

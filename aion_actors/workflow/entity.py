@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import logging
 import reprlib
@@ -14,8 +15,9 @@ import attrs
 from aion_actors.history.run_history import UPDATES, Queued
 from aion_actors.model import events
 from aion_actors.model.calls import pack_call
+from aion_actors.model.cancellation import outcome_of
 from aion_actors.model.codec import encode
-from aion_actors.model.errors import Cancelled, InvalidValue, outcome_of
+from aion_actors.model.errors import InvalidValue
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
@@ -25,8 +27,9 @@ from aion_actors.nif.context import Source
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.hooks import QUERY_MARK, UPDATE_MARK, check_hooks
 from aion_actors.workflow import handles, snapshots, updates
-from aion_actors.workflow.context import Context, EntityBase, not_an_entity
+from aion_actors.workflow.context import Context
 from aion_actors.workflow.definition import Definition, define_class, definition_of, gives_coroutine
+from aion_actors.workflow.entity_ref import EntityBase, not_an_entity
 from aion_actors.workflow.namespaces import defining_namespace
 
 logger = logging.getLogger("aion_actors")
@@ -214,7 +217,9 @@ class _Life:
             except BaseException as error:
                 failure = outcome_of(error)
                 is_cancelled = process.main is not None and process.main.cancels
-                if failure is None or (isinstance(failure, Cancelled) and is_cancelled):
+                if failure is None or (
+                    isinstance(failure, asyncio.CancelledError) and is_cancelled
+                ):
                     raise
         if failure is not None and what is not None and process.live:
             logger.warning("Entity %r failed %s: %s", ctx.workflow_id, what, brief(failure))

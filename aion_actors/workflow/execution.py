@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
-from aion_actors.model.errors import Cancelled, InvalidValue, QueryFailed, UnknownQuery, outcome_of
+from aion_actors.model.cancellation import outcome_of
+from aion_actors.model.errors import Failure, InvalidValue, QueryFailed, UnknownQuery
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
 from aion_actors.nif import signal, task, turns, update
 from aion_actors.nif.context import RunContext
 from aion_actors.nif.exception_origins import ExceptionOrigins
+from aion_actors.nif.promise import PromiseStep
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workflow import unhandled, updates
@@ -21,6 +27,8 @@ from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.handles import cannot_rebuild
 from aion_actors.workflow.host import Host
 from aion_actors.workflow.state_watch import StateWatch
+
+T = TypeVar("T")
 
 
 class StateChanged(Exception):
@@ -93,25 +101,59 @@ class Execution:
     def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
         """Run a query handler. Returns its encoded result, and what rebuilds that."""
         handler, signature = self.handler(name)
-        args, kwargs = signature.unpack(input_data)
+
+        def call() -> bytes:
+            args, kwargs = signature.unpack(input_data)
+            try:
+                return signature.pack_result(handler(*args, **kwargs), self._host.limits)
+            except BaseException as error:
+                raise QueryFailed(f"query {name!r} failed: {brief(error)}") from error
+
+        return self.read_state(f"query {name!r}", handler, call), signature.read_result
+
+    def validate(self, name: str, input_data: bytes) -> tuple[bool, bytes] | None:
+        """Run an update's validator. If that raises a `Failure`, returns the caller's outcome."""
+        if name not in self._definition.validators:
+            return None  # The run has gone on to another version.
+        validator = getattr(self._instance, self._definition.validators[name])
+
+        def call() -> tuple[bool, bytes] | None:
+            args, _ = self._definition.updates[name].unpack(input_data)
+            try:
+                validator(*args)
+            except Failure as failure:
+                return True, encode_failure(failure, self._host.limits)
+            except BaseException as error:
+                raise InvalidValue(f"update {name!r} was refused: {brief(error)}") from error
+            return None
+
+        return self.read_state(f"the validator of update {name!r}", validator, call)
+
+    def admit_to_promise(self, ordinal: int, data: bytes) -> bytes:
+        """Return what to record for a value of that promise. Raises `InvalidValue` for a misfit."""
+        step, limits = self.process.steps.get(ordinal), self._host.limits
+        if not isinstance(step, PromiseStep):
+            return data  # It has been closed meanwhile, which its sender is about to be told.
+        settle = functools.partial(step.intake.settle, data, "the promise's value", limits)
+        return self.read_state("the check of the promise's value", settle, settle)
+
+    def read_state(self, what: str, handler: Callable[..., Any], call: Callable[[], T]) -> T:
+        """Make `call`, which runs `handler`. If that changes the run's state, it fails."""
         watch = StateWatch(self._instance, handler)
         try:
-            value = self._main.context.copy().run(handler, *args, **kwargs)
-            data = signature.pack_result(value, self._host.limits)
-        except BaseException as error:
-            raise QueryFailed(f"query {name!r} failed: {brief(error)}") from error
+            value = self._main.context.copy().run(call)
         finally:
             if (changed := watch.changed()) is not None:
                 self.process.halt(StateChanged())
         if changed is not None:
             raise QueryFailed(
-                f"query {name!r} changed {changed}, and a query may only read: work on a copy, or "
-                "make it an update. The change has been undone"
+                f"{what} changed {changed}, and may only read: work on a copy, or make the change "
+                "in an update. The change has been undone"
             )
-        return data, signature.read_result
+        return value
 
     def close(self) -> None:
-        if self.process.branches:
+        if self.process.branches or self.process.loop is not None:
             self._guard(self.process, self.process.close)
         else:
             self.process.close()
@@ -155,7 +197,7 @@ class Execution:
                 command = events.WorkflowCompleted(*position, data)
             except InvalidValue as error:
                 raise InvalidValue(f"the workflow's result cannot be stored: {error}") from None
-        elif isinstance(outcome, Cancelled):
+        elif isinstance(outcome, asyncio.CancelledError):
             command = events.WorkflowCancelled(*position, str(outcome) or None)
         else:
             origin = (process.origins or ExceptionOrigins()).follow(main.error)
@@ -168,3 +210,18 @@ class Execution:
             process.note(unhandled.note(process.turn, left))
         process.issue(command)
         self.ended = True
+
+
+_RUNS_CODE = {
+    each.__code__
+    for each in (Execution.__init__, Execution.go_on, Execution.read_state, Execution.close)
+}
+
+
+def current_context() -> Context | None:
+    """The `Context` of the workflow code that is calling this, or None in any other code."""
+    # The stack says so at no cost to the runs that never ask.
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code not in _RUNS_CODE:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]._context

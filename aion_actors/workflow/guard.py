@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 from aion_actors.model.errors import CannotRun
 from aion_actors.nif.context import RunContext
 from aion_actors.nif.custom import NifCall
+from aion_actors.nif.event_loop import RunLoop
 from aion_actors.runtime.coroutines import Dropped, is_ours_or_pythons
 from aion_actors.workflow import unsafe_calls
 from aion_actors.workflow.projects import is_library, package_of
@@ -108,6 +109,18 @@ def watching(own_packages: Container[str]) -> Guard:
     return watched
 
 
+def with_event_loop(guard: Guard) -> Guard:
+    """The guard of code that may use asyncio. It gives each run a loop of its own."""
+
+    def looped(process: RunContext, function: Callable[..., T], *args: Any) -> T:
+        if process.loop is None:
+            process.loop = RunLoop(process)  # type: ignore[abstract]
+        result: T = process.loop.run(guard, process, function, *args)
+        return result
+
+    return looped
+
+
 def check_plain_call(activity: str) -> None:
     """An activity is being called as a function. Stall the run, if workflow code is doing that."""
     caller = sys._getframe(2)
@@ -125,6 +138,8 @@ def _refuse(name: str, hazard: Hazard, caller: FrameType, own_packages: Containe
         return
     process: RunContext = frame.f_locals["process"]
     library_call = None
+    # The run would wait for this thread, whichever library has asked for it.
+    is_awaited_thread = hazard is unsafe_calls.THREAD and "anyio" in map(_package, stack)
     for depth, frame in enumerate(stack):
         if _module(frame).startswith(_DRIVERS):
             return
@@ -133,7 +148,11 @@ def _refuse(name: str, hazard: Hazard, caller: FrameType, own_packages: Containe
         if is_library(frame.f_globals, own_packages):
             library_call = frame.f_code.co_name
             continue
-        if library_call is None or re.fullmatch(hazard.library_functions, library_call):
+        if (
+            library_call is None
+            or is_awaited_thread
+            or re.fullmatch(hazard.library_functions, library_call)
+        ):
             call = f"{_called(stack[depth - 1])}(), through {name}()," if depth else f"{name}()"
             place = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
             process.halt(UnsafeCall(call, hazard, place).with_traceback(_traceback(stack[depth:])))

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from aion_actors.history.run_history import seq_of
 from aion_actors.model import events
+from aion_actors.model.cancellation import Cancelled, outcome_of
 from aion_actors.model.errors import (
+    FAILURES,
     AionError,
-    Cancelled,
     CannotRun,
     InvalidValue,
     NotRunning,
     QueryFailed,
     UndoFailed,
-    outcome_of,
 )
 from aion_actors.model.failures import decode_failure
+from aion_actors.model.tokens import Token
 from aion_actors.nif import (
     activity,
     child,
     condition,
     custom,
     outcomes,
+    promise,
     select,
     signal,
     task,
@@ -42,6 +46,8 @@ T_co = TypeVar("T_co", covariant=True)
 def exception_for(reason: object) -> BaseException:
     """What a NIF's error means to workflow code."""
     match reason:
+        case outcomes.Interrupted(error=BaseException() as error):
+            return error
         case outcomes.Interrupted(None):
             return Cancelled()
         case outcomes.Interrupted(why):
@@ -81,7 +87,10 @@ def started(ctx: RunContext, outcome: Outcome) -> Any:
 
 
 class Awaited(Generic[T_co]):
-    """Anything a workflow can await, or pass to `gather` and `race`."""
+    """Anything a workflow can await, or pass to the combinators of ``ctx`` and of asyncio.
+
+    It has as much of a future's interface as `asyncio.wait` and its callers use.
+    """
 
     __slots__ = ("_ctx", "_source")
 
@@ -101,6 +110,54 @@ class Awaited(Generic[T_co]):
             yield PARK
         return self._unwrap(outcome)
 
+    def __hash__(self) -> int:
+        """The order of a set of handles must be the same on every replay."""
+        return self._source.rank()
+
+    def done(self) -> bool:
+        """Whether awaiting it would not wait."""
+        return self._source.tick is not None
+
+    def result(self) -> T_co:
+        """Once it is done, return or raise what awaiting it would."""
+        if not self.done():
+            raise asyncio.InvalidStateError("it is not done; await it")
+        return self._unwrap(self._source.take(self._ctx))
+
+    def exception(self) -> BaseException | None:
+        try:
+            self.result()
+        except FAILURES as failure:
+            return failure
+        return None
+
+    def cancelled(self) -> bool:
+        try:
+            if self.done():
+                self.exception()
+        except asyncio.CancelledError:
+            return True
+        return False
+
+    def cancel(self) -> bool:
+        """There is nothing to cancel: once nobody waits for it, it consumes nothing."""
+        return False
+
+    def add_done_callback(self, function: Callable[[Self], object], *, context: Any = None) -> None:
+        if self._ctx.loop is None:
+            raise InvalidValue("a handle takes callbacks only in code that uses asyncio")
+        self._ctx.loop.check_in_turn()
+        watcher = _DoneCallback(self, function, context or contextvars.copy_context())
+        self._source.watch(self._ctx, watcher)
+        watcher.notify(self._ctx, first=False)
+
+    def remove_done_callback(self, function: Callable[[Self], object]) -> int:
+        watchers = self._source.watchers
+        found = [each for each in watchers if getattr(each, "function", None) == function]
+        for watcher in found:
+            self._source.unwatch(self._ctx, watcher)
+        return len(found)
+
     def _unwrap(self, outcome: Outcome) -> T_co:
         if outcome[0] == "error":
             raise exception_for(outcome[1])
@@ -109,6 +166,26 @@ class Awaited(Generic[T_co]):
 
     def _value(self, resolved: Any) -> Any:
         return resolved
+
+
+class _DoneCallback:
+    """Waits for a handle on a callback's behalf, as a branch would."""
+
+    def __init__(
+        self, handle: Awaited[Any], function: Callable[[Any], object], context: Any
+    ) -> None:
+        self._handle, self.function, self._context = handle, function, context
+
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
+        ctx.loop.schedule(self._call_if_settled, self._context)
+
+    def _call_if_settled(self) -> None:
+        ctx, source = self._handle._ctx, self._handle._source
+        if self in source.watchers and (tick := source.poll(ctx)) is not None:
+            source.take(ctx)
+            source.tick = source.tick or tick
+            source.unwatch(ctx, self)
+            self.function(self._handle)
 
 
 class Receipt(Awaited[T_co]):
@@ -140,10 +217,6 @@ class Handle(Awaited[T_co]):
     """An activity, timer or task that has been started. It can be awaited more than once."""
 
     __slots__ = ()
-
-    def done(self) -> bool:
-        """Whether awaiting it would not wait."""
-        return self._source.tick is not None
 
     def cancel(self) -> bool:
         """Cancel it, and say whether it was still open. Awaiting it then raises `Cancelled`."""
@@ -216,10 +289,6 @@ class ChildHandle(Awaited[T_co]):
         self._read = read
         self._signal = send
 
-    def done(self) -> bool:
-        """Whether awaiting it would not wait."""
-        return self._source.tick is not None
-
     def cancel(self) -> bool:
         """Ask it to cancel, and say whether it was still open.
 
@@ -230,6 +299,28 @@ class ChildHandle(Awaited[T_co]):
     def signal(self, name: str, payload: object = None) -> Awaited[None]:
         """Send it a signal, as `Context.signal` does."""
         return self._signal(self.id, name, payload)
+
+    def _value(self, resolved: events.Answer) -> Any:
+        return _result(self._ctx, resolved, self._read)
+
+
+class Promise(Awaited[T_co]):
+    """A value that is to come from outside. Whoever has the `token` can resolve or reject it, once.
+
+    A wait that times out leaves it open.
+    """
+
+    __slots__ = ("_read", "token")
+    _nif = staticmethod(promise.await_settled)
+
+    def __init__(self, ctx: RunContext, step: Step, read: Callable[[bytes], Any]) -> None:
+        super().__init__(ctx, step)
+        self.token = str(Token.of(ctx.workflow_id, ctx.seed, step.command.ordinal))
+        self._read = read
+
+    def cancel(self) -> bool:
+        """Have its token refused from now on, and say whether it was still open."""
+        return started(self._ctx, promise.cancel(self._ctx, self._source)) is True
 
     def _value(self, resolved: events.Answer) -> Any:
         return _result(self._ctx, resolved, self._read)

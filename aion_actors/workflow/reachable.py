@@ -1,11 +1,13 @@
 """Choosing a workflow's guard, by a scan of all that its code can reach.
 
 Watching code slows it, so the scan looks for proof that there is no need. It never blames a call:
-whatever it is unsure of is watched, and so a doubt costs only time.
+whatever it is unsure of is watched, and so a doubt costs only time. In the same way it looks for
+proof that the code cannot use asyncio, and so needs no event loop.
 """
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 import contextlib
 import dis
@@ -19,10 +21,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, ForwardRef, get_args, get_origin
 
+from aion_actors.model.cancellation import Cancelled
 from aion_actors.model.hints import annotations_of, names_of_function, text_of
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.definition import Definition, WorkflowFunction
-from aion_actors.workflow.guard import Guard, guarded, watching
+from aion_actors.workflow.guard import Guard, guarded, unguarded, watching, with_event_loop
 from aion_actors.workflow.projects import globals_of, is_library, package_of, packages_of
 from aion_actors.workflow.unsafe_calls import hazard_of
 
@@ -43,6 +46,8 @@ _HARMLESS = _HOLDERS | {
     *("datetime", "zoneinfo", "uuid", "annotated_types", "typing_extensions", "annotationlib"),
     *("calendar", "reprlib", "numbers", "_collections_abc", "unicodedata", "ipaddress"),
 }
+_ASYNCIO = ("asyncio", "_asyncio")
+_IMPORTERS = ("sys", "importlib", "inspect", "pkgutil", "unittest")
 # With these, code can reach what it does not name.
 _INDIRECT = frozenset({"getattr", "globals", "vars", "eval", "exec", "__import__", "attrgetter"})
 # Any date or datetime has these, so the code need not name the class to read the clock.
@@ -57,31 +62,32 @@ _MOST_OBJECTS = 20_000
 
 
 class _Doubt(Exception):
-    """The code may be able to make an unsafe call."""
+    """The code may be able to reach anything."""
 
 
 class Scan:
-    """What has been found out about one definition."""
+    """What has been found out about one definition. Unless it `checks`, no code is watched."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, *, checks: bool = True) -> None:
         owner = definition.owner
-        self._packages = packages_of(owner.__mro__[:-1] if owner else [definition.function])
-        self._watched = watching(self._packages)
-        self._globals: list[tuple[Any, ...]] | None
-        try:
-            self._globals = _Walk(self._packages).globals_used_by(definition)
-        except Exception:  # Besides `_Doubt`, whatever looking at a user's object may raise.
-            self._globals = None
+        packages = packages_of(owner.__mro__[:-1] if owner else [definition.function])
+        plain, watched = (guarded, watching(packages)) if checks else (unguarded, unguarded)
+        self._in_doubt = self._guard = with_event_loop(watched)
+        self._globals: list[tuple[Any, ...]] = [(), (), ()]
+        walk = _Walk(packages)
+        # Besides `_Doubt`, this is for whatever looking at a user's object may raise.
+        with contextlib.suppress(Exception):
+            self._globals = walk.globals_used_by(definition)
+            guard = watched if walk.may_be_unsafe else plain
+            self._guard = with_event_loop(guard) if walk.uses_asyncio else guard
 
     def guard(self) -> Guard:
         """The guard for a run that begins, or begins its replay, now."""
-        if self._globals is not None:
-            modules, names, values = self._globals
-            if all(map(operator.is_, map(dict.get, modules, names), values)):
-                return guarded
+        modules, names, values = self._globals
+        if not all(map(operator.is_, map(dict.get, modules, names), values)):
             # A helper has been replaced, as happens in a notebook.
-            self._globals = None
-        return self._watched
+            self._guard, self._globals = self._in_doubt, [(), (), ()]
+        return self._guard
 
 
 class _Walk:
@@ -93,6 +99,7 @@ class _Walk:
 
     def __init__(self, own_packages: frozenset[str]) -> None:
         self._own_packages = own_packages
+        self.may_be_unsafe = self.uses_asyncio = False
         self._seen: dict[int, object] = {}
         self._to_visit: list[object] = []
         self._types: set[type] = set()
@@ -144,12 +151,15 @@ class _Walk:
         elif kind is FunctionType:
             self._function(value)
         elif kind is BuiltinFunctionType:
-            if hazard_of(value) or value.__name__ in _INDIRECT:
+            if value.__name__ in _INDIRECT:
                 raise _Doubt
+            self.may_be_unsafe |= hazard_of(value) is not None
             self._reach([value.__self__])
         elif issubclass(kind, ModuleType):
-            self._is_project(vars(value))
-            self._namespaces.append(vars(value))
+            if self._is_project(vars(value)) or package_of(value.__name__) in _HARMLESS:
+                self._namespaces.append(vars(value))
+        elif value is Cancelled or value is asyncio.CancelledError:
+            pass  # To catch it is no use of asyncio.
         elif issubclass(kind, type):
             self._class(value)
         elif self._is_project(globals_of(kind)):
@@ -168,7 +178,7 @@ class _Walk:
             self._namespaces.append(vars(function))
             self._annotated(function)
         elif module is vars(uuid) and function not in (uuid.uuid3, uuid.uuid5):
-            raise _Doubt
+            self.may_be_unsafe = True
         elif package_of(module.get("__name__")) == "aion_actors":
             return
         # A decorator's wrapper has the project's function here.
@@ -187,7 +197,7 @@ class _Walk:
                 self._follow(function.__globals__, [name])
                 self._reach([vars(builtins).get(name)])
             elif name in _CLOCKS:
-                raise _Doubt
+                self.may_be_unsafe = True
             else:
                 self._names.add(name)
 
@@ -241,12 +251,20 @@ class _Walk:
                 self._hints(filter(None, inner), names)
 
     def _is_project(self, module: Mapping[str, Any]) -> bool:
-        """False for a module that is known to be harmless. Raises `_Doubt` for other libraries."""
+        """False for Python's own and for those known to be harmless. Others raise `_Doubt`."""
         package = package_of(module.get("__name__"))
         if package in _HARMLESS:
             return False
-        is_standard = package in sys.stdlib_module_names and package not in self._own_packages
-        if is_standard or is_library(module, self._own_packages):
+        if package in _ASYNCIO:
+            # Its sockets and threads are refused by the run's loop.
+            self.uses_asyncio = True
+            return False
+        if package in sys.stdlib_module_names and package not in self._own_packages:
+            if package in _IMPORTERS:
+                raise _Doubt
+            self.may_be_unsafe = True
+            return False
+        if is_library(module, self._own_packages):
             raise _Doubt
         return True
 

@@ -9,7 +9,7 @@ from aion_actors.model.limits import Limits, check_name
 from aion_actors.supervision.specs import Supervisor
 from aion_actors.workflow import durable_supervisor
 from aion_actors.workflow.definition import Definition, definition_of, stand_in
-from aion_actors.workflow.guard import Guard, unguarded
+from aion_actors.workflow.guard import Guard
 from aion_actors.workflow.reachable import Scan
 
 _BUILT_IN = {durable_supervisor.DEFINITION.name: durable_supervisor.DEFINITION}
@@ -113,11 +113,9 @@ class Registry:
 
     def guard(self, definition: Definition) -> Guard:
         """What to run the code under. Not decided at loading, when its helpers may not exist."""
-        if not self.check_determinism:
-            return unguarded
         scan = self._scans.get(definition)
         if scan is None:
-            scan = self._scans[definition] = Scan(definition)
+            scan = self._scans[definition] = Scan(definition, checks=self.check_determinism)
         return scan.guard()
 
     def startable(self, workflow: object) -> Definition:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import random
 from collections.abc import MutableSequence
 from typing import Any
 
 from aion_actors.history.run_history import seq_of
-from aion_actors.model.errors import Cancelled
 from aion_actors.model.ids import random_seed
 from aion_actors.nif import determinism, query_pump, run, timeout
 from aion_actors.nif.context import RunContext
@@ -95,6 +95,6 @@ class Timeout:
         if scope is None:
             return
         expired = started(self._ctx, timeout.leave(self._ctx, scope))
-        if expired is True and isinstance(run.unwinding(self._ctx, error), Cancelled):
+        if expired is True and isinstance(run.unwinding(self._ctx, error), asyncio.CancelledError):
             timed_out = TimeoutError(f"timed out after {self._seconds:g} s")
             raise blamed(self._ctx, timed_out, seq_of(scope.deadline.tick or 0)) from error

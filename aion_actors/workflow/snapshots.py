@@ -20,6 +20,7 @@ from aion_actors.nif import run
 from aion_actors.nif.activity import ActivityStep
 from aion_actors.nif.condition import Condition
 from aion_actors.nif.context import RunContext, Source
+from aion_actors.nif.promise import PromiseStep
 from aion_actors.nif.timer import TimerStep
 from aion_actors.runtime.coroutines import Dropped
 from aion_actors.workflow.context import Context
@@ -39,7 +40,7 @@ def is_due(ctx: Context, own_timer: Source | None = None, after_events: int = AF
         and run.is_long(process, after_events)[1]
         and len(process.branches) == 1
         and not any(
-            isinstance(step, ActivityStep | TimerStep) and step is not own_timer
+            isinstance(step, ActivityStep | TimerStep | PromiseStep) and step is not own_timer
             for step in process.steps.values()
         )
         and ctx._host.routed_for(ctx._definition).takes_snapshots

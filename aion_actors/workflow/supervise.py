@@ -7,6 +7,7 @@ tree as a stored value. A replay goes by the recorded plan, and never by the cod
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import math
 import re
@@ -18,9 +19,10 @@ import tenacity
 
 from aion_actors.model import events
 from aion_actors.model.calls import NO_LIMITS, pack_call, split_call
+from aion_actors.model.cancellation import Cancelled
 from aion_actors.model.choices import nearest
 from aion_actors.model.codec import encode
-from aion_actors.model.errors import Cancelled, CannotRun, EarlierRunOpen, InvalidValue
+from aion_actors.model.errors import CannotRun, EarlierRunOpen, InvalidValue
 from aion_actors.model.limits import check_name
 from aion_actors.model.value_tree import load
 from aion_actors.nif import child as children, waiting
@@ -54,7 +56,7 @@ async def supervise(
         plan = plan_in(getattr(step.command, "input_data", input_data))
         try:
             return await ChildHandle[dict[str, Any]](process, step, _reader(host, plan), send)
-        except Cancelled:
+        except asyncio.CancelledError:
             await _stop(process, step, "its parent no longer waits for it")
             raise
         except EarlierRunOpen:

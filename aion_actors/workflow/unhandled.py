@@ -34,7 +34,8 @@ def at_the_end(process: RunContext) -> list[Item]:
     # Nearly every run leaves nothing, and this spares it the search.
     if process.signals or process.set_aside or process.history.arrivals:
         return [*messages(process), *work(process)]
-    return list(work(process)) if process.steps or process.branches or process.unheeded else []
+    has_work = process.steps or process.branches or process.unheeded or process.loop
+    return list(work(process)) if has_work else []
 
 
 def messages(process: RunContext) -> Iterator[Item]:
@@ -61,6 +62,8 @@ def work(process: RunContext) -> Iterator[Item]:
             yield "task", _name_of(branch), "it never began, as the run did not wait for it"
         elif any(block.has_undos for block in branch.context.get(saga_blocks, ())):
             yield "task", _name_of(branch), "it was dropped inside a saga, and nothing was undone"
+    if process.loop is not None:
+        yield from process.loop.unhandled()
     for source in process.unheeded:
         if isinstance(source, Step):
             failure_data = getattr(source.answer, "failure_data", None)
@@ -84,6 +87,8 @@ def _subject(command: events.Command) -> tuple[str, str]:
             return "signal", f"{command.name} to {command.target_id}"
         case events.EntityMessageSent():
             return "entity", command.target_id
+        case events.PromiseCreated():
+            return "other", "promise"
         case _:
             return "child", getattr(command, "child_id", "")
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aion_actors.model import events
-from aion_actors.model.errors import Cancelled, CannotRun, Failure, InvalidValue, outcome_of
+from aion_actors.model.cancellation import outcome_of
+from aion_actors.model.errors import CannotRun, Failure, InvalidValue
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
@@ -50,9 +52,13 @@ async def handle(
         if failure is None:
             raise
         _finish(branch, handling)
-        if branch is process.main and branch.cancels and isinstance(outcome_of(error), Cancelled):
+        if (
+            branch is process.main
+            and branch.cancels
+            and isinstance(outcome_of(error), asyncio.CancelledError)
+        ):
             raise  # It is the entity that has been cancelled.
-        if isinstance(failure, Cancelled):
+        if isinstance(failure, asyncio.CancelledError):
             # A BaseException would go past the caller's own handlers.
             failure = Failure(f"{request.name} was cancelled: {failure}")
         trace = format_traceback(error) if process.live else ""

@@ -8,14 +8,9 @@ from decimal import Decimal
 import attrs
 import pytest
 
+from aion_actors.model.cancellation import OUTCOMES
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.errors import (
-    OUTCOMES,
-    ActivityFailed,
-    ChildFailed,
-    Failure,
-    InvalidValue,
-)
+from aion_actors.model.errors import ActivityFailed, ChildFailed, Failure, InvalidValue
 from aion_actors.model.failures import decode_failure, describe_failure, encode_failure
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.status import Status

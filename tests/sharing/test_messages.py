@@ -60,6 +60,10 @@ GOLDEN = [
         requests.Adopt(workflow_id="w", workflow_type="t", version=2, input_data=b"i"),
         b"\x97\x01\xc4\x01a\xa5Adopt\xa1w\xa1t\x02\xc4\x01i",
     ),
+    (
+        requests.Settle(proof="p", ordinal=2, workflow_id="w", failed=True, data=b"d"),
+        b"\x98\x01\xc4\x01a\xa6Settle\xa1p\x02\xa1w\xc3\xc4\x01d",
+    ),
     (requests.Cancel(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa6Cancel\xa1w\xa1r"),
     (
         requests.CheckStart(workflow_type="t", inputs=(b"i",), first=2),

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
-import types
 from uuid import UUID
 
 import pytest
 
 from aion_actors.model import ids
 from tests.support import PATIENCE_SECONDS
-from tests.workflow.stage import echo, relay
+from tests.workflow.stage import relay
 
 
 @pytest.fixture
@@ -98,41 +96,16 @@ def future():
         yield loop.create_future()
 
 
-async def in_asyncio_timeout(ctx, future):
-    async with asyncio.timeout(1):
-        await ctx.receive("go")
-
-
-# From Python 3.13, asyncio.gather leaves a coroutine of its own behind when it finds no loop.
-@pytest.mark.filterwarnings("ignore:coroutine '.*_wrap_awaitable' was never awaited")
 @pytest.mark.parametrize(
-    ("foreign", "advice"),
-    [
-        (lambda ctx, future: asyncio.sleep(1), "ctx.sleep"),
-        (lambda ctx, future: asyncio.sleep(0), "ctx.sleep"),
-        (lambda ctx, future: asyncio.to_thread(print), "ctx.run"),
-        (lambda ctx, future: asyncio.gather(ctx.run(echo, 1)), "ctx.gather"),
-        (lambda ctx, future: asyncio.wait_for(ctx.receive("go"), 1), "ctx.timeout"),
-        (lambda ctx, future: asyncio.create_task(future), "ctx.task"),
-        (lambda ctx, future: future, "ctx.run"),
-        (lambda ctx, future: ctx.race(future, ctx.sleep(1)), "ctx.run"),
-        (lambda ctx, future: ctx.gather(asyncio.sleep(1), ctx.sleep(1)), "ctx.sleep"),
-        (in_asyncio_timeout, "ctx.timeout"),
-    ],
+    "foreign", [lambda ctx, future: future, lambda ctx, future: ctx.race(future, ctx.sleep(1))]
 )
-def test_awaiting_something_of_asyncios_stalls_naming_the_call_to_use(
-    live, future, foreign, advice
-):
+def test_awaiting_a_future_of_another_loop_stalls_naming_the_call_to_use(live, future, foreign):
     async def body(ctx):
         await foreign(ctx, future)
 
     reason = live.start(body).stall()
     assert reason.startswith("ForeignAwait")
-    assert advice in reason
-    # If that coroutine is still there, its warning would come in a later test.
-    for each in gc.get_objects():
-        if type(each) is types.CoroutineType and each.__name__ == "_wrap_awaitable":
-            each.close()
+    assert "ctx.run" in reason
 
 
 @pytest.mark.parametrize("owner_ends", [False, True])

@@ -1,0 +1,38 @@
+"""`Cancelled`, and which exceptions are outcomes. Unlike the other errors, these need asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+
+from aion_actors.model.errors import FAILURES, UndoFailed, members_of
+
+
+class Cancelled(asyncio.CancelledError):
+    """Raised at an await that the run's cancel or ``ctx`` has cancelled.
+
+    Clean up if you must, then let it pass. What asyncio cancels gets its base class.
+    """
+
+
+OUTCOMES = (*FAILURES, asyncio.CancelledError)
+"""The exceptions that end a run when they leave its code. Any other is a crash."""
+
+
+def outcome_of(error: BaseException | None) -> BaseException | None:
+    """The outcome that `error` is or stands for, or None if it is a crash.
+
+    A group that holds only outcomes stands for the first of them, except that an `UndoFailed`
+    goes before the rest and a `Cancelled` after them.
+    """
+    if error is None or isinstance(error, OUTCOMES):
+        return error
+    members = members_of(error)
+    if not all(isinstance(each, OUTCOMES) for each in members):
+        return None
+    return min(
+        members,
+        key=lambda each: (
+            not isinstance(each, UndoFailed),
+            isinstance(each, asyncio.CancelledError),
+        ),
+    )

@@ -1,0 +1,449 @@
+"""asyncio in workflow code. Closing a `VirtualEngine` replays each run, which checks the order."""
+
+import asyncio
+import contextlib
+import contextvars
+import gc
+from datetime import timedelta
+
+import anyio
+import pytest
+
+import aion_actors as aion
+from aion_actors import events, testing
+from aion_actors.testing import VirtualEngine
+from tests.support import PATIENCE_SECONDS, events_of, kinds
+
+undone = []
+shared_lock = asyncio.Lock()
+variable = contextvars.ContextVar("variable", default="unset")
+
+
+@aion.activity
+async def after(seconds, value=None):
+    await testing.sleep(seconds)
+    if value == "fail":
+        raise aion.Failure("as told")
+    return seconds if value is None else value
+
+
+@aion.activity
+async def undo(what):
+    await testing.sleep(1)
+    undone.append(what)
+
+
+@contextlib.contextmanager
+def running(body, **settings):
+    flow = aion.workflow("flow")(body)
+    undone.clear()
+    with VirtualEngine([flow], **settings) as engine:
+        yield engine, engine.start(flow)
+
+
+def outcome(body):
+    """The result, how many seconds it took, and the history's kinds."""
+    with running(body, hibernate_after=0.25) as (engine, run):
+        began = engine.now
+        return run.result(), (engine.now - began).total_seconds(), kinds(run)
+
+
+async def wrapped(ctx, *args):
+    return await ctx.run(after, *args)
+
+
+@pytest.fixture(params=["handle", "coroutine"])
+def start(request):
+    return wrapped if request.param == "coroutine" else lambda ctx, *args: ctx.run(after, *args)
+
+
+def test_sleep_is_a_durable_timer(open_engine, clock):
+    @aion.workflow
+    async def nap(ctx):
+        began = asyncio.get_running_loop().time()
+        await asyncio.sleep(0)
+        await asyncio.sleep(3600)
+        return asyncio.get_running_loop().time() - began
+
+    run = open_engine(nap, clock=clock).start(nap)
+    assert [each.kind for each in run.describe().waiting_for] == ["timer"]
+    run = open_engine(nap, clock=clock).get(run.id)
+    clock.advance(3600)
+    assert run.result(PATIENCE_SECONDS) == 3600
+    assert len(events_of(run, events.TimerStarted)) == 1
+
+
+def test_gather_runs_steps_together(start):
+    async def body(ctx):
+        failed = start(ctx, 1, "fail")
+        *values, error = await asyncio.gather(
+            start(ctx, 3), start(ctx, 2), asyncio.sleep(1, "slept"), failed, return_exceptions=True
+        )
+        return [*values, str(error)]
+
+    assert outcome(body)[:2] == ([3, 2, "slept", "as told"], 3)
+
+
+def test_as_completed_gives_results_as_they_come_and_starts_them_in_the_order_given(start):
+    async def body(ctx):
+        return [
+            await each for each in asyncio.as_completed([start(ctx, n) for n in (5, 3, 9, 1, 7)])
+        ]
+
+    with running(body) as (_, run):
+        assert run.result() == [1, 3, 5, 7, 9]
+        assert [each.args for each in events_of(run, events.ActivityScheduled)] == [
+            (n,) for n in (5, 3, 9, 1, 7)
+        ]
+
+
+@pytest.mark.parametrize("make", [lambda handle: handle, asyncio.ensure_future])
+def test_wait_takes_handles_and_tasks(make):
+    async def body(ctx):
+        waited = [make(ctx.run(after, *args)) for args in [(9,), (1,), (2, "fail")]]
+        first, rest = await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
+        second, rest = await asyncio.wait(rest, return_when=asyncio.FIRST_EXCEPTION)
+        nothing, rest = await asyncio.wait(rest, timeout=1)
+        rest.pop().cancel()
+        await asyncio.wait(waited)
+        return [
+            first.pop().result(),
+            str(second.pop().exception()),
+            len(nothing),
+            waited[0].cancelled(),
+        ]
+
+    result, seconds, history = outcome(body)
+    assert (result, seconds, history.count("ActivityCancelled")) == ([1, "as told", 0, True], 3, 1)
+
+
+def test_a_receive_that_wait_leaves_pending_consumes_nothing():
+    async def body(ctx):
+        flag = []
+        waited = [ctx.receive("a"), ctx.receive("b"), ctx.wait_until(lambda: flag)]
+        done, _ = await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
+        await ctx.receive("go")
+        flag.append(1)
+        await asyncio.wait(waited[2:])
+        return [each.result() for each in done], await ctx.receive("a")
+
+    with running(body) as (_, run):
+        for name in ("b", "a", "go"):
+            run.signal(name, name)
+        assert run.result() == (["b"], "a")
+
+
+async def with_timeout(awaitable, seconds):
+    async with asyncio.timeout(seconds):
+        return await awaitable
+
+
+async def with_anyio(awaitable, seconds):
+    with anyio.fail_after(seconds):
+        return await awaitable
+
+
+@pytest.mark.parametrize("limit", [asyncio.wait_for, with_timeout, with_anyio])
+def test_a_timeout_cancels_the_step_once_and_one_that_is_not_reached_leaves_no_timer(limit, start):
+    async def body(ctx):
+        with pytest.raises(TimeoutError):
+            await limit(start(ctx, 60), 5)
+        return await limit(start(ctx, 1), 5)
+
+    result, seconds, history = outcome(body)
+    assert (result, seconds) == (1, 6)
+    assert (history.count("ActivityCancelled"), history.count("TimerCancelled")) == (1, 1)
+
+
+@pytest.mark.parametrize("limit", [asyncio.wait_for, with_timeout])
+def test_a_retry_gives_a_timeout_its_time_again(limit):
+    async def body(ctx):
+        return await limit(ctx.receive("late"), 5)
+
+    with running(body) as (_, run):
+        with pytest.raises(aion.WorkflowFailed, match="TimeoutError"):
+            run.result()
+        run.retry().signal("late", 1)
+        assert run.result() == 1
+
+
+def test_the_timeouts_of_ctx_and_asyncio_nest_and_each_reaches_what_the_other_waits_for():
+    async def body(ctx):
+        log = []
+        for outer, inner in [(ctx.timeout, asyncio.timeout), (asyncio.timeout, ctx.timeout)]:
+            for wait in (asyncio.Event().wait, lambda: ctx.receive("never")):
+                with contextlib.suppress(TimeoutError):
+                    async with outer(3):
+                        with contextlib.suppress(TimeoutError):
+                            async with inner(1):
+                                await wait()
+                        async with inner(60):
+                            await wait()
+                log.append(asyncio.current_task().cancelling())
+        return log
+
+    assert outcome(body)[:2] == ([0] * 4, 12)
+
+
+def test_a_task_group_cancels_the_rest_when_one_fails(start):
+    async def body(ctx):
+        async with asyncio.TaskGroup() as group:
+            for args in [(60,), (1, "fail"), (60,)]:
+                group.create_task(start(ctx, *args))
+
+    with running(body) as (_, run), pytest.raises(aion.WorkflowFailed, match="as told"):
+        try:
+            run.result()
+        finally:
+            assert kinds(run).count("ActivityCancelled") == 2
+
+
+def test_a_bug_in_a_task_stalls_the_run_and_loses_no_turn():
+    async def buggy(ctx):
+        await ctx.run(after, 1)
+        raise KeyError("a bug")
+
+    async def body(ctx):
+        await asyncio.gather(buggy(ctx), ctx.run(after, 5))
+
+    with running(body) as (_, run), pytest.raises(aion.WorkflowStalled, match="a bug"):
+        run.result()
+
+
+def test_shield_keeps_a_step_from_a_timeout():
+    async def body(ctx):
+        step = ctx.run(after, 9)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(step), 1)
+        return await step
+
+    assert outcome(body)[:2] == (9, 9)
+
+
+def test_locks_semaphores_events_conditions_and_queues():
+    async def body(ctx):
+        semaphore, lock, ready = asyncio.Semaphore(2), asyncio.Lock(), asyncio.Event()
+        queue, changed, seen = asyncio.Queue(1), asyncio.Condition(), []
+
+        async def produce(number):
+            await ready.wait()
+            async with semaphore:
+                await ctx.run(after, 1)
+            async with lock:
+                await queue.put(number)
+
+        async def consume():
+            while True:
+                seen.append(await queue.get())
+                async with changed:
+                    changed.notify_all()
+
+        tasks = [asyncio.create_task(each) for each in (consume(), *map(produce, range(6)))]
+        ready.set()
+        async with changed:
+            await changed.wait_for(lambda: len(seen) == len(tasks) - 1)
+        return sorted(seen)
+
+    assert outcome(body)[:2] == (list(range(6)), 3)
+
+
+async def saga_step(ctx, name):
+    async with ctx.saga() as saga:
+        saga.undo(undo, name)
+        await ctx.receive("never")
+
+
+async def in_gather(ctx):
+    await asyncio.gather(saga_step(ctx, "a"), saga_step(ctx, "b"))
+
+
+async def in_group(ctx):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(saga_step(ctx, "a"))
+        await saga_step(ctx, "b")
+
+
+async def in_anyio_group(ctx):
+    async with anyio.create_task_group() as group:
+        for name in "ab":
+            group.start_soon(saga_step, ctx, name)
+
+
+@pytest.mark.parametrize("wait", [in_gather, in_group, in_anyio_group])
+@pytest.mark.parametrize("caught_as", [aion.Cancelled, asyncio.CancelledError])
+def test_a_run_s_cancel_reaches_its_tasks_whose_sagas_undo(wait, caught_as):
+    async def body(ctx):
+        try:
+            await wait(ctx)
+        except caught_as:
+            await ctx.run(undo, "outer")
+            raise
+
+    with running(body) as (engine, run):
+        engine.settle()
+        run.cancel("no longer needed")
+        with pytest.raises(aion.WorkflowFailed, match="was cancelled: no longer needed"):
+            run.result()
+        assert sorted(undone) == ["a", "b", "outer"]
+
+
+def test_anyio_s_repeated_cancel_waits_for_an_undo():
+    async def body(ctx):
+        async with anyio.create_task_group() as group:
+            for number in range(8):
+                group.start_soon(saga_step, ctx, number)
+            await anyio.sleep(5)
+            group.cancel_scope.cancel()
+        return "done"
+
+    with running(body) as (_, run):
+        assert run.result() == "done"
+        assert [each.args[0] for each in events_of(run, events.ActivityScheduled)] == list(range(8))
+
+
+def test_a_task_that_is_cancelled_before_it_starts_still_cancels_its_handle():
+    async def body(ctx):
+        asyncio.ensure_future(ctx.run(after, 60)).cancel()
+        await asyncio.sleep(100)
+
+    assert outcome(body)[2].count("ActivityCancelled") == 1
+
+
+def test_tasks_that_are_left_are_cancelled_clean_up_and_are_reported():
+    async def fails():
+        raise ValueError("unseen")
+
+    async def body(ctx):
+        tasks = [
+            asyncio.create_task(each) for each in (saga_step(ctx, "a"), wrapped(ctx, 60), fails())
+        ]
+        await asyncio.sleep(1)
+        return len(tasks)
+
+    with running(body) as (_, run):
+        assert (run.result(), undone) == (3, ["a"])
+        assert [(each.name, each.reason[:20]) for each in run.describe().unhandled] == [
+            ("wrapped", "it was cancelled, as"),
+            ("fails", "it was never awaited"),
+        ]
+
+
+def test_ctx_s_combinators_take_asyncio_s_awaitables_and_tasks_have_their_own_variables():
+    async def change():
+        variable.set("changed")
+        await asyncio.sleep(1)
+        return aion.current_context().workflow_id
+
+    async def body(ctx):
+        variable.set("main")
+        loser = asyncio.create_task(asyncio.sleep(60))
+        index, value = await ctx.race(loser, asyncio.create_task(change()))
+        return index, value == ctx.workflow_id, variable.get(), loser.cancelled()
+
+    assert outcome(body)[0] == (1, True, "main", True)
+    assert aion.current_context() is None
+
+
+def test_update_handlers_share_a_lock_and_updates_finished_waits_for_them():
+    class Account(aion.Workflow):
+        def __init__(self):
+            self.lock, self.balance = asyncio.Lock(), 0
+
+        async def run(self, ctx):
+            await ctx.receive("close")
+            await ctx.updates_finished()
+            return self.balance
+
+        @aion.update
+        async def add(self, ctx):
+            async with self.lock:
+                before = self.balance
+                await asyncio.sleep(1)
+                self.balance = before + 1
+
+    with VirtualEngine([Account]) as engine:
+        run = engine.start(Account)
+        run.pause()
+        for _ in range(3):
+            with pytest.raises(TimeoutError):
+                run.update("add", timeout=0)
+        run.signal("close")
+        run.resume()
+        assert run.result() == 3
+
+
+def test_a_dropped_run_leaves_nothing_for_the_collector_to_run():
+    unwound = []
+
+    async def numbers(ctx):
+        try:
+            yield 1
+        finally:
+            unwound.append(aion.current_context() is ctx)
+
+    async def body(ctx):
+        generator = numbers(ctx)
+        cycle = [generator]
+        cycle.append(cycle)
+        await anext(generator)
+        await in_anyio_group(ctx)
+
+    with running(body, hibernate_after=1) as (engine, _):
+        engine.advance(2)
+        assert unwound == [True]
+    gc.collect()
+    assert unwound == [True, True]
+
+
+async def spins(ctx):
+    while True:
+        await asyncio.sleep(0)
+
+
+async def shares_a_lock(ctx):
+    future = asyncio.get_running_loop().create_future()
+    await asyncio.gather(future, ctx.step("set", lambda: future.set_result(1)))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda ctx: asyncio.to_thread(print), r"to_thread\(\) at .*starts a thread.*ctx\.step"),
+        (lambda ctx: asyncio.open_connection("localhost", 1), r"open_connection\(\).*does I/O"),
+        (lambda ctx: asyncio.create_subprocess_shell("true"), "starts a process"),
+        (lambda ctx: anyio.to_thread.run_sync(print), "starts a thread"),
+        (lambda ctx: asyncio.Task(asyncio.Event().wait()), "asyncio.create_task"),
+        (lambda ctx: next(iter(asyncio.as_completed({wrapped(ctx, 1)}))), "Use a list"),
+        (spins, "without waiting"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:coroutine 'Event.wait' was never awaited")
+def test_what_cannot_be_replayed_stalls_the_run_naming_the_call_to_use(call, cause, monkeypatch):
+    monkeypatch.setattr("aion_actors.nif.event_loop._MAX_IDLE_YIELDS", 1000)
+
+    async def body(ctx):
+        with contextlib.suppress(Exception):
+            await call(ctx)
+
+    with running(body) as (_, run), pytest.raises(aion.WorkflowStalled, match=cause):
+        run.result()
+    gc.collect()
+
+
+def test_a_run_s_future_cannot_be_settled_from_a_step():
+    with running(shares_a_lock) as (_, run), pytest.raises(aion.WorkflowFailed, match="own code"):
+        run.result()
+
+
+@pytest.mark.parametrize("check_determinism", [True, False])
+def test_a_replay_works_inside_another_loop_s_task(check_determinism):
+    async def body(ctx):
+        return await asyncio.wait_for(ctx.run(after, 1), timedelta(hours=1).total_seconds())
+
+    async def outer():
+        task = asyncio.current_task()
+        with running(body, check_determinism=check_determinism) as (_, run):
+            assert run.result() == 1
+        return asyncio.current_task() is task
+
+    assert asyncio.run(outer())

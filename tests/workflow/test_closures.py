@@ -1,0 +1,131 @@
+"""``ctx.step``."""
+
+import asyncio
+import functools
+import time
+from dataclasses import dataclass
+
+import pytest
+
+import aion_actors as aion
+from aion_actors.testing import VirtualEngine
+from tests.support import PATIENCE_SECONDS, events_of, wait_for_event
+
+
+@dataclass
+class Box:
+    size: int
+
+
+def result_of(body):
+    flow = aion.workflow("flow")(body)
+    with VirtualEngine([flow]) as engine:
+        return engine.start(flow).result()
+
+
+def test_a_step_runs_once_and_only_its_name_and_result_are_recorded(open_engine):
+    calls = []
+
+    @aion.workflow
+    async def chat(ctx):
+        conversation = ["a long text"] * 1000
+
+        def reply():
+            calls.append((time.time(), aion.current_activity().attempt, aion.current_context()))
+            return len(conversation)
+
+        count = await ctx.step("reply", reply)
+        await ctx.receive("go")
+        return count
+
+    run = open_engine(chat).start(chat)
+    wait_for_event(run, aion.events.ActivityCompleted)
+    run = open_engine(chat).get(run.id)
+    run.signal("go")
+    assert run.result(PATIENCE_SECONDS) == 1000
+    assert [each[1:] for each in calls] == [(1, None)]
+    (scheduled,) = events_of(run, aion.events.ActivityScheduled)
+    assert (scheduled.name, scheduled.args) == ("reply", ())
+
+
+def test_the_result_has_the_type_of_the_annotation_or_of_returns():
+    async def body(ctx):
+        @dataclass
+        class Local:
+            size: int
+
+        async def annotated() -> "Local":
+            await asyncio.sleep(0)
+            return Local(1)
+
+        steps = [
+            ctx.step("annotated", annotated),
+            ctx.step("wrapped", lambda: annotated(), returns=Local),
+            ctx.step("partial", functools.partial(Box, 2), returns=Box),
+            ctx.step("list", lambda: [Box(3)], returns=list[Box]),
+            ctx.step("plain", lambda: Box(4)),
+        ]
+        return await ctx.gather(*steps) == (Local(1), Local(1), Box(2), [Box(3)], {"size": 4})
+
+    assert result_of(body) is True
+
+
+def test_steps_that_are_made_in_a_loop_each_see_their_own_value():
+    async def body(ctx):
+        steps, scale = [], 10
+        for number in range(2):
+            steps.append(ctx.step("a", lambda: number * scale))  # noqa: B023
+        steps += [ctx.step("b", lambda: other * scale) for other in (2, 3)]  # noqa: B023
+        scale = 0
+        return await ctx.gather(*steps)
+
+    assert result_of(body) == (0, 10, 20, 30)
+
+
+def test_a_step_takes_the_options_of_an_activity():
+    def flaky():
+        if aion.current_activity().attempt < 3:
+            raise OSError("not yet")
+        return aion.current_activity().attempt
+
+    async def body(ctx):
+        return await ctx.step("flaky", flaky, retry=aion.Retry(3), timeout="1m")
+
+    assert result_of(body) == 3
+
+
+@aion.activity
+def activity(): ...
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda ctx: ctx.step("a", activity), "run it with ctx.run"),
+        (lambda ctx: ctx.step("a", asyncio.sleep(1)), "not a call of one"),
+        (lambda ctx: ctx.step("a", lambda x: x), "called with no arguments"),
+        (lambda ctx: ctx.step("a", 3), "is made of a function"),
+        (lambda ctx: ctx.step("", print), "activity name"),
+        (lambda ctx: ctx.step("a", print, retires=3), "no option 'retires'"),
+        (lambda ctx: ctx.step("a", lambda: 1, executor="process"), "has to import it"),
+    ],
+)
+def test_a_step_that_cannot_be_run_is_refused(step, cause):
+    async def body(ctx):
+        await step(ctx)
+
+    with pytest.raises(aion.WorkflowStalled, match=cause):
+        result_of(body)
+
+
+def test_parent_id_is_that_of_the_run_that_spawned_it():
+    @aion.workflow
+    async def child(ctx):
+        return ctx.parent_id
+
+    @aion.workflow
+    async def parent(ctx):
+        return ctx.parent_id, await ctx.spawn(child)
+
+    with VirtualEngine([parent, child]) as engine:
+        assert engine.start(parent, id="p").result() == (None, "p")

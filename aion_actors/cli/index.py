@@ -29,6 +29,8 @@ _PANELS = {
         "signal": "runs.calls",
         "query": "runs.calls",
         "update": "runs.calls",
+        "resolve": "runs.promises",
+        "reject": "runs.promises",
         "result": "runs.calls",
     },
     "Steer runs": {

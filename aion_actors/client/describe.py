@@ -44,7 +44,8 @@ class Wait:
     """One thing that a run has open.
 
     `kind` is ``activity``, ``timer``, ``timeout``, ``child``, ``entity``, ``signal``, ``nif``,
-    ``condition`` or, for an idle entity, ``message``. What a NIF waits for is listed beside it.
+    ``promise``, ``condition`` or, for an idle entity, ``message``. What a NIF waits for is listed
+    beside it. A promise's `name` is its step's number as history gives it, such as ``#2``.
     `due_at` is a timer's, or an activity's next attempt's.
     An undo that cannot start yet has, in `held_by`, the activities that must stop first.
     """
@@ -170,7 +171,7 @@ def open_steps(
             case events.ChildWorkflowStarted() | events.ChildWorkflowJoined():
                 waits[event.ordinal] = Wait("child", event.child_id, event.recorded_at)
             case events.PromiseCreated():
-                waits[event.ordinal] = Wait("promise", None, event.recorded_at)
+                waits[event.ordinal] = Wait("promise", f"#{event.ordinal}", event.recorded_at)
             case events.EntityMessageSent():
                 waits[event.ordinal] = Wait("entity", event.target_id, event.recorded_at)
             case events.ActivityStarted() if event.ordinal in waits:

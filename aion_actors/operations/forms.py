@@ -178,6 +178,13 @@ class RunDetails(RunSummary):
 
 
 @dataclass
+class SettledPromise:
+    """Whose promise has been resolved or rejected."""
+
+    workflow_id: str
+
+
+@dataclass
 class EventRecord:
     """One event. `data` has the fields of its class, and `summary` the gist of them in a line."""
 

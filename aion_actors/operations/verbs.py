@@ -7,6 +7,7 @@ from aion_actors.history.reading import stored_route
 from aion_actors.model.limits import Limits
 from aion_actors.operations.histories import Histories
 from aion_actors.operations.overview import Overview
+from aion_actors.operations.promises import Promises
 from aion_actors.operations.runs import Runs
 from aion_actors.operations.schedules import Schedules
 
@@ -17,6 +18,7 @@ class Operations:
     def __init__(self, verbs: AsyncVerbs) -> None:
         self.verbs = verbs
         self.runs = Runs(verbs)
+        self.promises = Promises(verbs)
         self.histories = Histories(verbs)
         self.schedules = Schedules(verbs)
         self.overview = Overview(verbs)

@@ -15,7 +15,7 @@ from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import InvalidValue, NoEngine
 from aion_actors.model.misfits import brief
 from aion_actors.operations.verbs import Operations
-from aion_actors.web import dashboard, overview, runs, schedules, streams
+from aion_actors.web import dashboard, overview, promises, runs, schedules, streams
 from aion_actors.web.access import Access, Authorize
 from aion_actors.web.errors import error_answer
 from aion_actors.web.guard import Guard, own_path
@@ -24,7 +24,14 @@ from aion_actors.web.waits import Waits
 Source = Opened | Callable[[], Opened | None]
 
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
-_ROUTERS = (runs.router, streams.router, schedules.router, overview.router, overview.probes)
+_ROUTERS = (
+    runs.router,
+    promises.router,
+    streams.router,
+    schedules.router,
+    overview.router,
+    overview.probes,
+)
 
 
 def create_app(

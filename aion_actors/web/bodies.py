@@ -20,6 +20,13 @@ Duration = Annotated[
 ]
 Arguments = Annotated[list[Any], Field(description="The positional arguments.")]
 Key = Annotated[str | None, Field(description="A request with a repeated key takes effect once.")]
+# The engine reads tokens too. Unlike pydantic's refusals, its own do not repeat what was given.
+Token = Annotated[
+    Any,
+    PlainValidator(lambda given: given),
+    WithJsonSchema({"type": "string", "format": "password"}),
+    Field(description="The promise's token."),
+]
 
 
 class Body(BaseModel):
@@ -60,6 +67,16 @@ class Update(Body):
     args: Arguments = []
     key: Key = None
     timeout: Duration = DEFAULT_WAIT_SECONDS
+
+
+class Resolve(Body):
+    token: Token
+    value: Any = None
+
+
+class Reject(Body):
+    token: Token
+    message: str
 
 
 class Reason(Body):

@@ -30,7 +30,7 @@ from aion_actors.operations.json_values import dumps
 from aion_actors.operations.listing import MAX_PAGE
 
 _ABRIDGED = re.compile(r"…$|<[\d,]+ bytes>")
-_TROUBLE = re.compile("Failed|Stalled|TimedOut|Terminated|Crashed")
+_TROUBLE = re.compile("Failed|Stalled|TimedOut|Terminated|Crashed|Rejected")
 _EVENT_WIDTH = 22
 
 Full = Annotated[

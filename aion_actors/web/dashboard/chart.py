@@ -54,8 +54,13 @@ def _is_troubled(step: Step) -> bool:
     return step.outcome == "failed" or step.note is not None
 
 
+def _group_key(step: Step) -> tuple[str, str]:
+    """A promise has only its number for a name, which would make a group of each."""
+    return step.kind, "(all)" if step.kind == "promise" else step.name
+
+
 def _groups(steps: list[Step], low: int, high: int) -> list[Group]:
-    sizes = Counter((each.kind, each.name) for each in steps)
+    sizes = Counter(map(_group_key, steps))
     named = dict(sizes.most_common(MAX_GROUPS))
     groups: dict[tuple[str, str], Group] = {}
 
@@ -63,7 +68,7 @@ def _groups(steps: list[Step], low: int, high: int) -> list[Group]:
         return min(max((at - low) * BUCKETS // (high - low), 0), BUCKETS - 1)
 
     for step in steps:
-        key = (step.kind, step.name)
+        key = _group_key(step)
         if key not in named:
             key = (step.kind, "(other names)")
         if (group := groups.get(key)) is None:

@@ -16,6 +16,7 @@ _BAD_ANSWERS = (
     events.ChildWorkflowFailed,
     events.ChildWorkflowRefused,
     events.EntityFailed,
+    events.PromiseRejected,
     events.SignalRefused,
 )
 _MARKS: dict[type[Event], tuple[str, str]] = {
@@ -118,6 +119,7 @@ class Steps:
             case (
                 events.ActivityCancelled()
                 | events.TimerCancelled()
+                | events.PromiseCancelled()
                 | events.ChildWorkflowCancelled()
                 | events.ChildWorkflowCancelRequested()
             ):
@@ -179,6 +181,8 @@ def _begun_by(event: Event, at: int) -> Step | None:
         case events.ChildWorkflowStopRequested():
             name = "terminate" if event.terminate else "cancel"
             return Step("child", name, seq, at, at, "done", link=event.child_id)
+        case events.PromiseCreated():
+            return Step("promise", f"#{event.ordinal}", seq, at)
         case events.ValueRecorded():
             return Step("value", event.name, seq, at, at, "done")
         case events.SignalReceived():

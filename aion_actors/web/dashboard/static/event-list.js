@@ -11,7 +11,7 @@ import { code, linkButton, moment, runLink, showErrorIn } from "./parts.js";
 
 const PAGE_EVENTS = 50;
 const VALUE_BYTES = 16_384;
-const BAD = /Failed|Stalled|Refused|TimedOut|Terminated|Skipped/;
+const BAD = /Failed|Stalled|Refused|Rejected|TimedOut|Terminated|Skipped/;
 
 export function eventList(id, runId) {
   const element = h("section.card.events");

@@ -43,7 +43,7 @@ export function timeline(chart, reveal) {
     zoomButtons(chart, end, zoomed),
   );
   if (!chart.step_count) {
-    const text = "Activities, timers, signals, updates and children are drawn here.";
+    const text = "Activities, timers, signals, updates, promises and children are drawn here.";
     return [header, empty(zoomed ? "No steps in this stretch" : "No steps yet", text)];
   }
   const guides = [

@@ -1,0 +1,39 @@
+"""``aion resolve`` and ``aion reject``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from aion_actors.cli.loop import complete
+from aion_actors.cli.options import Options
+from aion_actors.cli.runs.common import print_outcome, reader_for
+
+Token = Annotated[str, typer.Argument(metavar="TOKEN", help="The promise's token.")]
+
+
+def resolve(
+    options: Options,
+    token: Token,
+    value: Annotated[
+        str | None,
+        typer.Argument(metavar="VALUE", help="JSON, a plain word, @file, or - for stdin."),
+    ] = None,
+) -> None:
+    """Give a promise its value."""
+    with options.operations() as operations:
+        given = None if value is None else reader_for(operations).value(value, "the value")
+        settled = complete(operations.promises.resolve(token, given))
+    print_outcome(options, settled, f"resolved a promise of {settled.workflow_id}")
+
+
+def reject(
+    options: Options,
+    token: Token,
+    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The failure's message.")],
+) -> None:
+    """Have a failure raised where a promise is awaited."""
+    with options.operations() as operations:
+        settled = complete(operations.promises.reject(token, message))
+    print_outcome(options, settled, f"rejected a promise of {settled.workflow_id}")

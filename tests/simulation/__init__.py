@@ -1,17 +1,19 @@
 """A seeded simulator: the real engine in one thread, on a virtual clock, under faults.
 
-============  ===================================================================
-`programs`    random workflow programs, as data
-`workflows`   the code that interprets them, and notes all that it observes
-`processes`   plain processes that monitor, link to and supervise runs
-`callers`     random use of the verbs, with each answer checked as it is given
-`world`       the loop that picks what happens next, and the faults
-`cluster`     a world of several nodes, on the store in `cluster_store`
-`seeds`       which world a seed gives
-`record`      every commit that was written, checked as it is written
-`audit`       the checks that need the whole store
-`trees`       the checks of durable supervisors
-`internals`   what the rest has to know of the engine beyond its public API
-`sabotage`    ways to break the engine, which the seeds must catch
-============  ===================================================================
+===============  ===================================================================
+`programs`       random workflow programs, as data
+`workflows`      the code that interprets them, and notes all that it observes
+`asyncio_steps`  the part of that code that uses asyncio
+`processes`      plain processes that monitor, link to and supervise runs
+`callers`        random use of the verbs, with each answer checked as it is given
+`world`          the loop that picks what happens next, and the faults
+`cluster`        a world of several nodes, on the store in `cluster_store`
+`seeds`          which world a seed gives
+`record`         every commit that was written, checked as it is written
+`audit`          the checks that need the whole store
+`trees`          the checks of durable supervisors
+`elsewhere`      replays in another process
+`internals`      what the rest has to know of the engine beyond its public API
+`sabotage`       ways to break the engine, which the seeds must catch
+===============  ===================================================================
 """

@@ -7,7 +7,7 @@ import itertools
 
 import aion_actors as aion
 from aion_actors import events
-from tests.simulation import programs, trees
+from tests.simulation import internals, programs, trees
 from tests.simulation.hosts import TAKEN
 from tests.simulation.record import ENDINGS
 from tests.simulation.tasks import Died, sleep
@@ -325,6 +325,22 @@ class Caller:
 
     async def _retry(self, id):
         await (await self._run(id)).retry()
+
+    async def _settle(self, id, run_id, token, value, resolves):
+        verbs, history = await self._verbs(), self._histories[id]
+        run = next(each for each in history.runs if each.id == run_id)
+        ordinal = internals.Token.read(token).ordinal
+        try:
+            await (verbs.resolve if resolves else verbs.reject)(token, value)
+        except aion.PromiseNotFound:
+            self._require(run is not history.run, f"the run of {value} was said to be gone")
+        except aion.PromiseClosed:
+            self._world.reached["promise: closed"] += 1
+            is_settled = run.end or ordinal not in run.open
+            self._require(is_settled, f"the promise of {value} was said to be closed")
+        else:
+            done = ordinal in run.answers or self._world.record.is_queued("Settle", id)
+            self._require(done, f"the promise of {value} was said to be settled")
 
     async def _dial(self, _):
         """Enough for a state machine to postpone signals, and to take a snapshot."""

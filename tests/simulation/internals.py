@@ -28,8 +28,9 @@ from aion_actors.host.placement import Placement
 from aion_actors.model.errors import CommitInDoubt as CommitInDoubt, StoreError
 from aion_actors.model.event_bases import Answer as Answer, Arrival as Arrival, Command as Command
 from aion_actors.model.ids import IdSource, shard_of as shard_of
-from aion_actors.model.limits import DEFAULT_LIMITS
+from aion_actors.model.limits import DEFAULT_LIMITS as DEFAULT_LIMITS
 from aion_actors.model.settings import check_settings
+from aion_actors.model.tokens import Token as Token
 from aion_actors.nif import run as run_steps
 from aion_actors.protocol.encoding import read_message
 from aion_actors.protocol.requests import Ping
@@ -40,7 +41,9 @@ from aion_actors.stores.cluster import ClusterStore as ClusterStore
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Chunk
 from aion_actors.stores.memory import MemoryStore as MemoryStore
 from aion_actors.supervision.supervisor import SupervisorServer as SupervisorServer
-from aion_actors.workflow.registry import Registry
+from aion_actors.workflow import reachable
+from aion_actors.workflow.registry import Registry as Registry
+from aion_actors.workflow.replaying import replay_runs as replay_runs, stored_runs as stored_runs
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE as SUPERVISOR_TYPE, plan_in as plan_in
 
 
@@ -78,11 +81,12 @@ class SkewedClock(VirtualClock):
 
 
 @contextlib.contextmanager
-def simulated(clock, steps_per_slice, snapshot_after):
+def simulated(clock, steps_per_slice, snapshot_after, *, has_loops):
     """Put real time on `clock`. Short slices let things happen while a batch is open."""
     # The date stands still, so no feed is swept up as a dead node's.
     time = types.SimpleNamespace(monotonic=clock.monotonic, time=lambda: 0)
     is_long = run_steps.is_long
+    with_loop = reachable.with_event_loop if has_loops else lambda guard: guard
     with (
         mock.patch.object(feed, "time", time),
         mock.patch.object(feed_writer, "time", time),
@@ -95,6 +99,8 @@ def simulated(clock, steps_per_slice, snapshot_after):
         mock.patch.object(
             run_steps, "is_long", lambda ctx, n: is_long(ctx, min(n, snapshot_after))
         ),
+        # One interpreter runs every program, so the engine's scan would give them all a loop.
+        mock.patch.object(reachable, "with_event_loop", with_loop),
     ):
         yield
 
@@ -305,6 +311,7 @@ class Position:
 
     turn = property(lambda self: self._process.turn)
     live = property(lambda self: self._process.live)
+    has_loop = property(lambda self: self._process.loop is not None)
     dropped = property(lambda self: self._process.gone)
 
 

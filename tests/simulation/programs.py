@@ -32,6 +32,7 @@ _SIMPLE = {
     "select": 4,
     "pair": 2,
     "nif": 4,
+    "promise": 2,
     "send": 4,
     "map": 1,
     "draw": 1,
@@ -43,8 +44,15 @@ _SIMPLE = {
 }
 _NESTED = {"gather": 3, "race": 3, "timeout": 4, "task": 2, "saga": 2, "cleanup": 2}
 _REACHING = {"child": 5, "map_children": 0.7, "join": 2, "entity": 2, "supervise": 1.5}
+_ASYNCIO_SIMPLE = {"asyncio_sleep": 4}
+_ASYNCIO_NESTED = {
+    **dict.fromkeys(("asyncio_timeout", "wait_for", "asyncio_gather", "task_group"), 4),
+    **dict.fromkeys(("create_task", "wait", "as_completed", "shield"), 3),
+    **dict.fromkeys(("lock", "semaphore", "event", "condition", "queue"), 1.5),
+}
+ASYNCIO_KINDS = (*_ASYNCIO_SIMPLE, *_ASYNCIO_NESTED)
 
-KINDS = (*_SIMPLE, *_NESTED, *_REACHING, "attempt", "continue", "tire", "linger")
+KINDS = (*_SIMPLE, *_NESTED, *_REACHING, *ASYNCIO_KINDS, "attempt", "continue", "tire", "linger")
 
 
 def seconds(rng):
@@ -54,11 +62,14 @@ def seconds(rng):
 class Programs:
     """Each seed leaves some kinds of step out, so that the others meet more often."""
 
-    def __init__(self, rng, depth, reaching_weight):
+    def __init__(self, rng, depth, reaching_weight, asyncio_weight):
         self._rng = rng
         reaching = _REACHING | {"send": _SIMPLE["send"]}
         self._reaching = {kind: weight * reaching_weight for kind, weight in reaching.items()}
         self._left_out = {kind for kind in KINDS if rng.random() < 0.2} - {"activity"}
+        self._asyncio = {kind: weight * asyncio_weight for kind, weight in _ASYNCIO_NESTED.items()}
+        if not asyncio_weight:
+            self._left_out.update(ASYNCIO_KINDS)
         self.shared = [self._program(1, reaches=False) for _ in range(2)]
         self.roots = {id: [self._program(depth), self._program(0)] for id in ROOT_IDS}
         self.roots[SHARED_ID] = self.shared
@@ -122,7 +133,10 @@ class Programs:
         if "continue" not in self._left_out and self._rng.random() < 0.25:
             then = ["continue", self._program(max(depth - 1, 0), reaches=reaches)]
             # Sometimes from a branch, with other steps under way.
-            steps.append(then if self._rng.random() < 0.7 else ["gather", [[then], steps[:1]]])
+            beside = ["gather", [[then], steps[:1]]]
+            if "asyncio_gather" not in self._left_out and self._rng.random() < 0.5:
+                beside = ["asyncio_gather", [["block", [then]], ["timer", 1]], False]
+            steps.append(then if self._rng.random() < 0.7 else beside)
         return json.dumps(steps)
 
     def _block(self, depth, reaches, least=1, most=2):
@@ -130,12 +144,13 @@ class Programs:
 
     def _step(self, depth, reaches):
         rng = self._rng
-        weights = (
-            _SIMPLE | (_NESTED if depth else {}) | (self._reaching if depth and reaches else {})
-        )
+        weights = _SIMPLE | _ASYNCIO_SIMPLE
+        if depth:
+            weights |= _NESTED | self._asyncio | (self._reaching if reaches else {})
         kinds = [kind for kind in weights if kind not in self._left_out]
         (kind,) = rng.choices(kinds, [weights[kind] for kind in kinds])
-        step = [kind, *self._arguments(kind, depth - 1, reaches)]
+        arguments = self._asyncio_arguments if kind in _ASYNCIO_NESTED else self._arguments
+        step = [kind, *arguments(kind, depth - 1, reaches)]
         return ["attempt", [step]] if rng.random() < 0.85 else step
 
     def _arguments(self, kind, depth, reaches):
@@ -150,7 +165,7 @@ class Programs:
         match kind:
             case "activity":
                 return self._activity()
-            case "sleep" | "wait_until":
+            case "sleep" | "asyncio_sleep" | "wait_until":
                 return [seconds(rng)]
             case "receive":
                 return [rng.choice(SIGNALS), maybe_seconds()]
@@ -162,6 +177,8 @@ class Programs:
                 return [rng.choices(PAIRED, k=rng.randint(1, 3)), seconds(rng), rng.random() < 0.5]
             case "nif":
                 return [rng.choice(SIGNALS), rng.randint(0, 2), maybe_seconds()]
+            case "promise":
+                return [rng.random() < 0.7, seconds(rng), seconds(rng), rng.random() < 0.5]
             case "supervise":
                 return [self._tree(max(depth - 1, 0))]
             case "send":
@@ -200,9 +217,45 @@ class Programs:
                 return [rng.choice(ENTITY_KEYS), rng.random() < 0.6, entity_mode(rng)]
         return []
 
+    def _asyncio_arguments(self, kind, depth, reaches):
+        rng = self._rng
+
+        def member():
+            if rng.random() < 0.4:
+                return rng.choice((["activity", *self._activity()], ["timer", seconds(rng)]))
+            # A task keeps its exception, so a glitch there would be no crash, and would not replay.
+            left_out, self._left_out = self._left_out, self._left_out | {"glitch"}
+            steps = self._block(depth, reaches)
+            self._left_out = left_out
+            return ["block", steps]
+
+        def members(least=2):
+            return [member() for _ in range(rng.randint(least, 3))]
+
+        either, limit = rng.random() < 0.5, rng.choice((None, seconds(rng)))
+        match kind:
+            case "asyncio_timeout" | "wait_for":
+                return [seconds(rng), member()]
+            case "shield":
+                return [seconds(rng), member(), either]
+            case "asyncio_gather":
+                return [members(), either]
+            case "task_group":
+                return [members()]
+            case "wait":
+                when = rng.choice(("FIRST_COMPLETED", "FIRST_EXCEPTION", "ALL_COMPLETED"))
+                return [members(), limit, when, either]
+            case "as_completed":
+                return [members(), limit, either]
+            case "create_task":
+                then = rng.choice(("await", "race", "cancel", "leave"))
+                return [member(), self._block(depth, reaches), then]
+        how = rng.choice(("ctx.gather", "ctx.race", "asyncio.gather", "TaskGroup"))
+        return [how, members(least=3 if kind == "semaphore" else 2)]
+
     def _activity(self):
         rng = self._rng
-        variant = rng.choice(("once", "retried", "retried", "timed", "gated"))
+        variant = rng.choice(("once", "retried", "closure", "timed", "gated"))
         return [variant, rng.choice(("ok",) * 5 + ("flaky", "flaky", "broken", "declined"))]
 
 

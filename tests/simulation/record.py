@@ -33,8 +33,14 @@ _WAITS = (
     events.ChildWorkflowStarted,
     events.ChildWorkflowJoined,
     events.EntityMessageSent,
+    events.PromiseCreated,
 )
-_CLOSES = (events.ActivityCancelled, events.TimerCancelled, events.WithTimeoutCompleted)
+_CLOSES = (
+    events.ActivityCancelled,
+    events.TimerCancelled,
+    events.WithTimeoutCompleted,
+    events.PromiseCancelled,
+)
 MESSAGES = (events.SignalReceived, events.UpdateRequested)
 
 
@@ -293,7 +299,8 @@ class Record:
             if kind is events.TimerStarted:
                 run.deadlines[event.ordinal] = event.due_microseconds
             elif kind is events.ActivityScheduled:
-                self._jobs[token_of(event)] = run, event.ordinal
+                # A closure has no input, so its token is in its name.
+                self._jobs[token_of(event) or token_in(event.name.encode())] = run, event.ordinal
         elif kind in _CLOSES:
             run.open.pop(event.target, None)
             run.deadlines.pop(event.target, None)

@@ -1,12 +1,15 @@
+import json
 import os
+import pickle
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.simulation import callers, cluster, programs, sabotage, world
+from tests.simulation import callers, cluster, elsewhere, programs, sabotage, world
 from tests.simulation.seeds import is_clustered, simulate
 
 SEEDS = range(300)
@@ -22,13 +25,13 @@ _EVENTS = """
     ChildWorkflowCompleted ChildWorkflowFailed ChildWorkflowCancelled ChildWorkflowRefused
     ChildWorkflowJoined ChildWorkflowCancelRequested
     ChildWorkflowRunning ChildWorkflowStopRequested WorkflowRetried StateEntered ValueRecorded
-    UpdateCompleted EntityAnswered EntityFailed
+    UpdateCompleted EntityAnswered EntityFailed PromiseResolved PromiseRejected PromiseCancelled
 """
 _ROLES = ("owner", "standby", "client")
 _BETWEEN_SHARDS = ("SignalSent", "EntityMessageSent", "a child's end", "cancel", "terminate")
 WANTED = [
     *(f"step: {each}" for each in programs.KINDS),
-    *(f"verb: {each}" for each in (*callers.VERBS, "retry", "replay")),
+    *(f"verb: {each}" for each in (*callers.VERBS, "retry", "replay", "settle")),
     *(f"fault: {each}" for each in (*world.COMMIT_FAULTS, *world.OTHER_FAULTS, "failed read")),
     *(f"fault: {each}" for each in cluster.CLUSTER_FAULTS),
     *(f"between shards: {each}" for each in _BETWEEN_SHARDS),
@@ -41,7 +44,9 @@ WANTED = [
     *(f"dropped: {each}" for each in ("hibernation", "eviction")),
     *(f"snapshot: {each}" for each in ("Tally", "Dial", "aion.supervisor")),
     *(f"tree: Workflow{each}" for each in ("Completed", "Failed", "Cancelled", "Terminated")),
+    *(f"asyncio waits for: {each}" for each in ("block", "activity", "timer")),
     "acknowledged as queued",
+    "activity: a closure",
     "activity: ran again",
     "cancel: cleaned up",
     "cancel: ignored",
@@ -52,17 +57,22 @@ WANTED = [
     "key: repeated after success",
     "key: repeated in doubt",
     "link: cancelled its run",
+    "lock: contended",
     "machine: signal postponed",
     "machine: state timeout",
     "monitor: told of an end",
     "nif: entered again",
+    "promise: closed",
     "query at a thawed node",
     "race: a receive lost",
     "race: a receive won",
     "replay",
+    "run: with a loop",
+    "run: with no loop",
     "saga: undo",
     "shard: left its node",
     "shard: taken from a live node",
+    "shield: outlasted a timeout",
     "store refused: IdTaken",
     "store refused: ShardLost",
     "supervised id: restarted",
@@ -92,10 +102,24 @@ def test_the_seeds_reach_every_feature_and_fault(outcomes):
 
 def test_a_seed_takes_the_same_course_in_any_process(outcomes):
     script = "from tests.simulation.seeds import *; print(*(simulate(s).digest for s in range(20)))"
-    for hash_seed in ("1", "2"):
-        assert _python("-c", script, PYTHONHASHSEED=hash_seed).split() == [
-            each.digest for each in outcomes[:20]
-        ]
+    for answer in _with_other_hash_seeds("-c", script):
+        assert answer.split() == [each.digest for each in outcomes[:20]]
+
+
+def test_asyncio_replays_alike_with_other_hash_seeds_and_addresses(tmp_path):
+    recorded, missing = [], {f"step: {each}" for each in programs.ASYNCIO_KINDS}
+    for each in (elsewhere.AsyncioWorld(seed, None) for seed in SEEDS):
+        each.run()
+        assert each.failure is None
+        recorded += elsewhere.recorded_runs(each)
+        missing -= {*+each.reached}
+        if not missing:
+            break
+    assert not missing
+    (path := tmp_path / "runs").write_bytes(pickle.dumps(recorded))
+    seen = sum(len(log) for _, logs in recorded for log in logs.values())
+    for answer in _with_other_hash_seeds("-m", "tests.simulation.elsewhere", path):
+        assert json.loads(answer) == [[], seen]
 
 
 def test_a_trace_shows_the_same_course_as_a_sweep(outcomes):
@@ -137,6 +161,11 @@ def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_en
 def test_a_broken_supervisor_machine_or_nif_is_caught(monkeypatch, break_engine, check):
     break_engine(monkeypatch)
     assert check in (each.failure[0] for each in map(simulate, SEEDS) if each.failure)
+
+
+def _with_other_hash_seeds(*arguments):
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda seed: _python(*arguments, PYTHONHASHSEED=seed), ("1", "2")))
 
 
 def _python(*arguments, **environment):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from datetime import timedelta
 
 import aion_actors as aion
+from tests.simulation.asyncio_steps import OUTCOMES, AsyncioSteps, plain
 from tests.simulation.internals import Position, before_each_run
 from tests.simulation.programs import PAIRED
-
-_OUTCOMES = (aion.Failure, TimeoutError, aion.NotRunning, aion.WorkflowNotFound, aion.IdConflict)
 
 _RUNS_BEFORE_TIRING = 4
 
@@ -30,6 +30,10 @@ class Stage:
 
 @aion.activity
 def work(job: str) -> str:
+    return _do(job)
+
+
+def _do(job):
     """`job` is a token that no other step has, and then how it is to go."""
     attempt, mode = aion.current_activity(), job.rpartition(" ")[2]
     Stage.world.record.attempt_began(job, attempt)
@@ -64,6 +68,7 @@ class Observer:
             while self._log and self._log[-1][0] > self.position.watermark:
                 self._log.pop()
             self.world.reached["replay"] += bool(self.position.watermark)
+        self.reach("run: with a loop" if self.position.has_loop else "run: with no loop")
 
     @property
     def active(self):
@@ -90,6 +95,8 @@ class Observer:
                 f"observation {index} of {self.ctx.workflow_id} was {log[index : index + 1]}, "
                 f"and is now {entry}",
             )
+        else:
+            self.world.reached["observation: replayed"] += 1
 
     def expect(self, got, wanted):
         if got != wanted and self.active:
@@ -108,7 +115,7 @@ class Observer:
         return self.ctx.run_id, self.position.turn, self.count
 
 
-class Interpreter(Observer):
+class Interpreter(Observer, AsyncioSteps):
     def __init__(self, ctx):
         super().__init__(ctx)
         self._received = self._timeouts = 0
@@ -118,7 +125,7 @@ class Interpreter(Observer):
             self.reach(f"step: {kind}")
             try:
                 value = await getattr(self, f"_{kind}")(*arguments)
-            except (*_OUTCOMES, aion.Cancelled) as error:
+            except (*OUTCOMES, asyncio.CancelledError) as error:
                 self.see(kind, "raised", type(error).__name__, str(error))
                 self.reach(f"raised: {type(error).__name__}")
                 raise
@@ -127,6 +134,9 @@ class Interpreter(Observer):
 
     def _start(self, variant, mode):
         job = f"{self.token()} {mode}"
+        if variant == "closure":
+            self.reach("activity: a closure")
+            return job, self.ctx.step(job, lambda: _do(job), returns=str, retry=_RETRY)
         return job, self.ctx.run(_VARIANTS[variant], job)
 
     def _took(self, name, payload):
@@ -136,7 +146,7 @@ class Interpreter(Observer):
     async def _attempt(self, steps):
         try:
             return await self.block(steps)
-        except _OUTCOMES:
+        except OUTCOMES:
             return None
 
     async def _activity(self, variant, mode):
@@ -211,6 +221,21 @@ class Interpreter(Observer):
             self.world.fail("a NIF's record has one value", "a replay has computed it again")
         return self.world.rng.getrandbits(30)
 
+    async def _promise(self, resolves, after_seconds, seconds, cancels):
+        ctx, promise, job = self.ctx, self.ctx.promise(str), f"{self.token()} ok"
+        self.see("promised", token := promise.token)
+        id, run_id = ctx.workflow_id, ctx.run_id
+
+        def hand_out():
+            Stage.world.settle_after(after_seconds, id, run_id, token, job, resolves)
+
+        await ctx.step(job, hand_out)
+        try:
+            async with ctx.timeout(seconds):
+                self.expect((await promise, resolves), (job, True))
+        except TimeoutError:
+            return cancels and promise.cancel()
+
     async def _tire(self):
         """An id that has had a few runs waits for a signal, so that its restarts come to rest."""
 
@@ -224,7 +249,7 @@ class Interpreter(Observer):
     async def _linger(self, steps, seconds):
         try:
             await self.block(steps)
-        except aion.Cancelled:
+        except asyncio.CancelledError:
             self.reach("cancel: ignored")
             await self.ctx.sleep(seconds)
 
@@ -252,7 +277,7 @@ class Interpreter(Observer):
         for job, result in zip(jobs, results, strict=True):
             if isinstance(result, str):
                 self.expect(result, f"done {job}")
-        return _plain(results)
+        return plain(results)
 
     async def _draw(self):
         return self.ctx.random.random(), self.ctx.uuid(), self.ctx.patched("patch")
@@ -282,7 +307,7 @@ class Interpreter(Observer):
 
     async def _gather(self, blocks, return_exceptions=False):
         branches = map(self.block, blocks)
-        return _plain(await self.ctx.gather(*branches, return_exceptions=return_exceptions))
+        return plain(await self.ctx.gather(*branches, return_exceptions=return_exceptions))
 
     async def _race(self, blocks, with_timer):
         timers = [self.ctx.timer(1)] if with_timer else []
@@ -308,14 +333,14 @@ class Interpreter(Observer):
     async def _saga(self, parts):
         async with self.ctx.saga() as saga:
             for (variant, mode), steps in parts:
-                saga.undo(_VARIANTS[variant], f"{self.token()} undo {mode}")
+                saga.undo(_VARIANTS.get(variant, work), f"{self.token()} undo {mode}")
                 await self._activity(variant, mode)
                 await self.block(steps)
 
     async def _cleanup(self, steps, on_cancel):
         try:
             await self.block(steps)
-        except aion.Cancelled:
+        except asyncio.CancelledError:
             self.reach("cancel: cleaned up")
             await self.block(on_cancel)
             raise
@@ -345,7 +370,7 @@ class Interpreter(Observer):
         return result
 
     async def _map_children(self, program, count, limit):
-        return _plain(await self.ctx.map(Program, [program] * count, limit, True))
+        return plain(await self.ctx.map(Program, [program] * count, limit, True))
 
     async def _join(self, id, seconds):
         async with self.ctx.timeout(seconds):
@@ -364,10 +389,6 @@ class Interpreter(Observer):
     async def _continue(self, program):
         self.see("continues")
         self.ctx.continue_as_new(program)
-
-
-def _plain(results):
-    return [type(each).__name__ if isinstance(each, BaseException) else each for each in results]
 
 
 def supervisor_of(tree):

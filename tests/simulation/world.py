@@ -14,12 +14,13 @@ from collections import Counter, defaultdict
 
 import aion_actors as aion
 from tests.simulation import audit, internals, programs, trees
+from tests.simulation.asyncio_steps import OUTCOMES
 from tests.simulation.callers import Caller
 from tests.simulation.hosts import INJECTED, Host
 from tests.simulation.processes import Processes
 from tests.simulation.record import Record
 from tests.simulation.tasks import Task
-from tests.simulation.workflows import _OUTCOMES, Stage
+from tests.simulation.workflows import Stage
 
 COMMIT_FAULTS = (
     "crash before commit",
@@ -79,13 +80,16 @@ class _Stop(Exception):
 class World(logging.Handler):
     reaching_weight = 1
     """How many times as likely a step that reaches another run is made."""
+    asyncio_weights = (0, 2)
+    """Likewise for a step that uses asyncio. A seed takes one, and with 0 its runs have no loop."""
 
     def __init__(self, seed, trace):
         super().__init__(logging.WARNING)
         self.rng = random.Random(seed)
         self.plan = Plan(self.rng)
+        self.plan.asyncio_weight = self.rng.choice(self.asyncio_weights)
         self.programs = programs.Programs(
-            self.rng, 3 if self.plan.is_large else 2, self.reaching_weight
+            self.rng, 3 if self.plan.is_large else 2, self.reaching_weight, self.plan.asyncio_weight
         )
         self.clock = internals.VirtualClock()
         self.record = Record(self, self.new_store())
@@ -148,6 +152,10 @@ class World(logging.Handler):
         due, entry = self.clock.elapsed_microseconds + round(seconds * 1e6), [action]
         heapq.heappush(self._agenda, (due, self.rng.random(), next(self._numbers), entry))
         return entry
+
+    def settle_after(self, seconds, id, *promise):
+        """Have a caller resolve or reject a promise of the workflow `id`."""
+        self.after(seconds, lambda: Task(self, Caller(self, "settler").do("settle", id, *promise)))
 
     def wall_clock_is_steady(self):
         return not (self.reached["fault: wall clock set back"] or self.plan.skew_seconds)
@@ -228,7 +236,7 @@ class World(logging.Handler):
         if "crashed" in text:
             return self.may_stall(f"{type(error).__name__}: {error}")
         has_ended = ") has failed" in text or ") has timed out" in text
-        return has_ended and isinstance(error, _OUTCOMES)
+        return has_ended and isinstance(error, OUTCOMES)
 
     def _has_killed(self):
         return self.reached["fault: kill of a workflow"] or self.reached["fault: kill of a service"]
@@ -240,7 +248,10 @@ class World(logging.Handler):
         logger.handlers, logger.propagate, Stage.world = [self], False, self
         try:
             with internals.simulated(
-                self.clock, self.plan.steps_per_slice, self.plan.snapshot_after
+                self.clock,
+                self.plan.steps_per_slice,
+                self.plan.snapshot_after,
+                has_loops=self.plan.asyncio_weight > 0,
             ):
                 yield
         finally:

@@ -293,7 +293,8 @@ class RunContext:
         # The numbers of those that earlier runs left and this one has consumed.
         self.backlog_taken: list[int] = []
         # The numbers of the updates begun and not done. Most runs never need the set.
-        self.open_updates: set[int] | None = None
+        # For each, whether it has asked to wait for the others.
+        self.open_updates: dict[int, bool] | None = None
         self.patches: dict[str, bool] = {}
         # How much history has been revealed.
         self.turns = self.size_bytes = 0

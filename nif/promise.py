@@ -23,7 +23,8 @@ def create(ctx: RunContext, intake: Intake) -> Outcome:
     if refusal := ctx.refusal():
         return refusal
     is_typed = intake.given is not ANY
-    command = ctx.issue(events.PromiseCreated(ctx.turn, ctx.next_ordinal, is_typed))
+    created = events.PromiseCreated(ctx.turn, ctx.next_ordinal, is_typed, ctx.history.retry_seq)
+    command = ctx.issue(created)
     step = ctx.steps[command.ordinal] = PromiseStep(ctx, command)
     step.intake = intake
     return ("ok", step)

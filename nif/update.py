@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from aion_actors.history.run_history import UPDATES
 from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin
-from aion_actors.nif.context import Handling, RunContext, Step
+from aion_actors.nif.context import RunContext, Step
 from aion_actors.nif.outcomes import DONE, Outcome
 from aion_actors.nif.waiting import wait
 
@@ -23,16 +25,28 @@ def take_next(ctx: RunContext) -> events.UpdateRequested | None:
     if not isinstance(request, events.UpdateRequested):
         return None
     if ctx.open_updates is None:
-        ctx.open_updates = set()
-    ctx.open_updates.add(request.seq)
+        ctx.open_updates = {}
+    ctx.open_updates[request.seq] = False
     return request
 
 
-def are_finished(ctx: RunContext, own: Handling | None) -> bool:
-    """Whether no update is waiting to begin, and none but `own` is running."""
-    queue, running = ctx.signals.get(UPDATES), len(ctx.open_updates or ())
-    is_waiting = ctx.begins_updates and queue is not None and bool(queue.signals)
-    return not is_waiting and running <= (own is not None and not own.done)
+def finishing(ctx: RunContext) -> Callable[[], bool]:
+    """Return a test of whether no update is running or waiting to begin.
+
+    Handlers that ask for this do not wait for themselves or each other, which would be for ever.
+    """
+    own = None if ctx.branch is None else ctx.branch.handling
+    is_handler = False
+    if own is not None and ctx.open_updates and own.request.seq in ctx.open_updates:
+        is_handler = ctx.open_updates[own.request.seq] = True
+
+    def are_finished() -> bool:
+        queue, running = ctx.signals.get(UPDATES), ctx.open_updates or {}
+        if ctx.begins_updates and queue is not None and queue.signals:
+            return False
+        return all(running.values()) if is_handler else not running
+
+    return are_finished
 
 
 def complete(
@@ -66,7 +80,7 @@ def record_outcome(
     )
     ctx.size_bytes += len(command.data)
     if ctx.open_updates:
-        ctx.open_updates.discard(request.seq)
+        ctx.open_updates.pop(request.seq, None)
 
 
 def send(

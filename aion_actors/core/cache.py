@@ -115,6 +115,12 @@ class WorkflowCache:
         self.runs[workflow_id].move_to(self._delayed)
         self.look_again()
 
+    def is_put_off(self, workflow_id: str) -> bool:
+        """Whether the run's code has to wait for more than its turn."""
+        if (run := self.runs.get(workflow_id)) is not None:
+            return run.group is self._delayed
+        return self.is_held or any(workflow_id in each for each in self._unsupervised.values())
+
     def restarted(self, run: CachedRun) -> None:
         run.move_to(self._short if run.group is self._delayed else run.group)
 

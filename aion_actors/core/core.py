@@ -7,6 +7,7 @@ is needed is then read again as at start-up.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
@@ -117,9 +118,9 @@ class Core:
         )
         versions = self._versions = Versions(journal, shards, registry, revivals, retention)
         self._timers = Timers(journal, shards, self._fire)
-        self.intake = Intake(journal, shards, handlers, callers, self._timers)
+        self.intake = Intake(journal, shards, handlers, callers, self._timers, queries)
         handlers.add(queries, runs, starts, endings, updates, steps, answers, revivals, retries)
-        queries.handle_again = self.intake.handle
+        queries.handle_again = functools.partial(self.intake.handle, has_had_its_turn=True)
         handlers.add(
             Promises(journal, queries, runs), retention, schedules, versions, self.intake, self
         )

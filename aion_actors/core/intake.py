@@ -2,6 +2,7 @@
 
 * An inbox message comes after the timers that were due when it was sent, and before later ones.
 * An `ordered` request of this process comes after the timers that were due when it was made.
+* An `ordered` request comes after any earlier one that its run's code is still checking.
 * While the core catches up with the inbox, this process's requests wait.
 
 A message leaves the inbox in the commit that holds its effect, and so is handled exactly once.
@@ -18,6 +19,7 @@ from typing import Any
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.callers import Caller, Callers, InboxCaller
 from aion_actors.core.handlers import AFTER_COMMIT, Handlers, Waiting, handles
+from aion_actors.core.queries import Queries
 from aion_actors.core.shards import Shards
 from aion_actors.core.timers import Timers
 from aion_actors.history import rows
@@ -44,9 +46,10 @@ class Intake:
         handlers: Handlers,
         callers: Callers,
         timers: Timers,
+        queries: Queries,
     ) -> None:
         self._journal, self._shards, self._handlers = journal, shards, handlers
-        self._callers, self._timers = callers, timers
+        self._callers, self._timers, self._queries = callers, timers, queries
         self.requests: deque[tuple[Reply[Any], Request]] = deque()
         self.waits: dict[Reply[Any], Request] = {}
         """They change nothing, so nothing holds them up."""
@@ -97,7 +100,7 @@ class Intake:
         shards = self._shards
         for caller in self._callers.stored_waits():
             if caller.message.request.shard(shards.count) in shards.epochs:
-                self.handle(caller, caller.message.request)
+                self.handle(caller, caller.message.request, has_had_its_turn=True)
 
     def take_waits(self) -> None:
         waits = self.waits
@@ -218,8 +221,10 @@ class Intake:
                 self._faults[position] = error
             raise
 
-    def handle(self, caller: Caller, request: Request) -> bool:
+    def handle(self, caller: Caller, request: Request, *, has_had_its_turn: bool = False) -> bool:
         """Return False if it is to be handled again after the commit."""
+        if self._queries.pending and not has_had_its_turn and self._queries.holds_up(request):
+            return False
         changes = self._journal.changes
         try:
             answer = self._handlers[type(request)](request)

@@ -26,20 +26,20 @@ class Promises:
         journal, workflow_id, ordinal = self._journal, request.workflow_id, request.ordinal
         stream = journal.find(workflow_id)
         # Without the proof, a caller does not learn even whether the workflow exists.
-        if stream is None or not hmac.compare_digest(
-            request.proof, Token.of(workflow_id, start_of(journal, stream).seed, ordinal).proof
-        ):
+        if stream is None or not _is_proven(request, start_of(journal, stream).seed):
             raise PromiseNotFound(
                 "no promise has that token. Its run may have continued as new, or been deleted"
             )
         if stream.status.ended:
             raise promise_closed(stream)
-        is_typed = journal.pending_steps_of(stream).promises.get(ordinal)
-        if is_typed is None:
+        created = journal.pending_steps_of(stream).promises.get(ordinal)
+        if created is None:
             raise PromiseClosed("that promise has already been resolved, rejected or cancelled")
+        if created.retry_seq != request.retry_seq:
+            raise PromiseClosed("a retry of its run has gone back to before that promise was made")
         if request.failed:
             self._runs.arrive(stream, events.PromiseRejected(ordinal, request.data))
-        elif is_typed and not request.is_checked:
+        elif created.is_typed and not request.is_checked:
 
             def check(execution: Execution) -> None:
                 request.data = execution.admit_to_promise(ordinal, request.data)
@@ -48,3 +48,8 @@ class Promises:
         else:
             self._runs.arrive(stream, events.PromiseResolved(ordinal, request.data))
         return None
+
+
+def _is_proven(request: requests.Settle, seed: bytes) -> bool:
+    token = Token.of(request.workflow_id, seed, request.ordinal, request.retry_seq)
+    return hmac.compare_digest(request.proof, token.proof)

@@ -20,7 +20,7 @@ from aion_actors.history.refusals import check_current, not_running, promise_clo
 from aion_actors.history.stream import Stream
 from aion_actors.model.calls import NO_LIMITS
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.errors import AionError, QueryFailed
+from aion_actors.model.errors import AionError, NotRunning, QueryFailed
 from aion_actors.model.status import Status
 from aion_actors.nif import query_pump
 from aion_actors.protocol import requests
@@ -75,6 +75,33 @@ class Queries:
     ) -> Waiting:
         """Have `request` handled again, with `is_checked` set, if it passes."""
         return self._add(stream, PendingCheck(request, math.inf, check))
+
+    def holds_up(self, request: Request) -> bool:
+        """Whether it would be recorded before an earlier request that is still being checked."""
+        workflow_id = getattr(request, "workflow_id", "")
+        if not request.ordered:
+            return False
+        checks = (each for each in reversed(self.pending.get(workflow_id, ())) if _is_check(each))
+        last = next(checks, None)
+        if last is None or _are_calls_of_one_update(last.request, request):
+            return False
+        if not self._cache.is_put_off(workflow_id):
+            return True
+        # The requests of all other runs would wait too, and an engine that starts waits for them.
+        refusal = NotRunning(
+            f"workflow {workflow_id!r} was not yet running again, and a later request could not "
+            "wait for it to check this one. Nothing was recorded; call again"
+        )
+        self._refuse_checks(workflow_id, refusal)
+        return False
+
+    def _refuse_checks(self, workflow_id: str, error: AionError) -> None:
+        queries = self.pending[workflow_id]
+        for check in list(filter(_is_check, queries)):
+            queries.remove(check)
+            self._callers.settle(workflow_id, check, None, copy_error(error))
+        if not queries:
+            del self.pending[workflow_id]
 
     def _add(self, stream: Stream, query: PendingQuery) -> Waiting:
         if (stalled := stall_of(self._journal, stream)) is not None:
@@ -151,6 +178,15 @@ class Queries:
             self._journal.notify()
 
 
+def _is_check(query: PendingQuery) -> bool:
+    return type(query) is PendingCheck
+
+
+def _are_calls_of_one_update(first: Request, second: Request) -> bool:
+    """If so, the second needs the same check, and takes its place behind the first."""
+    return type(first) is type(second) is requests.Update and first.name == second.name
+
+
 def _refusal(stream: Stream, request: Request) -> AionError | None:
     """Return why a run that has ended or is paused cannot answer, if it cannot."""
     if stream.status.ended and isinstance(request, requests.Settle):
@@ -160,6 +196,12 @@ def _refusal(stream: Stream, request: Request) -> AionError | None:
             None
             if stream.watermark and getattr(request, "allow_ended", False)
             else not_running(stream)
+        )
+    if isinstance(request, requests.Update):
+        # Its validator would see none of the updates that have come since the pause.
+        return NotRunning(
+            f"workflow {stream.workflow_id!r} is paused, so update {request.name!r} cannot be "
+            "validated. Nothing was recorded; call again once the run is resumed"
         )
     problem = f"workflow {stream.workflow_id!r} was paused before its first step"
     return None if stream.watermark else QueryFailed(problem)

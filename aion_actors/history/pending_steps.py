@@ -39,8 +39,7 @@ class PendingSteps:
         self.children: dict[int, tuple[str, str]] = {}
         # The id that each join or entity call waits for.
         self.joins: dict[int, str] = {}
-        # Whether each promise has a type.
-        self.promises: dict[int, bool] = {}
+        self.promises: dict[int, events.PromiseCreated] = {}
         self.due: dict[int, int] = {}
         self.backing_off = 0
 
@@ -89,7 +88,7 @@ class PendingSteps:
         self.joins[event.ordinal] = event.child_id
 
     def _promise(self, event: events.PromiseCreated) -> None:
-        self.promises[event.ordinal] = event.is_typed
+        self.promises[event.ordinal] = event
 
     def _call(self, event: events.EntityMessageSent) -> None:
         self.joins[event.ordinal] = event.target_id

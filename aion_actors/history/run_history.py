@@ -57,6 +57,7 @@ class RunHistory:
         "has_set_aside",
         "patches",
         "pending",
+        "retry_seq",
         "undos",
         "watermark",
     )
@@ -77,6 +78,7 @@ class RunHistory:
         # A heap of those that have yet to take effect, by the turn after which they do.
         self.discards: list[tuple[int, int, MessageDiscarded]] = []
         self.has_set_aside = False
+        self.retry_seq = 0
 
     @property
     def wants_replay(self) -> bool:
@@ -100,8 +102,9 @@ class RunHistory:
                 self.arrivals.append(event)
                 if type(event) is MessageDiscarded:
                     heapq.heappush(self.discards, (event.after_turn, event.seq, event))
-            elif type(event) is WorkflowRetried and event.clears_cancel:
-                if isinstance(started := self.arrivals[0], WorkflowStarted):
+            elif type(event) is WorkflowRetried:
+                self.retry_seq = max(self.retry_seq, event.seq)
+                if event.clears_cancel and isinstance(started := self.arrivals[0], WorkflowStarted):
                     started.cancel = None
             elif type(event) is PatchMarked:
                 self.patches.setdefault(event.name, event.turn)

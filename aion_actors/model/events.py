@@ -548,10 +548,14 @@ class EntityFailed(Answer, HasFailure):
 
 @attrs.define(repr=False)
 class PromiseCreated(Command):
-    """If it `is_typed`, a value is shown to the run's code before it is recorded."""
+    """If it `is_typed`, a value is shown to the run's code before it is recorded.
+
+    A retry may put another promise in its place, so its token has the latest retry's number too.
+    """
 
     family = Family.PROMISE
     is_typed: bool
+    retry_seq: int
 
 
 @attrs.define(repr=False)

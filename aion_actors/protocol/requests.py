@@ -192,11 +192,12 @@ class Update(Request):
 
 @attrs.define
 class Settle(Request):
-    """Resolves a promise, or if it has `failed`, rejects it. The first three are its token."""
+    """Resolves a promise, or if it has `failed`, rejects it. The first four are its token."""
 
     ordered, exported = True, False
     proof: str
     ordinal: int
+    retry_seq: int
     workflow_id: str
     failed: bool
     data: bytes

@@ -400,10 +400,8 @@ class Context(Recorder):
         return handles.Until(process, condition.Condition(process, predicate))
 
     def updates_finished(self) -> Awaited[None]:
-        """Wait until every update that has come is done, except one whose handler this is in."""
-        process = self._may_wait()
-        own = process.branch.handling if process.branch is not None else None
-        return self.wait_until(lambda: update.are_finished(process, own))
+        """Wait until every update that has come is done. A handler skips those that call this."""
+        return self.wait_until(update.finishing(self._may_wait()))
 
     def on_query(self, name: str, handler: Callable[..., Any]) -> None:
         """Answer queries of that name with `handler`, which may only read."""

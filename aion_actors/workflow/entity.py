@@ -163,10 +163,10 @@ class _Life:
         self._state.restore(entity, process, stored)
         self._watch_signals()
         while True:
-            has_tasks = len(process.branches) > 1
+            has_tasks = len(process.branches) > 1 or process.loop is not None
             taken = await self._next()
             if has_tasks:
-                # They may have changed the state since the last message.
+                # They, or the loop's callbacks, may have changed the state since the last message.
                 stored = encode(entity.state, limits)
             if taken is not None and await self._handle(*taken) is not None:
                 self._state.restore(entity, process, stored)

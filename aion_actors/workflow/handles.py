@@ -315,7 +315,8 @@ class Promise(Awaited[T_co]):
 
     def __init__(self, ctx: RunContext, step: Step, read: Callable[[bytes], Any]) -> None:
         super().__init__(ctx, step)
-        self.token = str(Token.of(ctx.workflow_id, ctx.seed, step.command.ordinal))
+        retry_seq = getattr(step.command, "retry_seq", 0)  # A dropped run has only a stand-in.
+        self.token = str(Token.of(ctx.workflow_id, ctx.seed, step.command.ordinal, retry_seq))
         self._read = read
 
     def cancel(self) -> bool:

@@ -39,6 +39,7 @@ def is_due(ctx: Context, own_timer: Source | None = None, after_events: int = AF
         process.live
         and run.is_long(process, after_events)[1]
         and len(process.branches) == 1
+        and not any(each.woken for each in process.mailbox if each is not process.main)
         and not any(
             isinstance(step, ActivityStep | TimerStep | PromiseStep) and step is not own_timer
             for step in process.steps.values()

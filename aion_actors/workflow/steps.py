@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -16,6 +16,7 @@ from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity, StepOptions, check_function
 
 NO_ARGUMENTS = pack_call((), {})
+_RESUMERS = "aion_actors.nif."
 
 
 def step_of(
@@ -29,7 +30,7 @@ def step_of(
             f"step {name!r} needs a function, such as `lambda: f(x)`, not a call of one"
         )
     check_function(function)
-    function = _with_present_values(function, caller)
+    function = _PresentValues(name, caller).of(function)
     result = None if returns is None else lambda: returns
     signature = Signature(function, name, namespace=caller.f_locals, trusted=True, returns=result)
     try:
@@ -42,27 +43,50 @@ def step_of(
     return Activity(function, {**options, "name": name}, signature)
 
 
-def _with_present_values(function: Callable[[], Any], caller: FrameType) -> Callable[[], Any]:
-    """Return the function with its own copy of each variable of `caller` that it only reads.
+class _PresentValues:
+    """Gives a step's closure its own copy of the variables of the workflow code that made it.
 
-    It runs after the turn, by when a loop's variable would have its last value in every step.
+    A step runs after the turn, by when a loop's variable would have its last value in every step.
     """
-    if type(function) is not FunctionType or not function.__closure__:
-        return function
-    code, cells = function.__code__, list(function.__closure__)
-    if not any(each is code for each in caller.f_code.co_consts):
-        return function
-    # A comprehension of Python 3.11 is a function, whose free variables are its caller's own.
-    own = caller.f_code.co_cellvars
-    if caller.f_code.co_name.startswith("<") and caller.f_back is not None:
-        own += caller.f_back.f_code.co_cellvars
-    for index, name in enumerate(code.co_freevars):
-        if name in own and name not in _assigned(code):
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                cells[index] = CellType(cells[index].cell_contents)
-    twin = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(twin, function)
+
+    def __init__(self, name: str, caller: FrameType) -> None:
+        self._name = name
+        self._codes = [each.f_code for each in _frames_of_branch(caller)]
+        self._variables = {name for code in self._codes for name in code.co_cellvars}
+        self._twins: dict[FunctionType, FunctionType] = {}
+
+    def of(self, function: Any) -> Any:
+        if type(function) is not FunctionType or not function.__closure__:
+            return function
+        if function in self._twins:
+            return self._twins[function]
+        code, cells = function.__code__, list(function.__closure__)
+        if not any(each is code for maker in self._codes for each in maker.co_consts):
+            return function
+        copies = []
+        for index, name in enumerate(code.co_freevars):
+            if name in self._variables:
+                if name in _assigned(code):
+                    raise InvalidValue(
+                        f"step {self._name!r} assigns the workflow's variable {name!r}, which a "
+                        "replay would not do. Have the step return the value"
+                    )
+                with contextlib.suppress(ValueError):  # It has no value yet.
+                    cells[index] = CellType(cells[index].cell_contents)
+                    copies.append(cells[index])
+        twin = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
+        twin.__kwdefaults__ = function.__kwdefaults__
+        self._twins[function] = twin
+        for cell in copies:
+            cell.cell_contents = self.of(cell.cell_contents)
+        return functools.update_wrapper(twin, function)
+
+
+def _frames_of_branch(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield that frame and its callers, as far as the engine's code that has resumed them."""
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_RESUMERS):
+        yield frame
+        frame = frame.f_back
 
 
 @functools.lru_cache(maxsize=1024)

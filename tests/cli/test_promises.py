@@ -37,7 +37,7 @@ def test_resolve_refuses_a_misfit_a_wrong_token_and_a_second_value(engine, tmp_p
 
     assert "field 'name'" in refused(token, '{"name": "me"}')
     assert "the value" in refused(token, '{"by": ')
-    assert "no promise has that token" in refused(token.replace(".1.", ".9."))
+    assert "no promise has that token" in refused(token.replace(".1-", ".9-"))
     told = output_of("resolve", token, '{"by": "me"}', cwd=tmp_path)
     assert told == "resolved a promise of one\n"
     assert run.result(PATIENCE_SECONDS) == (repr(Approval("me")), 0)

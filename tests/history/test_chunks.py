@@ -91,7 +91,7 @@ GOLDEN = {
     "919758090102a177a172c3": events.ChildWorkflowStopRequested(
         turn=1, ordinal=2, child_id="w", reason="r", terminate=True
     ),
-    "91956e090102c3": events.PromiseCreated(turn=1, ordinal=2, is_typed=True),
+    "91966e090102c303": events.PromiseCreated(turn=1, ordinal=2, is_typed=True, retry_seq=3),
     "91946f0902c40172": events.PromiseResolved(ordinal=2, result_data=b"r"),
     "9194700902c40166": events.PromiseRejected(ordinal=2, failure_data=b"f"),
     "91957109010203": events.PromiseCancelled(turn=1, ordinal=2, target=3),

@@ -61,8 +61,8 @@ GOLDEN = [
         b"\x97\x01\xc4\x01a\xa5Adopt\xa1w\xa1t\x02\xc4\x01i",
     ),
     (
-        requests.Settle(proof="p", ordinal=2, workflow_id="w", failed=True, data=b"d"),
-        b"\x98\x01\xc4\x01a\xa6Settle\xa1p\x02\xa1w\xc3\xc4\x01d",
+        requests.Settle(proof="p", ordinal=2, retry_seq=3, workflow_id="w", failed=True, data=b"d"),
+        b"\x99\x01\xc4\x01a\xa6Settle\xa1p\x02\x03\xa1w\xc3\xc4\x01d",
     ),
     (requests.Cancel(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa6Cancel\xa1w\xa1r"),
     (

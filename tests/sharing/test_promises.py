@@ -126,10 +126,36 @@ def test_a_token_is_refused_once_it_is_cancelled_or_its_run_is_over(engine):
 def test_no_change_to_a_token_and_no_other_run_s_proof_is_accepted(engine):
     token, other = (engine.start(review, id=id).query("token") for id in ("one", "two"))
     proof, ordinal, id = token.split(".")
-    forged = [f"{other.split('.')[0]}.{ordinal}.{id}", f"{proof}.2.{id}", "", "é", token[:-1], id]
+    forged = [f"{other.split('.')[0]}.{ordinal}.{id}", f"{proof}.2-0.{id}", "", "é", token[:-1], id]
     for each in itertools.chain(forged, ["0" * 32 + ".1.AA"]):
         with pytest.raises(aion.PromiseNotFound):
             engine.resolve(each, Approval("forger"))
     with pytest.raises(aion.InvalidValue, match="Failure or a text"):
         engine.reject(token, ValueError())
     engine.resolve(f" {token}\n", Approval("pasted"))
+
+
+def test_a_token_does_not_settle_the_promise_that_a_retry_has_put_in_its_place():
+    @aion.workflow
+    async def buy(ctx):
+        await ctx.sleep(1)
+        promise = ctx.promise()
+        ctx.on_query("token", lambda: promise.token)
+        async with ctx.timeout(10):
+            return await promise
+
+    with VirtualEngine([buy]) as engine:
+        run, stale = engine.start(buy), []
+        for _ in range(2):
+            engine.advance(1)
+            stale.append(run.query("token"))
+            with pytest.raises(aion.WorkflowFailed):
+                run.result()
+            run = engine.get(run.id)
+            run.retry(from_seq=run.history()[1].seq)
+        engine.advance(1)
+        for token in stale:
+            with pytest.raises(aion.PromiseClosed, match="a retry"):
+                engine.resolve(token, "stale")
+        engine.resolve(run.query("token"), "fresh")
+        assert run.result() == "fresh"

@@ -1,5 +1,6 @@
 """An update's validator, for callers in the engine's process and in another."""
 
+import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -83,6 +84,39 @@ def test_an_update_that_has_been_passed_is_not_repeated_for_the_next_engine(loca
         run.signal("go")
         assert answer.result(PATIENCE_SECONDS) == 70
         assert kinds(run).count("UpdateRequested") == 1
+
+
+def test_a_later_signal_does_not_overtake_it(verbs):
+    async def send():
+        run = await verbs.aio.start(Account)
+        await asyncio.gather(*(run.update("withdraw", 30) for _ in range(2)), run.signal("close"))
+        return await run.result(PATIENCE_SECONDS)
+
+    assert asyncio.run(send()) == 40
+
+
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_one_that_is_queued_is_refused_rather_than_overtaken(location, open_engine, is_followed):
+    open_engine(Account).close()
+    with aion.Client(location) as client:
+        run = client.start(Account)
+        with pytest.raises(TimeoutError):
+            run.update("withdraw", 30, timeout=0.05)
+        if is_followed:
+            run.signal("go")
+        open_engine(Account)
+        assert run.update("withdraw", 1) == (99 if is_followed else 69)
+
+
+def test_a_paused_run_cannot_validate_and_so_refuses():
+    with VirtualEngine([Account]) as engine:
+        run = engine.start(Account)
+        assert run.update(Account.withdraw, 1) == 99
+        run.pause()
+        with pytest.raises(aion.NotRunning, match="is paused"):
+            run.update(Account.withdraw, 80)
+        run.resume()
+        assert run.update(Account.withdraw, 80) == 19
 
 
 def test_a_run_that_has_ended_refuses_before_its_validator():

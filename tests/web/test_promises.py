@@ -56,7 +56,7 @@ def test_nothing_that_the_server_gives_out_or_logs_holds_the_token(engine, http,
     answers = []
     for body, expected in [
         ({"token": token[:-1]}, (404, "PromiseNotFound")),
-        ({"token": token.replace(".1.", ".9.")}, (404, "PromiseNotFound")),
+        ({"token": token.replace(".1-", ".9-")}, (404, "PromiseNotFound")),
         ({"token": [token]}, (422, "InvalidValue")),
         ({"tokn": token}, (422, "InvalidValue")),
         ({"token": token, "value": 5}, (422, "InvalidValue")),

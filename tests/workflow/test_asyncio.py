@@ -372,6 +372,53 @@ def test_update_handlers_share_a_lock_and_updates_finished_waits_for_them():
         assert run.result() == 3
 
 
+def test_handlers_that_wait_for_the_other_updates_do_not_wait_for_each_other():
+    class Closing(aion.Workflow):
+        async def run(self, ctx):
+            await ctx.receive("close")
+            await ctx.updates_finished()
+
+        @aion.update
+        async def drain(self, ctx):
+            await ctx.sleep(1)
+            await ctx.updates_finished()
+
+    with VirtualEngine([Closing]) as engine:
+        run = engine.start(Closing)
+        run.pause()
+        for _ in range(2):
+            with pytest.raises(TimeoutError):
+                run.update("drain", timeout=0)
+        run.signal("close")
+        run.resume()
+        run.result()
+        assert kinds(run).count("UpdateCompleted") == 2
+
+
+@pytest.mark.parametrize("count", [1, 250])
+def test_neither_a_failed_message_nor_a_snapshot_loses_what_an_entity_s_callbacks_do(count):
+    class Tally(aion.Entity):
+        state: int = 0
+
+        async def handle_call(self, ctx, message):
+            if message == "fail":
+                raise aion.Failure("as told")
+            if message == "add":
+                asyncio.get_running_loop().call_soon(self.add)
+            return self.state
+
+        def add(self):
+            self.state += 1
+
+    with VirtualEngine([Tally]) as engine:
+        tally = engine.entity(Tally, "one")
+        for _ in range(count):
+            tally.call("add")
+        with pytest.raises(aion.Failure):
+            tally.call("fail")
+        assert tally.call("read") == count
+
+
 def test_a_dropped_run_leaves_nothing_for_the_collector_to_run():
     unwound = []
 

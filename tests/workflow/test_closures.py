@@ -82,6 +82,36 @@ def test_steps_that_are_made_in_a_loop_each_see_their_own_value():
     assert result_of(body) == (0, 10, 20, 30)
 
 
+def test_so_do_those_that_a_helper_starts_and_those_that_call_a_local_function():
+    def durably(function):
+        return aion.current_context().step("helped", function)
+
+    async def body(ctx):
+        def countdown(left):
+            return countdown(left - 1) if left else number
+
+        steps = []
+        for number in range(2):
+            steps += [durably(lambda: number), ctx.step("a", lambda: countdown(2))]  # noqa: B023
+        return await ctx.gather(*steps)
+
+    assert result_of(body) == (0, 0, 1, 1)
+
+
+def test_a_step_that_assigns_a_variable_of_the_workflow_is_refused():
+    async def body(ctx):
+        total = 0
+
+        def add():
+            nonlocal total
+            total += 1
+
+        await ctx.step("add", add)
+
+    with pytest.raises(aion.WorkflowStalled, match="assigns the workflow's variable 'total'"):
+        result_of(body)
+
+
 def test_a_step_takes_the_options_of_an_activity():
     def flaky():
         if aion.current_activity().attempt < 3:

@@ -146,7 +146,8 @@ def test_a_broken_engine_is_caught_and_the_failure_comes_again_from_its_seed(mon
 )
 def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_engine, check):
     break_engine(monkeypatch)
-    failures = (simulate(seed).failure for seed in range(5000) if is_clustered(seed))
+    # Any start would do. From this one, each of them is caught soon.
+    failures = (simulate(seed).failure for seed in range(130, 5000) if is_clustered(seed))
     assert check in (each[0] for each in failures if each)
 
 

@@ -146,8 +146,9 @@ def test_a_broken_engine_is_caught_and_the_failure_comes_again_from_its_seed(mon
 )
 def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_engine, check):
     break_engine(monkeypatch)
-    # Any start would do. From this one, each of them is caught soon.
-    failures = (simulate(seed).failure for seed in range(130, 5000) if is_clustered(seed))
+    # Any start would do. Few seeds show a missing epoch, and one of them comes soon after 130.
+    first = 130 if break_engine is sabotage.commit_without_epochs else 0
+    failures = (simulate(seed).failure for seed in range(first, 5000) if is_clustered(seed))
     assert check in (each[0] for each in failures if each)
 
 

@@ -34,6 +34,9 @@ from aion_actors.workflow.namespaces import defining_namespace
 
 logger = logging.getLogger("aion_actors")
 
+FAILED_UNHEARD = "Entity %r failed %s: %s"
+"""What is logged for a message that has no caller to tell. ``aion bench`` looks out for it."""
+
 Key = str | int | uuid.UUID
 
 _HOOKS = {
@@ -222,5 +225,5 @@ class _Life:
                 ):
                     raise
         if failure is not None and what is not None and process.live:
-            logger.warning("Entity %r failed %s: %s", ctx.workflow_id, what, brief(failure))
+            logger.warning(FAILED_UNHEARD, ctx.workflow_id, what, brief(failure))
         return failure

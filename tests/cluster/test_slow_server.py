@@ -14,6 +14,7 @@ from aion_actors.client.entities import AsyncEntityHandle
 from aion_actors.client.run import AsyncRun
 from aion_actors.client.schedules import AsyncSchedules
 from aion_actors.client.verbs import AsyncVerbs
+from aion_actors.model.tokens import Token
 from aion_actors.stores.postgres.pool import Pool
 from tests.engine.helpers import echo, waiter
 from tests.sharing.shop import TEA, WORKFLOWS, Cart, Shelf
@@ -135,6 +136,9 @@ async def use_the_rest(aio, folder):
         await verb("s")
     await schedules.list()
     await schedules.delete("s")
+    for settle in (aio.resolve, aio.reject):
+        with pytest.raises(aion.PromiseNotFound, match="no promise has"):
+            await settle(str(Token.of("cart", b"another seed", 1, 0)), "no")
     await aio.load(extra)
     await aio.route("edition", 1)
     await aio.unload("extra", 1)

@@ -25,6 +25,7 @@ from aion_actors.model.errors import AionError, InvalidValue, ProcessExited, Wor
 from aion_actors.model.settings import Settings
 from aion_actors.operations.json_values import from_json
 from aion_actors.operations.runs import arguments
+from aion_actors.workflow.entity import FAILED_UNHEARD
 from aion_actors.workflow.registry import Registry
 
 _LEAST_LOADING_SECONDS = 10
@@ -102,8 +103,8 @@ class _Measurement:
         """A failed cast, and a pykka actor's failed start, have no caller and are only logged."""
         if record.name == "pykka" and record.exc_info and record.exc_info[1]:
             self._handler_failed(record.exc_info[1])
-        if str(record.msg).startswith("Entity %r failed a cast"):
-            self._handler_failed(AionError(record.getMessage().partition("failed a cast: ")[2]))
+        if record.msg == FAILED_UNHEARD and isinstance(record.args, tuple):
+            self._handler_failed(AionError(record.args[-1]))
         self._last_warning = f"the last warning was: {record.getMessage()}"
         return True
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Iterator
 from types import MemberDescriptorType
 from typing import Any
@@ -44,6 +45,7 @@ _PARTS = {
 _UNLIMITED = Limits(max_value_bytes=sys.maxsize, max_value_depth=sys.maxsize)
 _MAX_SHOWN_CHARACTERS = 4096
 _FIXED_MESSAGE = "_aion_message"
+_names_of_stand_ins = weakref.WeakKeyDictionary[Failure, str]()
 _ARGS: Any = vars(BaseException)["args"]
 _CAUSE: Any = vars(BaseException)["__cause__"]
 
@@ -84,6 +86,8 @@ def decode_failure(data: bytes, *, strict: bool) -> BaseException:
         raise misfit.refusal("failure") from None
     except RecursionError:
         raise InvalidValue(f"failure {TOO_DEEP_TO_READ}") from None
+    if type(error) is Failure:
+        _names_of_stand_ins[error] = node.name
     if text := _traceback_in(node):
         cause = StoredTraceback(text)
         # A cause hides the exception that was being handled, unless it leads on to that itself.
@@ -97,6 +101,12 @@ def describe_failure(data: bytes) -> str:
     node = _checked(load(data))
     message = node.data["message"]
     return f"{node.name}: {message}" if message else node.name
+
+
+def class_name_of(failure: Failure) -> str:
+    """Return the name that a decoded failure was raised under, even if no such class is loaded."""
+    name = type(failure).__name__
+    return _names_of_stand_ins.get(failure, name) if type(failure) is Failure else name
 
 
 def traceback_of(data: bytes) -> str | None:

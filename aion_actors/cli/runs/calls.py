@@ -19,6 +19,7 @@ from aion_actors.cli.runs.common import (
     reader_for,
 )
 from aion_actors.model.errors import Failure, WorkflowFailed, WorkflowNotFound
+from aion_actors.model.failures import class_name_of
 from aion_actors.model.status import Status
 from aion_actors.operations.verbs import Operations
 
@@ -83,13 +84,12 @@ def update(
         values = reader_for(operations).arguments(args)
         if not run.status.ended:
             explain_wait(operations, timeout)
-        seen = complete(operations.histories.page(id, limit=1, max_value_bytes=1)).last_seq
         try:
             value = complete(operations.runs.update(id, name, values, key=key, timeout=timeout))
         except TimeoutError as error:
             raise TimeoutError(f"{error}; the update may still be handled") from None
         except Failure as failure:
-            problem = f"{_class_name(operations, id, seen, failure)}: {failure}".removesuffix(": ")
+            problem = f"{class_name_of(failure)}: {failure}".removesuffix(": ")
             raise WorkflowFailed(f"update {name!r} failed: {problem}") from None
         print_value(options, value)
 
@@ -104,13 +104,3 @@ def print_result(options: Options, operations: Operations, id: str, timeout: str
     if complete(operations.runs.get(id)).status in (Status.RUNNING, Status.PAUSED):
         explain_wait(operations, timeout)
     print_value(options, complete(operations.runs.result(id, timeout)))
-
-
-def _class_name(operations: Operations, id: str, after_seq: int, failure: Failure) -> str:
-    """Without the user's code a failure arrives as a plain `Failure`, but history has its name."""
-    with contextlib.suppress(WorkflowNotFound):
-        for event in complete(operations.histories.page(id, from_seq=after_seq + 1)).events:
-            stored = event.data.get("failure") if event.family == "update" else None
-            if stored and stored["message"] == str(failure):
-                return str(stored["type"])
-    return type(failure).__name__

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.cli import in_process, support
@@ -7,9 +9,10 @@ from tests.cli import in_process, support
 def commands_in_process(request, monkeypatch):
     """In this folder's everyday tests, a command that needs no process of its own gets none.
 
-    `started`, `on_terminal` and tests that are marked slow always start one.
+    `started`, `on_terminal` and tests that are marked slow always start one, and so does every
+    command if AION_TEST_PROCESSES is set.
     """
-    if request.node.get_closest_marker("slow"):
+    if request.node.get_closest_marker("slow") or os.environ.get("AION_TEST_PROCESSES"):
         return
     in_own_process = support.run_to_end
 

@@ -19,7 +19,7 @@ _NEED_A_PROCESS = {"check", "demo", "run", "serve", "-"}
 
 def can_run(words, env):
     """Python reads its own variables only as it starts."""
-    for_python = {name for name in env if name.startswith("PYTHON")} - {"PYTHONPATH"}
+    for_python = {name for name in env if name.startswith("PYTHON")} - {"PYTHON", "PYTHONPATH"}
     return not for_python and not _NEED_A_PROCESS.intersection(words)
 
 

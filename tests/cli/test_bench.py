@@ -132,7 +132,7 @@ def tallied(shop):
 
 def test_it_measures_beside_the_peers_and_leaves_the_users_store_alone(shop):
     (shop / "aion.toml").write_text('store = "shop.aion"\nmodules = ["missing"]')
-    (shop / "asyncio.py").write_text("raise SystemExit('the current folder was imported')")
+    (shop / "pykka.py").write_text("raise SystemExit('the current folder was imported')")
     words = (*SMALL, "--only", "Ping_Pong,children", "--folder", ".")
     document = json_of(*words, cwd=shop, env={"AION_STORE": "other.aion"})
     assert [(row["workload"], row["unit"], list(row["values"])) for row in document["rows"]] == [

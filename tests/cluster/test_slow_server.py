@@ -25,6 +25,8 @@ from tests.web.site import post
 
 # A call that waited for a frozen server would take over 30 s.
 PROMPT_SECONDS = 15
+# It is well formed, so only the owner can refuse it.
+UNKNOWN_TOKEN = str(Token.of("cart", b"another seed", 1, 0))
 
 
 @pytest.fixture
@@ -138,7 +140,7 @@ async def use_the_rest(aio, folder):
     await schedules.delete("s")
     for settle in (aio.resolve, aio.reject):
         with pytest.raises(aion.PromiseNotFound, match="no promise has"):
-            await settle(str(Token.of("cart", b"another seed", 1, 0)), "no")
+            await settle(UNKNOWN_TOKEN, "no")
     await aio.load(extra)
     await aio.route("edition", 1)
     await aio.unload("extra", 1)
@@ -166,6 +168,14 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
         "retry_run": {"from_seq": 2},
         "create_schedule": {"name": "new", "workflow": "echo", "args": [1], "every": "1h"},
         "update_schedule": {"every": "2h"},
+        "resolve_promise": {"token": UNKNOWN_TOKEN, "value": 1},
+        "reject_promise": {"token": UNKNOWN_TOKEN, "message": "no"},
+    }
+    refusals = {
+        "get_result": 409,
+        "discard_message": 422,
+        "resolve_promise": 404,
+        "reject_promise": 404,
     }
     with serving(opened) as http:
         paths = http.get("/openapi.json").json()["paths"]
@@ -179,7 +189,7 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
                 run.terminate()
             url = path.format(id=run.id, name=run.id)
             with http.stream(method, url, json=bodies.get(name)) as response:
-                expected = {"get_result": 409, "discard_message": 422}.get(name)
+                expected = refusals.get(name)
                 assert response.is_success or response.status_code == expected, response.read()
                 if "event-stream" in response.headers.get("content-type", ""):
                     opened.start(echo, 1)

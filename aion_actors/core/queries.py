@@ -20,7 +20,7 @@ from aion_actors.history.refusals import check_current, not_running, promise_clo
 from aion_actors.history.stream import Stream
 from aion_actors.model.calls import NO_LIMITS
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.errors import AionError, NotRunning, QueryFailed
+from aion_actors.model.errors import AionError, NoEngine, QueryFailed
 from aion_actors.model.status import Status
 from aion_actors.nif import query_pump
 from aion_actors.protocol import requests
@@ -88,7 +88,7 @@ class Queries:
         if not self._cache.is_put_off(workflow_id):
             return True
         # The requests of all other runs would wait too, and an engine that starts waits for them.
-        refusal = NotRunning(
+        refusal = NoEngine(
             f"workflow {workflow_id!r} was not yet running again, and a later request could not "
             "wait for it to check this one. Nothing was recorded; call again"
         )
@@ -199,7 +199,7 @@ def _refusal(stream: Stream, request: Request) -> AionError | None:
         )
     if isinstance(request, requests.Update):
         # Its validator would see none of the updates that have come since the pause.
-        return NotRunning(
+        return QueryFailed(
             f"workflow {stream.workflow_id!r} is paused, so update {request.name!r} cannot be "
             "validated. Nothing was recorded; call again once the run is resumed"
         )

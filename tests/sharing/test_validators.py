@@ -113,7 +113,7 @@ def test_a_paused_run_cannot_validate_and_so_refuses():
         run = engine.start(Account)
         assert run.update(Account.withdraw, 1) == 99
         run.pause()
-        with pytest.raises(aion.NotRunning, match="is paused"):
+        with pytest.raises(aion.QueryFailed, match="is paused"):
             run.update(Account.withdraw, 80)
         run.resume()
         assert run.update(Account.withdraw, 80) == 19

@@ -27,6 +27,7 @@ from aion_actors.runtime.coroutines import (
     Dropped,
     awaited,
     discard,
+    is_asyncios,
     running_frames,
     user_line,
 )
@@ -399,7 +400,7 @@ _TASK_STEPS = (None, "task_wakeup")
 def _refusing(name: str, problem: str) -> Callable[..., NoReturn]:
     def refuse(loop: RunLoop, *args: Any, **kwargs: Any) -> NoReturn:
         frames = running_frames(sys._getframe())
-        called = (each.f_code.co_name for each in frames if _is_asyncios(each))
+        called = (each.f_code.co_name for each in frames if is_asyncios(each))
         call = f"asyncio's {next(called, name)}()"
         loop._refuse(call, f"{problem}, and would again at each replay", _IN_A_STEP)
 
@@ -409,10 +410,6 @@ def _refusing(name: str, problem: str) -> Callable[..., NoReturn]:
 for _problem, _names in _REFUSED.items():
     for _name in _names.split():
         setattr(RunLoop, _name, _refusing(_name, _problem))
-
-
-def _is_asyncios(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("asyncio.")
 
 
 def _as_completed_frame(frame: FrameType | None) -> FrameType | None:

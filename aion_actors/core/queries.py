@@ -78,9 +78,9 @@ class Queries:
 
     def holds_up(self, request: Request) -> bool:
         """Whether it would be recorded before an earlier request that is still being checked."""
-        workflow_id = getattr(request, "workflow_id", "")
         if not request.ordered:
             return False
+        workflow_id = getattr(request, "workflow_id", "")
         checks = (each for each in reversed(self.pending.get(workflow_id, ())) if _is_check(each))
         last = next(checks, None)
         if last is None or _are_calls_of_one_update(last.request, request):
@@ -158,7 +158,7 @@ class Queries:
 
     def run_rewound(self, stream: Stream) -> None:
         for query in self.pending.get(stream.workflow_id, ()):
-            if type(query) is not PendingCheck:
+            if not _is_check(query):
                 query.after_seq = min(query.after_seq, stream.last_arrival)
 
     def run_stopped(self, stream: Stream) -> None:
@@ -167,7 +167,7 @@ class Queries:
             if (refusal := _refusal(stream, query.request)) is not None:
                 self._callers.settle(stream.workflow_id, query, None, refusal)
             else:
-                if type(query) is not PendingCheck:
+                if not _is_check(query):
                     query.after_seq = stream.watermark
                 self.pending.setdefault(stream.workflow_id, deque()).append(query)
                 self._cache.wake(stream)

@@ -131,7 +131,7 @@ def _misses_a_loop(error: BaseException) -> bool:
 
 def _foreign(frames: list[types.FrameType], advice: Mapping[str, str]) -> ForeignAwait:
     # `advice` maps asyncio's function names to ours, and "" to what to say for the rest.
-    name = next((frame.f_code.co_name for frame in frames if _is_asyncio(frame)), "")
+    name = next((frame.f_code.co_name for frame in frames if is_asyncios(frame)), "")
     known = bool(name) and name in advice
     what = f"asyncio.{name}" if known else "this awaitable"
     place = user_line(frames)
@@ -158,5 +158,5 @@ def _is_generated(code: types.CodeType, package: str) -> bool:
     return code.co_filename.startswith("<attrs generated ")
 
 
-def _is_asyncio(frame: types.FrameType) -> bool:
+def is_asyncios(frame: types.FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("asyncio.")

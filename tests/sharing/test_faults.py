@@ -249,15 +249,16 @@ def test_a_folders_owner_is_woken_for_a_call_and_never_polls(site, threads, take
     if takes_over:
         first, owner = owner, site.engine()
         first.close()
-    run, looks, polls = client.start(Collector), [], []
+    run, polls = client.start(Collector), []
     assert run.query("seen") == []
     inboxes, head = owner.watched.inboxes, client.watched.head
-    owner.watched.inboxes = lambda *args: looks.append(None) or inboxes(*args)
     # A client that waits for a result does poll, which shows how long the owner has been idle.
+    # Each look of the owner's begins the count again: some may be due for the calls above, but an
+    # owner that polled would never let it get far.
+    owner.watched.inboxes = lambda *args: polls.clear() or inboxes(*args)
     client.watched.head = lambda id: polls.append(None) or head(id)
     threads.submit(run.result)
     wait_for(lambda: len(polls) > 40)
-    assert len(looks) <= 2
     run.signal("add", 1)
     assert run.query("seen") == [1]
 

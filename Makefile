@@ -15,8 +15,8 @@ KILLS ?= 500
 test: $(VENV)/.has-test
 	$(IN_MEMORY) $(PYTEST) -m 'not slow' $(ARGS)
 
-# Ray is a large download, so only this installs it.
-test-all: $(VENV)/.has-test $(VENV)/.has-ray
+# Ray and the agent frameworks are large downloads, so `make test` does without them.
+test-all: $(VENV)/.has-test $(VENV)/.has-ray $(VENV)/.has-agents
 	$(PYTEST) $(ARGS)
 
 demo: $(VENV)/.has-package

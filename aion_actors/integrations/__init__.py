@@ -1,0 +1,1 @@
+"""Agent frameworks in workflows. Each module needs the extra of its name."""

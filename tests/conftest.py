@@ -30,6 +30,7 @@ SLOW_IDS = (
     "tests/engine/test_schedules_durability.py::test_kills",
     "tests/engine/tracing/test_durability.py::test_attempts_before_and_after_a_kill",
     "tests/faults/",
+    "tests/integrations/",
     "tests/sharing/test_processes.py",
     "tests/test_examples.py",
     "tests/test_shop_example.py",

@@ -19,6 +19,7 @@ _NAMES_IN = {
     "client.describe": "Description Wait",
     "client.entities": "AsyncEntityHandle EntityHandle",
     "client.run": "AsyncRun",
+    "client.stream_reader": "StreamItem StreamReader StreamReset",
     "engine.client": "Client",
     "engine.engine": "Engine",
     "history.search": "Contains Range",
@@ -58,6 +59,7 @@ _NAMES_IN = {
     "workflow.current": "ActivityContext current_activity",
     "workflow.definition": "Workflow query update workflow",
     "workflow.entity": "Entity",
+    "workflow.stream_writer": "StreamWriter",
     "workflow.execution": "current_context",
     "workflow.handles": "ChildHandle Handle Promise",
     "workflow.machine_handlers": "ANY_STATE ENTER STATE_TIMEOUT on",
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
     from aion_actors.client.describe import Description, Wait
     from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
     from aion_actors.client.run import AsyncRun
+    from aion_actors.client.stream_reader import StreamItem, StreamReader, StreamReset
     from aion_actors.engine.client import Client
     from aion_actors.engine.engine import Engine
     from aion_actors.history.search import Contains, Range
@@ -150,6 +153,7 @@ if TYPE_CHECKING:
     from aion_actors.workflow.machine_handlers import ANY_STATE, ENTER, STATE_TIMEOUT, on
     from aion_actors.workflow.retry import Retry
     from aion_actors.workflow.state_machine import Next, StateMachine, Stop
+    from aion_actors.workflow.stream_writer import StreamWriter
 else:
     # Python binds a subpackage to its name here when it is first imported, and never again. So we
     # import this one, which is empty, and free its name for the decorator.
@@ -249,6 +253,10 @@ __all__ = [
     "Stop",
     "StoreDamaged",
     "StoreError",
+    "StreamItem",
+    "StreamReader",
+    "StreamReset",
+    "StreamWriter",
     "Subscription",
     "SuggestedRetry",
     "Supervisor",

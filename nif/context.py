@@ -18,6 +18,7 @@ from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.errors import history_full
 from aion_actors.model.event_bases import HasFailure
 from aion_actors.model.events import Answer, Command, MessageDiscarded, UpdateRequested
+from aion_actors.model.written import Written
 from aion_actors.nif.exception_origins import ExceptionOrigin, ExceptionOrigins
 from aion_actors.nif.outcomes import SUSPENDED, Gone, Outcome, OutsideTurn, ReadOnly, StepCancelled
 from aion_actors.nif.set_aside import SetAside
@@ -247,6 +248,7 @@ class RunContext:
         "unseen",
         "uuids",
         "workflow_id",
+        "written",
     )
 
     def __init__(
@@ -271,6 +273,8 @@ class RunContext:
         self.live = False
         self.now_microseconds = 0
         self.commands: list[Command] = []
+        # What this turn has written to streams, until it is recorded.
+        self.written: Written | None = None
         self.consumed_signals = 0
         # The number of the last message that this turn has taken from a queue.
         self.last_taken: int | None = None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from aion_actors.core.attempts import OpenAttempts, begin
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
+from aion_actors.core.outputs import Outputs
 from aion_actors.core.quarantine import Quarantine
 from aion_actors.core.shards import Shards
 from aion_actors.core.tracer import Tracer
@@ -37,11 +38,12 @@ class Activities:
         workers: Progress,
         quarantine: Quarantine,
         cache: WorkflowCache,
+        outputs: Outputs,
         tracer: Tracer | None,
     ) -> None:
         self._journal, self._shards, self._limits = journal, shards, limits
         self._open, self._workers, self._quarantine = attempts, workers, quarantine
-        self._cache, self._tracer = cache, tracer
+        self._cache, self._outputs, self._tracer = cache, outputs, tracer
         self.reported = workers.reported
         self.halts: list[tuple[str, CannotRun]] = []
         """The workflow ids of runs that have to stall, each with the reason."""
@@ -74,7 +76,7 @@ class Activities:
         if self._must_wait(stream, step) if begun is None else begun.has_code:
             return
         is_suspect = begun is None and wanted.starts and self._quarantine.suspects(wanted)
-        attempt = begun or self._add(stream, ordinal, wanted.attempt)
+        attempt = begun or self._add_again(stream, ordinal, wanted.attempt)
         _give_code(attempt, step, process)
         attempt.idle_seconds = wanted.idle_microseconds / 1e6
         if is_suspect:
@@ -109,7 +111,7 @@ class Activities:
 
     def retry_due(self, stream: Stream, ordinal: int, number: int) -> None:
         """A backoff is over. If the run is asleep, the attempt waits for a replay to offer code."""
-        begin(self._journal, stream, self._add(stream, ordinal, number))
+        begin(self._journal, stream, self._add_again(stream, ordinal, number))
         stream.busy = True
         run, max_events = self._cache.runs.get(stream.workflow_id), self._limits.max_events
         # Retries take no turn, and so would never meet the limit there.
@@ -145,7 +147,7 @@ class Activities:
             stream = journal.find_open(attempt.workflow_id)
             if outcome is not None:
                 del attempts[key]
-            if stream is None:
+            if stream is None or (attempt.written and not self._record_writes(stream, attempt)):
                 pass
             elif isinstance(outcome, events.Arrival):
                 if stream.heartbeats:
@@ -172,7 +174,9 @@ class Activities:
         for attempt in self._workers.unacknowledged:
             if is_lost(attempt.workflow_id):
                 self._open[attempt.key] = attempt
-            if attempt.outcome is not None or attempt.details is not None:
+                if attempt.written:
+                    attempt.written.recorded = None
+            if attempt.outcome is not None or attempt.details is not None or attempt.written:
                 self.reported.append(attempt)
 
     def stop_unwanted(self, workflow_ids: Container[str]) -> None:
@@ -187,8 +191,21 @@ class Activities:
                 if wanted is None or wanted.attempt != attempt.number:
                     self._journal.batch.stops.append(self._open.pop(attempt.key))
 
+    def _record_writes(self, stream: Stream, attempt: Attempt) -> bool:
+        """Return False if there is no room. The attempt is then stopped, and its run stalls."""
+        assert attempt.written is not None
+        try:
+            self._outputs.record_attempt(stream, attempt.key[1], attempt.written)
+        except CannotRun as problem:
+            self._open.pop(attempt.key, None)
+            self._journal.batch.stops.append(attempt)
+            self._journal.append(stream, events.ActivityInterrupted(attempt.key[1]))
+            self.halts.append((stream.workflow_id, problem))
+            return False
+        return True
+
     def _record_setback(self, stream: Stream, attempt: Attempt) -> None:
-        """Its step stays open: it has only beaten, is to be retried, or cannot run."""
+        """Its step stays open: it has only beaten or written, is to be retried, or cannot run."""
         journal, outcome = self._journal, attempt.outcome
         if attempt.details is not None:
             journal.put(_heartbeat_key(stream, attempt.key[1]), attempt.details)
@@ -198,7 +215,7 @@ class Activities:
         if isinstance(outcome, CannotRun):
             # It is still begun, and has no code until the run's next replay offers some.
             journal.touch(stream)
-            self._add(stream, attempt.key[1], attempt.number)
+            self._add_again(stream, attempt.key[1], attempt.number)
             self.halts.append((stream.workflow_id, outcome))
         elif outcome is not None:
             journal.append(stream, outcome)
@@ -216,6 +233,12 @@ class Activities:
         if step.undoes is not None and step.undoes.open_steps:
             return True
         return stream.shard in self._shards.leaving
+
+    def _add_again(self, stream: Stream, ordinal: int, number: int) -> Attempt:
+        """`_add`, for a step that may have been attempted before."""
+        if stream.output_writes:
+            self._outputs.reset_activity(stream, ordinal)
+        return self._add(stream, ordinal, number)
 
     def _add(self, stream: Stream, ordinal: int, number: int) -> Attempt:
         key = (stream.run_id, ordinal)

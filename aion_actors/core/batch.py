@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from aion_actors.history.batch import Writes
 from aion_actors.history.journal import Journal
+from aion_actors.history.outputs import Source
+from aion_actors.model.written import Written
 from aion_actors.protocol.attempts import Attempt
 from aion_actors.protocol.requests import Request
 from aion_actors.runtime.replies import Reply
@@ -32,14 +34,17 @@ class Batch(Writes):
 
     __slots__ = (
         "failure",
+        "output_trims",
         "recorded",
         "replies",
         "reports",
         "routes",
         "spans",
+        "spans_by_source",
         "starts",
         "stops",
         "waits",
+        "written",
     )
 
     def __init__(self) -> None:
@@ -51,6 +56,11 @@ class Batch(Writes):
         self.stops: list[Attempt] = []
         self.recorded: list[Attempt] = []
         """Attempts whose outcome the workers need keep no longer."""
+        self.written: dict[Written, int] = {}
+        """For each attempt whose writes it holds: how many the workers need keep no longer."""
+        self.spans_by_source: dict[tuple[bytes, Source], dict[bytes, bytes]] = {}
+        self.output_trims: dict[str, int] = {}
+        """By workflow id: the event before which output is removed as the batch is sealed."""
         self.routes: dict[str, int | None] = {}
         self.reports: list[Report] = []
         self.spans: list[Callable[[], None]] = []

@@ -24,6 +24,8 @@ logger = logging.getLogger("aion_actors")
 
 END: Final = 0
 """The topic of those who wait for a run's end. That of an update is its request's number."""
+OUTPUT: Final = -1
+"""The topic of those who wait for a write to one of the id's output streams."""
 
 # Callers remove their own answers. Those of a caller that died are swept up after this long.
 _UNCLAIMED_MICROSECONDS = 86_400_000_000
@@ -106,15 +108,15 @@ class Callers:
 
     def refuse_updates(self, workflow_id: str, error: BaseException) -> None:
         for topic in list(self.waiting.get(workflow_id, ())):
-            if type(topic) is int and topic != END:
+            if type(topic) is int and topic > END:
                 self.settle(workflow_id, topic, None, copy_error(error))
 
-    def withdraw(self, caller: Caller, workflow_id: str) -> None:
-        """It has stopped waiting for the run's end."""
-        callers = self.waiting.get(workflow_id, {}).get(END, {})
+    def withdraw(self, caller: Caller, workflow_id: str, topic: object) -> None:
+        """It has stopped waiting for that."""
+        callers = self.waiting.get(workflow_id, {}).get(topic, {})
         callers.pop(caller, None)
         if not callers:
-            self.settle(workflow_id, END, None)
+            self.settle(workflow_id, topic, None)
 
     def forget(self, is_lost: Callable[[str], bool]) -> None:
         """Keep only this process's waits for runs that are not lost. The rest are asked again."""

@@ -20,12 +20,13 @@ from aion_actors.core.answers import Answers
 from aion_actors.core.attempts import OpenAttempts
 from aion_actors.core.batch import Batch, BatchJournal
 from aion_actors.core.cache import WorkflowCache
-from aion_actors.core.callers import Callers
+from aion_actors.core.callers import END, OUTPUT, Callers
 from aion_actors.core.crashes import Crashes
 from aion_actors.core.endings import Endings
 from aion_actors.core.handlers import AFTER_COMMIT, Handlers, handles
 from aion_actors.core.intake import Intake
 from aion_actors.core.outbox import Outbox
+from aion_actors.core.outputs import Outputs
 from aion_actors.core.policy import Policies
 from aion_actors.core.promises import Promises
 from aion_actors.core.quarantine import Quarantine
@@ -88,11 +89,12 @@ class Core:
         queries = self._queries = Queries(journal, callers, cache, pending)
         runs = self._runs = Runs(journal, limits, cache, callers, queries)
         starts = Starts(journal, shards, registry, settings, ids, cache, outbox, tracer)
+        outputs = self._outputs = Outputs(journal, limits, callers)
         quarantine = self._quarantine = Quarantine(
             journal, attempts, workers, clock, settings.max_activity_crashes
         )
         activities = self._activities = Activities(
-            journal, shards, limits, attempts, workers, quarantine, cache, tracer
+            journal, shards, limits, attempts, workers, quarantine, cache, outputs, tracer
         )
         endings = self._endings = Endings(
             journal, limits, cache, callers, outbox, runs, activities, tracer
@@ -102,10 +104,21 @@ class Core:
         answers = Answers(journal, shards, outbox, runs)
         revivals = Revivals(journal, cache, outbox, runs, updates, steps, answers)
         retries = Retries(
-            journal, ids, cache, outbox, queries, runs, endings, steps, answers, revivals, tracer
+            journal,
+            ids,
+            cache,
+            outbox,
+            queries,
+            runs,
+            endings,
+            steps,
+            answers,
+            revivals,
+            outputs,
+            tracer,
         )
         rollover = Rollover(journal, registry, settings, ids, callers, endings, tracer)
-        turns = Turns(journal, limits, runs, activities, endings, updates, steps, rollover)
+        turns = Turns(journal, limits, runs, activities, endings, updates, steps, rollover, outputs)
         self.crashes = Crashes(journal, policies, cache, runs, endings, updates)
         RunProcesses(
             journal, scheduler, registry, settings, cache, queries, activities, turns, self.crashes
@@ -122,7 +135,13 @@ class Core:
         handlers.add(queries, runs, starts, endings, updates, steps, answers, revivals, retries)
         queries.handle_again = functools.partial(self.intake.handle, has_had_its_turn=True)
         handlers.add(
-            Promises(journal, queries, runs), retention, schedules, versions, self.intake, self
+            Promises(journal, queries, runs),
+            retention,
+            schedules,
+            versions,
+            outputs,
+            self.intake,
+            self,
         )
 
         self._reported = workers.reported
@@ -205,6 +224,8 @@ class Core:
 
     def seal(self) -> tuple[Batch, Commit]:
         """Close the open batch, and begin another."""
+        for workflow_id, before_seq in self._journal.batch.output_trims.items():
+            self._outputs.trim(self._journal.batch.streams[workflow_id], before_seq)
         batch, commit = self._journal.seal(dict(self._shards.epochs))
         self._timers.begin_batch(batch)
         self._schedules.begin_batch()
@@ -216,8 +237,9 @@ class Core:
     def withdraw(self, reply: Reply[Any], request: Request) -> None:
         """The caller has stopped waiting. What it has asked for is still done."""
         self.intake.waits.pop(reply, None)
-        if isinstance(request, requests.Result):
-            self._callers.withdraw(reply, request.workflow_id)
+        if isinstance(request, requests.Result | requests.AwaitOutput):
+            topic = END if type(request) is requests.Result else OUTPUT
+            self._callers.withdraw(reply, request.workflow_id, topic)
 
     def hand_over(self, shards: Container[int]) -> bool:
         """Record what their next owner should know of these shards' attempts.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from aion_actors.core.activities import Activities
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
-from aion_actors.core.callers import END, Callers
+from aion_actors.core.callers import END, OUTPUT, Callers
 from aion_actors.core.handlers import handles
 from aion_actors.core.inherited_children import inherited_children
 from aion_actors.core.lookup import find_open_run_of
@@ -75,6 +75,7 @@ class Endings:
             self._tracer.ended(stream, ending)
         if workflow_id in self._callers.waiting:
             self._callers.settle(workflow_id, END, (ending, stream.version))
+            self._callers.settle(workflow_id, OUTPUT, None)
             if workflow_id in self._callers.waiting:
                 self._callers.refuse_updates(workflow_id, update_cut_off(workflow_id))
         if stream.parent is not None:

@@ -180,7 +180,10 @@ class Retention:
         key = rows.owned_key(stream.key, rows.CLOSED_RUN, run_id)
         if (row := journal.row(key)) is not None:
             journal.put(key, None)
-            journal.trim(stream, min(unpack(row)[1] + 1, stream.run_start))
+            before_seq = min(unpack(row)[1] + 1, stream.run_start)
+            journal.trim(stream, before_seq)
+            if stream.output_writes:
+                journal.batch.output_trims[stream.workflow_id] = before_seq
 
     def _remove(self, stream: Stream) -> None:
         journal = self._journal

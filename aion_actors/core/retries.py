@@ -12,6 +12,7 @@ from aion_actors.core.endings import Endings
 from aion_actors.core.handlers import handles
 from aion_actors.core.lookup import find_run_of
 from aion_actors.core.outbox import Outbox
+from aion_actors.core.outputs import Outputs
 from aion_actors.core.queries import Queries
 from aion_actors.core.retry_plans import (
     OVERRIDE,
@@ -51,11 +52,13 @@ class Retries:
         steps: Steps,
         answers: Answers,
         revivals: Revivals,
+        outputs: Outputs,
         tracer: Tracer | None,
     ) -> None:
         self._journal, self._ids, self._cache, self._outbox = journal, ids, cache, outbox
         self._queries, self._runs, self._endings, self._steps = queries, runs, endings, steps
         self._answers, self._revivals, self._tracer = answers, revivals, tracer
+        self._outputs = outputs
 
     @handles(requests.Retry)
     def retry(self, request: requests.Retry) -> tuple[RunIdentity, int]:
@@ -154,6 +157,8 @@ class Retries:
             stream.pending_signals = plan.messages + len(stored_backlog(journal, stream))
         self._queries.run_rewound(stream)
         self._revivals.carry_on(stream, note)
+        if stream.output_writes:
+            self._outputs.reset_rewound(stream, plan)
         for ordinal, due in plan.deadlines:
             journal.set_deadline(stream, ordinal, due)
         for key in plan.freed_keys:

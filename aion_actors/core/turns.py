@@ -8,12 +8,14 @@ from typing import Any
 from aion_actors.core.activities import Activities
 from aion_actors.core.batch import BatchJournal, give_up_batch
 from aion_actors.core.endings import Endings
+from aion_actors.core.outputs import Outputs
 from aion_actors.core.rollover import Rollover
 from aion_actors.core.runs import Runs
 from aion_actors.core.steps import Steps
 from aion_actors.core.updates import Updates
 from aion_actors.history.attributes import update_attributes
 from aion_actors.history.chunks import VALUE_FIELDS
+from aion_actors.history.outputs import Source
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import CannotRun, history_full
@@ -36,9 +38,10 @@ class Turns:
         updates: Updates,
         steps: Steps,
         rollover: Rollover,
+        outputs: Outputs,
     ) -> None:
         self._journal, self._max_events, self._runs = journal, limits.max_events, runs
-        self._endings, self._steps = endings, steps
+        self._endings, self._steps, self._outputs = endings, steps, outputs
         # These record their command themselves, and need the state of the run's code.
         self._recorders: dict[type, Callable[[Stream, Any, RunContext], None]] = {
             events.ActivityScheduled: activities.schedule,
@@ -74,11 +77,17 @@ class Turns:
             raise history_full(self._max_events)
         if len(commands) > 1:
             _check_size(commands)
+        if (written := process.written) is not None:
+            self._outputs.check_room(stream, written.writes)
         if not stream.tail:
             journal.touch(stream)
         stream.watermark = process.turn
         stream.pending_signals -= process.consumed_signals
         try:
+            if written is not None:
+                process.written = None
+                source = Source(stream.run_start, turn=process.turn)
+                self._outputs.append(stream, source, written.writes)
             for command in commands:
                 if (recorder := self._recorders.get(type(command))) is not None:
                     recorder(stream, command, process)

@@ -86,7 +86,7 @@ def form_of(hint: Any) -> Form:
     if isinstance(hint, types.UnionType):
         return optional(form_of(parts[0]))
     if parts[1:] == (...,):
-        return _many(form_of(parts[0]))
+        return many(form_of(parts[0]))
     if parts:
         return array(*map(form_of, parts))
     return {int: INT, str: TEXT, bool: BOOL, bytes: HEX}[hint]
@@ -123,7 +123,9 @@ def record(cls: type, fields: Mapping[str, Field]) -> Form:
     )
 
 
-def _many(form: Form) -> Form:
+def many(form: Form) -> Form:
+    """A tuple of any length."""
+
     def read(given: Any, limits: Limits) -> tuple[Any, ...]:
         if type(given) is not list:
             raise Misfit(f"must be an array, not {brief(given)}")

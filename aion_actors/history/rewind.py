@@ -57,6 +57,8 @@ class Rewind:
     freed_keys: list[str]
     """The deduplication keys of the updates that are abandoned."""
     clears_cancel: bool
+    settled: set[int]
+    """The ordinals of the kept steps, less the activities that are open again."""
 
 
 def without_abandoned(page: list[Event], retried: Event | None) -> list[Event]:
@@ -151,6 +153,7 @@ def plan(
             if isinstance(event, events.UpdateRequested) and event.key and not is_kept(event)
         ],
         from_seq == history[0].seq or any(getattr(event, "clears_cancel", 0) for event in history),
+        steps.keys() - after.activities.keys(),
     )
 
 

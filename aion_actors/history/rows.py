@@ -67,6 +67,12 @@ KEY_USE = b"k"
 LATE_ANSWER = b"l"
 """By a send's number: ``[failed, data]`` that came after the run ended, or ``[run_id]`` of the
 retry that waits for it."""
+OUTPUT_END = b"n"
+"""By an output stream's name: its last offset."""
+OUTPUT_PIECE = b"o"
+"""By that name and the last offset that it holds: a `Piece`."""
+OUTPUT_SPAN = b"p"
+"""By a `Source`, that name and a first offset: the rest of a `Span`."""
 CLOSED_RUN = b"r"
 """By run id: ``[first event, last event, time of its end]`` of a run that another has followed."""
 SECRET_SIGNAL = b"m"
@@ -77,6 +83,8 @@ UPDATE_KEY = b"u"
 """By deduplication key: ``[request's number]``, then ``[number, failed, data]``."""
 WAIT_MARK = b"w"
 """By a caller's 16 bytes and a number: nothing. That caller waits for the run's result."""
+OWNED_PREFIX_BYTES = len(OWNED) + STREAM_KEY_BYTES + 1
+"""The length of such a key up to and with its kind."""
 
 # A status is stored as its position here, so a new one goes last.
 STATUSES = (
@@ -151,7 +159,7 @@ def owned_key(stream: bytes, kind: bytes, which: int | str = "") -> bytes:
 
 def answer_key_of(wait_mark: bytes) -> bytes:
     """Where the mark's caller finds ``[ending, its number, version]`` once the run is deleted."""
-    return ANSWERS + wait_mark[len(OWNED) + STREAM_KEY_BYTES + len(WAIT_MARK) :]
+    return ANSWERS + wait_mark[OWNED_PREFIX_BYTES:]
 
 
 def child_key(stream: bytes, child_id: str) -> bytes:

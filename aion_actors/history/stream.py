@@ -32,7 +32,7 @@ STATUS_AFTER: dict[type[Event], Status] = {
 
 @attrs.define(eq=False)
 class Stream:
-    """The fields from `status` to `reserved` are stored, in this order, as the head's summary."""
+    """The fields from `status` to `output_bytes`, in this order, are the head's summary."""
 
     workflow_id: str
     key: bytes
@@ -66,6 +66,10 @@ class Stream:
     """Whether the run may have heartbeat rows."""
     reserved: bool = False
     """Whether another process has written its start, and the owner has yet to take that up."""
+    output_writes: int = 0
+    """How many pieces have ever been added to the id's output streams."""
+    output_bytes: int = 0
+    """What those that are kept count for towards their limit."""
 
     shard: int = attrs.field(default=0, init=False)
     tail: list[Event] = attrs.field(factory=list, init=False)
@@ -75,6 +79,8 @@ class Stream:
     pinned: bool = attrs.field(default=False, init=False)
     stored_index: bytes | None = attrs.field(default=None, init=False)
     stored_work: bool = attrs.field(default=False, init=False)
+    last_span: tuple[object, str, int, int] | None = attrs.field(default=None, init=False)
+    """The source, name, first and last offset of the latest output, which saves reading them."""
 
     @property
     def committed_seq(self) -> int:

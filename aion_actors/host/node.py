@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from aion_actors.tracing.hooks import Tracing
 
 _Predicate = Callable[[str], bool]
+_WAITS = (requests.Result, requests.AwaitUpdate, requests.AwaitOutput)
 
 
 class Node:
@@ -310,6 +311,8 @@ class Node:
         for name, version in batch.routes.items():
             self._config.registry.route(name, version)
         workers.acknowledge(batch.recorded)
+        for written, count in batch.written.items():
+            written.acknowledge(count)
         if batch.stops:
             workers.stop(batch.stops)
             stopped = set(batch.stops)
@@ -379,7 +382,7 @@ class Node:
         self.feed.forget()
         self._is_prompted = False
         for reply, request in list(self._callers.items()):
-            if not isinstance(request, requests.Result | requests.AwaitUpdate):
+            if not isinstance(request, _WAITS):
                 del self._callers[reply]
                 reply.fail(refusal())
             elif request.shard(self.shards.count) not in self.shards.epochs:
@@ -437,7 +440,7 @@ def _is_none(workflow_id: str) -> bool:
 
 
 def _closed_on(request: Request) -> Closed:
-    if isinstance(request, requests.Result):
+    if isinstance(request, requests.Result | requests.AwaitOutput):
         return Closed(f"the engine closed before workflow {request.workflow_id!r} ended")
     if isinstance(request, requests.AwaitUpdate):
         return Closed("the engine closed first; the update is recorded, and will still be handled")

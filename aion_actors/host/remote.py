@@ -27,6 +27,7 @@ from aion_actors.host.frozen_owner import OwnerWatch
 from aion_actors.host.prechecks import is_needless
 from aion_actors.host.wait_marks import WaitMarks
 from aion_actors.host.watching import WatchedRuns, may_pass
+from aion_actors.host.watching_output import WatchedOutputs
 from aion_actors.model.errors import (
     Closed,
     CommitInDoubt,
@@ -108,12 +109,14 @@ class Remote:
         self._has_owner_until = -math.inf
         self.owner = OwnerWatch(store, lambda: self._write(FIRST_SHARD, Ping(), None))
         self._runs = WatchedRuns(store, WaitMarks(scheduler, store, ids.own_key(), self.owner))
+        self._outputs = WatchedOutputs()
         self.follower = Follower(store, subscriptions, self.submit)
 
     @property
     def is_waiting(self) -> bool:
         """Whether `poll` could find anything. Any thread may read this."""
-        return bool(self._sent or self._unsent or self._runs.waiting or self.follower.is_following)
+        is_watching = self._runs.waiting or self._outputs or self.follower.is_following
+        return bool(self._sent or self._unsent or is_watching)
 
     def submit(self, reply: Reply[Any], request: Request, shard: int | None = None) -> None:
         journal, before = self._journal, self._journal.changes
@@ -136,6 +139,7 @@ class Remote:
         """The caller has stopped waiting. What has been sent stays sent."""
         if isinstance(request, Result):
             self._runs.withdraw(reply, request.workflow_id)
+        self._outputs.pop(reply, None)
         self._unsent.pop(reply, None)
         self._sent.pop(self._keys.pop(reply, b""), None)
 
@@ -146,11 +150,14 @@ class Remote:
             *((call.reply, call.request) for call in calls),
             *((reply, request) for reply, _, request, _ in self._batch),
             *(each for watch in watches for each in watch.replies.items()),
+            *self._outputs.items(),
         ]
 
     def poll(self) -> bool:
         """Look for all that is waited for, and say whether any of it had come."""
         found = self._runs.poll()
+        if self._outputs:
+            found |= self._outputs.poll(self._store)
         try:
             if self._sent or self._unsent:
                 # In this order, an owner's last answers are not missed.
@@ -184,6 +191,8 @@ class Remote:
             self._commit()
         self._fail_calls(lambda: Closed("it was closed first; a request that was sent stays sent"))
         self._runs.close()
+        while self._outputs:
+            self._outputs.popitem()[0].fail(Closed("it was closed before the run ended"))
 
     def _has_owner(self) -> bool:
         """In a cluster any member will do, since a shard that has no owner soon gets one."""
@@ -204,6 +213,9 @@ class Remote:
                 self._reserve(reply, request)
             case requests.Result():
                 self._runs.add(reply, request)
+                self.on_wait()
+            case requests.AwaitOutput():
+                self._outputs[reply] = request
                 self.on_wait()
             case requests.Load():
                 self._registry.load(request.definition)

@@ -23,6 +23,7 @@ class Limits:
     warn_events: int = 500_000
     max_events: int = 2_000_000
     max_pending_signals: int = 100_000
+    max_stream_bytes: int = 256 * 1024 * 1024
 
 
 DEFAULT_LIMITS = Limits()

@@ -37,6 +37,7 @@ class SettingValues(TypedDict, total=False):
     warn_events: int
     max_events: int
     max_pending_signals: int
+    max_stream_bytes: int
 
 
 @attrs.frozen
@@ -62,6 +63,7 @@ class Settings:
 _CEILINGS = {
     "max_value_bytes": 1024**3,
     "max_value_depth": 200,
+    "max_stream_bytes": 2**62,
     "max_events": 2**31,
     "continue_after_events": 2**31,
 }

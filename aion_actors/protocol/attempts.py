@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from aion_actors.model import events
 from aion_actors.model.errors import CannotRun
+from aion_actors.model.written import Written
 from aion_actors.workflow.activity import Activity
 
 AttemptOutcome = events.ActivityCompleted | events.ActivityFailed | events.ActivityAttemptFailed
@@ -27,7 +28,7 @@ class Span(Protocol):
 
 
 class Attempt:
-    """The core fills in all but `outcome` and later `details`, which come from a worker."""
+    """A worker gives `outcome`, `written` and later `details`. The core fills in the rest."""
 
     __slots__ = (
         "activity",
@@ -42,6 +43,7 @@ class Attempt:
         "seed",
         "span",
         "workflow_id",
+        "written",
     )
 
     # History never names code, so these are set only once a replay has come to the step.
@@ -60,6 +62,7 @@ class Attempt:
         """How long the step has waited between its attempts so far."""
         self.details: bytes | None = None
         """Those of the latest heartbeat."""
+        self.written: Written | None = None
         self.span: Span | None = None
         self.outcome: AttemptOutcome | CannotRun | None = None
 
@@ -73,7 +76,7 @@ class Progress(Protocol):
 
     @property
     def reported(self) -> deque[Attempt]:
-        """Those that have an outcome, or new details of a heartbeat. The core takes them out."""
+        """Those with an outcome, new writes or new heartbeat details. The core takes them out."""
 
     @property
     def unacknowledged(self) -> Collection[Attempt]:

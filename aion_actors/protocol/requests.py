@@ -245,6 +245,19 @@ class Result(Request):
     known_stall: int = 0
 
 
+@attrs.define
+class AwaitOutput(Request):
+    """Answered once a reader who had seen that many `writes` should look at the store again."""
+
+    delivery, is_wait = Delivery.NEVER, True
+    workflow_id: str
+    stream: bytes
+    writes: int
+
+    def is_over(self, now: Stream) -> bool:
+        return (now.key, now.output_writes) != (self.stream, self.writes) or now.status.ended
+
+
 # Steering a run.
 
 

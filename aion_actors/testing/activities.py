@@ -11,8 +11,9 @@ import attrs
 
 from aion_actors.model.choices import whole_number
 from aion_actors.model.codec import decode, encode
-from aion_actors.model.limits import check_name
+from aion_actors.model.limits import DEFAULT_LIMITS, check_name
 from aion_actors.workflow import current
+from aion_actors.workflow.stream_writer import StreamWriter
 
 
 @attrs.define(eq=False)
@@ -29,6 +30,8 @@ class FakeActivityContext:
     on_heartbeat: Callable[[Any], object] | None
     heartbeats: list[Any] = attrs.field(factory=list, init=False)
     """The details of each heartbeat, as plain data, with None for one that gave none."""
+    streams: dict[str, list[Any]] = attrs.field(factory=dict, init=False)
+    """What has been written to each stream, as plain data."""
     _tokens: list[Token[current.ActivityContext]] = attrs.field(
         factory=list, init=False, repr=False
     )
@@ -41,6 +44,12 @@ class FakeActivityContext:
             self.last_heartbeat = stored
         if self.on_heartbeat is not None:
             self.on_heartbeat(stored)
+
+    def stream(self, name: str) -> StreamWriter:
+        return StreamWriter(name, DEFAULT_LIMITS, self._write)
+
+    def _write(self, name: str, data: bytes) -> None:
+        self.streams.setdefault(name, []).append(decode(data))
 
     def __enter__(self) -> Self:
         self._tokens.append(current.running.set(self))

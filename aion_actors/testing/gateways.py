@@ -55,7 +55,7 @@ class VirtualGateway(Gateway):
             seconds = timeout.seconds if isinstance(timeout, Deadline) else timeout
             await self.reach(None, seconds)
             timeout = seconds
-        if not isinstance(request, requests.Result | requests.Update):
+        if not isinstance(request, requests.Result | requests.AwaitOutput | requests.Update):
             return await super().ask(request, timeout, shard)
         token = _moves_clock.set(True)
         try:
@@ -71,7 +71,8 @@ class VirtualGateway(Gateway):
             _explaining.reset(token)
         if isinstance(cause, TimeoutError):
             raise _TimedOut(f"{cause}. {waits}", waits)
-        what = "the result" if isinstance(request, requests.Result) else f"{request.name!r}"
+        what = "the result" if isinstance(request, requests.Result) else "a stream"
+        what = repr(request.name) if isinstance(request, requests.Update) else what
         raise Deadlock(f"waiting for {what} would never end: {cause}. {waits}")
 
     async def timed_out(self, problem: str, cause: TimeoutError | None = None) -> TimeoutError:

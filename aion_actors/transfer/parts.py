@@ -5,12 +5,13 @@ Index rows are left out, and worked out again from these.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import attrs
 
-from aion_actors.history import attributes, json_fields, rows
+from aion_actors.history import attributes, json_fields, outputs, rows
 from aion_actors.history.chunks import events_of, new_packer, rows_of, unpack
 from aion_actors.history.event_json import event_from_json, event_to_json
 from aion_actors.history.json_fields import (
@@ -61,9 +62,15 @@ _HEAD = json_fields.fields_of(
     last_microseconds=Field("last_recorded_at", TIME),
 )
 # Every flag is spelt out: one that fell back to its default would change what the run does.
+# Only an export of format 1 lacks the counts of output.
 HEAD = json_fields.record(
-    Stream, {name: field._replace(default=attrs.NOTHING) for name, field in _HEAD.items()}
+    Stream,
+    {
+        name: field if name.startswith("output_") else field._replace(default=attrs.NOTHING)
+        for name, field in _HEAD.items()
+    },
 )
+_RANGES = json_fields.many(json_fields.array(INT, INT))
 ROUTE = (Field("workflow_type", NAME), Field("version", INT))
 
 SPEC = json_fields.fields_of(Spec, every=Field("every_microseconds", json_fields.optional(INT)))
@@ -143,6 +150,52 @@ def _heartbeat(stream: Stream, ordinal: int, details: bytes) -> Rows:
     return {rows.owned_key(stream.key, rows.HEARTBEAT, ordinal): details}
 
 
+@_part("stream_end", name=NAME, offset=INT)
+def _output_end(stream: Stream, name: str, offset: int) -> Rows:
+    _check_offsets(stream, offset)
+    return {outputs.end_key(stream, name): new_packer()(offset)}
+
+
+@_part(
+    "stream_entries", name=NAME, last_offset=INT, values=json_fields.many(VALUE), discard=_RANGES
+)
+def _output_piece(
+    stream: Stream,
+    name: str,
+    last: int,
+    values: tuple[bytes, ...],
+    discard: tuple[tuple[int, int], ...],
+) -> Rows:
+    if bool(values) == bool(discard):
+        raise InvalidValue("a stream's entries are either values or the ranges of one reset")
+    _check_offsets(stream, *itertools.chain(*discard), last - max(len(values) - 1, 0))
+    return {outputs.piece_key(stream, name, last): _pack(values, discard)}
+
+
+@_part(
+    "stream_source",
+    source=json_fields.array(INT, INT, INT),
+    name=NAME,
+    first=INT,
+    last=INT,
+    seq=INT,
+)
+def _output_span(
+    stream: Stream, source: tuple[int, int, int], name: str, first: int, last: int, seq: int
+) -> Rows:
+    _check_offsets(stream, first, last)
+    if not all(0 <= each <= stream.last_seq for each in (*source, seq)) or source[1] >= 2**32:
+        raise InvalidValue("the source of a stream's entries must be a step or turn of the history")
+    return {outputs.span_key(stream, outputs.Source(*source), name, first): _pack(last, seq)}
+
+
+def _check_offsets(stream: Stream, *offsets: int) -> None:
+    if not stream.output_writes:
+        raise InvalidValue("the history says that nothing was written to any stream")
+    if list(offsets) != sorted(offsets) or offsets[0] < 1:
+        raise InvalidValue("a stream's offsets must rise, from 1")
+
+
 @_part("first_input", input=CALL)
 def _first_input(stream: Stream, input_data: bytes) -> Rows:
     return {rows.owned_key(stream.key, rows.FIRST_INPUT): input_data}
@@ -217,6 +270,12 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
             return _inherited_child.line(stream, *unpack(value))
         case rows.HEARTBEAT:
             return _heartbeat.line(stream, number, value)
+        case rows.OUTPUT_END:
+            return _output_end.line(stream, which.decode(), unpack(value))
+        case rows.OUTPUT_PIECE:
+            return _output_piece.line(stream, *outputs.read_position(which), *unpack(value))
+        case rows.OUTPUT_SPAN:
+            return _output_span.line(stream, *outputs.read_span(key, value))
         case rows.FIRST_INPUT:
             return _first_input.line(stream, value)
         case rows.LATE_ANSWER:

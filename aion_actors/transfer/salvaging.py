@@ -155,12 +155,13 @@ class _Sorting:
             if (
                 stream.first_seq > 1
                 or stream.heartbeats
+                or stream.output_writes
                 or stream.status is Status.STALLED
                 or any(isinstance(event, _LEAVE_ROWS) for event in history.events)
             ):
                 self.found.warnings.append(
                     f"{name} has its whole history, but may have lost what is kept beside that, "
-                    "such as deduplication keys and search attributes"
+                    "such as deduplication keys, search attributes and streams"
                 )
 
     def _other_losses(self) -> Iterator[str]:

@@ -6,7 +6,8 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+import threading
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -18,6 +19,7 @@ from aion_actors.model.errors import ActivityFailed, Failure, RetryAfter, failur
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.ids import idempotency_key
 from aion_actors.model.limits import Limits
+from aion_actors.model.written import Write, Written
 from aion_actors.protocol.attempts import Attempt, AttemptOutcome
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.dirty import Work
@@ -31,9 +33,13 @@ from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.crashes import message_of
 from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS, RetryPolicy
+from aion_actors.workflow.stream_writer import StreamWriter, refuse_past_limit
 
 if TYPE_CHECKING:
     import tenacity
+
+# An attempt's own threads may ask for writers at the same moment.
+_first_write = threading.Lock()
 
 
 def describe_attempt(context: contextvars.Context) -> str | None:
@@ -46,12 +52,13 @@ def describe_attempt(context: contextvars.Context) -> str | None:
 
 @attrs.define
 class Surroundings:
-    """What all of an engine's attempts share. The two callbacks are for the scheduler's thread."""
+    """What all of an engine's attempts share. The callbacks are for the scheduler's thread."""
 
     scheduler: Scheduler
     limits: Limits
     on_began: Callable[[RunningAttempt, float], None]
     on_beat: Callable[[RunningAttempt], None]
+    on_written: Callable[[RunningAttempt], None]
     client: Any = None
     deps: Any = None
     store: object = None
@@ -70,6 +77,7 @@ class RunningAttempt:
         "handed_at",
         "heartbeat_alarm",
         "is_beat_posted",
+        "is_write_posted",
         "order",
         "rest",
         "surroundings",
@@ -84,7 +92,7 @@ class RunningAttempt:
         self.order = order
         self.activity = activity
         self.surroundings = surroundings
-        self.cancelled = self.is_beat_posted = False
+        self.cancelled = self.is_beat_posted = self.is_write_posted = False
         self.beat_at = 0.0
         self.work: Work | None = None
         self.alarm: Alarm | None = None
@@ -135,6 +143,27 @@ class RunningAttempt:
             if not self.is_beat_posted:
                 self.is_beat_posted = True
                 scheduler.post(self.surroundings.on_beat, self)
+
+    def stream(self, name: str) -> StreamWriter:
+        with _first_write:
+            self.order.written = self.order.written or Written()
+        return StreamWriter(name, self.surroundings.limits, self._write)
+
+    def _write(self, name: str, data: bytes) -> None:
+        assert self.order.written is not None
+        refuse_past_limit(self.order.written, self.surroundings.limits)
+        self.wrote([(name, data)])
+
+    def wrote(self, writes: Iterable[Write]) -> None:
+        """All that is written before the scheduler next looks shares a commit."""
+        if self.cancelled or self.order.outcome is not None:
+            return
+        written = self.order.written = self.order.written or Written()
+        for name, data in writes:
+            written.add(name, data)
+        if not self.is_write_posted:
+            self.is_write_posted = True
+            self.surroundings.scheduler.post(self.surroundings.on_written, self)
 
     def began(self) -> None:
         activity, scheduler = self.activity, self.surroundings.scheduler

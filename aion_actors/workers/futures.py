@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from aion_actors.model.errors import ConfigError
+from aion_actors.model.written import Write
 from aion_actors.protocol.attempts import AttemptOutcome
 from aion_actors.runtime.dirty import Done, Work
 from aion_actors.runtime.queues import take
@@ -216,7 +217,9 @@ class _Job:
         elif (error := future.exception()) is not None:
             self.failed(error)
         elif type(result := future.result()) is tuple:
-            outcome, details = result
+            outcome, details, writes = result
+            if writes:
+                self._attempt.wrote(writes)
             if details is not None:
                 self._attempt.beat(details)
             self._report(self._attempt.judge(functools.partial(result_of, outcome)))
@@ -248,8 +251,8 @@ class _Job:
 
 def _perform(
     place: tuple[str, str], request: RemoteCall, marker: Path | None
-) -> tuple[tuple[Any, ...], bytes | None]:
-    """In the other process: the outcome, and the details of the last heartbeat."""
+) -> tuple[tuple[Any, ...], bytes | None, list[Write]]:
+    """In the other process: the outcome, the details of the last heartbeat, and the writes."""
     last: tuple[Any, ...] = ()
 
     def send(message: tuple[Any, ...]) -> None:
@@ -260,7 +263,7 @@ def _perform(
 
     attempt = RemoteAttempt(send, request, functools.partial(find, *place))
     contextvars.Context().run(attempt._perform)
-    return last, attempt._details
+    return last, attempt._details, attempt._take_writes()
 
 
 def _shut_down(executor: Executor) -> None:

@@ -166,6 +166,8 @@ class ProcessPool:
                     attempt.began()
                 elif message[0] == "heartbeat":
                     attempt.beat(message[1])
+                elif message[0] == "written":
+                    attempt.wrote(message[1])
                 else:
                     return message
             elif not worker.process.is_alive():

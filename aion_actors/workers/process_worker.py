@@ -25,12 +25,14 @@ from aion_actors.model.errors import AionError, InvalidValue, failure_in, member
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
+from aion_actors.model.written import Write, Written
 from aion_actors.runtime.coroutines import awaited
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workers import process_tree
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.crashes import message_of
+from aion_actors.workflow.stream_writer import StreamWriter, refuse_past_limit
 
 
 class Refused(Exception):
@@ -104,6 +106,7 @@ class RemoteAttempt:
         self._interrupt: Callable[[], object] | None = None
         self._over = False
         self._lock = threading.Lock()
+        self._written = Written()
 
     @property
     def last_heartbeat(self) -> Any:
@@ -120,10 +123,27 @@ class RemoteAttempt:
     def heartbeat(self, details: Any = None) -> None:
         data = None if details is None else encode(details, self._limits)
         self._details = data or self._details
+        self._say("heartbeat", data)
+
+    def stream(self, name: str) -> StreamWriter:
+        return StreamWriter(name, self._limits, self._write)
+
+    def _write(self, name: str, data: bytes) -> None:
+        refuse_past_limit(self._written, self._limits)
+        self._written.add(name, data)
+        self._say("written")
+
+    def _take_writes(self) -> list[Write]:
+        """Whoever sends messages to the engine adds these to one that says ``"written"``."""
+        writes = self._written.writes[:]
+        del self._written.writes[: len(writes)]
+        return writes
+
+    def _say(self, *message: object) -> None:
         with self._lock:
             # A thread that outlives its attempt must not speak for the worker's next one.
             if not self._over:
-                self._send(("heartbeat", data))
+                self._send(message)
 
     def _cancel(self) -> None:
         self.cancelled = True
@@ -195,6 +215,9 @@ def serve(pipe: Connection, lifeline: Connection) -> None:
         signal.signal(number, lambda *_: None)
     attempts: queue.SimpleQueue[RemoteAttempt] = queue.SimpleQueue()
 
+    def send(message: tuple[Any, ...]) -> None:
+        pipe.send((*message, attempt._take_writes()) if message[0] == "written" else message)
+
     def listen() -> None:
         latest = None
         with contextlib.suppress(EOFError, OSError):
@@ -202,7 +225,7 @@ def serve(pipe: Connection, lifeline: Connection) -> None:
                 message = pipe.recv()
                 if message[0] == "run":
                     load = functools.partial(find, *message[1])
-                    attempts.put(latest := RemoteAttempt(pipe.send, message[2], load))
+                    attempts.put(latest := RemoteAttempt(send, message[2], load))
                 elif latest is not None:
                     latest._cancel()
         # The engine is gone. This ends last, or its children could no longer be traced to it.
@@ -211,7 +234,8 @@ def serve(pipe: Connection, lifeline: Connection) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        attempts.get()._perform()
+        attempt = attempts.get()
+        attempt._perform()
 
 
 def place_of(function: Callable[..., Any]) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""Attempts as Ray tasks. Each streams back its start, its heartbeats and its outcome."""
+"""Attempts as Ray tasks. Each streams back its start, heartbeats, writes and its outcome."""
 
 from __future__ import annotations
 
@@ -152,6 +152,8 @@ class _Flight:
                     self._attempt.began()
                 elif message[0] == "heartbeat":
                     self._attempt.beat(message[1])
+                elif message[0] == "written":
+                    self._attempt.wrote(message[1])
                 else:
                     return message
         except tuple(getattr(ray.exceptions, name) for name in _LOSSES) as error:

@@ -25,14 +25,14 @@ _HEARTBEAT_SECONDS = 0.02
 def perform(code: Shipped, request: RemoteCall, cancel_key: str) -> Iterator[tuple[Any, ...]]:
     """The attempt has a thread of its own, since this one has to yield what that says."""
     said: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-    beat_waiting, announced = threading.Event(), threading.Event()
+    waiting, announced = set[str](), threading.Event()
 
     def send(message: tuple[Any, ...]) -> None:
-        # However fast it beats, one heartbeat waits here, and leaves with the latest details.
-        if message[0] == "heartbeat":
-            if beat_waiting.is_set():
-                return
-            beat_waiting.set()
+        # However fast it beats or writes, one message of a kind waits here, and leaves with all
+        # that has come by then.
+        if message[0] in waiting:
+            return
+        waiting.add(message[0])
         said.put(message)
         if message[0] == "began":
             # Code that keeps the GIL would hold this back, and so never be timed.
@@ -53,8 +53,10 @@ def perform(code: Shipped, request: RemoteCall, cancel_key: str) -> Iterator[tup
                 message = take(said, max(poll_at - time.monotonic(), 0))
             except queue.Empty:
                 continue
-            if message[0] == "heartbeat":
-                beat_waiting.clear()
+            waiting.discard(message[0])
+            if message[0] == "written":
+                yield "written", attempt._take_writes()
+            elif message[0] == "heartbeat":
                 before, details = details, attempt._details
                 yield "heartbeat", None if details is before else details
                 time.sleep(_HEARTBEAT_SECONDS)

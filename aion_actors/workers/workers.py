@@ -57,7 +57,9 @@ class Workers:
             "thread": ThreadExecutor(pool, scheduler.loop_worker),
             "process": ProcessExecutor(scheduler, settings.activity_processes),
         }
-        self.surroundings = Surroundings(scheduler, settings.limits, self._began, self._beat)
+        self.surroundings = Surroundings(
+            scheduler, settings.limits, self._began, self._beat, self._wrote
+        )
         self.unacknowledged: dict[Attempt, RunningAttempt] = {}
         self.reported: deque[Attempt] = deque()
         self.running = 0
@@ -237,6 +239,11 @@ class Workers:
             self.report_heartbeats()
         elif is_first:
             self._scheduler.alarms.at(self._next_beats, self.report_heartbeats)
+
+    def _wrote(self, attempt: RunningAttempt) -> None:
+        attempt.is_write_posted = False
+        self.reported.append(attempt.order)
+        self._notify()
 
     def _check_heartbeat(self, attempt: RunningAttempt, seconds: float) -> None:
         scheduler, due = self._scheduler, attempt.beat_at + seconds

@@ -59,6 +59,7 @@ from aion_actors.workflow.handles import Awaited, ChildHandle, Handle, started
 from aion_actors.workflow.recorder import Recorder
 from aion_actors.workflow.replay_safe import RunLogger, RunRandom, Timeout
 from aion_actors.workflow.saga import Saga
+from aion_actors.workflow.stream_writer import StreamWriter
 
 if TYPE_CHECKING:
     from aion_actors.supervision.specs import Supervisor
@@ -297,6 +298,13 @@ class Context(Recorder):
     def set_attributes(self, **values: Any) -> None:
         """Change the run's search attributes. None removes one."""
         started(self._process, run_steps.set_attributes(self._process, encode_attributes(values)))
+
+    def stream(self, name: str) -> StreamWriter:
+        """The writing end of one of this workflow id's streams. Each write happens exactly once.
+
+        What a ``ctx.step`` writes through it counts as a write of that activity's.
+        """
+        return StreamWriter(name, self._host.limits, self._write)
 
     def join(self, workflow_id: str) -> ChildHandle[Any]:
         """Await any run by its id, for its result as plain data."""

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from aion_actors.model.errors import AionError
+from aion_actors.workflow.stream_writer import StreamWriter
 
 
 class ActivityContext(Protocol):
@@ -33,6 +34,12 @@ class ActivityContext(Protocol):
 
     def heartbeat(self, details: Any = None) -> None:
         """Say that the attempt is alive. Details, if given, are kept for a later attempt."""
+
+    def stream(self, name: str) -> StreamWriter:
+        """The writing end of one of the workflow id's streams.
+
+        A write does not wait for the disk, and is durable before the attempt's result is.
+        """
 
     @property
     def client(self) -> Any:

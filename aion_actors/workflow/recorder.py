@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import (
-    TYPE_CHECKING,
     Any,
     NoReturn,
 )
@@ -17,11 +16,12 @@ from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import load
 from aion_actors.nif import (
     activity as activities,
+    output,
     run as run_steps,
 )
 from aion_actors.nif.context import RunContext
 from aion_actors.runtime.coroutines import Dropped
-from aion_actors.workflow import handles, unhandled
+from aion_actors.workflow import current, handles, unhandled
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.definition import (
     ContextBase,
@@ -30,9 +30,6 @@ from aion_actors.workflow.definition import (
 )
 from aion_actors.workflow.handles import Handle, started
 from aion_actors.workflow.host import Host
-
-if TYPE_CHECKING:
-    pass
 
 
 class Recorder(ContextBase):
@@ -91,6 +88,13 @@ class Recorder(ContextBase):
         if tag != "ok":
             step = started(process, outcome)
         return handles.ActivityHandle(process, step, activity.signature.read_result)
+
+    def _write(self, name: str, data: bytes) -> None:
+        attempt = current.running.get(None)
+        if attempt is not None and attempt.workflow_id == self.workflow_id:
+            attempt.stream(name)._append(name, data)
+        else:
+            started(self._process, output.write(self._process, name, data, self._host.limits))
 
     def _routed(
         self,

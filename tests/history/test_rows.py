@@ -48,7 +48,7 @@ def head_with(summary):
 
 
 def test_a_head_is_written_as_and_read_from_its_golden_bytes():
-    golden = bytes.fromhex("dc001302a17401a172030405060708c3c293a170a17109a1730ac3c2c3c2")
+    golden = bytes.fromhex("dc001502a17401a172030405060708c3c293a170a17109a1730ac3c2c3c20b0c")
     stream = Stream(
         "id",
         A,
@@ -71,6 +71,8 @@ def test_a_head_is_written_as_and_read_from_its_golden_bytes():
         cancel_requested=True,
         parent_told=False,
         heartbeats=True,
+        output_writes=11,
+        output_bytes=12,
     )
     assert new_packer()(stream.summary()) == golden
     assert head_with(golden).summary() == stream.summary()

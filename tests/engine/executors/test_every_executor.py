@@ -8,7 +8,7 @@ import pytest
 import tenacity
 
 import aion_actors as aion
-from tests.engine.executors import groups, stopping
+from tests.engine.executors import groups, stopping, streaming
 from tests.engine.helpers import double, failure_of, running
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -73,3 +73,9 @@ def test_a_before_hook_is_called_in_the_engines_process_for_each_attempt(open_en
     with open_engine(workflow) as engine:
         assert failure_of(engine.start(workflow)).type == "AssertionError"
     assert heard == [(1, (4,)), (2, (4,)), (3, (4,))]
+
+
+@pytest.mark.parametrize("executor", ["thread", "threads", slow("processes"), slow("process")])
+def test_an_attempt_writes_to_streams(open_engine, tmp_path, executor):
+    is_live = executor != "processes"
+    streaming.check_writes_arrive_in_order(open_engine, executor, tmp_path, is_live=is_live)

@@ -20,7 +20,7 @@ import aion_actors as aion
 from aion_actors import events
 from aion_actors.workers.ray_cluster import why_no_ray
 from tests import support
-from tests.engine.executors import decorated, groups, stopping
+from tests.engine.executors import decorated, groups, stopping, streaming
 from tests.engine.executors.common import calling, check_errors_are_judged_as_on_a_thread
 from tests.engine.helpers import failure_of, running
 from tests.engine.test_process_executor import TWICE, Point, is_gone, worker_of
@@ -198,6 +198,13 @@ def test_an_attempt_keeps_its_place_and_holds_its_undo_until_its_task_has_ended(
         (folder / how).mkdir()
         stopping.check_place_is_kept(open_with, book, folder / how, how, is_killed=True)
     stopping.check_undo_waits(open_with, book, folder, is_killed=True)
+
+
+@hosted
+def test_an_attempt_writes_to_streams_while_it_runs(folder):
+    streaming.check_writes_arrive_in_order(
+        lambda workflow: open_engine([workflow]), "ray", folder, is_live=True
+    )
 
 
 @hosted

@@ -1,0 +1,131 @@
+"""The reading end of a stream."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
+
+import attrs
+
+from aion_actors.client.gateway import BlockingGateway, Deadline, Gateway
+from aion_actors.history.outputs import Piece, read_pieces
+from aion_actors.history.reading import current_stream
+from aion_actors.history.refusals import not_found
+from aion_actors.history.stream import Stream
+from aion_actors.model.errors import InvalidValue
+from aion_actors.protocol.requests import AwaitOutput
+from aion_actors.runtime.blocking import finish
+
+T_co = TypeVar("T_co", covariant=True)
+
+_PIECES_PER_READ = 100
+
+
+@attrs.frozen
+class StreamItem(Generic[T_co]):
+    """A value that was written. To go on from here later, read with ``after=offset``."""
+
+    offset: int
+    value: T_co
+
+
+@attrs.frozen
+class StreamReset:
+    """The items at the offsets in `discard` are taken back, because their writer runs again."""
+
+    offset: int
+    discard: tuple[int, ...]
+
+
+class StreamReader(Generic[T_co]):
+    """An iterator, plain and async, of a stream's entries. It ends when the run does.
+
+    It holds nothing open, so it needs no closing, and can be iterated again after an error.
+    """
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        workflow_id: str,
+        name: str,
+        after: int,
+        read: Callable[[bytes], T_co],
+        timeout_seconds: float | None,
+    ) -> None:
+        self._gateway, self._workflow_id, self._name = gateway, workflow_id, name
+        self._read_value, self._timeout_seconds = read, timeout_seconds
+        self.offset = after
+        """That of the entry that it gave last."""
+        self._entries: deque[tuple[int, bytes | Piece]] = deque()
+        self._key: bytes | None = None
+
+    @property
+    def buffered(self) -> int:
+        """How many entries it can give without reading the store."""
+        return len(self._entries)
+
+    def __iter__(self) -> Self:
+        if not isinstance(self._gateway, BlockingGateway):
+            raise InvalidValue("the stream of an AsyncRun is read with `async for`")
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> StreamItem[T_co] | StreamReset:
+        if not self._entries:
+            finish(iter(self)._fill(self._gateway))
+        if not self._entries:
+            raise StopIteration
+        return self._take()
+
+    async def __anext__(self) -> StreamItem[T_co] | StreamReset:
+        if not self._entries:
+            await self._fill(self._gateway.awaiting)
+        if not self._entries:
+            raise StopAsyncIteration
+        return self._take()
+
+    def _take(self) -> StreamItem[T_co] | StreamReset:
+        self.offset, entry = self._entries.popleft()
+        if isinstance(entry, bytes):
+            return StreamItem(self.offset, self._read_value(entry))
+        ranges = (range(first, last + 1) for first, last in entry.discard)
+        return StreamReset(self.offset, tuple(itertools.chain.from_iterable(ranges)))
+
+    async def _fill(self, gateway: Gateway) -> None:
+        """Wait until there are entries to give, or there will be no more."""
+        deadline = Deadline(self._timeout_seconds)
+        while True:
+            stream, pieces = await gateway.read(self._read_page, deadline.left)
+            for last, piece in pieces:
+                entries: Any = piece.values or [piece]
+                numbered = enumerate(entries, last - len(entries) + 1)
+                self._entries.extend(each for each in numbered if each[0] > self.offset)
+            if pieces or stream.status.ended:
+                return
+            news = AwaitOutput(self._workflow_id, stream.key, stream.output_writes)
+            try:
+                await gateway.ask(news, deadline)
+            except TimeoutError as cause:
+                what = f"stream {self._name!r} of workflow {self._workflow_id!r}"
+                problem = f"nothing was written to {what} within {deadline.seconds:g} s"
+                raise await gateway.timed_out(problem, cause) from None
+
+    def _read_page(self) -> tuple[Stream, list[tuple[int, Piece]]]:
+        # The head comes first, so that a run that it shows as ended has no more to write.
+        stream = self._head()
+        store, after = self._gateway.store, self.offset
+        pieces = read_pieces(store, stream, self._name, after, _PIECES_PER_READ)
+        if stream.status.ended and not pieces:
+            self._head()  # There are none either if it has been deleted between the two reads.
+        return stream, pieces
+
+    def _head(self) -> Stream:
+        stream = current_stream(self._gateway.store, self._workflow_id)
+        self._key = self._key or stream.key
+        if stream.key != self._key:
+            raise not_found(self._workflow_id)
+        return stream

@@ -1,0 +1,35 @@
+"""The writing end of a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from aion_actors.model.codec import encode
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import Limits, check_name
+from aion_actors.model.written import Written
+
+
+class StreamWriter:
+    """What ``ctx.stream(name)`` and ``current_activity().stream(name)`` return."""
+
+    __slots__ = ("_append", "_limits", "name")
+
+    def __init__(self, name: str, limits: Limits, append: Callable[[str, bytes], None]) -> None:
+        self.name = check_name(name, "stream name")
+        self._limits, self._append = limits, append
+
+    def write(self, value: object) -> None:
+        """Append a value, without waiting. Raises `InvalidValue` if it cannot be stored."""
+        self._append(self.name, encode(value, self._limits))
+
+    def __repr__(self) -> str:
+        return f"<writer of stream {self.name!r}>"
+
+
+def refuse_past_limit(written: Written, limits: Limits) -> None:
+    """Stop an attempt that has written too much. The write that did it has stalled its run."""
+    if written.size_bytes > limits.max_stream_bytes:
+        raise InvalidValue(
+            f"this attempt has written more than max_stream_bytes, {limits.max_stream_bytes:,}"
+        )

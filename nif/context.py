@@ -125,6 +125,7 @@ class Branch(Source):
         "handling",
         "interrupts",
         "number",
+        "parent",
         "pin",
         "receipts",
         "shields",
@@ -137,6 +138,8 @@ class Branch(Source):
         super().__init__(ctx)
         self.coroutine = coroutine
         self.number = ctx.branches_begun = ctx.branches_begun + 1
+        # Until it ends, the branch that began it.
+        self.parent: Branch | None = ctx.branch
         # In a run that has an event loop: its asyncio task, through which it is resumed.
         self.task: Any = None
         # Context variables are the run's own, so they are the same on replay. As in asyncio, a

@@ -86,7 +86,7 @@ class Callback(Branch):
         self, ctx: RunContext, function: Callable[..., object], args: Any, context: Any
     ) -> None:
         self.owner, self.task, self.tick, self.pin, self.woken = ctx, self, None, None, False
-        self.context = context or contextvars.copy_context()
+        self.context, self.parent = context or contextvars.copy_context(), None
         self.handling = None if ctx.branch is None else ctx.branch.handling
         self.function, self.args, self.repeats = function, args, 0
         self.deadline: timer.TimerStep | None = None

@@ -164,6 +164,6 @@ def _stranded(branch: Branch) -> InvalidValue:
 def _end(ctx: RunContext, branch: Branch) -> None:
     del ctx.branches[branch]
     ctx.tick += 1
-    branch.tick = ctx.tick
+    branch.tick, branch.parent = ctx.tick, None
     # Its awaiter goes next, so that a race is settled before a loser can consume anything.
     branch.announce(ctx, first=True)

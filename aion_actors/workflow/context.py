@@ -132,7 +132,7 @@ class Context(Recorder):
 
         The result is rebuilt as `returns`, or else by the function's annotation.
         """
-        activity = steps.step_of(name, function, returns, options, sys._getframe(1))
+        activity = steps.step_of(self, name, function, returns, options, sys._getframe(1))
         return self._schedule(activity, steps.NO_ARGUMENTS, ((), {}))
 
     @overload

@@ -57,7 +57,7 @@ class StateWatch:
         return None
 
     def _read_variables(self) -> dict[str, object]:
-        attributes = {} if self._instance is None else _attributes(self._instance)
+        attributes = {} if self._instance is None else attributes_of(self._instance)
         found = {f"self.{name}": value for name, value in attributes.items()}
         if isinstance(self._handler, types.FunctionType):
             return found | _closure(self._handler)
@@ -75,15 +75,15 @@ class StateWatch:
             value = _closure(value)
         elif not isinstance(value, dict):
             cls: type = type(value)
-            if not _holds_state(cls, self._package):
+            if not holds_state(cls, self._package):
                 return None
-            value = _attributes(value)
+            value = attributes_of(value)
         most = _MAX_PARTS_OF_ONE // 2
         return [len(value), *islice(value, most), *islice(value.values(), most)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _holds_state(cls: type, own_package: str) -> bool:
+def holds_state(cls: type, own_package: str) -> bool:
     """A library's objects keep caches, and a service is shared with activities that change it."""
     if cls is types.SimpleNamespace:
         return True
@@ -97,7 +97,7 @@ def _holds_state(cls: type, own_package: str) -> bool:
     )
 
 
-def _attributes(value: object) -> dict[str, object]:
+def attributes_of(value: object) -> dict[str, object]:
     found = dict(getattr(value, "__dict__", {}))
     cls: type = type(value)
     for slot in _slots(cls):

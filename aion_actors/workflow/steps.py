@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FrameType, FunctionType
+import re
+from collections.abc import Callable
+from types import FrameType, FunctionType
 from typing import Any
 
 from aion_actors.model.calls import pack_call
+from aion_actors.model.codec import encode
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.hints import Names, annotations_of
+from aion_actors.model.intake import Intake
+from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
+from aion_actors.nif.context import RunContext
+from aion_actors.runtime.coroutines import suspended_frames
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity, StepOptions, check_function
+from aion_actors.workflow.closures import Copy
+from aion_actors.workflow.recorder import Recorder
 
 NO_ARGUMENTS = pack_call((), {})
-_RESUMERS = "aion_actors.nif."
 
 
 def step_of(
-    name: str, function: Callable[[], Any], returns: Any, options: StepOptions, caller: FrameType
+    ctx: Recorder,
+    name: str,
+    function: Callable[[], Any],
+    returns: Any,
+    options: StepOptions,
+    caller: FrameType,
 ) -> Activity[[], Any]:
     if isinstance(function, Activity):
         raise InvalidValue(f"{function.name} is an activity: run it with ctx.run")
@@ -30,67 +42,83 @@ def step_of(
             f"step {name!r} needs a function, such as `lambda: f(x)`, not a call of one"
         )
     check_function(function)
-    function = _PresentValues(name, caller).of(function)
-    result = None if returns is None else lambda: returns
-    signature = Signature(function, name, namespace=caller.f_locals, trusted=True, returns=result)
-    try:
-        signature.parameters.bindings(0, ())
-    except TypeError:
-        raise InvalidValue(
-            f"step {name!r} is called with no arguments, which {brief(function)} cannot be; use a "
-            "lambda or functools.partial"
-        ) from None
+    signature = _StepSignature(function, name, returns, caller)
+    if (
+        type(function) is not FunctionType
+        or function.__closure__
+        or function.__defaults__
+        or function.__kwdefaults__
+    ):
+        process, workflow = ctx._process, ctx._definition.owner or ctx._definition.function
+        will_run = process.live or process.next_ordinal in process.history.pending.activities
+        signature.copy = Copy(function, _frames(process, caller), workflow, has_data=will_run)
+        function = signature.copy.function
     return Activity(function, {**options, "name": name}, signature)
 
 
-class _PresentValues:
-    """Gives a step's closure its own copy of the variables of the workflow code that made it.
+class _StepSignature(Signature):
+    """That of a call with no arguments, whose result stands only if its `copy` is unchanged."""
 
-    A step runs after the turn, by when a loop's variable would have its last value in every step.
-    """
+    copy: Copy | None = None
 
-    def __init__(self, name: str, caller: FrameType) -> None:
-        self._name = name
-        self._codes = [each.f_code for each in _frames_of_branch(caller)]
-        self._variables = {name for code in self._codes for name in code.co_cellvars}
-        self._twins: dict[FunctionType, FunctionType] = {}
+    def __init__(self, function: Any, name: str, returns: Any, caller: FrameType) -> None:
+        result = None if returns is None else lambda: returns
+        super().__init__(function, name, 0, caller.f_locals, trusted=True, returns=result)
+        code = function.__code__ if type(function) is FunctionType and not vars(function) else None
+        if code is not None:
+            hint = annotations_of(function).get("return", Any) if returns is None else returns
+            with contextlib.suppress(TypeError):  # The hint cannot be hashed.
+                words, intake = _result_of(_Place(function), hint)
+                if words.isdisjoint((*caller.f_locals, *code.co_freevars, "locals")):
+                    self._result = intake
+        if code is None or code.co_argcount or code.co_kwonlyargcount:
+            try:
+                self.parameters.bindings(0, ())
+            except TypeError:
+                raise InvalidValue(
+                    f"step {name!r} is called with no arguments, which {brief(function)} cannot "
+                    "be; use a lambda or functools.partial"
+                ) from None
 
-    def of(self, function: Any) -> Any:
-        if type(function) is not FunctionType or not function.__closure__:
-            return function
-        if function in self._twins:
-            return self._twins[function]
-        code, cells = function.__code__, list(function.__closure__)
-        if not any(each is code for maker in self._codes for each in maker.co_consts):
-            return function
-        copies = []
-        for index, name in enumerate(code.co_freevars):
-            if name in self._variables:
-                if name in _assigned(code):
-                    raise InvalidValue(
-                        f"step {self._name!r} assigns the workflow's variable {name!r}, which a "
-                        "replay would not do. Have the step return the value"
-                    )
-                with contextlib.suppress(ValueError):  # It has no value yet.
-                    cells[index] = CellType(cells[index].cell_contents)
-                    copies.append(cells[index])
-        twin = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
-        twin.__kwdefaults__ = function.__kwdefaults__
-        self._twins[function] = twin
-        for cell in copies:
-            cell.cell_contents = self.of(cell.cell_contents)
-        return functools.update_wrapper(twin, function)
+    def unpack(self, data: bytes) -> tuple[list[Any], dict[str, Any]]:
+        return [], {}
+
+    def pack_result(self, value: object, limits: Limits) -> bytes:
+        if self.copy is not None and (changed := self.copy.changed()) is not None:
+            raise InvalidValue(
+                f"the step has changed the workflow's {changed}, which a replay would not do. "
+                "Have the step return the value, and the workflow make the change"
+            )
+        return (self._result.store_result if self._result.builds else encode)(value, limits)
 
 
-def _frames_of_branch(frame: FrameType | None) -> Iterator[FrameType]:
-    """Yield that frame and its callers, as far as the engine's code that has resumed them."""
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_RESUMERS):
-        yield frame
-        frame = frame.f_back
+class _Place:
+    """Where a function is defined. The closures that one `def` makes all have the same."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.code, self.module = function.__code__, function.__globals__
+
+    def __hash__(self) -> int:
+        return id(self.code)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.code is other.code and self.module is other.module
 
 
 @functools.lru_cache(maxsize=1024)
-def _assigned(code: CodeType) -> frozenset[str]:
-    nested = (_assigned(each) for each in code.co_consts if isinstance(each, CodeType))
-    own = (each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF")
-    return frozenset(own).union(*nested)
+def _result_of(place: _Place, hint: Any) -> tuple[frozenset[str], Intake]:
+    """The words in an annotation, and its intake so long as none of them is a local name."""
+    words = frozenset(re.findall(r"\w+", repr(hint)))
+    return words, Intake(Names(place.module), hint, checks=False)
+
+
+def _frames(process: RunContext, caller: FrameType) -> list[FrameType]:
+    """Return the frames of the running branch, and of the open branches that have led to it."""
+    frames, branch = [caller], process.branch
+    outermost = getattr(getattr(branch, "coroutine", None), "cr_frame", None) or caller
+    while frames[-1] is not outermost and (frame := frames[-1].f_back) is not None:
+        frames.append(frame)
+    while branch is not None and branch is not process.main:
+        branch = branch.parent or process.main
+        frames += suspended_frames(getattr(branch, "coroutine", None))
+    return frames

@@ -2,9 +2,11 @@
 
 import asyncio
 import functools
+import threading
 import time
 from dataclasses import dataclass
 
+import pydantic
 import pytest
 
 import aion_actors as aion
@@ -110,6 +112,166 @@ def test_a_step_that_assigns_a_variable_of_the_workflow_is_refused():
 
     with pytest.raises(aion.WorkflowStalled, match="assigns the workflow's variable 'total'"):
         result_of(body)
+
+
+class Tally:
+    def __init__(self):
+        self.count = 0
+
+    def add(self):
+        self.count += 1
+
+    @functools.cached_property
+    def unit(self):
+        return "items"
+
+
+class Client(Tally):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class Profile(pydantic.BaseModel):
+    tags: list[str] = []
+
+
+shared_tally = Tally()
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper():
+        return function()
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    ("way", "name"),
+    [
+        ("append", "messages"),
+        ("item", "messages"),
+        ("key", "seen"),
+        ("attribute", "self"),
+        ("method", "self"),
+        ("record", "self.box"),
+        ("model", "self.profile.tags"),
+        ("object", "tally"),
+        ("partial", "data"),
+        ("default", "data"),
+        ("decorated", "seen"),
+    ],
+)
+def test_a_step_that_changes_the_workflow_s_data_fails_and_the_data_is_as_it_was(way, name):
+    class Chat(aion.Workflow):
+        def __init__(self):
+            self.total, self.box, self.profile = 0, Box(1), Profile()
+
+        def add(self):
+            self.total += 1
+
+        async def run(self, ctx):
+            messages, seen, tally = [{"n": n} for n in range(500)], {}, Tally()
+
+            async def attribute():
+                self.total += 1
+
+            ways = {
+                "append": lambda: messages.append({}),
+                "item": lambda: messages[-1].clear(),
+                "key": lambda: seen.update(a=1),
+                "attribute": attribute,
+                "method": self.add,
+                "record": lambda: setattr(self.box, "size", 2),
+                "model": lambda: self.profile.tags.append("new"),
+                "object": lambda: tally.add(),
+                "partial": functools.partial(messages.append, 1),
+                "default": lambda given=seen: given.update(a=1),
+                "decorated": logged(lambda: seen.update(a=1)),
+            }
+            with pytest.raises(aion.ActivityFailed, match=f"changed the workflow's {name},"):
+                await ctx.step("change", ways[way], retry=aion.Retry(3))
+            return messages[499:], seen, tally.count, self.total, self.box.size, self.profile.tags
+
+    with VirtualEngine([Chat]) as engine:
+        assert engine.start(Chat).result() == ([{"n": 499}], {}, 0, 0, 1, [])
+
+
+def test_so_does_one_that_a_task_starts_with_the_data_of_the_code_that_began_the_task():
+    async def visit_all(ctx):
+        visited = []
+
+        async def visit():
+            await ctx.step("visit", lambda: visited.append(1))
+
+        await asyncio.gather(visit())
+
+    async def body(ctx):
+        await ctx.task(visit_all(ctx))
+
+    with pytest.raises(aion.WorkflowFailed, match="changed the workflow's visited"):
+        result_of(body)
+
+
+def test_a_step_sees_the_data_as_it_was_when_the_step_was_started_also_after_a_restart(open_engine):
+    may_end = threading.Event()
+
+    @aion.workflow
+    async def chat(ctx):
+        messages, steps = [], []
+
+        async def read():
+            if not may_end.is_set():
+                await asyncio.Event().wait()
+            return [each["text"] for each in messages]
+
+        for text in "ab":
+            messages.append({"text": text})
+            steps.append(ctx.step("read", read))
+        messages[0]["text"] = "changed"
+        return await ctx.gather(*steps)
+
+    first = open_engine(chat, shutdown_grace=0)
+    run = first.start(chat)
+    wait_for_event(run, aion.events.ActivityScheduled)
+    first.close()
+    may_end.set()
+    assert open_engine(chat).get(run.id).result(PATIENCE_SECONDS) == (["a"], ["a", "b"])
+
+
+def test_clients_and_what_the_workflow_did_not_make_stay_shared():
+    outside = []
+
+    async def body(ctx):
+        client, tally, calls, own = Client(), shared_tally, outside, Tally()
+        names = {own: "found", (key := Tally()): "too"}
+        unkeyed = Tally()
+
+        def call():
+            client.add()
+            tally.add()
+            calls.append(client)
+            return names[own], names[key], unkeyed.unit
+
+        return await ctx.step("call", call)
+
+    before = shared_tally.count
+    assert result_of(body) == ("found", "too", "items")
+    assert ([each.count for each in outside], shared_tally.count) == ([1], before + 1)
+
+
+def test_the_closures_of_one_def_each_have_the_result_type_that_their_own_names_give():
+    async def body(ctx):
+        async def read(Kind):
+            def make() -> "Kind":
+                return {"size": 1}
+
+            return type(await ctx.step("make", make)).__name__
+
+        return [await read(each) for each in (Box, dict, Profile)]
+
+    assert result_of(body) == ["Box", "dict", "Profile"]
 
 
 def test_a_step_takes_the_options_of_an_activity():

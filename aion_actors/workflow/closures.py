@@ -1,0 +1,225 @@
+"""Giving a step's closure its own copy of the workflow's variables and data.
+
+A step runs after the turn, beside the workflow's later turns, and not at all on replay. So it must
+neither see what the workflow changes meanwhile, nor change what the workflow sees.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import operator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    NoneType,
+    SimpleNamespace,
+)
+from typing import Any
+
+from aion_actors.model.errors import InvalidValue
+from aion_actors.workflow.projects import is_library, package_of
+from aion_actors.workflow.state_watch import attributes_of, holds_state
+
+# These keep a step's cost from growing with a long conversation, but for one copy of its list.
+_MAX_OBJECTS = 200
+_ITEMS_AT_EACH_END = 32
+
+_ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
+_COLLECTIONS = frozenset({list, deque, set, bytearray, dict, defaultdict, OrderedDict, Counter})
+_DATA_BASES = ("typing", "abc", "pydantic", "aion_actors")
+
+
+class Copy:
+    """A copy of `original`, as `function`, and a note of all the data that was copied for it.
+
+    `frames` are those of the workflow code whose variables it may use, the step's caller first.
+    `workflow` is the workflow's class or function. Unless `has_data`, only variables are copied.
+    """
+
+    def __init__(
+        self, original: Any, frames: list[FrameType], workflow: Any, *, has_data: bool
+    ) -> None:
+        self._frames, self._workflow, self._has_data = frames, workflow, has_data
+        self._package = package_of(workflow.__module__)
+        self._shared: set[int] = set()
+        while True:
+            self._twins: dict[int, Any] = {}
+            self._data: list[tuple[str, Any, Any]] = []
+            self.function = self._given(original, "data", frames[0].f_globals)
+            for name, _, twin in self._data:  # It grows meanwhile, so the nearest come first.
+                self._fill(name, twin)
+            self._noted = [(name, twin, _parts(twin)) for name, _, twin in self._data]
+            if not (split := self._split()):
+                break
+            self._shared |= split
+        del self._frames, self._twins, self._data, self._shared
+
+    def changed(self) -> str | None:
+        """The name of something in the copy that has changed since it was made, if anything has."""
+        for name, twin, was in self._noted:
+            now = _parts(twin)
+            if len(now) != len(was) or not all(map(operator.is_, was, now)):
+                return name
+        return None
+
+    def _given(self, value: Any, name: str, module: Mapping[str, Any]) -> Any:
+        """What a library's own code hands to a step is that library's business."""
+        is_data = self._has_data and self._is_project(module)
+        return self._of(value, name) if is_data or type(value) is FunctionType else value
+
+    def _of(self, value: Any, name: str) -> Any:
+        kind = type(value)
+        if kind in _ATOMS:
+            return value
+        if id(value) in self._twins:
+            return self._twins[id(value)]
+        if kind is FunctionType:
+            return self._function(value)
+        if len(self._twins) >= _MAX_OBJECTS:
+            return value
+        if kind is MethodType:
+            return MethodType(value.__func__, self._of(value.__self__, "self"))
+        if kind is BuiltinMethodType and type(value.__self__) in _COLLECTIONS:
+            return getattr(self._of(value.__self__, name), value.__name__)
+        if kind is functools.partial:
+            function, *args = (self._of(each, name) for each in (value.func, *value.args))
+            keywords = {key: self._of(each, key) for key, each in value.keywords.items()}
+            return functools.partial(function, *args, **keywords)
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            self._twins[id(value)], items = value, list(value)
+            self._fill(name, items)
+            twin = self._twins[id(value)] = tuple.__new__(kind, items)
+            return twin
+        if not (kind in _COLLECTIONS or self._is_data(value)) or self._is_shared(value):
+            return value
+        twin = self._twins[id(value)] = value.copy() if kind in _COLLECTIONS else _bare_copy(value)
+        self._data.append((name, value, twin))
+        return twin
+
+    def _fill(self, name: str, twin: Any) -> None:
+        """Put copies in the place of what it holds. Keys and the members of a set stay."""
+        if type(twin) not in _COLLECTIONS:
+            for key, part in attributes_of(twin).items():
+                _set(twin, key, self._of(part, f"{name}.{key}"))
+        elif not isinstance(twin, set | bytearray):
+            keys: Any = list(twin) if isinstance(twin, dict) else range(len(twin))
+            if len(keys) > 2 * _ITEMS_AT_EACH_END:
+                keys = [*keys[:_ITEMS_AT_EACH_END], *keys[-_ITEMS_AT_EACH_END:]]
+            for key in keys:
+                if type(twin[key]) not in _ATOMS:
+                    twin[key] = self._of(twin[key], name)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        code, module = function.__code__, function.__globals__
+        makers = self._makers(code)
+        wrapped = vars(function).get("__wrapped__", function)
+        if not makers and wrapped is function:
+            return function
+        cells, own = list(function.__closure__ or ()), []
+        for index, name in enumerate(code.co_freevars):
+            is_variable = any(name not in each.co_freevars for each in makers)
+            if is_variable and name in _assigned(code):
+                raise InvalidValue(
+                    f"a step assigns the workflow's variable {name!r}, which a replay would not "
+                    "do. Have the step return the value"
+                )
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                if (value := cells[index].cell_contents) is wrapped or is_variable:
+                    cells[index] = CellType(value)
+                    own.append((name, cells[index]))
+        twin = FunctionType(code, module, function.__name__, function.__defaults__, tuple(cells))
+        twin.__qualname__, twin.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
+        twin.__annotations__, twin.__dict__ = function.__annotations__, vars(function)
+        self._twins[id(function)] = twin
+        for name, cell in own:
+            cell.cell_contents = self._given(cell.cell_contents, name, module)
+        if makers and (function.__defaults__ or function.__kwdefaults__):
+            twin.__defaults__ = self._given(function.__defaults__, "data", module)
+            given = (function.__kwdefaults__ or {}).items()
+            twin.__kwdefaults__ = {key: self._given(each, key, module) for key, each in given}
+        return twin
+
+    def _makers(self, code: CodeType) -> list[CodeType]:
+        """The workflow code inside which `code` is defined."""
+        codes = [
+            each.f_code for each in self._frames if each.f_code.co_filename == code.co_filename
+        ]
+        return [each for each in codes if code.co_qualname.startswith(f"{each.co_qualname}.")]
+
+    def _is_data(self, value: object) -> bool:
+        """One that holds a lock or a connection is a client, which steps are meant to share."""
+        kind: type = type(value)
+        return kind is self._workflow or (
+            _is_plain(kind, self._package)
+            and not any(_is_resource(type(each)) for each in attributes_of(value).values())
+        )
+
+    def _is_shared(self, value: object) -> bool:
+        """Whether it is there for all runs: a global, or a variable from outside the workflow."""
+        if not self._shared:
+            for frame in (each for each in self._frames if self._is_project(each.f_globals)):
+                self._shared.update(map(id, list(frame.f_globals.values())))
+                if (outside := frame.f_code.co_freevars) and not self._makers(frame.f_code):
+                    self._shared.update(map(id, map(frame.f_locals.get, outside)))
+        return id(value) in self._shared
+
+    def _split(self) -> set[int]:
+        """The objects that equal only themselves, and that the copy holds the original of too."""
+        unique = {id(each) for _, each, _ in self._data if type(each).__eq__ is object.__eq__}
+        parts = (part for *_, parts in self._noted for part in parts)
+        return unique and unique.intersection(map(id, parts))
+
+    def _is_project(self, module: Mapping[str, Any]) -> bool:
+        is_ours = package_of(module.get("__name__")) == "aion_actors"
+        return not is_ours and not is_library(module, (self._package,))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain(cls: type, own_package: str) -> bool:
+    """Whether the project has defined it, and on no base that makes it a library's or a service."""
+    bases = (each for each in cls.__mro__[1:-1] if package_of(each.__module__) not in _DATA_BASES)
+    return all(holds_state(each, own_package) for each in (cls, *bases)) and not _is_resource(cls)
+
+
+def _is_resource(cls: type) -> bool:
+    return any(hasattr(cls, name) for name in ("__enter__", "__aenter__", "__del__"))
+
+
+def _bare_copy(value: Any) -> Any:
+    """A shallow copy that runs none of the class's code."""
+    twin = (SimpleNamespace if isinstance(value, SimpleNamespace) else object).__new__(type(value))
+    for name, part in attributes_of(value).items():
+        _set(twin, name, part)
+    return twin
+
+
+def _set(twin: Any, name: str, part: object) -> None:
+    if type(getattr(type(twin), name, None)) is MemberDescriptorType:
+        object.__setattr__(twin, name, part)
+    else:
+        vars(twin)[name] = part
+
+
+def _parts(value: Any) -> list[object]:
+    if type(value) not in _COLLECTIONS:
+        cls, cache = type(value), functools.cached_property
+        value = {
+            k: v for k, v in attributes_of(value).items() if type(getattr(cls, k, 0)) is not cache
+        }
+    return [*value, *value.values()] if isinstance(value, dict) else list(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned(code: CodeType) -> frozenset[str]:
+    nested = (_assigned(each) for each in code.co_consts if isinstance(each, CodeType))
+    own = (each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF")
+    return frozenset(own).union(*nested)

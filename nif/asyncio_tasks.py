@@ -97,11 +97,16 @@ class RunTask(asyncio.Task[Any]):
             branch.interrupts.remove(self.cause)
         return self.cancelling()
 
-    def advance(self, _: None) -> object:
+    def catch_up(self, yielded: object, ending: BaseException | None) -> object:
+        """Take a first step, as if in it the coroutine had done what it has done with no task."""
+        self._driver.missed = (yielded, ending)
+        return self.advance()
+
+    def advance(self) -> object:
         """Take the place of the coroutine's `send`: return what it yields, or raise as it ends."""
         branch, loop, driver = self.branch, self.run_loop, self._driver
         loop.ctx.budget -= 1
-        if loop.ctx.budget <= 0:
+        if loop.ctx.budget <= 0 and driver.missed is None:
             return GIVE_WAY
         step, self.next_step, driver.yielded = self.next_step, None, PARK
         if step is not None:
@@ -115,13 +120,7 @@ class RunTask(asyncio.Task[Any]):
         return driver.yielded
 
     def drop(self) -> None:
-        """Unwind its code for good, which may look for its task as it cleans up."""
-        loop = self.get_loop()
-        asyncio._enter_task(loop, self)
-        try:
-            discard(self.branch.coroutine)
-        finally:
-            asyncio._leave_task(loop, self)
+        drop(self)
 
     def _pass_on_interrupt(self) -> None:
         """No NIF will raise it, so cancel what the task waits for, unless that is done."""
@@ -158,7 +157,7 @@ class RunTask(asyncio.Task[Any]):
 class _Driver(Coroutine[Any, Any, Any]):
     """The coroutine that a task is given. It turns what a NIF yields into something to wait for."""
 
-    __slots__ = ("ending", "owed", "task", "to_throw", "was_awaited", "yielded")
+    __slots__ = ("ending", "missed", "owed", "task", "to_throw", "was_awaited", "yielded")
 
     def __init__(self, task: RunTask) -> None:
         self.task = task
@@ -167,13 +166,18 @@ class _Driver(Coroutine[Any, Any, Any]):
         # What to raise in the place of asyncio's own, once the awaited future has been cancelled.
         self.owed: BaseException | None = None
         self.ending: BaseException | None = None
+        self.missed: tuple[object, BaseException | None] | None = None
         self.was_awaited = False
 
     def send(self, value: None, /) -> object:
         task, error, self.owed = self.task, self.to_throw, None
         branch, loop = task.branch, task.run_loop
         try:
-            if error is None:
+            if self.missed is not None:
+                (yielded, error), self.missed = self.missed, None
+                if error is not None:
+                    raise error
+            elif error is None:
                 yielded = branch.coroutine.send(None)
             else:
                 self.to_throw = None
@@ -191,7 +195,13 @@ class _Driver(Coroutine[Any, Any, Any]):
 
     def throw(self, error: Any, *legacy: Any) -> object:
         task = self.task
-        if task.wraps_handle and inspect.getcoroutinestate(task.get_coro()) == inspect.CORO_CREATED:
+        if self.missed is not None:
+            # It has cancelled itself, which takes effect at the wait that it has come to since.
+            asyncio.Task.cancel(task, *error.args)
+            asyncio.Task.uncancel(task)
+        elif (
+            task.wraps_handle and inspect.getcoroutinestate(task.get_coro()) == inspect.CORO_CREATED
+        ):
             task.branch.interrupt(task.run_loop.ctx, task.cause)
         else:
             is_owed = self.owed is not None and isinstance(error, asyncio.CancelledError)
@@ -231,6 +241,16 @@ class _Parked:
         return False
 
     cancelled = done
+
+
+def drop(task: Any) -> None:
+    """Unwind a task's code for good, which may look for its task as it cleans up."""
+    loop = task.get_loop()
+    asyncio._enter_task(loop, task)
+    try:
+        discard(task.get_coro())
+    finally:
+        asyncio._leave_task(loop, task)
 
 
 def _is_future_of(loop: object, yielded: Any) -> bool:

@@ -231,6 +231,7 @@ class RunContext:
         "next_ordinal",
         "nif_calls",
         "now_microseconds",
+        "offered_loop",
         "on_queued",
         "open_updates",
         "origins",
@@ -322,7 +323,8 @@ class RunContext:
         self.ready_undos: tuple[int, ...] = ()
         self.branches: dict[Branch, None] = {}
         self.branches_begun = 0
-        # Its `RunLoop`, if its code may use asyncio.
+        # Its `RunLoop`, if its code may use asyncio; and the same once its code has.
+        self.offered_loop: Any = None
         self.loop: Any = None
         # The activities that have ended, and all else that has failed, until it is awaited.
         self.unheeded: dict[Source, None] = {}
@@ -466,7 +468,7 @@ class RunContext:
                 branch.context.run(branch.task.drop)
             branch.pin = branch.task = None
         if self.loop is not None:
-            self.loop.unwind_generators()
+            self.loop.unwind()
         # These refer back to the context, and would leave it to the cycle collector.
         self.steps.clear()
         self.signals.clear()
@@ -475,7 +477,7 @@ class RunContext:
         self.unseen.clear()
         self.mailbox.clear()
         self.main = self.branch = self.giving_way = self.fault = self.origins = None
-        self.on_queued = self.loop = None
+        self.on_queued = self.loop = self.offered_loop = None
 
     def _unexpected(self, command: Command) -> resolver.Difference:
         commands = self.history.commands

@@ -2,6 +2,8 @@
 
 It never runs by itself. Its ready queue is the run's mailbox, its timers are durable timers, and
 its clock is the run's. So all that asyncio builds on those is the same on every replay.
+
+Most runs that are offered a loop never use it, so their branches get tasks only at its first use.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from aion_actors.model.durations import MAX_SECONDS
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.nif import task as tasks, timer
 from aion_actors.nif.activity import ActivityStep
-from aion_actors.nif.asyncio_tasks import RunTask, TaskCancel, cancellation_for
+from aion_actors.nif.asyncio_tasks import RunTask, TaskCancel, cancellation_for, drop
 from aion_actors.nif.context import Branch, RunContext, Source
 from aion_actors.runtime.coroutines import (
     PARK,
@@ -34,11 +36,15 @@ from aion_actors.runtime.coroutines import (
 from aion_actors.runtime.exits import brief
 
 T = TypeVar("T")
+F = TypeVar("F", bound="RunFuture")
 
 # A turn reveals one arrival, so code that only yields can wait for nothing but its own tasks.
 _MAX_IDLE_YIELDS = 250_000
 # anyio cancels a task over and over until it ends, which may take an arrival.
 _MAX_IDLE_CANCELS = 10
+
+# From Python 3.14 the thread knows its task, and `current_task` would answer None unnoticed.
+_BEGINS_AT_ONCE = sys.version_info >= (3, 14)
 
 _IN_A_STEP = "`await ctx.run(activity, ...)` or `await ctx.step(name, function)`"
 _REFUSED = {
@@ -66,6 +72,52 @@ class RunFuture(asyncio.Future[Any]):
         return self.number
 
 
+class StepFuture(RunFuture):
+    """What `ensure_future` makes of an activity's handle. It is far cheaper than a task."""
+
+    __slots__ = ("_context", "_handle", "_run_loop")
+
+    def follow(self, loop: RunLoop, handle: Any) -> None:
+        self._run_loop, self._handle, self._context = loop, handle, contextvars.copy_context()
+        if handle._source.tick is None:
+            handle._source.watch(loop.ctx, self)
+        else:
+            self.notify(loop.ctx, first=False)
+
+    def notify(self, ctx: RunContext, *, first: bool) -> None:
+        ctx.wake(Callback(ctx, self._settle, (), self._context))
+
+    def cancel(self, msg: Any = None) -> bool:
+        """The step is cancelled by a wake, which `hold_wakes` can put in order."""
+        loop = self._run_loop
+        if loop.ctx.gone or self.done():
+            return False
+        loop.check_in_turn()
+        loop.ctx.shields += 1
+        loop.schedule(self._abandon, self._context)
+        return super().cancel(msg)
+
+    def get_name(self) -> str:
+        return str(self._handle._source.command.name)
+
+    def _settle(self) -> None:
+        self._handle._source.watchers.pop(self, None)
+        try:
+            if not self.done():
+                self.set_result(self._handle.result())
+        except Cancelled as cancel:
+            super().cancel(*cancel.args)
+        except Exception as failure:
+            self.set_exception(failure)
+            self._run_loop.note_failed(self)
+
+    def _abandon(self) -> None:
+        ctx, step = self._run_loop.ctx, self._handle._source
+        ctx.shields -= 1
+        step.abandon(ctx)
+        ctx.unheeded.pop(step, None)
+
+
 class _GroupErrors(list[BaseException]):
     """Before Python 3.13, a `TaskGroup` would take `Cancelled` in its body for an error."""
 
@@ -82,11 +134,14 @@ class Callback(Branch):
 
     __slots__ = ("args", "deadline", "due", "function", "repeats")
 
+    interrupts = ()  # type: ignore[assignment]
+
     def __init__(
         self, ctx: RunContext, function: Callable[..., object], args: Any, context: Any
     ) -> None:
         self.owner, self.task, self.tick, self.pin, self.woken = ctx, self, None, None, False
-        self.context, self.parent = context or contextvars.copy_context(), None
+        self.context = contextvars.copy_context() if context is None else context
+        self.parent = None
         self.handling = None if ctx.branch is None else ctx.branch.handling
         self.function, self.args, self.repeats = function, args, 0
         self.deadline: timer.TimerStep | None = None
@@ -103,8 +158,9 @@ class Callback(Branch):
     def when(self) -> float:
         return self.due
 
-    def advance(self, _: None) -> object:
+    def advance(self) -> object:
         ctx, self.tick = self.owner, 0
+        ctx.loop.callbacks_run += 1
         if self.deadline is not None:
             ctx.loop.timer_fired(self.due, self.deadline)
         try:
@@ -118,42 +174,73 @@ class Callback(Branch):
 class RunLoop(asyncio.AbstractEventLoop):
     def __init__(self, ctx: RunContext) -> None:
         self.ctx = ctx
+        self._turn = 0
+        self._time = 0.0
+
+    def __hash__(self) -> int:
+        """Hashing the loop is all that `asyncio.current_task` does to it before it answers."""
+        if self.ctx.loop is None and asyncio._get_running_loop() is self:
+            self._begin()
+        return id(self)
+
+    def _begin(self) -> None:
+        """The code has come to use asyncio, perhaps in the middle of a branch."""
+        ctx = self.ctx
+        ctx.loop = self
         # asyncio keeps the tasks of all loops in one set, where equal hashes would be slow.
         self.hash_base = int.from_bytes(ctx.seed[:3], "big") << 32
         self.in_asyncio = Source(ctx)
         """What a branch is pinned to while it is asyncio that will wake it."""
-        self._futures = self._idle_yields = self._turn = self._timeout_turn = 0
-        self._progress = (0, 0)
-        self._time = 0.0
+        self.callbacks_run = self._futures = self._idle_yields = self._timeout_turn = 0
+        self._turn, self._progress = ctx.turn, (0, 0)
         self._held: list[tuple[int, list[Branch]]] = []
         self._deferred: list[Callback] = []
-        self._ordered: dict[int, RunTask] = {}
+        self._ordered: dict[int, RunTask | StepFuture] = {}
         self._winding_up: set[RunTask] = set()
         self._cut_off: list[str] = []
-        self._failed: list[RunTask] = []
+        self._failed: list[RunTask | StepFuture] = []
+        self._eager: dict[Any, None] = {}
         self._generators: weakref.WeakKeyDictionary[AsyncGenerator[Any, Any], None] | None = None
+        for branch in ctx.branches:
+            was_woken, branch.woken = branch.woken, True  # So that its new task does not wake it.
+            self.adopt(branch)
+            branch.woken = was_woken
+            if branch.pin is not None and branch is not ctx.branch:
+                branch.task.catch_up(PARK, None)
+        if ctx.branch in ctx.branches:
+            asyncio._enter_task(self, ctx.branch.task)
 
     # What the run calls.
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
+    def run(self, guard: Callable[..., T], function: Callable[..., T], args: Any) -> T:
         """Call `function` with this as the running loop. A replay may be inside another's task."""
-        outer, hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        ctx, outer, hooks = self.ctx, asyncio._get_running_loop(), sys.get_asyncgen_hooks()
         outer_task = None if outer is None else asyncio.current_task(outer)
         if outer is not None and outer_task is not None:
             asyncio._leave_task(outer, outer_task)
-        if self._turn != self.ctx.turn:
-            self._turn, self._idle_yields = self.ctx.turn, 0
+        if ctx.loop is None:
+            if _BEGINS_AT_ONCE:
+                self._begin()
+        elif self._turn != ctx.turn:
+            self._turn, self._idle_yields = ctx.turn, 0
             while self._deferred:
-                self.ctx.wake(self._deferred.pop(0))
+                ctx.wake(self._deferred.pop(0))
         try:
             asyncio._set_running_loop(self)
             sys.set_asyncgen_hooks(self._keep_generator, None)
-            return function(*args)
+            return guard(ctx, function, *args)
         finally:
             sys.set_asyncgen_hooks(*hooks)
             asyncio._set_running_loop(outer)
             if outer is not None and outer_task is not None:
                 asyncio._enter_task(outer, outer_task)
+
+    def take_over(self, branch: Branch, yielded: object, ending: BaseException | None) -> object:
+        """The branch that has first used asyncio has yielded or ended. Have its task go on so."""
+        if self.ctx.loop is None:
+            self._begin()
+        asyncio._leave_task(self, branch.task)
+        return branch.context.run(branch.task.catch_up, yielded, ending)
 
     def adopt(self, branch: Branch) -> None:
         RunTask(self, branch, None, is_asyncios=False)
@@ -178,8 +265,10 @@ class RunLoop(asyncio.AbstractEventLoop):
                 f"it was never awaited, and failed: {brief(task._exception)}",
             )
 
-    def unwind_generators(self) -> None:
-        """Left to the collector, their clean-up could run in the turn of another run."""
+    def unwind(self) -> None:
+        """Left to the collector, the clean-up of these could run in the turn of another run."""
+        for task in [each for each in self._eager if not each.done()]:
+            task.get_context().run(drop, task)
         for generator in list(self._generators or ()):
             if generator.ag_frame is not None and not generator.ag_running:  # type: ignore[attr-defined]
                 discard(generator.athrow(Dropped()))
@@ -192,6 +281,8 @@ class RunLoop(asyncio.AbstractEventLoop):
                 f"the tasks, futures, locks and queues of workflow {self.ctx.workflow_id!r} work "
                 "only in that run's own code: not in a query, a step, a thread or another run"
             )
+        if self.ctx.loop is None:
+            self._begin()
 
     def hold_wakes(self, task: RunTask, count: int) -> None:
         """Take back the latest wakes, which come of cancelling `task`.
@@ -224,22 +315,25 @@ class RunLoop(asyncio.AbstractEventLoop):
         elif task in self._winding_up:
             self.ctx.shields -= 1
         if task.is_asyncios and task._log_traceback:
-            if len(self._failed).bit_count() == 1:
-                self._failed = [each for each in self._failed if each._log_traceback]
-            self._failed.append(task)
+            self.note_failed(task)
+
+    def note_failed(self, task: RunTask | StepFuture) -> None:
+        if len(self._failed).bit_count() == 1:
+            self._failed = [each for each in self._failed if each._log_traceback]
+        self._failed.append(task)
 
     # What asyncio calls.
 
     def create_future(self) -> RunFuture:
-        future = RunFuture(loop=self)
-        future.number = self._futures = self._futures + 1
-        return future
+        self._keep_eager_task()
+        return self._new_future(RunFuture)
 
     def create_task(
         self, coro: Any, *, name: str | None = None, context: Any = None, **options: Any
-    ) -> RunTask:
+    ) -> Any:
         """It takes a handle too. No task starts eagerly."""
         self.check_in_turn()
+        self._keep_eager_task()
         if (frame := sys._getframe(1)).f_code is _OLD_GROUP_CODE:
             group = frame.f_locals["self"]
             group._errors = _GroupErrors(group._errors)
@@ -247,11 +341,15 @@ class RunLoop(asyncio.AbstractEventLoop):
         awaitable = _unwrapped(coro)
         if caller is not None and not self._ordered:
             self._start_in_order(caller.f_locals["fs"], awaitable)
-        return self._ordered.pop(id(awaitable), None) or self._new_task(awaitable, name, context)
+        if self._ordered and id(awaitable) in self._ordered:
+            return self._ordered.pop(id(awaitable))
+        return self._new_task(coro, name, context) if awaitable is coro else self._follow(awaitable)
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         ctx, task = self.ctx, getattr(callback, "__self__", None)
-        if isinstance(task, asyncio.Task) and getattr(callback, "__name__", None) in _TASK_STEPS:
+        if isinstance(task, asyncio.Task) and getattr(callback, "__name__", None) in (
+            _TASK_STEPS if type(task) is RunTask else _TASK_STEPS[:1]
+        ):
             self._resume(task, callback, args)
             return None
         handle, current = Callback(ctx, callback, args, context), ctx.branch
@@ -311,12 +409,36 @@ class RunLoop(asyncio.AbstractEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """asyncio calls this as objects are collected. `unhandled` reports the same in time."""
 
+    def _new_future(self, kind: type[F]) -> F:
+        future = kind(loop=self)
+        future.number = self._futures = self._futures + 1
+        return future
+
+    def _follow(self, awaitable: Any) -> RunTask | StepFuture:
+        step = getattr(awaitable, "_source", None)
+        if type(step) is not ActivityStep or step.owner is not self.ctx:
+            return self._new_task(awaitable)
+        future = self._new_future(StepFuture)
+        future.follow(self, awaitable)
+        return future
+
+    def _keep_eager_task(self) -> None:
+        """A task that starts eagerly does so behind the loop's back, and so has no branch.
+
+        Its steps are plain callbacks. It can await futures and tasks, but nothing of ``ctx``.
+        """
+        task = asyncio.current_task(self)
+        if task is not None and type(task) is not RunTask and task not in self._eager:
+            self._eager[task] = None
+            task.add_done_callback(self._eager.pop)
+
     def _new_task(self, awaitable: Any, name: str | None = None, context: Any = None) -> RunTask:
         if not inspect.isawaitable(awaitable):
             raise TypeError(f"a coroutine was expected, got {brief(awaitable)}")
         ctx = self.ctx
         branch = Branch(ctx, awaitable if inspect.iscoroutine(awaitable) else awaited(awaitable))
-        branch.context = context or contextvars.copy_context()
+        if context is not None or ctx.branch is None:
+            branch.context = contextvars.copy_context() if context is None else context
         ctx.branches[branch] = None
         task = RunTask(self, branch, name, is_asyncios=True)
         task.wraps_handle = branch.coroutine is not awaitable
@@ -327,7 +449,7 @@ class RunLoop(asyncio.AbstractEventLoop):
         if isinstance(given, Reversible):
             for each in given:
                 if not asyncio.isfuture(each) and id(each) not in self._ordered:
-                    self._ordered[id(each)] = self._new_task(each)
+                    self._ordered[id(each)] = self._follow(each)
         elif inspect.iscoroutine(first):
             first.close()
             self._refuse(
@@ -382,6 +504,8 @@ class RunLoop(asyncio.AbstractEventLoop):
         self.release_wakes()
 
     def _keep_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+        if self.ctx.loop is None:
+            self._begin()
         if self._generators is None:
             self._generators = weakref.WeakKeyDictionary()
         self._generators[generator] = None
@@ -430,5 +554,7 @@ def _unwrapped(coroutine: Any) -> Any:
     return awaitable
 
 
-def _name_of(task: RunTask) -> str:
-    return task.get_name() if task.wraps_handle else getattr(task.get_coro(), "__name__", "")
+def _name_of(task: RunTask | StepFuture) -> str:
+    if isinstance(task, StepFuture) or task.wraps_handle:
+        return task.get_name()
+    return getattr(task.get_coro(), "__name__", "")

@@ -110,11 +110,23 @@ def _resume(ctx: RunContext, branch: Branch) -> bool:
     """Run the branch as far as it goes, and say whether it only gave way."""
     if branch.tick is not None:
         return False
-    ctx.branch = branch
+    ctx.branch, task = branch, branch.task
     yielded = PARK
     try:
-        send = branch.coroutine.send if branch.task is None else branch.task.advance
-        yielded = branch.context.run(send, None)
+        if task is not None:
+            yielded = branch.context.run(task.advance)
+        else:
+            # If this is where the run first uses asyncio, the branch has a task by the end of it.
+            try:
+                yielded = branch.context.run(branch.coroutine.send, None)
+            except BaseException as ending:
+                if branch.task is not None:
+                    ctx.loop.take_over(branch, PARK, ending)
+                raise
+            if ctx.offered_loop is not None and (
+                branch.task is not None or (yielded is not PARK and yielded is not GIVE_WAY)
+            ):
+                yielded = ctx.offered_loop.take_over(branch, yielded, None)
     except StopIteration as stop:
         branch.value = stop.value
         _end(ctx, branch)

@@ -118,7 +118,7 @@ class Copy:
                 if type(twin[key]) not in _ATOMS:
                     twin[key] = self._of(twin[key], name)
 
-    def _function(self, function: FunctionType) -> FunctionType:
+    def _function(self, function: Any) -> Any:
         code, module = function.__code__, function.__globals__
         makers = self._makers(code)
         wrapped = vars(function).get("__wrapped__", function)
@@ -174,7 +174,7 @@ class Copy:
 
     def _split(self) -> set[int]:
         """The objects that equal only themselves, and that the copy holds the original of too."""
-        unique = {id(each) for _, each, _ in self._data if type(each).__eq__ is object.__eq__}
+        unique = {id(each) for _, each, _ in self._data if each.__class__.__eq__ is object.__eq__}
         parts = (part for *_, parts in self._noted for part in parts)
         return unique and unique.intersection(map(id, parts))
 

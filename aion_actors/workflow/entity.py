@@ -166,9 +166,9 @@ class _Life:
         self._state.restore(entity, process, stored)
         self._watch_signals()
         while True:
-            has_tasks = len(process.branches) > 1 or process.loop is not None
+            has_tasks, callbacks = len(process.branches) > 1, self._callbacks_run()
             taken = await self._next()
-            if has_tasks:
+            if has_tasks or self._callbacks_run() != callbacks:
                 # They, or the loop's callbacks, may have changed the state since the last message.
                 stored = encode(entity.state, limits)
             if taken is not None and await self._handle(*taken) is not None:
@@ -179,6 +179,9 @@ class _Life:
                 # A state that cannot be read back must stall it while there is history to replay.
                 self._state.restore(entity, process, stored)
                 snapshots.take(ctx, pack_call((key, b""), {}), {"state": load(stored)})
+
+    def _callbacks_run(self) -> int:
+        return 0 if self._process.loop is None else int(self._process.loop.callbacks_run)
 
     def _watch_signals(self) -> None:
         """A run that began with no `handle_info` must replay so, and ends as soon as it can."""

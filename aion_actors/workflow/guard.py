@@ -43,7 +43,10 @@ _EXCUSED = frozenset(
 # These build the project's own classes, so what they call is the project's doing.
 _CLASS_BUILDERS = ("pydantic", "attr", "attrs")
 # The parts of this package that call workflow code. The rest call clocks, validators and so on.
-_DRIVERS = ("aion_actors.workflow.", "aion_actors.nif.", "aion_actors.runtime.coroutines")
+_DRIVERS = (
+    *("aion_actors.workflow.", "aion_actors.nif.", "aion_actors.runtime.coroutines"),
+    "aion_actors.integrations.",
+)
 
 
 class UnsafeCall(CannotRun):
@@ -113,9 +116,9 @@ def with_event_loop(guard: Guard) -> Guard:
     """The guard of code that may use asyncio. It gives each run a loop of its own."""
 
     def looped(process: RunContext, function: Callable[..., T], *args: Any) -> T:
-        if process.loop is None:
-            process.loop = RunLoop(process)  # type: ignore[abstract]
-        result: T = process.loop.run(guard, process, function, *args)
+        if process.offered_loop is None:
+            process.offered_loop = RunLoop(process)  # type: ignore[abstract]
+        result: T = process.offered_loop.run(guard, function, args)
         return result
 
     return looped

@@ -144,10 +144,11 @@ class Awaited(Generic[T_co]):
         return False
 
     def add_done_callback(self, function: Callable[[Self], object], *, context: Any = None) -> None:
-        if self._ctx.loop is None:
+        if self._ctx.offered_loop is None:
             raise InvalidValue("a handle takes callbacks only in code that uses asyncio")
-        self._ctx.loop.check_in_turn()
-        watcher = _DoneCallback(self, function, context or contextvars.copy_context())
+        self._ctx.offered_loop.check_in_turn()
+        context = contextvars.copy_context() if context is None else context
+        watcher = _DoneCallback(self, function, context)
         self._source.watch(self._ctx, watcher)
         watcher.notify(self._ctx, first=False)
 

@@ -311,7 +311,7 @@ class Position:
 
     turn = property(lambda self: self._process.turn)
     live = property(lambda self: self._process.live)
-    has_loop = property(lambda self: self._process.loop is not None)
+    has_loop = property(lambda self: self._process.offered_loop is not None)
     dropped = property(lambda self: self._process.gone)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import gc
+import sys
 from datetime import timedelta
 
 import anyio
@@ -46,6 +47,16 @@ def outcome(body):
     with running(body, hibernate_after=0.25) as (engine, run):
         began = engine.now
         return run.result(), (engine.now - began).total_seconds(), kinds(run)
+
+
+def close_after_updates(run, name, count):
+    """Have that many updates and then the signal "close" wait for the run's next turns."""
+    run.pause()
+    for _ in range(count):
+        with pytest.raises(TimeoutError):
+            run.update(name, timeout=0)
+    run.signal("close")
+    run.resume()
 
 
 async def wrapped(ctx, *args):
@@ -309,6 +320,106 @@ def test_a_task_that_is_cancelled_before_it_starts_still_cancels_its_handle():
     assert outcome(body)[2].count("ActivityCancelled") == 1
 
 
+def test_the_future_of_a_handle_follows_it_and_is_reported_if_its_failure_is_not_seen():
+    async def body(ctx):
+        done, cancelled = ctx.run(after, 1), ctx.run(after, 60)
+        futures = [asyncio.ensure_future(each) for each in (cancelled, ctx.run(after, 1, "fail"))]
+        await done
+        cancelled.cancel()
+        await asyncio.sleep(1)
+        value = await asyncio.ensure_future(done)
+        asyncio.ensure_future(ctx.run(after, 60)).cancel()
+        return value, futures[0].cancelled()
+
+    with running(body) as (_, run):
+        assert (run.result(), kinds(run).count("ActivityCancelled")) == ((1, True), 2)
+        assert [(each.name, each.reason[:32]) for each in run.describe().unhandled] == [
+            ("after", "it was never awaited, and failed")
+        ]
+
+
+async def own_task():
+    return asyncio.current_task().get_name()
+
+
+async def bare_future():
+    future = asyncio.Future()
+    future.get_loop().call_later(1, future.set_result, "set")
+    return await future
+
+
+async def cancels_itself():
+    asyncio.current_task().cancel("by itself")
+    try:
+        await asyncio.sleep(60)
+    except asyncio.CancelledError as cancel:
+        return f"{cancel} {asyncio.current_task().uncancel()}"
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        (own_task, "Task-3"),
+        (bare_future, "set"),
+        (cancels_itself, "by itself 0"),
+        (lambda: asyncio.sleep(0, "yielded"), "yielded"),
+    ],
+)
+def test_a_run_goes_the_same_way_however_late_it_first_uses_asyncio(use, expected):
+    def go(is_early):
+        async def body(ctx):
+            log = []
+            if is_early:
+                asyncio.current_task()
+
+            async def branch(name, seconds, last):
+                await ctx.sleep(seconds)
+                log.append(name)
+                log.append(await last())
+
+            await ctx.gather(branch("parked", 5, own_task), branch("first", 1, use))
+            return log
+
+        return outcome(body)
+
+    assert go(is_early=False) == go(is_early=True)
+    assert go(is_early=False)[0] == ["first", expected, "parked", "Task-2"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="no task starts eagerly")
+def test_an_eager_task_can_await_the_run_s_tasks_and_is_unwound_with_the_run():
+    unwound = []
+
+    async def node(ctx, seconds):
+        try:
+            return await asyncio.create_task(wrapped(ctx, seconds))
+        finally:
+            unwound.append(aion.current_context() is ctx)
+
+    async def body(ctx):
+        loop = asyncio.get_running_loop()
+        tasks = [asyncio.eager_task_factory(loop, node(ctx, n)) for n in (60, 2)]
+        await ctx.sleep(1)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        tasks[0].cancel()
+        await asyncio.wait(tasks)
+        return tasks[0].cancelled(), tasks[1].result()
+
+    result, seconds, history = outcome(body)
+    assert (result, seconds, history.count("ActivityCancelled")) == ((True, 2), 2, 1)
+    gc.collect()
+    assert set(unwound) == {True}
+
+    async def awaits_a_handle(ctx):
+        await asyncio.eager_task_factory(asyncio.get_running_loop(), wrapped(ctx, 1))
+
+    with (
+        running(awaits_a_handle) as (_, run),
+        pytest.raises(aion.WorkflowStalled, match="create_t"),
+    ):
+        run.result()
+
+
 def test_tasks_that_are_left_are_cancelled_clean_up_and_are_reported():
     async def fails():
         raise ValueError("unseen")
@@ -363,12 +474,7 @@ def test_update_handlers_share_a_lock_and_updates_finished_waits_for_them():
 
     with VirtualEngine([Account]) as engine:
         run = engine.start(Account)
-        run.pause()
-        for _ in range(3):
-            with pytest.raises(TimeoutError):
-                run.update("add", timeout=0)
-        run.signal("close")
-        run.resume()
+        close_after_updates(run, "add", 3)
         assert run.result() == 3
 
 
@@ -385,12 +491,7 @@ def test_handlers_that_wait_for_the_other_updates_do_not_wait_for_each_other():
 
     with VirtualEngine([Closing]) as engine:
         run = engine.start(Closing)
-        run.pause()
-        for _ in range(2):
-            with pytest.raises(TimeoutError):
-                run.update("drain", timeout=0)
-        run.signal("close")
-        run.resume()
+        close_after_updates(run, "drain", 2)
         run.result()
         assert kinds(run).count("UpdateCompleted") == 2
 

@@ -32,6 +32,7 @@ SLOW_IDS = (
     "tests/faults/",
     "tests/integrations/",
     "tests/sharing/test_processes.py",
+    "tests/test_docs.py::test_examples_print_what_the_page_says[agents.rst]",
     "tests/test_examples.py",
     "tests/test_shop_example.py",
     "tests/workflow/test_typing.py",

@@ -10,11 +10,14 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import aion_actors as aion
+from tests.integrations.conftest import PACKAGES
+from tests.support import require
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
@@ -39,6 +42,9 @@ def has_examples(page):
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_examples_print_what_the_page_says(page, tmp_path):
+    if page.name == "agents.rst":
+        missing = [each for each in PACKAGES.values() if find_spec(each) is None]
+        require("agents", missing and f"{page.name} needs {', '.join(missing)}")
     remaining, checked = iter(blocks(page)), 0
     for language, body in remaining:
         if named := re.match(r"# (\w+\.(?:py|toml))\n", body):

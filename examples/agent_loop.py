@@ -1,141 +1,165 @@
-"""An agent that calls tools until it has an answer, and asks a person before a risky one.
+"""A support agent whose conversations outlive its server. It asks a person before a refund.
 
-Every reply of the model and every tool's result is recorded, so a restart pays for none of them
-again, and an approval can take days. Run it with ``python examples/agent_loop.py``.
+    pip install 'aion-actors[web,pydantic-ai]'
+    python examples/agent_loop.py
+
+Open http://127.0.0.1:8000/ and ask about an order. Kill the server at any point and start it again:
+the page reconnects and the agent goes on, with no recorded reply or tool call made twice.
+
+These environment variables are its settings:
+
+AGENT_MODEL  A real model, such as ``openai:gpt-5``, which needs its provider's package and key.
+AGENT_PAUSE  The seconds between the words of the scripted model that is used otherwise.
+AGENT_PORT   The port on 127.0.0.1. There is no login, so it serves no other address.
+AGENT_STORE  The folder that keeps the conversations.
 """
 
+import asyncio
 import contextlib
-import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+import json
+import os
+import re
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated
+
+import uvicorn
+from fastapi import Body, FastAPI, Header, Request
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
+from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
+from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelMessage, RunContext
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.models import infer_model
+from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
 
 import aion_actors as aion
+from aion_actors.integrations.pydantic_ai import AionDurability
 
-MAX_TURNS = 10
-RISKY_TOOLS = {"refund"}
-
-
-@dataclass
-class ToolCall:
-    tool: str
-    argument: str
+MODEL = os.environ.get("AGENT_MODEL")
+PAUSE = float(os.environ.get("AGENT_PAUSE", "0.2"))
+PORT = int(os.environ.get("AGENT_PORT", "8000"))
+STORE = os.environ.get("AGENT_STORE", "agent.aion")
 
 
-@dataclass
-class Message:
-    role: str
-    content: str | ToolCall
+async def scripted(
+    messages: list[ModelMessage], info: AgentInfo
+) -> AsyncIterator[str | DeltaToolCalls]:
+    """Stands in for a language model, so that the example needs no key."""
+    last, tool = messages[-1].parts[-1], None
+    order = re.search(r"\d{1,9}", str(messages[0].parts[-1].content))
+    if order is None:
+        text = "Please ask again, with the number of your order."
+    elif last.part_kind == "user-prompt":
+        text, tool = f"I am sorry to hear that. Let me look up order {order[0]}.", "look_up"
+    elif last.tool_name == "look_up":
+        text, tool = f"I see that {last.content}, so I will ask for a refund.", "refund"
+    else:
+        text = f"Here is the outcome: {last.content}"
+    for word in text.split():
+        yield f"{word} "
+        await asyncio.sleep(PAUSE)
+    if tool:
+        yield {0: DeltaToolCall(tool, json.dumps({"order": int(order[0])}))}
 
 
-Model = Callable[[list[Message]], str | ToolCall]
-"""Given the conversation so far, the final answer or a tool to call."""
+async def ask_a_person(run: RunContext, requests: DeferredToolRequests) -> DeferredToolResults:
+    """Workflow code. Each wait holds no thread, and outlasts any number of restarts."""
+    ctx, approvals = aion.current_context(), {}
+    for call in requests.approvals:
+        decision, approved = ctx.promise(bool), False
+        question = f"Allow {call.tool_name} with {call.args_as_json_str()}?"
+        ctx.stream("chat").write({"question": question, "token": decision.token})
+        with contextlib.suppress(TimeoutError, aion.Failure):
+            async with ctx.timeout("3d"):
+                approved = await decision
+        decision.cancel()
+        ctx.stream("chat").write({"decision": "Approved." if approved else "Declined."})
+        approvals[call.tool_call_id] = approved
+    return requests.build_results(approvals=approvals)
 
 
-class OutOfTurns(aion.Failure):
-    """The model kept calling tools."""
+agent = Agent(
+    infer_model(MODEL) if MODEL else FunctionModel(stream_function=scripted),
+    name="support",
+    instructions="Help a shop's customer. Look their order up, and refund it if it is damaged.",
+    capabilities=[HandleDeferredToolCalls(ask_a_person), AionDurability(stream="chat")],
+)
 
 
-class NotPending(aion.Failure):
-    """The decision is about a call that is not waiting for one."""
-
-
-@aion.activity(retry=aion.Retry(attempts=5), timeout="2m", concurrency=8, rate="60/1m")
-def think(messages: list[Message]) -> str | ToolCall:
-    model: Model = aion.current_activity().deps
-    return model(messages)
-
-
-@aion.activity
-def look_up(order: str) -> str:
+@agent.tool_plain
+def look_up(order: int) -> str:
+    """Say what is known of an order."""
     return f"order {order} arrived broken"
 
 
-@aion.activity(retry=aion.Retry(attempts=3))
-def refund(order: str) -> str:
-    # A real one hands current_activity().idempotency_key to the payment service.
-    return f"order {order} is refunded"
+@agent.tool_plain(requires_approval=True, metadata={"aion": {"retry": aion.Retry(attempts=3)}})
+def refund(order: int) -> str:
+    """Give the customer's money back."""
+    # A real one hands aion.current_activity().idempotency_key to the payment service.
+    return f"order {order} is refunded."
 
 
-TOOLS = {"look_up": look_up, "refund": refund}
+@aion.workflow
+async def chat(ctx: aion.Context, request: str) -> str:
+    ctx.stream("chat").write({"request": request})
+    return (await agent.run(request)).output
 
 
-class Agent(aion.Workflow):
-    def __init__(self) -> None:
-        self.waiting: ToolCall | None = None
-        self.approved = False
-
-    async def run(self, ctx: aion.Context, task: str) -> str:
-        messages = [Message("user", task)]
-        for _ in range(MAX_TURNS):
-            reply = await ctx.run(think, messages)
-            if isinstance(reply, str):
-                return reply
-            messages += [Message("model", reply), Message("tool", await self.use(ctx, reply))]
-        raise OutOfTurns(f"no answer after {MAX_TURNS} turns")
-
-    async def use(self, ctx: aion.Context, call: ToolCall) -> str:
-        """What goes wrong is told to the model, which may find another way."""
-        if call.tool not in TOOLS:
-            return f"there is no tool {call.tool!r}"
-        if call.tool in RISKY_TOOLS and not await self.ask_a_person(ctx, call):
-            return f"{call.tool} was not approved"
-        try:
-            return await ctx.run(TOOLS[call.tool], call.argument)
-        except aion.ActivityFailed as failure:
-            return f"{call.tool} failed: {failure.message}"
-
-    async def ask_a_person(self, ctx: aion.Context, call: ToolCall) -> bool:
-        self.waiting, self.approved = call, False
-        with contextlib.suppress(TimeoutError):
-            async with ctx.timeout("3d"):
-                await ctx.wait_until(lambda: self.waiting is None)
-        self.waiting = None
-        return self.approved
-
-    @aion.query
-    def pending(self) -> ToolCall | None:
-        return self.waiting
-
-    @aion.update
-    async def decide(self, ctx: aion.Context, call: ToolCall, approved: bool) -> None:
-        """It names the call, so that a late or repeated yes cannot approve a different one."""
-        if call != self.waiting:
-            raise NotPending(f"{call} is not waiting for a decision")
-        self.waiting, self.approved = None, approved
+@contextlib.asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with aion.Engine(STORE, [chat], shutdown_grace="1s") as engine:
+        app.state.engine = engine.aio
+        yield
 
 
-def providing(model: Model) -> Callable[[], contextlib.AbstractAsyncContextManager[Model]]:
-    """A lifespan, which makes the model the activities' `deps`."""
-
-    @contextlib.asynccontextmanager
-    async def lifespan() -> AsyncIterator[Model]:
-        yield model
-
-    return lifespan
+STATUS_CODES = {
+    aion.WorkflowNotFound: 404,
+    aion.PromiseNotFound: 404,
+    aion.PromiseClosed: 409,
+    aion.InvalidValue: 422,
+}
 
 
-def scripted_model(messages: list[Message]) -> str | ToolCall:
-    """Stands in for a call to a language model."""
-    last = str(messages[-1].content)
-    if messages[-1].role == "user":
-        return ToolCall("look_up", last.split()[-1])
-    if last.endswith("broken"):
-        return ToolCall("refund", last.split()[1])
-    return f"Done: {last}."
+async def refuse(request: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, STATUS_CODES[type(error)])
 
 
-def main() -> None:
-    with aion.Engine(":memory:", [Agent], providing(scripted_model)) as engine:
-        run = engine.start(Agent, "Help the customer with order 17")
-        while (call := run.query(Agent.pending)) is None:
-            time.sleep(0.05)
-        try:
-            answer = input(f"Allow {call.tool}({call.argument})? [y/n] ")
-        except EOFError:
-            answer = "n"
-        run.update(Agent.decide, call, answer.strip().lower() == "y")
-        print(run.result())
+app = FastAPI(lifespan=lifespan, exception_handlers=dict.fromkeys(STATUS_CODES, refuse))
+app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+
+
+@app.get("/")
+async def page() -> FileResponse:
+    return FileResponse(Path(__file__).with_suffix(".html"))
+
+
+@app.post("/chats", status_code=201)
+async def begin(request: Annotated[str, Body(embed=True, min_length=1, max_length=10_000)]) -> str:
+    return (await app.state.engine.start(chat, request)).id
+
+
+@app.post("/decisions", status_code=204)
+async def decide(token: Annotated[str, Body()], approved: Annotated[bool, Body()]) -> None:
+    await app.state.engine.resolve(token, approved)
+
+
+@app.get("/chats/{id}")
+async def follow(id: str, last_event_id: Annotated[int, Header(ge=0)] = 0) -> StreamingResponse:
+    """Server-sent events. A browser that reconnects says which was the last that it got."""
+    run = await app.state.engine.get(id)
+
+    async def events() -> AsyncIterator[str]:
+        yield "retry: 500\n\n"
+        async for entry in run.stream("chat", after=last_event_id):
+            is_reset = isinstance(entry, aion.StreamReset)
+            data = {"discard": entry.discard} if is_reset else entry.value
+            yield f"id: {entry.offset}\ndata: {json.dumps(data)}\n\n"
+        ending = await run.describe()
+        yield f"event: end\ndata: {json.dumps(ending.reason or 'Done')}\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream")
 
 
 if __name__ == "__main__":
-    main()
+    # Without the timeout, uvicorn would not stop while a page was open.
+    uvicorn.run(app, host="127.0.0.1", port=PORT, timeout_graceful_shutdown=1)

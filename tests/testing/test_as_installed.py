@@ -9,7 +9,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.testing import crash_test
-from examples import agent_loop, order_saga, subscription
+from examples import order_saga, subscription
 
 PROJECT = """
 import itertools, sys
@@ -70,11 +70,3 @@ def test_an_order_survives_every_crash(signals, last):
     report = crash_test(order_saga.Checkout, order_saga.Order("lamp", 40), signals=signals)
     assert report.ok, report
     assert {"reserve", "charge", last} <= report.repeated
-
-
-def test_the_agent_waits_for_its_decision(aion_engine):
-    agent = agent_loop.Agent
-    engine = aion_engine([agent], lifespan=agent_loop.providing(agent_loop.scripted_model))
-    run = engine.start(agent, "Help the customer with order 17")
-    run.update(agent.decide, run.query(agent.pending), True)
-    assert run.result().startswith("Done")

@@ -14,6 +14,7 @@ from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import each_read, read_current
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
+from aion_actors.history.output_listing import first_ends
 from aion_actors.history.reading import each_page, events_at, stored_carried
 from aion_actors.history.refusals import check_current
 from aion_actors.history.stream import Stream
@@ -63,7 +64,10 @@ class Wait:
 
 @attrs.frozen
 class Description:
-    """`since` is when the run got its status, and `reason` and `traceback` explain a bad one."""
+    """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
+
+    `streams` has the last offset of each of the id's streams, for the first 100 by name.
+    """
 
     id: str
     run_id: str
@@ -81,6 +85,8 @@ class Description:
     traceback: str | None
     unhandled: list[Unhandled]
     suggested_retry: SuggestedRetry | None = None
+    streams: dict[str, int] = attrs.Factory(dict)
+    has_more_streams: bool = False
 
 
 async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> Description:
@@ -152,6 +158,7 @@ def _description(
         *explanation(changed),
         unhandled,
         suggest_retry(stream, history, changed),
+        *first_ends(store, stream),
     )
 
 

@@ -154,6 +154,7 @@ class RunDetails(RunSummary):
 
     Which signals it waits for is known only while `engine_running`. `snapshot` is an entity's
     state, or a machine's data, as of its last snapshot. Only an open supervisor has a `tree`.
+    `streams` has the last offset of each of the id's streams, for the first 100 by name.
     """
 
     since: datetime
@@ -175,6 +176,8 @@ class RunDetails(RunSummary):
     tree: DurableTree | None = None
     earlier_runs: list[EarlierRun] = field(default_factory=list)
     more_earlier_runs: int = 0
+    streams: dict[str, int] = field(default_factory=dict)
+    has_more_streams: bool = False
 
 
 @dataclass
@@ -204,6 +207,22 @@ class Gap:
 
     skipped: int
     event: str = "Lagged"
+
+
+@dataclass
+class ItemRecord:
+    """A value that was written to a stream."""
+
+    offset: int
+    value: Json
+
+
+@dataclass
+class ResetRecord:
+    """The items at the offsets in `discard` are taken back, because their writer runs again."""
+
+    offset: int
+    discard: tuple[int, ...]
 
 
 @dataclass

@@ -151,6 +151,8 @@ class Runs:
             stored.machine,
             tree,
             *stored.earlier,
+            told.streams,
+            told.has_more_streams,
         )
 
     async def result(self, id: str, timeout: Duration | None = None) -> Json:

@@ -10,6 +10,7 @@ from aion_actors.operations.overview import Overview
 from aion_actors.operations.promises import Promises
 from aion_actors.operations.runs import Runs
 from aion_actors.operations.schedules import Schedules
+from aion_actors.operations.streams import Streams
 
 
 class Operations:
@@ -20,6 +21,7 @@ class Operations:
         self.runs = Runs(verbs)
         self.promises = Promises(verbs)
         self.histories = Histories(verbs)
+        self.streams = Streams(verbs)
         self.schedules = Schedules(verbs)
         self.overview = Overview(verbs)
 

@@ -101,7 +101,7 @@ async def _run_id(
     return _named("id", id, given)
 
 
-async def _schedule_name(
+async def _name(
     name: Annotated[str, Path(description="The name, or `-` to give it as `?name=`.")],
     given: Annotated[str | None, Query(alias="name", description="Any name, even `a/b`.")] = None,
 ) -> str:
@@ -110,7 +110,7 @@ async def _schedule_name(
 
 Ops = Annotated[Operations, Depends(_operations)]
 Id = Annotated[str, Depends(_run_id)]
-Name = Annotated[str, Depends(_schedule_name)]
+Name = Annotated[str, Depends(_name)]
 MaxValueBytes = Annotated[
     int | None, Query(ge=0, description='A larger value is given as {"$omitted": its size}.')
 ]

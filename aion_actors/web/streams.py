@@ -1,21 +1,24 @@
-"""Events as they are committed, as server-sent events."""
+"""Events, and the entries of runs' streams, as server-sent events."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
-from typing import Annotated, Any
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated, Any, Generic, TypeVar
 
 from fastapi import Depends, Header, Query, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from aion_actors.operations.forms import EventRecord, Gap
+from aion_actors.operations.forms import EventRecord, Gap, ResetRecord
 from aion_actors.operations.json_values import dumps
+from aion_actors.operations.streams import Entries
 from aion_actors.web.errors import ErrorAnswer, explain
-from aion_actors.web.routing import Id, MaxValueBytes, Ops, api_router, attended
+from aion_actors.web.routing import Id, MaxValueBytes, Name, Ops, api_router, attended
 from aion_actors.web.waits import Waits
+
+T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 15.0
 # A write that does not block gives no other request a turn.
@@ -26,8 +29,10 @@ _STREAM: dict[str, Any] = {
     "description": "Server-sent events. The data of each message is an EventRecord or a Gap.",
     "content": {"text/event-stream": {"schema": {"type": "string"}}},
 }
-
-Items = AsyncGenerator[EventRecord | Gap | None, None]
+_ENTRIES = _STREAM | {
+    "description": 'Server-sent events. The data of a message is `{"offset", "value"}`, and that '
+    'of a `reset` event `{"offset", "discard"}`. The last event is `end` or `interrupted`.'
+}
 
 router = api_router("events")
 
@@ -48,7 +53,7 @@ async def follow_all(
     """Every workflow's events from now on. It cannot be resumed."""
     items = ops.histories.follow_all(family, max_value_bytes)
     await attended(request, _next(items))
-    return EventStream(request.app.state.waits, items, f"{_OPENING}\n", numbered=False)
+    return EventStream(request.app.state.waits, items, f"{_OPENING}\n", _frame)
 
 
 @router.get(
@@ -73,23 +78,61 @@ async def follow_run(
     await attended(request, _next(items))
     # A reader that is cut off before its first event must not resume from a later run's start.
     opening = f"{_OPENING}id: {seen}\n\n"
+    return await _until_the_end(request, items, opening, _numbered_frame, has_ended)
+
+
+@router.get(
+    "/runs/{id}/streams/{name}",
+    response_class=Response,
+    responses={200: _ENTRIES, 204: {"description": "The run has ended, and has no more entries."}},
+)
+async def follow_stream(
+    request: Request,
+    ops: Ops,
+    id: Id,
+    name: Name,
+    after: Annotated[int, Query(ge=0, description="The last `offset` seen.")] = 0,
+    last_event_id: Annotated[int | None, Header(ge=0, description="Overrides `after`.")] = None,
+    max_value_bytes: MaxValueBytes = None,
+) -> Response:
+    """What the id writes to a stream, from its start or after an offset, until the run ends."""
+    seen = after if last_event_id is None else last_event_id
+    batches = ops.streams.follow(id, name, seen, max_value_bytes)
+    _, _, has_ended = await ops.histories.standing(id)
+    opening = f"{_OPENING}id: {seen}\n\n"
+    return await _until_the_end(request, batches, opening, _entry_frames, has_ended)
+
+
+async def _until_the_end(
+    request: Request,
+    items: AsyncGenerator[T | None, None],
+    opening: str,
+    frame: Callable[[T], str],
+    has_ended: bool,
+) -> Response:
     if has_ended:
         first = await attended(request, _next(items))
         if first is None:
             # The one answer after which an EventSource does not connect again.
             return Response(status_code=204)
-        opening += _frame(first, numbered=True)
-    return EventStream(request.app.state.waits, items, opening, numbered=True)
+        opening += frame(first)
+    return EventStream(request.app.state.waits, items, opening, frame)
 
 
-class EventStream(Response):
+class EventStream(Response, Generic[T]):
     """Reads an item only once the last is written, so a slow reader is simply behind."""
 
-    def __init__(self, waits: Waits, items: Items, opening: str, *, numbered: bool) -> None:
+    def __init__(
+        self,
+        waits: Waits,
+        items: AsyncGenerator[T | None, None],
+        opening: str,
+        frame: Callable[[T], str],
+    ) -> None:
         super().__init__()
         self.raw_headers = list(_HEADERS)
         self._waits, self._items, self._opening = waits, items, opening
-        self._numbered = numbered
+        self._frame = frame
         self._writing = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,7 +153,7 @@ class EventStream(Response):
         keeping_alive, count = asyncio.create_task(self._keep_alive(send)), 0
         try:
             while (item := await _next(self._items)) is not None:
-                await self._write(send, _frame(item, self._numbered))
+                await self._write(send, self._frame(item))
                 count += 1
                 if count % _FRAMES_PER_PAUSE == 0:
                     await asyncio.sleep(0)
@@ -131,11 +174,22 @@ class EventStream(Response):
                 raise ClientDisconnect from None
 
 
-async def _next(items: Items) -> EventRecord | Gap | None:
+async def _next(items: AsyncGenerator[T | None, None]) -> T | None:
     return await anext(items, None)
 
 
-def _frame(item: EventRecord | Gap, numbered: bool) -> str:
+def _frame(form: object) -> str:
     """`dumps` escapes every kind of line break, so the data is one line whatever it holds."""
-    number = f"id: {item.seq}\n" if numbered and isinstance(item, EventRecord) else ""
-    return f"{number}data: {dumps(item)}\n\n"
+    return f"data: {dumps(form)}\n\n"
+
+
+def _numbered_frame(item: EventRecord | Gap) -> str:
+    return (f"id: {item.seq}\n" if isinstance(item, EventRecord) else "") + _frame(item)
+
+
+def _entry_frames(entries: Entries) -> str:
+    frames = []
+    for entry in entries:
+        kind = "event: reset\n" if isinstance(entry, ResetRecord) else ""
+        frames.append(f"{kind}id: {entry.offset}\n{_frame(entry)}")
+    return "".join(frames)

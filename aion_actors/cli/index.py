@@ -48,6 +48,7 @@ _PANELS = {
         "describe": "runs.describing",
         "history": "runs.events",
         "watch": "runs.events",
+        "stream": "runs.streams",
         "tree": "runs.tree",
         "nodes": "runs.nodes",
     },

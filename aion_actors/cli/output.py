@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 _ROWS_MEASURED = 200
 _WIDEST_PADDING = 60
 _UNIT_MILLISECONDS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
+# Prose has line breaks, tabs, spaces of other widths, and the joiners of emoji and of some scripts.
+_BETWEEN_SPACING = re.compile("[^\n\t\xa0\u2000-\u200a\u200c\u200d\u202f\u3000]+")
 
 
 class Styled(NamedTuple):
@@ -45,8 +48,9 @@ def print_json(form: object) -> None:
     _write_json(dumps(form, indent=2 if on_terminal() else None) + "\n")
 
 
-def print_json_line(form: object) -> None:
-    _write_json(dumps(form) + "\n")
+def print_json_line(*forms: object) -> None:
+    """A line for each."""
+    _write_json("".join(dumps(form) + "\n" for form in forms))
     sys.stdout.flush()
 
 
@@ -68,6 +72,11 @@ def print_line(*cells: Cell) -> None:
 
     parts = [(_text(each), each.style if isinstance(each, Styled) else "") for each in cells]
     _console(sys.stdout).print(Text.assemble(*parts))
+
+
+def print_running_text(text: str) -> None:
+    """With its own line breaks and spacing, and no line break after it."""
+    sys.stdout.write(_BETWEEN_SPACING.sub(lambda found: printable(found[0]), text))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], empty: str = "") -> None:

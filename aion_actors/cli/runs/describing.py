@@ -33,6 +33,7 @@ def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) ->
     if run.machine is not None:
         _print_machine(run.machine)
     _print_earlier_runs(run)
+    _print_streams(run)
     if run.tree is None:
         _print_steps(run.waiting_for)
     else:
@@ -94,6 +95,14 @@ def _print_earlier_runs(run: RunDetails) -> None:
         _field("earlier run", f"{each.run_id} {ending} at {_when(each.ended_at)}")
     if more := len(run.earlier_runs) - len(shown) + run.more_earlier_runs:
         _field("earlier run", f"{more:,} more")
+
+
+def _print_streams(run: RunDetails) -> None:
+    shown = list(run.streams.items())[: _STEPS_ON_A_TERMINAL if on_terminal() else None]
+    for name, offset in shown:
+        _field("stream", Styled(name, "cyan"), f" up to offset {offset}")
+    if run.has_more_streams or len(shown) < len(run.streams):
+        _field("stream", "more, which `aion stream` lists")
 
 
 def _print_steps(steps: list[OpenStep]) -> None:

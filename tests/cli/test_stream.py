@@ -68,9 +68,9 @@ def test_all_streams_are_listed_and_the_first_are_described(engine, tmp_path):
 def test_silence_and_mistakes_are_explained(engine, tmp_path):
     write(run := engine.start(writer, id="a"), "so far")
     run.pause()
-    done = support.aion("stream", "a", "out", "--timeout", 0, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (5, "so far\n")
-    assert "a is paused" in done.stderr and "nothing was written" in done.stderr
+    done = support.aion("stream", "a", "out", "--after", 1, "--timeout", 0, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (5, "")
+    assert "a is paused" in done.stderr and "within" in done.stderr
     run.terminate()
     assert "written nothing to uot;" in error_of("stream", "a", "uot", cwd=tmp_path, code=0)
     assert "'b'" in error_of("stream", "b", "out", cwd=tmp_path)

@@ -53,14 +53,14 @@ def test_a_reader_resumes_at_any_entry_and_is_told_not_to_return_after_the_end(e
     assert http.get("/api/runs/a/streams/unused").status_code == 204
 
 
-def test_a_reader_is_let_go_when_it_leaves_and_told_when_the_server_stops(engine, serve):
+def test_a_reader_is_let_go_when_it_leaves_and_told_when_the_engine_closes(engine, serve):
     http = serve(engine)
     engine.start(writer, id="a")
     with http.stream("GET", OUT):
         wait_for(lambda: http.server.app.state.waits)
     wait_for(lambda: not http.server.app.state.waits)
     with http.stream("GET", OUT) as response:
-        http.server.close()
+        engine.close()
         last = list(frames(response))[-1]
     assert (last["event"], last["data"]["error"]["type"]) == ("interrupted", "Closed")
 

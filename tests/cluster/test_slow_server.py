@@ -38,11 +38,11 @@ def link(postgres):
 @pytest.fixture(params=["engine", "client", "engine without shards"])
 def opened(request, postgres_url, link):
     """One whose way to the server is `link`."""
-    url = link.url(postgres_url)
+    url, workflows = link.url(postgres_url), [*WORKFLOWS, announce]
     with contextlib.ExitStack() as stack:
         if request.param != "engine":
-            stack.enter_context(aion.Engine(postgres_url, [*WORKFLOWS, extra, spare]))
-        made = aion.Client(url) if request.param == "client" else aion.Engine(url, WORKFLOWS)
+            stack.enter_context(aion.Engine(postgres_url, [*workflows, extra, spare]))
+        made = aion.Client(url) if request.param == "client" else aion.Engine(url, workflows)
         stack.enter_context(made)
         stack.callback(link.carrying.set)
         yield made
@@ -75,6 +75,12 @@ async def extra(ctx):
 @aion.workflow
 async def spare(ctx):
     pass
+
+
+@aion.workflow
+async def announce(ctx):
+    ctx.stream(ctx.workflow_id).write("here")
+    await ctx.receive("never")
 
 
 @pytest.fixture
@@ -183,8 +189,10 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
         for number, (path, method, route) in enumerate(routes):
             name = route["operationId"]
             run = opened.start(Cart, TEA, id=f"cart-{number}", attributes={"colour": "red"})
-            if "{name}" in path:
+            if "schedules/{name}" in path:
                 opened.schedules.create(run.id, echo, 1, every="1h")
+            if name == "follow_stream":
+                run = opened.start(announce, id=f"announce-{number}")
             if name in ("get_result", "delete_run", "retry_run"):
                 run.terminate()
             url = path.format(id=run.id, name=run.id)
@@ -194,6 +202,7 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
                 if "event-stream" in response.headers.get("content-type", ""):
                     opened.start(echo, 1)
                     next(line for line in response.iter_lines() if line.startswith("data"))
+        assert http.get("/api/dashboard/stream", params={"id": run.id}).is_success
     assert calls_on_loops == []
 
 

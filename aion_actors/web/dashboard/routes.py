@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fastapi import APIRouter, FastAPI, Response
+from pydantic import NonNegativeInt
 
 from aion_actors.history.stream import read_stream
 from aion_actors.operations.json_values import dumps
 from aion_actors.operations.verbs import Operations
+from aion_actors.web.dashboard.stream_tail import read_tail
 from aion_actors.web.dashboard.timelines import Timelines
 from aion_actors.web.routing import StrictRoute
 
@@ -22,6 +24,11 @@ def add_routes(app: FastAPI, operations: Callable[[], Operations]) -> None:
         id: str, run_id: str | None = None, start: int | None = None, end: int | None = None
     ) -> Response:
         return _json(await timelines.read(operations().verbs._gateway, id, run_id, (start, end)))
+
+    @router.get("/stream")
+    async def stream(id: str, name: str | None = None, after: NonNegativeInt = 0) -> Response:
+        gateway = operations().verbs._gateway
+        return await gateway.offload(lambda: _json(read_tail(gateway.store, id, name, after)))
 
     @router.get("/schedules")
     async def schedules() -> Response:

@@ -3,6 +3,7 @@
 import { holdingPlace } from "./dom.js";
 
 const USUAL_MILLISECONDS = 1000;
+const BUSY_MILLISECONDS = 200;
 const HIDDEN_MILLISECONDS = 30_000;
 const LONGEST_MILLISECONDS = 60_000;
 const LONGEST_AFTER_FAILURE_MILLISECONDS = 8000;
@@ -13,17 +14,20 @@ const polls = new Set();
 let frozen = false;
 let lastDialogAt = 0;
 
-export function restAfter(tookMilliseconds, failures, hidden) {
+export function restAfter(tookMilliseconds, failures, hidden, busy = false) {
   if (hidden) return Math.max(HIDDEN_MILLISECONDS, restAfter(tookMilliseconds, failures, false));
   if (failures)
     return Math.min(USUAL_MILLISECONDS * 2 ** failures, LONGEST_AFTER_FAILURE_MILLISECONDS);
   return Math.min(
-    Math.max(USUAL_MILLISECONDS, tookMilliseconds * REST_FACTOR),
+    Math.max(busy ? BUSY_MILLISECONDS : USUAL_MILLISECONDS, tookMilliseconds * REST_FACTOR),
     LONGEST_MILLISECONDS,
   );
 }
 
-/** Calls `load`, then `show` with its answer or `fail` with its error, until it is stopped. */
+/**
+ * Calls `load`, then `show` with its answer or `fail` with its error, until it is stopped.
+ * It asks again sooner after an answer that `isBusy`.
+ */
 export class Poll {
   #timer;
   #loading = false;
@@ -31,8 +35,8 @@ export class Poll {
   #failures = 0;
   #warm = false;
 
-  constructor(load, show, fail) {
-    Object.assign(this, { load, show, fail });
+  constructor(load, show, fail, isBusy = () => false) {
+    Object.assign(this, { load, show, fail, isBusy });
     polls.add(this);
     queueMicrotask(() => this.refresh());
   }
@@ -53,7 +57,8 @@ export class Poll {
     // Neither filling the server's caches nor typing a token says how slow the next answer will be.
     const took = this.#warm && began > lastDialogAt ? performance.now() - began : 0;
     this.#warm = true;
-    const rest = restAfter(took, this.#failures, document.hidden);
+    const busy = !failed && this.isBusy(outcome.value);
+    const rest = restAfter(took, this.#failures, document.hidden, busy);
     this.#timer = setTimeout(() => frozen || this.refresh(), rest);
     if (failed) this.fail(outcome.reason);
     else holdingPlace(() => this.show(outcome.value));

@@ -1,4 +1,4 @@
-// One run: why it is where it is, its timeline, its values and its events.
+// One run: why it is where it is, its streams, its timeline, its values and its events.
 
 import { href, parameter } from "./address.js";
 import { get } from "./api.js";
@@ -12,6 +12,7 @@ import { Poll } from "./live.js";
 import { machineChart } from "./machine.js";
 import { attributeChips, badge, empty, moment, runLink, showErrorIn, value } from "./parts.js";
 import { actionButtons } from "./run-actions.js";
+import { streamView } from "./stream-view.js";
 import { timeline } from "./timeline.js";
 
 const VALUE_BYTES = 16_384;
@@ -31,7 +32,9 @@ export function runPage() {
   const folded = new Set();
   const values = h("aside");
   const events = eventList(id, runId);
-  const body = h("div", machine, tree, chart, h("div.columns", events.element, values));
+  const streams = streamView(id);
+  const columns = h("div.columns", events.element, values);
+  const body = h("div", machine, tree, streams.element, chart, columns);
   let drawn = null;
   let described = null;
 
@@ -56,6 +59,7 @@ export function runPage() {
     const { run } = answer;
     const isEarlier = runId !== null && runId !== run.run_id;
     body.hidden = false;
+    streams.element.hidden = isEarlier;
     patch(head, heading(run, isEarlier));
     patch(why, isEarlier ? earlierNotice(id, runId) : diagnosis(run));
     patch(values, !isEarlier && valueCards(run, drawn, events), earlierRuns(run));
@@ -122,7 +126,8 @@ export function runPage() {
     ];
   }
 
-  const polls = [new Poll(loadChart, showChart, showErrorIn(chart)), runPoll, events.poll];
+  const chartPoll = new Poll(loadChart, showChart, showErrorIn(chart));
+  const polls = [chartPoll, runPoll, events.poll, streams.poll];
   return { title: id, content: h("div.run", head, why, body), polls };
 }
 

@@ -350,6 +350,16 @@ def inbox(store):
     return found
 
 
+def deferred(store):
+    """What waits in the runs' own queues, in order: each request's kind, target and bytes."""
+    stored = rows.each_with_prefix(store, rows.DEFERRED)
+    return [(_kind(read_message(d).request), rows.read_deferred_key(k)[0], d) for k, d in stored]
+
+
+def request_in(data):
+    return read_message(data).request
+
+
 def _kind(request):
     if (name := type(request).__name__) == "Stop":
         return "Terminate" if request.terminate else "Cancel"
@@ -375,6 +385,10 @@ def is_owned(store):
 
 def touches_inbox(commit):
     return bool(commit.posts or commit.consumed)
+
+
+def touches_deferred(commit):
+    return any(key.startswith(rows.DEFERRED) for key in commit.rows)
 
 
 def derived_rows(store, workflow_ids):

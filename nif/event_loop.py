@@ -437,6 +437,8 @@ class RunLoop(asyncio.AbstractEventLoop):
             raise TypeError(f"a coroutine was expected, got {brief(awaitable)}")
         ctx = self.ctx
         branch = Branch(ctx, awaitable if inspect.iscoroutine(awaitable) else awaited(awaitable))
+        if ctx.gone:
+            branch.coroutine.close()  # Else Python would warn that it was never awaited.
         if context is not None or ctx.branch is None:
             branch.context = contextvars.copy_context() if context is None else context
         ctx.branches[branch] = None

@@ -253,6 +253,8 @@ class _Walk:
     def _is_project(self, module: Mapping[str, Any]) -> bool:
         """False for Python's own and for those known to be harmless. Others raise `_Doubt`."""
         package = package_of(module.get("__name__"))
+        if str(module.get("__name__")).startswith("aion_actors.integrations."):
+            raise _Doubt  # It runs a framework, and the user's code that it holds.
         if package in _HARMLESS:
             return False
         if package in _ASYNCIO:

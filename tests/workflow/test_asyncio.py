@@ -543,6 +543,20 @@ def test_a_dropped_run_leaves_nothing_for_the_collector_to_run():
     assert unwound == [True, True]
 
 
+def test_the_tasks_that_a_dropped_run_s_clean_up_starts_neither_run_nor_cause_a_warning(recwarn):
+    async def body(ctx):
+        try:
+            await ctx.receive("never")
+        finally:
+            await asyncio.gather(asyncio.shield(wrapped(ctx, 1)), wrapped(ctx, 2), ctx.sleep(1))
+
+    with running(body, hibernate_after=1) as (engine, run):
+        engine.advance(2)
+        assert kinds(run) == ["WorkflowStarted"]
+    gc.collect()
+    assert not recwarn.list
+
+
 async def spins(ctx):
     while True:
         await asyncio.sleep(0)

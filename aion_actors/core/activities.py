@@ -173,7 +173,7 @@ class Activities:
         self.halts.clear()
         for attempt in self._workers.unacknowledged:
             if is_lost(attempt.workflow_id):
-                self._open[attempt.key] = attempt
+                self._open[attempt.key], attempt.has_beaten = attempt, True
                 if attempt.written:
                     attempt.written.recorded = None
             if attempt.outcome is not None or attempt.details is not None or attempt.written:
@@ -207,7 +207,8 @@ class Activities:
     def _record_setback(self, stream: Stream, attempt: Attempt) -> None:
         """Its step stays open: it has only beaten or written, is to be retried, or cannot run."""
         journal, outcome = self._journal, attempt.outcome
-        if attempt.details is not None:
+        if attempt.details is not None and (attempt.has_beaten or outcome is not None):
+            attempt.has_beaten = False
             journal.put(_heartbeat_key(stream, attempt.key[1]), attempt.details)
             if not stream.heartbeats:
                 stream.heartbeats = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.callers import OUTPUT, Callers
@@ -18,8 +18,10 @@ from aion_actors.model.limits import Limits
 from aion_actors.model.written import ITEM_OVERHEAD_BYTES, Write, Written, streams_full
 from aion_actors.protocol import requests
 
-_VALUES_PER_PIECE = 1000
+# A piece is read whole, and is one line of an export. Only a lone value makes a larger one.
+_PIECE_BYTES = 64 * 1024
 _PIECES_PER_READ = 100
+_NAMES_REMEMBERED = 100
 
 
 class Outputs:
@@ -43,8 +45,7 @@ class Outputs:
         for name, data in writes:
             by_name[name].append(data)
         for name, values in by_name.items():
-            for start in range(0, len(values), _VALUES_PER_PIECE):
-                piece = Piece(tuple(values[start : start + _VALUES_PER_PIECE]))
+            for piece in _pieces_of(values):
                 self._add(stream, source, name, piece)
 
     def record_attempt(self, stream: Stream, ordinal: int, written: Written) -> None:
@@ -68,13 +69,13 @@ class Outputs:
         """Take back the writes of the turns and the activities that a retry does not keep."""
 
         def is_undone(source: Source) -> bool:
-            if source.run_start != stream.run_start:
-                return False
             if source.ordinal:
                 return source.ordinal not in plan.settled
             return source.turn > plan.watermark
 
-        self._take_back(stream, [each for each in self._spans(stream) if is_undone(each.source)])
+        found = self._journal.rows_under(outputs.run_prefix(stream))
+        spans = [outputs.read_span(*each) for each in found]
+        self._take_back(stream, [each for each in spans if is_undone(each.source)])
 
     def trim(self, stream: Stream, before_seq: int) -> None:
         """Remove what was written before that event, as history is. Offsets go on as they were."""
@@ -97,26 +98,28 @@ class Outputs:
                 if last > end:
                     return
                 journal.put(outputs.piece_key(stream, name, last), None)
-                stream.output_bytes -= _size_of(piece)
+                stream.output_bytes -= piece.size_bytes
 
     def _add(self, stream: Stream, source: Source, name: str, piece: Piece) -> None:
         journal, end_key = self._journal, outputs.end_key(stream, name)
-        if stream.last_span is not None and stream.last_span[1] == name:
-            _, _, first, before = latest = stream.last_span
-            first = first if latest[0] == source else before + 1
+        if stream.last_spans is None or len(stream.last_spans) > _NAMES_REMEMBERED:
+            stream.last_spans = {}
+        if name in stream.last_spans:
+            latest, first, before = stream.last_spans[name]
+            first = first if latest == source and piece.values else before + 1
         else:
             row = journal.row(end_key) if stream.output_writes else None
             before = unpack(row) if row else 0
             first = before + 1
-        last = before + (len(piece.values) or 1)
-        stream.last_span = (source, name, first, last)
+        last = before + piece.length
+        stream.last_spans[name] = (source, first, last)
         span_key = outputs.span_key(stream, source, name, first)
         span_row = journal.pack((last, stream.last_seq))
         journal.put(outputs.piece_key(stream, name, last), journal.pack(tuple(piece)))
         journal.put(end_key, journal.pack(last))
         journal.put(span_key, span_row)
         journal.batch.spans_by_source.setdefault((stream.key, source), {})[span_key] = span_row
-        journal.batch.size += (size := _size_of(piece))
+        journal.batch.size += (size := piece.size_bytes)
         stream.output_bytes += size
         stream.output_writes += 1
         journal.touch(stream)
@@ -128,11 +131,10 @@ class Outputs:
             self._journal.put(outputs.span_key(stream, source, name, first), None)
             ranges[name].append((first, last))
         for name, discard in ranges.items():
-            stream.last_span = None
             self._add(stream, Source(stream.run_start), name, Piece((), tuple(sorted(discard))))
 
     def _spans_of(self, stream: Stream, source: Source) -> list[Span]:
-        """Unlike `_spans`, this does not look through the whole batch."""
+        """Unlike `Journal.rows_under`, this does not look through the whole batch."""
         batch, prefix = self._journal.batch, outputs.source_prefix(stream, source)
         found = dict(rows.each_with_prefix(self._journal.store, prefix))
         found.update(batch.spans_by_source.get((stream.key, source), ()))
@@ -140,10 +142,12 @@ class Outputs:
             outputs.read_span(key, row) for key, row in found.items() if batch.rows.get(key, row)
         ]
 
-    def _spans(self, stream: Stream) -> list[Span]:
-        found = self._journal.rows_under(rows.owned_key(stream.key, rows.OUTPUT_SPAN))
-        return [outputs.read_span(*each) for each in found]
 
-
-def _size_of(piece: Piece) -> int:
-    return sum(map(len, piece.values)) + ITEM_OVERHEAD_BYTES * (len(piece.values) or 1)
+def _pieces_of(values: list[bytes]) -> Iterator[Piece]:
+    start = size = 0
+    for index, value in enumerate(values):
+        size += len(value) + ITEM_OVERHEAD_BYTES
+        if size > _PIECE_BYTES and index > start:
+            yield Piece(tuple(values[start:index]))
+            start, size = index, len(value) + ITEM_OVERHEAD_BYTES
+    yield Piece(tuple(values[start:]))

@@ -1,6 +1,6 @@
 """The rows of output streams, which users know simply as streams.
 
-Each entry has an offset, from 1. The entries that one source adds in one commit are one row, a
+Each entry has an offset, from 1. A few entries that one source adds at one time are one row, a
 *piece*. A second row says which source wrote which offsets, so that they can be taken back if it
 runs again.
 """
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.history.stream import Stream
+from aion_actors.model.written import ITEM_OVERHEAD_BYTES
 from aion_actors.stores.contract import Reader
 
 _SOURCE = struct.Struct(">QIQ")
@@ -34,6 +35,16 @@ class Piece(NamedTuple):
     values: tuple[bytes, ...]
     discard: tuple[tuple[int, int], ...] = ()
 
+    @property
+    def length(self) -> int:
+        """How many offsets it takes."""
+        return len(self.values) or 1
+
+    @property
+    def size_bytes(self) -> int:
+        """What it counts for towards the limit."""
+        return sum(map(len, self.values)) + ITEM_OVERHEAD_BYTES * self.length
+
 
 class Span(NamedTuple):
     """Consecutive offsets that one source has written, the last of them after event `seq`."""
@@ -51,6 +62,11 @@ def end_key(stream: Stream, name: str = "") -> bytes:
 
 def piece_key(stream: Stream, name: str, last: int) -> bytes:
     return rows.owned_key(stream.key, rows.OUTPUT_PIECE) + _position(name, last)
+
+
+def run_prefix(stream: Stream) -> bytes:
+    """That of the current run's spans."""
+    return rows.owned_key(stream.key, rows.OUTPUT_SPAN, stream.run_start)
 
 
 def source_prefix(stream: Stream, source: Source) -> bytes:

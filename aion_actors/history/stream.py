@@ -79,8 +79,8 @@ class Stream:
     pinned: bool = attrs.field(default=False, init=False)
     stored_index: bytes | None = attrs.field(default=None, init=False)
     stored_work: bool = attrs.field(default=False, init=False)
-    last_span: tuple[object, str, int, int] | None = attrs.field(default=None, init=False)
-    """The source, name, first and last offset of the latest output, which saves reading them."""
+    last_spans: dict[str, tuple[object, int, int]] | None = attrs.field(default=None, init=False)
+    """By name: the source, first and last offset of recent output, which saves reading them."""
 
     @property
     def committed_seq(self) -> int:

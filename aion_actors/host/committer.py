@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -22,6 +23,12 @@ class Flight:
         self.is_over = not batch.dirty
         self._store = store
         self._lock = threading.Lock()
+        self._keys: list[bytes] | None = None
+
+    def changes_rows(self, start: bytes, stop: bytes) -> bool:
+        if self._keys is None:
+            self._keys = sorted(self.commit.rows)
+        return bisect.bisect_left(self._keys, start) < bisect.bisect_left(self._keys, stop)
 
     def finish(self) -> None:
         """Return once the commit has been made, or has failed."""
@@ -86,7 +93,7 @@ class Committer(Reader):
     def scan(
         self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
     ) -> list[tuple[bytes, bytes]]:
-        if self.flight and any(start <= key < stop for key in self.flight.commit.rows):
+        if self.flight and self.flight.changes_rows(start, stop):
             self._wait()
         return self._store.scan(start, stop, limit, reverse=reverse)
 

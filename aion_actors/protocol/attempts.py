@@ -28,12 +28,13 @@ class Span(Protocol):
 
 
 class Attempt:
-    """A worker gives `outcome`, `written` and later `details`. The core fills in the rest."""
+    """A worker gives `outcome`, `written` and later heartbeats. The core fills in the rest."""
 
     __slots__ = (
         "activity",
         "command",
         "details",
+        "has_beaten",
         "idle_seconds",
         "in_saga",
         "is_undo",
@@ -62,6 +63,8 @@ class Attempt:
         """How long the step has waited between its attempts so far."""
         self.details: bytes | None = None
         """Those of the latest heartbeat."""
+        self.has_beaten = False
+        """Whether they have been reported, and are in no batch yet."""
         self.written: Written | None = None
         self.span: Span | None = None
         self.outcome: AttemptOutcome | CannotRun | None = None

@@ -109,6 +109,7 @@ class CrashingEngine(VirtualEngine):
 
     def _begin(self, config: Config, data: MemoryStore) -> None:
         self._withheld: collections.deque[_Withheld] = collections.deque()
+        self._unreported: collections.deque[Callable[[], None]] = collections.deque()
         self._durable_ids = self._ids.copy()
         super()._begin(attrs.evolve(config, thread_pool=self._thread_pool), data)
 
@@ -118,6 +119,11 @@ class CrashingEngine(VirtualEngine):
         gateways = super()._new_gateways(endpoint, catalog, readers)
         loop = endpoint.scheduler.loop_worker
         loop.run = self._withholding(loop.run)  # type: ignore[method-assign, assignment]
+        assert endpoint.node is not None
+        # Writes to streams wait likewise, or a thread would decide how many commits they take.
+        surroundings = endpoint.node.workers.surroundings
+        report = surroundings.on_written
+        surroundings.on_written = lambda by: self._unreported.append(functools.partial(report, by))
         self._driver.before_jump = self._begin_next
         self._store.before = lambda commit: self._reached(commit, "before")
         return gateways
@@ -140,6 +146,9 @@ class CrashingEngine(VirtualEngine):
     def _begin_next(self) -> bool:
         if self._remains is not None:
             self._driver.fail_all(Closed("the engine has crashed"))
+            return True
+        if self._unreported:
+            self._unreported.popleft()()
             return True
         while self._withheld:
             work = self._withheld.popleft()

@@ -130,7 +130,7 @@ class Workers:
         beating, self._beating = self._beating, {}
         self._next_beats = self._scheduler.clock.monotonic() + _HEARTBEAT_SECONDS
         for attempt in beating:
-            attempt.is_beat_posted = False
+            attempt.is_beat_posted, attempt.order.has_beaten = False, True
             self.reported.append(attempt.order)
             self._notify()
 

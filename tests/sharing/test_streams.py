@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import sys
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -10,7 +11,8 @@ import pytest
 import aion_actors as aion
 from aion_actors import StreamItem, StreamReset, events
 from aion_actors.history import rows
-from aion_actors.testing import VirtualEngine, activity_context
+from aion_actors.host import watching_output
+from aion_actors.testing import VirtualEngine, activity_context, crash_test
 from tests.engine.helpers import Gate
 from tests.support import PATIENCE_SECONDS, kinds, wait_for, wait_for_event
 
@@ -56,6 +58,10 @@ def kept(all_entries):
         else:
             values[entry.offset] = entry.value
     return list(values.values())
+
+
+def is_of(kind, key):
+    return key.startswith(rows.OWNED) and key[rows.OWNED_PREFIX_BYTES - 1 :].startswith(kind)
 
 
 @pytest.fixture
@@ -107,6 +113,56 @@ def test_an_activitys_items_are_read_while_it_runs_and_add_no_event(opened, gate
     assert asyncio.run(read()) == list(range(1200, 2500))
     assert kept(entries(run, "other")) == ["last"]
     assert len(kinds(run)) == 5
+
+
+def test_readers_that_are_too_many_for_one_poll_take_turns(site, threads, monkeypatch):
+    monkeypatch.setattr(watching_output, "_READERS_PER_POLL", 2)
+    engine, client = site.engine([relay]), site.client()
+    runs, waiting = [engine.start(relay) for _ in range(5)], []
+    for run in runs:
+        waiting.append(threads.submit(next, entries(client.get(run.id))))
+        wait_for(lambda: len(client._endpoint.remote.callers()) == len(waiting))
+    for run, first in zip(runs[::-1], waiting[::-1], strict=True):
+        run.signal("add", run.id)
+        assert first.result().value == run.id
+
+
+def test_writes_neither_store_a_heartbeat_again_nor_read_what_they_have_stored(site, monkeypatch):
+    def beating():
+        attempt = aion.current_activity()
+        attempt.heartbeat("details")
+        wait_for(lambda: puts(rows.HEARTBEAT))
+        for number, name in enumerate("ababab"):
+            write(number, name=name)
+            wait_for(lambda: len(puts(rows.OUTPUT_PIECE)) > number)  # noqa: B023
+
+    def puts(kind):
+        stored = (key for each in store.commits for key, row in each.rows.items() if row)
+        return [key for key in stored if is_of(kind, key)]
+
+    def scan(start, *args, **options):
+        scanned.append(start)
+        return store.real.scan(start, *args, **options)
+
+    engine = site.engine([workflow := stepping(beating)])
+    store, scanned = engine.watched, []
+    monkeypatch.setattr(store, "scan", scan)
+    engine.start(workflow).result(PATIENCE_SECONDS)
+    assert len(puts(rows.HEARTBEAT)) == 1
+    assert len(set(puts(rows.OUTPUT_SPAN))) == 2
+    assert sum(is_of(rows.OUTPUT_END, key) for key in scanned) <= 2
+
+
+def test_a_reader_holds_only_a_part_of_a_large_stream():
+    @aion.workflow
+    async def large(ctx):
+        for _ in range(150):
+            ctx.stream("out").write(bytes(70_000))
+
+    with aion.Engine(":memory:", [large]) as engine:
+        next(reader := entries(engine.start(large)))
+        assert reader.buffered < 100
+        assert [each.offset for each in reader] == list(range(2, 151))
 
 
 def test_a_reader_can_go_on_after_its_timeout_and_is_told_of_a_delete(opened):
@@ -314,8 +370,7 @@ def test_retention_removes_what_each_run_wrote_and_makes_room(
 
     def expire(kind):
         def is_gone():
-            keys = site.store.keys(rows.OWNED)
-            return not any(key[rows.OWNED_PREFIX_BYTES - 1 :].startswith(kind) for key in keys)
+            return not any(is_of(kind, key) for key in site.store.keys(rows.OWNED))
 
         wait_for(lambda: clock.advance(600) or is_gone())
 
@@ -328,8 +383,11 @@ def test_retention_removes_what_each_run_wrote_and_makes_room(
         for value in (3, 4):
             run.signal("add", value)
         assert list(itertools.islice(entries(run), 2)) == [StreamItem(3, 3), StreamItem(4, 4)]
+        engine.export_histories(file := tmp_path / "export.jsonl")
         run.signal("add", None)
         expire(b"")
+        engine.import_histories(file)
+        assert next(entries(run)) == StreamItem(3, 3)
 
 
 def test_an_export_has_the_streams_and_what_an_open_attempt_wrote(gate, tmp_path):
@@ -350,6 +408,34 @@ def test_an_export_has_the_streams_and_what_an_open_attempt_wrote(gate, tmp_path
     with aion.Engine(":memory:", [workflow]) as target:
         target.import_histories(second)
         assert list(entries(target.get("a"))) == before
+
+
+def test_a_crash_test_makes_the_same_commits_however_an_activitys_writes_are_timed():
+    calls = itertools.count(1)
+
+    def run_with(pause):
+        def talk():
+            write("a")
+            pause()
+            write("b")
+
+        def listen():
+            attempt = aion.current_activity()
+            write(mine := next(calls))
+            reader = attempt.client.get(attempt.workflow_id).stream("out")
+            return kept(itertools.takewhile(lambda each: getattr(each, "value", 0) != mine, reader))
+
+        @aion.workflow
+        async def chat(ctx):
+            ctx.stream("out").write("start")
+            await ctx.step("talk", talk)
+            return await ctx.step("listen", listen)
+
+        return crash_test(chat)
+
+    quick, slow = run_with(lambda: None), run_with(lambda: time.sleep(0.005))
+    assert quick.ok and quick.result == ["start", "a", "b"]
+    assert slow.crashes == quick.crashes
 
 
 def test_a_step_may_use_the_workflows_writer_and_a_query_may_not():

@@ -12,12 +12,13 @@ from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import Event
-from aion_actors.model.limits import check_name
+from aion_actors.model.limits import Limits, check_name
 from aion_actors.model.status import Status
 from aion_actors.protocol.schedules import check_schedule_name, record_key
 from aion_actors.stores.checks import check_commit
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Append, Chunk, Commit, Store
 from aion_actors.transfer import parts
+from aion_actors.transfer.outputs import check_outputs
 
 BEGINS_A_RUN = (events.WorkflowStarted, events.WorkflowRetried)
 
@@ -104,10 +105,12 @@ class History:
 
     def add_rows(self, found: parts.Rows) -> None:
         check_commit(Commit(rows=dict(found)), 1)
+        if any(self.rows.get(key, row) != row for key, row in found.items()):
+            raise InvalidValue("it contradicts an earlier line about the same thing")
         self.rows.update(found)
 
-    def finish(self) -> None:
-        """Refuse a head that its events do not bear out."""
+    def finish(self, limits: Limits) -> None:
+        """Refuse a head that its events and its streams do not bear out."""
         stream = self.stream
         if self._latest is None:
             raise InvalidValue(f"the history of {self.workflow_id!r} has no events")
@@ -124,6 +127,9 @@ class History:
                 )
         if not 0 <= stream.watermark <= stream.last_arrival <= stream.last_seq:
             raise InvalidValue(f"the mark of {self.workflow_id!r} is not at one of its arrivals")
+        if stream.output_writes or stream.output_bytes:
+            # A value that is read from JSON need not have the size that it had.
+            stream.output_bytes = check_outputs(stream, self.rows.items(), limits)
 
     def append(self) -> Append:
         """What creates the stream."""

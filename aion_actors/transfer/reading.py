@@ -71,7 +71,7 @@ class Reader:
 
     def _finished(self, history: History) -> History:
         with self._blaming("history", history.line):
-            history.finish()
+            history.finish(self._limits)
         return history
 
     @contextlib.contextmanager

@@ -19,7 +19,7 @@ import attrs
 
 from aion_actors.history import rows
 from aion_actors.history.json_fields import dump_fields
-from aion_actors.history.stream import read_stream
+from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model import events
 from aion_actors.model.errors import InvalidValue, StoreDamaged, StoreError
 from aion_actors.model.limits import Limits
@@ -36,6 +36,7 @@ from aion_actors.transfer.exporting import Progress, lines_of
 from aion_actors.transfer.history import History
 from aion_actors.transfer.importing import import_histories
 from aion_actors.transfer.lines import LineWriter
+from aion_actors.transfer.outputs import check_outputs
 from aion_actors.transfer.reading import Reader
 
 _LEAVE_ROWS = (events.SignalReceived, events.UpdateRequested, events.SearchAttributesUpdated)
@@ -82,7 +83,9 @@ class _Sorting:
         self._store, self._gaps = store, store.gaps
         self.found = Salvage()
         # Whatever has been stored was within the limits of its time.
-        self.limits = Limits(max_value_bytes=2**32, max_value_depth=sys.getrecursionlimit())
+        self.limits = Limits(
+            max_value_bytes=2**32, max_value_depth=sys.getrecursionlimit(), max_stream_bytes=2**62
+        )
         self._waiters: dict[str, list[str]] = {}
 
     def write(self, lines: LineWriter, on_progress: Progress) -> None:
@@ -121,7 +124,16 @@ class _Sorting:
         """The id's lines, once they have passed the checks of an import."""
         stream = read_stream(self._store, workflow_id)
         assert stream is not None
-        forms = list(lines_of(self._store, stream, self._gaps[ROWS].touch))
+        if stream.output_writes and not self._has_whole_outputs(stream):
+            stream.output_writes = stream.output_bytes = 0
+            self.found.warnings.append(
+                f"{workflow_id!r} has lost its streams, whose offsets begin again at 1"
+            )
+        forms = [
+            each
+            for each in lines_of(self._store, stream, self._gaps[ROWS].touch)
+            if stream.output_writes or not each.get("kind", "").startswith("stream_")
+        ]
         draft = io.StringIO()
         lines = LineWriter(draft, whole_store=True)
         for form in forms:
@@ -137,6 +149,14 @@ class _Sorting:
             for _, other_id in history.awaited.values():
                 self._waiters.setdefault(other_id, []).append(workflow_id)
         return forms
+
+    def _has_whole_outputs(self, stream: Stream) -> bool:
+        found = rows.each_with_prefix(self._store, rows.OWNED + stream.key)
+        try:
+            check_outputs(stream, found, self.limits)
+        except InvalidValue:
+            return False
+        return True
 
     def _judge_gaps(self, history: History) -> None:
         """Most ids have no rows of their own, so a gap matters only where history implies some."""

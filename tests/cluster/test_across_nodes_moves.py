@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import aion_actors as aion
 from aion_actors import events
 from aion_actors.host import feed_writer
 from tests.cluster.neighbours import open_nodes_fixture  # noqa: F401
@@ -54,6 +55,30 @@ def test_those_who_wait_are_answered_by_whichever_node_has_the_run_by_then(group
     for cart in carts:
         cart.signal("close")
     assert [len(each.result(PATIENCE_SECONDS)) for each in results] == [3] * 12
+
+
+def test_a_reader_on_one_node_goes_on_while_the_writer_moves_to_it(threads, open_nodes):
+    calls, done = itertools.count(), threading.Event()
+
+    def talk():
+        aion.current_activity().stream("out").write(next(calls))
+        done.wait(PATIENCE_SECONDS)
+
+    @aion.workflow
+    async def talker(ctx):
+        await ctx.step("talk", talk)
+        ctx.stream("out").write("last")
+
+    group = open_nodes(2, talker)
+    run = group.nodes[1].start(talker, id=group.id_on(group.nodes[0]))
+    reader = run.stream("out", timeout=PATIENCE_SECONDS)
+    assert next(reader) == aion.StreamItem(1, 0)
+    waiting = threads.submit(next, reader)
+    group.close(group.nodes[0])
+    assert [waiting.result(), next(reader)] == [aion.StreamReset(2, (1,)), aion.StreamItem(3, 1)]
+    waiting = threads.submit(list, reader)
+    done.set()
+    assert waiting.result() == [aion.StreamItem(4, "last")]
 
 
 def test_signals_queries_and_subscriptions_miss_and_repeat_nothing(group, threads):

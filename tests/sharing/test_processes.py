@@ -1,14 +1,15 @@
 import contextlib
+import itertools
 import signal
 import sys
 
 import pytest
 
-from aion_actors import events
+from aion_actors import StreamItem, StreamReset, events
 from tests.faults.hosts import Host
 from tests.faults.programs import output_of
 from tests.sharing.shop import TEA, Cart, Shelf
-from tests.support import events_of, kinds, wait_for, wait_for_event
+from tests.support import PATIENCE_SECONDS, events_of, kinds, wait_for, wait_for_event
 
 
 @pytest.mark.lmdb_only("a cluster has no one owner")
@@ -52,6 +53,28 @@ def test_four_workers_carry_on_when_the_owner_is_killed(site, tmp_path):
         (tmp_path / "leave").touch()
         assert [(host.wait(), host.log) for host in others] == [(0, "")] * 3
     assert site.store.keys(b"Xw") == []
+
+
+def test_a_reader_goes_on_through_a_kill_in_the_middle_of_a_stream(
+    site, location, tmp_path, threads
+):
+    reader = site.client().start("counting", id="a").stream("out", timeout=PATIENCE_SECONDS)
+    location = f"{location}&aion_lease=1s" if isinstance(location, str) else location
+    with Host("streaming_host", tmp_path, location, 0):
+        seen = list(itertools.islice(reader, 50))
+        rest = threads.submit(list, reader)
+    with Host("streaming_host", tmp_path, location, 100) as host:
+        seen += rest.result()
+        assert host.wait() == 0
+    assert [each.offset for each in seen] == list(range(1, len(seen) + 1))
+    values = []
+    for entry in seen:
+        if isinstance(entry, StreamReset):
+            cut_off = [values.pop(1) for _ in entry.discard]
+            assert cut_off == [StreamItem(at, n) for n, at in enumerate(entry.discard)]
+        else:
+            values.append(entry)
+    assert [each.value for each in values] == ["first", *range(100), "last"]
 
 
 _FORKS = """

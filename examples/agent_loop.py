@@ -126,6 +126,7 @@ async def refuse(request: Request, error: Exception) -> JSONResponse:
 
 app = FastAPI(lifespan=lifespan, exception_handlers=dict.fromkeys(STATUS_CODES, refuse))
 app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=PORT))
 
 
 @app.get("/")
@@ -150,16 +151,20 @@ async def follow(id: str, last_event_id: Annotated[int, Header(ge=0)] = 0) -> St
 
     async def events() -> AsyncIterator[str]:
         yield "retry: 500\n\n"
-        async for entry in run.stream("chat", after=last_event_id):
-            is_reset = isinstance(entry, aion.StreamReset)
-            data = {"discard": entry.discard} if is_reset else entry.value
-            yield f"id: {entry.offset}\ndata: {json.dumps(data)}\n\n"
-        ending = await run.describe()
-        yield f"event: end\ndata: {json.dumps(ending.reason or 'Done')}\n\n"
+        entries = run.stream("chat", after=last_event_id, timeout="1s")
+        while not server.should_exit:  # Or uvicorn would not stop while a page was open.
+            with contextlib.suppress(TimeoutError):
+                async for entry in entries:
+                    is_reset = isinstance(entry, aion.StreamReset)
+                    data = {"discard": entry.discard} if is_reset else entry.value
+                    yield f"id: {entry.offset}\ndata: {json.dumps(data)}\n\n"
+                ending = await run.describe()
+                yield f"event: end\ndata: {json.dumps(ending.reason or 'Done')}\n\n"
+                return
 
     return StreamingResponse(events(), media_type="text/event-stream")
 
 
 if __name__ == "__main__":
-    # Without the timeout, uvicorn would not stop while a page was open.
-    uvicorn.run(app, host="127.0.0.1", port=PORT, timeout_graceful_shutdown=1)
+    with contextlib.suppress(KeyboardInterrupt):
+        server.run()

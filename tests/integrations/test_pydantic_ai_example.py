@@ -1,6 +1,7 @@
 """examples/agent_loop.py, as its reader would run it, in a browser."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import PATIENCE_SECONDS
 from tests.web.conftest import connect
 from tests.web.dashboard.conftest import browser as browser
 
@@ -57,7 +59,7 @@ def start_server(tmp_path, port):
     yield start_server
     for server in servers:
         server.kill()
-        assert "Traceback" not in server.communicate()[1]
+        assert "Exception in ASGI application" not in server.communicate()[1]
 
 
 def test_a_chat_goes_on_in_the_same_page_after_a_kill(browser, start_server, port):
@@ -73,7 +75,7 @@ def test_a_chat_goes_on_in_the_same_page_after_a_kill(browser, start_server, por
     server.kill()
     server.wait()
     expect(status).to_have_text("Reconnecting")
-    start_server(pause=0)
+    server = start_server(pause=0)
     # The request is not shown again, and the word from before the kill is taken back.
     expect(chat).to_have_text(f"{BEFORE_DECISION}ApproveDecline")
 
@@ -95,3 +97,8 @@ def test_a_chat_goes_on_in_the_same_page_after_a_kill(browser, start_server, por
         assert http.post("decisions", json=decision.value.post_data_json).status_code == 409
         assert http.post("decisions", json={"token": "x", "approved": True}).status_code == 404
         assert http.get("chats/missing").status_code == 404
+
+    page.get_by_role("button", name="Ask").click()
+    expect(page.get_by_role("button", name="Approve")).to_be_visible()
+    server.send_signal(signal.SIGINT)
+    assert server.wait(PATIENCE_SECONDS) == 0

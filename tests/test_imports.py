@@ -11,7 +11,7 @@ import pytest
 import aion_actors as aion
 
 OPTIONAL = "psycopg ray rich pydantic fastapi opentelemetry .tracing .transfer.exporting .web"
-OPTIONAL += " .bench .cli.bench"
+OPTIONAL += " .bench .cli.bench .integrations agents langgraph"
 ENGINE = ".core .workers .config .host.node .engine.engine multiprocessing"
 
 DEFINITIONS = """

@@ -10,7 +10,7 @@ DURABLE_PEERS = ("restate", "dbos-sqlite", "dbos-postgres", "temporal", "tempora
 
 
 def our_side(group: str) -> str:
-    return "aion-postgres" if group in ("postgres", "database") else "aion"
+    return "aion-postgres" if group in ("postgres", "database", "postgres-streams") else "aion"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +110,19 @@ def _database_work(name: str, size: int, counts: str, each: str) -> Workload:
     return Workload(f"{name}-cost", "database", stages, {"aion-postgres": size}, counts, figures)
 
 
+def _streams(prefix: str, where: str) -> tuple[Workload, Workload]:
+    group = f"{prefix}streams"
+
+    def workload(name: str, size: int, *figures: Figure) -> Workload:
+        stages, sizes = (f"stream_{name}",), {our_side(group): size}
+        return Workload(f"{prefix}stream-{name}", group, stages, sizes, "items", figures)
+
+    rate = Figure("rate", f"stream items/s to another process{where}", reach=20_000)
+    delay = _cost("ms", f"ms to a reader in another process, p50{where}", 20)
+    silent = _cost("silent_ms", "the same after about a second with no write")
+    return workload("rate", 200_000, rate), workload("delay", 100, delay, silent)
+
+
 _QUICK_SIDES = ("aion", "restate", "dbos-sqlite", "dbos-postgres", "temporal-local")
 _KINDS = {"def": "def", "async": "async def"}
 
@@ -195,6 +208,8 @@ WORKLOADS = (
     _database_work("remote-workflow", 3000, "workflows", "workflow, from a client"),
     _database_work("lone-step", 2000, "activities", "activity of a lone run"),
     _database_work("child", 4000, "children", "child"),
+    *_streams("", ""),
+    *_streams("postgres-", ", PostgreSQL"),
     _growth("step", 4000, "activities", "step"),
     _growth("child", 5000, "children", "child"),
     _growth("page", 10_000, "runs", "listed page"),

@@ -73,6 +73,8 @@ _MODULES = {
     "postgres": "durable",
     "database": "database",
     "programs": "programs",
+    "streams": "streams",
+    "postgres-streams": "streams",
 }
 _IN_THE_PACKAGE = ("aion_mailbox", "aion_durable", "asyncio_mailbox", "pykka_mailbox")
 

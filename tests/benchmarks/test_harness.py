@@ -45,6 +45,13 @@ def test_runs_are_answered_after_a_real_kill_and_no_store_is_left(bench, tmp_pat
     assert {path.name for path in tmp_path.iterdir()} == {"results.json", "results.md"}
 
 
+@pytest.mark.slow
+def test_a_streams_items_are_checked_and_timed_in_another_process(bench):
+    status, results = bench("--only stream-rate --repeats 1")
+    assert status == 0
+    assert results["workloads"]["stream-rate"]["sides"]["aion"]["samples"][0]["rate"] > 0
+
+
 def test_sides_take_turns(bench, turns):
     bench("--only ring --sides aion,pykka")
     assert turns == ["aion", "pykka"] * 3

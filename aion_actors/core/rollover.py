@@ -46,7 +46,8 @@ class Rollover:
         old, definition = start_of(journal, stream), self._registry.routed(stream.workflow_type)
         pending = self._endings.release(stream)
         for step in process.steps.values():
-            if isinstance(step, SupervisedStep) and step.running.tick is None:
+            # A retry sends the start again, though the step may have heard that its child runs.
+            if isinstance(step, SupervisedStep) and (step.running.tick is None or stream.retry_seq):
                 self._endings.call_off(stream, step.command.child_id)
         hand_over(journal, stream, pending.children.values())
         cancel = _pending_cancel(process)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Iterator
 from types import MemberDescriptorType
 from typing import Any
@@ -45,7 +44,7 @@ _PARTS = {
 _UNLIMITED = Limits(max_value_bytes=sys.maxsize, max_value_depth=sys.maxsize)
 _MAX_SHOWN_CHARACTERS = 4096
 _FIXED_MESSAGE = "_aion_message"
-_names_of_stand_ins = weakref.WeakKeyDictionary[Failure, str]()
+_STORED_NAME = "_aion_name"
 _ARGS: Any = vars(BaseException)["args"]
 _CAUSE: Any = vars(BaseException)["__cause__"]
 
@@ -86,8 +85,8 @@ def decode_failure(data: bytes, *, strict: bool) -> BaseException:
         raise misfit.refusal("failure") from None
     except RecursionError:
         raise InvalidValue(f"failure {TOO_DEEP_TO_READ}") from None
-    if type(error) is Failure:
-        _names_of_stand_ins[error] = node.name
+    if type(error) is Failure and node.name != Failure.__name__:
+        vars(error)[_STORED_NAME] = node.name
     if text := _traceback_in(node):
         cause = StoredTraceback(text)
         # A cause hides the exception that was being handled, unless it leads on to that itself.
@@ -105,8 +104,7 @@ def describe_failure(data: bytes) -> str:
 
 def class_name_of(failure: Failure) -> str:
     """Return the name that a decoded failure was raised under, even if no such class is loaded."""
-    name = type(failure).__name__
-    return _names_of_stand_ins.get(failure, name) if type(failure) is Failure else name
+    return getattr(failure, _STORED_NAME, type(failure).__name__)
 
 
 def traceback_of(data: bytes) -> str | None:
@@ -225,7 +223,7 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
             if value is not None or slot.__objclass__.__module__ != "builtins":
                 yield name, value
     for name, value in list(vars(error).items()):
-        if type(name) is str and name != _FIXED_MESSAGE:
+        if type(name) is str and name not in (_FIXED_MESSAGE, _STORED_NAME):
             yield name, value
 
 

@@ -17,7 +17,7 @@ IN_QUERY = "a query handler"
 
 class Query(Protocol):
     @property
-    def after_seq(self) -> float:
+    def after_seq(self) -> int:
         """The last arrival that was acknowledged before the query was asked."""
 
 

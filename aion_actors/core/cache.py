@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.shards import Shards
@@ -38,10 +38,10 @@ class WorkflowCache:
         registry: Registry,
         settings: Settings,
         clock: Clock,
-        queried: Container[str],
+        is_asked: Callable[[Stream], bool],
     ) -> None:
         self._journal, self._shards, self._registry = journal, shards, registry
-        self._clock, self._queried = clock, queried
+        self._clock, self._is_asked = clock, is_asked
         self._hibernate_after = settings.hibernate_after
         self.runs: dict[str, CachedRun] = {}
         self.missing_code: dict[str, None] = {}
@@ -63,7 +63,7 @@ class WorkflowCache:
         self._long_slots = self._slots - math.ceil(self._slots / 8)
 
     def wake(self, stream: Stream) -> None:
-        """Have the run look at its history and its queries."""
+        """Have the run look at its history, its queries and its checks."""
         run = self.runs.get(stream.workflow_id)
         if run is not None:
             run.notify()
@@ -114,12 +114,6 @@ class WorkflowCache:
         """The run's process has crashed, and is restarted after a delay."""
         self.runs[workflow_id].move_to(self._delayed)
         self.look_again()
-
-    def is_put_off(self, workflow_id: str) -> bool:
-        """Whether the run's code has to wait for more than its turn."""
-        if (run := self.runs.get(workflow_id)) is not None:
-            return run.group is self._delayed
-        return self.is_held or any(workflow_id in each for each in self._unsupervised.values())
 
     def restarted(self, run: CachedRun) -> None:
         run.move_to(self._short if run.group is self._delayed else run.group)
@@ -224,8 +218,7 @@ class WorkflowCache:
 
     def _needs_process(self, stream: Stream) -> bool:
         return (
-            stream.has_work
-            or (stream.workflow_id in self._queried and stream.status is not Status.STALLED)
+            stream.has_work or (stream.status is not Status.STALLED and self._is_asked(stream))
         ) and stream.shard in self._shards.epochs
 
     def _admit(self, stream: Stream, group: SlotGroup) -> None:

@@ -9,12 +9,12 @@ from typing import Any, Final
 import attrs
 
 from aion_actors.core.batch import BatchJournal
-from aion_actors.core.handlers import Waiting
+from aion_actors.core.handlers import AFTER_COMMIT, Deferred, Handlers, Waiting
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
-from aion_actors.model.errors import StoreDamaged
+from aion_actors.model.errors import AionError, StoreDamaged, is_outage
 from aion_actors.model.text import printable
-from aion_actors.protocol import requests
+from aion_actors.protocol import keys, requests
 from aion_actors.protocol.encoding import Message, read_message, write_answer, write_message
 from aion_actors.runtime.clock import Clock, SettledTime
 from aion_actors.runtime.replies import Reply
@@ -54,6 +54,26 @@ class Callers:
         self._settled_time = SettledTime(clock)
         self._answers_until_sweep = 1
         self.waiting: dict[str, dict[object, dict[Caller, None]]] = {}
+
+    def serve(self, caller: Caller, handlers: Handlers, request: requests.Request) -> object:
+        """Call the request's handler, pass on its answer if it has one, and return that."""
+        changes = self._journal.changes
+        if isinstance(caller, InboxCaller) and isinstance(request, keys.Keyed):
+            request.unattended = caller.unattended
+        try:
+            answer = handlers[type(request)](request)
+        except AionError as error:
+            # It may have left half of its changes in the batch, which then cannot be committed.
+            if is_outage(error) or self._journal.changes != changes:
+                raise
+            answer = error
+        if type(answer) is Waiting:
+            self.wait(caller, answer)
+        elif isinstance(answer, AionError):
+            self.answer(caller, None, answer)
+        elif answer is not AFTER_COMMIT and type(answer) is not Deferred:
+            self.answer(caller, answer)
+        return answer
 
     def answer(self, caller: Caller, value: Any, error: BaseException | None = None) -> None:
         """The caller hears once the batch is durable, even of a refusal."""
@@ -99,12 +119,6 @@ class Callers:
                 self.answer(caller, value, copy_error(error) if count and error else error)
             if not topics:
                 del self.waiting[workflow_id]
-
-    def take(self, workflow_id: str, topic: object) -> list[Caller]:
-        """Return those who wait for that, for their request to be handled again."""
-        callers = self.waiting.get(workflow_id, {}).pop(topic, ())
-        self.settle(workflow_id, topic, None)
-        return list(callers)
 
     def refuse_updates(self, workflow_id: str, error: BaseException) -> None:
         for topic in list(self.waiting.get(workflow_id, ())):

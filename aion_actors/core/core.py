@@ -7,9 +7,7 @@ is needed is then read again as at start-up.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any
 
@@ -21,6 +19,7 @@ from aion_actors.core.attempts import OpenAttempts
 from aion_actors.core.batch import Batch, BatchJournal
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.callers import END, OUTPUT, Callers
+from aion_actors.core.checks import Checks
 from aion_actors.core.crashes import Crashes
 from aion_actors.core.endings import Endings
 from aion_actors.core.handlers import AFTER_COMMIT, Handlers, handles
@@ -30,7 +29,7 @@ from aion_actors.core.outputs import Outputs
 from aion_actors.core.policy import Policies
 from aion_actors.core.promises import Promises
 from aion_actors.core.quarantine import Quarantine
-from aion_actors.core.queries import PendingQuery, Queries
+from aion_actors.core.queries import Queries
 from aion_actors.core.retention import Retention
 from aion_actors.core.retries import Retries
 from aion_actors.core.revivals import Revivals
@@ -52,7 +51,7 @@ from aion_actors.model import events
 from aion_actors.model.ids import FIRST_SHARD, IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.model.settings import Settings
-from aion_actors.protocol import requests
+from aion_actors.protocol import between, requests
 from aion_actors.protocol.attempts import Progress
 from aion_actors.protocol.requests import Request
 from aion_actors.protocol.schedules import Spec
@@ -82,12 +81,13 @@ class Core:
         self._registry, self._limits, self._tracer = registry, limits, tracer
         self.handlers = handlers = Handlers()
         self.attempts = attempts = OpenAttempts()
-        outbox, pending = Outbox(journal, handlers), dict[str, deque[PendingQuery]]()
+        outbox = Outbox(journal, handlers)
 
         callers = self._callers = Callers(journal, clock)
-        cache = self.cache = WorkflowCache(journal, shards, registry, settings, clock, pending)
-        queries = self._queries = Queries(journal, callers, cache, pending)
-        runs = self._runs = Runs(journal, limits, cache, callers, queries)
+        cache = self.cache = WorkflowCache(journal, shards, registry, settings, clock, self._asks)
+        checks = self._checks = Checks(journal, shards, limits, handlers, callers, cache)
+        queries = self._queries = Queries(journal, callers, cache, checks)
+        runs = self._runs = Runs(journal, limits, cache, callers, checks, queries)
         starts = Starts(journal, shards, registry, settings, ids, cache, outbox, tracer)
         outputs = self._outputs = Outputs(journal, limits, callers)
         quarantine = self._quarantine = Quarantine(
@@ -99,7 +99,7 @@ class Core:
         endings = self._endings = Endings(
             journal, limits, cache, callers, outbox, runs, activities, tracer
         )
-        updates = self._updates = Updates(journal, registry, callers, outbox, queries, runs, starts)
+        updates = self._updates = Updates(journal, registry, callers, outbox, checks, runs, starts)
         steps = self._steps = Steps(journal, registry, outbox, runs, starts, endings)
         answers = Answers(journal, shards, outbox, runs)
         revivals = Revivals(journal, cache, outbox, runs, updates, steps, answers)
@@ -121,7 +121,16 @@ class Core:
         turns = Turns(journal, limits, runs, activities, endings, updates, steps, rollover, outputs)
         self.crashes = Crashes(journal, policies, cache, runs, endings, updates)
         RunProcesses(
-            journal, scheduler, registry, settings, cache, queries, activities, turns, self.crashes
+            journal,
+            scheduler,
+            registry,
+            settings,
+            cache,
+            checks,
+            queries,
+            activities,
+            turns,
+            self.crashes,
         )
         retention = self._retention = Retention(
             journal, shards, registry, policies, clock, cache, outbox, queries, endings
@@ -131,11 +140,10 @@ class Core:
         )
         versions = self._versions = Versions(journal, shards, registry, revivals, retention)
         self._timers = Timers(journal, shards, self._fire)
-        self.intake = Intake(journal, shards, handlers, callers, self._timers, queries)
+        self.intake = Intake(journal, shards, callers, self._timers, checks)
         handlers.add(queries, runs, starts, endings, updates, steps, answers, revivals, retries)
-        queries.handle_again = functools.partial(self.intake.handle, has_had_its_turn=True)
         handlers.add(
-            Promises(journal, queries, runs),
+            Promises(journal, checks, runs),
             retention,
             schedules,
             versions,
@@ -237,6 +245,7 @@ class Core:
     def withdraw(self, reply: Reply[Any], request: Request) -> None:
         """The caller has stopped waiting. What it has asked for is still done."""
         self.intake.waits.pop(reply, None)
+        self._checks.withdraw(reply, request)
         if isinstance(request, requests.Result | requests.AwaitOutput):
             topic = END if type(request) is requests.Result else OUTPUT
             self._callers.withdraw(reply, request.workflow_id, topic)
@@ -259,6 +268,7 @@ class Core:
         process's callers, only those who wait for runs that are not lost are remembered.
         """
         self._queries.pending.clear()
+        self._checks.forget()
         for part in (self.cache, self._callers, self._activities):
             part.forget(is_lost)
         for other in (self._timers, self.intake, self._schedules, self._retention, self._tracer):
@@ -278,10 +288,15 @@ class Core:
         self._retention.forget()
         self.cache.enqueue(request.workflow_ids)
 
+    def _asks(self, stream: Stream) -> bool:
+        """Whether a query or a check waits for the run's code."""
+        return stream.workflow_id in self._queries.pending or self._checks.can_go_on(stream)
+
     def _load_if_forgotten(self) -> None:
         if self._doubtful is not None and self._shards.epochs:
             self._versions.read_routes()
             self._activities.stop_unwanted(self._doubtful)
+            self._checks.load()
             self.intake.take_stored_waits()
             self._doubtful = None
 
@@ -308,6 +323,9 @@ class Core:
             self._endings.time_out(stream)
         elif attempt:
             self._activities.retry_due(stream, ordinal, attempt)
+        elif stream.workflow_id in self._checks.queues:
+            due = between.TimerDue(stream.workflow_id, stream.run_id, ordinal)
+            self._checks.handle(Reply(), due)
         else:
             self._runs.arrive(stream, events.TimerFired(ordinal))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple, TypeVar
 
+from aion_actors.history.stream import Stream
 from aion_actors.protocol.requests import Request
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -20,6 +21,12 @@ class Waiting(NamedTuple):
     topic: object
     rest: Request
     """What to ask of whoever next loads the run, should this core lose it."""
+
+
+class Deferred(NamedTuple):
+    """What a handler returns, with nothing recorded, to be called again in its run's process."""
+
+    stream: Stream
 
 
 def handles(kind: type[Request]) -> Callable[[F], F]:

@@ -2,10 +2,10 @@
 
 * An inbox message comes after the timers that were due when it was sent, and before later ones.
 * An `ordered` request of this process comes after the timers that were due when it was made.
-* An `ordered` request comes after any earlier one that its run's code is still checking.
 * While the core catches up with the inbox, this process's requests wait.
 
-A message leaves the inbox in the commit that holds its effect, and so is handled exactly once.
+A message leaves the inbox in the commit that holds its effect, or that puts it in its run's own
+queue, and so is handled exactly once.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from aion_actors.core.batch import BatchJournal
-from aion_actors.core.callers import Caller, Callers, InboxCaller
-from aion_actors.core.handlers import AFTER_COMMIT, Handlers, Waiting, handles
-from aion_actors.core.queries import Queries
+from aion_actors.core.callers import Callers, InboxCaller
+from aion_actors.core.checks import Checks
+from aion_actors.core.handlers import AFTER_COMMIT, handles
 from aion_actors.core.shards import Shards
 from aion_actors.core.timers import Timers
 from aion_actors.history import rows
@@ -43,13 +43,12 @@ class Intake:
         self,
         journal: BatchJournal,
         shards: Shards,
-        handlers: Handlers,
         callers: Callers,
         timers: Timers,
-        queries: Queries,
+        checks: Checks,
     ) -> None:
-        self._journal, self._shards, self._handlers = journal, shards, handlers
-        self._callers, self._timers, self._queries = callers, timers, queries
+        self._journal, self._shards, self._callers = journal, shards, callers
+        self._timers, self._handle = timers, checks.handle
         self.requests: deque[tuple[Reply[Any], Request]] = deque()
         self.waits: dict[Reply[Any], Request] = {}
         """They change nothing, so nothing holds them up."""
@@ -100,13 +99,13 @@ class Intake:
         shards = self._shards
         for caller in self._callers.stored_waits():
             if caller.message.request.shard(shards.count) in shards.epochs:
-                self.handle(caller, caller.message.request, has_had_its_turn=True)
+                self._handle(caller, caller.message.request)
 
     def take_waits(self) -> None:
         waits = self.waits
         self._journal.prefetch(_ids_named(waits.values()))
         for reply, request in list(waits.items()):
-            self.handle(reply, request)
+            self._handle(reply, request)
             del waits[reply]
 
     def advance(self, now: int) -> None:
@@ -143,7 +142,7 @@ class Intake:
         journal, timers = self._journal, self._timers
         behind, queue = self._behind_timers, self.requests
         while behind and not timers.is_overdue(behind[0][0]):
-            if journal.is_full or not self.handle(*behind[0][1:]):
+            if journal.is_full or self._handle(*behind[0][1:]) is AFTER_COMMIT:
                 return False
             behind.popleft()
         if len(queue) > 1:
@@ -152,7 +151,7 @@ class Intake:
             reply, request = queue[0]
             if request.ordered and (behind or timers.is_overdue(now)):
                 behind.append((now, reply, request))
-            elif journal.is_full or not self.handle(reply, request):
+            elif journal.is_full or self._handle(reply, request) is AFTER_COMMIT:
                 return False
             queue.popleft()
         return not behind
@@ -212,35 +211,12 @@ class Intake:
             problem = f"the engine failed on this request: {self._faults[position]!r}"
             self._callers.answer(caller, None, AionError(problem))
             return True
-        if isinstance(request, requests.Signal | requests.Update):
-            request.unattended = caller.unattended
         try:
-            return self.handle(caller, request)
+            return self._handle(caller, request) is not AFTER_COMMIT
         except Exception as error:
             if not is_outage(error):
                 self._faults[position] = error
             raise
-
-    def handle(self, caller: Caller, request: Request, *, has_had_its_turn: bool = False) -> bool:
-        """Return False if it is to be handled again after the commit."""
-        if self._queries.pending and not has_had_its_turn and self._queries.holds_up(request):
-            return False
-        changes = self._journal.changes
-        try:
-            answer = self._handlers[type(request)](request)
-        except AionError as error:
-            # It may have left half of its changes in the batch, which then cannot be committed.
-            if is_outage(error) or self._journal.changes != changes:
-                raise
-            self._callers.answer(caller, None, error)
-            return True
-        if type(answer) is Waiting:
-            self._callers.wait(caller, answer)
-        elif isinstance(answer, AionError):
-            self._callers.answer(caller, None, answer)
-        elif answer is not AFTER_COMMIT:
-            self._callers.answer(caller, answer)
-        return answer is not AFTER_COMMIT
 
 
 def _ids_named(asked: Iterable[Any]) -> list[str]:

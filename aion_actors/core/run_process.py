@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from aion_actors.core.activities import Activities
 from aion_actors.core.batch import BatchJournal, give_up_batch
 from aion_actors.core.cache import WorkflowCache
+from aion_actors.core.checks import Checks
 from aion_actors.core.crashes import Crashes
 from aion_actors.core.queries import Queries
 from aion_actors.core.rollover import stored_backlog
@@ -68,6 +69,7 @@ class RunProcesses:
         registry: Registry,
         settings: Settings,
         cache: WorkflowCache,
+        checks: Checks,
         queries: Queries,
         activities: Activities,
         turns: Turns,
@@ -76,7 +78,7 @@ class RunProcesses:
         self._journal, self._scheduler, self._registry = journal, scheduler, registry
         self._settings, self._cache, self._queries = settings, cache, queries
         self._activities, self._turns, self._crashes = activities, turns, crashes
-        self._turn_timeout = scheduler.turn_timeout
+        self._checks, self._turn_timeout = checks, scheduler.turn_timeout
         scheduler.turn_timeout.limit_seconds = settings.max_turn_time
         # Permanent, so that no exit signal strands a run. One that is done leaves its supervisor.
         cache.template = Child("run", self.live, shutdown="brutal_kill")
@@ -88,7 +90,7 @@ class RunProcesses:
         if run.child.times_restarted:
             run.is_notified, run.crashed_on = True, None
             self._cache.restarted(run)
-        guarded, asked = self._turn_timeout.call, self._queries.pending
+        guarded, asked, queued = self._turn_timeout.call, self._queries.pending, self._checks.queues
         try:
             history = RunHistory(stream.watermark)
             if stream.last_seq == len(stream.tail) == 1:
@@ -122,16 +124,20 @@ class RunProcesses:
                     # Each run has a budget of its own, so a chain of short ones needs this.
                     await give_way()
                     continue
+                if queued:
+                    self._checks.serve(stream, execution)
+                    if process.history.arrivals:
+                        continue
                 if asked:
                     self._serve_queries(stream, execution)
-                    if process.history.arrivals:
-                        continue  # Its code has passed a request, which is now recorded.
                 run.is_notified = False
                 self._cache.idle(run)
                 while not run.is_notified:
                     # Anyone can send to its pid, and nothing would ever receive that.
                     state.messages, state.parked = None, _WAITS_FOR
                     await PARKED
+            if queued:
+                self._checks.serve(stream, execution)
             if asked:
                 self._serve_queries(stream, execution)
         except Dropped:

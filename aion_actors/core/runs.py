@@ -7,7 +7,8 @@ import logging
 from aion_actors.core.batch import BatchJournal, Report
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.callers import END, Callers
-from aion_actors.core.handlers import Waiting, handles
+from aion_actors.core.checks import Checks
+from aion_actors.core.handlers import Deferred, Waiting, handles
 from aion_actors.core.lookup import find_open_run_of, find_run_of, find_stream
 from aion_actors.core.queries import Queries
 from aion_actors.history.refusals import check_can_queue, check_current, not_running, stalled_error
@@ -16,7 +17,7 @@ from aion_actors.model import events
 from aion_actors.model.errors import NonDeterminism
 from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
-from aion_actors.protocol import keys, requests
+from aion_actors.protocol import between, keys, requests
 from aion_actors.workflow.crashes import NeedsRetry, explain_crash
 
 
@@ -29,21 +30,37 @@ class Runs:
         limits: Limits,
         cache: WorkflowCache,
         callers: Callers,
+        checks: Checks,
         queries: Queries,
     ) -> None:
         self._journal, self._limits, self._cache = journal, limits, cache
-        self._callers, self._queries = callers, queries
+        self._callers, self._checks, self._queries = callers, checks, queries
 
     @handles(requests.Signal)
-    def signal(self, request: requests.Signal) -> None:
+    def signal(self, request: requests.Signal) -> Deferred | None:
         journal = self._journal
         stream = find_stream(journal, request.workflow_id)
         if request.key is not None and keys.look_up(journal, stream, request) is not None:
-            return
+            return None
         check_current(stream, request.run_id)
+        if self._checks.is_behind(stream, request):
+            deferred = self._checks.defer(stream, request)
+            keys.claim(journal, stream, request)
+            return deferred
         signal = events.SignalReceived(request.name, request.payload_data, None)
         self.queue(stream, signal, admitted=request.admitted)
         keys.claim(journal, stream, request, b"")
+        return None
+
+    @handles(between.TimerDue)
+    def fire_timer(self, timer: between.TimerDue) -> Deferred | None:
+        stream = self._journal.find_open(timer.workflow_id)
+        if stream is not None and stream.run_id == timer.run_id:
+            if self._checks.is_behind(stream, timer):
+                return Deferred(stream)
+            if timer.ordinal in self._journal.pending_steps_of(stream).due:
+                self.arrive(stream, events.TimerFired(timer.ordinal))
+        return None
 
     @handles(requests.Result)
     def await_result(self, request: requests.Result) -> object:
@@ -53,8 +70,12 @@ class Runs:
         return Waiting(request.workflow_id, END, request)
 
     @handles(requests.Cancel)
-    def request_cancel(self, request: requests.Cancel) -> None:
-        self.cancel(find_run_of(self._journal, request), request.reason)
+    def request_cancel(self, request: requests.Cancel) -> Deferred | None:
+        stream = find_run_of(self._journal, request)
+        if self._checks.is_behind(stream, request):
+            return Deferred(stream)
+        self.cancel(stream, request.reason)
+        return None
 
     @handles(requests.Pause)
     def request_pause(self, request: requests.Pause) -> None:
@@ -89,6 +110,7 @@ class Runs:
     def stop_process(self, stream: Stream) -> None:
         """The run has been paused, or ended from outside its code."""
         self._cache.drop(stream.workflow_id)
+        self._checks.run_stopped(stream)
         self._queries.run_stopped(stream)
 
     def halt(self, stream: Stream, error: BaseException) -> None:
@@ -110,6 +132,7 @@ class Runs:
             self._callers.settle(workflow_id, END, (note, stream.version))
             self._callers.refuse_updates(workflow_id, refusal)
             self.report(stream, error, "has stalled: %s", note.reason)
+        self._checks.run_stopped(stream)
         self._queries.refuse(workflow_id, refusal)
 
     def report(self, stream: Stream, error: BaseException, what: str, *args: object) -> None:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.callers import Callers
+from aion_actors.core.checks import Checks
 from aion_actors.core.handlers import Waiting, handles
 from aion_actors.core.lookup import find_stream, stall_of
 from aion_actors.core.outbox import Outbox
-from aion_actors.core.queries import Queries
 from aion_actors.core.runs import Runs
 from aion_actors.core.starts import Starts
 from aion_actors.history import rows
@@ -25,7 +25,9 @@ from aion_actors.model.errors import (
     WorkflowNotFound,
     WorkflowStalled,
 )
-from aion_actors.model.failures import encode_failure
+from aion_actors.model.failures import describe_failure, encode_failure
+from aion_actors.model.status import Status
+from aion_actors.model.text import printable
 from aion_actors.protocol import between, keys, requests
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.registry import Registry, not_loaded
@@ -40,22 +42,21 @@ class Updates:
         registry: Registry,
         callers: Callers,
         outbox: Outbox,
-        queries: Queries,
+        checks: Checks,
         runs: Runs,
         starts: Starts,
     ) -> None:
         self._journal, self._registry, self._callers = journal, registry, callers
         self._outbox, self._runs, self._starts = outbox, runs, starts
-        self._queries = queries
+        self._checks = checks
         self.outcomes_read: dict[tuple[bytes, int], tuple[int, _Outcomes]] = {}
         """So that callers who ask again together share one reading. It lasts for one step."""
 
     @handles(requests.Update)
     def request(self, update: requests.Update) -> object:
-        journal = self._journal
+        journal, checks, input_data = self._journal, self._checks, update.input_data
         if not update.checked and (definition := self._definition(update)) is not None:
-            signature = definition.update(update.name)
-            update.input_data = signature.admit(update.input_data, self._registry.limits)
+            input_data = definition.update(update.name).admit(input_data, self._registry.limits)
         if update.entity is None:
             stream = find_stream(journal, update.workflow_id)
         else:
@@ -64,16 +65,22 @@ class Updates:
             seq, *outcome = unpack(row)
             return tuple(outcome) if outcome or not update.waits else self._wait(stream, seq)
         check_current(stream, update.run_id)
-        code = self._registry.find(stream.workflow_type, stream.version)
-        if code is not None and update.name in code.validators and not update.is_checked:
-            return self._queries.ask_code(
-                stream, update, lambda execution: execution.validate(update.name, update.input_data)
-            )
         stalled = stall_of(journal, stream) if update.waits else None
         # One whose caller may have stopped waiting was promised that it would be handled.
         if stalled is not None and not update.unattended:
             raise stalled
-        request = events.UpdateRequested(update.name, update.input_data, update.key)
+        if checks.is_behind(stream, update):
+            return checks.defer(stream, update)
+        if self._may_have_validator(stream, update):
+            # A paused run's code has not seen what has come since the pause.
+            if checks.code is None or stream.status is not Status.RUNNING:
+                return checks.defer(stream, update)
+            if (failure_data := checks.code.validate(update.name, input_data)) is not None:
+                if update.unattended:
+                    problem = printable(describe_failure(failure_data))
+                    journal.batch.warn("A queued Update was refused: %s", problem)
+                return True, failure_data
+        request = events.UpdateRequested(update.name, input_data, update.key)
         self._runs.queue(stream, request, admitted=update.admitted)
         if update.key is not None:
             keys.claim(journal, stream, update, journal.pack((request.seq,)))
@@ -138,6 +145,10 @@ class Updates:
                     outcomes[each.request_seq] = (each.failed, each.data)
             self.outcomes_read[state] = (from_seq, outcomes)
         return outcomes
+
+    def _may_have_validator(self, stream: Stream, update: requests.Update) -> bool:
+        definition = self._registry.find(stream.workflow_type, stream.version)
+        return update.entity is None if definition is None else update.name in definition.validators
 
     def _definition(self, update: requests.Update) -> Definition | None:
         """Return None if the code is missing, and the request has to be kept until it is there."""

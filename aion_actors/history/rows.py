@@ -23,6 +23,8 @@ ENDED = b"E"
 OWNED = b"O"
 SCHEDULES = b"S"
 ROUTES = b"V"
+DEFERRED = b"D"
+"""By workflow id and a number: a request that waits for a check, or behind one that does."""
 
 # What processes that share a store leave for each other.
 ANSWERS = b"Xa"
@@ -30,7 +32,7 @@ ANSWERS = b"Xa"
 AWAITED = b"Xw"
 """By the same: a request that has left the inbox and is not answered yet."""
 QUEUED = b"Xq"
-"""By workflow id: how many messages have been queued for it since an engine was last up."""
+"""By workflow id: how many messages wait for it, in the inbox for an engine or in `DEFERRED`."""
 BLOCKED = b"Xb"
 """By workflow id, or a schedule's stream id: a `BlockedRun`, whose code has blocked an engine."""
 FEED = b"Xf"
@@ -155,6 +157,18 @@ def ended_prefix_of(key: bytes) -> bytes:
 def owned_key(stream: bytes, kind: bytes, which: int | str = "") -> bytes:
     rest = which.to_bytes(8, "big") if isinstance(which, int) else which.encode()
     return OWNED + stream + kind + rest
+
+
+def queued_key(workflow_id: str) -> bytes:
+    return QUEUED + workflow_id.encode()
+
+
+def deferred_key(workflow_id: str, number: int) -> bytes:
+    return DEFERRED + workflow_id.encode() + b"\0" + number.to_bytes(8, "big")
+
+
+def read_deferred_key(key: bytes) -> tuple[str, int]:
+    return key[len(DEFERRED) : -9].decode(), int.from_bytes(key[-8:], "big")
 
 
 def answer_key_of(wait_mark: bytes) -> bytes:

@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import attrs
+
 from aion_actors.history import rows
 from aion_actors.history.batch import Writes
 from aion_actors.history.journal import Journal
@@ -40,7 +42,7 @@ from aion_actors.model.errors import (
 )
 from aion_actors.model.ids import FIRST_SHARD, IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
-from aion_actors.protocol import keys, requests
+from aion_actors.protocol import keys, promises, requests
 from aion_actors.protocol.encoding import Message, read_answer, write_message
 from aion_actors.protocol.requests import Delivery, Ping, Request, Result, RunIdentity
 from aion_actors.protocol.subscriptions import Subscriptions
@@ -204,8 +206,8 @@ class Remote:
         return True
 
     def _queued(self, workflow_id: str) -> int:
-        """Return how many signals and updates were queued for a run since an engine was last up."""
-        return int(self._journal.row(rows.QUEUED + workflow_id.encode()) or 0)
+        """Return how many messages for a run wait for an engine, or for a check by its code."""
+        return int(self._journal.row(rows.queued_key(workflow_id)) or 0)
 
     def _forward(self, reply: Reply[Any], request: Request, shard: int) -> None:
         match request:
@@ -229,6 +231,8 @@ class Remote:
                 self._deliver(reply, requests.Ping(), shard)
             case requests.Signal() | requests.Update():
                 self._admit(reply, request, shard)
+            case requests.Settle():
+                self._admit_to_promise(reply, request, shard)
             case requests.Follow():
                 self._journal.put(rows.FOLLOWED, b"")
                 self._deliver(reply, request, shard)
@@ -252,13 +256,29 @@ class Remote:
         if not self._has_owner():
             if stream is not None and not is_repeat:
                 keys.claim(journal, stream, request)
-            key = rows.QUEUED + workflow_id.encode()
-            journal.put(key, b"%d" % (self._queued(workflow_id) + 1))
-            self._counted.add(key)
+            self._count(workflow_id)
         is_cast = isinstance(request, requests.Update) and not request.waits
         admitted: Any = copy.copy(request)
         admitted.admitted = True
         self._deliver(reply, admitted, shard, Delivery.QUEUED if is_cast else None)
+
+    def _admit_to_promise(self, reply: Reply[Any], request: requests.Settle, shard: int) -> None:
+        """Refuse what the store shows to be in vain, as it may be acknowledged as queued."""
+        journal, has_owner = self._journal, self._has_owner()
+        # The owner may drop the events as we read them, and then it is for the owner to say.
+        with contextlib.suppress(StoreDamaged) if has_owner else contextlib.nullcontext():
+            stream = promises.find_run(journal, request)
+            if queued := self._queued(request.workflow_id):
+                check_can_queue(stream, self._read_limits(), queued)
+        if not has_owner:
+            promises.find_open(journal, stream, request)
+            self._count(request.workflow_id)
+        self._deliver(reply, attrs.evolve(request, admitted=True), shard)
+
+    def _count(self, workflow_id: str) -> None:
+        key = rows.queued_key(workflow_id)
+        self._journal.put(key, b"%d" % (self._queued(workflow_id) + 1))
+        self._counted.add(key)
 
     def _reserve(self, reply: Reply[Any], start: requests.Start) -> None:
         journal, name, streams = self._journal, start.workflow_type, []

@@ -93,6 +93,15 @@ class Stop(Request):
 
 
 @attrs.define
+class TimerDue(Request):
+    """A run's own timer, when it has to wait behind requests that were made before it was due."""
+
+    workflow_id: str
+    run_id: str
+    ordinal: int
+
+
+@attrs.define
 class ParentRetried(Request):
     workflow_id: str
     parent_id: str

@@ -186,22 +186,20 @@ class Update(Request):
     admitted: bool = False
     run_id: str | None = None
     unattended: bool = attrs.field(default=False, init=False)
-    is_checked: bool = attrs.field(default=False, init=False)
-    """Set by the owner once the handler's validator has passed it."""
 
 
 @attrs.define
 class Settle(Request):
     """Resolves a promise, or if it has `failed`, rejects it. The first four are its token."""
 
-    ordered, exported = True, False
+    delivery, ordered = Delivery.QUEUED, True
     proof: str
     ordinal: int
     retry_seq: int
     workflow_id: str
     failed: bool
     data: bytes
-    is_checked: bool = attrs.field(default=False, init=False)
+    admitted: bool = False
 
 
 @attrs.define

@@ -126,7 +126,7 @@ class Driver:
             goal.jumps += 1
             if goal.jumps > self._max_jumps:
                 problem = f"the clock has jumped {self._max_jumps} times (max_jumps) to no end"
-                goal.reply.fail(Stuck(problem))
+                _give_up(node, goal, problem)
                 return True
         self.clock.jump_to(min([alarm, *targets]))
         self.holds.keep_beating(self.clock.monotonic())
@@ -149,4 +149,9 @@ class Driver:
         elif now - self._stuck_since >= _GRACE_SECONDS:
             for goal in self._goals:
                 if not goal.has_timeout:
-                    goal.reply.fail(Stuck("nothing is running and no deadline is left"))
+                    _give_up(node, goal, "nothing is running and no deadline is left")
+
+
+def _give_up(node: Node, goal: Goal, problem: str) -> None:
+    node.withdraw(goal.reply)
+    goal.reply.fail(Stuck(problem))

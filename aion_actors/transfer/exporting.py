@@ -176,7 +176,9 @@ class _Export:
             tables = (rows.each_with_prefix(store, each) for each in (rows.SCHEDULES, rows.ROUTES))
             state = itertools.chain(state, *tables)
         digest = blake2b()
-        for item in itertools.chain(state, self._requests(store)):
+        # A request that moves from the inbox to its run's queue changes no head.
+        deferred = filter(self._is_chosen, filter(queued.is_change, queued.deferred(store)))
+        for item in itertools.chain(state, deferred, self._requests(store)):
             digest.update(repr(item).encode())
         return digest.digest()
 
@@ -184,10 +186,11 @@ class _Export:
         return every_id(store) if self._ids is None else iter(self._ids)
 
     def _requests(self, store: Store) -> Iterator[Message]:
-        for message in queued.waiting(store):
-            ends = queued.target_of(message), queued.asker_of(message)
-            if self._ids is None or not self._chosen.isdisjoint(ends):
-                yield message
+        return filter(self._is_chosen, queued.waiting(store))
+
+    def _is_chosen(self, message: Message) -> bool:
+        ends = queued.target_of(message), queued.asker_of(message)
+        return self._ids is None or not self._chosen.isdisjoint(ends)
 
     def _write(self, store: Store, lines: LineWriter) -> int:
         count = 0

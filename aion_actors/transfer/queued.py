@@ -1,12 +1,13 @@
-"""Requests that still wait in the inbox. Some have been acknowledged, so an export has them."""
+"""Requests that wait in the inbox, or for a check. Some are acknowledged, so an export has them."""
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from aion_actors.history import json_fields
+from aion_actors.history import json_fields, rows
 from aion_actors.history.json_fields import INT, NAME, TIME, VALUE, Field, Form
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import Limits
@@ -54,11 +55,17 @@ def is_change(message: Message) -> bool:
     return type(message.request).__name__ in _FORMS
 
 
+def deferred(store: Store) -> Iterator[Message]:
+    """The requests that have left the inbox for their runs' own queues."""
+    return (read_message(row) for _, row in rows.each_with_prefix(store, rows.DEFERRED))
+
+
 def waiting(store: Store) -> Iterator[Message]:
-    """The requests for a change, oldest first, as if nobody waited for their answers."""
-    for mail in all_mail(store):
-        if is_change(message := read_message(mail.message)):
-            yield message._replace(answer_key=None)
+    """The requests for a change, each run's in order, as if nobody waited for their answers."""
+    # The inbox is read first, so that one which leaves it meanwhile is not missed.
+    mail = (read_message(each.message) for each in all_mail(store))
+    for message in filter(is_change, itertools.chain(deferred(store), mail)):
+        yield message._replace(answer_key=None)
 
 
 def target_of(message: Message) -> str | None:

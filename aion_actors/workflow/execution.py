@@ -15,7 +15,7 @@ from aion_actors.model.cancellation import outcome_of
 from aion_actors.model.errors import Failure, InvalidValue, QueryFailed, UnknownQuery
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
-from aion_actors.nif import signal, task, turns, update
+from aion_actors.nif import query_pump, signal, task, turns, update
 from aion_actors.nif.context import RunContext
 from aion_actors.nif.exception_origins import ExceptionOrigins
 from aion_actors.nif.promise import PromiseStep
@@ -111,31 +111,28 @@ class Execution:
 
         return self.read_state(f"query {name!r}", handler, call), signature.read_result
 
-    def validate(self, name: str, input_data: bytes) -> tuple[bool, bytes] | None:
-        """Run an update's validator. If that raises a `Failure`, returns the caller's outcome."""
-        if name not in self._definition.validators:
-            return None  # The run has gone on to another version.
+    def validate(self, name: str, input_data: bytes) -> bytes | None:
+        """Run an update's validator. If that raises a `Failure`, returns it encoded."""
         validator = getattr(self._instance, self._definition.validators[name])
 
-        def call() -> tuple[bool, bytes] | None:
+        def call() -> bytes | None:
             args, _ = self._definition.updates[name].unpack(input_data)
             try:
                 validator(*args)
             except Failure as failure:
-                return True, encode_failure(failure, self._host.limits)
+                return encode_failure(failure, self._host.limits)
             except BaseException as error:
                 raise InvalidValue(f"update {name!r} was refused: {brief(error)}") from error
             return None
 
-        return self.read_state(f"the validator of update {name!r}", validator, call)
+        return self._check(f"the validator of update {name!r}", validator, call)
 
     def admit_to_promise(self, ordinal: int, data: bytes) -> bytes:
-        """Return what to record for a value of that promise. Raises `InvalidValue` for a misfit."""
-        step, limits = self.process.steps.get(ordinal), self._host.limits
-        if not isinstance(step, PromiseStep):
-            return data  # It has been closed meanwhile, which its sender is about to be told.
+        """Return what to record for an open promise's value. Raises `InvalidValue` for a misfit."""
+        step, limits = self.process.steps[ordinal], self._host.limits
+        assert isinstance(step, PromiseStep)
         settle = functools.partial(step.intake.settle, data, "the promise's value", limits)
-        return self.read_state("the check of the promise's value", settle, settle)
+        return self._check("the check of the promise's value", settle, settle)
 
     def read_state(self, what: str, handler: Callable[..., Any], call: Callable[[], T]) -> T:
         """Make `call`, which runs `handler`. If that changes the run's state, it fails."""
@@ -158,6 +155,9 @@ class Execution:
         else:
             self.process.close()
         self._context._queries.clear()
+
+    def _check(self, what: str, handler: Callable[..., Any], call: Callable[[], T]) -> T:
+        return query_pump.read_only(self.process, lambda: self.read_state(what, handler, call))
 
     def _begin_update(self) -> bool:
         process = self.process

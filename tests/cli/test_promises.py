@@ -5,7 +5,7 @@ import re
 import pytest
 
 import aion_actors as aion
-from tests.cli.support import error_of, json_of, output_of
+from tests.cli.support import aion as run_aion, error_of, json_of, output_of
 from tests.sharing.test_promises import Approval, review
 from tests.sharing.test_validators import Account
 from tests.support import PATIENCE_SECONDS, kinds
@@ -64,6 +64,7 @@ def test_history_and_describe_tell_each_promise_by_its_number(engine, tmp_path):
     assert waits() == ["promise #4"]
     engine.close()
     assert waits() == ["promise #4"]
+    assert "is queued" in run_aion("resolve", tokens[3], cwd=tmp_path).stderr
 
 
 def test_an_update_that_its_validator_refuses_says_why(engine, tmp_path):

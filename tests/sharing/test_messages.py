@@ -62,7 +62,11 @@ GOLDEN = [
     ),
     (
         requests.Settle(proof="p", ordinal=2, retry_seq=3, workflow_id="w", failed=True, data=b"d"),
-        b"\x99\x01\xc4\x01a\xa6Settle\xa1p\x02\x03\xa1w\xc3\xc4\x01d",
+        b"\x9a\x01\xc4\x01a\xa6Settle\xa1p\x02\x03\xa1w\xc3\xc4\x01d\xc2",
+    ),
+    (
+        between.TimerDue(workflow_id="w", run_id="r", ordinal=2),
+        b"\x96\x01\xc4\x01a\xa8TimerDue\xa1w\xa1r\x02",
     ),
     (requests.Cancel(workflow_id="w", reason="r"), b"\x95\x01\xc4\x01a\xa6Cancel\xa1w\xa1r"),
     (

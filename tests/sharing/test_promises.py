@@ -1,6 +1,7 @@
 """Promises, settled by an engine and by another process."""
 
 import contextlib
+import io
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.testing import VirtualEngine
-from tests.support import PATIENCE_SECONDS, kinds
+from tests.support import PATIENCE_SECONDS, kinds, wait_for
 
 
 @dataclass
@@ -31,6 +32,13 @@ async def review(ctx, typed=True):
     promise.cancel()
     await ctx.receive("continue")
     ctx.continue_as_new()
+
+
+@aion.workflow
+async def votes(ctx):
+    promises = [ctx.promise() for _ in range(2)]
+    ctx.on_query("tokens", lambda: [each.token for each in promises])
+    return await ctx.gather(*promises)
 
 
 @pytest.fixture(params=["engine", "client"])
@@ -77,6 +85,51 @@ def test_of_senders_that_race_one_wins(opened):
     assert run.result(PATIENCE_SECONDS)[0] == repr(Approval(winner))
 
 
+def test_answers_that_come_with_no_engine_up_are_queued_and_beat_a_later_deadline(site, caplog):
+    clock = aion.ManualClock()
+    with site.engine([review], clock=clock, max_pending_signals=3) as engine:
+        run = engine.start(review)
+        token = run.query("token")
+    client = site.client(clock=clock)
+    with pytest.raises(aion.PromiseNotFound):
+        client.resolve(token.replace(".1-", ".9-"), Approval("forger"))
+    assert site.queued() == 0
+    for value in ({"name": "misfit"}, {"by": "first"}, {"by": "second"}):
+        client.resolve(token, value)
+    with pytest.raises(aion.TooManySignals):
+        client.reject(token, "one too many")
+    clock.advance("2d")
+    site.engine([review], clock=clock)
+    assert client.get(run.id).result(PATIENCE_SECONDS) == (repr(Approval("first")), 0)
+    wait_for(lambda: caplog.text.count("A queued Settle was refused") == 2)
+
+
+def test_with_no_engine_up_a_closed_promise_is_refused_and_a_rejection_is_exported(tmp_path):
+    with aion.Engine(tmp_path, [votes]) as engine:
+        closed, open = engine.start(votes, id="votes").query("tokens")
+        engine.resolve(closed)
+    with aion.Client(tmp_path) as client:
+        with pytest.raises(aion.PromiseClosed):
+            client.resolve(closed)
+        client.reject(open, Denied("no"))
+        client.export_histories(file := io.StringIO())
+    with aion.Engine(":memory:", [votes]) as engine:
+        engine.import_histories(io.StringIO(file.getvalue()))
+        with pytest.raises(aion.WorkflowFailed, match="Denied: no"):
+            engine.get("votes").result(PATIENCE_SECONDS)
+
+
+def test_a_stalled_run_keeps_a_value_until_it_can_check_it(tmp_path):
+    with aion.Engine(tmp_path, [review]) as engine:
+        token = engine.start(review, id="one").query("token")
+    with aion.Engine(tmp_path) as engine:
+        engine.resolve(token, {"name": "misfit"})
+        engine.resolve(token, {"by": "me"})
+        assert engine.get("one").status() == "stalled"
+    with aion.Engine(tmp_path, [review]) as engine:
+        assert engine.get("one").result(PATIENCE_SECONDS) == (repr(Approval("me")), 0)
+
+
 @pytest.fixture
 def engine():
     with VirtualEngine([review]) as engine:
@@ -101,6 +154,9 @@ def test_it_outlasts_a_timeout_and_can_be_resolved_while_the_run_is_paused(engin
     token = run.query("token")
     engine.advance("36h")
     run.pause()
+    if typed:
+        with pytest.raises(aion.InvalidValue):
+            engine.resolve(token, {"name": "misfit"})
     engine.resolve(token, {"by": "me"})
     with pytest.raises(aion.PromiseClosed):
         engine.reject(token, "too late")

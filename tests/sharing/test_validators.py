@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import aion_actors as aion
+from aion_actors import events
 from aion_actors.testing import VirtualEngine
 from tests.support import PATIENCE_SECONDS, kinds, wait_for
 
@@ -27,6 +29,10 @@ class Account(aion.Workflow):
         self.balance -= amount
         if slowly:
             await ctx.receive("go")
+        return self.balance
+
+    @aion.query
+    def left(self) -> int:
         return self.balance
 
     @withdraw.validator
@@ -95,28 +101,139 @@ def test_a_later_signal_does_not_overtake_it(verbs):
     assert asyncio.run(send()) == 40
 
 
-@pytest.mark.parametrize("is_followed", [False, True])
-def test_one_that_is_queued_is_refused_rather_than_overtaken(location, open_engine, is_followed):
-    open_engine(Account).close()
+def give_up_on(run, amount):
+    def was_sent():
+        with pytest.raises(TimeoutError) as raised:
+            run.update("withdraw", amount, timeout=0.01)
+        return "no answer came" in str(raised.value)
+
+    wait_for(was_sent)
+
+
+def recorded(run):
+    messages = events.UpdateRequested | events.SignalReceived
+    return [getattr(e, "args", e.name) for e in run.history() if isinstance(e, messages)]
+
+
+def test_queued_ones_are_checked_in_order_by_the_next_engine(location, open_engine, caplog):
     with aion.Client(location) as client:
         run = client.start(Account)
-        with pytest.raises(TimeoutError):
-            run.update("withdraw", 30, timeout=0.05)
-        if is_followed:
+        for amount in (30, 80, 60):
+            give_up_on(run, amount)
             run.signal("go")
         open_engine(Account)
-        assert run.update("withdraw", 1) == (99 if is_followed else 69)
+        assert run.query("left") == 10
+        assert recorded(run) == [(30,), "go", "go", (60,), "go"]
+    wait_for(lambda: "A queued Update was refused: Overdrawn: only 70 left" in caplog.text)
 
 
-def test_a_paused_run_cannot_validate_and_so_refuses():
-    with VirtualEngine([Account]) as engine:
-        run = engine.start(Account)
-        assert run.update(Account.withdraw, 1) == 99
+def test_a_paused_run_keeps_them_through_a_restart_and_holds_up_no_other(open_engine):
+    engine = open_engine(Account)
+    run, other = engine.start(Account), engine.start(Account)
+    assert run.query("left") == 100
+    run.pause()
+    give_up_on(run, 80)
+    give_up_on(run, 70)
+    run.signal("close")
+    assert (other.update("withdraw", 1), run.query("left"), recorded(run)) == (99, 100, [])
+    run = open_engine(Account).get(run.id)
+    run.resume()
+    assert run.result(PATIENCE_SECONDS) == 20
+
+
+def test_a_caller_in_another_process_gets_its_answer_from_a_later_owner(site, threads):
+    engine = site.engine([Account])
+    run = site.client().start(Account)
+    run.pause()
+    answer = threads.submit(run.update, "withdraw", 101)
+    wait_for(lambda: site.store.keys(b"D"))
+    engine.close()
+    site.engine([Account])
+    run.resume()
+    with pytest.raises(Overdrawn):
+        answer.result(PATIENCE_SECONDS)
+    assert site.store.keys(b"D", b"Xq") == []
+
+
+def test_an_engine_without_the_code_keeps_one_unchecked_and_unrecorded(tmp_path):
+    with aion.Client(tmp_path) as client:
+        run = client.start(Account)
+        give_up_on(run, 101)
+        give_up_on(run, 1)
+        with aion.Engine(tmp_path) as engine:
+            wait_for(lambda: run.status() == "stalled")
+            engine.load(Account)
+            assert run.query("left") == 99
+        assert recorded(run) == [(1,)]
+
+
+def test_a_run_that_stalls_tells_the_caller_and_checks_it_when_revived():
+    is_broken = [True]
+
+    class Fragile(Account):
+        @aion.update
+        async def crash(self, ctx) -> None:
+            await ctx.signal(ctx.workflow_id, "nothing")
+            assert not is_broken
+
+    async def send(engine):
+        run = await engine.aio.start(Fragile)
+        await run.pause()
+        updates = (run.update("crash"), run.update("withdraw", 30))
+        calls = asyncio.gather(*updates, return_exceptions=True)
+        await asyncio.create_task(run.signal("go"))  # Tasks send in the order of their start.
+        await run.resume()
+        assert [type(each) for each in await calls] == [aion.WorkflowStalled] * 2
+        is_broken.clear()
+        await run.retry()
+        return await run.query("left")
+
+    with aion.Engine(":memory:", [Fragile]) as engine:
+        assert asyncio.run(send(engine)) == 70
+
+
+@pytest.fixture
+def paused():
+    """A paused run that has an update to check, with a signal behind it."""
+    with VirtualEngine([Account], max_pending_signals=3) as engine:
+        run = engine.start(Account, id="account")
         run.pause()
-        with pytest.raises(aion.QueryFailed, match="is paused"):
-            run.update(Account.withdraw, 80)
+        give_up_on(run, 30)
+        run.signal("go", key="once")
+        yield engine, run
+
+
+def test_those_that_wait_are_exported_and_imported_once(paused):
+    engine, run = paused
+    engine.export_histories(file := io.StringIO(), [run.id])
+    with VirtualEngine([Account]) as other:
+        for _ in range(2):
+            other.import_histories(io.StringIO(file.getvalue()))
+            other.settle()
+        run = other.get(run.id)
         run.resume()
-        assert run.update(Account.withdraw, 80) == 19
+        assert (run.query("left"), recorded(run)) == (70, [(30,), "go"])
+
+
+def test_those_that_wait_are_held_to_keys_and_limits_and_end_with_the_run(paused, caplog):
+    _, run = paused
+    with pytest.raises(aion.IdConflict):
+        run.signal("close", key="once")
+    run.signal("go")
+    with pytest.raises(aion.TooManySignals):
+        run.signal("go")
+    run.terminate()
+    assert recorded(run) == []
+    wait_for(lambda: caplog.text.count("was refused: workflow 'account' has ended") == 3)
+
+
+def test_one_that_a_test_could_never_get_an_answer_to_is_kept_too(paused):
+    engine, run = paused
+    with pytest.raises(aion.Deadlock, match="is paused"):
+        run.update("withdraw", 5)
+    engine.restart()
+    engine.get(run.id).resume()
+    assert engine.get(run.id).query("left") == 65
 
 
 def test_a_run_that_has_ended_refuses_before_its_validator():

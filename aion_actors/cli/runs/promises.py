@@ -8,7 +8,7 @@ import typer
 
 from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
-from aion_actors.cli.runs.common import print_outcome, reader_for
+from aion_actors.cli.runs.common import print_change, reader_for
 
 Token = Annotated[str, typer.Argument(metavar="TOKEN", help="The promise's token.")]
 
@@ -25,7 +25,8 @@ def resolve(
     with options.operations() as operations:
         given = None if value is None else reader_for(operations).value(value, "the value")
         settled = complete(operations.promises.resolve(token, given))
-    print_outcome(options, settled, f"resolved a promise of {settled.workflow_id}")
+        line = f"resolved a promise of {settled.workflow_id}"
+        print_change(options, settled, line, queued=not operations.has_engine())
 
 
 def reject(
@@ -36,4 +37,5 @@ def reject(
     """Have a failure raised where a promise is awaited."""
     with options.operations() as operations:
         settled = complete(operations.promises.reject(token, message))
-    print_outcome(options, settled, f"rejected a promise of {settled.workflow_id}")
+        line = f"rejected a promise of {settled.workflow_id}"
+        print_change(options, settled, line, queued=not operations.has_engine())

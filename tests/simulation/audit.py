@@ -17,6 +17,13 @@ def check_rows(world, *, at_rest=False):
     histories = world.record.histories
     found, wanted = internals.derived_rows(world.record.store, histories), defaultdict(list)
     open_activities = []
+    fired = [internals.request_in(d) for kind, _, d in world.record.deferred if kind == "TimerDue"]
+    found["timers"] += [
+        (each.workflow_id, each.run_id, each.ordinal, run.deadlines[each.ordinal])
+        for each in fired
+        if (run := histories[each.workflow_id].run).id == each.run_id
+        and each.ordinal in run.deadlines
+    ]
     for id, history in histories.items():
         run = history.run
         wanted["statuses"].append((id, history.status))
@@ -86,6 +93,9 @@ def check_at_rest(world):
             world.fail("every run ends", f"the engine is idle, with {table} {stuck}")
     if record.inbox:
         world.fail("every caller is answered", f"the engine is idle, with inbox {record.inbox}")
+    for kind, id, _ in record.deferred:
+        if record.histories[id].status not in ("paused", "stalled"):
+            world.fail("every caller is answered", f"the engine is idle, with a {kind} for {id}")
     for request in found["awaited"]:
         history, seq = record.histories[request.workflow_id], getattr(request, "seq", None)
         if seq is None or history.ended or seq in history.outcomes:
@@ -132,6 +142,8 @@ def check_messages(world):
         for token in tokens:
             if token not in record.histories[id].messages and token not in record.too_late:
                 world.fail("nothing acknowledged is lost", f"{token} never reached {id}")
+    for id, tokens in sorted(record.lines):
+        _check_order(world, "its queue", id, tokens)
     for id, token, error in world.refused:
         if id in record.histories and token in record.histories[id].messages:
             world.fail("a refusal has no effect", f"{token} reached {id} despite {error!r}")

@@ -9,14 +9,16 @@ import aion_actors as aion
 from aion_actors import events
 from tests.simulation import internals, programs, trees
 from tests.simulation.hosts import TAKEN
-from tests.simulation.record import ENDINGS
-from tests.simulation.tasks import Died, sleep
-from tests.simulation.workflows import WORKFLOWS, Tally
+from tests.simulation.record import ENDINGS, token_in
+from tests.simulation.tasks import Died, Task, sleep
+from tests.simulation.workflows import WORKFLOWS, Tally, Unwelcome
 
 VERBS = {
     "start": 3,
     "signal": 10,
-    "update": 4,
+    "update": 3,
+    "apply": 2,
+    "crowd": 1,
     "entity": 3,
     "burst": 0.2,
     "query": 4,
@@ -78,7 +80,7 @@ class Caller:
     def _check_refusal(self, verb, id, error, seq):
         history = self._histories.get(id)
         if isinstance(error, aion.NotRunning):
-            rolled_over = verb == "update" and len(history.runs) > 1
+            rolled_over = verb in ("update", "apply") and len(history.runs) > 1
             self._require(history.endings_since(seq) or rolled_over, f"{id} was said to have ended")
         elif isinstance(error, aion.WorkflowStalled):
             stalls = (each.has(events.WorkflowStalled) for each in self._histories.values())
@@ -169,17 +171,33 @@ class Caller:
 
         await self._send(id, "Signal", send)
 
-    async def _update(self, id):
+    async def _update(self, id, name="perform"):
         if not self._histories[id].is_interpreted:
             return await self._query(id)
         program = self._world.programs.handler()
 
         async def send(token, key):
             run = await self._run(id)
-            update = run.update("perform", token, program, key=key, timeout=self._timeout())
+            update = run.update(name, token, program, key=key, timeout=self._timeout())
             await self._check_outcome(id, token, update)
 
         return await self._send(id, "Update", send)
+
+    async def _apply(self, id):
+        """Call the update that has a validator."""
+        with contextlib.suppress(Unwelcome):
+            await self._update(id, "apply")
+
+    async def _crowd(self, id):
+        """Have requests pile up behind a validator, perhaps for as long as a pause lasts."""
+        rng, world = self._rng, self._world
+        verbs = rng.choices(
+            ("apply", "signal", "update", "query", "cancel"), (5, 5, 1, 1, 0.3), k=3
+        )
+        for verb in ["pause"] * rng.randrange(2) + ["apply", *verbs]:
+            other = Caller(world, f"{self.name}-{next(self._numbers)}", self._host)
+            Task(world, other.do(verb, id))
+            await sleep(world, rng.choice((0, 0, 0.001)))
 
     async def _entity(self, _, key=None, mode=None):
         rng = self._rng
@@ -206,6 +224,12 @@ class Caller:
     async def _check_outcome(self, id, token, call):
         try:
             value, failed = await call, False
+        except Unwelcome as error:
+            self._require(self._world.record.was_refused(token), f"{token} was said to be refused")
+            self._world.reached["validator: refused"] += 1
+            if token not in self._world.keyed:
+                self._world.refused.append((id, token, error))
+            raise
         except (aion.Failure, aion.WorkflowNotFound, aion.IdConflict) as error:
             value, failed = error, True
         except (TimeoutError, aion.NotRunning) as error:
@@ -339,7 +363,12 @@ class Caller:
             is_settled = run.end or ordinal not in run.open
             self._require(is_settled, f"the promise of {value} was said to be closed")
         else:
-            done = ordinal in run.answers or self._world.record.is_queued("Settle", id)
+            record = self._world.record
+            is_queued = record.is_queued("Settle", id)
+            self._world.reached["promise: queued"] += is_queued
+            done = (
+                ordinal in run.answers or is_queued or token_in(value.encode()) in record.too_late
+            )
             self._require(done, f"the promise of {value} was said to be settled")
 
     async def _dial(self, _):

@@ -9,6 +9,7 @@ from collections import Counter
 from aion_actors import events
 from tests.simulation import internals, trees
 from tests.simulation.programs import KEPT_ID
+from tests.simulation.workflows import Stage
 
 # It is looked for in whole messages, where the random bytes of an id must not pass for one.
 _TOKEN = re.compile(rb"<[-0-9a-z]{1,50}\.[0-9]+>")
@@ -135,6 +136,9 @@ class Record:
         self.store = store
         self.histories = {}
         self.inbox = {}
+        self.deferred = []
+        # Each is an id, and the tokens that at some moment waited for it, in their order.
+        self.lines = set()
         self.shards_with_mail = set()
         # Positions of mail that was posted before its run existed. A node may look for the run at
         # once, and commit its refusal only after another node has started that run.
@@ -174,11 +178,17 @@ class Record:
             history.run.watermark = history.head.watermark
             if history.head[:2] != (history.status, history.run.id):
                 self._fail("heads agree with histories", f"{id} is {history.head}")
+        waited = self.deferred
+        if internals.touches_deferred(commit):
+            self.deferred = internals.deferred(self.store)
+            for kind, id, data in waited:
+                if not self._is_deferred(kind, id, data):
+                    self._check_consumed(kind, id, data, True, lengths[id])
         if internals.touches_inbox(commit):
             before, self.inbox = self.inbox, internals.inbox(self.store)
             self.shards_with_mail = {each[3] for each in self.inbox.values()}
             for position, (kind, id, data, _) in before.items():
-                if position not in self.inbox:
+                if position not in self.inbox and not self._is_deferred(kind, id, data):
                     existed = id in existing and position not in self._early_mail
                     self._check_consumed(kind, id, data, existed, lengths.get(id, 0))
             self._early_mail.update(
@@ -189,6 +199,8 @@ class Record:
                     if kind == "Signal" and position not in before:
                         now = self._world.clock.wall_microseconds()
                         self._queued[token_in(data)] = now, len(self.histories[id].events)
+        if waited or self.deferred:
+            self._note_lines(waited, added)
         for history, run, event in added:
             self._check_other_streams(history, run, event)
 
@@ -199,8 +211,34 @@ class Record:
     def is_queued(self, kind, id, token=None):
         return any(
             each[:2] == (kind, id) and (token is None or token_in(each[2]) == token)
-            for each in self.inbox.values()
+            for each in (*self.inbox.values(), *self.deferred)
         )
+
+    def was_refused(self, token):
+        return any(not passed for _, passed in Stage.verdicts[token])
+
+    def _is_deferred(self, kind, id, data):
+        request = internals.request_in(data) if self.deferred else None
+        return any(
+            each[:2] == (kind, id) and internals.request_in(each[2]) == request
+            for each in self.deferred
+        )
+
+    def _note_lines(self, waited, added):
+        """A request with a key may be a repeat, and so has no one place in the order."""
+        for id in {each[1] for each in self.deferred}:
+            line = [each for each in (*self.deferred, *self.inbox.values()) if each[1] == id]
+            tokens = [token_in(each[2]) for each in line if each[0] in ("Signal", "Update")]
+            self.lines.add((id, tuple(each for each in tokens if each not in self._world.keyed)))
+        for kind, id, _ in self.deferred:
+            self._world.reached[f"deferred: {kind}"] += 1
+            self._world.reached[f"deferred while: {self.histories[id].status}"] += 1
+        stayed = {each[1] for each in waited if each in self.deferred}
+        had_turns = {token_in(data) for _, _, data in waited}
+        for history, _, event in added:
+            is_callers = type(event) is events.SignalReceived and event.sender is None
+            if is_callers and history.id in stayed and token_of(event) not in had_turns:
+                self._fail("messages keep their order", f"{event} has overtaken a check")
 
     def attempt_began(self, job, current):
         attempt, idempotency_key = current.attempt, current.idempotency_key
@@ -251,6 +289,10 @@ class Record:
             history.cancel_requested = is_start and event.cancel is not None
             history.last_arrival = 0
         run = history.run
+        if kind is events.UpdateRequested and event.name == "apply":
+            self._world.reached["validator: passed"] += 1
+            if (history.last_arrival, True) not in Stage.verdicts[token_of(event)]:
+                refuse("an update is validated against all that came before it")
         if isinstance(event, internals.Arrival):
             history.last_arrival = event.seq
         if isinstance(event, internals.Command) and event.turn:
@@ -427,8 +469,16 @@ class Record:
             if not done and ended:
                 self.too_late.add(token)
                 done = True
+            done = done or self.was_refused(token)
             # Its caller is told that the run has stalled.
             done = done or (kind == "Update" and history.has(events.WorkflowStalled))
+        elif kind == "Settle":
+            ordinal, token = internals.request_in(data).ordinal, token_in(data)
+            # A step's token is of the run that made it.
+            run = next(each for each in history.runs if token.startswith(f"<{each.id}."))
+            done = run.end is not None or ordinal not in run.open
+            if ordinal not in run.answers:
+                self.too_late.add(token)
         elif kind in ("SignalSent", "EntityMessageSent"):
             is_refused = kind == "SignalSent" and (not existed or ended)
             done = is_refused or (history is not None and token_in(data) in history.messages)

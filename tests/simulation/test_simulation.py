@@ -45,6 +45,8 @@ WANTED = [
     *(f"snapshot: {each}" for each in ("Tally", "Dial", "aion.supervisor")),
     *(f"tree: Workflow{each}" for each in ("Completed", "Failed", "Cancelled", "Terminated")),
     *(f"asyncio waits for: {each}" for each in ("block", "activity", "timer")),
+    *(f"deferred: {each}" for each in ("Update", "Signal", "TimerDue")),
+    *(f"deferred while: {each}" for each in ("running", "paused")),
     "acknowledged as queued",
     "activity: a closure",
     "activity: ran again",
@@ -82,6 +84,8 @@ WANTED = [
     "timeout: nested",
     "tree: backed off",
     "tree: gave up",
+    "validator: passed",
+    "validator: refused",
 ]
 
 

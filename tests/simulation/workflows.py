@@ -18,6 +18,10 @@ class Declined(aion.Failure):
     pass
 
 
+class Unwelcome(aion.Failure):
+    pass
+
+
 class Glitch(Exception):
     """A bug that goes away."""
 
@@ -26,6 +30,11 @@ class Stage:
     """How the code finds the world that it runs in."""
 
     world = None
+    verdicts = None
+    """By an update's token: each turn after which its validator ran, and whether it passed.
+
+    It is kept apart from the world, which the code's state leads to and a validator may not change.
+    """
 
 
 @aion.activity
@@ -110,6 +119,13 @@ class Observer:
     def reach(self, what):
         if self.position.live:
             self.world.reached[what] += 1
+
+    def validate(self, token):
+        """The verdict depends on the state, so one that is given too soon is apt to be wrong."""
+        passes = (self.count + len(token)) % 3 > 0
+        Stage.verdicts[token].add((self.position.turn, passes))
+        if not passes:
+            raise Unwelcome(token)
 
     def progress(self):
         return self.ctx.run_id, self.position.turn, self.count
@@ -417,6 +433,14 @@ class Program(aion.Workflow):
         self._interpreter.see("began", token)
         return token, await self._interpreter.block(json.loads(program))
 
+    @aion.update
+    async def apply(self, ctx: aion.Context, token: str, program: str):
+        return await self.perform(ctx, token, program)
+
+    @apply.validator
+    def validate(self, token, program):
+        self._interpreter.validate(token)
+
     @aion.query
     def progress(self):
         return self._interpreter.progress()
@@ -493,6 +517,14 @@ class Dial(aion.StateMachine):
     async def perform(self, ctx: aion.Context, token: str, program: str):
         self.interpreter.see("began", token)
         return token, await self.interpreter.block(json.loads(program))
+
+    @aion.update
+    async def apply(self, ctx: aion.Context, token: str, program: str):
+        return await self.perform(ctx, token, program)
+
+    @apply.validator
+    def validate(self, token, program):
+        self.interpreter.validate(token)
 
     @aion.query
     def progress(self):

@@ -246,6 +246,7 @@ class World(logging.Handler):
         logger = logging.getLogger("aion_actors")
         former = logger.handlers, logger.propagate
         logger.handlers, logger.propagate, Stage.world = [self], False, self
+        Stage.verdicts = defaultdict(set)
         try:
             with internals.simulated(
                 self.clock,

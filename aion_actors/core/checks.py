@@ -182,8 +182,12 @@ class Checks:
     def _answer_early(self, stream: Stream, entry: _Entry) -> None:
         """Tell its caller that it is kept, unless the caller needs what its turn will bring."""
         caller, request, stalled = entry.caller, entry.request, None
-        if isinstance(caller, InboxCaller) and caller.message.answer_key is None:
-            return
+        if isinstance(caller, InboxCaller):
+            if caller.message.answer_key is None:
+                return
+            if stream.status is not Status.RUNNING:
+                # It hears of a stall now. It may not outlast a pause, and would not say so.
+                caller.unattended = stream.status is Status.PAUSED
         if type(request) is Update and request.waits:
             if (stalled := stall_of(self._journal, stream)) is None:
                 return

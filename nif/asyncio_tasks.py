@@ -55,6 +55,16 @@ def cancellation_for(cause: object) -> asyncio.CancelledError:
 class RunTask(asyncio.Task[Any]):
     """Unless it `is_asyncios`, it stands for a branch that ``ctx`` or the engine has started."""
 
+    __slots__ = (
+        "_driver",
+        "branch",
+        "cause",
+        "is_asyncios",
+        "next_step",
+        "run_loop",
+        "wraps_handle",
+    )
+
     def __init__(self, loop: Any, branch: Branch, name: str | None, *, is_asyncios: bool) -> None:
         self.branch, self.is_asyncios = branch, is_asyncios
         self.run_loop: TaskLoop = loop
@@ -155,12 +165,25 @@ class RunTask(asyncio.Task[Any]):
 
 
 class _Driver(Coroutine[Any, Any, Any]):
-    """The coroutine that a task is given. It turns what a NIF yields into something to wait for."""
+    """The coroutine that a task is given.
 
-    __slots__ = ("ending", "missed", "owed", "task", "to_throw", "was_awaited", "yielded")
+    It is also as much of a future as the task needs, for as long as a NIF has its branch parked.
+    """
+
+    __slots__ = (
+        "_asyncio_future_blocking",
+        "_loop",
+        "ending",
+        "missed",
+        "owed",
+        "task",
+        "to_throw",
+        "was_awaited",
+        "yielded",
+    )
 
     def __init__(self, task: RunTask) -> None:
-        self.task = task
+        self.task, self._loop = task, task.run_loop
         self.yielded: object = PARK
         self.to_throw: BaseException | None = None
         # What to raise in the place of asyncio's own, once the awaited future has been cancelled.
@@ -190,8 +213,8 @@ class _Driver(Coroutine[Any, Any, Any]):
         if yielded is not PARK and (yielded is None or _is_future_of(loop, yielded)):
             branch.pin = loop.in_asyncio
             return yielded
-        self.yielded = yielded
-        return _Parked(task)
+        self.yielded, self._asyncio_future_blocking = yielded, True
+        return self
 
     def throw(self, error: Any, *legacy: Any) -> object:
         task = self.task
@@ -214,21 +237,11 @@ class _Driver(Coroutine[Any, Any, Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         raise NotImplementedError
 
-
-class _Parked:
-    """As much of a future as a task needs, for as long as a NIF has its branch parked."""
-
-    __slots__ = ("_asyncio_future_blocking", "_loop", "_task")
-
-    def __init__(self, task: RunTask) -> None:
-        self._task, self._loop = task, task.run_loop
-        self._asyncio_future_blocking = True
-
     def add_done_callback(self, wake_up: Callable[..., object], *, context: object = None) -> None:
-        self._task.next_step = (wake_up, (self,))
+        self.task.next_step = (wake_up, (self,))
 
     def cancel(self, msg: Any = None) -> bool:
-        task = self._task
+        task = self.task
         if task.cause not in task.branch.interrupts:
             task.cause.reason = msg
             task.branch.interrupt(self._loop.ctx, task.cause)

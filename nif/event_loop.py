@@ -14,7 +14,8 @@ import inspect
 import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator, Reversible
-from types import FrameType
+from threading import get_ident
+from types import CoroutineType, FrameType
 from typing import Any, NoReturn, TypeVar
 
 from aion_actors.model.cancellation import Cancelled
@@ -174,12 +175,13 @@ class Callback(Branch):
 class RunLoop(asyncio.AbstractEventLoop):
     def __init__(self, ctx: RunContext) -> None:
         self.ctx = ctx
-        self._turn = 0
-        self._time = 0.0
+        self._futures, self._time = 0, 0.0
+        # The thread whose running loop it is, if any. To ask asyncio takes a system call.
+        self._thread: int | None = None
 
     def __hash__(self) -> int:
         """Hashing the loop is all that `asyncio.current_task` does to it before it answers."""
-        if self.ctx.loop is None and asyncio._get_running_loop() is self:
+        if self.ctx.loop is None and self._thread == get_ident():
             self._begin()
         return id(self)
 
@@ -191,7 +193,7 @@ class RunLoop(asyncio.AbstractEventLoop):
         self.hash_base = int.from_bytes(ctx.seed[:3], "big") << 32
         self.in_asyncio = Source(ctx)
         """What a branch is pinned to while it is asyncio that will wake it."""
-        self.callbacks_run = self._futures = self._idle_yields = self._timeout_turn = 0
+        self.callbacks_run = self._idle_yields = self._timeout_turn = 0
         self._turn, self._progress = ctx.turn, (0, 0)
         self._held: list[tuple[int, list[Branch]]] = []
         self._deferred: list[Callback] = []
@@ -226,10 +228,12 @@ class RunLoop(asyncio.AbstractEventLoop):
             while self._deferred:
                 ctx.wake(self._deferred.pop(0))
         try:
+            self._thread = get_ident()
             asyncio._set_running_loop(self)
             sys.set_asyncgen_hooks(self._keep_generator, None)
             return guard(ctx, function, *args)
         finally:
+            self._thread = None
             sys.set_asyncgen_hooks(*hooks)
             asyncio._set_running_loop(outer)
             if outer is not None and outer_task is not None:
@@ -276,7 +280,7 @@ class RunLoop(asyncio.AbstractEventLoop):
     # What its tasks and callbacks call.
 
     def check_in_turn(self) -> None:
-        if asyncio._get_running_loop() is not self or self.ctx.read_only is not None:
+        if self._thread != get_ident() or self.ctx.read_only is not None:
             raise InvalidValue(
                 f"the tasks, futures, locks and queues of workflow {self.ctx.workflow_id!r} work "
                 "only in that run's own code: not in a query, a step, a thread or another run"
@@ -427,23 +431,23 @@ class RunLoop(asyncio.AbstractEventLoop):
 
         Its steps are plain callbacks. It can await futures and tasks, but nothing of ``ctx``.
         """
-        task = asyncio.current_task(self)
+        task = asyncio.current_task(self) if sys.version_info >= (3, 12) else None
         if task is not None and type(task) is not RunTask and task not in self._eager:
             self._eager[task] = None
             task.add_done_callback(self._eager.pop)
 
     def _new_task(self, awaitable: Any, name: str | None = None, context: Any = None) -> RunTask:
-        if not inspect.isawaitable(awaitable):
+        ctx, is_coroutine = self.ctx, type(awaitable) is CoroutineType
+        if not (is_coroutine or inspect.isawaitable(awaitable)):
             raise TypeError(f"a coroutine was expected, got {brief(awaitable)}")
-        ctx = self.ctx
-        branch = Branch(ctx, awaitable if inspect.iscoroutine(awaitable) else awaited(awaitable))
+        branch = Branch(ctx, awaitable if is_coroutine else awaited(awaitable))
         if ctx.gone:
             branch.coroutine.close()  # Else Python would warn that it was never awaited.
         if context is not None or ctx.branch is None:
             branch.context = contextvars.copy_context() if context is None else context
         ctx.branches[branch] = None
         task = RunTask(self, branch, name, is_asyncios=True)
-        task.wraps_handle = branch.coroutine is not awaitable
+        task.wraps_handle = not is_coroutine
         return task
 
     def _start_in_order(self, given: Any, first: object) -> None:
@@ -519,6 +523,7 @@ class RunLoop(asyncio.AbstractEventLoop):
         raise Dropped
 
 
+_TASKS_MODULE = vars(asyncio.tasks)
 # The first step of a task has no name.
 _TASK_STEPS = (None, "task_wakeup")
 
@@ -539,7 +544,7 @@ for _problem, _names in _REFUSED.items():
 
 
 def _as_completed_frame(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_globals is vars(asyncio.tasks):
+    while frame is not None and frame.f_globals is _TASKS_MODULE:
         if frame.f_code is asyncio.as_completed.__code__:
             return frame
         frame = frame.f_back

@@ -3,6 +3,7 @@
 The engine runs without its threads, so the count is exact, unlike a time.
 """
 
+import asyncio
 import dataclasses
 import sys
 from pathlib import Path
@@ -103,3 +104,25 @@ def calls_for_each_run(workflow, argument):
 )
 def test_a_workflow_of_three_activities_stays_within_its_budget(workflow, argument, budget):
     assert budget / 2 < calls_for_each_run(workflow, argument) <= budget
+
+
+@aion.workflow
+async def with_unused_loop(ctx: aion.Context, number: int) -> int:
+    for _ in range(3):
+        number = await ctx.run(add_one, number)
+    return number or await asyncio.sleep(1)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a loop has its tasks from the start")
+def test_a_loop_that_is_not_used_adds_few_calls():
+    assert calls_for_each_run(with_unused_loop, 1) < 1.03 * calls_for_each_run(with_ints, 1)
+
+
+@aion.workflow
+async def chat(ctx: aion.Context, length: int) -> int:
+    messages = [{"text": "hello"} for _ in range(length)]
+    return await ctx.step("reply", lambda: len(messages))
+
+
+def test_a_step_makes_no_more_calls_as_a_conversation_grows():
+    assert calls_for_each_run(chat, 1000) < 1.01 * calls_for_each_run(chat, 100)

@@ -75,7 +75,9 @@ class Processes:
             world.reached["link: cancelled its run"] += any(
                 "linked" in str(e.reason) for e in cancels
             )
-            if _is_serving(host) and not (cancels or history.endings_since(seq)):
+            # A paused run's cancel may wait behind an update that has yet to be validated.
+            is_cancelled = cancels or world.record.is_queued("Cancel", id)
+            if _is_serving(host) and not (is_cancelled or history.endings_since(seq)):
                 world.fail(_FOLLOWS, f"{id} goes on, though a linked process has failed")
         kept = self._histories.get(programs.KEPT_ID)
         if self._is_supervising() and (kept is None or kept.ended):

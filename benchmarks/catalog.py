@@ -175,6 +175,15 @@ WORKLOADS = (
               activity=kind, quick=("aion",))
         for kind, words in _KINDS.items()
     ),
+    _ours("asyncio-gather", "asyncio", "gather_cost", 15_000, "steps",
+          _cost("handles_ctx", "µs per step in ctx.gather, handles"),
+          _cost("handles", "asyncio.gather against it, times", 1.3),
+          _cost("coroutines_ctx", "µs per step in ctx.gather, coroutines"),
+          _cost("coroutines", "asyncio.gather against that, times", 1.3)),
+    dataclasses.replace(_growth("as_completed", 20_000, "activities", "limited step"),
+                        name="as-completed-growth", group="asyncio"),
+    _ours("unused-loop", "asyncio", "unused_loop", 5000, "workflows",
+          _cost("ratio", "cost with a loop that is not used, times", 1.03)),
     _ours("idle-call", "programs", "idle_call", 21, "calls",
           _cost("ms", "ms for a call to an idle owner, p50", 5),
           _cost("wakes", "wake-ups/s of an idle owner", 1)),

@@ -75,6 +75,7 @@ _MODULES = {
     "programs": "programs",
     "streams": "streams",
     "postgres-streams": "streams",
+    "asyncio": "asyncio",
 }
 _IN_THE_PACKAGE = ("aion_mailbox", "aion_durable", "asyncio_mailbox", "pykka_mailbox")
 

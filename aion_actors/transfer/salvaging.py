@@ -195,5 +195,7 @@ class _Sorting:
             yield "version routes may be lost"
         if self._store.may_lack_last_commit:
             yield "a header is damaged, so the store's last commit may be lost"
+        if gaps[ROWS].touch(rows.DEFERRED):
+            yield "requests that were waiting for a validator may be lost"
         if gaps[INBOX]:
             yield "requests that were waiting for an engine may be lost"

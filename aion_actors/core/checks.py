@@ -176,25 +176,23 @@ class Checks:
             self._keep(entry)
         else:
             self._in_memory[caller] = entry
-        self._answer_early(stream, entry)
-        self._cache.wake(stream)
+        if self.can_go_on(stream):
+            self._cache.wake(stream)
+        else:
+            self._answer_early(stream, entry)
 
     def _answer_early(self, stream: Stream, entry: _Entry) -> None:
-        """Tell its caller that it is kept, unless the caller needs what its turn will bring."""
+        """Its run cannot go on, so tell the caller that it is kept, unless that needs a result."""
         caller, request, stalled = entry.caller, entry.request, None
         if isinstance(caller, InboxCaller):
             if caller.message.answer_key is None:
                 return
-            if stream.status is not Status.RUNNING:
-                # It hears of a stall now. It may not outlast a pause, and would not say so.
-                caller.unattended = stream.status is Status.PAUSED
-        if type(request) is Update and request.waits:
-            if (stalled := stall_of(self._journal, stream)) is None:
-                return
-        elif type(request) in (Query, Settle) and self.can_go_on(stream):
-            return
-        self._callers.answer(caller, None, stalled)
-        self._keep(entry)
+            # It hears of a stall now. It may not outlast a pause, and would not say so.
+            caller.unattended = stream.status is Status.PAUSED
+        needs_result = type(request) is Update and request.waits
+        if not needs_result or (stalled := stall_of(self._journal, stream)) is not None:
+            self._callers.answer(caller, None, stalled)
+            self._keep(entry)
 
     def _empty(self, workflow_id: str) -> None:
         """Handle the requests of a run that has ended, none of which has to wait."""

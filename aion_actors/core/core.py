@@ -18,7 +18,7 @@ from aion_actors.core.answers import Answers
 from aion_actors.core.attempts import OpenAttempts
 from aion_actors.core.batch import Batch, BatchJournal
 from aion_actors.core.cache import WorkflowCache
-from aion_actors.core.callers import END, OUTPUT, Callers
+from aion_actors.core.callers import END, OUTPUT, Callers, InboxCaller
 from aion_actors.core.checks import Checks
 from aion_actors.core.crashes import Crashes
 from aion_actors.core.endings import Endings
@@ -53,6 +53,7 @@ from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.model.settings import Settings
 from aion_actors.protocol import between, requests
 from aion_actors.protocol.attempts import Progress
+from aion_actors.protocol.encoding import Message
 from aion_actors.protocol.requests import Request
 from aion_actors.protocol.schedules import Spec
 from aion_actors.runtime.replies import Reply
@@ -325,7 +326,7 @@ class Core:
             self._activities.retry_due(stream, ordinal, attempt)
         elif stream.workflow_id in self._checks.queues:
             due = between.TimerDue(stream.workflow_id, stream.run_id, ordinal)
-            self._checks.handle(Reply(), due)
+            self._checks.handle(InboxCaller(Message(self._journal.now(), None, due), True), due)
         else:
             self._runs.arrive(stream, events.TimerFired(ordinal))
 

@@ -101,6 +101,17 @@ def test_a_later_signal_does_not_overtake_it(verbs):
     assert asyncio.run(send()) == 40
 
 
+def test_a_signal_that_its_run_ends_before_is_refused_to_its_sender():
+    async def send(engine):
+        run = await engine.aio.start(Account)
+        calls = [run.update("withdraw", 1), run.signal("close")]
+        calls += [run.update("withdraw", 2), run.signal("go")]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    with aion.Engine(":memory:", [Account]) as engine:
+        assert list(map(type, asyncio.run(send(engine))))[2:] == [aion.NotRunning] * 2
+
+
 def give_up_on(run, amount):
     def was_sent():
         with pytest.raises(TimeoutError) as raised:

@@ -137,6 +137,7 @@ class Caller:
         key = token if self._rng.random() < 0.5 else None
         if key:
             world.keyed.add(key)
+        world.record.note_line(id, [(kind, id, token.encode())])
         for tries in itertools.count(1):
             try:
                 await send(token, key)

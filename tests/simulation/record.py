@@ -199,8 +199,10 @@ class Record:
                     if kind == "Signal" and position not in before:
                         now = self._world.clock.wall_microseconds()
                         self._queued[token_in(data)] = now, len(self.histories[id].events)
-        if waited or self.deferred:
-            self._note_lines(waited, added)
+        for kind, id, _ in self.deferred:
+            self.note_line(id, self.inbox.values())
+            self._world.reached[f"deferred: {kind}"] += 1
+            self._world.reached[f"deferred while: {self.histories[id].status}"] += 1
         for history, run, event in added:
             self._check_other_streams(history, run, event)
 
@@ -224,21 +226,14 @@ class Record:
             for each in self.deferred
         )
 
-    def _note_lines(self, waited, added):
-        """A request with a key may be a repeat, and so has no one place in the order."""
-        for id in {each[1] for each in self.deferred}:
-            line = [each for each in (*self.deferred, *self.inbox.values()) if each[1] == id]
-            tokens = [token_in(each[2]) for each in line if each[0] in ("Signal", "Update")]
-            self.lines.add((id, tuple(each for each in tokens if each not in self._world.keyed)))
-        for kind, id, _ in self.deferred:
-            self._world.reached[f"deferred: {kind}"] += 1
-            self._world.reached[f"deferred while: {self.histories[id].status}"] += 1
-        stayed = {each[1] for each in waited if each in self.deferred}
-        had_turns = {token_in(data) for _, _, data in waited}
-        for history, _, event in added:
-            is_callers = type(event) is events.SignalReceived and event.sender is None
-            if is_callers and history.id in stayed and token_of(event) not in had_turns:
-                self._fail("messages keep their order", f"{event} has overtaken a check")
+    def note_line(self, id, behind):
+        """Those requests come after all that is deferred for the id.
+
+        One with a key may be a repeat, and so has no one place in the order.
+        """
+        line = [each for each in (*self.deferred, *behind) if each[1] == id]
+        tokens = [token_in(each[2]) for each in line if each[0] in ("Signal", "Update")]
+        self.lines.add((id, tuple(each for each in tokens if each not in self._world.keyed)))
 
     def attempt_began(self, job, current):
         attempt, idempotency_key = current.attempt, current.idempotency_key

@@ -12,6 +12,7 @@ import functools
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
+from itertools import islice
 from types import (
     BuiltinMethodType,
     CellType,
@@ -38,30 +39,94 @@ _COLLECTIONS = frozenset({list, deque, set, bytearray, dict, defaultdict, Ordere
 _DATA_BASES = ("typing", "abc", "pydantic", "aion_actors")
 
 
+class Scope:
+    """Tells a workflow's own data from services, and from what all runs share.
+
+    `frames` are those of the open workflow code. `workflow` is the workflow's class or function.
+    """
+
+    def __init__(self, frames: list[FrameType], workflow: Any) -> None:
+        self._frames, self._workflow = frames, workflow
+        self._package = package_of(workflow.__module__)
+
+    def is_data(self, value: object) -> bool:
+        """One that holds a lock or a connection is a client, which steps are meant to share."""
+        kind: type = type(value)
+        if kind in _COLLECTIONS or kind is self._workflow:
+            return True
+        return self.is_plain(kind) and not any(
+            is_resource(type(each)) for each in attributes_of(value).values()
+        )
+
+    def is_plain(self, cls: type) -> bool:
+        return _is_plain(cls, self._package)
+
+    def is_shared(self, value: object) -> bool:
+        """Whether it is a global or a variable from outside the workflow, or directly in one."""
+        return id(value) in self._shared
+
+    def is_local(self, value: object) -> bool:
+        """Whether a variable of the workflow has this very object."""
+        return type(value) not in _ATOMS and any(
+            each is value for frame in self._own_frames for each in frame.f_locals.values()
+        )
+
+    def is_project(self, module: Mapping[str, Any]) -> bool:
+        is_ours = package_of(module.get("__name__")) == "aion_actors"
+        return not is_ours and not is_library(module, (self._package,))
+
+    def makers(self, code: CodeType) -> list[CodeType]:
+        """The workflow code inside which `code` is defined."""
+        codes = [
+            each.f_code for each in self._frames if each.f_code.co_filename == code.co_filename
+        ]
+        return [each for each in codes if code.co_qualname.startswith(f"{each.co_qualname}.")]
+
+    @functools.cached_property
+    def _own_frames(self) -> list[FrameType]:
+        return [each for each in self._frames if self.is_project(each.f_globals)]
+
+    @functools.cached_property
+    def _shared(self) -> set[int]:
+        shared: set[int] = set()
+        for frame in self._own_frames:
+            code, module = frame.f_code, frame.f_globals
+            shared.update(map(id, list(module.values())))
+            used = [module[name] for name in code.co_names if name in module]
+            if code.co_freevars and not self.makers(code):
+                used += map(frame.f_locals.get, code.co_freevars)
+            for value in used:  # As in `services.pool`.
+                held = value if type(value) is dict else getattr(value, "__dict__", {})
+                shared.update(map(id, [value, *islice(held.values(), _MAX_OBJECTS)]))
+        return shared
+
+
 class Copy:
     """A copy of `original`, as `function`, and a note of all the data that was copied for it.
 
-    `frames` are those of the workflow code whose variables it may use, the step's caller first.
-    `workflow` is the workflow's class or function. Unless `has_data`, only variables are copied.
+    `module` is that of the code that gives it. Unless `has_data`, only variables are copied.
     """
 
     def __init__(
-        self, original: Any, frames: list[FrameType], workflow: Any, *, has_data: bool
+        self, original: Any, module: Mapping[str, Any], scope: Scope, *, has_data: bool
     ) -> None:
-        self._frames, self._workflow, self._has_data = frames, workflow, has_data
-        self._package = package_of(workflow.__module__)
-        self._shared: set[int] = set()
+        self._scope, self._has_data = scope, has_data
+        self._kept: set[int] = set()
         while True:
             self._twins: dict[int, Any] = {}
             self._data: list[tuple[str, Any, Any]] = []
-            self.function = self._given(original, "data", frames[0].f_globals)
+            self.function = self._given(original, "data", module)
             for name, _, twin in self._data:  # It grows meanwhile, so the nearest come first.
                 self._fill(name, twin)
             self._noted = [(name, twin, _parts(twin)) for name, _, twin in self._data]
             if not (split := self._split()):
                 break
-            self._shared |= split
-        del self._frames, self._twins, self._data, self._shared
+            self._kept |= split
+        del self._scope, self._twins, self._kept
+
+    def watch_original(self) -> None:
+        """Have `changed` look at the original from now on, for code that a library calls."""
+        self._noted = [(name, each, _parts(each)) for name, each, _ in self._data]
 
     def changed(self) -> str | None:
         """The name of something in the copy that has changed since it was made, if anything has."""
@@ -73,7 +138,7 @@ class Copy:
 
     def _given(self, value: Any, name: str, module: Mapping[str, Any]) -> Any:
         """What a library's own code hands to a step is that library's business."""
-        is_data = self._has_data and self._is_project(module)
+        is_data = self._has_data and self._scope.is_project(module)
         return self._of(value, name) if is_data or type(value) is FunctionType else value
 
     def _of(self, value: Any, name: str) -> Any:
@@ -99,7 +164,11 @@ class Copy:
             self._fill(name, items)
             twin = self._twins[id(value)] = tuple.__new__(kind, items)
             return twin
-        if not (kind in _COLLECTIONS or self._is_data(value)) or self._is_shared(value):
+        if (
+            not self._scope.is_data(value)
+            or self._scope.is_shared(value)
+            or id(value) in self._kept
+        ):
             return value
         twin = self._twins[id(value)] = value.copy() if kind in _COLLECTIONS else _bare_copy(value)
         self._data.append((name, value, twin))
@@ -120,9 +189,11 @@ class Copy:
 
     def _function(self, function: Any) -> Any:
         code, module = function.__code__, function.__globals__
-        makers = self._makers(code)
+        makers = self._scope.makers(code)
         wrapped = vars(function).get("__wrapped__", function)
-        if not makers and wrapped is function:
+        # A factory that has returned may have given it some of the workflow's data.
+        may_hold = function.__closure__ and self._scope.is_project(module)
+        if not makers and wrapped is function and not may_hold:
             return function
         cells, own = list(function.__closure__ or ()), []
         for index, name in enumerate(code.co_freevars):
@@ -133,9 +204,16 @@ class Copy:
                     "do. Have the step return the value"
                 )
             with contextlib.suppress(ValueError):  # It has no value yet.
-                if (value := cells[index].cell_contents) is wrapped or is_variable:
+                value = cells[index].cell_contents
+                if (
+                    is_variable
+                    or (value is wrapped and value is not function)
+                    or self._scope.is_local(value)
+                ):
                     cells[index] = CellType(value)
                     own.append((name, cells[index]))
+        if not makers and not own:
+            return function
         twin = FunctionType(code, module, function.__name__, function.__defaults__, tuple(cells))
         twin.__qualname__, twin.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
         twin.__annotations__, twin.__dict__ = function.__annotations__, vars(function)
@@ -148,49 +226,21 @@ class Copy:
             twin.__kwdefaults__ = {key: self._given(each, key, module) for key, each in given}
         return twin
 
-    def _makers(self, code: CodeType) -> list[CodeType]:
-        """The workflow code inside which `code` is defined."""
-        codes = [
-            each.f_code for each in self._frames if each.f_code.co_filename == code.co_filename
-        ]
-        return [each for each in codes if code.co_qualname.startswith(f"{each.co_qualname}.")]
-
-    def _is_data(self, value: object) -> bool:
-        """One that holds a lock or a connection is a client, which steps are meant to share."""
-        kind: type = type(value)
-        return kind is self._workflow or (
-            _is_plain(kind, self._package)
-            and not any(_is_resource(type(each)) for each in attributes_of(value).values())
-        )
-
-    def _is_shared(self, value: object) -> bool:
-        """Whether it is there for all runs: a global, or a variable from outside the workflow."""
-        if not self._shared:
-            for frame in (each for each in self._frames if self._is_project(each.f_globals)):
-                self._shared.update(map(id, list(frame.f_globals.values())))
-                if (outside := frame.f_code.co_freevars) and not self._makers(frame.f_code):
-                    self._shared.update(map(id, map(frame.f_locals.get, outside)))
-        return id(value) in self._shared
-
     def _split(self) -> set[int]:
         """The objects that equal only themselves, and that the copy holds the original of too."""
         unique = {id(each) for _, each, _ in self._data if each.__class__.__eq__ is object.__eq__}
         parts = (part for *_, parts in self._noted for part in parts)
         return unique and unique.intersection(map(id, parts))
 
-    def _is_project(self, module: Mapping[str, Any]) -> bool:
-        is_ours = package_of(module.get("__name__")) == "aion_actors"
-        return not is_ours and not is_library(module, (self._package,))
-
 
 @functools.lru_cache(maxsize=1024)
 def _is_plain(cls: type, own_package: str) -> bool:
     """Whether the project has defined it, and on no base that makes it a library's or a service."""
     bases = (each for each in cls.__mro__[1:-1] if package_of(each.__module__) not in _DATA_BASES)
-    return all(holds_state(each, own_package) for each in (cls, *bases)) and not _is_resource(cls)
+    return all(holds_state(each, own_package) for each in (cls, *bases)) and not is_resource(cls)
 
 
-def _is_resource(cls: type) -> bool:
+def is_resource(cls: type) -> bool:
     return any(hasattr(cls, name) for name in ("__enter__", "__aenter__", "__del__"))
 
 
@@ -209,12 +259,15 @@ def _set(twin: Any, name: str, part: object) -> None:
         vars(twin)[name] = part
 
 
+def data_attributes(value: Any) -> dict[str, object]:
+    """Its attributes, but for those that a `cached_property` has made."""
+    cls, cache = type(value), functools.cached_property
+    return {k: v for k, v in attributes_of(value).items() if type(getattr(cls, k, 0)) is not cache}
+
+
 def _parts(value: Any) -> list[object]:
     if type(value) not in _COLLECTIONS:
-        cls, cache = type(value), functools.cached_property
-        value = {
-            k: v for k, v in attributes_of(value).items() if type(getattr(cls, k, 0)) is not cache
-        }
+        value = data_attributes(value)
     return [*value, *value.values()] if isinstance(value, dict) else list(value)
 
 

@@ -16,11 +16,10 @@ from aion_actors.model.hints import Names, annotations_of
 from aion_actors.model.intake import Intake
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
-from aion_actors.nif.context import RunContext
 from aion_actors.runtime.coroutines import suspended_frames
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity, StepOptions, check_function
-from aion_actors.workflow.closures import Copy
+from aion_actors.workflow.closures import Copy, Scope
 from aion_actors.workflow.recorder import Recorder
 
 NO_ARGUMENTS = pack_call((), {})
@@ -49,9 +48,9 @@ def step_of(
         or function.__defaults__
         or function.__kwdefaults__
     ):
-        process, workflow = ctx._process, ctx._definition.owner or ctx._definition.function
+        process = ctx._process
         will_run = process.live or process.next_ordinal in process.history.pending.activities
-        signature.copy = Copy(function, _frames(process, caller), workflow, has_data=will_run)
+        signature.copy = Copy(function, caller.f_globals, scope_of(ctx, caller), has_data=will_run)
         function = signature.copy.function
     return Activity(function, {**options, "name": name}, signature)
 
@@ -112,8 +111,9 @@ def _result_of(place: _Place, hint: Any) -> tuple[frozenset[str], Intake]:
     return words, Intake(Names(place.module), hint, checks=False)
 
 
-def _frames(process: RunContext, caller: FrameType) -> list[FrameType]:
-    """Return the frames of the running branch, and of the open branches that have led to it."""
+def scope_of(ctx: Recorder, caller: FrameType) -> Scope:
+    """That of the running branch's frames, and those of the open branches that have led to it."""
+    process = ctx._process
     frames, branch = [caller], process.branch
     outermost = getattr(getattr(branch, "coroutine", None), "cr_frame", None) or caller
     while frames[-1] is not outermost and (frame := frames[-1].f_back) is not None:
@@ -121,4 +121,4 @@ def _frames(process: RunContext, caller: FrameType) -> list[FrameType]:
     while branch is not None and branch is not process.main:
         branch = branch.parent or process.main
         frames += suspended_frames(getattr(branch, "coroutine", None))
-    return frames
+    return Scope(frames, ctx._definition.owner or ctx._definition.function)

@@ -139,6 +139,10 @@ class Profile(pydantic.BaseModel):
 shared_tally = Tally()
 
 
+def appender(items):
+    return lambda: items.append(1)
+
+
 def logged(function):
     @functools.wraps(function)
     def wrapper():
@@ -161,6 +165,7 @@ def logged(function):
         ("partial", "data"),
         ("default", "data"),
         ("decorated", "seen"),
+        ("factory", "items"),
     ],
 )
 def test_a_step_that_changes_the_workflow_s_data_fails_and_the_data_is_as_it_was(way, name):
@@ -189,6 +194,7 @@ def test_a_step_that_changes_the_workflow_s_data_fails_and_the_data_is_as_it_was
                 "partial": functools.partial(messages.append, 1),
                 "default": lambda given=seen: given.update(a=1),
                 "decorated": logged(lambda: seen.update(a=1)),
+                "factory": appender(messages),
             }
             with pytest.raises(aion.ActivityFailed, match=f"changed the workflow's {name},"):
                 await ctx.step("change", ways[way], retry=aion.Retry(3))
@@ -241,16 +247,18 @@ def test_a_step_sees_the_data_as_it_was_when_the_step_was_started_also_after_a_r
 
 
 def test_clients_and_what_the_workflow_did_not_make_stay_shared():
-    outside = []
+    outside, services = [], {"tally": Tally()}
 
     async def body(ctx):
         client, tally, calls, own = Client(), shared_tally, outside, Tally()
+        service = services["tally"]
         names = {own: "found", (key := Tally()): "too"}
         unkeyed = Tally()
 
         def call():
             client.add()
             tally.add()
+            service.add()
             calls.append(client)
             return names[own], names[key], unkeyed.unit
 
@@ -259,6 +267,7 @@ def test_clients_and_what_the_workflow_did_not_make_stay_shared():
     before = shared_tally.count
     assert result_of(body) == ("found", "too", "items")
     assert ([each.count for each in outside], shared_tally.count) == ([1], before + 1)
+    assert services["tally"].count == 1
 
 
 def test_the_closures_of_one_def_each_have_the_result_type_that_their_own_names_give():

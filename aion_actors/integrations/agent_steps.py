@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import sys
 from collections.abc import Awaitable, Callable, Mapping
-from types import FrameType, SimpleNamespace
+from types import FunctionType
 from typing import Any, Literal
 
 import tenacity
 
 from aion_actors.integrations.exact_values import pack, unpack
-from aion_actors.integrations.snapshots import Snapshot
-from aion_actors.model.errors import Failure, InvalidValue
+from aion_actors.integrations.snapshots import Change, Snapshot, place_of
+from aion_actors.model.codec import encode
+from aion_actors.model.errors import ActivityFailed, InvalidValue
 from aion_actors.model.limits import check_name
-from aion_actors.model.value_format import LEAVES
+from aion_actors.model.record_classes import layout_of
 from aion_actors.workflow.activity import StepOptions, activity
-from aion_actors.workflow.context import Context
+from aion_actors.workflow.closures import Copy, Scope
 from aion_actors.workflow.current import current_activity
+from aion_actors.workflow.execution import current_context
+from aion_actors.workflow.projects import globals_of
 from aion_actors.workflow.retry import Retry
-from aion_actors.workflow.state_watch import StateWatch
+from aion_actors.workflow.steps import scope_of
 
 ByName = Mapping[str, StepOptions | Literal[False]]
 """The options of single tools or nodes. One that has False is workflow code, and no step."""
+
+_SERVICE_ADVICE = "If it belongs to a service, such as a cache, make that a global"
 
 
 def retry_if(is_worth_it: Callable[[BaseException], bool]) -> tenacity.BaseRetrying:
@@ -33,13 +36,18 @@ def retry_if(is_worth_it: Callable[[BaseException], bool]) -> tenacity.BaseRetry
 
 def is_transient(error: BaseException) -> bool:
     """Whether it is a lost connection, a timeout or a busy server, in the terms of any client."""
-    if status := http_status(error):
+    if status := _http_status(error):
         return status in (408, 409, 429) or status >= 500
     words = ("Connection", "Timeout", "TransportError")
     return any(word in cls.__name__ for cls in type(error).__mro__ for word in words)
 
 
-def http_status(error: BaseException) -> int | None:
+def is_refusal(error: BaseException) -> bool:
+    """Whether a server has said no for good, as it does to a bad key."""
+    return _http_status(error) is not None and not is_transient(error)
+
+
+def _http_status(error: BaseException) -> int | None:
     holders = (error, getattr(error, "response", None))
     found = (getattr(each, name, None) for name in ("status_code", "code") for each in holders)
     return next((each for each in found if isinstance(each, int) and 400 <= each < 600), None)
@@ -71,80 +79,70 @@ class Settings:
             current_activity().stream(self.stream).write(text)
 
 
-class Steps:
-    """Makes the steps of one call of an agent or a graph, by the workflow code that creates it."""
+async def run_step(
+    name: str,
+    options: StepOptions,
+    call: Callable[[Any], Awaitable[Any]],
+    context: object = None,
+    code: object = None,
+) -> Any:
+    """Run `call` as a step, with a copy of `context`, whose changes are recorded too.
 
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
-        self._objects: dict[int, object] = {}
-        self._variables: set[str] = set()
-        frame: FrameType | None = sys._getframe(1)
-        while frame and not str(frame.f_globals.get("__name__")).startswith("aion_actors.nif."):
-            if not str(frame.f_globals.get("__name__")).startswith("aion_actors."):
-                free = frame.f_code.co_freevars
-                self._objects |= {id(v): v for k, v in frame.f_locals.items() if k not in free}
-                self._variables.update(frame.f_code.co_cellvars)
-            frame = frame.f_back
+    `code` is the user's function that it calls. As in ``ctx.step``, that may change no other data
+    of the workflow. Outside a workflow, this only makes the call.
+    """
+    if (ctx := current_context()) is None:
+        return await call(context)
+    scope, turn = scope_of(ctx, sys._getframe()), ctx._process.turn
+    before = Snapshot(context, lambda value: _is_data(value, context, scope))
+    is_own = type(code) is FunctionType or scope.is_local(getattr(code, "__self__", None))
+    held = Copy(code if is_own else None, getattr(code, "__globals__", {}), scope, has_data=True)
 
-    async def run(
-        self,
-        name: str,
-        options: StepOptions,
-        call: Callable[[Any], Awaitable[Any]],
-        context: object = None,
-        code: object = None,
-    ) -> Any:
-        """Run `call` as a step, with a copy of `context`, whose changes are recorded too.
+    async def attempt() -> Any:
+        own = before.fork()
+        held.watch_original()  # The framework calls `code` itself, and not a copy.
+        result = await call(own.value)
+        # Once the run has had another turn, the change may be its own.
+        if (variable := held.changed()) and ctx._process.turn == turn:
+            raise _refusal(
+                name,
+                f"the workflow's {variable}, which a replay would not do. Have it return the "
+                "value, or keep that in the context",
+            )
+        return [pack(result), [_packed(name, change) for change in own.changes()]]
 
-        `code` is the user's function that it calls. That may change no object of the workflow.
-        """
-        before, process = Snapshot(context), self.ctx._process
-        # ``ctx.step`` would copy a function that `attempt` held directly, and that copy never runs.
-        turn, watch = process.turn, functools.partial(self._watch, code)
+    result, changes = unpack(await ctx.step(name, attempt, **options))
+    try:
+        before.apply(changes)
+    except InvalidValue as place:
+        raise _refusal(
+            name,
+            f"context{place}, and so has other code while it ran, so one change would be lost. "
+            f"Calls that run in parallel can add to one list, set or dict. {_SERVICE_ADVICE}",
+        ) from None
+    return result
 
-        async def attempt() -> Any:
-            own, changed = Snapshot(before.value), watch()
-            result = await call(own.value)
-            # Once the run has had another turn, the change may be its own.
-            if (variable := changed()) and process.turn == turn:
-                raise Failure(
-                    f"{name} has changed the workflow's variable {variable!r}, which a replay "
-                    "would not do. Have it return the value or put it in the context, or make it "
-                    f"workflow code with steps={{{name.partition(':')[2]!r}: False}}"
-                )
-            return [pack(result), [pack(list(change)) for change in own.changes()]]
 
-        result, changes = unpack(await self.ctx.step(name, attempt, **options))
-        try:
-            before.apply(changes)
-        except InvalidValue as place:
-            raise Failure(
-                f"{name} has changed {place}, and so has other code while it ran, so one change "
-                "would be lost. Calls that run in parallel can add to one list, set or dict"
-            ) from None
-        return result
+def _is_data(value: object, context: object, scope: Scope) -> bool:
+    """As for ``ctx.step``. But the context and its records mix data with clients, so they count."""
+    cls: Any = type(value)
+    if layout_of(cls) is not None:
+        is_data = value is context or scope.is_plain(cls)
+    else:
+        is_data = scope.is_data(value) or (value is context and scope.is_plain(cls))
+        if is_data and scope.is_plain(cls):  # Its module may keep it, for a `get_pool()`.
+            is_data = not any(each is value for each in list(globals_of(cls).values()))
+    return is_data and not scope.is_shared(value)
 
-    def _watch(self, code: Any) -> Callable[[], str | None]:
-        """Return a function that names an object of the workflow that `code` holds and changed."""
 
-        def variables() -> dict[str, object]:
-            found = {"self": code.__self__} if hasattr(code, "__self__") else {}
-            for index, cell in enumerate(getattr(code, "__closure__", None) or ()):
-                with contextlib.suppress(ValueError):  # It has no value yet.
-                    found[code.__code__.co_freevars[index]] = cell.cell_contents
-            return found
+def _packed(name: str, change: Change) -> Any:
+    try:
+        encode(packed := pack(list(change)))
+    except InvalidValue:
+        what = f"context{place_of(change[1])} to a value of type {type(change[2]).__name__}"
+        raise _refusal(name, f"{what}, which cannot be stored. {_SERVICE_ADVICE}") from None
+    return packed
 
-        held = {
-            name: value
-            for name, value in variables().items()
-            # Anybody's variable may be None or 0.
-            if id(value) in self._objects and (name in self._variables or type(value) not in LEAVES)
-        }
-        holder = SimpleNamespace(**held)
-        watch = StateWatch(holder, lambda: None)
 
-        def changed() -> str | None:
-            vars(holder).update({k: value for k, value in variables().items() if k in held})
-            return (name := watch.changed()) and name.removeprefix("self.")
-
-        return changed
+def _refusal(name: str, change: str) -> ActivityFailed:
+    return ActivityFailed(name, InvalidValue.__name__, f"the step has changed {change}")

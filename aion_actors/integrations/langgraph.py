@@ -29,7 +29,7 @@ from langgraph.runtime import Runtime, get_runtime
 from langgraph.types import Command, Interrupt
 from langsmith import tracing_context
 
-from aion_actors.integrations.agent_steps import ByName, Settings, Steps, is_transient, retry_if
+from aion_actors.integrations.agent_steps import ByName, Settings, is_transient, retry_if, run_step
 from aion_actors.integrations.langgraph_messages import lengthened, shortened, with_ids
 from aion_actors.integrations.langgraph_nodes import Call, NodeRun, Outcome
 from aion_actors.model.errors import InvalidValue
@@ -157,10 +157,10 @@ class _Invocation:
     def __init__(
         self, ctx: Context, durable: _Durable, input: Any = None, config: Any = None
     ) -> None:
-        self._ctx, self._steps, self._settings = ctx, Steps(ctx), durable.settings
+        self._ctx, self._settings = ctx, durable.settings
         self._memory = _memories.setdefault(ctx, _Memory())
         self._resume = input.resume if isinstance(input, Command) else None
-        self._has_threads, self._names = False, set[str]()
+        self._names = set[str]()
         # A replay would call them again, so only steps get the callbacks.
         self.config = cast(RunnableConfig, {**(config or {})})
         self.graph = self._graph(durable.graph, (self.config.pop("callbacks", None),), None)
@@ -280,7 +280,7 @@ class _Invocation:
         tool = getattr(run.runnable, "tools_by_name", {}).get(name.partition(":")[2], run.runnable)
         functions = (getattr(tool, each, None) for each in ("func", "afunc", "coroutine"))
         code = next(filter(None, functions), None)
-        outcome: Outcome = await self._steps.run(name, options, attempt, runtime.context, code)
+        outcome: Outcome = await run_step(name, options, attempt, runtime.context, code)
         outcome.output = lengthened(outcome.output, seen)
         for chunk in outcome.custom:
             runtime.stream_writer(chunk)

@@ -7,6 +7,7 @@ and the graphs that it calls work as ever, and touch nothing that belongs to the
 from __future__ import annotations
 
 import dataclasses
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypedDict
 
@@ -21,6 +22,8 @@ from langgraph.types import Command, Interrupt
 
 from aion_actors.integrations.agent_steps import Settings
 from aion_actors.integrations.snapshots import Snapshot
+from aion_actors.model.record_classes import layout_of
+from aion_actors.workflow.state_watch import holds_state
 
 Call = Callable[[Any, RunnableConfig], Awaitable[Any]]
 
@@ -67,7 +70,9 @@ class NodeRun:
 
         async def node(_: _Nothing, config: RunnableConfig) -> None:
             try:
-                outcome.output = await self.runnable.ainvoke(Snapshot(state).value, config)
+                outcome.output = await self.runnable.ainvoke(
+                    Snapshot(state, _is_state).value, config
+                )
             except ParentCommand as jump:
                 command = jump.args[0]
                 is_for_parent = command.graph == Command.PARENT
@@ -116,6 +121,14 @@ class NodeRun:
         if "recursion_limit" in config:
             kept["recursion_limit"] = config["recursion_limit"]
         return merge_configs(kept, *(RunnableConfig(callbacks=each) for each in self.callbacks))
+
+
+def _is_state(value: object) -> bool:
+    """Unlike a context, a state is all data, with the library's messages."""
+    cls: Any = type(value)
+    return (
+        isinstance(value, dict | list | set | deque) or bool(layout_of(cls)) or holds_state(cls, "")
+    )
 
 
 def _fill(table: dict[Any, Any], rows: dict[Any, Any]) -> None:

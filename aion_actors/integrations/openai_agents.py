@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import agents
 from agents import Agent, FunctionTool, Handoff, Model, ModelTracing, RunConfig, Runner
@@ -21,14 +21,8 @@ from agents.items import TResponseStreamEvent
 from agents.tool import get_function_tool_origin
 from agents.tool_context import ToolContext
 
-from aion_actors.integrations.agent_steps import (
-    ByName,
-    Settings,
-    Steps,
-    http_status,
-    is_transient,
-    retry_if,
-)
+from aion_actors.integrations import agent_steps
+from aion_actors.integrations.agent_steps import ByName, Settings, retry_if, run_step
 from aion_actors.integrations.exact_values import pack
 from aion_actors.model.codec import encode
 from aion_actors.model.errors import Failure, InvalidValue
@@ -47,7 +41,7 @@ _LOCAL_TOOLS = (
 
 
 def _may_pass(error: BaseException) -> bool:
-    return is_transient(error) or not (http_status(error) or isinstance(error, agents.UserError))
+    return not agent_steps.is_refusal(error) and not isinstance(error, agents.UserError)
 
 
 class AionRunner:
@@ -71,12 +65,13 @@ class AionRunner:
             steps,
             model={"retry": retry_if(_may_pass), "timeout": "10m", **(model_steps or {})},
             tool=tool_steps or {},
-            guardrail={"retry": retry_if(is_transient)},
+            guardrail={"retry": retry_if(agent_steps.is_transient)},
         )
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> agents.RunResult:
         """As `Runner.run`. Each of the model's answers is written to the stream whole."""
-        return await Runner.run(input=input, **self._arguments(starting_agent, options))
+        with _failures_as_they_are():
+            return await Runner.run(input=input, **self._arguments(starting_agent, options))
 
     def run_streamed(
         self, starting_agent: Agent[Any], input: Any, **options: Any
@@ -85,13 +80,34 @@ class AionRunner:
 
         Workflow code gets the events of a response once it is recorded, with its tokens joined.
         """
-        return Runner.run_streamed(input=input, **self._arguments(starting_agent, options))
+        result = Runner.run_streamed(input=input, **self._arguments(starting_agent, options))
+        own_events = result.stream_events
+
+        async def stream_events() -> AsyncIterator[agents.StreamEvent]:
+            with _failures_as_they_are():
+                async with contextlib.aclosing(cast(Any, own_events())) as events:
+                    async for event in events:
+                        yield event
+
+        vars(result)["stream_events"] = stream_events
+        return result
 
     def _arguments(self, agent: Agent[Any], options: dict[str, Any]) -> dict[str, Any]:
         if (ctx := current_context()) is None:
             return {**options, "starting_agent": _unwrapped(agent)}
-        run = _Run(Steps(ctx), self._settings, options.get("run_config"))
+        run = _Run(ctx.workflow_id, self._settings, options.get("run_config"))
         return {**run.options(options), "starting_agent": run.agent(agent)}
+
+
+@contextlib.contextmanager
+def _failures_as_they_are() -> Iterator[None]:
+    """The SDK wraps a tool's error in a `UserError`, which would stall the run and not fail it."""
+    try:
+        yield
+    except agents.UserError as error:
+        if isinstance(failure := error.__cause__, Failure) and current_context() is not None:
+            raise failure from failure.__cause__
+        raise
 
 
 def as_tool(
@@ -115,14 +131,14 @@ def _unwrapped(agent: Agent[Any]) -> Agent[Any]:
 class _Run:
     """Wraps the parts of one run of the SDK's."""
 
-    def __init__(self, steps: Steps, settings: Settings, config: Any) -> None:
-        self.steps, self.settings = steps, settings
+    def __init__(self, workflow_id: str, settings: Settings, config: Any) -> None:
+        self.workflow_id, self.settings = workflow_id, settings
         self.own_config = config if isinstance(config, RunConfig) else RunConfig(**config or {})
         self._agents: dict[int, Agent[Any]] = {}
 
     def options(self, options: dict[str, Any]) -> dict[str, Any]:
         session = options.get("session")
-        session = None if session is None else _Session(self.steps, session)
+        session = None if session is None else _Session(session)
         return {**options, "run_config": self._config(), "session": session}
 
     def _config(self) -> RunConfig:
@@ -165,7 +181,7 @@ class _Run:
         own = self.own_config
         with agents.trace(
             own.workflow_name,
-            group_id=own.group_id or self.steps.ctx.workflow_id,
+            group_id=own.group_id or self.workflow_id,
             metadata=own.trace_metadata,
             tracing=own.tracing,
             disabled=own.tracing_disabled,
@@ -270,7 +286,7 @@ class _Run:
         def tool() -> FunctionTool:
             quiet = copy.copy(self.settings)
             quiet.stream = None  # What it says is for the calling agent.
-            run = _Run(self.steps, quiet, options.get("run_config") or self.own_config)
+            run = _Run(self.workflow_id, quiet, options.get("run_config") or self.own_config)
             if "run_config" not in options:
                 run.own_config = _replace(run.own_config, input_queue=None)
             return run.agent(agent).as_tool(**run.options(options))
@@ -295,7 +311,7 @@ class _Run:
 
         if current_context() is None:  # A tool has called the agent that it belongs to.
             return await call(_replace(wrapper))
-        return await self.steps.run(name, options, attempt, wrapper.context, code)
+        return await run_step(name, options, attempt, wrapper.context, code)
 
 
 def _replace(value: Any, **attributes: object) -> Any:
@@ -305,10 +321,10 @@ def _replace(value: Any, **attributes: object) -> Any:
 
 
 class _Session(agents.SessionABC):
-    def __init__(self, steps: Steps, session: agents.Session) -> None:
+    def __init__(self, session: agents.Session) -> None:
         if agents.is_openai_responses_compaction_aware_session(session):
             raise InvalidValue("a session that compacts itself cannot be used in a workflow")
-        self._steps, self._session, self.session_id = steps, session, session.session_id
+        self._session, self.session_id = session, session.session_id
         self.session_settings = getattr(session, "session_settings", None)
 
     async def get_items(self, limit: int | None = None) -> Any:
@@ -325,7 +341,7 @@ class _Session(agents.SessionABC):
 
     async def _call(self, name: str, *args: Any) -> Any:
         method = getattr(self._session, name)
-        return await self._steps.run(f"session:{name}", {}, lambda _: method(*args))
+        return await run_step(f"session:{name}", {}, lambda _: method(*args))
 
 
 @dataclasses.dataclass
@@ -385,9 +401,7 @@ class _Model(Model):
                 named = {name: own(argument) for name, argument in kwargs.items()}
                 return await call(lambda: getattr(model, method)(*map(own, args), **named))
 
-        if current_context() is None:
-            return await attempt(None)
-        return await run.steps.run("model", run.settings.kinds["model"], attempt)
+        return await run_step("model", run.settings.kinds["model"], attempt)
 
 
 def _continues(first: Any, second: Any) -> bool:

@@ -3,47 +3,50 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import JsonValue
-from pydantic_ai import FunctionToolset, RunContext, durable_exec as durable, exceptions, messages
+from pydantic import AfterValidator, JsonValue, TypeAdapter
+from pydantic_ai import RunContext, durable_exec as durable, exceptions, messages
 from pydantic_ai._utils import disable_threads, override_now_utc  # They have no public names.
 from pydantic_ai.agent import AbstractAgent, AgentRunResult, EventStreamHandler
 from pydantic_ai.capabilities import (
     AbstractCapability,
+    CapabilityOrdering,
+    HandleDeferredToolCalls,
     ModelFallback,
     RetryOnModelErrors,
     WrapRunHandler,
 )
 from pydantic_ai.models import Model
-from pydantic_ai.tools import AgentDepsT
+from pydantic_ai.tools import AgentDepsT, DeferredToolRequests, DeferredToolResults
 from pydantic_ai.usage import RunUsage
 
+from aion_actors.integrations.agent_steps import Settings, is_refusal, run_step
 from aion_actors.model.errors import ActivityFailed, Failure, RetryAfter
-from aion_actors.model.limits import check_name
-from aion_actors.workflow.activity import StepOptions, activity
-from aion_actors.workflow.context import Context
+from aion_actors.workflow.activity import StepOptions
 from aion_actors.workflow.current import current_activity
 from aion_actors.workflow.execution import current_context
 from aion_actors.workflow.retry import Retry
-from aion_actors.workflow.state_watch import StateWatch
 
 __all__ = ["AionDurability"]
 
 _LONGEST_RETRY_AFTER_SECONDS = 3600
 _ERRORS = (exceptions.AgentRunError, exceptions.UserError, exceptions.RetryModelRequest)
-_TOOL_CALLS = (durable.ToolsetCallToolParams, durable.DynamicToolsetCallToolParams)
+_RESULTS = TypeAdapter(DeferredToolResults)
+_pending: ContextVar[dict[str, DeferredToolRequests]] = ContextVar("pending")
+"""The deferred calls of the running agent, by the name of each wait that may be for them."""
 
 
 class AionDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     """A capability that makes its agent durable in a workflow, and changes nothing elsewhere.
 
     The model's text is written, as it comes, to the run's stream called `stream`. `model_steps`
-    and `tool_steps` are options of ``ctx.step``. Unless `check_state` is false, a tool that
-    changes `deps` fails. The other arguments are pydantic-ai's.
+    and `tool_steps` are options of ``ctx.step``. The other arguments are pydantic-ai's.
     """
 
     engine_spec = durable.DurabilityEngineSpec(
@@ -69,21 +72,15 @@ class AionDurability(durable.BaseDurabilityCapability[AgentDepsT]):
         stream: str | None = None,
         model_steps: StepOptions | None = None,
         tool_steps: StepOptions | None = None,
-        check_state: bool = True,
         models: Mapping[str, Model] | None = None,
         event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
         name: str | None = None,
     ) -> None:
         handler = event_stream_handler if stream is None else self._write_tokens
         super().__init__(models=models, event_stream_handler=handler, name=name)
-        self._stream = None if stream is None else check_name(stream, "stream name")
+        self._settings = Settings(stream, None, model=model_steps or {}, tool=tool_steps or {})
         self._own_handler = event_stream_handler
-        self._model_steps: StepOptions = {**(model_steps or {})}
-        self._tool_steps: StepOptions = {**(tool_steps or {})}
-        self._check_state = check_state
-        self._is_made_in_workflow = False
-        for options in (self._model_steps, self._tool_steps):
-            activity(lambda: None, **options)  # It refuses a bad option now, and not in a run.
+        self._askers: list[HandleDeferredToolCalls[Any]] = []
 
     @property
     def in_durable_context(self) -> bool:
@@ -97,8 +94,10 @@ class AionDurability(durable.BaseDurabilityCapability[AgentDepsT]):
         retry = Retry(attempts=10, on=() if is_handled else Exception)
         bound = copy.copy(self)
         bound.name = self.name or agent.name or "agent"
-        bound._model_steps = {"retry": retry, "timeout": "10m", **self._model_steps}
-        bound._is_made_in_workflow = self.in_durable_context
+        stream, kinds = self._settings.stream, self._settings.kinds
+        model: StepOptions = {"retry": retry, "timeout": "10m", **kinds["model"]}
+        bound._settings = Settings(stream, None, model=model, tool=kinds["tool"])
+        bound._askers = _askers(agent.root_capability)
         return super(AionDurability, bound).for_agent(agent)
 
     def get_durable_operation_backend(self) -> durable.DurableOperationBackend[StepOptions]:
@@ -115,6 +114,15 @@ class AionDurability(durable.BaseDurabilityCapability[AgentDepsT]):
 
     def external_event_waiter(self) -> durable.ExternalEventWaiter:
         return _PromiseWaiter()
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return replace(super().get_ordering(), wraps=self._askers)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
+    ) -> None:
+        """Note the calls, so that a handler's promise can refuse an answer that does not fit."""
+        _pending.set({each.name: requests for each in _askers(ctx.root_capability or self)})
 
     async def wrap_run(
         self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
@@ -141,8 +149,8 @@ class AionDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     ) -> None:
         async def written() -> AsyncIterator[messages.AgentStreamEvent]:
             async for event in events:
-                if self._stream and self.in_durable_unit and (text := _text_of(event)):
-                    current_activity().stream(self._stream).write(text)
+                if self.in_durable_unit:
+                    self._settings.write(_text_of(event))
                 yield event
 
         tapped = written()
@@ -185,7 +193,7 @@ class _Backend(durable.DurableOperationBackend[StepOptions]):
                 f"the 'aion' metadata of tool {tool_name!r} must be a dict of the options of "
                 f"ctx.step, not {own!r}"
             )
-        return own is not False and {**self.durability._tool_steps, **own}
+        return own is not False and {**self.durability._settings.kinds["tool"], **own}
 
     def registrations(self) -> tuple[()]:
         return ()
@@ -207,67 +215,54 @@ class _Step(durable.BoundDurableOperation[Any, Any, Any]):
         return self._operation
 
     async def __call__(self, params: Any, *, config: Any = None) -> Any:
-        durability, operation, ctx = self._durability, self._operation, current_context()
-        if ctx is None:
+        durability, operation = self._durability, self._operation
+        if not durability.in_durable_context:
             return await operation.handler(params)
         if operation.config_role == "event" and durability._own_handler is None:
             return None  # Tokens are written by the model's step, and no other event is wanted.
-        is_model = operation.config_role == "model"
-        options = config or (durability._model_steps if is_model else durability._tool_steps)
+        kind = "model" if operation.config_role == "model" else "tool"
+        options = config or durability._settings.kinds[kind]
         label = operation.invocation_label(params) if operation.invocation_label else None
         namer = durable.JournalOperationNamer(durability.name)
         name = namer.invocation_name(operation.operation_id, label=label).operation_name
+        field = "ctx" if hasattr(params, "ctx") else "run_context"
+        run = getattr(params, field, None)
+        usage = copy.copy(run.usage) if run else RunUsage()
 
-        async def attempt() -> Any:
+        async def attempt(deps: object) -> Any:
+            # A tool that runs another agent adds to `usage`, and a replay has to add the same.
+            own = copy.copy(usage)
+            given = (
+                replace(params, **{field: replace(run, deps=deps, usage=own)}) if run else params
+            )
             try:
                 with durable.durable_unit_scope():
-                    if isinstance(params, _TOOL_CALLS):
-                        return await self._call_tool(ctx, params)
-                    return {"result": operation.result_codec.dump(await operation.handler(params))}
+                    result = operation.result_codec.dump(await operation.handler(given))
             except Exception as error:
                 _raise_for_engine(name, error, options)
                 raise
+            used = own - usage
+            return [result, durable.JSON_CODEC.dump(RunUsage, used) if used.has_values() else None]
 
-        recorded = await ctx.step(name, attempt, **options)
-        if "usage" in recorded:
-            params.ctx.usage.incr(durable.JSON_CODEC.load(RunUsage, recorded["usage"]))
-        return operation.result_codec.load(recorded["result"])
+        result, used = await run_step(
+            name, options, attempt, run and run.deps, _function_of(params)
+        )
+        if run and used:
+            run.usage.incr(durable.JSON_CODEC.load(RunUsage, used))
+        return operation.result_codec.load(result)
 
-    async def _call_tool(self, ctx: Context, params: Any) -> dict[str, object]:
-        """A tool that runs another agent adds to `usage`, and a replay has to add the same."""
-        before = copy.copy(params.ctx.usage)
-        own = replace(params.ctx, usage=copy.copy(before))
-        watch = self._watch(ctx, own) if self._durability._check_state else None
-        try:
-            result = await self._operation.handler(replace(params, ctx=own))
-        finally:
-            if watch is not None and (changed := watch.changed()):
-                what = "`deps`" if changed == "deps" else "a variable of the workflow"
-                raise exceptions.UserError(
-                    f"{what} changed while tool {params.name!r} ran, and a replay does not run "
-                    "the tool again. Have it return the value, or make it an `async def` with "
-                    "durable=False, which is workflow code. If what changed is no state of the "
-                    "workflow, give AionDurability check_state=False"
-                )
-        recorded = {"result": self._operation.result_codec.dump(result)}
-        if (used := own.usage - before).has_values():
-            recorded["usage"] = durable.JSON_CODEC.dump(RunUsage, used)
-        return recorded
 
-    def _watch(self, ctx: Context, run: RunContext[Any]) -> StateWatch:
-        """Only the tools of an agent that the workflow has made can close over its variables."""
-        deps, toolsets = run.deps, list[object]()
-        if self._durability._is_made_in_workflow and run.agent is not None:
-            for toolset in run.agent.toolsets:
-                toolset.apply(toolsets.append)
-        functions = [each.tools for each in toolsets if isinstance(each, FunctionToolset)]
-        tools = [tool.function for each in functions for tool in each.values()]
+def _function_of(params: Any) -> object:
+    """The user's function, if it is the call of a function tool."""
+    call = getattr(getattr(params, "tool", None), "call_func", None)
+    return getattr(getattr(call, "__self__", None), "function", None)
 
-        def state() -> object:
-            return deps, tools
 
-        state.__module__ = ctx._definition.function.__module__  # Its classes are looked into.
-        return StateWatch(None, state)
+def _askers(root: AbstractCapability[Any]) -> list[HandleDeferredToolCalls[Any]]:
+    """The handlers that take a token. Only those ask for a place in the order."""
+    found: list[Any] = []
+    root.apply(found.append)
+    return [x for x in found if isinstance(x, HandleDeferredToolCalls) and x.get_ordering()]
 
 
 class _PromiseWaiter(durable.ExternalEventWaiter):
@@ -278,7 +273,9 @@ class _PromiseWaiter(durable.ExternalEventWaiter):
     ) -> JsonValue:
         ctx = current_context()
         assert ctx is not None
-        promise = ctx.promise()
+        requests = _pending.get({}).get(name)
+        check = AfterValidator(functools.partial(_checked, requests))
+        promise = ctx.promise(Any if requests is None else Annotated[Any, check])
         try:
             answer: JsonValue = await ctx.step(name, lambda: ask(promise.token))
             try:
@@ -288,6 +285,18 @@ class _PromiseWaiter(durable.ExternalEventWaiter):
                 raise durable.ExternalEventError(str(error)) from error
         finally:
             promise.cancel()
+
+
+def _checked(requests: Any, answer: Any) -> Any:
+    """Refuse what pydantic-ai would raise an error for, since that would stall the run."""
+    results = _RESULTS.validate_python(answer)
+    for kind in ("approvals", "calls"):
+        ids = sorted(call.tool_call_id for call in getattr(requests, kind))
+        if sorted(getattr(results, kind)) != ids:
+            raise ValueError(f"`{kind}` must answer exactly the tool calls {ids}")
+    if others := {*results.metadata, *results.answered_by} - {*results.approvals, *results.calls}:
+        raise ValueError(f"the tool calls {sorted(others)} are not pending")
+    return answer
 
 
 def _text_of(event: messages.AgentStreamEvent) -> str:
@@ -320,13 +329,9 @@ def _raise_for_engine(name: str, error: Exception, options: StepOptions) -> None
 
 
 def _is_hopeless(error: Exception) -> bool:
-    status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 0
     refusals = (exceptions.ModelRequestRejectedError, exceptions.ModelQuotaExceededError)
-    return (
-        durable.is_non_retryable(error)
-        or isinstance(error, refusals)
-        or (400 <= status < 500 and status not in (408, 409, 429))
-    )
+    is_http = isinstance(error, exceptions.ModelHTTPError) and is_refusal(error)
+    return is_http or isinstance(error, refusals) or durable.is_non_retryable(error)
 
 
 def _as_failure(error: BaseException, attributes: Mapping[str, Any]) -> Failure:

@@ -1,48 +1,50 @@
-"""Giving a step its own copy of a workflow's data, and making its changes again in the workflow.
-
-Data is dicts, lists, sets, records and the objects of the project's own classes. Anything else is a
-service, such as a client or a lock, which is shared and not looked into.
-"""
+"""Giving a step a copy of an agent's context, and making its changes again in the original."""
 
 from __future__ import annotations
 
 import copy
-import enum
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from aion_actors.model.errors import InvalidValue
-from aion_actors.model.record_classes import layout_of
-from aion_actors.workflow.projects import globals_of
-from aion_actors.workflow.state_watch import attributes_of, holds_state
+from aion_actors.model.value_format import LEAVES
+from aion_actors.workflow.closures import data_attributes, is_resource
 
 Change = tuple[str, list[Any], Any]
 """``"set"``, ``"add"`` or ``"remove"``; the keys that lead to the place; the new value."""
 
 _MISSING = object()
-_RESOURCE_METHODS = ("__enter__", "__aenter__", "__del__")
+_SEQUENCES = (list, deque, bytearray)
 
 
 class Snapshot:
-    """A copy of `original` as it is now."""
+    """A copy of `original` as it is now. It shares the objects for which `is_data` is false."""
 
-    def __init__(self, original: Any) -> None:
-        self._original = original
+    def __init__(self, original: Any, is_data: Callable[[Any], bool]) -> None:
+        self._original, self._is_data = original, is_data
         self._copies: dict[int, tuple[Any, Any]] = {}
         self.value = self._copy(original)
 
+    def fork(self) -> Snapshot:
+        """A copy of the copy, for one attempt to change."""
+        own = {id(twin) for _, twin in self._copies.values()}
+        return Snapshot(self.value, lambda value: id(value) in own)
+
     def changes(self) -> list[Change]:
-        """What has been done to the copy. The original must have been left alone."""
-        return list(self._changes(self._original, self.value, [], set()))
+        """What has been done to the copy. A connection that was put in it is no change of data."""
+        found = self._changes(self._original, self.value, [], set())
+        return [change for change in found if not is_resource(type(change[2]))]
 
     def apply(self, changes: list[Change]) -> None:
-        """Change the original as a copy of this snapshot was changed.
+        """Change the original as a fork of this snapshot was changed.
 
         Additions to a list or a set are merged with any that were made since. Raises `InvalidValue`
-        if another change was made to the same place, since one of the two would be lost.
+        with the place if another change was made there, since one of the two would be lost.
         """
-        places = [(self._owner(verb, path), verb, path[-1], new) for verb, path, new in changes]
+        places = [
+            (self._owner(verb, path, new), verb, path[-1], new) for verb, path, new in changes
+        ]
         for owner, verb, key, new in places:
             if verb == "add":
                 owner.add(key) if isinstance(owner, set) else owner.append(new)
@@ -50,35 +52,41 @@ class Snapshot:
                 _put(owner, key, new)
             elif isinstance(owner, set):
                 owner.discard(key)
-            elif isinstance(owner, dict | list | deque):
+            elif isinstance(owner, (dict, *_SEQUENCES)):
                 del owner[key]
             else:
                 delattr(owner, key)
 
-    def _owner(self, verb: str, path: list[Any]) -> Any:
+    def _owner(self, verb: str, path: list[Any], new: Any) -> Any:
         """The part of the original that the last key belongs to."""
         now, was = self._original, self.value
         for depth, key in enumerate(path, 1):
-            owner = now
-            if depth == len(path) and (verb == "add" or isinstance(owner, set)):
+            owner, is_last = now, depth == len(path)
+            if is_last and (verb == "add" or isinstance(owner, set)):
                 break
-            now, was = ((_parts(each) or {}).get(key, _MISSING) for each in (now, was))
-            if self._copy_of(now) is not was:
-                raise InvalidValue(f"context{''.join(f'[{each!r}]' for each in path[:depth])}")
+            now, was = (_parts(each).get(key, _MISSING) for each in (now, was))
+            # Two calls may fill a cache or set a flag alike. But two that add 1 are alike too.
+            is_sum = type(new) in (int, float, list) or isinstance(owner, _SEQUENCES)
+            if self._copy_of(now) is not was and not (
+                is_last and verb == "set" and not is_sum and now == new
+            ):
+                raise InvalidValue(place_of(path[:depth]))
         return owner
 
     def _copy_of(self, value: Any) -> Any:
         return self._copies.get(id(value), (value, value))[1]
 
     def _copy(self, value: Any) -> Any:
-        if id(value) in self._copies or (parts := _parts(value)) is None:
+        if id(value) in self._copies:
             return self._copy_of(value)
-        if isinstance(value, tuple):
-            twin: Any = tuple.__new__(type(value), map(self._copy, value))
+        twin = value
+        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+            twin = tuple.__new__(type(value), map(self._copy, value))
             self._copies[id(value)] = value, twin
-        elif (twin := copy.copy(value)) is not value:
+        elif type(value) not in LEAVES and self._is_data(value):
+            twin = copy.copy(value)
             self._copies[id(value)] = value, twin
-            for key, part in list(parts.items()):
+            for key, part in [] if twin is value else list(_parts(value).items()):
                 if (own := self._copy(part)) is not part:
                     _put(twin, key, own)
         return twin
@@ -87,10 +95,10 @@ class Snapshot:
         if old is new or id(old) in seen:
             return
         seen.add(id(old))
-        was, now = _parts(old) or {}, _parts(new) or {}
+        was, now = _parts(old), _parts(new)
         for key, part in now.items():
             if key not in was:
-                yield "add" if isinstance(new, list | deque | set) else "set", [*path, key], part
+                yield "add" if isinstance(new, (set, *_SEQUENCES)) else "set", [*path, key], part
             elif self._copy_of(was[key]) is part:
                 yield from self._changes(was[key], part, [*path, key], seen)
             else:
@@ -98,28 +106,23 @@ class Snapshot:
         yield from (("remove", [*path, key], None) for key in reversed([*was]) if key not in now)
 
 
-def _parts(value: Any) -> Mapping[Any, Any] | None:
-    """Its items or attributes, if it is data."""
-    cls: Any = type(value)
+def place_of(path: list[Any]) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    """Its items or attributes."""
     if isinstance(value, dict):
         return value
-    if isinstance(value, list | deque) or cls is tuple or hasattr(cls, "_make"):
+    if isinstance(value, (tuple, *_SEQUENCES)):
         return dict(enumerate(value))
     if isinstance(value, set):
         return dict.fromkeys(value)
-    if isinstance(value, tuple | enum.Enum):
-        return None
-    if layout_of(cls) is None and (
-        not holds_state(cls, "")
-        or any(hasattr(cls, name) for name in _RESOURCE_METHODS)
-        or any(each is value for each in list(globals_of(cls).values()))
-    ):
-        return None
-    return attributes_of(value)
+    return data_attributes(value)
 
 
 def _put(owner: Any, key: Any, part: Any) -> None:
-    if isinstance(owner, dict | list | deque):
+    if isinstance(owner, (dict, *_SEQUENCES)):
         owner[key] = part
     else:
         object.__setattr__(owner, key, part)

@@ -1,4 +1,4 @@
-"""What the tests of the OpenAI Agents SDK and LangGraph share. Importing it turns tracing off."""
+"""What the tests of the frameworks share. Importing it turns tracing off."""
 
 import os
 import signal

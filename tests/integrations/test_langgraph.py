@@ -445,9 +445,7 @@ def test_a_node_that_changes_a_variable_of_the_workflow_is_refused():
 
         await durable(chain(Log, counting)).ainvoke({"log": []})
 
-    with pytest.raises(
-        aion.WorkflowFailed, match="node:counting has changed the workflow's variable 'count'"
-    ):
+    with pytest.raises(aion.WorkflowStalled, match="assigns the workflow's variable 'count'"):
         replayed(body)
 
 

@@ -297,6 +297,25 @@ def test_a_tools_options_are_its_own_and_its_error_goes_to_the_model_as_ever():
     assert result == "fine, An error occurred while running the tool."
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_tools_error_that_the_model_does_not_get_is_an_activity_failed(is_streamed):
+    @function_tool(failure_error_function=None)
+    def broken() -> str:
+        raise KeyError("gone")
+
+    agent = Agent(name="a", model=Script([("broken", {})]), tools=[broken])
+
+    async def body(ctx):
+        with pytest.raises(aion.ActivityFailed) as failed:
+            if is_streamed:
+                [_ async for _ in runner.run_streamed(agent, "go").stream_events()]
+            else:
+                await runner.run(agent, "go")
+        return failed.value.type
+
+    assert replayed(body)[0] == "KeyError"
+
+
 def test_a_model_that_hangs_times_out():
     async def hang(call):
         await asyncio.Event().wait()
@@ -325,7 +344,7 @@ def test_a_tool_can_be_workflow_code():
 
 def test_parallel_tools_that_set_one_field_of_the_context_are_refused():
     model = Script([("book", {"seat": "1A"}), ("book", {"seat": "2B"})], "{}")
-    with pytest.raises(aion.AionError, match=r"tool:book has changed context\['seat'\], and so"):
+    with pytest.raises(aion.WorkflowFailed, match=r"tool:book.* changed context\['seat'\], and so"):
         answer_of(Agent(name="a", model=model, tools=[book]))
 
 
@@ -339,9 +358,7 @@ def test_a_tool_that_changes_a_variable_of_the_workflow_is_refused():
 
         await runner.run(Agent(name="a", model=Script([("note", {})], ""), tools=[note]), "go")
 
-    with pytest.raises(
-        aion.AionError, match="tool:note has changed the workflow's variable 'notes'"
-    ):
+    with pytest.raises(aion.WorkflowFailed, match=r"tool:note.* changed the workflow's notes"):
         replayed(body)
 
 

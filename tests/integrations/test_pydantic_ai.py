@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import queue
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -14,6 +16,7 @@ from pydantic import BaseModel
 from pydantic_ai import (
     Agent,
     DeferredToolRequests,
+    DeferredToolResults,
     FunctionToolset,
     ModelHTTPError,
     ModelRetry,
@@ -21,7 +24,6 @@ from pydantic_ai import (
     Tool,
     UsageLimitExceeded,
     UsageLimits,
-    UserError,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.exceptions import ModelRateLimitError
@@ -33,6 +35,7 @@ import aion_actors as aion
 from aion_actors import events
 from aion_actors.integrations.pydantic_ai import AionDurability
 from aion_actors.testing import VirtualEngine
+from tests.integrations.calls import replayed
 from tests.integrations.pydantic_agents import mortal, scripted, workflow_of
 from tests.support import PATIENCE_SECONDS, events_of, kinds, wait_for_event
 
@@ -272,6 +275,24 @@ def test_the_token_of_an_approval_is_a_promise_that_outlasts_a_restart(open_engi
     assert asked.empty()
 
 
+def test_an_answer_that_does_not_fit_the_pending_calls_is_refused_to_its_sender(open_engine):
+    engine = open_engine(workflow := approving(asked := queue.Queue()))
+    run = engine.start(workflow)
+    token, call = asked.get(timeout=PATIENCE_SECONDS)
+    for answer in (
+        True,
+        {"approved": True},
+        {"approvals": {call: "yes"}},
+        {"approvals": {"another": True}},
+        {"calls": {call: "done"}},
+        {"approvals": {call: True}, "answered_by": {"another": "ann"}},
+    ):
+        with pytest.raises(aion.InvalidValue):
+            engine.resolve(token, answer)
+    engine.resolve(token, DeferredToolResults(approvals={call: True}))
+    assert run.result() == "sent"
+
+
 def test_an_approval_that_never_comes_is_a_denial(start):
     run = start(approving(queue.Queue(), timeout=timedelta(days=3)))
     assert run.result().startswith("No decision on this tool call arrived")
@@ -365,8 +386,8 @@ async def add(run: RunContext[Shop], item: str) -> None:
     run.deps.cart.append(item)
 
 
-def shopping(tool, **options):
-    agent = durable(scripted([("add", {"item": "pot"})]), tool, **options)
+def shopping(tool):
+    agent = durable(scripted([("add", {"item": "pot"})]), tool)
 
     @aion.workflow
     async def shop(ctx: aion.Context) -> list[str]:
@@ -376,33 +397,85 @@ def shopping(tool, **options):
     return shop
 
 
-def test_a_tool_that_changes_deps_fails(start):
-    failure = failure_of(start(shopping(add)))
-    assert isinstance(failure, UserError)
-    assert str(failure).startswith("`deps` changed while tool 'add' ran")
+def test_what_tools_change_in_deps_is_recorded_and_a_replay_changes_it_alike():
+    turns = [[("add", {"item": item}) for item in items] for items in ("ab", "c")]
+
+    async def body(ctx):
+        await durable(scripted(*turns), add).run("go", deps=(deps := Shop()))
+        return deps.cart
+
+    assert replayed(body)[0] in (["a", "b", "c"], ["b", "a", "c"])
+
+
+class Database:
+    """It has what a service of one's own has: a log, a cache, and a connection made on demand."""
+
+    def __init__(self):
+        self.calls, self.cache, self.connection = [], {}, None
+
+    def ask(self, number):
+        self.connection = self.connection or sqlite3.connect(":memory:")
+        self.calls.append(number)
+        with contextlib.closing(self.connection):
+            (found,) = self.connection.execute("select ? || '!'", [number]).fetchone()
+        return self.cache.setdefault(number, found)
+
+
+class Pool:
+    def __init__(self):
+        self.lock, self.uses = threading.Lock(), 0
+
+
+@dataclass
+class Services:
+    database: Database
+    pool: Pool
+    log: list[int]
+    lock: object = field(default_factory=threading.Lock)
+
+
+def test_the_services_in_deps_work_and_a_replay_leaves_those_that_are_shared_alone():
+    outside, pools = {"log": []}, []
+
+    def ask(run: RunContext[Services], number: int) -> str:
+        with run.deps.pool.lock:
+            run.deps.pool.uses += 1
+        run.deps.log.append(number)
+        return run.deps.database.ask(number)
+
+    async def body(ctx):
+        deps = Services(Database(), Pool(), outside["log"])
+        pools.append(deps.pool)
+        await durable(scripted([("ask", {"number": 1})] * 2), ask).run("go", deps=deps)
+        return [deps.database.calls, deps.database.cache[1]]
+
+    assert replayed(body)[0] == [[1, 1], "1!"]
+    assert (outside["log"], sum(each.uses for each in pools)) == ([1, 1], 2)
+
+
+def test_a_change_of_deps_that_cannot_be_stored_fails_and_is_named(start):
+    def add(run: RunContext[Shop], item: str) -> None:
+        run.deps.name = object()
+
+    assert "context['name'] to a value of type object" in str(failure_of(start(shopping(add))))
 
 
 def test_a_tool_that_changes_a_variable_of_the_workflow_fails(start):
+    def adder(items):
+        def add(item: str) -> None:
+            items.append(item)
+
+        return add
+
     @aion.workflow
     async def shop(ctx: aion.Context) -> None:
         cart = []
+        await durable(scripted([("add", {"item": "pot"})]), adder(cart)).run("go")
 
-        def add(item: str) -> None:
-            cart.append(item)
-
-        await durable(scripted([("add", {"item": "pot"})]), add).run("go")
-
-    assert str(failure_of(start(shop))).startswith("a variable of the workflow changed")
+    assert "changed the workflow's items" in str(failure_of(start(shop)))
 
 
-def test_a_tool_that_is_workflow_code_may_change_deps(start):
+def test_a_tool_that_is_workflow_code_is_no_step(start):
     run = start(shopping(Tool(add, durable=False)))
     assert run.result() == ["pot"]
     assert steps_of(run) == ["agent__model.request"] * 2
-
-
-def test_the_check_can_be_turned_off_for_deps_that_are_a_service(start):
-    service = Shop()
-    agent = durable(scripted([("add", {"item": "pot"})]), add, check_state=False)
-    start(workflow_of(agent, deps=service)).result()
-    assert service.cart == ["pot"]

@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import gc
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from itertools import compress, islice
 from types import (
     BuiltinMethodType,
     CellType,
@@ -46,13 +47,13 @@ class Scope:
     """
 
     def __init__(self, frames: list[FrameType], workflow: Any) -> None:
-        self._frames, self._workflow = frames, workflow
+        self._frames, self.workflow = frames, workflow
         self._package = package_of(workflow.__module__)
 
     def is_data(self, value: object) -> bool:
         """One that holds a lock or a connection is a client, which steps are meant to share."""
         kind: type = type(value)
-        if kind in _COLLECTIONS or kind is self._workflow:
+        if kind in _COLLECTIONS or kind is self.workflow:
             return True
         return self.is_plain(kind) and not any(
             is_resource(type(each)) for each in attributes_of(value).values()
@@ -111,7 +112,7 @@ class Copy:
         self, original: Any, module: Mapping[str, Any], scope: Scope, *, has_data: bool
     ) -> None:
         self._scope, self._has_data = scope, has_data
-        self._kept: set[int] = set()
+        self._kept: dict[int, object] = {}
         while True:
             self._twins: dict[int, Any] = {}
             self._data: list[tuple[str, Any, Any]] = []
@@ -180,12 +181,18 @@ class Copy:
             for key, part in attributes_of(twin).items():
                 _set(twin, key, self._of(part, f"{name}.{key}"))
         elif not isinstance(twin, set | bytearray):
-            keys: Any = list(twin) if isinstance(twin, dict) else range(len(twin))
-            if len(keys) > 2 * _ITEMS_AT_EACH_END:
-                keys = [*keys[:_ITEMS_AT_EACH_END], *keys[-_ITEMS_AT_EACH_END:]]
-            for key in keys:
+            for key in self._keys_to_fill(twin):
                 if type(twin[key]) not in _ATOMS:
                     twin[key] = self._of(twin[key], name)
+
+    def _keys_to_fill(self, twin: Any) -> Iterator[Any]:
+        """Those at its ends, and then those in its middle whose items have been copied anyway."""
+        keys: Any = list(twin) if isinstance(twin, dict) else range(len(twin))
+        start, stop = _ITEMS_AT_EACH_END, max(len(keys) - _ITEMS_AT_EACH_END, _ITEMS_AT_EACH_END)
+        yield from (*keys[:start], *keys[stop:])
+        if start < stop:
+            middle = list(twin.values() if isinstance(twin, dict) else twin)[start:stop]
+            yield from compress(keys[start:stop], map(self._twins.__contains__, map(id, middle)))
 
     def _function(self, function: Any) -> Any:
         code, module = function.__code__, function.__globals__
@@ -226,11 +233,29 @@ class Copy:
             twin.__kwdefaults__ = {key: self._given(each, key, module) for key, each in given}
         return twin
 
-    def _split(self) -> set[int]:
-        """The objects that equal only themselves, and that the copy holds the original of too."""
-        unique = {id(each) for _, each, _ in self._data if each.__class__.__eq__ is object.__eq__}
-        parts = (part for *_, parts in self._noted for part in parts)
-        return unique and unique.intersection(map(id, parts))
+    def _split(self) -> dict[int, object]:
+        """The objects that equal only themselves, and whose original the copy leads to as well.
+
+        A step would take the two for different objects, so these have to be shared.
+        """
+        scope, originals = self._scope, [each for _, each, _ in self._data]
+        seen = {id(each) for each in originals if type(each) is scope.workflow}
+        unique = {
+            id(each): each
+            for each in originals
+            if each.__class__.__eq__ is object.__eq__ and id(each) not in seen
+        }
+        level = [*self._twins.values(), *self._kept.values()]
+        while unique and level:
+            kinds = set(filter(self._can_hold_data, set(map(type, level))))
+            found = {id(each): each for each in level if type(each) in kinds}
+            new = [found[key] for key in found.keys() - seen if not scope.is_shared(found[key])]
+            seen.update(found)
+            level = gc.get_referents(*new)
+        return {key: each for key, each in unique.items() if key in seen}
+
+    def _can_hold_data(self, kind: type) -> bool:
+        return issubclass(kind, (*_COLLECTIONS, tuple, frozenset)) or self._scope.is_plain(kind)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -273,6 +298,7 @@ def _parts(value: Any) -> list[object]:
 
 @functools.lru_cache(maxsize=1024)
 def _assigned(code: CodeType) -> frozenset[str]:
+    """The variables from outside it that it assigns."""
     nested = (_assigned(each) for each in code.co_consts if isinstance(each, CodeType))
     own = (each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF")
-    return frozenset(own).union(*nested)
+    return frozenset(own).union(*nested).intersection(code.co_freevars)

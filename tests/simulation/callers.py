@@ -138,6 +138,7 @@ class Caller:
         if key:
             world.keyed.add(key)
         world.record.note_line(id, [(kind, id, token.encode())])
+        world.record.ahead[token] = [each for each in world.record.deferred if each[1] == id]
         for tries in itertools.count(1):
             try:
                 await send(token, key)

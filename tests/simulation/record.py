@@ -139,6 +139,8 @@ class Record:
         self.deferred = []
         # Each is an id, and the tokens that at some moment waited for it, in their order.
         self.lines = set()
+        # By token: what was deferred for its target when it was first sent.
+        self.ahead = {}
         self.shards_with_mail = set()
         # Positions of mail that was posted before its run existed. A node may look for the run at
         # once, and commit its refusal only after another node has started that run.
@@ -204,6 +206,9 @@ class Record:
             self._world.reached[f"deferred: {kind}"] += 1
             self._world.reached[f"deferred while: {self.histories[id].status}"] += 1
         for history, run, event in added:
+            ahead = self.ahead.get(token_of(event), ()) if type(event) in MESSAGES else ()
+            if any(each in self.deferred for each in ahead):
+                self._fail("messages keep their order", f"{event} has overtaken a check")
             self._check_other_streams(history, run, event)
 
     def is_far(self, one, other):

@@ -229,6 +229,7 @@ class _FaultyStore:
                 world.reached[f"store refused: {type(error).__name__}"] += 1
                 raise
             world.record.written(commit, self._store)
+            world.streams.written(commit)
             world.in_store_call(host)
         if fault is not None:
             world.reached[f"fault: {fault}"] += 1
@@ -320,7 +321,13 @@ class _Work:
             host.world.working = host
             verdict = self._function()
             seconds = host.world.rng.choice((0, 0, 0, 0.01, 0.1, 0.5, 1, 3))
-            host.world.after(seconds, lambda: host.machine.post(self._done, verdict, None))
+            write_the_rest = host.world.streams.work(host, self._function.__self__, seconds)
+
+            def end():
+                write_the_rest()
+                host.machine.post(self._done, verdict, None)
+
+            host.world.after(seconds, end)
 
     def withdraw(self):
         queued, self._queued = self._queued, False

@@ -62,8 +62,8 @@ def seconds(rng):
 class Programs:
     """Each seed leaves some kinds of step out, so that the others meet more often."""
 
-    def __init__(self, rng, depth, reaching_weight, asyncio_weight):
-        self._rng = rng
+    def __init__(self, rng, depth, reaching_weight, asyncio_weight, some_writes):
+        self._rng, self._some_writes = rng, some_writes
         reaching = _REACHING | {"send": _SIMPLE["send"]}
         self._reaching = {kind: weight * reaching_weight for kind, weight in reaching.items()}
         self._left_out = {kind for kind in KINDS if rng.random() < 0.2} - {"activity"}
@@ -140,7 +140,8 @@ class Programs:
         return json.dumps(steps)
 
     def _block(self, depth, reaches, least=1, most=2):
-        return [self._step(depth, reaches) for _ in range(self._rng.randint(least, most))]
+        steps = [self._step(depth, reaches) for _ in range(self._rng.randint(least, most))]
+        return [each for step in steps for each in (step, *self._some_writes())]
 
     def _step(self, depth, reaches):
         rng = self._rng

@@ -295,6 +295,11 @@ class Interpreter(Observer, AsyncioSteps):
                 self.expect(result, f"done {job}")
         return plain(results)
 
+    async def _write(self, names):
+        for name in names:
+            self.ctx.stream(name).write(token := self.token())
+            self.see("wrote", name, token)
+
     async def _draw(self):
         return self.ctx.random.random(), self.ctx.uuid(), self.ctx.patched("patch")
 
@@ -451,11 +456,12 @@ class Owner(aion.Workflow):
 
     async def run(self, ctx: aion.Context, program: str):
         (tree, *later), seconds = json.loads(program)
-        if later:
-            ctx.task(ctx.supervise(supervisor_of(tree)))
-            await ctx.sleep(seconds)
-            ctx.continue_as_new(json.dumps([later, seconds]))
-        return tree and await ctx.supervise(supervisor_of(tree))
+        with Stage.world.streams.narrating(ctx):
+            if later:
+                ctx.task(ctx.supervise(supervisor_of(tree)))
+                await ctx.sleep(seconds)
+                ctx.continue_as_new(json.dumps([later, seconds]))
+            return tree and await ctx.supervise(supervisor_of(tree))
 
     @aion.query
     def tree(self):

@@ -19,6 +19,7 @@ from tests.simulation.callers import Caller
 from tests.simulation.hosts import INJECTED, Host
 from tests.simulation.processes import Processes
 from tests.simulation.record import Record
+from tests.simulation.streams import Streams
 from tests.simulation.tasks import Task
 from tests.simulation.workflows import Stage
 
@@ -88,8 +89,13 @@ class World(logging.Handler):
         self.rng = random.Random(seed)
         self.plan = Plan(self.rng)
         self.plan.asyncio_weight = self.rng.choice(self.asyncio_weights)
+        self.streams = Streams(self, seed)
         self.programs = programs.Programs(
-            self.rng, 3 if self.plan.is_large else 2, self.reaching_weight, self.plan.asyncio_weight
+            self.rng,
+            3 if self.plan.is_large else 2,
+            self.reaching_weight,
+            self.plan.asyncio_weight,
+            self.streams.some_steps,
         )
         self.clock = internals.VirtualClock()
         self.record = Record(self, self.new_store())
@@ -281,6 +287,7 @@ class World(logging.Handler):
                 self._faults_left = 0
             audit.check_at_rest(self)
             trees.check_at_rest(self)
+            self.streams.check_at_rest()
             self.processes.check_at_rest()
             histories = self.record.histories.values()
             waiting = [
@@ -298,6 +305,7 @@ class World(logging.Handler):
         if not all(task.done for task in self.tasks):
             self.fail("every caller is answered", "every run has ended, and a caller still waits")
         audit.check_messages(self)
+        self.streams.check_writers()
 
     async def _help(self, helper, histories, is_patient):
         for history in histories:

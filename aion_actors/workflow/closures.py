@@ -29,7 +29,7 @@ from typing import Any
 
 from aion_actors.model.errors import InvalidValue
 from aion_actors.workflow.projects import is_library, package_of
-from aion_actors.workflow.state_watch import attributes_of, holds_state
+from aion_actors.workflow.state_watch import ASYNCIO_STATE, attributes_of, holds_state
 
 # These keep a step's cost from growing with a long conversation, but for one copy of its list.
 _MAX_OBJECTS = 200
@@ -165,11 +165,8 @@ class Copy:
             self._fill(name, items)
             twin = self._twins[id(value)] = tuple.__new__(kind, items)
             return twin
-        if (
-            not self._scope.is_data(value)
-            or self._scope.is_shared(value)
-            or id(value) in self._kept
-        ):
+        is_data = self._scope.is_data(value) or issubclass(kind, ASYNCIO_STATE)
+        if not is_data or self._scope.is_shared(value) or id(value) in self._kept:
             return value
         twin = self._twins[id(value)] = value.copy() if kind in _COLLECTIONS else _bare_copy(value)
         self._data.append((name, value, twin))
@@ -251,7 +248,7 @@ class Copy:
             found = {id(each): each for each in level if type(each) in kinds}
             new = [found[key] for key in found.keys() - seen if not scope.is_shared(found[key])]
             seen.update(found)
-            level = gc.get_referents(*new)
+            level = list(filter(gc.is_tracked, gc.get_referents(*new)))  # The rest hold no object.
         return {key: each for key, each in unique.items() if key in seen}
 
     def _can_hold_data(self, kind: type) -> bool:

@@ -6,6 +6,7 @@ parts, breadth first until the budget is spent, and the same parts must be there
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import operator
@@ -25,6 +26,8 @@ _MAX_PARTS_OF_ONE = 5000
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _SEQUENCES = (list, tuple, set, frozenset, deque, bytearray)
+ASYNCIO_STATE = (asyncio.Queue, asyncio.Event)
+"""These hold state that can be changed with no call to their loop, which would refuse it."""
 
 
 class StateWatch:
@@ -75,7 +78,7 @@ class StateWatch:
             value = _closure(value)
         elif not isinstance(value, dict):
             cls: type = type(value)
-            if not holds_state(cls, self._package):
+            if not (holds_state(cls, self._package) or issubclass(cls, ASYNCIO_STATE)):
                 return None
             value = attributes_of(value)
         most = _MAX_PARTS_OF_ONE // 2

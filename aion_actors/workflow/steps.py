@@ -11,7 +11,7 @@ from typing import Any
 
 from aion_actors.model.calls import pack_call
 from aion_actors.model.codec import encode
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import ActivityFailed, InvalidValue
 from aion_actors.model.hints import Names, annotations_of
 from aion_actors.model.intake import Intake
 from aion_actors.model.limits import Limits
@@ -84,9 +84,11 @@ class _StepSignature(Signature):
 
     def pack_result(self, value: object, limits: Limits) -> bytes:
         if self.copy is not None and (changed := self.copy.changed()) is not None:
-            raise InvalidValue(
+            raise ActivityFailed(
+                self.name,
+                "InvalidValue",
                 f"the step has changed the workflow's {changed}, which a replay would not do. "
-                "Have the step return the value, and the workflow make the change"
+                "Have the step return the value, and the workflow make the change",
             )
         return (self._result.store_result if self._result.builds else encode)(value, limits)
 

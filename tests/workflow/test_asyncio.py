@@ -609,3 +609,27 @@ def test_a_replay_works_inside_another_loop_s_task(check_determinism):
         return asyncio.current_task() is task
 
     assert asyncio.run(outer())
+
+
+@pytest.mark.parametrize("name", ["jobs", "stop"])
+def test_a_query_or_a_step_that_changes_a_queue_or_an_event_fails_and_leaves_it_as_it_was(name):
+    class Worker(aion.Workflow):
+        async def run(self, ctx):
+            self.jobs, self.stop = asyncio.Queue(), asyncio.Event()
+            self.jobs.put_nowait("job")
+            with pytest.raises(aion.ActivityFailed, match=f"InvalidValue: the step .* self.{name}"):
+                await ctx.step("meddle", self.meddle)
+            await ctx.receive("go")
+            return self.jobs.qsize(), self.stop.is_set()
+
+        @aion.query
+        def meddle(self):
+            return self.jobs.get_nowait() if name == "jobs" else self.stop.set()
+
+    with VirtualEngine([Worker]) as engine:
+        run = engine.start(Worker)
+        engine.settle()
+        with pytest.raises(aion.QueryFailed, match=f"changed self.{name}"):
+            run.query("meddle")
+        run.signal("go")
+        assert run.result() == (1, False)

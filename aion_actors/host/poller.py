@@ -24,6 +24,8 @@ _LONGEST_SECONDS = 0.05
 # The shortest where a poll is a round trip to a server, and the longest if the store gives hints.
 _ROUND_TRIP_SECONDS = 0.002
 _HINTED_SECONDS = 0.2
+# The longest while a stream's reader waits, on a store that gives no hint of a write.
+_READING_SECONDS = 0.025
 
 
 class Poller:
@@ -70,6 +72,8 @@ class Poller:
             return None
         seconds = max((time.monotonic() - self._active_at) / 8, self._shortest)
         self._is_slow = seconds > 2 * self._shortest
+        if endpoint.remote.has_readers and not is_sure:
+            return min(seconds, _READING_SECONDS)
         is_hinted = is_sure or self._hints is Hints.LOSSY
         return min(seconds, _HINTED_SECONDS if is_hinted else _LONGEST_SECONDS)
 

@@ -120,6 +120,11 @@ class Remote:
         is_watching = self._runs.waiting or self._outputs or self.follower.is_following
         return bool(self._sent or self._unsent or is_watching)
 
+    @property
+    def has_readers(self) -> bool:
+        """Whether anybody waits for a write to a stream. Any thread may read this."""
+        return bool(self._outputs)
+
     def submit(self, reply: Reply[Any], request: Request, shard: int | None = None) -> None:
         journal, before = self._journal, self._journal.changes
         shard = request.shard(self._store.shard_count) if shard is None else shard

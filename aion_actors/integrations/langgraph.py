@@ -71,6 +71,15 @@ def _unwrapped(runnable: Any) -> Any:
     return runnable.graph if isinstance(runnable, _Durable) else runnable
 
 
+def _outside_workflows(name: str) -> Any:
+    def method(self: _Durable, *args: Any, **kwargs: Any) -> Any:
+        if current_context() is not None:
+            raise InvalidValue(f"in a workflow, use a graph's ainvoke or astream, not {name}")
+        return getattr(self.graph, name)(*args, **kwargs)
+
+    return method
+
+
 class _Durable(Runnable[Any, Any]):
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings, self.name = graph, settings, graph.name
@@ -90,17 +99,8 @@ class _Durable(Runnable[Any, Any]):
     def get_graph(self, *args: Any, **kwargs: Any) -> Any:
         return self.graph.get_graph(*args, **kwargs)
 
-    def invoke(self, *args: Any, **kwargs: Any) -> Any:
-        return self._outside_workflows("invoke")(*args, **kwargs)
-
-    def stream(self, *args: Any, **kwargs: Any) -> Any:
-        return self._outside_workflows("stream")(*args, **kwargs)
-
-    def batch(self, *args: Any, **kwargs: Any) -> Any:
-        return self._outside_workflows("batch")(*args, **kwargs)
-
-    def astream_events(self, *args: Any, **kwargs: Any) -> Any:
-        return self._outside_workflows("astream_events")(*args, **kwargs)
+    invoke, stream = _outside_workflows("invoke"), _outside_workflows("stream")
+    batch, astream_events = _outside_workflows("batch"), _outside_workflows("astream_events")
 
     async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
         if (ctx := current_context()) is None:
@@ -132,11 +132,6 @@ class _Durable(Runnable[Any, Any]):
         run = _Invocation(ctx, self, values, config)
         with tracing_context(enabled=False):
             return await run.graph.aupdate_state(run.config, run.input, *args, **kwargs)
-
-    def _outside_workflows(self, name: str) -> Any:
-        if current_context() is not None:
-            raise InvalidValue(f"in a workflow, use a graph's ainvoke or astream, not {name}")
-        return getattr(self.graph, name)
 
 
 @dataclasses.dataclass
@@ -177,6 +172,11 @@ class _Invocation:
                 raise InvalidValue(
                     f"a graph in a workflow cannot use a {type(saver).__name__}, since a replay "
                     "would write to it again. Compile it with an InMemorySaver: history keeps that"
+                )
+            if self._ctx._definition.takes_snapshots:
+                raise InvalidValue(
+                    "a graph in an entity or a state machine cannot have a checkpointer, since a "
+                    "snapshot would empty it. Keep the graph's state in your own, and pass it in"
                 )
             serde = saver.serde
             saver = self._memory.savers.setdefault(saver, InMemorySaver(serde=serde))

@@ -10,6 +10,7 @@ from typing import Any
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.value_format import LEAVES
 from aion_actors.workflow.closures import data_attributes, is_resource
+from aion_actors.workflow.state_watch import attributes_of
 
 Change = tuple[str, list[Any], Any]
 """``"set"``, ``"add"`` or ``"remove"``; the keys that lead to the place; the new value."""
@@ -77,16 +78,16 @@ class Snapshot:
         return self._copies.get(id(value), (value, value))[1]
 
     def _copy(self, value: Any) -> Any:
-        if id(value) in self._copies:
+        if type(value) in LEAVES or id(value) in self._copies:
             return self._copy_of(value)
         twin = value
         if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
             twin = tuple.__new__(type(value), map(self._copy, value))
             self._copies[id(value)] = value, twin
-        elif type(value) not in LEAVES and self._is_data(value):
+        elif self._is_data(value):
             twin = copy.copy(value)
             self._copies[id(value)] = value, twin
-            for key, part in [] if twin is value else list(_parts(value).items()):
+            for key, part in [] if twin is value else list(_parts(value, attributes_of).items()):
                 if (own := self._copy(part)) is not part:
                     _put(twin, key, own)
         return twin
@@ -110,7 +111,9 @@ def place_of(path: list[Any]) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 
-def _parts(value: Any) -> Mapping[Any, Any]:
+def _parts(
+    value: Any, attributes: Callable[[Any], dict[str, object]] = data_attributes
+) -> Mapping[Any, Any]:
     """Its items or attributes."""
     if isinstance(value, dict):
         return value
@@ -118,7 +121,7 @@ def _parts(value: Any) -> Mapping[Any, Any]:
         return dict(enumerate(value))
     if isinstance(value, set):
         return dict.fromkeys(value)
-    return data_attributes(value)
+    return attributes(value)
 
 
 def _put(owner: Any, key: Any, part: Any) -> None:

@@ -449,6 +449,21 @@ def test_a_node_that_changes_a_variable_of_the_workflow_is_refused():
         replayed(body)
 
 
+def test_an_entity_cannot_keep_a_conversation_in_a_checkpointer_that_a_snapshot_would_empty():
+    graph = durable(chain(Log, prepare, checkpointer=InMemorySaver()))
+
+    class Chat(aion.Entity):
+        state: None
+
+        async def handle_call(self, ctx: aion.Context, message: str) -> str:
+            with pytest.raises(aion.InvalidValue) as refusal:
+                await graph.ainvoke({"log": [message]}, THREAD)
+            return str(refusal.value)
+
+    with VirtualEngine([Chat]) as engine:
+        assert "a snapshot would empty it" in engine.entity(Chat, "a").call("hello")
+
+
 class DatabaseSaver(BaseCheckpointSaver):
     pass
 

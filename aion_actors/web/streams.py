@@ -24,6 +24,9 @@ KEEP_ALIVE_SECONDS = 15.0
 # A write that does not block gives no other request a turn.
 _FRAMES_PER_PAUSE = 32
 _OPENING = "retry: 1000\n"
+_END = "event: end\ndata: {}\n\n"
+# The one status, short of an error, after which an EventSource does not connect again.
+_DO_NOT_RECONNECT = 204
 _HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 _STREAM: dict[str, Any] = {
     "description": "Server-sent events. The data of each message is an EventRecord or a Gap.",
@@ -78,13 +81,18 @@ async def follow_run(
     await attended(request, _next(items))
     # A reader that is cut off before its first event must not resume from a later run's start.
     opening = f"{_OPENING}id: {seen}\n\n"
-    return await _until_the_end(request, items, opening, _numbered_frame, has_ended)
+    if has_ended:
+        first = await attended(request, _next(items))
+        if first is None:
+            return Response(status_code=_DO_NOT_RECONNECT)
+        opening += _numbered_frame(first)
+    return EventStream(request.app.state.waits, items, opening, _numbered_frame)
 
 
 @router.get(
     "/runs/{id}/streams/{name}",
     response_class=Response,
-    responses={200: _ENTRIES, 204: {"description": "The run has ended, and has no more entries."}},
+    responses={200: _ENTRIES, 204: {"description": "The reader has had the `end` event."}},
 )
 async def follow_stream(
     request: Request,
@@ -92,31 +100,20 @@ async def follow_stream(
     id: Id,
     name: Name,
     after: Annotated[int, Query(ge=0, description="The last `offset` seen.")] = 0,
-    last_event_id: Annotated[int | None, Header(ge=0, description="Overrides `after`.")] = None,
+    last_event_id: Annotated[
+        str | None, Header(pattern=r"^([0-9]{1,19}|end)$", description="Overrides `after`.")
+    ] = None,
     max_value_bytes: MaxValueBytes = None,
 ) -> Response:
     """What the id writes to a stream, from its start or after an offset, until the run ends."""
-    seen = after if last_event_id is None else last_event_id
+    # The end has an id, because a reader that has every item may yet have missed the end.
+    if last_event_id == "end":
+        return Response(status_code=_DO_NOT_RECONNECT)
+    seen = after if last_event_id is None else int(last_event_id)
     batches = ops.streams.follow(id, name, seen, max_value_bytes)
-    _, _, has_ended = await ops.histories.standing(id)
+    await ops.histories.standing(id)  # Refuses an unknown id while there can still be a status.
     opening = f"{_OPENING}id: {seen}\n\n"
-    return await _until_the_end(request, batches, opening, _entry_frames, has_ended)
-
-
-async def _until_the_end(
-    request: Request,
-    items: AsyncGenerator[T | None, None],
-    opening: str,
-    frame: Callable[[T], str],
-    has_ended: bool,
-) -> Response:
-    if has_ended:
-        first = await attended(request, _next(items))
-        if first is None:
-            # The one answer after which an EventSource does not connect again.
-            return Response(status_code=204)
-        opening += frame(first)
-    return EventStream(request.app.state.waits, items, opening, frame)
+    return EventStream(request.app.state.waits, batches, opening, _entry_frames, f"id: end\n{_END}")
 
 
 class EventStream(Response, Generic[T]):
@@ -128,11 +125,12 @@ class EventStream(Response, Generic[T]):
         items: AsyncGenerator[T | None, None],
         opening: str,
         frame: Callable[[T], str],
+        end: str = _END,
     ) -> None:
         super().__init__()
         self.raw_headers = list(_HEADERS)
         self._waits, self._items, self._opening = waits, items, opening
-        self._frame = frame
+        self._frame, self._end = frame, end
         self._writing = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -140,7 +138,7 @@ class EventStream(Response, Generic[T]):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
                 await self._waits.attend(receive, self._relay(send))
-                last = "event: end\ndata: {}\n\n"
+                last = self._end
             except ClientDisconnect:
                 last = ""
             except Exception as error:

@@ -9,10 +9,11 @@ import aion_actors as aion
 from aion_actors.operations.verbs import Operations
 from tests.support import PATIENCE_SECONDS, wait_for
 from tests.web.site import HOSTILE, frames, message, ok, refusal
-from tests.web.test_streams import END, read
+from tests.web.test_streams import read
 from tests.writers import WRITERS, counting, many_streams, second_thoughts, writer
 
 OUT = "/api/runs/a/streams/out"
+END = {"event": "end", "id": "end", "data": {}}
 
 
 @pytest.fixture
@@ -46,11 +47,12 @@ def test_a_reader_resumes_at_any_entry_and_is_told_not_to_return_after_the_end(e
     run.result(PATIENCE_SECONDS)
     reset = {"event": "reset", "id": "4", "data": {"offset": 4, "discard": [2, 3]}}
     entries = [item(1, "Well: "), item(2, "may"), item(3, "be"), reset, item(5, "yes")]
-    for after in range(5):
+    for after in range(6):
         assert read(http, f"{OUT}?after={after}") == [*entries[after:], END]
     assert read(http, f"{OUT}?after=4", headers={"Last-Event-ID": "0"}) == [*entries, END]
-    assert http.get(OUT, headers={"Last-Event-ID": "5"}).status_code == 204
-    assert http.get("/api/runs/a/streams/unused").status_code == 204
+    assert read(http, OUT, headers={"Last-Event-ID": "5"}) == [END]
+    assert read(http, "/api/runs/a/streams/unused") == [END]
+    assert http.get(OUT, headers={"Last-Event-ID": END["id"]}).status_code == 204
 
 
 def test_a_reader_is_let_go_when_it_leaves_and_told_when_the_engine_closes(engine, serve):

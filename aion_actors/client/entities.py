@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from aion_actors.client.calls import send_query, send_update
-from aion_actors.client.for_processes import Followed
 from aion_actors.client.gateway import Gateway
+from aion_actors.client.stream_reader import HasStreams
 from aion_actors.history.stream import read_stream
 from aion_actors.model.calls import pack_unvalidated
 from aion_actors.model.durations import Duration
@@ -21,7 +21,7 @@ from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.entity import Entity, Key, address, id_and_key
 
 
-class AsyncEntityHandle(Followed):
+class AsyncEntityHandle(HasStreams):
     """An entity, for asyncio code. It need not exist: its first message creates it."""
 
     id: str = ""
@@ -96,7 +96,7 @@ class AsyncEntityHandle(Followed):
         return definition
 
 
-class EntityHandle(Followed):
+class EntityHandle(HasStreams):
     """An entity. Each call blocks until what it does is durable."""
 
     id: str = ""

@@ -9,10 +9,9 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from aion_actors.client.calls import checked_key, send_query, send_update
 from aion_actors.client.describe import Description, describe
-from aion_actors.client.for_processes import Followed
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import read_events
-from aion_actors.client.stream_reader import StreamReader
+from aion_actors.client.stream_reader import HasStreams
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
 from aion_actors.history.reading import (
@@ -34,7 +33,6 @@ from aion_actors.model.errors import (
     WorkflowNotFound,
 )
 from aion_actors.model.events import Event
-from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
@@ -51,7 +49,7 @@ T = TypeVar("T")
 _MAX_REASON_CHARACTERS = 10_000
 
 
-class Identified(Followed):
+class Identified(HasStreams):
     """What both kinds of handle know without asking."""
 
     __slots__ = ("_identity", "_pinned")
@@ -94,27 +92,6 @@ class Identified(Followed):
     def pid(self) -> Pid | None:
         """The run's process; None while it has none here, as when it hibernates or has ended."""
         return self._gateway.endpoint.pid_of(self.id, self._only_run)
-
-    @overload
-    def stream(
-        self, name: str, after: int = 0, *, type: type[T], timeout: Duration | None = None
-    ) -> StreamReader[T]: ...
-    @overload
-    def stream(
-        self, name: str, after: int = 0, *, type: Any = Any, timeout: Duration | None = None
-    ) -> StreamReader[Any]: ...
-    def stream(
-        self, name: str, after: int = 0, *, type: Any = Any, timeout: Duration | None = None
-    ) -> StreamReader[Any]:
-        """Iterate over the entries of one of the id's streams that come after that offset.
-
-        Each is a `StreamItem`, whose value is rebuilt as `type`, or a `StreamReset`. The iteration
-        ends when the run does, and raises `TimeoutError` if it waits `timeout` for an entry.
-        """
-        name = check_name(name, "stream name")
-        after = whole_number(after, "after", least=0, most=2**62)
-        read = decode if type is Any else intake_of(type).read
-        return StreamReader(self._gateway, self.id, name, after, read, optional_seconds(timeout))
 
     @property
     def _only_run(self) -> str | None:

@@ -5,19 +5,27 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, overload
 
 import attrs
 
+from aion_actors.client.for_processes import Followed
 from aion_actors.client.gateway import BlockingGateway, Deadline, Gateway
 from aion_actors.history.outputs import Piece, read_pieces
 from aion_actors.history.reading import current_stream
 from aion_actors.history.refusals import not_found
 from aion_actors.history.stream import Stream
+from aion_actors.model.choices import whole_number
+from aion_actors.model.codec import decode
+from aion_actors.model.durations import Duration
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.intake import intake_of
+from aion_actors.model.limits import check_name
 from aion_actors.protocol.requests import AwaitOutput
 from aion_actors.runtime.blocking import finish
+from aion_actors.runtime.process import optional_seconds
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _PIECES_PER_READ = 100
@@ -55,6 +63,7 @@ class StreamReader(Generic[T_co]):
         timeout_seconds: float | None,
     ) -> None:
         self._gateway, self._workflow_id, self._name = gateway, workflow_id, name
+        self._what = f"stream {name!r} of workflow {workflow_id!r}"
         self._read_value, self._timeout_seconds = read, timeout_seconds
         self.offset = after
         """That of the entry that it gave last."""
@@ -91,7 +100,10 @@ class StreamReader(Generic[T_co]):
     def _take(self) -> StreamItem[T_co] | StreamReset:
         self.offset, entry = self._entries.popleft()
         if isinstance(entry, bytes):
-            return StreamItem(self.offset, self._read_value(entry))
+            try:
+                return StreamItem(self.offset, self._read_value(entry))
+            except InvalidValue as error:
+                raise InvalidValue(f"item {self.offset} of {self._what}: {error}") from None
         ranges = (range(first, last + 1) for first, last in entry.discard)
         return StreamReset(self.offset, tuple(itertools.chain.from_iterable(ranges)))
 
@@ -100,18 +112,21 @@ class StreamReader(Generic[T_co]):
         deadline = Deadline(self._timeout_seconds)
         while True:
             stream, pieces = await gateway.read(self._read_page, deadline.left)
+            if self._entries:
+                return  # Another task that shares this reader has read them meanwhile.
             for last, piece in pieces:
                 entries: Any = piece.values or [piece]
                 numbered = enumerate(entries, last - len(entries) + 1)
                 self._entries.extend(each for each in numbered if each[0] > self.offset)
-            if pieces or stream.status.ended:
+            if self._entries or (stream.status.ended and not pieces):
                 return
+            if pieces:
+                continue  # That task has taken them too.
             news = AwaitOutput(self._workflow_id, stream.key, stream.output_writes)
             try:
                 await gateway.ask(news, deadline)
             except TimeoutError as cause:
-                what = f"stream {self._name!r} of workflow {self._workflow_id!r}"
-                problem = f"nothing was written to {what} within {deadline.seconds:g} s"
+                problem = f"nothing was written to {self._what} within {deadline.seconds:g} s"
                 raise await gateway.timed_out(problem, cause) from None
 
     def _read_page(self) -> tuple[Stream, list[tuple[int, Piece]]]:
@@ -129,3 +144,30 @@ class StreamReader(Generic[T_co]):
         if stream.key != self._key:
             raise not_found(self._workflow_id)
         return stream
+
+
+class HasStreams(Followed):
+    """A handle on a run or an entity, through which the id's streams are read."""
+
+    __slots__ = ()
+
+    @overload
+    def stream(
+        self, name: str, after: int = 0, *, type: type[T], timeout: Duration | None = None
+    ) -> StreamReader[T]: ...
+    @overload
+    def stream(
+        self, name: str, after: int = 0, *, type: Any = Any, timeout: Duration | None = None
+    ) -> StreamReader[Any]: ...
+    def stream(
+        self, name: str, after: int = 0, *, type: Any = Any, timeout: Duration | None = None
+    ) -> StreamReader[Any]:
+        """Iterate over the entries of one of the id's streams that come after that offset.
+
+        Each is a `StreamItem`, whose value is rebuilt as `type`, or a `StreamReset`. The iteration
+        ends when the run does, and raises `TimeoutError` if it waits `timeout` for an entry.
+        """
+        name = check_name(name, "stream name")
+        after = whole_number(after, "after", least=0, most=2**62)
+        read = decode if type is Any else intake_of(type).read
+        return StreamReader(self._gateway, self.id, name, after, read, optional_seconds(timeout))

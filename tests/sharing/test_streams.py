@@ -90,7 +90,10 @@ def test_a_waiting_reader_gets_each_write_through_continue_as_new_until_the_end(
     run.signal("add", None)
     assert waiting.result() == []
     assert list(entries(run, after=1)) == [StreamItem(2, {"text": "b"}), StreamItem(3, {"c": 3})]
-    assert next(run.stream("out", 1, type=Token)).value == Token("b")
+    typed = run.stream("out", type=Token)
+    with pytest.raises(aion.InvalidValue, match=r"item 1 of stream 'out' .* should be Token"):
+        next(typed)
+    assert next(typed).value == Token("b")
     assert list(entries(run, "o")) == list(entries(run, after=99)) == []
 
 

@@ -182,8 +182,17 @@ class Retention:
             journal.put(key, None)
             before_seq = min(unpack(row)[1] + 1, stream.run_start)
             journal.trim(stream, before_seq)
-            if stream.output_writes:
-                journal.batch.output_trims[stream.workflow_id] = before_seq
+            self._drop_output(stream, before_seq)
+        key = rows.owned_key(stream.key, rows.OUTPUT_SNAPSHOT, run_id)
+        if (row := journal.row(key)) is not None:
+            journal.put(key, None)
+            self._drop_output(stream, unpack(row)[0] + 1)
+
+    def _drop_output(self, stream: Stream, before_seq: int) -> None:
+        if stream.output_writes:
+            trims = self._journal.batch.output_trims
+            trims[stream.workflow_id] = max(before_seq, trims.get(stream.workflow_id, 0))
+            self._journal.touch(stream)
 
     def _remove(self, stream: Stream) -> None:
         journal = self._journal
@@ -194,8 +203,8 @@ class Retention:
             kind = key[len(prefix) : len(prefix) + 1]
             if kind == rows.ATTRIBUTES:
                 update_attributes(journal, stream, dict.fromkeys(read_attributes(value)))
-            elif kind == rows.CLOSED_RUN:
-                _, last_seq, ended = unpack(value)
+            elif kind in (rows.CLOSED_RUN, rows.OUTPUT_SNAPSHOT):
+                *_, last_seq, ended = unpack(value)
                 journal.put(rows.ended_key(stream.workflow_type, ended, stream.key, last_seq), None)
             elif kind == rows.WAIT_MARK:
                 journal.put(rows.answer_key_of(key), self._outcome_as_answer(stream))

@@ -9,7 +9,7 @@ from aion_actors.core.callers import Callers
 from aion_actors.core.endings import Endings
 from aion_actors.core.inherited_children import hand_over
 from aion_actors.core.tracer import Tracer
-from aion_actors.history import rows
+from aion_actors.history import outputs, rows
 from aion_actors.history.reading import carried_in
 from aion_actors.history.refusals import update_cut_off
 from aion_actors.history.run_history import Queued, RunHistory
@@ -59,6 +59,10 @@ class Rollover:
             if stream.retry_seq or not definition.is_entity:
                 journal.forget_closed_runs(stream)
             journal.trim(stream, stream.last_seq + 1)
+            if stream.output_bytes and journal.rows_under(outputs.run_prefix(stream)):
+                key = rows.owned_key(stream.key, rows.OUTPUT_SNAPSHOT, stream.run_id)
+                journal.put(key, journal.pack((stream.last_seq, stream.last_microseconds)))
+                journal.mark_ended(stream)
             # The code has not asked for another run, and so gets no more time.
             timeout = max(pending.due[0] - journal.now(), 0) if 0 in pending.due else None
         else:

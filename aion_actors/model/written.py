@@ -39,5 +39,6 @@ class Written:
 def streams_full(limits: Limits) -> CannotRun:
     return CannotRun(
         f"its streams would hold more than {limits.max_stream_bytes:,} bytes. Restart the engine "
-        "with a higher max_stream_bytes, or terminate the run"
+        "with a higher max_stream_bytes, retry the run once a retention has made room, or "
+        "terminate it"
     )

@@ -189,6 +189,17 @@ def _output_span(
     return {outputs.span_key(stream, outputs.Source(*source), name, first): _pack(last, seq)}
 
 
+@_part("stream_snapshot", run_id=NAME, last_seq=INT, ended_at=TIME)
+def _output_snapshot(stream: Stream, run_id: str, last_seq: int, ended: int) -> Rows:
+    if not 0 < last_seq < stream.run_start:
+        raise InvalidValue("a snapshot must come before the events of the current run")
+    in_index = rows.ended_key(stream.workflow_type, ended, stream.key, last_seq)
+    return {
+        rows.owned_key(stream.key, rows.OUTPUT_SNAPSHOT, run_id): _pack(last_seq, ended),
+        in_index: _pack(stream.workflow_id, run_id),
+    }
+
+
 def _check_offsets(stream: Stream, *offsets: int) -> None:
     if not stream.output_writes:
         raise InvalidValue("the history says that nothing was written to any stream")
@@ -276,6 +287,8 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
             return _output_piece.line(stream, *outputs.read_position(which), *unpack(value))
         case rows.OUTPUT_SPAN:
             return _output_span.line(stream, *outputs.read_span(key, value))
+        case rows.OUTPUT_SNAPSHOT:
+            return _output_snapshot.line(stream, which.decode(), *unpack(value))
         case rows.FIRST_INPUT:
             return _first_input.line(stream, value)
         case rows.LATE_ANSWER:

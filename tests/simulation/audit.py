@@ -35,6 +35,11 @@ def check_rows(world, *, at_rest=False):
         ]
         stored = itertools.takewhile(lambda each: not ends_in_snapshot(each), history.runs[::-1])
         wanted["ended"] += [(id, each.id) for each in stored if each.end]
+        wanted["ended"] += [
+            (id, each.id)
+            for each in history.runs
+            if ends_in_snapshot(each) and (id, each.started.seq) in found["writers"]
+        ]
         wanted["keys"] += [(id, token) for token in history.messages if token in world.keyed]
         life = history.lives[-1]
         taken = _taken(world, history, life[:-1])

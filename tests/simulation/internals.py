@@ -20,6 +20,7 @@ from aion_actors.config.config import Config
 from aion_actors.core.policy import Policies, WorkflowPolicy
 from aion_actors.history import attributes, rows
 from aion_actors.history.chunks import events_of, unpack
+from aion_actors.history.outputs import read_span
 from aion_actors.history.stream import read_stream
 from aion_actors.host import feed, feed_writer, following, remote
 from aion_actors.host.endpoint import StoreEndpoint
@@ -419,6 +420,8 @@ def derived_rows(store, workflow_ids):
                 tables["backlog"].append((owner, int.from_bytes(rest, "big")))
             elif kind in (rows.SIGNAL_KEY, rows.UPDATE_KEY):
                 tables["keys"].append((owner, rest.decode()))
+            elif kind == rows.OUTPUT_SPAN:
+                tables["writers"].append((owner, read_span(key, value).source.run_start))
             elif kind == rows.HEARTBEAT:
                 tables["heartbeats"].append((owner, int.from_bytes(rest, "big")))
         elif key.startswith(rows.AWAITED):

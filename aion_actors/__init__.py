@@ -36,10 +36,12 @@ _NAMES_IN = {
         "WorkflowCrashed WorkflowFailed WorkflowNotFound WorkflowStalled"
     ),
     "model.other_types": "register_type",
+    "model.queues": "Queue",
     "model.status": "Status",
     "model.value_format": "Secret",
     "nif.custom": "ProcessContext Signal",
     "nif.outcomes": "Outcome",
+    "protocol.queues": "QueueInfo",
     "protocol.schedules": "ScheduleInfo",
     "protocol.subscriptions": "Lagged Subscription",
     "runtime.bus": "Ack EventBus",
@@ -125,10 +127,12 @@ if TYPE_CHECKING:
         WorkflowStalled,
     )
     from aion_actors.model.other_types import register_type
+    from aion_actors.model.queues import Queue
     from aion_actors.model.status import Status
     from aion_actors.model.value_format import Secret
     from aion_actors.nif.custom import ProcessContext, Signal
     from aion_actors.nif.outcomes import Outcome
+    from aion_actors.protocol.queues import QueueInfo
     from aion_actors.protocol.schedules import ScheduleInfo
     from aion_actors.protocol.subscriptions import Lagged, Subscription
     from aion_actors.runtime.bus import Ack, EventBus
@@ -235,6 +239,8 @@ __all__ = [
     "PromiseClosed",
     "PromiseNotFound",
     "QueryFailed",
+    "Queue",
+    "QueueInfo",
     "Range",
     "Ref",
     "Retry",

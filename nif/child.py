@@ -5,6 +5,7 @@ from __future__ import annotations
 from aion_actors.model import events
 from aion_actors.model.differences import NO_ORIGIN, Origin
 from aion_actors.model.ids import child_id
+from aion_actors.model.queues import Placement
 from aion_actors.nif.context import RunContext, Source, Step
 from aion_actors.nif.outcomes import DONE, Outcome, UnknownStep
 from aion_actors.nif.waiting import wait
@@ -36,6 +37,7 @@ def spawn(
     workflow_id: str | None = None,
     on_parent_close: str = "cancel",
     origin: Origin = NO_ORIGIN,
+    placement: Placement | None = None,
 ) -> Outcome:
     """Start a child with this turn's commit. Gives its step."""
     if refusal := ctx.refusal():
@@ -43,12 +45,9 @@ def spawn(
     ordinal = ctx.next_ordinal
     if workflow_id is None:
         workflow_id = child_id(ctx.workflow_id, ctx.seed, ordinal)
+    child = (workflow_id, workflow_type, version, input_data, on_parent_close)
     return _open(
-        ctx,
-        events.ChildWorkflowStarted(
-            ctx.turn, ordinal, workflow_id, workflow_type, version, input_data, on_parent_close
-        ),
-        origin,
+        ctx, events.ChildWorkflowStarted(ctx.turn, ordinal, *child, False, placement), origin
     )
 
 

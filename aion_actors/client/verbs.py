@@ -10,17 +10,19 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from aion_actors.client.blocking_run import Run
 from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import each_read, in_pages
 from aion_actors.client.listing import Listing, matching
+from aion_actors.client.queues import AsyncQueues, Queues
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.schedules import AsyncSchedules, Schedules
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.history.filters import members
+from aion_actors.history.queueing import NO_QUEUEING, Queueing, queueing_for
 from aion_actors.history.starting import StartOptions
 from aion_actors.model.choices import whole_number
 from aion_actors.model.codec import encode
@@ -29,6 +31,8 @@ from aion_actors.model.errors import Failure, InvalidValue, several_commits
 from aion_actors.model.events import Family
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import check_name
+from aion_actors.model.queues import QueueOptions, placement_of_run
+from aion_actors.model.times import to_microseconds
 from aion_actors.model.tokens import Token
 from aion_actors.protocol import requests
 from aion_actors.protocol.subscriptions import Subscription
@@ -48,7 +52,13 @@ _STARTS_PER_REQUEST = 200
 _COUNTED_PER_READ = 1024
 
 
-class RunOptions(TypedDict, total=False):
+class WaitOptions(QueueOptions, total=False):
+    """What `start_many` takes as keywords."""
+
+    delay: Duration | datetime | None
+
+
+class RunOptions(WaitOptions, total=False):
     """What `start` takes as keywords."""
 
     id: str | None
@@ -62,6 +72,7 @@ class AsyncVerbs:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self.schedules = AsyncSchedules(gateway)
+        self.queues = AsyncQueues(gateway)
 
     @overload
     async def start(
@@ -81,11 +92,7 @@ class AsyncVerbs:
         """
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
-        for key in options:
-            if key not in RunOptions.__annotations__:
-                raise InvalidValue(
-                    f"start has no option {key!r}, and a workflow's arguments are positional"
-                )
+        queueing = self._queueing("start", options, RunOptions) if options else None
         id, attributes = options.get("id"), options.get("attributes")
         workflow_id = None if id is None else check_name(id, "workflow id")
         input_data = definition.signature.pack(args, {}, limits)
@@ -94,6 +101,7 @@ class AsyncVerbs:
             timeout_seconds=None if timeout is None else wait_seconds(timeout, "run_timeout"),
             attributes_data=None if attributes is None else encode_attributes(attributes),
             trace=() if callers_trace is None else callers_trace(),
+            queueing=queueing,
         )
         name, version = definition.name, definition.version
         if not version and (
@@ -106,14 +114,14 @@ class AsyncVerbs:
 
     @overload
     async def start_many(
-        self, workflow: WorkflowCode[R], inputs: Iterable[Any]
+        self, workflow: WorkflowCode[R], inputs: Iterable[Any], **options: Unpack[WaitOptions]
     ) -> builtins.list[AsyncRun[R]]: ...
     @overload
     async def start_many(
-        self, workflow: str, inputs: Iterable[Any]
+        self, workflow: str, inputs: Iterable[Any], **options: Unpack[WaitOptions]
     ) -> builtins.list[AsyncRun[Any]]: ...
     async def start_many(
-        self, workflow: Any, inputs: Iterable[Any]
+        self, workflow: Any, inputs: Iterable[Any], **options: Unpack[WaitOptions]
     ) -> builtins.list[AsyncRun[Any]]:
         """Start one run for each item, which is its only argument, sharing commits.
 
@@ -121,6 +129,7 @@ class AsyncVerbs:
         """
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
+        queueing = self._queueing("start_many", options, WaitOptions)
         if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
             raise InvalidValue(f"inputs must be a collection of items, not {type(inputs).__name__}")
         packed: builtins.list[tuple[None, bytes]] = []
@@ -139,13 +148,14 @@ class AsyncVerbs:
             version, checked = told or (0, checked)
             packed[offset : offset + _STARTS_PER_REQUEST] = [(None, data) for data in checked]
         callers_trace = gateway.callers_trace
-        options = StartOptions(trace=() if callers_trace is None else callers_trace())
+        trace = () if callers_trace is None else callers_trace()
+        start_options = StartOptions(trace=trace, queueing=queueing)
         runs: builtins.list[AsyncRun[Any]] = []
         for offset in range(0, len(packed), _STARTS_PER_REQUEST):
             part = packed[offset : offset + _STARTS_PER_REQUEST]
             so_far = f"only the first {offset} of {len(packed)} runs were started"
             with several_commits(so_far) if offset else contextlib.nullcontext():
-                started = await gateway.ask(requests.Start(name, version, part, options))
+                started = await gateway.ask(requests.Start(name, version, part, start_options))
             runs += [AsyncRun(gateway, identity) for identity in started]
         return runs
 
@@ -283,6 +293,22 @@ class AsyncVerbs:
             await self._gateway.ask_all(requests.Drain())
         return count
 
+    def _queueing(self, verb: str, options: WaitOptions, known: type) -> Queueing | None:
+        for key in options:
+            if key not in known.__annotations__:
+                raise InvalidValue(
+                    f"{verb} has no option {key!r}, and a workflow's arguments are positional"
+                )
+        queueing, delay = queueing_for(placement_of_run(options)), options.get("delay")
+        if delay is None:
+            return queueing
+        if isinstance(delay, datetime):
+            due = max(to_microseconds(delay), 0)
+        else:
+            now = self._gateway.endpoint.scheduler.clock.wall_microseconds()
+            due = now + round(wait_seconds(delay, "delay") * 1e6)
+        return (queueing or NO_QUEUEING)._replace(not_before=due)
+
     async def _spread_routes(self) -> None:
         if self._gateway.store.shard_count > 1:
             with several_commits("the change is made, and some nodes have yet to hear of it"):
@@ -295,6 +321,7 @@ class Verbs:
     def __init__(self, gateway: Gateway) -> None:
         self._verbs = AsyncVerbs(gateway)
         self.schedules = Schedules(self._verbs.schedules)
+        self.queues = Queues(self._verbs.queues)
 
     @overload
     def start(
@@ -308,13 +335,17 @@ class Verbs:
 
     @overload
     def start_many(
-        self, workflow: WorkflowCode[R], inputs: Iterable[Any]
+        self, workflow: WorkflowCode[R], inputs: Iterable[Any], **options: Unpack[WaitOptions]
     ) -> builtins.list[Run[R]]: ...
     @overload
-    def start_many(self, workflow: str, inputs: Iterable[Any]) -> builtins.list[Run[Any]]: ...
-    def start_many(self, workflow: Any, inputs: Iterable[Any]) -> builtins.list[Run[Any]]:
+    def start_many(
+        self, workflow: str, inputs: Iterable[Any], **options: Unpack[WaitOptions]
+    ) -> builtins.list[Run[Any]]: ...
+    def start_many(
+        self, workflow: Any, inputs: Iterable[Any], **options: Unpack[WaitOptions]
+    ) -> builtins.list[Run[Any]]:
         """Start one run for each item, as `AsyncVerbs.start_many` does."""
-        return [Run(run) for run in finish(self._verbs.start_many(workflow, inputs))]
+        return [Run(run) for run in finish(self._verbs.start_many(workflow, inputs, **options))]
 
     def get(self, id: str, run_id: str | None = None) -> Run[Any]:
         """The run with that workflow id, else `WorkflowNotFound`."""

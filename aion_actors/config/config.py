@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from aion_actors.core.policy import Policies
+from aion_actors.model.queues import Queue
 from aion_actors.model.settings import Settings
 from aion_actors.protocol.schedules import Spec
 from aion_actors.runtime.dirty import Pool, ThreadPool
@@ -42,11 +43,12 @@ class Config:
     executors: Executors = attrs.Factory(Executors)
     durable_trees: Mapping[str, Supervisor] = attrs.Factory(dict)
     """Those that are not started, and that ``ctx.supervise`` takes by name."""
+    queues: Mapping[str, Queue] = attrs.Factory(dict)
 
     def __attrs_post_init__(self) -> None:
         # Whatever runs or replays the code, it asks the registry how.
         self.registry.check_determinism = self.settings.check_determinism
-        self.registry.trees = self.durable_trees
+        self.registry.trees, self.registry.queues = self.durable_trees, self.queues
 
     def adapter(self) -> Adapt | None:
         return self.adapt or (ActivityOverrides(self.activities).apply if self.activities else None)

@@ -22,12 +22,12 @@ from aion_actors.model.choices import boolean, choose, nearest, whole_number
 from aion_actors.model.durations import to_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import signature_of
+from aion_actors.model.queues import Queue, QueueLimits, check_limit, name_of, parse_rate
 from aion_actors.model.settings import SettingValues, check_setting, check_settings
 from aion_actors.protocol.schedules import OPTION_CHECKS, Spec, check_schedule_name
 from aion_actors.workers.lifespan import LifespanFactory
 from aion_actors.workers.named import Executors
 from aion_actors.workers.overrides import ActivityOverride
-from aion_actors.workflow.activity import parse_rate
 from aion_actors.workflow.executor_options import executor_name
 from aion_actors.workflow.registry import Registry
 from aion_actors.workflow.retry import Retry
@@ -46,6 +46,8 @@ _ACTIVITY_CHECKS: dict[str, Any] = {
     "executor": lambda value: executor_name(text(value)),
     "concurrency": lambda value: whole_number(value, "it"),
     "rate": lambda value: parse_rate(value) and value,
+    "queue": lambda value: name_of(text(value)),
+    "queue_timeout": _duration,
 }
 _RETRY_CHECKS: dict[str, Any] = {
     "attempts": lambda value: whole_number(value, "it"),
@@ -86,7 +88,18 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         _schedules(top.table("schedules"), registry),
         executors=executors,
         durable_trees=trees.durable,
+        queues=_queues(top.table("queues")),
     )
+
+
+def _queues(section: Table) -> dict[str, Queue]:
+    checks = {key: functools.partial(check_limit, key) for key in QueueLimits._fields}
+    queues = {}
+    for name in section.values:
+        limits = section.table(name, checks).read(**checks)
+        with section.checking(name):
+            queues[name] = Queue(name, **limits)
+    return queues
 
 
 def _lifespan(factory: Any) -> LifespanFactory:

@@ -15,6 +15,7 @@ TOP_KEYS = (
     "workflows",
     "activities",
     "executors",
+    "queues",
     "supervisors",
     "schedules",
 )

@@ -244,6 +244,7 @@ class Activities:
     def _add(self, stream: Stream, ordinal: int, number: int) -> Attempt:
         key = (stream.run_id, ordinal)
         attempt = self._open[key] = Attempt(stream.workflow_id, key, number)
+        attempt.queueing = stream.queueing
         if stream.heartbeats:
             attempt.details = self._journal.row(_heartbeat_key(stream, ordinal))
         if self._tracer is not None:

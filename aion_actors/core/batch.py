@@ -11,6 +11,7 @@ from aion_actors.history.journal import Journal
 from aion_actors.history.outputs import Source
 from aion_actors.model.written import Written
 from aion_actors.protocol.attempts import Attempt
+from aion_actors.protocol.between import Admit
 from aion_actors.protocol.requests import Request
 from aion_actors.runtime.replies import Reply
 
@@ -33,6 +34,7 @@ class Batch(Writes):
     """
 
     __slots__ = (
+        "admitted",
         "failure",
         "output_trims",
         "recorded",
@@ -54,6 +56,8 @@ class Batch(Writes):
         """Callers whose request is recorded, each with the wait that is left of it."""
         self.starts: list[Attempt] = []
         self.stops: list[Attempt] = []
+        self.admitted: list[Admit] = []
+        """The queues' answers to attempts."""
         self.recorded: list[Attempt] = []
         """Attempts whose outcome the workers need keep no longer."""
         self.written: dict[Written, int] = {}
@@ -75,6 +79,7 @@ class Batch(Writes):
             or self.waits
             or self.starts
             or self.stops
+            or self.admitted
             or self.recorded
             or self.reports
             or self.size

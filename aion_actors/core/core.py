@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 
 from aion_actors.core.activities import Activities
+from aion_actors.core.admissions import Admissions
 from aion_actors.core.answers import Answers
 from aion_actors.core.attempts import OpenAttempts
 from aion_actors.core.batch import Batch, BatchJournal
@@ -30,6 +31,7 @@ from aion_actors.core.policy import Policies
 from aion_actors.core.promises import Promises
 from aion_actors.core.quarantine import Quarantine
 from aion_actors.core.queries import Queries
+from aion_actors.core.queues import Queues
 from aion_actors.core.retention import Retention
 from aion_actors.core.retries import Retries
 from aion_actors.core.revivals import Revivals
@@ -40,6 +42,7 @@ from aion_actors.core.schedules import Schedules
 from aion_actors.core.shards import Shards
 from aion_actors.core.starts import Starts
 from aion_actors.core.steps import Steps
+from aion_actors.core.tickets import Tickets
 from aion_actors.core.timers import NEVER, Timers
 from aion_actors.core.tracer import Tracer
 from aion_actors.core.turns import Turns
@@ -82,14 +85,16 @@ class Core:
         self._registry, self._limits, self._tracer = registry, limits, tracer
         self.handlers = handlers = Handlers()
         self.attempts = attempts = OpenAttempts()
-        outbox = Outbox(journal, handlers)
+        outbox = Outbox(journal, shards, handlers)
 
         callers = self._callers = Callers(journal, clock)
         cache = self.cache = WorkflowCache(journal, shards, registry, settings, clock, self._asks)
         checks = self._checks = Checks(journal, shards, limits, handlers, callers, cache)
         queries = self._queries = Queries(journal, callers, cache, checks)
-        runs = self._runs = Runs(journal, limits, cache, callers, checks, queries)
-        starts = Starts(journal, shards, registry, settings, ids, cache, outbox, tracer)
+        queues = self.queues = Queues(journal, shards, clock, outbox)
+        admissions = self._admissions = Admissions(journal, cache, outbox)
+        runs = self._runs = Runs(journal, limits, cache, callers, checks, queries, admissions)
+        starts = Starts(journal, shards, registry, settings, ids, cache, outbox, admissions, tracer)
         outputs = self._outputs = Outputs(journal, limits, callers)
         quarantine = self._quarantine = Quarantine(
             journal, attempts, workers, clock, settings.max_activity_crashes
@@ -98,12 +103,13 @@ class Core:
             journal, shards, limits, attempts, workers, quarantine, cache, outputs, tracer
         )
         endings = self._endings = Endings(
-            journal, limits, cache, callers, outbox, runs, activities, tracer
+            journal, limits, cache, callers, outbox, runs, activities, checks, admissions, tracer
         )
+        self._tickets = Tickets(journal, shards, outbox, workers.places, admissions, endings)
         updates = self._updates = Updates(journal, registry, callers, outbox, checks, runs, starts)
         steps = self._steps = Steps(journal, registry, outbox, runs, starts, endings)
         answers = Answers(journal, shards, outbox, runs)
-        revivals = Revivals(journal, cache, outbox, runs, updates, steps, answers)
+        revivals = Revivals(journal, cache, outbox, runs, updates, steps, answers, admissions)
         retries = Retries(
             journal,
             ids,
@@ -116,6 +122,7 @@ class Core:
             answers,
             revivals,
             outputs,
+            admissions,
             tracer,
         )
         rollover = Rollover(journal, registry, settings, ids, callers, endings, tracer)
@@ -143,17 +150,10 @@ class Core:
         self._timers = Timers(journal, shards, self._fire)
         self.intake = Intake(journal, shards, callers, self._timers, checks)
         handlers.add(queries, runs, starts, endings, updates, steps, answers, revivals, retries)
-        handlers.add(
-            Promises(journal, checks, runs),
-            retention,
-            schedules,
-            versions,
-            outputs,
-            self.intake,
-            self,
-        )
+        handlers.add(Promises(journal, checks, runs), retention, schedules, versions, outputs)
+        handlers.add(queues, self._tickets, self.intake, self)
 
-        self._reported = workers.reported
+        self._reported, self._claimed = workers.reported, workers.places.changed
         self.is_paused = False
         """While this is set, the core does only what a caller's request needs."""
         self.needs_commit = False
@@ -172,7 +172,7 @@ class Core:
     @property
     def deadline(self) -> float:
         """When, by the monotonic clock, a step may next bring a run on."""
-        return math.inf if self.is_paused else self._quarantine.due
+        return math.inf if self.is_paused else min(self._quarantine.due, self.queues.due)
 
     @property
     def housekeeping_due(self) -> float:
@@ -195,6 +195,7 @@ class Core:
             row = None if is_default else journal.pack(attrs.asdict(self._limits))
             if journal.row(rows.LIMITS) != row:
                 journal.put(rows.LIMITS, row)
+        self.queues.declare(self._registry.queues)
         self.crashes.blocked.open(shards)
         self._versions.survey(shards)
         self.wake_all(shards)
@@ -216,8 +217,12 @@ class Core:
         self.needs_commit = is_free and self._retention.due <= now and not self._retention.advance()
         if is_free and self._reported:
             self._activities.record_reported()
+        if is_free and self._claimed:
+            self._tickets.record_claims()
         if is_free or intake.is_prompted:
             self._take_requests()
+        if is_free and (self.queues.ready or self.queues.due <= now) and not cache.is_held:
+            self.queues.advance()
         if cache.due <= now:
             cache.advance()
         if self._activities.halts or cache.missing_code:
@@ -228,13 +233,15 @@ class Core:
         self._updates.outcomes_read.clear()
         self.needs_commit |= journal.is_full
         has_mail = intake.has_mail and not journal.batch.consumed
-        if (is_free and self._reported) or (has_mail and (is_free or intake.is_prompted)):
+        has_work = self._reported or self._claimed or (self.queues.ready and not cache.is_held)
+        if (is_free and has_work) or (has_mail and (is_free or intake.is_prompted)):
             journal.notify()
 
     def seal(self) -> tuple[Batch, Commit]:
         """Close the open batch, and begin another."""
         for workflow_id, before_seq in self._journal.batch.output_trims.items():
             self._outputs.trim(self._journal.batch.streams[workflow_id], before_seq)
+        self.queues.write()
         batch, commit = self._journal.seal(dict(self._shards.epochs))
         self._timers.begin_batch(batch)
         self._schedules.begin_batch()
@@ -258,6 +265,7 @@ class Core:
         """
         self._load_if_forgotten()
         self._activities.record_reported()
+        self._tickets.record_claims()
         if not self._reported:
             self._activities.note_interruptions(shards)
         return not self._reported
@@ -270,6 +278,7 @@ class Core:
         """
         self._queries.pending.clear()
         self._checks.forget()
+        self.queues.forget()
         for part in (self.cache, self._callers, self._activities):
             part.forget(is_lost)
         for other in (self._timers, self.intake, self._schedules, self._retention, self._tracer):
@@ -298,6 +307,8 @@ class Core:
             self._versions.read_routes()
             self._activities.stop_unwanted(self._doubtful)
             self._checks.load()
+            self.queues.load()
+            self._tickets.load()
             self.intake.take_stored_waits()
             self._doubtful = None
 
@@ -320,6 +331,8 @@ class Core:
     def _fire(self, stream: Stream, ordinal: int, attempt: int) -> None:
         if not stream.workflow_type:
             self._schedules.tick(stream)
+        elif not ordinal and stream.is_waiting and stream.queueing and not stream.queueing.ticket:
+            self._admissions.proceed(stream)
         elif not ordinal:
             self._endings.time_out(stream)
         elif attempt:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from aion_actors.core.activities import Activities
+from aion_actors.core.admissions import Admissions
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.callers import END, OUTPUT, Callers
-from aion_actors.core.handlers import handles
+from aion_actors.core.checks import Checks
+from aion_actors.core.handlers import Deferred, handles
 from aion_actors.core.inherited_children import inherited_children
-from aion_actors.core.lookup import find_open_run_of
+from aion_actors.core.lookup import find_open_run_of, find_run_of
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
 from aion_actors.core.tracer import Tracer
 from aion_actors.history.pending_steps import PendingSteps
-from aion_actors.history.refusals import update_cut_off
+from aion_actors.history.refusals import RUN_TIMEOUT_PASSED, not_running, update_cut_off
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import ChildFailed, Failure, StoreDamaged, WorkflowCrashed
@@ -44,11 +46,33 @@ class Endings:
         outbox: Outbox,
         runs: Runs,
         activities: Activities,
+        checks: Checks,
+        admissions: Admissions,
         tracer: Tracer | None,
     ) -> None:
         self._journal, self._limits, self._cache = journal, limits, cache
         self._callers, self._outbox, self._runs = callers, outbox, runs
         self._activities, self._tracer = activities, tracer
+        self._checks, self._admissions = checks, admissions
+
+    @handles(requests.Cancel)
+    def request_cancel(self, request: requests.Cancel) -> Deferred | None:
+        stream = find_run_of(self._journal, request)
+        if not stream.is_waiting and self._checks.is_behind(stream, request):
+            return Deferred(stream)
+        self.cancel(stream, request.reason)
+        return None
+
+    def cancel(self, stream: Stream, reason: str | None) -> None:
+        """A run that has never been admitted has nothing to clean up, and ends at once."""
+        if stream.cancel_requested:
+            return
+        if stream.status.ended:
+            raise not_running(stream)
+        stream.cancel_requested = True
+        self._runs.arrive(stream, events.WorkflowCancelRequested(reason))
+        if stream.is_waiting and not stream.watermark:
+            self.impose(stream, events.WorkflowCancelled(0, 0, reason))
 
     @handles(requests.Terminate)
     def terminate(self, request: requests.Terminate) -> None:
@@ -63,7 +87,7 @@ class Endings:
         if message.terminate:
             self.impose(stream, events.WorkflowTerminated(message.reason))
         else:
-            self._runs.cancel(stream, message.reason)
+            self.cancel(stream, message.reason)
 
     def end(self, stream: Stream, ending: Event) -> None:
         """Record the end that a run's own turn has come to."""
@@ -71,6 +95,8 @@ class Endings:
         children = self.release(stream).children
         journal.append(stream, ending)
         journal.mark_ended(stream)
+        if stream.queueing is not None:
+            self._admissions.leave(stream)
         if self._tracer is not None:
             self._tracer.ended(stream, ending)
         if workflow_id in self._callers.waiting:
@@ -98,15 +124,21 @@ class Endings:
         self._runs.stop_process(stream)
 
     def time_out(self, stream: Stream) -> None:
-        self.impose(stream, events.WorkflowTimedOut())
-        self._runs.report(stream, TimeoutError("its run_timeout passed"), "has timed out")
+        reason = "its queue_timeout passed" if stream.is_waiting else None
+        self.impose(stream, events.WorkflowTimedOut(reason))
+        self._runs.report(stream, TimeoutError(reason or RUN_TIMEOUT_PASSED), "has timed out")
 
-    def fail(self, stream: Stream, error: BaseException) -> None:
+    def fail(
+        self,
+        stream: Stream,
+        error: BaseException,
+        how: str = "has crashed, and its policy is to fail it",
+    ) -> None:
         """End a run for its crash. No turn takes this step, so its turn and ordinal are 0."""
         _, trace = explain_crash(error)
         failure = WorkflowCrashed(type(error).__name__, message_of(error), trace)
         self.impose(stream, events.WorkflowFailed(0, 0, encode_failure(failure, self._limits)))
-        self._runs.report(stream, error, "has crashed, and its policy is to fail it")
+        self._runs.report(stream, error, how)
 
     def join(self, target: Stream, address: StepAddress) -> Answer | None:
         """Return the end of `target` as a step's answer; or None, and the step gets it later."""
@@ -187,7 +219,7 @@ class Endings:
                 return events.ChildWorkflowFailed(ordinal, workflow_id, ending.failure_data)
             message = describe_failure(ending.failure_data)
         elif isinstance(ending, events.WorkflowTimedOut):
-            message = "its run_timeout passed"
+            message = ending.reason or RUN_TIMEOUT_PASSED
         else:
             message = getattr(ending, "reason", None) or "no reason was given"
         failure = ChildFailed(workflow_id, stream.status, message)

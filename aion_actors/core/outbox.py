@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.handlers import Handlers
+from aion_actors.core.shards import Shards
 from aion_actors.model.events import Arrival, StepAddress
 from aion_actors.model.ids import shard_of
 from aion_actors.protocol import between
@@ -24,8 +25,8 @@ class Outbox:
 
     take_answer: Callable[[str, str, Arrival, int], None]
 
-    def __init__(self, journal: BatchJournal, handlers: Handlers) -> None:
-        self._journal = journal
+    def __init__(self, journal: BatchJournal, shards: Shards, handlers: Handlers) -> None:
+        self._journal, self._shards = journal, shards
         self._handlers = handlers
         self._shard_count = journal.store.shard_count
         # A queue and not recursion, since terminations can run down a chain of any length.
@@ -37,6 +38,13 @@ class Outbox:
             self.post(message)
         else:
             self._handle_in_turn(self._handlers[type(message)], message)
+
+    def send_unordered(self, message: Request) -> None:
+        """`send`, for one that may overtake others, and so needs no inbox within a node."""
+        if message.shard(self._shard_count) in self._shards.epochs:
+            self._handle_in_turn(self._handlers[type(message)], message)
+        else:
+            self.post(message)
 
     def post(self, message: Request) -> None:
         """Send it by the inbox, wherever it goes."""

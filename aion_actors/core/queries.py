@@ -103,8 +103,11 @@ class Queries:
 
 
 def _refusal(stream: Stream, request: requests.Query) -> AionError | None:
-    """Return why a run that has ended or is paused cannot answer, if it cannot."""
+    """Return why a run that is not running cannot answer, if it cannot."""
     if stream.status.ended:
         return None if stream.watermark and request.allow_ended else not_running(stream)
-    problem = f"workflow {stream.workflow_id!r} was paused before its first step"
+    how = (
+        "is queued, and has yet to take" if stream.status is Status.QUEUED else "was paused before"
+    )
+    problem = f"workflow {stream.workflow_id!r} {how} its first step"
     return None if stream.watermark else QueryFailed(problem)

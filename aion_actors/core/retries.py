@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from aion_actors.core.admissions import Admissions
 from aion_actors.core.answers import Answers
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
@@ -53,12 +54,13 @@ class Retries:
         answers: Answers,
         revivals: Revivals,
         outputs: Outputs,
+        admissions: Admissions,
         tracer: Tracer | None,
     ) -> None:
         self._journal, self._ids, self._cache, self._outbox = journal, ids, cache, outbox
         self._queries, self._runs, self._endings, self._steps = queries, runs, endings, steps
         self._answers, self._revivals, self._tracer = answers, revivals, tracer
-        self._outputs = outputs
+        self._outputs, self._admissions = outputs, admissions
 
     @handles(requests.Retry)
     def retry(self, request: requests.Retry) -> tuple[RunIdentity, int]:
@@ -66,7 +68,7 @@ class Retries:
         if stream.status is Status.STALLED and from_seq is None:
             self._revivals.carry_on(stream, events.WorkflowRevived())
             return RunIdentity.of(stream), 0
-        if stream.status in (Status.RUNNING, Status.PAUSED, Status.COMPLETED):
+        if stream.status in (Status.QUEUED, Status.RUNNING, Status.PAUSED, Status.COMPLETED):
             raise cannot_retry(stream, f"it is {stream.status}")
         if from_seq is None and stream.parent_told and stream.parent is not None:
             problem = f"its parent {stream.parent[0]!r} has taken its failure"
@@ -141,6 +143,7 @@ class Retries:
     def _begin_run(self, stream: Stream, plan: Rewind) -> None:
         journal, was_paused = self._journal, stream.status is Status.PAUSED
         self._cache.drop(stream.workflow_id)
+        has_no_place = stream.status.ended or stream.is_waiting
         if not stream.status.ended:
             self._endings.release(stream)
         journal.close_run(stream)
@@ -164,5 +167,7 @@ class Retries:
         for key in plan.freed_keys:
             journal.put(rows.owned_key(stream.key, rows.UPDATE_KEY, key), None)
             journal.put(rows.owned_key(stream.key, rows.KEY_USE, key), None)
+        if has_no_place and stream.queueing is not None:
+            self._admissions.queue_again(stream, dict(plan.deadlines).get(0))
         if was_paused:
             self._runs.pause(stream)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from aion_actors.core.admissions import Admissions
 from aion_actors.core.answers import Answers
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
@@ -38,15 +39,19 @@ class Revivals:
         updates: Updates,
         steps: Steps,
         answers: Answers,
+        admissions: Admissions,
     ) -> None:
         self._journal, self._cache, self._outbox, self._runs = journal, cache, outbox, runs
         self._updates, self._steps, self._answers = updates, steps, answers
+        self._admissions = admissions
 
     @handles(requests.Resume)
     def resume(self, request: requests.Resume) -> None:
         stream = find_open_run_of(self._journal, request)
         if stream.status is Status.PAUSED:
             self.carry_on(stream, events.WorkflowResumed())
+            if stream.is_waiting:
+                self._admissions.proceed(stream)
 
     @handles(requests.Discard)
     def discard(self, request: requests.Discard) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 
+from aion_actors.core.admissions import Admissions
 from aion_actors.core.batch import BatchJournal, Report
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.callers import END, Callers
 from aion_actors.core.checks import Checks
 from aion_actors.core.handlers import Deferred, Waiting, handles
-from aion_actors.core.lookup import find_open_run_of, find_run_of, find_stream
+from aion_actors.core.lookup import find_open_run_of, find_stream
 from aion_actors.core.queries import Queries
-from aion_actors.history.refusals import check_can_queue, check_current, not_running, stalled_error
+from aion_actors.history.refusals import check_can_queue, check_current, stalled_error
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import NonDeterminism
@@ -32,9 +33,11 @@ class Runs:
         callers: Callers,
         checks: Checks,
         queries: Queries,
+        admissions: Admissions,
     ) -> None:
         self._journal, self._limits, self._cache = journal, limits, cache
         self._callers, self._checks, self._queries = callers, checks, queries
+        self._admissions = admissions
 
     @handles(requests.Signal)
     def signal(self, request: requests.Signal) -> Deferred | None:
@@ -69,14 +72,6 @@ class Runs:
             return self._journal.event_at(stream, stream.status_seq), stream.version
         return Waiting(request.workflow_id, END, request)
 
-    @handles(requests.Cancel)
-    def request_cancel(self, request: requests.Cancel) -> Deferred | None:
-        stream = find_run_of(self._journal, request)
-        if self._checks.is_behind(stream, request):
-            return Deferred(stream)
-        self.cancel(stream, request.reason)
-        return None
-
     @handles(requests.Pause)
     def request_pause(self, request: requests.Pause) -> None:
         self.pause(find_open_run_of(self._journal, request))
@@ -94,17 +89,11 @@ class Runs:
         self._journal.append(stream, arrival)
         self._cache.wake(stream)
 
-    def cancel(self, stream: Stream, reason: str | None) -> None:
-        if stream.cancel_requested:
-            return
-        if stream.status.ended:
-            raise not_running(stream)
-        stream.cancel_requested = True
-        self.arrive(stream, events.WorkflowCancelRequested(reason))
-
     def pause(self, stream: Stream) -> None:
         if stream.status is not Status.PAUSED:
             self._journal.append(stream, events.WorkflowPaused())
+            if stream.is_waiting:
+                self._admissions.leave(stream)
             self.stop_process(stream)
 
     def stop_process(self, stream: Stream) -> None:

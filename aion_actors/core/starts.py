@@ -6,6 +6,7 @@ import contextlib
 
 import attrs
 
+from aion_actors.core.admissions import Admissions
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.handlers import handles
@@ -19,8 +20,10 @@ from aion_actors.history.starting import (
     StartOptions,
     as_start,
     check_type,
+    deadline_of,
     find_repeated,
     microseconds,
+    start_of,
     was_started_with,
     write_start,
 )
@@ -33,6 +36,7 @@ from aion_actors.model.ids import IdSource
 from aion_actors.model.settings import Settings
 from aion_actors.model.status import Status
 from aion_actors.protocol import between, requests
+from aion_actors.protocol.queues import check_known
 from aion_actors.protocol.requests import RunIdentity
 from aion_actors.workflow.registry import Registry
 
@@ -47,11 +51,12 @@ class Starts:
         ids: IdSource,
         cache: WorkflowCache,
         outbox: Outbox,
+        admissions: Admissions,
         tracer: Tracer | None,
     ) -> None:
         self._journal, self._shards, self._registry = journal, shards, registry
         self._settings, self._ids, self._cache = settings, ids, cache
-        self._outbox, self._tracer = outbox, tracer
+        self._outbox, self._admissions, self._tracer = outbox, admissions, tracer
         journal.on_reserved = self._confirm
 
     @handles(requests.Start)
@@ -59,6 +64,7 @@ class Starts:
         name, version, started = request.workflow_type, request.version, []
         if self._registry.find(name, version) is None:
             raise InvalidValue(f"version {version} of workflow {name!r} has just been unloaded")
+        check_known(self._journal.store, self._registry.queues, request.options.queueing)
         for id, data in request.runs:
             stream = find_repeated(self._journal, id, name, data)
             stream = stream or self.create(id, name, version, data, request.options)
@@ -123,8 +129,10 @@ class Starts:
         if stream.shard in self._shards.epochs:
             self._cache.wake(stream)
         else:
-            due = _deadline_of(as_start(stream.tail[0], stream))
+            due = _first_deadline(stream, as_start(stream.tail[0], stream))
             self._outbox.post(between.Created(stream.workflow_id, due))
+        if stream.queueing is not None:
+            self._admissions.enqueue(stream)
         return stream
 
     def start_again(
@@ -149,7 +157,8 @@ class Starts:
         stream.busy = stream.parent_told = False
         start = (workflow_id, stream.workflow_type, version, input_data, options)
         write_start(journal, self._ids, *start, self._complete, stream)
-        as_start(stream.tail[-1], stream).snapshot_data = snapshot_data
+        start_of(journal, stream).snapshot_data = snapshot_data
+        self._admissions.enqueue(stream)
         self._cache.wake(stream)
 
     def entity(
@@ -194,16 +203,19 @@ class Starts:
                 limits = self._settings.limits
                 started.input_data = definition.signature.admit(started.input_data, limits)
         self._complete(stream.workflow_id, started)
-        if (due := _deadline_of(started)) is not None:
+        if stream.queueing is not None:
+            timeout = started.timeout_microseconds
+            stream.queueing = stream.queueing._replace(run_timeout_microseconds=timeout)
+        if (due := _first_deadline(stream, started)) is not None:
             # Even if its sender has written the row, since `Timers` has not heard of that.
             journal.set_deadline(stream, 0, due)
         stream.reserved = False
         journal.rewrite(stream, recorded)
 
 
-def _deadline_of(started: events.WorkflowStarted) -> int | None:
-    timeout = started.timeout_microseconds
-    return None if timeout is None else started.recorded_microseconds + timeout
+def _first_deadline(stream: Stream, started: events.WorkflowStarted) -> int | None:
+    queueing = stream.queueing
+    return queueing.deadline if queueing and queueing.is_waiting else deadline_of(started)
 
 
 def version_for(started: events.WorkflowStarted, registry: Registry) -> int:

@@ -17,6 +17,7 @@ from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
 from aion_actors.core.starts import Starts
 from aion_actors.history.chunks import event_of
+from aion_actors.history.queueing import Queueing, queueing_for
 from aion_actors.history.starting import StartOptions, check_type, find_repeated, was_started_with
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -32,6 +33,7 @@ from aion_actors.model.errors import (
 from aion_actors.model.events import Answer, Command, StepAddress
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.ids import child_id
+from aion_actors.model.queues import NO_PLACEMENT, Placement
 from aion_actors.protocol import between
 from aion_actors.workflow.registry import Registry
 from aion_actors.workflow.supervise import caller_of, progress_in
@@ -92,7 +94,8 @@ class Steps:
         except StoreDamaged:
             is_free = False  # Or its owner has deleted it between two of our reads.
         if is_free:
-            self._create_child((stream.workflow_id, stream.run_id, step.ordinal), step)
+            address = (stream.workflow_id, stream.run_id, step.ordinal)
+            self._create_child(address, step, stream.queueing)
         else:
             # Not as a join, since the id may be free, or a stranger's, by the time that arrives.
             self._send(stream, step)
@@ -160,7 +163,7 @@ class Steps:
             return events.ChildWorkflowRunning(step.ordinal)
         if child := find_repeated(journal, step.child_id, step.workflow_type, step.input_data):
             return self._endings.join(child, sender)
-        self._create_child(sender, step)
+        self._create_child(sender, step, self._queueing_of(sender))
         return None
 
     def _take_message(
@@ -181,7 +184,7 @@ class Steps:
         """An open run is adopted if an earlier run of the parent's id left just such a child."""
         journal, child = self._journal, self._journal.find(step.child_id)
         if child is None:
-            self._create_child(parent, step)
+            self._create_child(parent, step, self._queueing_of(parent))
             return
         check_type(child, step.workflow_type)
         if child.parent is None or caller_of(child.parent[0]) != caller_of(parent[0]):
@@ -191,7 +194,7 @@ class Steps:
             is_retry = sender is not None and step.seq < sender.retry_seq
             resumes = is_retry and child.parent[2] == step.ordinal
             progress = progress_in(journal.pages(child)) if resumes else b""
-            options = StartOptions(parent)
+            options = _child_options(parent, step, self._queueing_of(parent))
             self._starts.start_again(child, step.version, step.input_data, options, progress)
         elif child.parent[0] != parent[0]:
             raise IdConflict(f"another tree of the same workflow is running {step.child_id!r}")
@@ -200,8 +203,14 @@ class Steps:
         else:
             journal.add_joiner(child, parent)
 
-    def _create_child(self, parent: StepAddress, step: events.ChildWorkflowStarted) -> None:
-        options = StartOptions(parent)
+    def _queueing_of(self, address: StepAddress) -> Queueing | None:
+        stream = self._journal.find_open(address[0], or_ended=True)
+        return None if stream is None else stream.queueing
+
+    def _create_child(
+        self, parent: StepAddress, step: events.ChildWorkflowStarted, inherited: Queueing | None
+    ) -> None:
+        options = _child_options(parent, step, inherited)
         self._starts.create(
             step.child_id, step.workflow_type, step.version, step.input_data, options
         )
@@ -223,3 +232,13 @@ class Steps:
             self._outbox.post(blocked)  # It cannot stall in the middle of its turn.
         else:
             self._outbox.send(shard, blocked)
+
+
+def _child_options(
+    parent: StepAddress, step: events.ChildWorkflowStarted, inherited: Queueing | None
+) -> StartOptions:
+    if step.placement is None and inherited is None:
+        return StartOptions(parent)
+    placement = NO_PLACEMENT if step.placement is None else Placement(*step.placement)
+    is_awaited = step.on_parent_close != "abandon"
+    return StartOptions(parent, queueing=queueing_for(placement, inherited, is_awaited=is_awaited))

@@ -30,6 +30,7 @@ from aion_actors.host.node import Node
 from aion_actors.host.tree import TREES
 from aion_actors.model.errors import AionError, Closed, InvalidValue
 from aion_actors.model.ids import FIRST_SHARD, IdSource
+from aion_actors.model.queues import Queue, by_name
 from aion_actors.model.settings import SettingValues, check_settings
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
@@ -64,6 +65,7 @@ class Engine(Opened):
         *,
         clock: Clock | None = None,
         executors: Mapping[str, Executor] | None = None,
+        queues: Iterable[Queue] = (),
         **settings: Unpack[SettingValues],
     ) -> None:
         checked = check_settings(settings)
@@ -72,7 +74,10 @@ class Engine(Opened):
             raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
         check_location(store)
         lent = Executors.lent(executors)
-        self._open(Config(store, registry, checked, lifespan, executors=lent), clock)
+        self._open(
+            Config(store, registry, checked, lifespan, executors=lent, queues=by_name(queues)),
+            clock,
+        )
 
     @classmethod
     def from_config(

@@ -37,6 +37,8 @@ EVENT_CLASSES: dict[int, type[Event]] = {
     17: events.MessageDiscarded,
     18: events.ValueRecorded,
     19: events.StateEntered,
+    20: events.WorkflowQueued,
+    21: events.WorkflowAdmitted,
     30: events.ActivityScheduled,
     31: events.ActivityStarted,
     32: events.ActivityAttemptFailed,

@@ -99,6 +99,11 @@ class PendingSteps:
         for index, child in enumerate(event.children, 1) if event.children else ():
             self.children[-index] = child
 
+    def _replace_deadline(self, event: events.WorkflowQueued | events.WorkflowAdmitted) -> None:
+        self.due.pop(0, None)
+        if event.deadline_microseconds is not None:
+            self.due[0] = event.deadline_microseconds
+
     def _retry(self, event: events.WorkflowRetried) -> None:
         self.due.update(event.deadlines)
 
@@ -155,6 +160,8 @@ CHANGES: dict[type[Event], Callable[[PendingSteps, Any], tuple[int, int] | None]
     events.TimerCancelled: PendingSteps._close_target,
     events.TimerStarted: PendingSteps._set_timer,
     events.WithTimeoutCompleted: PendingSteps._close_target,
+    events.WorkflowAdmitted: PendingSteps._replace_deadline,
+    events.WorkflowQueued: PendingSteps._replace_deadline,
     events.WorkflowRetried: PendingSteps._retry,
     events.WorkflowStalled: PendingSteps._count_starts,
     events.WorkflowStarted: PendingSteps._begin,

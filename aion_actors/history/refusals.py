@@ -16,6 +16,8 @@ from aion_actors.model.failures import describe_failure
 from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
 
+RUN_TIMEOUT_PASSED = "its run_timeout passed"
+
 
 def check_can_queue(stream: Stream, limits: Limits, on_their_way: int = 0) -> None:
     """Raise unless the run can take another signal or update."""
@@ -64,7 +66,8 @@ def failure_of(workflow_id: str, ending: events.Event) -> WorkflowFailed:
         error.__cause__ = error.failure
         return error
     if status is Status.TIMED_OUT:
-        return WorkflowFailed(f"workflow {workflow_id!r} timed out: its run_timeout passed", status)
+        why = getattr(ending, "reason", None) or RUN_TIMEOUT_PASSED
+        return WorkflowFailed(f"workflow {workflow_id!r} timed out: {why}", status)
     reason = getattr(ending, "reason", None)
     return WorkflowFailed(
         f"workflow {workflow_id!r} was {status}{f': {reason}' if reason else ''}", status

@@ -111,6 +111,8 @@ def plan(
             return is_open or event.seq < first_undone or event.seq in finished
         if isinstance(event, events.WorkflowCancelRequested):
             return event.seq < from_seq or (is_open and event.seq > from_seq)
+        if isinstance(event, events.WorkflowAdmitted):
+            return event.is_first
         return isinstance(event, Arrival)
 
     kept = [event for event in history if is_kept(event)]

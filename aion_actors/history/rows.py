@@ -23,6 +23,12 @@ ENDED = b"E"
 OWNED = b"O"
 SCHEDULES = b"S"
 ROUTES = b"V"
+QUEUES = b"Qc"
+"""By name: a `QueueRecord`."""
+IN_QUEUE = b"Qr"
+"""By a hash of its name: a queue's other rows, which ``protocol/queues.py`` lists."""
+CLAIMS = b"Qa"
+"""By its run's shard and its ticket: the name of the queue that an attempt is in."""
 DEFERRED = b"D"
 """By workflow id and a number: a request that waits for a check, or behind one that does."""
 
@@ -101,6 +107,7 @@ STATUSES = (
     Status.CANCELLED,
     Status.TERMINATED,
     Status.TIMED_OUT,
+    Status.QUEUED,
 )
 STATUS_CODES = {status: code for code, status in enumerate(STATUSES)}
 
@@ -125,6 +132,11 @@ def read_timer_key(key: bytes) -> tuple[int, int]:
 
 def shard_prefix(table: bytes, shard: int) -> bytes:
     return table + shard.to_bytes(2, "big")
+
+
+def read_shard_key(table: bytes, key: bytes) -> tuple[int, bytes]:
+    """Return the shard in a key that begins with a `shard_prefix`, and the rest."""
+    return int.from_bytes(key[len(table) :][:2], "big"), key[len(table) + 2 :]
 
 
 def work_key(shard: int, stream: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 from collections import deque
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from aion_actors.model.events import (
     SignalSetAside,
     UndoValidated,
     UpdateRequested,
+    WorkflowAdmitted,
     WorkflowRetried,
     WorkflowStarted,
 )
@@ -106,6 +108,10 @@ class RunHistory:
                 self.retry_seq = max(self.retry_seq, event.seq)
                 if event.clears_cancel and isinstance(started := self.arrivals[0], WorkflowStarted):
                     started.cancel = None
+            elif type(event) is WorkflowAdmitted and event.is_first:
+                # To its code, a run begins when it is admitted.
+                self.arrivals[0] = copy.copy(self.arrivals[0])
+                self.arrivals[0].recorded_microseconds = event.recorded_microseconds
             elif type(event) is PatchMarked:
                 self.patches.setdefault(event.name, event.turn)
             elif type(event) is UndoValidated:

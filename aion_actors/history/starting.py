@@ -12,6 +12,7 @@ from typing import NamedTuple
 from aion_actors.history import rows
 from aion_actors.history.attributes import update_attributes
 from aion_actors.history.journal import AnyJournal
+from aion_actors.history.queueing import NO_QUEUEING, Queueing
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.differences import same_call
@@ -26,6 +27,7 @@ class StartOptions(NamedTuple):
     timeout_seconds: float | None = None
     attributes_data: bytes | None = None
     trace: Trace = ()
+    queueing: Queueing | None = None
 
 
 NO_OPTIONS = StartOptions()
@@ -51,7 +53,7 @@ def write_start(
     With no owner to `complete` the start, it is reserved.
     """
     key, run_id, seed = ids.new_run(journal.now())
-    parent, schedule, seconds, attributes_data, trace = options
+    parent, schedule, seconds, attributes_data, trace, queueing = options
     timeout = seconds if seconds is None else microseconds(seconds)
     started = events.WorkflowStarted(
         workflow_type, version, run_id, seed, input_data, parent, timeout, schedule
@@ -67,7 +69,49 @@ def write_start(
         given = events.SearchAttributesUpdated(0, 0, attributes_data)
         journal.append(stream, given)
         update_attributes(journal, stream, given.attributes)
+    stream.queueing = queueing
+    if queueing is not None and (queueing.queue is not None or queueing.not_before):
+        timeout = started.timeout_microseconds
+        stream.queueing = queueing._replace(
+            is_waiting=True, deadline=deadline_of(started), run_timeout_microseconds=timeout
+        )
+        if not hold(journal, stream):
+            stream.queueing = queueing
     return stream
+
+
+def deadline_of(started: events.WorkflowStarted) -> int | None:
+    """Return when the run times out, if it did not have to wait."""
+    timeout = started.timeout_microseconds
+    return None if timeout is None else started.recorded_microseconds + timeout
+
+
+def hold(journal: AnyJournal, stream: Stream) -> bool:
+    """Have the run wait out its delay, or else give it a ticket. Return False if it needs neither.
+
+    Whoever calls this has to tell the queue of the ticket.
+    """
+    queueing, now = stream.queueing or NO_QUEUEING, journal.now()
+    is_delayed, timeout = queueing.not_before > now, queueing.timeout_microseconds
+    if not is_delayed and queueing.queue is None:
+        return False
+    clear_wait_deadline(journal, stream)
+    if is_delayed:
+        ticket, deadline = b"", queueing.not_before or None
+    else:
+        ticket = now.to_bytes(8, "big") + stream.key + stream.last_seq.to_bytes(8, "big")
+        deadline = None if timeout is None else now + timeout
+    stream.queueing = queueing._replace(ticket=ticket, deadline=deadline)
+    place = (queueing.queue, queueing.group, queueing.priority)
+    journal.append(stream, events.WorkflowQueued(*place, is_delayed, deadline))
+    if deadline is not None:
+        journal.set_deadline(stream, 0, deadline)
+    return True
+
+
+def clear_wait_deadline(journal: AnyJournal, stream: Stream) -> None:
+    if stream.queueing is not None and stream.queueing.deadline is not None:
+        journal.clear_deadline(stream, 0, stream.queueing.deadline)
 
 
 def find_repeated(

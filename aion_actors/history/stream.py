@@ -9,6 +9,7 @@ import attrs
 
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
+from aion_actors.history.queueing import Queueing
 from aion_actors.history.run_history import RunHistory
 from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
@@ -27,12 +28,14 @@ STATUS_AFTER: dict[type[Event], Status] = {
     events.WorkflowPaused: Status.PAUSED,
     events.WorkflowResumed: Status.RUNNING,
     events.WorkflowRetried: Status.RUNNING,
+    events.WorkflowQueued: Status.QUEUED,
+    events.WorkflowAdmitted: Status.RUNNING,
 }
 
 
 @attrs.define(eq=False)
 class Stream:
-    """The fields from `status` to `output_bytes`, in this order, are the head's summary."""
+    """The fields from `status` to `queueing`, in this order, are the head's summary."""
 
     workflow_id: str
     key: bytes
@@ -70,6 +73,7 @@ class Stream:
     """How many pieces have ever been added to the id's output streams."""
     output_bytes: int = 0
     """What those that are kept count for towards their limit."""
+    queueing: Queueing | None = None
 
     shard: int = attrs.field(default=0, init=False)
     tail: list[Event] = attrs.field(factory=list, init=False)
@@ -101,6 +105,11 @@ class Stream:
     def has_work(self) -> bool:
         """Whether the run would get nowhere if nobody woke it."""
         return self.status is Status.RUNNING and (self.busy or self.watermark < self.last_arrival)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the run is open and has yet to be admitted. It may be paused meanwhile."""
+        return self.queueing is not None and self.queueing.is_waiting and not self.status.ended
 
     @property
     def is_settled(self) -> bool:
@@ -140,6 +149,8 @@ def stream_of(workflow_id: str, head: Head) -> Stream:
     try:
         status, *rest = unpack(head.summary)
         stream = Stream(workflow_id, head.stream, head.last_seq, rows.STATUSES[status], *rest)
+        if stream.queueing is not None:
+            stream.queueing = Queueing(*stream.queueing)
     except (LookupError, TypeError, ValueError) as error:
         raise StoreDamaged(f"the record of workflow {workflow_id!r} cannot be decoded") from error
     stream.stored_index = stream.index_prefix()

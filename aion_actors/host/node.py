@@ -97,7 +97,14 @@ class Node:
         self.tracing = _tracing(scheduler, journal, settings)
         pool = config.thread_pool(scheduler, "aion-activity", settings.activity_threads)
         self.workers = Workers(
-            scheduler, settings, pool, config.executors, config.adapter(), self._failure_log, notify
+            scheduler,
+            settings,
+            pool,
+            config.executors,
+            config.registry.queues,
+            config.adapter(),
+            self._failure_log,
+            notify,
         )
         core = self.core = Core(
             journal,
@@ -129,7 +136,8 @@ class Node:
     @property
     def has_input(self) -> bool:
         intake, is_admitting = self.core.intake, self.core.cache.due == -math.inf
-        return bool(self.workers.reported or intake.has_input or is_admitting)
+        has_tickets = self.workers.places.changed or self.core.queues.ready
+        return bool(self.workers.reported or intake.has_input or is_admitting or has_tickets)
 
     def submit(self, reply: Reply[Any], request: Request) -> None:
         """However it goes, the caller is answered."""
@@ -318,6 +326,8 @@ class Node:
             stopped = set(batch.stops)
             batch.starts = [each for each in batch.starts if each not in stopped]
         workers.start(batch.starts)
+        if batch.admitted:
+            workers.admit(batch.admitted)
         for reply, rest in batch.waits:
             if reply in callers:
                 callers[reply] = rest

@@ -44,6 +44,7 @@ from aion_actors.model.ids import FIRST_SHARD, IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.protocol import keys, promises, requests
 from aion_actors.protocol.encoding import Message, read_answer, write_message
+from aion_actors.protocol.queues import check_known, enqueue_of
 from aion_actors.protocol.requests import Delivery, Ping, Request, Result, RunIdentity
 from aion_actors.protocol.subscriptions import Subscriptions
 from aion_actors.runtime.replies import Reply
@@ -287,6 +288,7 @@ class Remote:
 
     def _reserve(self, reply: Reply[Any], start: requests.Start) -> None:
         journal, name, streams = self._journal, start.workflow_type, []
+        check_known(self._store, self._registry.queues, start.options.queueing)
         for id, data in start.runs:
             streams.append(
                 find_repeated(journal, id, name, data)
@@ -298,6 +300,9 @@ class Remote:
                 new.setdefault(stream.shard, []).append(stream.workflow_id)
         for shard, workflow_ids in new.items():
             self._write(shard, requests.Reserved(workflow_ids), None)
+        for stream in streams:
+            if stream.tail and (entry := enqueue_of(stream)) is not None:
+                self._write(FIRST_SHARD, entry, None)
         identities = [RunIdentity.of(stream) for stream in streams]
         self._after_commit(reply, FIRST_SHARD, start, lambda: reply.succeed(identities))
 

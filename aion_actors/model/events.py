@@ -94,7 +94,33 @@ class WorkflowContinuedAsNew(Command, HasInput):
 
 @attrs.define(repr=False)
 class WorkflowTimedOut(Event):
+    """It has a `reason` unless that is the run's own timeout."""
+
     family = Family.WORKFLOW
+    reason: str | None = None
+
+
+@attrs.define(repr=False)
+class WorkflowQueued(Event):
+    """The run waits: if it `is_delayed` for a time, and otherwise for a place in its queue."""
+
+    family = Family.WORKFLOW
+    queue: str | None
+    group: str | None
+    priority: int
+    is_delayed: bool
+    deadline_microseconds: int | None
+    """The end of the delay, or of the ``queue_timeout``."""
+
+
+@attrs.define(repr=False)
+class WorkflowAdmitted(Event):
+    """The run's wait is over. If it `is_first`, none of its code has run yet."""
+
+    family = Family.WORKFLOW
+    is_first: bool
+    deadline_microseconds: int | None
+    """The end of the run's own timeout."""
 
 
 @attrs.define(repr=False)
@@ -426,6 +452,8 @@ class ChildWorkflowStarted(Command, HasInput):
     input_data: bytes
     on_parent_close: str = "cancel"
     supervised: bool = False
+    placement: tuple[str | None, str | None, int | None, int | None] | None = None
+    """The queue, group, priority and ``queue_timeout`` that it was given, if it was given any."""
 
 
 @attrs.define(repr=False)

@@ -8,6 +8,7 @@ import enum
 class Status(enum.StrEnum):
     """A run's status. Each member equals its lower-case name as a string."""
 
+    QUEUED = "queued"
     RUNNING = "running"
     PAUSED = "paused"
     STALLED = "stalled"
@@ -23,4 +24,4 @@ class Status(enum.StrEnum):
         return self not in OPEN_STATUSES
 
 
-OPEN_STATUSES = frozenset({Status.RUNNING, Status.PAUSED, Status.STALLED})
+OPEN_STATUSES = frozenset({Status.QUEUED, Status.RUNNING, Status.PAUSED, Status.STALLED})

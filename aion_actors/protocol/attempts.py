@@ -6,9 +6,11 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any, Protocol
 
+from aion_actors.history.queueing import Queueing
 from aion_actors.model import events
 from aion_actors.model.errors import CannotRun
 from aion_actors.model.written import Written
+from aion_actors.protocol.between import Enqueue
 from aion_actors.workflow.activity import Activity
 
 AttemptOutcome = events.ActivityCompleted | events.ActivityFailed | events.ActivityAttemptFailed
@@ -41,6 +43,7 @@ class Attempt:
         "key",
         "number",
         "outcome",
+        "queueing",
         "seed",
         "span",
         "workflow_id",
@@ -53,6 +56,7 @@ class Attempt:
     seed: bytes
     in_saga: bool
     is_undo: bool
+    queueing: Queueing | None
 
     def __init__(self, workflow_id: str, key: tuple[str, int], number: int) -> None:
         self.workflow_id = workflow_id
@@ -74,8 +78,23 @@ class Attempt:
         return hasattr(self, "activity")
 
 
+class Claims(Protocol):
+    """The tickets of the attempts that wait in a queue, or have a place there."""
+
+    @property
+    def changed(self) -> deque[Enqueue]:
+        """Those that have been taken out or given up. The core takes them from here."""
+
+    def has(self, ticket: bytes) -> bool: ...
+
+    def unanswered(self) -> list[Enqueue]: ...
+
+
 class Progress(Protocol):
     """What the core may ask of the workers."""
+
+    @property
+    def places(self) -> Claims: ...
 
     @property
     def reported(self) -> deque[Attempt]:

@@ -115,6 +115,48 @@ class ScheduledRunEnded(Request):
 
 
 @attrs.define
+class DeclareQueue(Request):
+    """An engine has been opened with this queue. This and the next two are for the first shard."""
+
+    queue: str
+    limits: tuple[int | None, str | None, int | None, str | None]
+
+
+@attrs.define
+class Enqueue(Request):
+    """A run, or one of its attempts, wants a place. It is also how a queue stores a ticket."""
+
+    queue: str
+    ticket: bytes
+    holder_id: str
+    group: str | None
+    priority: int
+    parent: bytes | None
+    """The ticket of a run that waits for it, and has a place in the same queue."""
+    limits: tuple[int | None, str | None, int | None, str | None] | None = None
+    """In an activity's own queue: those that this attempt is held to."""
+    is_attempt: bool = False
+    has_place: bool = False
+    """Whether it is an imported run that had been admitted."""
+
+
+@attrs.define
+class Leave(Request):
+    queue: str
+    ticket: bytes
+
+
+@attrs.define
+class Admit(Request):
+    """The ticket has a place, or else a `refusal` says why it could never get one."""
+
+    workflow_id: str
+    queue: str
+    ticket: bytes
+    refusal: str | None = None
+
+
+@attrs.define
 class Expired(Request):
     """The run's retention is up. `key` was its row in the index of ended runs."""
 

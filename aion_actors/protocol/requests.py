@@ -383,6 +383,17 @@ class DeleteSchedule(Request):
     name: str
 
 
+# Changing a queue.
+
+
+@attrs.define
+class UpdateQueue(Request):
+    exported = False
+    queue: str
+    limits: dict[str, Any]
+    paused: bool | None
+
+
 # Asking about the engine.
 
 

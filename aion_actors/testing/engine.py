@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, Self, Unpack
 
@@ -27,6 +27,7 @@ from aion_actors.model.choices import boolean, whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.ids import IdSource
+from aion_actors.model.queues import Queue, by_name
 from aion_actors.model.settings import Settings, SettingValues, check_settings
 from aion_actors.model.times import to_datetime, to_microseconds
 from aion_actors.runtime.blocking import finish
@@ -93,6 +94,7 @@ class VirtualEngine(Engine):
         start_time: datetime | None = None,
         *,
         lifespan: LifespanFactory | None = None,
+        queues: Iterable[Queue] = (),
         patience: Duration | None = None,
         max_jumps: int = 10_000,
         seed: int | None = None,
@@ -101,6 +103,7 @@ class VirtualEngine(Engine):
         **settings: Unpack[SettingValues],
     ) -> None:
         config = _config or _config_of(workflows, lifespan, settings)
+        config = attrs.evolve(config, queues={**config.queues, **by_name(queues)})
         if start_time is not None and not isinstance(start_time, datetime):
             raise InvalidValue(f"start_time must be an aware datetime, not {brief(start_time)}")
         if start_time is not None and not 0 <= to_microseconds(start_time) < END_OF_TIME:
@@ -253,7 +256,7 @@ class VirtualEngine(Engine):
 
 
 _SETTINGS = SettingValues.__annotations__.keys()
-_OPTIONS = {"mocks", "start_time", "patience", "max_jumps", "seed", "check_replay"}
+_OPTIONS = {"mocks", "queues", "start_time", "patience", "max_jumps", "seed", "check_replay"}
 
 
 def _config_of(

@@ -43,6 +43,7 @@ _TABLES = {
     rows.JOINERS: "joiner",
     rows.SCHEDULES: "schedule",
     rows.ROUTES: "route",
+    rows.QUEUES[:1]: "queue",
     rows.OWNED: "run's own",
     rows.ATTRIBUTE_INDEX: "attribute index",
 }

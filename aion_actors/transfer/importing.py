@@ -16,7 +16,9 @@ from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model.errors import IdConflict, IdTaken, StoreError
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
+from aion_actors.protocol.between import Enqueue
 from aion_actors.protocol.encoding import Message, wake_message, write_message
+from aion_actors.protocol.queues import enqueue_of
 from aion_actors.stores.contract import Append, Commit, Store
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.transfer import queued
@@ -78,8 +80,12 @@ class _Plan:
         self._there: set[str] = set()
         self._keys: set[bytes] = set()
         self._awaited: dict[str, tuple[str, int]] = {}
+        self._tickets: list[Enqueue] = []
         for history in reader.histories():
             self._take(history)
+        # Those that had places go first, or others would be given them as well.
+        for entry in sorted(self._tickets, key=lambda each: (not each.has_place, each.ticket)):
+            self._last.posts.append((FIRST_SHARD, write_message(Message(0, None, entry))))
         self._check_awaited()
         for name, version in reader.routes.items():
             key = rows.ROUTES + name.encode()
@@ -136,6 +142,8 @@ class _Plan:
         self._last.appends.append(history.append())
         self._last.rows.update(history.rows)
         to_wake = self._to_wake.setdefault(stream.shard, [])
+        if (entry := enqueue_of(stream)) is not None:
+            self._tickets.append(entry)
         if stream.has_work:
             to_wake.append(stream.workflow_id)
         if not self._lines.whole_store:

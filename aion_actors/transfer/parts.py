@@ -5,9 +5,10 @@ Index rows are left out, and worked out again from these.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import attrs
 
@@ -26,12 +27,16 @@ from aion_actors.history.json_fields import (
     Field,
     Form,
 )
+from aion_actors.history.queueing import Queueing
 from aion_actors.history.run_history import Queued
 from aion_actors.history.stream import Stream
 from aion_actors.model.choices import choose
 from aion_actors.model.codec import decode
 from aion_actors.model.errors import InvalidValue, StoreDamaged
 from aion_actors.model.events import Event
+from aion_actors.model.limits import Limits
+from aion_actors.model.misfits import Misfit, brief
+from aion_actors.model.queues import placement_of
 from aion_actors.model.status import Status
 from aion_actors.protocol.schedules import OPTION_CHECKS, Record, Spec, record_key, stream_id
 from aion_actors.stores.contract import Chunk
@@ -54,19 +59,40 @@ class Part(NamedTuple):
 PARTS: dict[str, Part] = {}
 
 _STATUS = Form(str, lambda given, _: Status(choose(given, tuple(Status), "status")))
+_QUEUEING = [
+    Field(name, json_fields.form_of(hint)) for name, hint in get_type_hints(Queueing).items()
+]
+
+
+def _read_queueing(given: Any, limits: Limits) -> Queueing:
+    if type(given) is not dict:
+        raise Misfit(f"must be an object, not {brief(given)}")
+    queueing = Queueing(*json_fields.read_fields(_QUEUEING, given, limits))
+    placement_of(queueing._asdict())
+    return queueing
+
+
 _HEAD = json_fields.fields_of(
     Stream,
     key=Field("stream", HEX),
     status=Field("status", _STATUS),
+    queueing=Field(
+        "queueing",
+        json_fields.optional(
+            Form(functools.partial(json_fields.dump_fields, _QUEUEING), _read_queueing)
+        ),
+    ),
     watermark=Field("mark", INT),
     last_microseconds=Field("last_recorded_at", TIME),
 )
 # Every flag is spelt out: one that fell back to its default would change what the run does.
-# Only an export of format 1 lacks the counts of output.
+# Only an export of format 1 lacks the counts of output, and the queueing.
 HEAD = json_fields.record(
     Stream,
     {
-        name: field if name.startswith("output_") else field._replace(default=attrs.NOTHING)
+        name: field
+        if name.startswith(("output_", "queueing"))
+        else field._replace(default=attrs.NOTHING)
         for name, field in _HEAD.items()
     },
 )

@@ -71,7 +71,7 @@ def waiting(store: Store) -> Iterator[Message]:
 def target_of(message: Message) -> str | None:
     """The id of the stream that it would add to."""
     request: Any = message.request
-    if isinstance(request, requests.Route):
+    if isinstance(request, requests.Route | between.DeclareQueue | between.Enqueue | between.Leave):
         return None
     return str(request.workflow_id) if hasattr(request, "workflow_id") else stream_id(request.name)
 

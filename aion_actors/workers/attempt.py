@@ -21,6 +21,7 @@ from aion_actors.model.ids import idempotency_key
 from aion_actors.model.limits import Limits
 from aion_actors.model.written import Write, Written
 from aion_actors.protocol.attempts import Attempt, AttemptOutcome
+from aion_actors.protocol.between import Enqueue
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.dirty import Work
 from aion_actors.runtime.exits import brief
@@ -73,6 +74,7 @@ class RunningAttempt:
         "alarm",
         "beat_at",
         "cancelled",
+        "claim",
         "error",
         "handed_at",
         "heartbeat_alarm",
@@ -95,6 +97,8 @@ class RunningAttempt:
         self.cancelled = self.is_beat_posted = self.is_write_posted = False
         self.beat_at = 0.0
         self.work: Work | None = None
+        self.claim: Enqueue | None = None
+        """Its ticket, while it waits in a queue or has a place there."""
         self.alarm: Alarm | None = None
         self.heartbeat_alarm: Alarm | None = None
         self.rest: tuple[Awaitable[Any], contextvars.Context] | None = None

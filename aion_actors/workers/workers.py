@@ -7,22 +7,24 @@ import itertools
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from aion_actors.model import events
-from aion_actors.model.errors import CannotRun, failure_in
+from aion_actors.model.errors import ActivityFailed, CannotRun, failure_in
+from aion_actors.model.queues import unknown_queue
 from aion_actors.model.settings import Settings
 from aion_actors.protocol.attempts import Attempt, AttemptOutcome
+from aion_actors.protocol.between import Admit
 from aion_actors.protocol.measures import Histogram
 from aion_actors.runtime.dirty import Pool
 from aion_actors.runtime.failure_log import FailureLog
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.workers.attempt import RunningAttempt, Surroundings, describe_attempt
-from aion_actors.workers.limiter import Limiter
 from aion_actors.workers.local import Executor, ProcessExecutor, ThreadExecutor
 from aion_actors.workers.named import Executors
+from aion_actors.workers.places import Places
 from aion_actors.workers.process_worker import UnfitCall
 from aion_actors.workers.stopping import Stopping
 from aion_actors.workflow.activity import Activity
@@ -47,12 +49,13 @@ class Workers:
         settings: Settings,
         pool: Pool,
         named: Executors,
+        queues: Collection[str],
         adapt: Callable[[Activity[..., Any]], Activity[..., Any]] | None,
         failure_log: FailureLog,
         notify: Callable[[], None],
     ) -> None:
         self._scheduler, self._named, self._adapt = scheduler, named, adapt
-        self._failure_log, self._notify = failure_log, notify
+        self._queues, self._failure_log, self._notify = queues, failure_log, notify
         self._local: dict[str, Executor] = {
             "thread": ThreadExecutor(pool, scheduler.loop_worker),
             "process": ProcessExecutor(scheduler, settings.activity_processes),
@@ -68,14 +71,14 @@ class Workers:
         self.stopping = Stopping()
         self.drained: Reply[None] | None = None
         """Set once no more attempts are to start."""
-        self._limiters: dict[str, Limiter] = {}
+        self.places = Places(scheduler.clock, notify)
         self._beating: dict[RunningAttempt, None] = {}
         self._next_beats = 0.0
         scheduler.loop_worker.describe = describe_attempt
 
     @property
     def under_way(self) -> bool:
-        return bool(self.running) or any(each.has_waiting for each in self._limiters.values())
+        return bool(self.running or self.places.waiting)
 
     def held_undos(self, seed: bytes) -> dict[int, list[str]]:
         held = self.stopping.held(seed)
@@ -84,8 +87,7 @@ class Workers:
     def in_the_way(self) -> Iterator[RunningAttempt]:
         """Yield the unwanted attempts that still run, and that others wait for."""
         yield from self.stopping.waited_for()
-        for limiter in self._limiters.values():
-            yield from limiter.in_the_way()
+        yield from self.places.in_the_way()
 
     def start(self, orders: Iterable[Attempt]) -> None:
         """Their starts are durable. An undo first waits for the bodies that it may undo."""
@@ -101,11 +103,20 @@ class Workers:
         attempts = list(filter(None, [self.unacknowledged.pop(each, None) for each in orders]))
         for attempt in attempts:
             attempt.cancelled = True
-        # Only now, or the place of one would be given to the next, only to be taken away.
-        for attempt in attempts:
             if attempt.order.span is not None:
                 attempt.order.span.finish("cancelled")
             self._abandon(attempt)
+
+    def admit(self, answers: Iterable[Admit]) -> None:
+        """The queues' answers to these attempts are durable."""
+        for answer in answers:
+            if (attempt := self.places.admit(answer.ticket)) is None:
+                continue
+            self._scheduler.alarms.cancel(attempt.alarm)
+            if answer.refusal is None:
+                self._run(attempt)
+            else:
+                self._turn_away(attempt, "Deadlock", answer.refusal)
 
     def acknowledge(self, orders: Iterable[Attempt]) -> None:
         """Their outcomes are durable."""
@@ -118,12 +129,12 @@ class Workers:
         That includes unwanted ones that may be undone, since the next engine cannot see them.
         """
         self.drained = drained
-        for limiter in self._limiters.values():
-            limiter.close()
+        for attempt in list(self.places.waiting.values()):
+            self._abandon(attempt)
         for attempt in self.unacknowledged.values():
             if attempt.work is not None and attempt.work.withdraw():
                 self._release(attempt)
-                self._leave_limiter(attempt)
+                self.places.release(attempt)
         self._mind_drain()
 
     def report_heartbeats(self) -> None:
@@ -150,14 +161,26 @@ class Workers:
             executor.close()
 
     def _run_in_turn(self, attempt: RunningAttempt) -> None:
-        """Run it when its activity's `concurrency` and `rate` allow."""
+        """Run it when its queue allows, if it has one."""
         activity = attempt.activity
-        if activity.concurrency is None and activity.rate is None:
+        if activity.queue is None:
             self._run(attempt)
-            return
-        if activity.name not in self._limiters:
-            self._limiters[activity.name] = Limiter(self._scheduler, self._run)
-        self._limiters[activity.name].enter(attempt)
+        elif activity.own_limits is None and activity.queue not in self._queues:
+            problem = unknown_queue(activity.queue, self._queues)
+            self._refuse(attempt, CannotRun(f"activity {activity.name!r} cannot run: {problem}"))
+        else:
+            self.places.claim(attempt, activity.queue)
+            if (timeout := activity.placement.timeout_microseconds) is not None:
+                problem_text = f"it got no place in {activity.queue!r} within its queue_timeout"
+                give_up = functools.partial(self._turn_away, attempt, "TimeoutError", problem_text)
+                attempt.alarm = self._scheduler.alarms.after(timeout / 1e6, give_up)
+
+    def _turn_away(self, attempt: RunningAttempt, kind: str, problem: str) -> None:
+        """It gets no place, and its step fails. Another attempt would fare no better."""
+        self.places.release(attempt)
+        attempt.handed_at = time.perf_counter()
+        failure = ActivityFailed(attempt.activity.name, kind, problem)
+        self._finish(attempt, attempt.raised(failure), failure)
 
     def _run(self, attempt: RunningAttempt) -> None:
         activity = attempt.activity
@@ -166,8 +189,7 @@ class Workers:
                 activity.executor, activity.name
             )
         except CannotRun as error:
-            # Not at once, since its limiter may be in the middle of letting others in.
-            self._scheduler.post(self._refuse, attempt, error)
+            self._refuse(attempt, error)
             return
         self.running += 1
         attempt.handed_at = time.perf_counter()
@@ -180,8 +202,8 @@ class Workers:
                 attempt.work = self._local["thread"].run(attempt, done)
                 return
             attempt.drop_rest()
-        if self._limiters:
-            self._leave_limiter(attempt)
+        if attempt.claim is not None:
+            self.places.release(attempt)
         if attempt.work is None:
             # It has timed out or been cancelled. Its result is dropped, but its body has stopped.
             for undo in self.stopping.remove(attempt):
@@ -201,7 +223,7 @@ class Workers:
             self._mind_drain()
 
     def _refuse(self, attempt: RunningAttempt, problem: CannotRun) -> None:
-        self._leave_limiter(attempt)
+        self.places.release(attempt)
         if attempt.order.span is not None:
             attempt.order.span.finish("interrupted")
         attempt.order.outcome = problem
@@ -277,10 +299,13 @@ class Workers:
             never_began = attempt.work.abandon()
             self._release(attempt)
             if never_began:
-                self._leave_limiter(attempt)
+                self.places.release(attempt)
             else:
                 self.stopping.add(attempt)
             self._mind_drain()
+        elif attempt.claim is not None and attempt.claim.ticket in self.places.waiting:
+            self._scheduler.alarms.cancel(attempt.alarm)
+            self.places.release(attempt)
 
     def _release(self, attempt: RunningAttempt) -> None:
         attempt.work = None
@@ -288,10 +313,6 @@ class Workers:
         if attempt.alarm is not None or attempt.heartbeat_alarm is not None:
             self._scheduler.alarms.cancel(attempt.alarm)
             self._scheduler.alarms.cancel(attempt.heartbeat_alarm)
-
-    def _leave_limiter(self, attempt: RunningAttempt) -> None:
-        if (limiter := self._limiters.get(attempt.activity.name)) is not None:
-            limiter.leave(attempt)
 
     def _mind_drain(self) -> None:
         if self.drained is not None and not self.running and not any(self.stopping.in_sagas()):

@@ -6,14 +6,20 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 import tenacity
 
-from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds, wait_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import check_name
+from aion_actors.model.queues import (
+    OWN_QUEUE_PREFIX,
+    QueueLimits,
+    QueueOptions,
+    check_limits,
+    placement_of,
+)
 from aion_actors.model.signatures import Signature
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.executor_options import check_executor_options, executor_name
@@ -26,7 +32,7 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 
-class StepOptions(TypedDict, total=False):
+class StepOptions(QueueOptions, total=False):
     """What ``ctx.step`` accepts."""
 
     retry: Retry | tenacity.BaseRetrying | None
@@ -61,10 +67,11 @@ class Activity(Generic[P, R_co]):
         retry, timeout = options.get("retry"), options.get("timeout")
         self.retry = None if retry is None else RetryPolicy(retry, function, signature)
         self.timeout_seconds = None if timeout is None else to_seconds(timeout, "timeout")
-        heartbeat, concurrency = options.get("heartbeat"), options.get("concurrency")
+        heartbeat = options.get("heartbeat")
         self.heartbeat_seconds = None if heartbeat is None else to_seconds(heartbeat, "heartbeat")
-        self.concurrency = None if concurrency is None else whole_number(concurrency, "concurrency")
-        self.rate = None if (rate := options.get("rate")) is None else parse_rate(rate)
+        self.placement = placement_of(options)
+        self.own_limits = _own_limits(options)
+        self.queue = OWN_QUEUE_PREFIX + self.name if self.own_limits else self.placement.queue
         self.executor = executor_name(options["executor"]) if "executor" in options else "thread"
         needs = options.get("executor_options")
         self.executor_options = {} if needs is None else check_executor_options(needs)
@@ -142,15 +149,17 @@ def check_function(function: Any) -> None:
         raise InvalidValue(f"{name} is a generator, and an activity returns one value")
 
 
-def parse_rate(rate: object) -> tuple[int, float]:
-    """How many attempts, in how many seconds."""
-    count, _, period = rate.partition("/") if isinstance(rate, str) else ("", "", "")
-    count, period = count.strip(), period.strip()
-    if count.isascii() and count.isdigit() and len(count) < 10 and int(count) and period:
-        seconds = to_seconds(f"1{period}" if period[0].isalpha() else period, "a rate's period")
-        if seconds:
-            return int(count), seconds
-    raise InvalidValue(f"a rate is written as '100/1m' or '5/s', not {rate!r}")
+def _own_limits(options: ActivityOptions) -> QueueLimits | None:
+    concurrency, rate = options.get("concurrency"), options.get("rate")
+    if concurrency is None and rate is None:
+        return None
+    if options.get("queue") is not None:
+        raise InvalidValue(
+            "an activity has either a queue, or a concurrency and rate of its own; put these "
+            "limits on the queue"
+        )
+    check_limits({"concurrency": concurrency, "rate": rate})
+    return QueueLimits(concurrency, rate)
 
 
 def _name(function: object, options: ActivityOptions) -> str:

@@ -31,6 +31,7 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import UndoValidated
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
+from aion_actors.model.queues import QueueOptions
 from aion_actors.model.signatures import Signature
 from aion_actors.model.times import to_microseconds
 from aion_actors.nif import (
@@ -198,18 +199,31 @@ class Context(Recorder):
         *args: Any,
         id: str | None = None,
         on_parent_close: str = "cancel",
+        **options: Unpack[QueueOptions],
     ) -> ChildHandle[T]: ...
     @overload
     def spawn(
-        self, workflow: str, /, *args: Any, id: str | None = None, on_parent_close: str = "cancel"
+        self,
+        workflow: str,
+        /,
+        *args: Any,
+        id: str | None = None,
+        on_parent_close: str = "cancel",
+        **options: Unpack[QueueOptions],
     ) -> ChildHandle[Any]: ...
     def spawn(
-        self, workflow: Any, /, *args: Any, id: str | None = None, on_parent_close: str = "cancel"
+        self,
+        workflow: Any,
+        /,
+        *args: Any,
+        id: str | None = None,
+        on_parent_close: str = "cancel",
+        **options: Unpack[QueueOptions],
     ) -> ChildHandle[Any]:
         """Start a child workflow now, by its code or its name. Await the handle for its result.
 
         If this run ends first, the child gets a ``"cancel"`` or a ``"terminate"``, or is left
-        alone with ``"abandon"``.
+        alone with ``"abandon"``. By default it has this run's `group` and `priority`.
         """
         process = self._process
         definition = self._named(workflow) if isinstance(workflow, str) else definition_of(workflow)
@@ -217,9 +231,9 @@ class Context(Recorder):
         workflow_id = None if id is None else check_name(id, "workflow id")
         policy = choose(on_parent_close, ("cancel", "terminate", "abandon"), "on_parent_close")
         version, input_data = self._routed(definition, input_data, "start its child", args)
-        origin = (definition.signature, args)
+        origin, placement = (definition.signature, args), self._placed(options) if options else None
         outcome = child.spawn(
-            process, definition.name, version, input_data, workflow_id, policy, origin
+            process, definition.name, version, input_data, workflow_id, policy, origin, placement
         )
         read = definition.signature.read_result
         return ChildHandle(process, started(process, outcome), read, self.signal)

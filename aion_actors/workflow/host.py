@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from aion_actors.model.limits import Limits
+from aion_actors.model.queues import Queue
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.guard import Guard
 
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
 
 
 class Host(Protocol):
-    """The workflows that an engine has loaded, and the trees of its config file."""
+    """The workflows that an engine has loaded, its queues, and the trees of its config file."""
 
     trees: Mapping[str, Supervisor]
+    queues: Mapping[str, Queue]
 
     @property
     def limits(self) -> Limits: ...

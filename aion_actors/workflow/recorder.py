@@ -12,6 +12,7 @@ from aion_actors.model.calls import digest_of, pack_call, pack_unvalidated
 from aion_actors.model.differences import NO_ORIGIN, Origin, same_call
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.events import WorkflowStarted
+from aion_actors.model.queues import Placement, QueueOptions, placement_of_run, unknown_queue
 from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import load
 from aion_actors.nif import (
@@ -122,6 +123,19 @@ class Recorder(ContextBase):
             except InvalidValue as error:
                 process.halt(CannotRun(f"it cannot {what}: {error}. Put that right, and retry it"))
         return definition.version, input_data or b""
+
+    def _placed(self, options: QueueOptions) -> Placement:
+        """Where a child goes. If the engine lacks the queue, this run stalls, as in `_routed`."""
+        if unknown := sorted(options.keys() - QueueOptions.__annotations__.keys()):
+            raise InvalidValue(
+                f"spawn has no option {unknown[0]!r}, and a workflow's arguments are positional"
+            )
+        process, placement, known = self._process, placement_of_run(options), self._host.queues
+        is_known = placement.queue is None or placement.queue in known
+        if process.live and process.refusal() is None and not is_known:
+            problem = unknown_queue(str(placement.queue), known)
+            process.halt(CannotRun(f"it cannot start its child: {problem}"))
+        return placement
 
     def _named(self, name: str) -> Definition:
         """The code for a child of that name. A replay takes the version that was recorded."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.limits import Limits, check_name
+from aion_actors.model.queues import Queue
 from aion_actors.supervision.specs import Supervisor
 from aion_actors.workflow import durable_supervisor
 from aion_actors.workflow.definition import Definition, definition_of, stand_in
@@ -24,6 +25,7 @@ class Registry:
         self.limits = limits
         self.check_determinism = check_determinism
         self.trees: Mapping[str, Supervisor] = {}
+        self.queues: Mapping[str, Queue] = {}
         """Those of the config file that are for ``ctx.supervise``."""
         self._scans: dict[Definition, Scan] = {}
         self._unloaded: dict[tuple[str, int], Definition] = {}

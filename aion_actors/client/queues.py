@@ -1,0 +1,65 @@
+"""``engine.queues``."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Unpack
+
+from aion_actors.client.gateway import Gateway
+from aion_actors.model.queues import LimitValues, Queue, check_limits, name_of
+from aion_actors.protocol.queues import QueueInfo, find_record, info_of, read_records
+from aion_actors.protocol.requests import UpdateQueue
+from aion_actors.runtime.blocking import blocking
+
+
+class AsyncQueues:
+    """Each verb takes a queue or its name, and raises `InvalidValue` if there is no such queue."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def update(self, queue: Queue | str, /, **limits: Unpack[LimitValues]) -> QueueInfo:
+        """Change the limits that are given, across restarts too. None removes one."""
+        check_limits(limits)
+        return await self._change(UpdateQueue(name_of(queue), dict(limits), None))
+
+    async def pause(self, queue: Queue | str) -> QueueInfo:
+        """Admit nothing more until `resume`. Whatever has a place goes on."""
+        return await self._change(UpdateQueue(name_of(queue), {}, True))
+
+    async def resume(self, queue: Queue | str) -> QueueInfo:
+        return await self._change(UpdateQueue(name_of(queue), {}, False))
+
+    async def get(self, queue: Queue | str) -> QueueInfo:
+        """Its limits, its depth, how many have a place, and its oldest wait."""
+        store, name = self._gateway.store, name_of(queue)
+        return await self._gateway.read(
+            lambda: info_of(store, find_record(store, name), self._now())
+        )
+
+    async def list(self) -> builtins.list[QueueInfo]:
+        """All of them, by name."""
+        store = self._gateway.store
+        return await self._gateway.read(
+            lambda: [info_of(store, each, self._now()) for each in read_records(store)]
+        )
+
+    async def _change(self, request: UpdateQueue) -> QueueInfo:
+        await self._gateway.ask(request)
+        return await self.get(request.queue)
+
+    def _now(self) -> int:
+        return self._gateway.endpoint.scheduler.clock.wall_microseconds()
+
+
+class Queues:
+    """The verbs of `AsyncQueues`, as blocking calls."""
+
+    def __init__(self, verbs: AsyncQueues) -> None:
+        self._verbs = verbs
+
+    update = blocking(AsyncQueues.update)
+    pause = blocking(AsyncQueues.pause)
+    resume = blocking(AsyncQueues.resume)
+    get = blocking(AsyncQueues.get)
+    list = blocking(AsyncQueues.list)

@@ -1,0 +1,186 @@
+"""Those that wait in one queue, and whose turn is next.
+
+A lane is the tickets of one group at one priority, oldest first. The lanes of the lowest priority
+take turns. Tickets are rows, and only a few at the front of each lane are in memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+
+import attrs
+from sortedcontainers import SortedDict  # type: ignore[import-untyped, unused-ignore]
+
+from aion_actors.core.batch import BatchJournal
+from aion_actors.history import rows
+from aion_actors.history.chunks import unpack
+from aion_actors.model.queues import MAX_PRIORITY
+from aion_actors.protocol import queues
+from aion_actors.protocol.between import Enqueue
+
+_MOST_READ_AHEAD = 32
+# Shared between a queue's lanes, though each has at least one when its turn comes.
+_TICKETS_IN_MEMORY = 4096
+
+
+@attrs.define(eq=False)
+class _Lane:
+    priority: int
+    group: str | None
+    count: int = 0
+    joined: int = 0
+    """Its number in the order in which lanes went to the back of their rotation."""
+    front: deque[Enqueue] | None = None
+    read_to: bytes = b""
+    """The last row that has been read for `front` while the present batch is open."""
+
+
+class Lanes:
+    def __init__(self, journal: BatchJournal, name: str) -> None:
+        self._journal, self._name = journal, name
+        self._tickets = queues.prefix_of(name, queues.TICKET)
+        self._lanes: dict[tuple[int, str | None], _Lane] = {}
+        self._rotations: SortedDict[int, OrderedDict[_Lane, None]] = SortedDict()
+        self._blocked: dict[str | None, dict[_Lane, None]] = {}
+        self._changed: dict[_Lane, None] = {}
+        self._numbers = itertools.count()
+        self._newest = b""
+        self.depth = 0
+        self.needs_commit = False
+        """Whether the next ticket is in the open batch, and cannot be read until that is stored."""
+
+    def load(self) -> None:
+        store = self._journal.store
+        stored = rows.each_with_prefix(store, queues.prefix_of(self._name, queues.LANE))
+        lanes = sorted((_Lane(*unpack(row)) for _, row in stored), key=lambda each: each.joined)
+        self._numbers = itertools.count(lanes[-1].joined + 1 if lanes else 0)
+        for lane in lanes:
+            self._lanes[lane.priority, lane.group] = lane
+            self._rotations.setdefault(lane.priority, OrderedDict())[lane] = None
+            self.depth += lane.count
+        for key, _ in store.scan(self._tickets, rows.after_prefix(self._tickets), 1, reverse=True):
+            self._newest = key.removeprefix(self._tickets)
+
+    def has(self, ticket: bytes) -> bool:
+        return ticket <= self._newest and self._journal.row(self._tickets + ticket) is not None
+
+    def add(self, entry: Enqueue) -> None:
+        journal, lane = self._journal, self._lanes.get((entry.priority, entry.group))
+        if lane is None:
+            lane = self._lanes[entry.priority, entry.group] = _Lane(entry.priority, entry.group)
+            self._to_back(lane)
+        if len(lane.front or ()) == lane.count < self._read_ahead():
+            lane.front = lane.front or deque()
+            lane.front.append(entry)
+        self._newest = max(self._newest, entry.ticket)
+        self._count(lane, 1)
+        row = journal.pack(attrs.astuple(entry, recurse=False))
+        journal.put(self._prefix(queues.WAITING, lane) + entry.ticket, row)
+        journal.put(self._tickets + entry.ticket, journal.pack((lane.priority, lane.group)))
+
+    def remove(self, ticket: bytes) -> Enqueue | None:
+        """Take it out of its lane and return it, if it waits."""
+        journal = self._journal
+        if (row := journal.row(self._tickets + ticket)) is None:
+            return None
+        lane = self._lanes[unpack(row)]
+        entry = Enqueue(*unpack(journal.row(self._prefix(queues.WAITING, lane) + ticket) or b""))
+        if lane.front and entry in lane.front:
+            lane.front.remove(entry)
+        self._delete(lane, ticket)
+        return entry
+
+    def peek(self) -> Enqueue | None:
+        """Return the ticket whose turn it is, leaving out the groups that are blocked."""
+        if not self._rotations:
+            return None
+        lane = self._first()
+        front = lane.front or self._read_front(lane)
+        self.needs_commit = not front
+        return front[0] if front else None
+
+    def pop(self) -> None:
+        """Remove the ticket that `peek` has given. Its lane goes to the back."""
+        lane = self._first()
+        assert lane.front
+        self._delete(lane, lane.front.popleft().ticket)
+        if lane.count:
+            self._to_back(lane)
+        lane.front = lane.front or None
+
+    def block(self) -> None:
+        """Pass over the lane of the ticket that `peek` has given, until `unblock` of its group."""
+        lane = self._first()
+        self._leave_rotation(lane)
+        self._blocked.setdefault(lane.group, {})[lane] = None
+
+    def unblock(self, group: str | None) -> None:
+        for lane in self._blocked.pop(group, ()):
+            self._to_back(lane)
+
+    def unblock_all(self) -> None:
+        for group in list(self._blocked):
+            self.unblock(group)
+
+    def write(self) -> None:
+        """Add the lanes' own rows to the batch, which is about to be sealed."""
+        journal, changed, self._changed, self.needs_commit = self._journal, self._changed, {}, False
+        for lane in changed:
+            lane.read_to = b""
+            row = journal.pack((lane.priority, lane.group, lane.count, lane.joined))
+            journal.put(self._prefix(queues.LANE, lane), row if lane.count else None)
+
+    def _first(self) -> _Lane:
+        rotation: OrderedDict[_Lane, None] = self._rotations.peekitem(0)[1]
+        return next(iter(rotation))
+
+    def _to_back(self, lane: _Lane) -> None:
+        if (rotation := self._rotations.get(lane.priority)) is None:
+            rotation = self._rotations[lane.priority] = OrderedDict()
+        rotation[lane], lane.joined = None, next(self._numbers)
+        rotation.move_to_end(lane)
+
+    def _leave_rotation(self, lane: _Lane) -> None:
+        rotation = self._rotations[lane.priority]
+        del rotation[lane]
+        if not rotation:
+            del self._rotations[lane.priority]
+
+    def _count(self, lane: _Lane, change: int) -> None:
+        lane.count += change
+        self.depth += change
+        # A lane that takes the place of an empty one comes after it, and so has the last word.
+        self._changed[lane] = None
+
+    def _delete(self, lane: _Lane, ticket: bytes) -> None:
+        self._journal.put(self._prefix(queues.WAITING, lane) + ticket, None)
+        self._journal.put(self._tickets + ticket, None)
+        self._count(lane, -1)
+        if lane.count:
+            return
+        del self._lanes[lane.priority, lane.group]
+        if lane not in (blocked := self._blocked.get(lane.group, {})):
+            self._leave_rotation(lane)
+            return
+        del blocked[lane]
+        if not blocked:
+            del self._blocked[lane.group]
+
+    def _read_front(self, lane: _Lane) -> deque[Enqueue]:
+        journal, prefix = self._journal, self._prefix(queues.WAITING, lane)
+        front, stop = deque[Enqueue](), rows.after_prefix(prefix)
+        while not front and (
+            page := journal.store.scan((lane.read_to or prefix) + b"\0", stop, self._read_ahead())
+        ):
+            lane.read_to, self._changed[lane] = page[-1][0], None
+            front += (Enqueue(*unpack(row)) for key, row in page if key not in journal.batch.rows)
+        lane.front = front
+        return front
+
+    def _read_ahead(self) -> int:
+        return max(min(_TICKETS_IN_MEMORY // len(self._lanes), _MOST_READ_AHEAD), 1)
+
+    def _prefix(self, kind: bytes, lane: _Lane) -> bytes:
+        priority = (lane.priority + MAX_PRIORITY).to_bytes(4, "big")
+        return queues.prefix_of(self._name, kind) + priority + (lane.group or "").encode() + b"\0"

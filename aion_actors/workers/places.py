@@ -1,0 +1,68 @@
+"""Attempts that wait for a place in a queue, holding no thread, or that have one."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+
+from aion_actors.history.queueing import NO_QUEUEING, queueing_for
+from aion_actors.protocol.between import Enqueue
+from aion_actors.runtime.clock import Clock
+from aion_actors.workers.attempt import RunningAttempt
+
+
+class Places:
+    """The workers' `Claims`. An attempt keeps its place until its body has stopped."""
+
+    def __init__(self, clock: Clock, notify: Callable[[], None]) -> None:
+        self._clock, self._notify = clock, notify
+        self.changed: deque[Enqueue] = deque()
+        self.waiting: dict[bytes, RunningAttempt] = {}
+        self._admitted: dict[bytes, RunningAttempt] = {}
+        self._numbers = itertools.count()
+
+    def has(self, ticket: bytes) -> bool:
+        return ticket in self.waiting or ticket in self._admitted
+
+    def unanswered(self) -> list[Enqueue]:
+        return [each.claim for each in self.waiting.values() if each.claim]
+
+    def claim(self, attempt: RunningAttempt, queue: str) -> None:
+        order, activity = attempt.order, attempt.activity
+        own = queueing_for(activity.placement, order.queueing) or NO_QUEUEING
+        numbers = (self._clock.wall_microseconds(), next(self._numbers), attempt.ordinal)
+        ticket = b"".join(each.to_bytes(8, "big") for each in numbers) + order.key[0].encode()
+        holder = (
+            order.workflow_id,
+            own.group,
+            own.priority,
+            (order.queueing or own).holder_in(queue),
+        )
+        attempt.claim = Enqueue(queue, ticket, *holder, activity.own_limits, is_attempt=True)
+        self.waiting[ticket] = attempt
+        self._tell(attempt.claim)
+
+    def admit(self, ticket: bytes) -> RunningAttempt | None:
+        """Return the attempt, if it still waits."""
+        if (attempt := self.waiting.pop(ticket, None)) is not None:
+            self._admitted[ticket] = attempt
+        return attempt
+
+    def release(self, attempt: RunningAttempt) -> None:
+        """Its body has stopped, or will never begin."""
+        if (claim := attempt.claim) is not None:
+            attempt.claim = None
+            self.waiting.pop(claim.ticket, None)
+            self._admitted.pop(claim.ticket, None)
+            self._tell(claim)
+
+    def in_the_way(self) -> Iterator[RunningAttempt]:
+        """Yield the attempts that are no longer wanted, and have a place that another waits for."""
+        unwanted = [each for each in self._admitted.values() if each.cancelled]
+        wanted = Counter(each.queue for each in self.unanswered()) if unwanted else ()
+        return (each for each in unwanted if each.claim and each.claim.queue in wanted)
+
+    def _tell(self, claim: Enqueue) -> None:
+        self.changed.append(claim)
+        self._notify()

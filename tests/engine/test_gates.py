@@ -108,11 +108,15 @@ def test_rate_lets_so_many_start_in_each_period(open_engine, clock, hibernate_af
     assert run.result() == [0, 0, 60, 60, 120]
 
 
-def test_attempts_that_wait_on_a_rate_go_on_after_a_restart(open_engine, clock):
+def test_attempts_that_wait_on_a_rate_wait_out_its_period_after_a_restart(open_engine, clock):
     once = aion.activity(lambda _: aion.current_activity().attempt, name="once", rate="2/h")
     run = open_engine(fan_out(once, 4), clock=clock).start("many", id="one")
     wait_for_event(run, events.ActivityCompleted, 2)
-    assert open_engine(fan_out(once, 4), clock=clock).get("one").result() == [1] * 4
+    engine = open_engine(fan_out(once, 4), clock=clock)
+    wait_for(lambda: engine.queues.get("activity:once").running == 0)
+    wait_for(lambda: engine.queues.get("activity:once").depth == 2)
+    clock.advance("1h")
+    assert engine.get("one").result() == [1] * 4
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ GOLDEN = {
     "919703090102c4016603c3": events.WorkflowFailed(
         turn=1, ordinal=2, failure_data=b"f", cause_seq=3, cleaned_up=True
     ),
-    "919a50090102a177a17403c40169a170c2": events.ChildWorkflowStarted(
+    "919b50090102a177a17403c40169a170c2c0": events.ChildWorkflowStarted(
         turn=1,
         ordinal=2,
         child_id="w",
@@ -95,7 +95,11 @@ GOLDEN = {
     "91946f0902c40172": events.PromiseResolved(ordinal=2, result_data=b"r"),
     "9194700902c40166": events.PromiseRejected(ordinal=2, failure_data=b"f"),
     "91957109010203": events.PromiseCancelled(turn=1, ordinal=2, target=3),
-    "91920a09": events.WorkflowTimedOut(),
+    "91930a09c0": events.WorkflowTimedOut(),
+    "91971409a171a16701c202": events.WorkflowQueued(
+        queue="q", group="g", priority=1, is_delayed=False, deadline_microseconds=2
+    ),
+    "91941509c302": events.WorkflowAdmitted(is_first=True, deadline_microseconds=2),
     "91920b09": events.WorkflowPaused(),
     "91920c09": events.WorkflowResumed(),
     "91970d09a1729192010291920304c290": events.WorkflowRetried(
@@ -173,6 +177,7 @@ def test_an_event_is_written_as_and_read_from_its_golden_bytes(text):
         "0304a16e059192a163a663616e63656cc391a37768799192a161a162",
         "919950090102a177a17403c40169a170",
         "919509090102c40169",
+        "91920a09",
     ],
 )
 def test_an_event_that_has_gained_fields_is_read_from_its_bytes_of_format_1(text):

@@ -3,6 +3,7 @@ import pytest
 import aion_actors as aion
 from aion_actors.history import rows
 from aion_actors.history.chunks import new_packer
+from aion_actors.history.queueing import Queueing
 from aion_actors.history.stream import Stream, read_stream
 from aion_actors.stores.contract import Append, Commit
 from aion_actors.stores.memory import MemoryStore
@@ -24,7 +25,7 @@ def test_keys_have_their_stored_layout():
         rows.index_prefix("order", 2, aion.Status.STALLED).hex() == "49441e63c444a179dd0000000202"
     )
     assert " ".join(rows.STATUSES) == (
-        "running paused stalled completed failed cancelled terminated timed_out"
+        "running paused stalled completed failed cancelled terminated timed_out queued"
     )
 
 
@@ -48,7 +49,9 @@ def head_with(summary):
 
 
 def test_a_head_is_written_as_and_read_from_its_golden_bytes():
-    golden = bytes.fromhex("dc001502a17401a172030405060708c3c293a170a17109a1730ac3c2c3c20b0c")
+    golden = bytes.fromhex(
+        "dc001602a17401a172030405060708c3c293a170a17109a1730ac3c2c3c20b0c9aa171a1670d0e92a16fc401700fc3c401741011"
+    )
     stream = Stream(
         "id",
         A,
@@ -73,6 +76,7 @@ def test_a_head_is_written_as_and_read_from_its_golden_bytes():
         heartbeats=True,
         output_writes=11,
         output_bytes=12,
+        queueing=Queueing("q", "g", 13, 14, ("o", b"p"), 15, True, b"t", 16, 17),
     )
     assert new_packer()(stream.summary()) == golden
     assert head_with(golden).summary() == stream.summary()

@@ -19,6 +19,31 @@ GOLDEN = [
         between.CallTakenUp(workflow_id="w", caller=("c", "r", 2), seq=3),
         b"\x96\x01\xc4\x01a\xabCallTakenUp\xa1w\x93\xa1c\xa1r\x02\x03",
     ),
+    (
+        between.Admit(workflow_id="w", queue="q", ticket=b"t", refusal="r"),
+        b"\x97\x01\xc4\x01a\xa5Admit\xa1w\xa1q\xc4\x01t\xa1r",
+    ),
+    (
+        between.DeclareQueue(queue="q", limits=(1, "2/s", None, None)),
+        b"\x95\x01\xc4\x01a\xacDeclareQueue\xa1q\x94\x01\xa32/s\xc0\xc0",
+    ),
+    (
+        between.Enqueue(
+            queue="q",
+            ticket=b"t",
+            holder_id="w",
+            group="g",
+            priority=2,
+            parent=b"p",
+            is_attempt=True,
+        ),
+        b"\x9c\x01\xc4\x01a\xa7Enqueue\xa1q\xc4\x01t\xa1w\xa1g\x02\xc4\x01p\xc0\xc3\xc2",
+    ),
+    (between.Leave(queue="q", ticket=b"t"), b"\x95\x01\xc4\x01a\xa5Leave\xa1q\xc4\x01t"),
+    (
+        requests.UpdateQueue(queue="q", limits={"rate": None}, paused=True),
+        b"\x96\x01\xc4\x01a\xabUpdateQueue\xa1q\x81\xa4rate\xc0\xc3",
+    ),
     (between.Created(workflow_id="w", due=5), b"\x95\x01\xc4\x01a\xa7Created\xa1w\x05"),
     (
         between.Expired(workflow_id="w", run_id="r", key=b"k"),

@@ -65,7 +65,10 @@ def registration_of(cls: type) -> Registration | None:
     """Return the registration of `cls`, or of its nearest base that has one."""
     if not _registered:
         return None
-    return next((_registered[base] for base in cls.__mro__ if base in _registered), None)
+    for base in cls.__mro__:
+        if base in _registered:
+            return _registered[base]
+    return None
 
 
 def registration_named(name: str) -> Registration | None:

@@ -6,8 +6,9 @@ take turns. Tickets are rows, and only a few at the front of each lane are in me
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections import OrderedDict, deque
+from collections import OrderedDict
 
 import attrs
 from sortedcontainers import SortedDict  # type: ignore[import-untyped, unused-ignore]
@@ -31,9 +32,13 @@ class _Lane:
     count: int = 0
     joined: int = 0
     """Its number in the order in which lanes went to the back of their rotation."""
-    front: deque[Enqueue] | None = None
+    front: list[Enqueue] = attrs.Factory(list)
     read_to: bytes = b""
     """The last row that has been read for `front` while the present batch is open."""
+
+
+def _worst_first(lane: _Lane) -> int:
+    return -lane.priority
 
 
 class Lanes:
@@ -42,7 +47,7 @@ class Lanes:
         self._tickets = queues.prefix_of(name, queues.TICKET)
         self._lanes: dict[tuple[int, str | None], _Lane] = {}
         self._rotations: SortedDict[int, OrderedDict[_Lane, None]] = SortedDict()
-        self._blocked: dict[str | None, dict[_Lane, None]] = {}
+        self._blocked: dict[str | None, list[_Lane]] = {}
         self._changed: dict[_Lane, None] = {}
         self._numbers = itertools.count()
         self._newest = b""
@@ -70,8 +75,7 @@ class Lanes:
         if lane is None:
             lane = self._lanes[entry.priority, entry.group] = _Lane(entry.priority, entry.group)
             self._to_back(lane)
-        if len(lane.front or ()) == lane.count < self._read_ahead():
-            lane.front = lane.front or deque()
+        if len(lane.front) == lane.count < self._read_ahead():
             lane.front.append(entry)
         self._newest = max(self._newest, entry.ticket)
         self._count(lane, 1)
@@ -86,7 +90,7 @@ class Lanes:
             return None
         lane = self._lanes[unpack(row)]
         entry = Enqueue(*unpack(journal.row(self._prefix(queues.WAITING, lane) + ticket) or b""))
-        if lane.front and entry in lane.front:
+        if entry in lane.front:
             lane.front.remove(entry)
         self._delete(lane, ticket)
         return entry
@@ -103,21 +107,22 @@ class Lanes:
     def pop(self) -> None:
         """Remove the ticket that `peek` has given. Its lane goes to the back."""
         lane = self._first()
-        assert lane.front
-        self._delete(lane, lane.front.popleft().ticket)
+        self._delete(lane, lane.front.pop(0).ticket)
         if lane.count:
             self._to_back(lane)
-        lane.front = lane.front or None
 
     def block(self) -> None:
         """Pass over the lane of the ticket that `peek` has given, until `unblock` of its group."""
         lane = self._first()
         self._leave_rotation(lane)
-        self._blocked.setdefault(lane.group, {})[lane] = None
+        bisect.insort(self._blocked.setdefault(lane.group, []), lane, key=_worst_first)
 
     def unblock(self, group: str | None) -> None:
-        for lane in self._blocked.pop(group, ()):
-            self._to_back(lane)
+        """Give its best lane turns again. The next could have none until that one is empty."""
+        if blocked := self._blocked.get(group):
+            self._to_back(blocked.pop())
+            if not blocked:
+                del self._blocked[group]
 
     def unblock_all(self) -> None:
         for group in list(self._blocked):
@@ -160,22 +165,23 @@ class Lanes:
         if lane.count:
             return
         del self._lanes[lane.priority, lane.group]
-        if lane not in (blocked := self._blocked.get(lane.group, {})):
+        if lane in self._rotations.get(lane.priority, ()):
             self._leave_rotation(lane)
+            self.unblock(lane.group)
             return
-        del blocked[lane]
+        blocked = self._blocked[lane.group]
+        del blocked[bisect.bisect_left(blocked, _worst_first(lane), key=_worst_first)]
         if not blocked:
             del self._blocked[lane.group]
 
-    def _read_front(self, lane: _Lane) -> deque[Enqueue]:
+    def _read_front(self, lane: _Lane) -> list[Enqueue]:
         journal, prefix = self._journal, self._prefix(queues.WAITING, lane)
-        front, stop = deque[Enqueue](), rows.after_prefix(prefix)
+        front, stop = lane.front, rows.after_prefix(prefix)
         while not front and (
             page := journal.store.scan((lane.read_to or prefix) + b"\0", stop, self._read_ahead())
         ):
             lane.read_to, self._changed[lane] = page[-1][0], None
             front += (Enqueue(*unpack(row)) for key, row in page if key not in journal.batch.rows)
-        lane.front = front
         return front
 
     def _read_ahead(self) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.handlers import handles
-from aion_actors.core.limiter import Limiter
+from aion_actors.core.limiter import Answer, Limiter
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.shards import Shards
 from aion_actors.model.errors import InvalidValue
@@ -70,20 +70,17 @@ class Queues:
 
     @handles(between.Enqueue)
     def enqueue(self, entry: between.Enqueue) -> None:
-        limiter, admit = self._change(entry.queue), (entry.holder_id, entry.queue, entry.ticket)
+        limiter = self._change(entry.queue)
         if entry.limits is not None:
             limiter.record.declared = limiter.record.limits = QueueLimits(*entry.limits)
-        if limiter.has_place(entry.ticket):
-            self._outbox.send_unordered(between.Admit(*admit))
-        elif limiter.lanes.has(entry.ticket):
-            pass
-        elif not entry.has_place and (problem := limiter.deadlock_of(entry)):
-            self._outbox.send_unordered(between.Admit(*admit, problem))
-        else:
+        if not (limiter.has_place(entry.ticket) or limiter.lanes.has(entry.ticket)):
             limiter.add(entry)
             if limiter.record.declared is None and limiter.lanes.depth == 1:
                 warning = "Work waits in the queue %r until an engine declares that"
                 self._journal.batch.warn(warning, entry.queue)
+        # An imported run is told too, since it may have ended and its `Leave` have come first.
+        if limiter.has_place(entry.ticket):
+            self._answer([(entry, None)])
 
     @handles(between.Leave)
     def leave(self, message: between.Leave) -> None:
@@ -104,7 +101,7 @@ class Queues:
             if len(admitted) == _ADMISSIONS_PER_STEP:
                 self.ready[limiter] = None
             self._timed[limiter] = None
-            self._admit(admitted)
+            self._answer(admitted)
         self._timed = {each: None for each in self._timed if each.due < math.inf}
         self.due = min((each.due for each in self._timed), default=math.inf)
 
@@ -145,9 +142,10 @@ class Queues:
         self._changed[limiter] = self.ready[limiter] = None
         return limiter
 
-    def _admit(self, entries: list[between.Enqueue]) -> None:
+    def _answer(self, answers: list[Answer]) -> None:
         owned, shard_of = self._shards.epochs, self._shards.of
-        ids = (each.holder_id for each in entries if not each.is_attempt)
+        ids = (each.holder_id for each, _ in answers if not each.is_attempt)
         self._journal.prefetch(each for each in ids if shard_of(each) in owned)
-        for entry in entries:
-            self._outbox.send_unordered(between.Admit(entry.holder_id, entry.queue, entry.ticket))
+        for entry, refusal in answers:
+            admit = between.Admit(entry.holder_id, entry.queue, entry.ticket, refusal)
+            self._outbox.send_unordered(admit)

@@ -25,8 +25,10 @@ TICKET = b"t"
 """By ticket, and so oldest first: ``[priority, group]`` of one that waits."""
 PLACE = b"p"
 """By ticket: the fields of a `Place`."""
+DEPENDENT = b"d"
+"""By ticket: the fields of an `Enqueue` that has a parent, whether it waits or has a place."""
 START = b"s"
-"""By ticket and a letter: ``[time, period, group]`` of a start that counts towards a rate."""
+"""By ticket and a letter: ``[time, group]`` of a start that counts towards a rate."""
 
 
 @attrs.define
@@ -61,6 +63,11 @@ class QueueInfo:
     depth: int
     running: int
     oldest_wait: timedelta | None
+
+
+def run_of(ticket: bytes) -> bytes:
+    """Return the stream key in a run's ticket. A retry has another ticket with the same key."""
+    return ticket[8:-8]
 
 
 def record_key(name: str) -> bytes:

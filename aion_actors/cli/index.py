@@ -42,6 +42,7 @@ _PANELS = {
         "discard": "runs.steering",
         "delete": "runs.steering",
         "schedule": "schedules",
+        "queues": "queues",
     },
     "Inspect": {
         "list": "runs.listing",
@@ -78,7 +79,7 @@ class _Root(Group):
 def _load(name: str) -> Any:
     panel, app = _PANEL_OF[name], group("")
     module = importlib.import_module(f"aion_actors.cli.{_PANELS[panel][name]}")
-    if name == "schedule":
+    if name in ("schedule", "queues"):
         app.add_typer(module.app, name=name, rich_help_panel=panel)
     elif name == "demo":
         app.command()(module.demo)  # It has a store of its own, and so takes no shared options.

@@ -12,9 +12,11 @@ import attrs
 
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import each_read, read_current
+from aion_actors.client.queue_waits import QueueState
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
 from aion_actors.history.output_listing import first_ends
+from aion_actors.history.queueing import NO_QUEUEING, Queueing
 from aion_actors.history.reading import each_page, events_at, stored_carried
 from aion_actors.history.refusals import check_current
 from aion_actors.history.stream import Stream
@@ -49,6 +51,10 @@ class Wait:
     beside it. A promise's `name` is its step's number as history gives it, such as ``#2``.
     `due_at` is a timer's, or an activity's next attempt's.
     An undo that cannot start yet has, in `held_by`, the activities that must stop first.
+
+    A queued run waits for its ``delay`` or its ``queue``, whose `due_at` is the end of the delay or
+    of the ``queue_timeout``. That wait, and an activity that is in a `queue`, have a `reason` until
+    they have a place. `seq` is the number of the event that scheduled an activity.
     """
 
     kind: str
@@ -60,6 +66,11 @@ class Wait:
     last_heartbeat: Any = None
     last_traceback: str | None = None
     held_by: list[str] = attrs.Factory(list)
+    queue: str | None = None
+    group: str | None = None
+    priority: int = 0
+    reason: str | None = None
+    seq: int | None = None
 
 
 @attrs.frozen
@@ -67,6 +78,8 @@ class Description:
     """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
 
     `streams` has the last offset of each of the id's streams, for the first 100 by name.
+    `pending_requests` counts those that are not in its history yet, because they wait for its code
+    to check them, or behind one that does, or for an engine.
     """
 
     id: str
@@ -87,6 +100,10 @@ class Description:
     suggested_retry: SuggestedRetry | None = None
     streams: dict[str, int] = attrs.Factory(dict)
     has_more_streams: bool = False
+    queue: str | None = None
+    group: str | None = None
+    priority: int = 0
+    pending_requests: int = 0
 
 
 async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> Description:
@@ -102,7 +119,8 @@ async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> 
             if standing is None and not stream.status.ended:
                 async for page in each_read(gateway, each_page(gateway.store, stream, None)):
                     history += page
-            read = functools.partial(_description, gateway.store, stream, standing, history)
+            now = gateway.endpoint.scheduler.clock.wall_microseconds()
+            read = functools.partial(_description, gateway.store, stream, standing, history, now)
             return await gateway.read(read)
         except StoreDamaged:
             # A snapshot, a delete or retention may have taken the events while we read.
@@ -121,12 +139,14 @@ async def _ask_process(gateway: Gateway, workflow_id: str) -> Standing | None:
 
 
 def _description(
-    store: Reader, stream: Stream, standing: Standing | None, history: list[Event]
+    store: Reader, stream: Stream, standing: Standing | None, history: list[Event], now: int
 ) -> Description:
     def heartbeat(ordinal: int) -> Any:
         row = rows.read_row(store, rows.owned_key(stream.key, rows.HEARTBEAT, ordinal))
         return None if row is None else decode(row)
 
+    state_of = functools.cache(lambda name: QueueState(store, name, now))
+    queueing = stream.queueing or NO_QUEUEING
     seqs = {stream.status_seq, stream.retry_seq, *(standing.step_seqs if standing else ())}
     if stream.status.ended:
         seqs.add(stream.status_seq - 1)
@@ -138,13 +158,21 @@ def _description(
     if stream.status.ended:
         waits, unhandled = [], left_at_the_end(found[stream.status_seq - 1])
     elif standing is not None:
-        waits = open_steps(found.values(), heartbeat, standing.held_undos)
+        steps = open_steps(found.values(), heartbeat, standing.held_undos)
+        for ordinal, (queue, ticket, group, priority) in standing.claims.items():
+            if (wait := steps.get(ordinal)) is not None:
+                wait.queue, wait.group, wait.priority = queue, group, priority
+                wait.reason = state_of(queue).obstacle(ticket, group)
+        waits = list(steps.values())
         waits += [Wait(kind, name, to_datetime(since)) for kind, name, since in standing.waits]
         unhandled = [misfit(*each) for each in standing.set_aside]
     else:
         carried = stored_carried(store, stream) if stream.status is Status.STALLED else ()
-        waits = open_steps(history, heartbeat, {})
+        waits = list(open_steps(history, heartbeat, {}).values())
         unhandled = list_unhandled(stream, history, carried)
+    if stream.status is Status.QUEUED:
+        waits.insert(0, _wait_to_begin(queueing, changed.recorded_at, state_of))
+    stored_requests = int(rows.read_row(store, rows.queued_key(stream.workflow_id)) or 0)
     return Description(
         *requests.RunIdentity.of(stream)[:4],
         stream.status,
@@ -159,19 +187,38 @@ def _description(
         unhandled,
         suggest_retry(stream, history, changed),
         *first_ends(store, stream),
+        queueing.queue,
+        queueing.group,
+        queueing.priority,
+        stored_requests if standing is None else standing.pending_requests,
+    )
+
+
+def _wait_to_begin(
+    queueing: Queueing, since: datetime, state_of: Callable[[str], QueueState]
+) -> Wait:
+    queue, group, priority = queueing.queue, queueing.group, queueing.priority
+    due_at = None if queueing.deadline is None else to_datetime(queueing.deadline)
+    if queue is None or not queueing.ticket:
+        return Wait("delay", None, since, due_at)
+    reason = state_of(queue).obstacle(queueing.ticket, group) or "word of its place is on its way"
+    return Wait(
+        "queue", queue, since, due_at, queue=queue, group=group, priority=priority, reason=reason
     )
 
 
 def open_steps(
     history: Iterable[Event], heartbeat: Callable[[int], Any], held: Mapping[int, list[str]]
-) -> list[Wait]:
-    """The steps of a history that have been neither answered nor cancelled."""
+) -> dict[int, Wait]:
+    """By ordinal, the steps of a history that have been neither answered nor cancelled."""
     waits: dict[int, Wait] = {}
     failures: dict[int, events.ActivityAttemptFailed] = {}
     for event in history:
         match event:
             case events.ActivityScheduled():
-                waits[event.ordinal] = Wait("activity", event.name, event.recorded_at, attempt=1)
+                waits[event.ordinal] = Wait(
+                    "activity", event.name, event.recorded_at, attempt=1, seq=event.seq
+                )
             case events.TimerStarted():
                 kind = "timeout" if event.is_timeout else "timer"
                 waits[event.ordinal] = Wait(kind, event.name, event.recorded_at, event.due_at)
@@ -200,7 +247,7 @@ def open_steps(
         if (failed := failures.get(ordinal)) is not None:
             wait.last_failure = describe_failure(failed.failure_data)
             wait.last_traceback = traceback_of(failed.failure_data)
-    return list(waits.values())
+    return waits
 
 
 def explanation(event: Event) -> tuple[str | None, str | None]:

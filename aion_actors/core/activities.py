@@ -23,6 +23,7 @@ from aion_actors.model.status import Status
 from aion_actors.nif.activity import ActivityStep
 from aion_actors.nif.context import RunContext
 from aion_actors.protocol.attempts import Attempt, Progress
+from aion_actors.protocol.between import Enqueue
 from aion_actors.workflow.activity import Activity
 
 _REPORTS_PER_STEP = 500
@@ -108,6 +109,12 @@ class Activities:
             if step.undoes in open_in and not has_begun:
                 held[ordinal] = sorted(open_in[step.undoes])
         return held
+
+    def claim_of(self, run_id: str, ordinal: int) -> Enqueue | None:
+        """Return the ticket of the step's attempt, if that is in a queue."""
+        attempt = self._open.get((run_id, ordinal))
+        handed_over = attempt and self._workers.unacknowledged.get(attempt)
+        return handed_over.claim if handed_over else None
 
     def retry_due(self, stream: Stream, ordinal: int, number: int) -> None:
         """A backoff is over. If the run is asleep, the attempt waits for a replay to offer code."""

@@ -22,6 +22,7 @@ from aion_actors.model.errors import AionError, QueryFailed
 from aion_actors.model.status import Status
 from aion_actors.nif import query_pump
 from aion_actors.protocol import requests
+from aion_actors.protocol.standing import Standing
 from aion_actors.workflow.execution import Execution
 
 
@@ -47,7 +48,7 @@ class Queries:
         self.pending: dict[str, deque[PendingQuery]] = {}
 
     @handles(requests.Query)
-    def ask(self, request: requests.Query) -> Waiting | Deferred:
+    def ask(self, request: requests.Query) -> object:
         stream = find_run_of(self._journal, request)
         if self._checks.can_go_on(stream) and self._checks.is_behind(stream, request):
             return Deferred(stream)
@@ -55,6 +56,9 @@ class Queries:
             raise stalled
         is_running = stream.status is Status.RUNNING
         if not is_running and (refusal := _refusal(stream, request)):
+            if request.name == requests.DESCRIBE_QUERY and not stream.status.ended:
+                # It has taken no step, but requests may wait for it.
+                return _told(Standing(stream.run_id, [], [], {}, [], {}, self._unchecked(stream)))
             raise refusal
         query = PendingQuery(request, stream.last_arrival if is_running else stream.watermark)
         self.pending.setdefault(stream.workflow_id, deque()).append(query)
@@ -68,8 +72,8 @@ class Queries:
             request = query.request
             check_current(stream, request.run_id)
             if request.name == requests.DESCRIBE_QUERY:
-                standing = standing_of(stream.run_id, execution.process, activities)
-                return encode([*standing], NO_LIMITS), decode
+                unchecked = self._unchecked(stream)
+                return _told(standing_of(stream.run_id, execution.process, activities, unchecked))
             return execution.answer(request.name, request.input_data)
 
         workflow_id = stream.workflow_id
@@ -100,6 +104,15 @@ class Queries:
         for query in self.pending.pop(workflow_id, ()):
             self._callers.settle(workflow_id, query, None, copy_error(error))
             self._journal.notify()
+
+    def _unchecked(self, stream: Stream) -> int:
+        queue = self._checks.queues.get(stream.workflow_id)
+        entries = queue.entries if queue else ()
+        return sum(type(each.request) is not requests.Query for each in entries)
+
+
+def _told(standing: Standing) -> object:
+    return encode([*standing], NO_LIMITS), decode
 
 
 def _refusal(stream: Stream, request: requests.Query) -> AionError | None:

@@ -12,9 +12,17 @@ from aion_actors.nif.signal import Receive
 from aion_actors.protocol.standing import Standing
 
 
-def standing_of(run_id: str, process: RunContext, activities: Activities) -> Standing:
+def standing_of(
+    run_id: str, process: RunContext, activities: Activities, pending_requests: int
+) -> Standing:
     held = activities.held_undos(run_id, process) if process.history.pending.busy else {}
-    return Standing(run_id, _step_seqs(process), _waits(process), held, _set_aside(process))
+    claims = {
+        ordinal: (claim.queue, claim.ticket, claim.group, claim.priority)
+        for ordinal in process.history.pending.activities
+        if (claim := activities.claim_of(run_id, ordinal)) is not None
+    }
+    seqs, waits = _step_seqs(process), _waits(process)
+    return Standing(run_id, seqs, waits, held, _set_aside(process), claims, pending_requests)
 
 
 def _step_seqs(process: RunContext) -> list[int]:

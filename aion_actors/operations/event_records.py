@@ -62,6 +62,10 @@ def _summary_parts(event: Event) -> list[str]:
         case events.ChildWorkflowStopRequested():
             verb = "terminate" if event.terminate else "cancel"
             return [verb, f"{event.child_id}:", event.reason]
+        case events.WorkflowQueued(is_delayed=True):
+            return [f"until {_to_the_second(TIME.dump(event.deadline_microseconds))}"]
+        case events.WorkflowQueued():
+            return [f"in {describe_place(event.queue, event.group, event.priority)}"]
         case events.WorkflowStarted() if event.snapshot_data:
             kept = kept_in(event.snapshot_data, _SUMMARY_VALUE_BYTES)
             return [event.workflow_type, "from a snapshot", *[_shown(kept)] * (kept is not None)]
@@ -87,8 +91,18 @@ def _summary_parts(event: Event) -> list[str]:
         numbers = (str(first) if first == last else f"{first}-{last}" for first, last in spans)
         parts.append(f"abandons event {', '.join(numbers)}")
     if "due_at" in data:
-        parts.append(f"due {str(data['due_at']).split('.')[0]}Z")
+        parts.append(f"due {_to_the_second(data['due_at'])}")
     return parts
+
+
+def _to_the_second(time: object) -> str:
+    return f"{str(time).split('.')[0]}Z"
+
+
+def describe_place(queue: str | None, group: str | None, priority: int) -> str:
+    """Such as ``queue imports, group acme, priority 1``, without what is not set."""
+    parts = {"queue": queue, "group": group, "priority": priority}
+    return ", ".join(f"{name} {value}" for name, value in parts.items() if value)
 
 
 def kept_in(snapshot_data: bytes, max_bytes: int | None) -> Json:
@@ -131,6 +145,8 @@ def _data(event: Event, max_bytes: int | None) -> dict[str, Json]:
             data[key] = stored_to_json(value, max_bytes)
         elif name == "due_microseconds":
             data["due_at"] = TIME.dump(value)
+        elif name == "deadline_microseconds":
+            data["deadline"] = None if value is None else TIME.dump(value)
         else:
             data[name] = value
     return data

@@ -39,7 +39,12 @@ class RunPage:
 
 @dataclass
 class OpenStep:
-    """Something that a run waits for. `due_at` is a timer's, or an activity's next attempt's."""
+    """Something that a run waits for. `due_at` is a timer's, or an activity's next attempt's.
+
+    A queued run waits for its ``delay`` or its ``queue``, whose `due_at` is the end of the delay or
+    of the ``queue_timeout``. That wait, and an activity that is in a `queue`, have a `reason` until
+    they have a place. `seq` is the number of the event that scheduled an activity.
+    """
 
     kind: str
     name: str | None
@@ -51,6 +56,11 @@ class OpenStep:
     last_heartbeat: Json
     held_by: list[str] = field(default_factory=list)
     """For an undo that cannot start yet, the activities that must stop first."""
+    queue: str | None = None
+    group: str | None = None
+    priority: int = 0
+    reason: str | None = None
+    seq: int | None = None
 
 
 @dataclass
@@ -155,6 +165,7 @@ class RunDetails(RunSummary):
     Which signals it waits for is known only while `engine_running`. `snapshot` is an entity's
     state, or a machine's data, as of its last snapshot. Only an open supervisor has a `tree`.
     `streams` has the last offset of each of the id's streams, for the first 100 by name.
+    `pending_requests` counts those that wait for a validator, or behind one, or for an engine.
     """
 
     since: datetime
@@ -178,6 +189,10 @@ class RunDetails(RunSummary):
     more_earlier_runs: int = 0
     streams: dict[str, int] = field(default_factory=dict)
     has_more_streams: bool = False
+    queue: str | None = None
+    group: str | None = None
+    priority: int = 0
+    pending_requests: int = 0
 
 
 @dataclass
@@ -250,6 +265,21 @@ class ScheduleSummary:
     paused: bool
     next_at: datetime | None
     last_id: str | None
+
+
+@dataclass
+class QueueSummary:
+    """`depth` counts those that wait, and `running` those that have a place. Null is no limit."""
+
+    name: str
+    concurrency: int | None
+    rate: str | None
+    group_concurrency: int | None
+    group_rate: str | None
+    paused: bool
+    depth: int
+    running: int
+    oldest_wait_seconds: float | None
 
 
 @dataclass

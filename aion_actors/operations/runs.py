@@ -120,6 +120,11 @@ class Runs:
                 each.last_traceback,
                 to_json(each.last_heartbeat),
                 each.held_by,
+                each.queue,
+                each.group,
+                each.priority,
+                each.reason,
+                each.seq,
             )
             for each in told.waiting_for
         ]
@@ -153,6 +158,10 @@ class Runs:
             *stored.earlier,
             told.streams,
             told.has_more_streams,
+            told.queue,
+            told.group,
+            told.priority,
+            told.pending_requests,
         )
 
     async def result(self, id: str, timeout: Duration | None = None) -> Json:

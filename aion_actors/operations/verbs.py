@@ -8,6 +8,7 @@ from aion_actors.model.limits import Limits
 from aion_actors.operations.histories import Histories
 from aion_actors.operations.overview import Overview
 from aion_actors.operations.promises import Promises
+from aion_actors.operations.queues import Queues
 from aion_actors.operations.runs import Runs
 from aion_actors.operations.schedules import Schedules
 from aion_actors.operations.streams import Streams
@@ -23,6 +24,7 @@ class Operations:
         self.histories = Histories(verbs)
         self.streams = Streams(verbs)
         self.schedules = Schedules(verbs)
+        self.queues = Queues(verbs)
         self.overview = Overview(verbs)
 
     @property

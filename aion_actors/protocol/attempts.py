@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from aion_actors.history.queueing import Queueing
@@ -78,6 +78,12 @@ class Attempt:
         return hasattr(self, "activity")
 
 
+class Claimant(Protocol):
+    @property
+    def claim(self) -> Enqueue | None:
+        """Its ticket, while it waits in a queue or has a place there."""
+
+
 class Claims(Protocol):
     """The tickets of the attempts that wait in a queue, or have a place there."""
 
@@ -101,7 +107,7 @@ class Progress(Protocol):
         """Those with an outcome, new writes or new heartbeat details. The core takes them out."""
 
     @property
-    def unacknowledged(self) -> Collection[Attempt]:
+    def unacknowledged(self) -> Mapping[Attempt, Claimant]:
         """The attempts that have been started, and whose end no commit has recorded."""
 
     @property

@@ -15,3 +15,7 @@ class Standing(NamedTuple):
     """By ordinal, for each undo that cannot start yet: the activities that it waits for."""
     set_aside: list[tuple[int, str, str]]
     """The number, the name and the problem of the oldest signals whose payloads did not fit."""
+    claims: dict[int, tuple[str, bytes, str | None, int]]
+    """By ordinal, for each attempt that is in a queue: that, its ticket, group and priority."""
+    pending_requests: int
+    """How many wait for its code to check them, or behind one that does."""

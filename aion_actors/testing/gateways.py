@@ -135,7 +135,7 @@ class VirtualGateway(Gateway):
         for each in pending:
             with contextlib.suppress(AionError):
                 found = await (await find_run(self, each)).describe()
-                if found.status is not Status.RUNNING:
+                if found.status not in (Status.RUNNING, Status.QUEUED):
                     reason = f": {found.reason}" if found.reason else ""
                     sentences.append(f"Workflow {each!r} is {found.status}{reason}")
                     continue
@@ -205,4 +205,7 @@ async def _spend(seconds: float | None) -> None:
 def _in_words(wait: Wait) -> str:
     if wait.name is None:
         return f"a {wait.kind}"
-    return f"{wait.kind} {wait.name!r}"
+    if wait.reason is None:
+        return f"{wait.kind} {wait.name!r}"
+    whose = "" if wait.kind == "queue" else f" for {wait.kind} {wait.name!r}"
+    return f"a place in queue {wait.queue!r}{whose} ({wait.reason})"

@@ -15,7 +15,7 @@ from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import InvalidValue, NoEngine
 from aion_actors.model.misfits import brief
 from aion_actors.operations.verbs import Operations
-from aion_actors.web import dashboard, overview, promises, runs, schedules, streams
+from aion_actors.web import dashboard, overview, promises, queues, runs, schedules, streams
 from aion_actors.web.access import Access, Authorize
 from aion_actors.web.errors import error_answer
 from aion_actors.web.guard import Guard, own_path
@@ -29,6 +29,7 @@ _ROUTERS = (
     promises.router,
     streams.router,
     schedules.router,
+    queues.router,
     overview.router,
     overview.probes,
 )

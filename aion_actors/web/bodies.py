@@ -109,7 +109,7 @@ class NewSchedule(Timing):
     args: Arguments = []
 
 
-def _without_defaults(schema: dict[str, Any]) -> None:
+def without_defaults(schema: dict[str, Any]) -> None:
     """A generated client would send them, and so change what its caller left alone."""
     for each in schema["properties"].values():
         each.pop("default", None)
@@ -118,7 +118,7 @@ def _without_defaults(schema: dict[str, Any]) -> None:
 class ScheduleChange(Timing):
     """What is left out stays. The arguments are replaced together with the workflow."""
 
-    model_config = ConfigDict(json_schema_extra=_without_defaults)
+    model_config = ConfigDict(json_schema_extra=without_defaults)
 
     workflow: str | None = None
     args: Arguments = []

@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from aion_actors.model.status import Status
-from aion_actors.operations.forms import Nodes, RunCount
+from aion_actors.operations.forms import Nodes, QueueSummary, RunCount
 from aion_actors.protocol.measures import BOUNDS_SECONDS, Durations, Reading
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = (*map(str, BOUNDS_SECONDS), "+Inf")
+_QUEUE_GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float | None]]] = {
+    "depth": ("Runs and attempts that wait for a place.", lambda queue: queue.depth),
+    "running": ("Runs and attempts that have a place.", lambda queue: queue.running),
+    "oldest_wait_seconds": ("The longest wait now.", lambda queue: queue.oldest_wait_seconds or 0),
+    "concurrency": ("How many places there are, if limited.", lambda queue: queue.concurrency),
+    "paused": ("Whether the queue is paused.", lambda queue: queue.paused),
+}
 
 
 class Scrape(Collector):
     """What one scrape found. What it could not read is None, and is left out, not given as 0."""
 
     def __init__(
-        self, counts: list[RunCount] | None, reading: Reading | None, nodes: Nodes | None
+        self,
+        counts: list[RunCount] | None,
+        reading: Reading | None,
+        nodes: Nodes | None,
+        queues: list[QueueSummary] | None,
     ) -> None:
         self._counts, self._reading, self._nodes = counts, reading, nodes
+        self._queues = queues
 
     def text(self) -> bytes:
         registry = CollectorRegistry()
@@ -39,6 +51,8 @@ class Scrape(Collector):
             yield from _ownership(self._nodes)
         if counts is not None:
             yield _runs(counts)
+        if self._queues:
+            yield from _queues(self._queues)
         if reading is not None:
             yield from _latencies(reading)
             yield from _levels(reading)
@@ -65,6 +79,14 @@ def _runs(counts: list[RunCount]) -> Metric:
     for key in itertools.product(sorted({name for name, _ in found}), Status):
         runs.add_metric([key[0], key[1].value], found.get(key, 0))
     return runs
+
+
+def _queues(queues: list[QueueSummary]) -> Iterator[Metric]:
+    """There may be any number of groups, so none is a label."""
+    for name, (meaning, value_of) in _QUEUE_GAUGES.items():
+        family = GaugeMetricFamily(f"aion_queue_{name}", meaning, labels=["queue"])
+        values = ((each.name, value_of(each)) for each in queues)
+        yield _filled(family, {queue: value for queue, value in values if value is not None})
 
 
 def _latencies(reading: Reading) -> Iterator[Metric]:
@@ -102,7 +124,7 @@ def _gauge(name: str, meaning: str, value: int) -> Metric:
     return GaugeMetricFamily(f"aion_{name}", meaning, value)
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, int]) -> Metric:
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
     for label, value in values.items():
         family.add_metric([label], value)
     return family

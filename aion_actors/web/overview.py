@@ -59,11 +59,14 @@ async def get_health(request: Request) -> Response:
 )
 async def get_metrics(request: Request) -> Response:
     """For Prometheus. A node gives its own figures, and any process on a folder its owner's."""
-    counts = reading = nodes = None
+    counts = reading = nodes = queues = None
     with contextlib.suppress(AionError):
         nodes = await request.app.state.operations().overview.ownership()
     with contextlib.suppress(AionError):
         counts = await request.app.state.operations().overview.counts()
     with contextlib.suppress(AionError):
         reading = await request.app.state.operations().overview.measures()
-    return Response(Scrape(counts, reading, nodes).text(), media_type=CONTENT_TYPE)
+    with contextlib.suppress(AionError):
+        # With no store, another read would only make the scrape wait again.
+        queues = None if counts is None else await request.app.state.operations().queues.list()
+    return Response(Scrape(counts, reading, nodes, queues).text(), media_type=CONTENT_TYPE)

@@ -25,6 +25,7 @@ from tests.web.site import post
 
 # A call that waited for a frozen server would take over 30 s.
 PROMPT_SECONDS = 15
+QUEUES = [aion.Queue("line")]
 # It is well formed, so only the owner can refuse it.
 UNKNOWN_TOKEN = str(Token.of("cart", b"another seed", 1, 0))
 
@@ -41,8 +42,14 @@ def opened(request, postgres_url, link):
     url, workflows = link.url(postgres_url), [*WORKFLOWS, announce]
     with contextlib.ExitStack() as stack:
         if request.param != "engine":
-            stack.enter_context(aion.Engine(postgres_url, [*workflows, extra, spare]))
-        made = aion.Client(url) if request.param == "client" else aion.Engine(url, workflows)
+            stack.enter_context(
+                aion.Engine(postgres_url, [*workflows, extra, spare], queues=QUEUES)
+            )
+        made = (
+            aion.Client(url)
+            if request.param == "client"
+            else aion.Engine(url, workflows, queues=QUEUES)
+        )
         stack.enter_context(made)
         stack.callback(link.carrying.set)
         yield made
@@ -173,6 +180,7 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
         "discard_message": {"seq": 1},
         "retry_run": {"from_seq": 2},
         "create_schedule": {"name": "new", "workflow": "echo", "args": [1], "every": "1h"},
+        "update_queue": {"concurrency": 2},
         "update_schedule": {"every": "2h"},
         "resolve_promise": {"token": UNKNOWN_TOKEN, "value": 1},
         "reject_promise": {"token": UNKNOWN_TOKEN, "message": "no"},
@@ -195,7 +203,7 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
                 run = opened.start(announce, id=f"announce-{number}")
             if name in ("get_result", "delete_run", "retry_run"):
                 run.terminate()
-            url = path.format(id=run.id, name=run.id)
+            url = path.format(id=run.id, name="line" if "/queues/" in path else run.id)
             with http.stream(method, url, json=bodies.get(name)) as response:
                 expected = refusals.get(name)
                 assert response.is_success or response.status_code == expected, response.read()

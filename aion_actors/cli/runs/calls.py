@@ -101,6 +101,6 @@ def result(options: Options, id: Id, timeout: Timeout = None) -> None:
 
 
 def print_result(options: Options, operations: Operations, id: str, timeout: str | None) -> None:
-    if complete(operations.runs.get(id)).status in (Status.RUNNING, Status.PAUSED):
+    if complete(operations.runs.get(id)).status in (Status.QUEUED, Status.RUNNING, Status.PAUSED):
         explain_wait(operations, timeout)
     print_value(options, complete(operations.runs.result(id, timeout)))

@@ -27,6 +27,7 @@ MaxValueBytes = Annotated[
 ]
 
 _STYLES = {
+    Status.QUEUED: "blue",
     Status.RUNNING: "cyan",
     Status.PAUSED: "yellow",
     Status.STALLED: "bold red",

@@ -11,6 +11,7 @@ from aion_actors.cli.output import Cell, Styled, moment, on_terminal, print_json
 from aion_actors.cli.runs.common import Id, MaxValueBytes, styled_status
 from aion_actors.cli.runs.tree import print_tree
 from aion_actors.model.status import Status
+from aion_actors.operations.event_records import describe_place
 from aion_actors.operations.forms import Machine, OpenStep, RunDetails
 from aion_actors.operations.json_values import dumps
 
@@ -18,6 +19,7 @@ _LABEL_WIDTH = 13
 _VALUE_BYTES_ON_A_TERMINAL = 2000
 _STEPS_ON_A_TERMINAL = 20
 _EARLIER_RUNS = 5
+_DUE = {"activity": "next", "queue": "times out"}
 
 
 def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) -> None:
@@ -63,6 +65,7 @@ def _print_facts(run: RunDetails) -> None:
     _field("events", f"{run.event_count:,}, the latest at {_when(run.updated_at)}")
     _block("parent", run.parent_id)
     _block("schedule", run.schedule)
+    _block("placed in", describe_place(run.queue, run.group, run.priority))
     if run.attributes:
         _field("attributes", dumps(run.attributes))
     if run.args and run.tree is None:
@@ -73,6 +76,9 @@ def _print_facts(run: RunDetails) -> None:
         _field("result", dumps(run.result))
     if run.pending_signals:
         _field("signals", f"{run.pending_signals:,} that its code has not taken")
+    if run.pending_requests:
+        what = "a validator" if run.engine_running else "an engine"
+        _field("requests", f"{run.pending_requests:,} waiting for {what}, and not in its history")
 
 
 def _print_machine(machine: Machine) -> None:
@@ -116,10 +122,13 @@ def _print_steps(steps: list[OpenStep]) -> None:
             parts.append(f"an undo that starts once {', '.join(step.held_by)} has stopped")
         elif step.attempt is not None:
             parts.append(f"attempt {step.attempt}")
+        if step.kind == "activity" and step.queue is not None:
+            parts.append(f"in {describe_place(step.queue, step.group, step.priority)}")
         if step.due_at is not None:
-            parts.append(f"{'due' if step.attempt is None else 'next'} at {_when(step.due_at)}")
+            parts.append(f"{_DUE.get(step.kind, 'due')} at {_when(step.due_at)}")
         what = step.kind if step.name is None else f"{step.kind} {step.name}"
         _field("waiting for", Styled(what, "cyan"), f" {', '.join(parts)}")
+        _block("  because", step.reason)
         if step.last_heartbeat is not None:
             _field("  heartbeat", dumps(step.last_heartbeat))
         _block("  failure", step.last_failure)
@@ -153,6 +162,10 @@ def _advice(run: RunDetails) -> str | None:
             return f"fix the cause, then {line('retry')}{engine}; finished steps are not repeated"
         case Status.PAUSED:
             return line("resume") + engine
+        case Status.QUEUED if not run.engine_running:
+            return "no engine is running, so it cannot begin; start one, as with `aion serve`"
+        case Status.QUEUED if any(step.kind == "queue" for step in run.waiting_for):
+            return "`aion queues` shows its queue, and can resume it or change its limits"
         case Status.RUNNING if not run.engine_running:
             return (
                 "no engine is running, so it cannot go on, and the signals that it waits for are "

@@ -70,6 +70,8 @@ def _explain_silence(operations: Operations, id: str, name: str, timeout: str | 
     if status in (Status.PAUSED, Status.STALLED):
         note(f"{id} is {status.value}; waiting for it to go on")
     elif not status.ended:
+        if status is Status.QUEUED:
+            note(f"{id} is queued; waiting for it to begin")
         explain_wait(operations, timeout)
 
 

@@ -140,6 +140,11 @@ class Steps:
             name = "paused" if isinstance(event, events.WorkflowPaused) else "stalled"
             self._halt = Step("run", name, event.seq, at, note=note)
             self.all.append(self._halt)
+        elif isinstance(event, events.WorkflowQueued):
+            name = "delayed" if event.is_delayed else f"queued in {event.queue}"
+            due = event.deadline_microseconds if event.is_delayed else None
+            self._halt = Step("run", name, event.seq, at, due=due, phases=[("queued", at)])
+            self.all.append(self._halt)
         elif isinstance(event, events.WorkflowRetried):
             self.all.append(Step("run", "retried", event.seq, at, at, "done"))
             self.ended = False

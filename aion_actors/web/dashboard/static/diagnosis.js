@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { count, now, plural, roughly } from "./format.js";
 import { show } from "./json.js";
-import { moment, runLink } from "./parts.js";
+import { moment, queueLink, runLink } from "./parts.js";
 
 const MAX_WAITS = 8;
 const HEARTBEAT_CHARACTERS = 300;
@@ -20,11 +20,13 @@ const ADVICE = {
   paused: "It takes no step until it is resumed. What arrives meanwhile is kept.",
   failed: "Retry it once the cause is gone. If it has cleaned up, give the event to go back to.",
 };
+const DUE = { activity: "next attempt", delay: "ends", queue: "times out" };
 const KINDS = { entity: "a reply from", condition: "a condition", message: "a message" };
 
 export function diagnosis(run) {
   // What fails comes first, and a deadline after what it is the deadline of.
-  const rank = (wait) => (wait.last_failure ? 0 : ({ nif: 1, timeout: 3 }[wait.kind] ?? 2));
+  const ranks = { queue: -1, delay: -1, nif: 1, timeout: 3 };
+  const rank = (wait) => (wait.last_failure ? 0 : (ranks[wait.kind] ?? 2));
   // A supervisor's children are shown in its tree.
   const waits = run.waiting_for
     .filter((wait) => !run.tree || wait.kind !== "child")
@@ -37,6 +39,9 @@ export function diagnosis(run) {
       "It has been asked to cancel, and has not ended yet.",
     run.pending_signals > 0 &&
       `${plural(run.pending_signals, "signal")} arrived that it has not taken.`,
+    run.pending_requests > 0 &&
+      `${plural(run.pending_requests, "request")} waiting for ` +
+        `${run.engine_running ? "a validator" : "an engine"}, and not in its history yet.`,
     run.status === "running" &&
       !run.engine_running &&
       "With no engine, the signals it waits for are unknown.",
@@ -81,6 +86,8 @@ function unhandledItem({ kind, name, reason, seq, count: times }) {
 }
 
 function headline(run, [first, ...others]) {
+  if (run.status === "queued")
+    return first.kind === "queue" ? `Waiting for a place in ${first.name}` : "Delayed";
   if (run.status !== "running") return [`${ENDINGS[run.status]} `, moment(run.since)];
   if (run.tree) return `Supervising ${childCount(run.tree)}`;
   if (!first) return run.engine_running ? "Running" : "Waiting for an engine";
@@ -105,12 +112,15 @@ function traceback(text, open) {
 function waitItem(wait, place) {
   const isRun = wait.kind === "child" || wait.kind === "entity";
   const overdue = wait.due_at && new Date(wait.due_at) < now() - 2000;
-  const due = wait.kind === "activity" ? "next attempt" : "fires";
+  const due = DUE[wait.kind] ?? "fires";
   const held = wait.held_by.join(", ");
   const facts = [
     ["for ", moment(wait.since, roughly(now() - new Date(wait.since)))],
     held && `an undo that starts once ${held} has stopped`,
     !held && wait.attempt && `attempt ${wait.attempt}${wait.due_at ? " failed" : ""}`,
+    wait.kind === "activity" && wait.queue && ["in ", queueLink(wait.queue)],
+    wait.group && `group ${wait.group}`,
+    wait.priority !== 0 && `priority ${wait.priority}`,
     wait.due_at &&
       h(overdue ? "span.bad" : "span", overdue ? "was due " : `${due} `, moment(wait.due_at)),
     wait.last_heartbeat !== null &&
@@ -125,6 +135,7 @@ function waitItem(wait, place) {
       wait.name && (isRun ? runLink(wait.name) : h("strong", wait.name)),
       facts.map((each) => h("span.fact", each)),
     ),
+    wait.reason && h("p", `It waits because ${wait.reason}.`),
     wait.last_failure && h("p.reason", wait.last_failure),
     wait.last_traceback && traceback(wait.last_traceback, place === 0),
   );

@@ -5,6 +5,7 @@ import { h, printable } from "./dom.js";
 import { watchHealth } from "./health.js";
 import { nodesPage } from "./nodes-page.js";
 import { empty } from "./parts.js";
+import { queuesPage } from "./queues-page.js";
 import { runPage } from "./run-page.js";
 import { runsPage } from "./runs-page.js";
 import { schedulesPage } from "./schedules-page.js";
@@ -15,6 +16,7 @@ const PAGES = new Map([
   ["runs", runsPage],
   ["run", runPage],
   ["tree", treePage],
+  ["queues", queuesPage],
   ["schedules", schedulesPage],
   ["nodes", nodesPage],
 ]);

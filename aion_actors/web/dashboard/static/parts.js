@@ -8,6 +8,7 @@ import { entries, show } from "./json.js";
 export const statusName = (status) => status.replaceAll("_", " ");
 export const badge = (status) => h(`span.badge.${status}`, statusName(status));
 export const runLink = (id, text = id) => h("a.id", { href: href("run", { id }), title: id }, text);
+export const queueLink = (name) => h("a", { href: href("queues", { name }) }, name);
 export const empty = (title, ...text) => h("div.empty", h("strong", title), h("p", text));
 
 export function moment(time, text = relative(time)) {

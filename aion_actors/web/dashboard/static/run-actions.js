@@ -5,7 +5,7 @@ import { ask, field, toast } from "./dialog.js";
 import { h } from "./dom.js";
 import { withTyped } from "./json.js";
 
-const OPEN = ["running", "paused", "stalled"];
+const OPEN = ["queued", "running", "paused", "stalled"];
 const MAX_SUGGESTIONS = 12;
 
 const reason = () => ({
@@ -58,7 +58,7 @@ const ACTIONS = [
   {
     verb: "Pause",
     path: "pause",
-    statuses: ["running"],
+    statuses: ["queued", "running"],
     text: "It takes no step until it is resumed. Attempts under way, and its children, go on.",
     done: "Paused.",
   },

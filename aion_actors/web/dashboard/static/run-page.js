@@ -10,7 +10,8 @@ import { count, local, plural } from "./format.js";
 import { entries } from "./json.js";
 import { Poll } from "./live.js";
 import { machineChart } from "./machine.js";
-import { attributeChips, badge, empty, moment, runLink, showErrorIn, value } from "./parts.js";
+import { attributeChips, badge, empty, moment, queueLink, runLink } from "./parts.js";
+import { showErrorIn, value } from "./parts.js";
 import { actionButtons } from "./run-actions.js";
 import { streamView } from "./stream-view.js";
 import { timeline } from "./timeline.js";
@@ -44,8 +45,10 @@ export function runPage() {
     const [asked, began] = [version(), performance.now()];
     if (described?.version === asked && began < described.until) return described;
     const run = await get("api/runs/-", { id, max_value_bytes: VALUE_BYTES });
-    // A supervisor has no event for a child that stalls.
-    const least = run.tree ? 0 : DESCRIPTION_MILLISECONDS;
+    // A run has no event for a supervised child that stalls, a change in a queue, or a request
+    // that waits.
+    const isHeld = run.waiting_for.some((each) => each.reason) || run.pending_requests > 0;
+    const least = run.tree || isHeld ? 0 : DESCRIPTION_MILLISECONDS;
     const lasts = Math.max(least, (performance.now() - began) * REST_FACTOR);
     const matches =
       drawn?.run_id === run.run_id && drawn.last_seq - drawn.first_seq < run.event_count;
@@ -72,7 +75,7 @@ export function runPage() {
     drawn = answer;
     if (described && isFirst) showRun(described);
     patch(machine, drawn.machine && machineChart(drawn.machine, drawn.ended));
-    patch(chart, timeline(drawn, events.reveal));
+    patch(chart, timeline(withWaits(drawn, described?.run), events.reveal));
     events.follow(drawn);
   }
 
@@ -121,6 +124,9 @@ export function runPage() {
             "Schedule",
             h("a", { href: href("schedules", { name: run.schedule }) }, run.schedule),
           ),
+        run.queue !== null && fact("Queue", queueLink(run.queue)),
+        run.group !== null && fact("Group", run.group),
+        run.priority !== 0 && fact("Priority", run.priority),
         fact("Run", h("span.id", runId ?? run.run_id)),
       ),
     ];
@@ -129,6 +135,17 @@ export function runPage() {
   const chartPoll = new Poll(loadChart, showChart, showErrorIn(chart));
   const polls = [chartPoll, runPoll, events.poll, streams.poll];
   return { title: id, content: h("div.run", head, why, body), polls };
+}
+
+/** History counts an attempt as begun while it waits for a place. Only the description knows. */
+function withWaits(chart, run) {
+  const waits = run?.run_id === chart.run_id ? run.waiting_for : [];
+  const held = new Set(waits.filter((each) => each.reason).map((each) => each.seq));
+  const queued = ([state, at]) => [state === "running" ? "queued" : state, at];
+  const steps = chart.steps.map((step) =>
+    step.end === null && held.has(step.seq) ? { ...step, phases: step.phases.map(queued) } : step,
+  );
+  return { ...chart, steps };
 }
 
 function earlierNotice(id, runId) {

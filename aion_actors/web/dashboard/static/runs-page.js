@@ -11,9 +11,8 @@ import { showErrorIn, statusName, table } from "./parts.js";
 
 const PAGE_ROWS = 50;
 const MAX_TYPES = 200;
-const STATUSES = "running stalled paused failed timed_out terminated cancelled completed".split(
-  " ",
-);
+const STATUSES =
+  "queued running stalled paused failed timed_out terminated cancelled completed".split(" ");
 const FILTERS = ["type", "status", "where", "started_after", "started_before"];
 
 const chosenStatuses = () => parameter("status")?.split(",") ?? [];

@@ -70,7 +70,12 @@ export function timeline(chart, reveal) {
 
 function legend(grouped) {
   const key = (look, text) => h("span", h(`i.bar.${look}`), text);
-  const keys = [key("running", "attempt"), key("failed", "failed"), key("backoff", "backoff")];
+  const keys = [
+    key("queued", "queued"),
+    key("running", "attempt"),
+    key("failed", "failed"),
+    key("backoff", "backoff"),
+  ];
   return h("div.legend", !grouped && keys);
 }
 

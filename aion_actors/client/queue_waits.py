@@ -1,0 +1,62 @@
+"""Why a run or an attempt has no place in its queue, going by the queue's rows."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+
+from aion_actors.history import rows
+from aion_actors.history.chunks import unpack
+from aion_actors.model.queues import parse_rate
+from aion_actors.protocol import queues
+from aion_actors.stores.contract import Reader
+
+
+class QueueState:
+    """One queue, of which each kind of row is read at most once."""
+
+    def __init__(self, store: Reader, name: str, now_microseconds: int) -> None:
+        self._store, self._name, self._now = store, name, now_microseconds
+        row = rows.read_row(store, queues.record_key(name))
+        self._record = None if row is None else queues.QueueRecord.read(row)
+
+    def obstacle(self, ticket: bytes, group: str | None) -> str | None:
+        """Return what the ticket waits for, or None if it has a place."""
+        record = self._record
+        if ticket in self._places:
+            return None
+        if record is None:
+            return "no engine has taken it into the queue yet"
+        if record.declared is None:
+            return "no engine has declared the queue"
+        if record.paused:
+            return "the queue is paused"
+        concurrency, rate, group_concurrency, group_rate = record.limits
+        if group is not None:
+            if group_concurrency and self._places_by_group[group] >= group_concurrency:
+                return f"its group is at the queue's group_concurrency of {group_concurrency}"
+            if group_rate and self._starts[group] >= parse_rate(group_rate)[0]:
+                return f"its group has used up the queue's group_rate of {group_rate}"
+        if concurrency and record.running >= concurrency:
+            return f"the queue is at its concurrency of {concurrency}"
+        if rate and self._starts[None] >= parse_rate(rate)[0]:
+            return f"the queue has used up its rate of {rate}"
+        return "its turn has not come, though no limit is full"
+
+    @functools.cached_property
+    def _places(self) -> dict[bytes, str | None]:
+        """The group of each ticket that has a place."""
+        prefix = queues.prefix_of(self._name, queues.PLACE)
+        found = rows.each_with_prefix(self._store, prefix)
+        return {key.removeprefix(prefix): unpack(row)[0] for key, row in found}
+
+    @functools.cached_property
+    def _places_by_group(self) -> Counter[str | None]:
+        return Counter(self._places.values())
+
+    @functools.cached_property
+    def _starts(self) -> Counter[str | None]:
+        """How many count towards each group's rate, and under None towards the queue's."""
+        found = rows.each_with_prefix(self._store, queues.prefix_of(self._name, queues.START))
+        starts = (unpack(row) for _, row in found)
+        return Counter(group for began, period, group in starts if began + period > self._now)

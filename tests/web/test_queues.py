@@ -1,0 +1,51 @@
+"""Seeing and steering queues over HTTP."""
+
+import pytest
+
+import aion_actors as aion
+from aion_actors import events
+from tests.engine.helpers import waiter
+from tests.support import wait_for_event
+from tests.web.site import message, ok, refusal
+
+
+@pytest.fixture
+def http(serve):
+    queues = [aion.Queue("a/b", concurrency=1), aion.Queue("idle")]
+    with aion.Engine(":memory:", [waiter], queues=queues) as engine:
+        wait_for_event(engine.start(waiter, queue="a/b"), events.WorkflowAdmitted)
+        engine.start(waiter, id="held", queue="a/b", group="tenant-7", priority=1)
+        yield serve(engine)
+
+
+def test_a_queue_and_its_runs_are_shown_and_no_group_is_a_label(http):
+    busy, idle = ok(http.get("/api/queues"))
+    assert (busy["name"], busy["depth"], busy["running"], busy["concurrency"]) == ("a/b", 1, 1, 1)
+    assert (busy["oldest_wait_seconds"] >= 0, idle["oldest_wait_seconds"]) == (True, None)
+    assert ok(http.get("/api/queues/idle")) == idle
+    assert [run["id"] for run in ok(http.get("/api/runs?status=queued"))["runs"]] == ["held"]
+    (wait,) = ok(http.get("/api/runs/held"))["waiting_for"]
+    assert (wait["group"], wait["reason"]) == ("tenant-7", "the queue is at its concurrency of 1")
+    metrics = http.get("/metrics").text
+    assert {
+        'aion_queue_depth{queue="a/b"} 1.0',
+        'aion_queue_running{queue="a/b"} 1.0',
+        'aion_queue_concurrency{queue="a/b"} 1.0',
+        'aion_queue_paused{queue="a/b"} 0.0',
+        'aion_queue_oldest_wait_seconds{queue="idle"} 0.0',
+        'aion_runs{status="queued",workflow_type="waiter"} 1.0',
+    } <= set(metrics.splitlines())
+    assert "tenant-7" not in metrics
+    assert 'aion_queue_concurrency{queue="idle"}' not in metrics
+
+
+def test_only_the_limits_that_are_given_change_and_bad_ones_are_refused(http):
+    assert ok(http.post("/api/queues/-/pause?name=a/b"))["paused"]
+    changed = ok(http.patch("/api/queues/-?name=a/b", json={"rate": "5/s"}))
+    assert (changed["concurrency"], changed["rate"], changed["paused"]) == (1, "5/s", True)
+    changed = ok(http.patch("/api/queues/-?name=a/b", json={"concurrency": None}))
+    assert (changed["concurrency"], changed["rate"]) == (None, "5/s")
+    assert not ok(http.post("/api/queues/-/resume?name=a/b"))["paused"]
+    for body in ({"concurrency": 0}, {"concurrency": "2"}, {"rate": "fast"}, {"paused": True}):
+        assert refusal(http.patch("/api/queues/idle", json=body)) == (422, "InvalidValue")
+    assert "did you mean 'idle'" in message(http.post("/api/queues/idel/pause"))

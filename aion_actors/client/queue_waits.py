@@ -7,7 +7,7 @@ from collections import Counter
 
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
-from aion_actors.model.queues import parse_rate
+from aion_actors.model.queues import QueueLimits, parse_rate
 from aion_actors.protocol import queues
 from aion_actors.stores.contract import Reader
 
@@ -19,6 +19,7 @@ class QueueState:
         self._store, self._name, self._now = store, name, now_microseconds
         row = rows.read_row(store, queues.record_key(name))
         self._record = None if row is None else queues.QueueRecord.read(row)
+        self._limits = QueueLimits() if self._record is None else self._record.limits
 
     def obstacle(self, ticket: bytes, group: str | None) -> str | None:
         """Return what the ticket waits for, or None if it has a place."""
@@ -31,7 +32,7 @@ class QueueState:
             return "no engine has declared the queue"
         if record.paused:
             return "the queue is paused"
-        concurrency, rate, group_concurrency, group_rate = record.limits
+        concurrency, rate, group_concurrency, group_rate = self._limits
         if group is not None:
             if group_concurrency and self._places_by_group[group] >= group_concurrency:
                 return f"its group is at the queue's group_concurrency of {group_concurrency}"
@@ -58,5 +59,9 @@ class QueueState:
     def _starts(self) -> Counter[str | None]:
         """How many count towards each group's rate, and under None towards the queue's."""
         found = rows.each_with_prefix(self._store, queues.prefix_of(self._name, queues.START))
-        starts = (unpack(row) for _, row in found)
-        return Counter(group for began, period, group in starts if began + period > self._now)
+        counts = Counter[str | None]()
+        for began, group in (unpack(row) for _, row in found):
+            rate = self._limits.rate if group is None else self._limits.group_rate
+            # A row may outlast its period.
+            counts[group] += rate is not None and began + parse_rate(rate)[1] * 1e6 > self._now
+        return counts

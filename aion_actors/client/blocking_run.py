@@ -19,7 +19,9 @@ class Run(Identified, Generic[R_co]):
     __slots__ = ("_verbs",)
 
     def __init__(self, verbs: AsyncRun[R_co]) -> None:
-        super().__init__(verbs._gateway, verbs._identity, pinned=verbs._pinned)
+        super().__init__(
+            verbs._gateway, verbs._identity, pinned=verbs._pinned, started=verbs._started
+        )
         self._verbs = verbs
 
     signal = blocking(AsyncRun.signal)

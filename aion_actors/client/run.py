@@ -11,6 +11,7 @@ from aion_actors.client.calls import checked_key, send_query, send_update
 from aion_actors.client.describe import Description, describe
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import read_events
+from aion_actors.client.started_run import StartedRun
 from aion_actors.client.stream_reader import HasStreams
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
@@ -28,6 +29,7 @@ from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import (
     InvalidValue,
+    NotRunning,
     StoreDamaged,
     StoreError,
     WorkflowNotFound,
@@ -38,6 +40,7 @@ from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.protocol import requests
 from aion_actors.protocol.requests import RunIdentity
+from aion_actors.protocol.starting import HoldSignal
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.runtime.state import Pid
 from aion_actors.stores.contract import Store
@@ -52,13 +55,22 @@ _MAX_REASON_CHARACTERS = 10_000
 class Identified(HasStreams):
     """What both kinds of handle know without asking."""
 
-    __slots__ = ("_identity", "_pinned")
+    __slots__ = ("_identity", "_pinned", "_started")
 
-    def __init__(self, gateway: Gateway, identity: RunIdentity, *, pinned: bool = False) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        identity: RunIdentity,
+        *,
+        pinned: bool = False,
+        started: StartedRun | None = None,
+    ) -> None:
         self._gateway = gateway
         # Asked for by its run id, it acts on that run alone.
         self._pinned = pinned
         self._identity = identity
+        # From a start that may reuse its id, it stands for the run that takes that call.
+        self._started = started
 
     @property
     def id(self) -> str:
@@ -67,7 +79,8 @@ class Identified(HasStreams):
 
     @property
     def run_id(self) -> str:
-        return self._identity.run_id
+        """Empty while a start with `reuse` or `debounce` waits for an engine."""
+        return (self._started.identity if self._started else self._identity).run_id
 
     @property
     def workflow_type(self) -> str:
@@ -137,7 +150,10 @@ class AsyncRun(Identified, Generic[R_co]):
         """
         gateway, name = self._gateway, check_name(name, "signal name")
         data, key = encode(payload, await gateway.limits()), checked_key(key)
-        await gateway.ask(requests.Signal(self.id, name, data, key, False, self._only_run))
+        if self._started and await self._started.locate() is None:
+            await gateway.ask(HoldSignal(self.id, name, data, key, None, self.run_id or None))
+            return
+        await gateway.ask(requests.Signal(self.id, name, data, key, False, await self._scope()))
 
     @overload
     async def update(
@@ -166,7 +182,7 @@ class AsyncRun(Identified, Generic[R_co]):
             return registry.find(stream.workflow_type, stream.version)
 
         return await send_update(
-            self._gateway, self.id, find_code, name, args, key, timeout, run_id=self._only_run
+            self._gateway, self.id, find_code, name, args, key, timeout, run_id=await self._scope()
         )
 
     @overload
@@ -194,7 +210,7 @@ class AsyncRun(Identified, Generic[R_co]):
         ended is replayed to answer.
         """
         return await send_query(
-            self._gateway, self.id, name, args, timeout, allow_ended, self._only_run
+            self._gateway, self.id, name, args, timeout, allow_ended, await self._scope()
         )
 
     async def result(self, timeout: Duration | None = None) -> R_co:
@@ -206,7 +222,9 @@ class AsyncRun(Identified, Generic[R_co]):
         event = await gateway.read(self._own_ending, seconds) if self._pinned else None
         version = self.version
         try:
-            if event is None:
+            if self._started:
+                event, version = await self._started.outcome(seconds)
+            elif event is None:
                 event, version = await gateway.ask(requests.Result(self.id), seconds)
         except TimeoutError as cause:
             # A short timeout may pass before the scheduler has so much as seen the request.
@@ -221,6 +239,11 @@ class AsyncRun(Identified, Generic[R_co]):
 
     async def status(self) -> Status:
         """The status as last committed."""
+        if self._started:
+            if (position := await self._started.locate()) is None:
+                return Status.QUEUED
+            if position.outcome is not None:
+                return STATUS_AFTER[type(position.outcome[0])]
 
         def read() -> Status:
             ending = self._own_ending()
@@ -234,30 +257,34 @@ class AsyncRun(Identified, Generic[R_co]):
         If they are gone, a handle that follows the id gives those of its current run.
         """
         gateway = self._gateway
+        if self._started and await self._started.locate() is None:
+            return []
         if self._pinned:
             await gateway.read(self._own_ending)  # It raises if the run is no longer kept.
         return await read_events(gateway, await gateway.read(self._stream), self.run_id)
 
     async def describe(self) -> Description:
         """Where the id's current run stands: what it waits for, and since when."""
-        return await describe(self._gateway, self.id, self._only_run)
+        return await describe(self._gateway, self.id, await self._scope())
 
     async def cancel(self, reason: str | None = None) -> None:
         """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
-        await self._gateway.ask(requests.Cancel(self.id, _checked_reason(reason), self._only_run))
+        await self._gateway.ask(
+            requests.Cancel(self.id, _checked_reason(reason), await self._scope())
+        )
 
     async def terminate(self, reason: str | None = None) -> None:
         """End the run at once, without running any of its code."""
         await self._gateway.ask(
-            requests.Terminate(self.id, _checked_reason(reason), self._only_run)
+            requests.Terminate(self.id, _checked_reason(reason), await self._scope())
         )
 
     async def pause(self) -> None:
         """Run none of its code until `resume`. What arrives meanwhile is recorded."""
-        await self._gateway.ask(requests.Pause(self.id, self._only_run))
+        await self._gateway.ask(requests.Pause(self.id, await self._scope()))
 
     async def resume(self) -> None:
-        await self._gateway.ask(requests.Resume(self.id, self._only_run))
+        await self._gateway.ask(requests.Resume(self.id, await self._scope()))
 
     async def retry(self, from_seq: int | None = None) -> Self:
         """Revive a stalled run, or follow a failed one with a run that inherits its work.
@@ -266,8 +293,12 @@ class AsyncRun(Identified, Generic[R_co]):
         returned, then stands for the new run. Raises `RetryRefused` with the reason.
         """
         from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
-        identity, hops = await self._gateway.ask(requests.Retry(self.id, from_seq, self._only_run))
+        identity, hops = await self._gateway.ask(
+            requests.Retry(self.id, from_seq, await self._scope())
+        )
         self._identity = RunIdentity(*identity)
+        if self._started:
+            self._started.identity = self._identity
         # Children in other shards follow by the inbox, and the caller may turn to them next.
         with contextlib.suppress(StoreError):
             for _ in range(hops):
@@ -281,13 +312,29 @@ class AsyncRun(Identified, Generic[R_co]):
         tried again. Raises `InvalidValue` if that event is no such message.
         """
         seq = whole_number(seq, "seq", most=2**62)
-        await self._gateway.ask(requests.Discard(self.id, seq, self._only_run))
+        await self._gateway.ask(requests.Discard(self.id, seq, await self._scope()))
 
     async def delete(self) -> None:
         """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
-        await self._gateway.ask(requests.Delete(self.id, terminate=False, run_id=self._only_run))
+        await self._gateway.ask(
+            requests.Delete(self.id, terminate=False, run_id=await self._scope())
+        )
+
+    async def _scope(self) -> str | None:
+        """Return the run id that a request is limited to, if it is."""
+        if self._started is None:
+            return self._only_run
+        if (position := await self._started.locate()) is None:
+            raise NotRunning(
+                f"this run of workflow {self.id!r} has not begun: it waits for the one before it "
+                "to end, or for an engine"
+            )
+        return None if position.outcome is None else position.run_id
 
     def _outcome(self) -> tuple[Event, int] | None:
+        if self._started:
+            position = self._started.read_position()
+            return None if position is None else position.outcome
         return stored_outcome(self._gateway.store, self.id)
 
 

@@ -20,21 +20,29 @@ from aion_actors.client.listing import Listing, matching
 from aion_actors.client.queues import AsyncQueues, Queues
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.schedules import AsyncSchedules, Schedules
+from aion_actors.client.start_options import (
+    RunOptions,
+    WaitOptions,
+    queueing_of,
+    reuse_of,
+    signal_of,
+)
+from aion_actors.client.started_run import StartedRun
 from aion_actors.history.attributes import encode_attributes
 from aion_actors.history.filters import members
-from aion_actors.history.queueing import NO_QUEUEING, Queueing, queueing_for
-from aion_actors.history.starting import StartOptions
+from aion_actors.history.starting import StartOptions, microseconds
+from aion_actors.history.stream import read_stream
 from aion_actors.model.choices import whole_number
 from aion_actors.model.codec import encode
-from aion_actors.model.durations import Duration, wait_seconds
+from aion_actors.model.durations import Duration, to_seconds, wait_seconds
 from aion_actors.model.errors import Failure, InvalidValue, several_commits
 from aion_actors.model.events import Family
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.limits import check_name
-from aion_actors.model.queues import QueueOptions, placement_of_run
-from aion_actors.model.times import to_microseconds
 from aion_actors.model.tokens import Token
 from aion_actors.protocol import requests
+from aion_actors.protocol.requests import RunIdentity
+from aion_actors.protocol.starting import HoldSignal, StartById
 from aion_actors.protocol.subscriptions import Subscription
 from aion_actors.runtime.blocking import blocking, finish
 from aion_actors.stores.opening import MEMORY
@@ -50,20 +58,6 @@ R = TypeVar("R")
 # Few enough to take their first turns before the commit, or each would be read back after it.
 _STARTS_PER_REQUEST = 200
 _COUNTED_PER_READ = 1024
-
-
-class WaitOptions(QueueOptions, total=False):
-    """What `start_many` takes as keywords."""
-
-    delay: Duration | datetime | None
-
-
-class RunOptions(WaitOptions, total=False):
-    """What `start` takes as keywords."""
-
-    id: str | None
-    attributes: Mapping[str, Any] | None
-    run_timeout: Duration | None
 
 
 class AsyncVerbs:
@@ -88,26 +82,35 @@ class AsyncVerbs:
         """Start a run, durably.
 
         The same `id`, type and arguments give the existing run, so a start can be repeated safely;
-        any other use of a taken id raises `IdConflict`.
+        any other use of a taken id raises `IdConflict`. With `signal`, `reuse` or `debounce`, a
+        taken id's run is signalled, followed by a new one, or put off.
         """
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
-        queueing = self._queueing("start", options, RunOptions) if options else None
+        queueing = queueing_of("start", options, RunOptions, self._now()) if options else None
         id, attributes = options.get("id"), options.get("attributes")
         workflow_id = None if id is None else check_name(id, "workflow id")
         input_data = definition.signature.pack(args, {}, limits)
+        given, reuse = options.get("signal"), reuse_of(options)
+        signal = None if given is None else signal_of(given, limits)
         callers_trace, timeout = gateway.callers_trace, options.get("run_timeout")
         checked = StartOptions(
             timeout_seconds=None if timeout is None else wait_seconds(timeout, "run_timeout"),
             attributes_data=None if attributes is None else encode_attributes(attributes),
             trace=() if callers_trace is None else callers_trace(),
             queueing=queueing,
+            signal=None if signal is None else signal[:2],
         )
         name, version = definition.name, definition.version
         if not version and (
             told := await gateway.ask(requests.CheckStart(name, [input_data], None))
         ):
             version, (input_data,) = told
+        if workflow_id is not None and (signal or reuse or (queueing and queueing.debounce_limit)):
+            rest = (microseconds(checked.timeout_seconds), checked.attributes_data, checked.trace)
+            return await self._start_by_id(
+                StartById(workflow_id, name, version, input_data, *rest, queueing, signal, reuse)
+            )
         runs = ((workflow_id, input_data),)
         started = await gateway.ask(requests.Start(name, version, runs, checked))
         return AsyncRun(gateway, started[0])
@@ -129,7 +132,7 @@ class AsyncVerbs:
         """
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
-        queueing = self._queueing("start_many", options, WaitOptions)
+        queueing = queueing_of("start_many", options, WaitOptions, self._now())
         if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
             raise InvalidValue(f"inputs must be a collection of items, not {type(inputs).__name__}")
         packed: builtins.list[tuple[None, bytes]] = []
@@ -162,6 +165,27 @@ class AsyncVerbs:
     async def get(self, id: str, run_id: str | None = None) -> AsyncRun[Any]:
         """The id's current run, or an earlier one by its run id; else `WorkflowNotFound`."""
         return await find_run(self._gateway, id, run_id)
+
+    async def signal(
+        self,
+        id: str,
+        name: str,
+        payload: object = None,
+        key: str | None = None,
+        hold: Duration | None = None,
+    ) -> None:
+        """Signal the id's current run, as `AsyncRun.signal` does.
+
+        If the id has no run, this raises `WorkflowNotFound`; or with `hold`, keeps the signal so
+        long for one to be started.
+        """
+        gateway, id = self._gateway, check_name(id, "workflow id")
+        seconds = None if hold is None else to_seconds(hold, "hold")
+        signal = signal_of((name, payload, key), await gateway.limits())
+        if seconds is None:
+            await gateway.ask(requests.Signal(id, *signal))
+        else:
+            await gateway.ask(HoldSignal(id, *signal, self._now() + round(seconds * 1e6)))
 
     def entity(self, cls: type[Entity] | str, key: Key) -> AsyncEntityHandle:
         """A handle on the entity with that key."""
@@ -293,21 +317,25 @@ class AsyncVerbs:
             await self._gateway.ask_all(requests.Drain())
         return count
 
-    def _queueing(self, verb: str, options: WaitOptions, known: type) -> Queueing | None:
-        for key in options:
-            if key not in known.__annotations__:
-                raise InvalidValue(
-                    f"{verb} has no option {key!r}, and a workflow's arguments are positional"
-                )
-        queueing, delay = queueing_for(placement_of_run(options)), options.get("delay")
-        if delay is None:
-            return queueing
-        if isinstance(delay, datetime):
-            due = max(to_microseconds(delay), 0)
+    def _now(self) -> int:
+        return self._gateway.endpoint.scheduler.clock.wall_microseconds()
+
+    async def _start_by_id(self, call: StartById) -> AsyncRun[Any]:
+        gateway, id = self._gateway, call.workflow_id
+        is_reusing = call.reuse is not None or call.is_debounced
+        call.receipt = os.urandom(16) if is_reusing else b""
+        if (told := await gateway.ask(call)) is not None:
+            identity = RunIdentity(*told)
         else:
-            now = self._gateway.endpoint.scheduler.clock.wall_microseconds()
-            due = now + round(wait_seconds(delay, "delay") * 1e6)
-        return (queueing or NO_QUEUEING)._replace(not_before=due)
+            # It waits for an engine, which will say what run takes it.
+            stream = await gateway.read(lambda: read_stream(gateway.store, id))
+            identity = RunIdentity(id, "", call.workflow_type, call.version, b"")
+            if stream is not None:
+                identity = RunIdentity.of(stream)._replace(
+                    run_id="" if is_reusing else stream.run_id
+                )
+        started = StartedRun(gateway, identity, call.receipt) if is_reusing else None
+        return AsyncRun(gateway, identity, started=started)
 
     async def _spread_routes(self) -> None:
         if self._gateway.store.shard_count > 1:
@@ -379,6 +407,7 @@ class Verbs:
         """The events that are committed from now on. A slow reader gets `Lagged`."""
         return finish(self._verbs.subscribe(workflow_id, run_id, family, capacity).__aenter__())
 
+    signal = blocking(AsyncVerbs.signal)
     resolve = blocking(AsyncVerbs.resolve)
     reject = blocking(AsyncVerbs.reject)
     count = blocking(AsyncVerbs.count)

@@ -14,7 +14,7 @@ from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.model.errors import AionError, StoreDamaged, is_outage
 from aion_actors.model.text import printable
-from aion_actors.protocol import keys, requests
+from aion_actors.protocol import requests
 from aion_actors.protocol.encoding import Message, read_message, write_answer, write_message
 from aion_actors.runtime.clock import Clock, SettledTime
 from aion_actors.runtime.replies import Reply
@@ -26,6 +26,8 @@ END: Final = 0
 """The topic of those who wait for a run's end. That of an update is its request's number."""
 OUTPUT: Final = -1
 """The topic of those who wait for a write to one of the id's output streams."""
+NEXT_RUN: Final = -2
+"""The topic of those who wait for the id's kept start to begin."""
 
 # Callers remove their own answers. Those of a caller that died are swept up after this long.
 _UNCLAIMED_MICROSECONDS = 86_400_000_000
@@ -58,7 +60,7 @@ class Callers:
     def serve(self, caller: Caller, handlers: Handlers, request: requests.Request) -> object:
         """Call the request's handler, pass on its answer if it has one, and return that."""
         changes = self._journal.changes
-        if isinstance(caller, InboxCaller) and isinstance(request, keys.Keyed):
+        if isinstance(caller, InboxCaller) and hasattr(request, "unattended"):
             request.unattended = caller.unattended
         try:
             answer = handlers[type(request)](request)

@@ -19,12 +19,13 @@ from aion_actors.core.answers import Answers
 from aion_actors.core.attempts import OpenAttempts
 from aion_actors.core.batch import Batch, BatchJournal
 from aion_actors.core.cache import WorkflowCache
-from aion_actors.core.callers import END, OUTPUT, Callers, InboxCaller
+from aion_actors.core.callers import END, NEXT_RUN, OUTPUT, Callers, InboxCaller
 from aion_actors.core.checks import Checks
 from aion_actors.core.crashes import Crashes
 from aion_actors.core.endings import Endings
 from aion_actors.core.handlers import AFTER_COMMIT, Handlers, handles
 from aion_actors.core.intake import Intake
+from aion_actors.core.kept import Kept
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.outputs import Outputs
 from aion_actors.core.policy import Policies
@@ -41,6 +42,7 @@ from aion_actors.core.runs import Runs
 from aion_actors.core.schedules import Schedules
 from aion_actors.core.shards import Shards
 from aion_actors.core.starts import Starts
+from aion_actors.core.starts_by_id import StartsById
 from aion_actors.core.steps import Steps
 from aion_actors.core.tickets import Tickets
 from aion_actors.core.timers import NEVER, Timers
@@ -59,6 +61,7 @@ from aion_actors.protocol.attempts import Progress
 from aion_actors.protocol.encoding import Message
 from aion_actors.protocol.requests import Request
 from aion_actors.protocol.schedules import Spec
+from aion_actors.protocol.starting import AwaitRun
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.stores.contract import Commit
@@ -94,7 +97,11 @@ class Core:
         queues = self.queues = Queues(journal, shards, clock, outbox)
         admissions = self._admissions = Admissions(journal, cache, outbox)
         runs = self._runs = Runs(journal, limits, cache, callers, checks, queries, admissions)
-        starts = Starts(journal, shards, registry, settings, ids, cache, outbox, admissions, tracer)
+        kept = self._kept = Kept(journal, shards, checks)
+        starts = Starts(
+            journal, shards, registry, settings, ids, cache, outbox, admissions, kept, tracer
+        )
+        starts_by_id = StartsById(journal, registry, ids, callers, starts, kept)
         outputs = self._outputs = Outputs(journal, limits, callers)
         quarantine = self._quarantine = Quarantine(
             journal, attempts, workers, clock, settings.max_activity_crashes
@@ -103,7 +110,17 @@ class Core:
             journal, shards, limits, attempts, workers, quarantine, cache, outputs, tracer
         )
         endings = self._endings = Endings(
-            journal, limits, cache, callers, outbox, runs, activities, checks, admissions, tracer
+            journal,
+            limits,
+            cache,
+            callers,
+            outbox,
+            runs,
+            activities,
+            checks,
+            admissions,
+            kept,
+            tracer,
         )
         self._tickets = Tickets(journal, shards, outbox, workers.places, admissions, endings)
         updates = self._updates = Updates(journal, registry, callers, outbox, checks, runs, starts)
@@ -147,11 +164,11 @@ class Core:
             journal, shards, registry, clock, ids, outbox, starts, endings
         )
         versions = self._versions = Versions(journal, shards, registry, revivals, retention)
-        self._timers = Timers(journal, shards, self._fire)
+        self._timers = Timers(journal, shards, self._fire, starts_by_id.fall_due)
         self.intake = Intake(journal, shards, callers, self._timers, checks)
         handlers.add(queries, runs, starts, endings, updates, steps, answers, revivals, retries)
         handlers.add(Promises(journal, checks, runs), retention, schedules, versions, outputs)
-        handlers.add(queues, self._tickets, self.intake, self)
+        handlers.add(starts_by_id, queues, self._tickets, self.intake, self)
 
         self._reported, self._claimed = workers.reported, workers.places.changed
         self.is_paused = False
@@ -257,6 +274,8 @@ class Core:
         if isinstance(request, requests.Result | requests.AwaitOutput):
             topic = END if type(request) is requests.Result else OUTPUT
             self._callers.withdraw(reply, request.workflow_id, topic)
+        elif type(request) is AwaitRun:
+            self._callers.withdraw(reply, request.workflow_id, NEXT_RUN)
 
     def hand_over(self, shards: Container[int]) -> bool:
         """Record what their next owner should know of these shards' attempts.
@@ -278,6 +297,7 @@ class Core:
         """
         self._queries.pending.clear()
         self._checks.forget()
+        self._kept.forget()
         self.queues.forget()
         for part in (self.cache, self._callers, self._activities):
             part.forget(is_lost)

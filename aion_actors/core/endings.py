@@ -12,6 +12,7 @@ from aion_actors.core.callers import END, OUTPUT, Callers
 from aion_actors.core.checks import Checks
 from aion_actors.core.handlers import Deferred, handles
 from aion_actors.core.inherited_children import inherited_children
+from aion_actors.core.kept import Kept
 from aion_actors.core.lookup import find_open_run_of, find_run_of
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
@@ -48,12 +49,13 @@ class Endings:
         activities: Activities,
         checks: Checks,
         admissions: Admissions,
+        kept: Kept,
         tracer: Tracer | None,
     ) -> None:
         self._journal, self._limits, self._cache = journal, limits, cache
         self._callers, self._outbox, self._runs = callers, outbox, runs
         self._activities, self._tracer = activities, tracer
-        self._checks, self._admissions = checks, admissions
+        self._checks, self._admissions, self._kept = checks, admissions, kept
 
     @handles(requests.Cancel)
     def request_cancel(self, request: requests.Cancel) -> Deferred | None:
@@ -95,6 +97,7 @@ class Endings:
         children = self.release(stream).children
         journal.append(stream, ending)
         journal.mark_ended(stream)
+        self._kept.run_ended(workflow_id)
         if stream.queueing is not None:
             self._admissions.leave(stream)
         if self._tracer is not None:

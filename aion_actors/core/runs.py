@@ -68,6 +68,8 @@ class Runs:
     @handles(requests.Result)
     def await_result(self, request: requests.Result) -> object:
         stream = find_stream(self._journal, request.workflow_id)
+        if request.run_id not in (None, stream.run_id):
+            return None
         if stream.is_settled and (stream.status.ended or stream.status_seq != request.known_stall):
             return self._journal.event_at(stream, stream.status_seq), stream.version
         return Waiting(request.workflow_id, END, request)

@@ -10,6 +10,7 @@ from aion_actors.core.admissions import Admissions
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.handlers import handles
+from aion_actors.core.kept import Kept
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.shards import Shards
 from aion_actors.core.tracer import Tracer
@@ -52,11 +53,13 @@ class Starts:
         cache: WorkflowCache,
         outbox: Outbox,
         admissions: Admissions,
+        kept: Kept,
         tracer: Tracer | None,
     ) -> None:
         self._journal, self._shards, self._registry = journal, shards, registry
         self._settings, self._ids, self._cache = settings, ids, cache
         self._outbox, self._admissions, self._tracer = outbox, admissions, tracer
+        self._kept = kept
         journal.on_reserved = self._confirm
 
     @handles(requests.Start)
@@ -133,6 +136,8 @@ class Starts:
             self._outbox.post(between.Created(stream.workflow_id, due))
         if stream.queueing is not None:
             self._admissions.enqueue(stream)
+        if workflow_id in self._kept:
+            self._kept.hand_over(stream)
         return stream
 
     def start_again(
@@ -160,6 +165,8 @@ class Starts:
         start_of(journal, stream).snapshot_data = snapshot_data
         self._admissions.enqueue(stream)
         self._cache.wake(stream)
+        if workflow_id in self._kept:
+            self._kept.hand_over(stream)
 
     def entity(
         self, workflow_id: str, entity_type: str, key_data: bytes, senders_version: int
@@ -178,6 +185,16 @@ class Starts:
             raise IdConflict(f"workflow {workflow_id!r} is a {stream.workflow_type!r}")
         return stream
 
+    def settle(self, name: str, senders_version: int, input_data: bytes) -> tuple[int, bytes]:
+        """Return the version and the input of a run that another process may have asked for."""
+        version = version_for(name, senders_version, input_data, self._registry)
+        definition = self._registry.find(name, version)
+        if definition is not None and not senders_version:
+            # Nobody has validated the arguments. If they do not fit, the run stalls and says why.
+            with contextlib.suppress(InvalidValue):
+                input_data = definition.signature.admit(input_data, self._settings.limits)
+        return version, input_data
+
     def _complete(self, workflow_id: str, started: events.WorkflowStarted) -> None:
         """Fill in what only an engine knows."""
         started.continue_after_events = self._settings.continue_after_events
@@ -194,14 +211,9 @@ class Starts:
         journal = self._journal
         recorded = [event for page in journal.pages(stream) for event in page]
         started = as_start(recorded[0], stream)
-        senders_version = started.version
-        stream.version = started.version = version_for(started, self._registry)
-        definition = self._registry.find(started.workflow_type, started.version)
-        if definition is not None and not senders_version:
-            # Nobody has validated the arguments. If they do not fit, the run stalls and says why.
-            with contextlib.suppress(InvalidValue):
-                limits = self._settings.limits
-                started.input_data = definition.signature.admit(started.input_data, limits)
+        asked = (started.workflow_type, started.version, started.input_data)
+        started.version, started.input_data = self.settle(*asked)
+        stream.version = started.version
         self._complete(stream.workflow_id, started)
         if stream.queueing is not None:
             timeout = started.timeout_microseconds
@@ -218,12 +230,12 @@ def _first_deadline(stream: Stream, started: events.WorkflowStarted) -> int | No
     return queueing.deadline if queueing and queueing.is_waiting else deadline_of(started)
 
 
-def version_for(started: events.WorkflowStarted, registry: Registry) -> int:
+def version_for(name: str, senders_version: int, input_data: bytes, registry: Registry) -> int:
     """The routed one, unless the arguments fit only the one that their sender had."""
     try:
-        routed = registry.routed(started.workflow_type)
-        if started.version and started.version != routed.version:
-            routed.signature.unpack(started.input_data)
+        routed = registry.routed(name)
+        if senders_version and senders_version != routed.version:
+            routed.signature.unpack(input_data)
     except InvalidValue:
-        return started.version or 1
+        return senders_version or 1
     return routed.version

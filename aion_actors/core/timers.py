@@ -20,7 +20,14 @@ Fire = Callable[[Stream, int, int], None]
 
 
 class Timers:
-    def __init__(self, journal: BatchJournal, shards: Shards, fire: Fire) -> None:
+    def __init__(
+        self,
+        journal: BatchJournal,
+        shards: Shards,
+        fire: Fire,
+        fire_kept: Callable[[str, int], None],
+    ) -> None:
+        self._fire_kept = fire_kept
         self._journal, self._shards, self._fire = journal, shards, fire
         # No stored timer of the shard is due before this. A shard that is absent has none.
         self._due: dict[int, int] = {}
@@ -93,8 +100,9 @@ class Timers:
             if key not in journal.batch.rows:
                 journal.put(key, None)
                 workflow_id, run_id, attempt = unpack(value)
-                stream = journal.find_open(workflow_id)
-                if stream is not None and stream.run_id == run_id:
+                if not run_id:
+                    self._fire_kept(workflow_id, ordinal)
+                elif (stream := journal.find_open(workflow_id)) and stream.run_id == run_id:
                     self._fire(stream, ordinal, attempt)
         if len(page) < _TIMERS_PER_COMMIT:
             page = journal.store.scan(stop, rows.after_prefix(prefix), 1)

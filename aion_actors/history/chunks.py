@@ -39,6 +39,7 @@ EVENT_CLASSES: dict[int, type[Event]] = {
     19: events.StateEntered,
     20: events.WorkflowQueued,
     21: events.WorkflowAdmitted,
+    22: events.ArgumentsReplaced,
     30: events.ActivityScheduled,
     31: events.ActivityStarted,
     32: events.ActivityAttemptFailed,

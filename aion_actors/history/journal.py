@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from aion_actors.history import rows
@@ -78,6 +78,9 @@ class Journal(Generic[W]):
         """Tells whoever commits that the batch has something in it."""
         self.on_reserved: Callable[[Stream], None] = lambda _: None
         """Called with each stream that is read while its start is still a reservation."""
+        self.awaited_ids: Container[str] = ()
+        self.on_awaited: Callable[[Stream], None] = lambda _: None
+        """Called next, with the stream of any of those ids: something is kept for its run."""
         self.pack = new_packer()
         self._new_batch = new_batch
         self._warn_after = limits.warn_events - 1
@@ -120,6 +123,10 @@ class Journal(Generic[W]):
             # It is whole in itself, and so no part of what the caller may go on to change.
             changes = self.changes
             self.on_reserved(stream)
+            self.changes = changes
+        if workflow_id in self.awaited_ids:
+            changes = self.changes
+            self.on_awaited(stream)
             self.changes = changes
         return stream
 

@@ -27,6 +27,13 @@ class Queueing(NamedTuple):
     """While it waits: the time of its timer, for the end of its delay or of its `queue_timeout`."""
     run_timeout_microseconds: int | None = None
     """It counts from the admission."""
+    debounce_limit: int = 0
+    """If it was started with `debounce`: the time past which no later call puts it off."""
+
+    def put_off(self, call: Queueing | None) -> Queueing:
+        """Return it as a later debounced call leaves it."""
+        due = min((call or self).not_before, self.debounce_limit)
+        return self._replace(not_before=max(self.not_before, due))
 
     def holder_in(self, queue: str) -> bytes | None:
         """Return the ticket of the run, this or an ancestor, that waits on work in that queue."""

@@ -30,6 +30,15 @@ def check_can_queue(stream: Stream, limits: Limits, on_their_way: int = 0) -> No
         )
 
 
+def check_can_hold(count: int, limits: Limits) -> None:
+    """Raise unless one more signal can be kept, beside `count` others."""
+    if count >= limits.max_pending_signals:
+        raise TooManySignals(
+            f"{count} signals are held for runs that have not begun (max_pending_signals); send "
+            "again when some have been delivered or have expired"
+        )
+
+
 def check_current(stream: Stream, run_id: str | None) -> None:
     """Raise `NotRunning` if a caller has named a run, and another has followed it."""
     if run_id not in (None, stream.run_id):

@@ -113,7 +113,7 @@ def plan(
             return event.seq < from_seq or (is_open and event.seq > from_seq)
         if isinstance(event, events.WorkflowAdmitted):
             return event.is_first
-        return isinstance(event, Arrival)
+        return isinstance(event, Arrival | events.ArgumentsReplaced)
 
     kept = [event for event in history if is_kept(event)]
     before, after = PendingSteps(), PendingSteps()

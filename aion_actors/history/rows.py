@@ -31,6 +31,10 @@ CLAIMS = b"Qa"
 """By its run's shard and its ticket: the name of the queue that an attempt is in."""
 DEFERRED = b"D"
 """By workflow id and a number: a request that waits for a check, or behind one that does."""
+KEPT = b"Kr"
+"""By workflow id and a number: a start (0) or a signal that is kept for the id's next run."""
+KEPT_TALLIES = b"Kt"
+"""By workflow id: ``[whether a start is kept, how many signals are, the last one's number]``."""
 
 # What processes that share a store leave for each other.
 ANSWERS = b"Xa"
@@ -119,7 +123,8 @@ _PAGE_ROWS = 500
 def timer_key(shard: int, due_microseconds: int, stream: bytes, ordinal: int) -> bytes:
     """A deadline: ``[workflow_id, run_id, attempt]``, where the attempt is 0 unless it is a retry.
 
-    The ordinal 0 is the stream's own deadline: a run's timeout, or a schedule's next tick.
+    The ordinal 0 is the stream's own deadline: a run's timeout, or a schedule's next tick. With an
+    empty run id, the ordinal numbers a row of `KEPT`, and `stream` is a hash of the workflow id.
     """
     return _TIMER.pack(TIMERS, shard, due_microseconds, stream, ordinal)
 
@@ -184,6 +189,12 @@ def deferred_key(workflow_id: str, number: int) -> bytes:
 
 def read_deferred_key(key: bytes) -> tuple[str, int]:
     return key[len(DEFERRED) : -9].decode(), int.from_bytes(key[-8:], "big")
+
+
+def kept_key(workflow_id: str, number: int | None = None) -> bytes:
+    """Without a number, the prefix of the id's rows."""
+    prefix = KEPT + workflow_id.encode() + b"\0"
+    return prefix if number is None else prefix + number.to_bytes(8, "big")
 
 
 def answer_key_of(wait_mark: bytes) -> bytes:

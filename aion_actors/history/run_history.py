@@ -6,10 +6,12 @@ import copy
 import heapq
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 from aion_actors.history.pending_steps import PendingSteps
 from aion_actors.model.calls import digest_of
 from aion_actors.model.events import (
+    ArgumentsReplaced,
     Arrival,
     Command,
     Event,
@@ -112,6 +114,9 @@ class RunHistory:
                 # To its code, a run begins when it is admitted.
                 self.arrivals[0] = copy.copy(self.arrivals[0])
                 self.arrivals[0].recorded_microseconds = event.recorded_microseconds
+            elif type(event) is ArgumentsReplaced:
+                replaced: Any = copy.copy(self.arrivals[0])
+                replaced.input_data, self.arrivals[0] = event.input_data, replaced
             elif type(event) is PatchMarked:
                 self.patches.setdefault(event.name, event.turn)
             elif type(event) is UndoValidated:

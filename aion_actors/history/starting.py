@@ -28,6 +28,10 @@ class StartOptions(NamedTuple):
     attributes_data: bytes | None = None
     trace: Trace = ()
     queueing: Queueing | None = None
+    signal: tuple[str, bytes] | None = None
+    """The name and payload of the run's first signal."""
+    run_id: str | None = None
+    """If it has been promised one."""
 
 
 NO_OPTIONS = StartOptions()
@@ -53,7 +57,8 @@ def write_start(
     With no owner to `complete` the start, it is reserved.
     """
     key, run_id, seed = ids.new_run(journal.now())
-    parent, schedule, seconds, attributes_data, trace, queueing = options
+    parent, schedule, seconds, attributes_data, trace, queueing, signal, promised = options
+    run_id = promised or run_id
     timeout = seconds if seconds is None else microseconds(seconds)
     started = events.WorkflowStarted(
         workflow_type, version, run_id, seed, input_data, parent, timeout, schedule
@@ -75,8 +80,11 @@ def write_start(
         stream.queueing = queueing._replace(
             is_waiting=True, deadline=deadline_of(started), run_timeout_microseconds=timeout
         )
-        if not hold(journal, stream):
+        # A debounced run waits even if its time has passed, for calls that are still in the inbox.
+        if not hold(journal, stream, is_put_off=bool(queueing.debounce_limit)):
             stream.queueing = queueing
+    if signal is not None:
+        journal.append(stream, events.SignalReceived(*signal, None))
     return stream
 
 
@@ -86,13 +94,13 @@ def deadline_of(started: events.WorkflowStarted) -> int | None:
     return None if timeout is None else started.recorded_microseconds + timeout
 
 
-def hold(journal: AnyJournal, stream: Stream) -> bool:
+def hold(journal: AnyJournal, stream: Stream, *, is_put_off: bool = False) -> bool:
     """Have the run wait out its delay, or else give it a ticket. Return False if it needs neither.
 
     Whoever calls this has to tell the queue of the ticket.
     """
     queueing, now = stream.queueing or NO_QUEUEING, journal.now()
-    is_delayed, timeout = queueing.not_before > now, queueing.timeout_microseconds
+    is_delayed, timeout = is_put_off or queueing.not_before > now, queueing.timeout_microseconds
     if not is_delayed and queueing.queue is None:
         return False
     clear_wait_deadline(journal, stream)

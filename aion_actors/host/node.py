@@ -40,6 +40,7 @@ from aion_actors.model.settings import Settings
 from aion_actors.protocol import requests
 from aion_actors.protocol.measures import Measures
 from aion_actors.protocol.requests import Moved, Request
+from aion_actors.protocol.starting import AwaitRun
 from aion_actors.protocol.subscriptions import Subscriptions
 from aion_actors.runtime.failure_log import FailureLog
 from aion_actors.runtime.replies import Reply
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from aion_actors.tracing.hooks import Tracing
 
 _Predicate = Callable[[str], bool]
-_WAITS = (requests.Result, requests.AwaitUpdate, requests.AwaitOutput)
+_WAITS = (requests.Result, requests.AwaitUpdate, requests.AwaitOutput, AwaitRun)
 
 
 class Node:
@@ -450,7 +451,7 @@ def _is_none(workflow_id: str) -> bool:
 
 
 def _closed_on(request: Request) -> Closed:
-    if isinstance(request, requests.Result | requests.AwaitOutput):
+    if isinstance(request, requests.Result | requests.AwaitOutput | AwaitRun):
         return Closed(f"the engine closed before workflow {request.workflow_id!r} ended")
     if isinstance(request, requests.AwaitUpdate):
         return Closed("the engine closed first; the update is recorded, and will still be handled")

@@ -21,9 +21,9 @@ from aion_actors.history import rows
 from aion_actors.history.batch import Writes
 from aion_actors.history.journal import Journal
 from aion_actors.history.reading import check_unused, current_stream
-from aion_actors.history.refusals import check_can_queue, check_current
-from aion_actors.history.starting import find_repeated, write_start
-from aion_actors.history.stream import read_stream
+from aion_actors.history.refusals import check_can_hold, check_can_queue, check_current
+from aion_actors.history.starting import check_type, find_repeated, write_start
+from aion_actors.history.stream import Stream, read_stream
 from aion_actors.host.following import Follower
 from aion_actors.host.frozen_owner import OwnerWatch
 from aion_actors.host.prechecks import is_needless
@@ -46,6 +46,7 @@ from aion_actors.protocol import keys, promises, requests
 from aion_actors.protocol.encoding import Message, read_answer, write_message
 from aion_actors.protocol.queues import check_known, enqueue_of
 from aion_actors.protocol.requests import Delivery, Ping, Request, Result, RunIdentity
+from aion_actors.protocol.starting import HoldSignal, StartById
 from aion_actors.protocol.subscriptions import Subscriptions
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
@@ -219,6 +220,10 @@ class Remote:
         match request:
             case requests.Start():
                 self._reserve(reply, request)
+            case StartById():
+                self._start_by_id(reply, request, shard)
+            case HoldSignal():
+                self._hold(reply, request, shard)
             case requests.Result():
                 self._runs.add(reply, request)
                 self.on_wait()
@@ -281,6 +286,43 @@ class Remote:
             self._count(request.workflow_id)
         self._deliver(reply, attrs.evolve(request, admitted=True), shard)
 
+    def _start_by_id(self, reply: Reply[Any], call: StartById, shard: int) -> None:
+        """With no engine up, a free id is taken here, as by any start. The rest is the owner's."""
+        journal, workflow_id = self._journal, call.workflow_id
+        check_known(self._store, self._registry.queues, call.queueing)
+        if self._has_owner():
+            self._deliver(reply, call, shard)
+        elif (stream := journal.find(workflow_id)) is None:
+            start = (workflow_id, call.workflow_type, call.version, call.input_data, call.options())
+            stream = write_start(journal, self._ids, *start)
+            self._announce([stream])
+            if call.signal is not None:
+                # By the inbox, where the signals that are held for the id come first.
+                self._write(shard, requests.Signal(workflow_id, *call.signal, True), None)
+            identity = RunIdentity.of(stream)
+            self._after_commit(reply, shard, call, lambda: reply.succeed(identity))
+        else:
+            check_type(stream, call.workflow_type)
+            if call.signal is not None:
+                signal = requests.Signal(workflow_id, *call.signal)
+                if keys.look_up(journal, stream, signal) is not None:
+                    reply.succeed(RunIdentity.of(stream))
+                    return
+                if not call.reuses(stream.status):
+                    check_can_queue(stream, self._read_limits(), self._queued(workflow_id))
+                self._count(workflow_id)
+            self._deliver(reply, call, shard)
+
+    def _hold(self, reply: Reply[Any], signal: HoldSignal, shard: int) -> None:
+        workflow_id = signal.workflow_id
+        if signal.until is not None and self._store.head(workflow_id) is not None:
+            self._admit(reply, signal.plain(), shard)
+            return
+        if not self._has_owner():
+            check_can_hold(self._queued(workflow_id), self._read_limits())
+            self._count(workflow_id)
+        self._deliver(reply, signal, shard)
+
     def _count(self, workflow_id: str) -> None:
         key = rows.queued_key(workflow_id)
         self._journal.put(key, b"%d" % (self._queued(workflow_id) + 1))
@@ -294,6 +336,12 @@ class Remote:
                 find_repeated(journal, id, name, data)
                 or write_start(journal, self._ids, id, name, start.version, data, start.options)
             )
+        self._announce(streams)
+        identities = [RunIdentity.of(stream) for stream in streams]
+        self._after_commit(reply, FIRST_SHARD, start, lambda: reply.succeed(identities))
+
+    def _announce(self, streams: list[Stream]) -> None:
+        """Tell the owners and the queues of those that the open batch begins."""
         new: dict[int, list[str]] = {}
         for stream in streams:
             if stream.tail:
@@ -303,8 +351,6 @@ class Remote:
         for stream in streams:
             if stream.tail and (entry := enqueue_of(stream)) is not None:
                 self._write(FIRST_SHARD, entry, None)
-        identities = [RunIdentity.of(stream) for stream in streams]
-        self._after_commit(reply, FIRST_SHARD, start, lambda: reply.succeed(identities))
 
     def _deliver(
         self, reply: Reply[Any], request: Request, shard: int, delivery: Delivery | None = None

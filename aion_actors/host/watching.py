@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from aion_actors.history.chunks import event_of, read_page
-from aion_actors.history.reading import event_at
+from aion_actors.history.reading import current_stream, event_at
 from aion_actors.history.refusals import not_found
 from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream, stream_of
 from aion_actors.host.wait_marks import WaitMarks
@@ -54,11 +54,18 @@ class WatchedRuns:
         self._turns: OrderedDict[str, None] = OrderedDict()
 
     def add(self, reply: Reply[Any], request: Result) -> None:
-        workflow_id = request.workflow_id
+        workflow_id, seen = request.workflow_id, _Watch()
+        if request.run_id is not None:
+            stream = current_stream(self._store, workflow_id)
+            if stream.run_id != request.run_id or stream.status.ended:
+                reply.succeed(None)
+                return
+            # Or it could end before the first look, which would then find the run after it.
+            seen = _Watch(stream_key=stream.key, last_seq=stream.last_seq)
         if workflow_id in self.waiting:
             # An outcome that has come and gone is only for those who were waiting by then.
             self._look_at(workflow_id)
-        watch = self.waiting.setdefault(workflow_id, _Watch())
+        watch = self.waiting.setdefault(workflow_id, seen)
         watch.replies[reply] = request
         self.waiting.move_to_end(workflow_id)
         self._turns[workflow_id] = None

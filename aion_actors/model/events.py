@@ -124,6 +124,14 @@ class WorkflowAdmitted(Event):
 
 
 @attrs.define(repr=False)
+class ArgumentsReplaced(Event, HasInput):
+    """A later debounced call has given its own arguments to a run whose code has not begun."""
+
+    family = Family.WORKFLOW
+    input_data: bytes
+
+
+@attrs.define(repr=False)
 class WorkflowPaused(Event):
     family = Family.WORKFLOW
 

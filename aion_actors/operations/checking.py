@@ -174,7 +174,9 @@ def _check(store: Store, workflow_id: str, stage: _Stage, report: CheckReport) -
 def _take_up(started: WorkflowStarted, stage: _Stage) -> None:
     """Fill in what the store's next owner would, for a start that another process has written."""
     started.continue_after_events = stage.settings.continue_after_events
-    started.version = version_for(started, stage.registry)
+    started.version = version_for(
+        started.workflow_type, started.version, started.input_data, stage.registry
+    )
 
 
 class _Stage:

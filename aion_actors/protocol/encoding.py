@@ -14,12 +14,12 @@ import attrs
 from aion_actors.history.chunks import pack, unpack
 from aion_actors.model import errors
 from aion_actors.model.errors import AionError, StoreDamaged
-from aion_actors.protocol import between, requests
+from aion_actors.protocol import between, requests, starting
 from aion_actors.protocol.requests import Delivery, Request
 
 REQUESTS: dict[str, type[Request]] = {
     name: kind
-    for module in (requests, between)
+    for module in (requests, between, starting)
     for name, kind in vars(module).items()
     if Request in getattr(kind, "__bases__", ()) and kind.delivery is not Delivery.NEVER
 }

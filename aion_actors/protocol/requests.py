@@ -235,12 +235,14 @@ DESCRIBE_QUERY = "\0describe"
 class Result(Request):
     """The answer is the event that ended or stalled the run, and the run's version.
 
-    The stall that is event number `known_stall` is no answer.
+    The stall that is event number `known_stall` is no answer. With a `run_id`, the answer may be
+    None, if that run is over by the time that the wait begins.
     """
 
     delivery, is_wait = Delivery.NEVER, True
     workflow_id: str
     known_stall: int = 0
+    run_id: str | None = None
 
 
 @attrs.define

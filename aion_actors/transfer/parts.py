@@ -72,16 +72,14 @@ def _read_queueing(given: Any, limits: Limits) -> Queueing:
     return queueing
 
 
+QUEUEING = json_fields.optional(
+    Form(functools.partial(json_fields.dump_fields, _QUEUEING), _read_queueing)
+)
 _HEAD = json_fields.fields_of(
     Stream,
     key=Field("stream", HEX),
     status=Field("status", _STATUS),
-    queueing=Field(
-        "queueing",
-        json_fields.optional(
-            Form(functools.partial(json_fields.dump_fields, _QUEUEING), _read_queueing)
-        ),
-    ),
+    queueing=Field("queueing", QUEUEING),
     watermark=Field("mark", INT),
     last_microseconds=Field("last_recorded_at", TIME),
 )

@@ -16,7 +16,7 @@ from aion_actors.protocol import between, requests
 from aion_actors.protocol.encoding import REQUESTS, Message, read_message
 from aion_actors.protocol.schedules import stream_id
 from aion_actors.stores.contract import Mail, Store
-from aion_actors.transfer.parts import SPEC
+from aion_actors.transfer.parts import QUEUEING, SPEC
 
 
 def _dump_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -35,6 +35,11 @@ _OPTIONS = Form(_dump_options, _read_options)
 _SPECIAL = {
     "workflow_id": Field("workflow_id", NAME),
     "entity": Field("entity", json_fields.optional(json_fields.array(NAME, VALUE, INT))),
+    "attributes_data": Field("attributes", json_fields.optional(VALUE)),
+    "queueing": Field("queueing", QUEUEING),
+    "signal": Field(
+        "signal", json_fields.optional(json_fields.array(NAME, VALUE, json_fields.optional(NAME)))
+    ),
     "spec": Field("spec", _OPTIONS),
     "changes": Field("changes", _OPTIONS),
 }
@@ -56,8 +61,9 @@ def is_change(message: Message) -> bool:
 
 
 def deferred(store: Store) -> Iterator[Message]:
-    """The requests that have left the inbox for their runs' own queues."""
-    return (read_message(row) for _, row in rows.each_with_prefix(store, rows.DEFERRED))
+    """The requests that have left the inbox for their runs' own queues, or for runs to come."""
+    for table in (rows.DEFERRED, rows.KEPT):
+        yield from (read_message(row) for _, row in rows.each_with_prefix(store, table))
 
 
 def waiting(store: Store) -> Iterator[Message]:
@@ -71,9 +77,10 @@ def waiting(store: Store) -> Iterator[Message]:
 def target_of(message: Message) -> str | None:
     """The id of the stream that it would add to."""
     request: Any = message.request
-    if isinstance(request, requests.Route | between.DeclareQueue | between.Enqueue | between.Leave):
-        return None
-    return str(request.workflow_id) if hasattr(request, "workflow_id") else stream_id(request.name)
+    if hasattr(request, "workflow_id"):
+        return str(request.workflow_id)
+    is_of_the_store = isinstance(request, requests.Route) or hasattr(request, "queue")
+    return None if is_of_the_store else stream_id(request.name)
 
 
 def asker_of(message: Message) -> str | None:

@@ -132,7 +132,9 @@ def execution_of(
     process = RunContext(
         run.workflow_id, run.started.seed, history, lambda: 0, check_arguments=check_arguments
     )
-    return Execution(definition, run.started, process, registry)
+    # Not `run.started`, whose arguments a later debounced call may have replaced.
+    started: Any = history.arrivals[0]
+    return Execution(definition, started, process, registry)
 
 
 def recorded_turns(execution: Execution) -> Iterator[None]:

@@ -121,6 +121,10 @@ async def use_runs(aio):
         await handle.query("item", 0)
         await handle.query("first")
         await asyncio.gather(handle.status(), handle.history(), handle.describe())
+    await aio.signal("cart", "other", hold="1h")
+    for _ in range(2):
+        again = await aio.start(waiter, id="again", debounce=0, signal=("go", 1))
+        await asyncio.gather(again.status(), again.history(), again.result())
     await run.pause()
     await run.resume()
     with pytest.raises(aion.InvalidValue):

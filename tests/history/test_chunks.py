@@ -100,6 +100,7 @@ GOLDEN = {
         queue="q", group="g", priority=1, is_delayed=False, deadline_microseconds=2
     ),
     "91941509c302": events.WorkflowAdmitted(is_first=True, deadline_microseconds=2),
+    "91931609c40169": events.ArgumentsReplaced(input_data=b"i"),
     "91920b09": events.WorkflowPaused(),
     "91920c09": events.WorkflowResumed(),
     "91970d09a1729192010291920304c290": events.WorkflowRetried(

@@ -50,7 +50,7 @@ def head_with(summary):
 
 def test_a_head_is_written_as_and_read_from_its_golden_bytes():
     golden = bytes.fromhex(
-        "dc001602a17401a172030405060708c3c293a170a17109a1730ac3c2c3c20b0c9aa171a1670d0e92a16fc401700fc3c401741011"
+        "dc001602a17401a172030405060708c3c293a170a17109a1730ac3c2c3c20b0c9ba171a1670d0e92a16fc401700fc3c40174101112"
     )
     stream = Stream(
         "id",
@@ -76,7 +76,7 @@ def test_a_head_is_written_as_and_read_from_its_golden_bytes():
         heartbeats=True,
         output_writes=11,
         output_bytes=12,
-        queueing=Queueing("q", "g", 13, 14, ("o", b"p"), 15, True, b"t", 16, 17),
+        queueing=Queueing("q", "g", 13, 14, ("o", b"p"), 15, True, b"t", 16, 17, 18),
     )
     assert new_packer()(stream.summary()) == golden
     assert head_with(golden).summary() == stream.summary()

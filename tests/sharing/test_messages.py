@@ -4,9 +4,22 @@ import attrs
 import pytest
 
 import aion_actors as aion
-from aion_actors.protocol import between, encoding, requests
+from aion_actors.protocol import between, encoding, requests, starting
 
 GOLDEN = [
+    (
+        starting.StartById(
+            "w", "t", 2, b"i", 3, None, (), None, ("n", b"p", "k"), "ended", b"c", "r"
+        ),
+        b"\x9f\x01\xc4\x01a\xa9StartById\xa1w\xa1t\x02\xc4\x01i\x03\xc0\x90\xc0"
+        b"\x93\xa1n\xc4\x01p\xa1k\xa5ended\xc4\x01c\xa1r",
+    ),
+    (
+        starting.HoldSignal("w", "n", b"p", "k", until=2, run_id="r"),
+        b"\x99\x01\xc4\x01a\xaaHoldSignal\xa1w\xa1n\xc4\x01p\xa1k\x02\xa1r",
+    ),
+    (starting.FindLatest("w"), b"\x94\x01\xc4\x01a\xaaFindLatest\xa1w"),
+    (starting.AwaitRun("w", "r"), b"\x95\x01\xc4\x01a\xa8AwaitRun\xa1w\xa1r"),
     (
         between.CallAnswered(workflow_id="w", entity_id="e", event=b"c"),
         b"\x96\x01\xc4\x01a\xacCallAnswered\xa1w\xa1e\xc4\x01c",

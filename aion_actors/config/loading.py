@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from aion_actors.protocol.schedules import OPTION_CHECKS, Spec, check_schedule_n
 from aion_actors.workers.lifespan import LifespanFactory
 from aion_actors.workers.named import Executors
 from aion_actors.workers.overrides import ActivityOverride
+from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.executor_options import executor_name
 from aion_actors.workflow.registry import Registry
 from aion_actors.workflow.retry import Retry
@@ -76,7 +78,8 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
     trees = read_trees(top.table("supervisors"), importer, registry)
     policies = _policies(top.table("workflows"), registry)
     executors = read_executors(top.table("executors"), importer)
-    activities = _activities(top.table("activities"), executors)
+    queues = _queues(top.table("queues"))
+    activities = _activities(top.table("activities"), executors, queues)
     return Config(
         store,
         registry,
@@ -88,7 +91,7 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         _schedules(top.table("schedules"), registry),
         executors=executors,
         durable_trees=trees.durable,
-        queues=_queues(top.table("queues")),
+        queues=queues,
     )
 
 
@@ -134,7 +137,9 @@ def _policies(section: Table, registry: Registry) -> Policies:
     return Policies(default, {name: attrs.evolve(default, **each) for name, each in given.items()})
 
 
-def _activities(section: Table, executors: Executors) -> dict[str, ActivityOverride]:
+def _activities(
+    section: Table, executors: Executors, queues: dict[str, Queue]
+) -> dict[str, ActivityOverride]:
     known = imports.loaded_activities() if section.values else {}
     overrides = {}
     for name in section.values:
@@ -146,6 +151,7 @@ def _activities(section: Table, executors: Executors) -> dict[str, ActivityOverr
         if (executor := others.get("executor", "thread")) not in executors.names:
             hint = nearest(executor, executors.names)
             raise table.error("executor", f"there is no [executors.{executor}]; {hint}")
+        _check_queue(table, others, known[name], queues)
         if "executor_options" in table.values:
             others["executor_options"] = executor_options(table, "executor_options")
         values: dict[str, Any] = {"others": others}
@@ -158,6 +164,21 @@ def _activities(section: Table, executors: Executors) -> dict[str, ActivityOverr
             for activity in known[name]:
                 overrides[name].apply(activity)
     return overrides
+
+
+def _check_queue(
+    table: Table,
+    given: dict[str, Any],
+    activities: Iterable[Activity[..., Any]],
+    queues: dict[str, Queue],
+) -> None:
+    if (queue := given.get("queue")) is not None and queue not in queues:
+        hint = f"; {nearest(queue, queues)}" if queues else ""
+        raise table.error("queue", f"there is no [queues.{queue}]{hint}")
+    limiting = {key: given[key] for key in ("queue", "concurrency", "rate") if key in given}
+    for activity in activities if limiting else ():
+        with table.checking(next(iter(limiting))):
+            activity.options(**limiting)
 
 
 def _schedules(section: Table, registry: Registry) -> dict[str, Spec]:

@@ -30,6 +30,11 @@ class ActivityOverride:
 
     def apply(self, activity: Activity[..., Any]) -> Activity[..., Any]:
         options = dict(self.others)
+        # It cannot have both. A variant that a workflow makes is not there to check at start-up.
+        if "queue" in options:
+            options.update(concurrency=None, rate=None)
+        elif "concurrency" in options or "rate" in options:
+            options["queue"] = None
         if "executor_options" in options:
             options["executor_options"] = activity.executor_options | options["executor_options"]
         if retry := self.retry_for(activity):

@@ -8,7 +8,7 @@ import pytest
 import aion_actors as aion
 from aion_actors import Queue, events
 from aion_actors.testing import VirtualEngine, crash_test
-from tests.engine.helpers import echo, waiter
+from tests.engine.helpers import echo, failure_of, waiter
 from tests.support import wait_for, wait_for_event
 
 ONE = Queue("one", concurrency=1)
@@ -27,6 +27,16 @@ async def job(ctx):
 @aion.workflow
 async def parent(ctx):
     return await ctx.gather(ctx.spawn(echo, 1, queue="one"), ctx.run(work))
+
+
+@aion.activity
+def plain_step():
+    pass
+
+
+@aion.workflow
+async def limited(ctx):
+    await ctx.run(plain_step.options(concurrency=1))
 
 
 class Till(aion.Workflow):
@@ -121,6 +131,16 @@ def test_a_deadlock_in_a_test_says_which_place_is_lacking():
             engine.start(echo, 1, queue="one").result()
         with pytest.raises(aion.Deadlock, match="a place in queue 'one' for activity 'work'"):
             engine.start(job).result()
+
+
+def test_the_config_files_queue_replaces_the_limit_that_a_variant_has(tmp_path):
+    (file := tmp_path / "aion.toml").write_text(
+        "store = 'x'\n[queues.one]\n[activities.plain_step]\nqueue = 'one'\nqueue_timeout = '1m'"
+    )
+    with VirtualEngine.from_config(file) as engine:
+        engine.load(limited)
+        engine.queues.pause("one")
+        assert "no place in 'one'" in str(failure_of(engine.start(limited)))
 
 
 def test_a_crash_at_any_commit_leaves_queued_work_with_the_same_result():

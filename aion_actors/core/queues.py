@@ -68,6 +68,23 @@ class Queues:
         record.paused = record.paused if request.paused is None else request.paused
         limiter.lanes.unblock_all()
 
+    @handles(between.RestoreQueue)
+    def restore(self, message: between.RestoreQueue) -> None:
+        """An imported limit stands, unless it is declared otherwise here or has been changed."""
+        limiter, theirs = self._change(message.queue), message.declared or QueueLimits()
+        record = limiter.record
+        if record.declared is None:
+            record.declared = message.declared and QueueLimits(*message.declared)
+            record.limits = QueueLimits(*message.limits)
+        else:
+            each_limit = zip(message.limits, theirs, record.declared, record.limits, strict=True)
+            record.limits = QueueLimits._make(
+                imported if there == here == now else now
+                for imported, there, here, now in each_limit
+            )
+        record.paused |= message.paused
+        limiter.lanes.unblock_all()
+
     @handles(between.Enqueue)
     def enqueue(self, entry: between.Enqueue) -> None:
         limiter = self._change(entry.queue)

@@ -147,6 +147,16 @@ class Leave(Request):
 
 
 @attrs.define
+class RestoreQueue(Request):
+    """An import has brought a queue as it was `declared`, and as an operator had left it."""
+
+    queue: str
+    declared: tuple[int | None, str | None, int | None, str | None] | None
+    limits: tuple[int | None, str | None, int | None, str | None]
+    paused: bool
+
+
+@attrs.define
 class Admit(Request):
     """The ticket has a place, or else a `refusal` says why it could never get one."""
 

@@ -37,6 +37,8 @@ _LEFT_BEHIND = (
     *(rows.ANSWERS, rows.AWAITED, rows.FEED, rows.FEED_ENDS, rows.FOLLOWED),
     *(rows.BLOCKED, rows.IMPORTED_SINCE, rows.PROBE, UNFINISHED),
 )
+LEFT_BY_A_TRIAL = (rows.LIMITS, rows.QUEUES[:1])
+"""What a node writes as it opens. These rows alone do not make a store one that is in use."""
 _TABLES = {
     rows.TIMERS: "timer",
     rows.WORK: "pending work",
@@ -84,7 +86,7 @@ class Copy:
 
     def tidying(self) -> Iterator[Commit]:
         """For a target that was found empty. What a client has added since stays for `compare`."""
-        leftovers = (rows.LIMITS, *_LEFT_BEHIND)
+        leftovers = (*LEFT_BY_A_TRIAL, *_LEFT_BEHIND)
         found = (key for key, _ in every_row(self._target) if key.startswith(leftovers))
         for keys in _batches(key for key in found if key != UNFINISHED):
             yield Commit(rows=dict.fromkeys(keys))

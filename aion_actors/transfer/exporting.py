@@ -32,6 +32,7 @@ from aion_actors.stores.opening import open_store
 from aion_actors.transfer import parts, queued
 from aion_actors.transfer.history import labelled, stored_events
 from aion_actors.transfer.lines import File, LineWriter
+from aion_actors.transfer.queues import queue_lines
 
 Progress = Callable[[int], object]
 """Is told how many workflow ids are done. What it raises stops the work."""
@@ -174,7 +175,7 @@ class _Export:
         state: Iterable[object] = (head for page in pages for head in store.heads(page))
         if self._ids is None:
             tables = (rows.each_with_prefix(store, each) for each in (rows.SCHEDULES, rows.ROUTES))
-            state = itertools.chain(state, *tables)
+            state = itertools.chain(state, *tables, queue_lines(store))
         digest = blake2b()
         # A request that moves from the inbox to its run's queue changes no head.
         deferred = filter(self._is_chosen, filter(queued.is_change, queued.deferred(store)))
@@ -210,6 +211,8 @@ class _Export:
             for key, version in rows.each_with_prefix(store, rows.ROUTES):
                 route = (key[len(rows.ROUTES) :].decode(), int(version))
                 lines.write({"kind": "route", **dump_fields(parts.ROUTE, route)})
+            for line in queue_lines(store):
+                lines.write(line)
         for message in self._requests(store):
             if self._ids is not None and (target := queued.target_of(message)) not in self._chosen:
                 raise _UnderWay(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import msgpack
 
 from aion_actors.history.chunks import events_of, new_packer, read_page, rows_of
+from aion_actors.history.queueing import NO_QUEUEING, Queueing
 from aion_actors.history.stream import STATUS_AFTER, Stream
 from aion_actors.model import events
 from aion_actors.model.errors import InvalidValue
@@ -67,8 +68,10 @@ class History:
         self._packed = bytearray()
         self._count = 0
         self._latest: Event | None = None
+        self._queued: events.WorkflowQueued | None = None
         # What the events so far say that the head should hold.
         self._implied: dict[str, object] = {}
+        self._implied_queueing: dict[str, object] = {}
 
     @property
     def workflow_id(self) -> str:
@@ -98,6 +101,7 @@ class History:
         if isinstance(event, events.ScheduleEvent) == bool(self.stream.workflow_type):
             raise InvalidValue(f"a {type(event).__name__} does not belong in this history")
         self._follow(event)
+        self._follow_queueing(event)
         implied.update(last_seq=event.seq, last_microseconds=event.recorded_microseconds)
         self._packed += self._pack(rows_of([event])[0])
         self._count += 1
@@ -119,12 +123,8 @@ class History:
                 raise InvalidValue("a schedule's history lacks its schedule line")
         elif "run_start" not in self._implied:
             raise InvalidValue(f"the history of {self.workflow_id!r} has no WorkflowStarted")
-        for name, value in self._implied.items():
-            if getattr(stream, name) != value:
-                raise InvalidValue(
-                    f"the history of {self.workflow_id!r} gives its {name} as "
-                    f"{getattr(stream, name)}, and its events give {value}"
-                )
+        self._compare(stream, self._implied)
+        self._check_queueing(stream.queueing or NO_QUEUEING)
         if not 0 <= stream.watermark <= stream.last_arrival <= stream.last_seq:
             raise InvalidValue(f"the mark of {self.workflow_id!r} is not at one of its arrivals")
         if stream.output_writes or stream.output_bytes:
@@ -135,6 +135,40 @@ class History:
         """What creates the stream."""
         stream, summary = self.stream, self._pack(self.stream.summary())
         return Append(stream.workflow_id, stream.key, 0, stream.last_seq, self._chunk(), summary)
+
+    def _compare(self, given: object, implied: dict[str, object]) -> None:
+        for name, value in implied.items():
+            if getattr(given, name) != value:
+                raise InvalidValue(
+                    f"the history of {self.workflow_id!r} gives its {name} as "
+                    f"{getattr(given, name)}, and its events give {value}"
+                )
+
+    def _check_queueing(self, queueing: Queueing) -> None:
+        """Or the run could wait for ever, pass its queue by, or keep a place after its end."""
+        status, queued = self.stream.status, self._queued
+        self._compare(queueing, self._implied_queueing)
+        if status is Status.QUEUED and queued is not None:
+            self._compare(queueing, {"deadline": queued.deadline_microseconds})
+            needs_ticket = not queued.is_delayed
+        else:
+            needs_ticket = queueing.queue is not None and not (queueing.is_waiting or status.ended)
+        if bool(queueing.ticket) != needs_ticket:
+            problem = "lacks the ticket that" if needs_ticket else "has a ticket that none of"
+            raise InvalidValue(f"the history of {self.workflow_id!r} {problem} its events call for")
+
+    def _follow_queueing(self, event: Event) -> None:
+        if isinstance(event, events.WorkflowStarted):
+            # A later run may have its place from one whose events are gone.
+            self._implied_queueing = {
+                "is_waiting": False,
+                **({"queue": None} if event.seq == 1 else {}),
+            }
+        elif isinstance(event, events.WorkflowQueued):
+            place = {"queue": event.queue, "group": event.group, "priority": event.priority}
+            self._queued, self._implied_queueing = event, {"is_waiting": True, **place}
+        elif isinstance(event, events.WorkflowAdmitted):
+            self._implied_queueing["is_waiting"] = False
 
     def _chunk(self) -> bytes:
         return bytes(msgpack.Packer().pack_array_header(self._count) + self._packed)

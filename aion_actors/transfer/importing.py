@@ -83,9 +83,12 @@ class _Plan:
         self._tickets: list[Enqueue] = []
         for history in reader.histories():
             self._take(history)
+        # A repeated import must not undo what an operator has done to the queues since.
+        restored = () if self._was_imported else reader.queues.values()
         # Those that had places go first, or others would be given them as well.
-        for entry in sorted(self._tickets, key=lambda each: (not each.has_place, each.ticket)):
-            self._last.posts.append((FIRST_SHARD, write_message(Message(0, None, entry))))
+        self._tickets.sort(key=lambda each: (not each.has_place, each.ticket))
+        for request in (*restored, *self._tickets):
+            self._last.posts.append((FIRST_SHARD, write_message(Message(0, None, request))))
         self._check_awaited()
         for name, version in reader.routes.items():
             key = rows.ROUTES + name.encode()

@@ -23,7 +23,7 @@ from aion_actors.stores.lmdb import LmdbStore
 from aion_actors.stores.locations import POSTGRES_PREFIXES, is_url
 from aion_actors.stores.opening import MEMORY, open_store
 from aion_actors.transfer import queued
-from aion_actors.transfer.copying import Copy, Difference, kept_rows
+from aion_actors.transfer.copying import LEFT_BY_A_TRIAL, Copy, Difference, kept_rows
 from aion_actors.transfer.unfinished import UNFINISHED
 
 _MIGRATING = " (migrating)"
@@ -234,6 +234,5 @@ def _changes(mail: list[Mail]) -> list[int]:
 
 
 def _has_contents(store: Store) -> bool:
-    """A node that was only tried on it may have left its limits."""
-    has_rows = any(key != rows.LIMITS for key, _ in kept_rows(store))
+    has_rows = any(not key.startswith(LEFT_BY_A_TRIAL) for key, _ in kept_rows(store))
     return has_rows or any(True for _ in queued.waiting(store))

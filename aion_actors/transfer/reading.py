@@ -13,10 +13,12 @@ from aion_actors.model.errors import InvalidValue, StoreError
 from aion_actors.model.ids import shard_of
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.misfits import Misfit, brief
+from aion_actors.protocol.between import RestoreQueue
 from aion_actors.protocol.encoding import Message
 from aion_actors.transfer import parts, queued
 from aion_actors.transfer.history import History
 from aion_actors.transfer.lines import File, LineReader
+from aion_actors.transfer.queues import read_queue
 
 
 def read_histories(source: File, limits: Limits = DEFAULT_LIMITS) -> Iterator[History]:
@@ -30,6 +32,7 @@ class Reader:
     def __init__(self, source: File, limits: Limits, shard_count: int = 1) -> None:
         self.lines = LineReader(source, limits)
         self.routes: dict[str, int] = {}
+        self.queues: dict[str, RestoreQueue] = {}
         self.requests: list[Message] = []
         self._limits = limits
         self._shard_count = shard_count
@@ -54,6 +57,9 @@ class Reader:
         if kind == "route":
             name, version = read_fields(parts.ROUTE, form, self._limits)
             self.routes[name] = version
+        elif kind == "queue":
+            restored = read_queue(form, self._limits)
+            self.queues[restored.queue] = restored
         elif kind == "request":
             self.requests.append(queued.read_request(form, self._limits))
         elif kind != "event" and not (type(kind) is str and kind in parts.PARTS):

@@ -37,6 +37,7 @@ from aion_actors.transfer.history import History
 from aion_actors.transfer.importing import import_histories
 from aion_actors.transfer.lines import LineWriter
 from aion_actors.transfer.outputs import check_outputs
+from aion_actors.transfer.queues import queue_lines
 from aion_actors.transfer.reading import Reader
 
 _LEAVE_ROWS = (events.SignalReceived, events.UpdateRequested, events.SearchAttributesUpdated)
@@ -104,6 +105,8 @@ class _Sorting:
         for key, version in rows.each_with_prefix(store, rows.ROUTES):
             route = (key[len(rows.ROUTES) :].decode(), int(version))
             lines.write({"kind": "route", **dump_fields(parts.ROUTE, route)})
+        for line in queue_lines(store):
+            lines.write(line)
         for message in queued.waiting(store):
             if queued.target_of(message) not in found.left_out:
                 lines.write(queued.request_line(message))
@@ -193,6 +196,8 @@ class _Sorting:
             yield "runs may be lost whose ids can no longer be read"
         if gaps[ROWS].touch(rows.ROUTES):
             yield "version routes may be lost"
+        if gaps[ROWS].touch(rows.QUEUES):
+            yield "pauses of queues, and changes to their limits, may be lost"
         if self._store.may_lack_last_commit:
             yield "a header is damaged, so the store's last commit may be lost"
         if gaps[ROWS].touch(rows.DEFERRED):

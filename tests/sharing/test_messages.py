@@ -57,6 +57,10 @@ GOLDEN = [
         requests.UpdateQueue(queue="q", limits={"rate": None}, paused=True),
         b"\x96\x01\xc4\x01a\xabUpdateQueue\xa1q\x81\xa4rate\xc0\xc3",
     ),
+    (
+        between.RestoreQueue(queue="q", declared=None, limits=(1, "2/s", None, None), paused=True),
+        b"\x97\x01\xc4\x01a\xacRestoreQueue\xa1q\xc0\x94\x01\xa32/s\xc0\xc0\xc3",
+    ),
     (between.Created(workflow_id="w", due=5), b"\x95\x01\xc4\x01a\xa7Created\xa1w\x05"),
     (
         between.Expired(workflow_id="w", run_id="r", key=b"k"),

@@ -17,6 +17,7 @@ from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import AionError, Deadlock
 from aion_actors.model.status import Status
 from aion_actors.protocol import requests
+from aion_actors.protocol.starting import AwaitRun
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.replies import LoopReply, Reply, ThreadReply
 from aion_actors.runtime.scheduler import running_scheduler
@@ -27,6 +28,8 @@ from aion_actors.workflow import current
 # Commits notify the driver. This is for what does not commit, such as patience running out.
 _LOOK_SECONDS = 0.005
 _EXPLAINED_RUNS = 5
+
+_WAITS = (requests.Result, requests.AwaitOutput, requests.Update, AwaitRun)
 
 _moves_clock = contextvars.ContextVar("aion_moves_clock", default=False)
 # Explaining a timeout must not add a wait for the very activity that caused it.
@@ -55,7 +58,7 @@ class VirtualGateway(Gateway):
             seconds = timeout.seconds if isinstance(timeout, Deadline) else timeout
             await self.reach(None, seconds)
             timeout = seconds
-        if not isinstance(request, requests.Result | requests.AwaitOutput | requests.Update):
+        if not isinstance(request, _WAITS):
             return await super().ask(request, timeout, shard)
         token = _moves_clock.set(True)
         try:
@@ -71,7 +74,7 @@ class VirtualGateway(Gateway):
             _explaining.reset(token)
         if isinstance(cause, TimeoutError):
             raise _TimedOut(f"{cause}. {waits}", waits)
-        what = "the result" if isinstance(request, requests.Result) else "a stream"
+        what = "the result" if isinstance(request, requests.Result | AwaitRun) else "a stream"
         what = repr(request.name) if isinstance(request, requests.Update) else what
         raise Deadlock(f"waiting for {what} would never end: {cause}. {waits}")
 

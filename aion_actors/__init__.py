@@ -22,6 +22,7 @@ _NAMES_IN = {
     "client.stream_reader": "StreamItem StreamReader StreamReset",
     "engine.client": "Client",
     "engine.engine": "Engine",
+    "engine.worker": "Worker",
     "history.search": "Contains Range",
     "history.suggested_retry": "SuggestedRetry",
     "history.unhandled": "Unhandled",
@@ -41,7 +42,7 @@ _NAMES_IN = {
     "model.value_format": "Secret",
     "nif.custom": "ProcessContext Signal",
     "nif.outcomes": "Outcome",
-    "protocol.queues": "QueueInfo",
+    "protocol.queues": "QueueInfo WorkerInfo",
     "protocol.schedules": "ScheduleInfo",
     "protocol.subscriptions": "Lagged Subscription",
     "runtime.bus": "Ack EventBus",
@@ -56,7 +57,7 @@ _NAMES_IN = {
     "supervision.specs": "Child Supervisor",
     "supervision.tree": "Runtime Tree",
     "transfer.migrating": "Migration migrate_store",
-    "workflow.activity": "Activity activity",
+    "workflow.activity": "Activity activity remote_activity",
     "workflow.context": "Context",
     "workflow.current": "ActivityContext current_activity",
     "workflow.definition": "Workflow query update workflow",
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     from aion_actors.client.stream_reader import StreamItem, StreamReader, StreamReset
     from aion_actors.engine.client import Client
     from aion_actors.engine.engine import Engine
+    from aion_actors.engine.worker import Worker
     from aion_actors.history.search import Contains, Range
     from aion_actors.history.suggested_retry import SuggestedRetry
     from aion_actors.history.unhandled import Unhandled
@@ -132,7 +134,7 @@ if TYPE_CHECKING:
     from aion_actors.model.value_format import Secret
     from aion_actors.nif.custom import ProcessContext, Signal
     from aion_actors.nif.outcomes import Outcome
-    from aion_actors.protocol.queues import QueueInfo
+    from aion_actors.protocol.queues import QueueInfo, WorkerInfo
     from aion_actors.protocol.schedules import ScheduleInfo
     from aion_actors.protocol.subscriptions import Lagged, Subscription
     from aion_actors.runtime.bus import Ack, EventBus
@@ -147,7 +149,7 @@ if TYPE_CHECKING:
     from aion_actors.supervision.specs import Child, Supervisor
     from aion_actors.supervision.tree import Runtime, Tree
     from aion_actors.transfer.migrating import Migration, migrate_store
-    from aion_actors.workflow.activity import Activity, activity
+    from aion_actors.workflow.activity import Activity, activity, remote_activity
     from aion_actors.workflow.context import Context
     from aion_actors.workflow.current import ActivityContext, current_activity
     from aion_actors.workflow.definition import Workflow, query, update, workflow
@@ -275,6 +277,8 @@ __all__ = [
     "UnknownQuery",
     "UnknownUpdate",
     "Wait",
+    "Worker",
+    "WorkerInfo",
     "Workflow",
     "WorkflowCrashed",
     "WorkflowFailed",
@@ -288,6 +292,7 @@ __all__ = [
     "on",
     "query",
     "register_type",
+    "remote_activity",
     "update",
     "verify_store",
     "workflow",

@@ -14,6 +14,7 @@ _PANELS = {
     "Project": {
         "init": "project.init",
         "serve": "project.serve",
+        "worker": "project.worker",
         "run": "project.run",
         "check": "project.check",
     },

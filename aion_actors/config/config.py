@@ -44,6 +44,8 @@ class Config:
     durable_trees: Mapping[str, Supervisor] = attrs.Factory(dict)
     """Those that are not started, and that ``ctx.supervise`` takes by name."""
     queues: Mapping[str, Queue] = attrs.Factory(dict)
+    uses_workers: bool = True
+    """If not, the engine itself runs the activities of queues that are for workers."""
 
     def __attrs_post_init__(self) -> None:
         # Whatever runs or replays the code, it asks the registry how.

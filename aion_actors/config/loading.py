@@ -97,6 +97,7 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
 
 def _queues(section: Table) -> dict[str, Queue]:
     checks = {key: functools.partial(check_limit, key) for key in QueueLimits._fields}
+    checks["workers"] = functools.partial(boolean, what="it")
     queues = {}
     for name in section.values:
         limits = section.table(name, checks).read(**checks)

@@ -22,7 +22,7 @@ from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
 from aion_actors.nif.activity import ActivityStep
 from aion_actors.nif.context import RunContext
-from aion_actors.protocol.attempts import Attempt, Progress
+from aion_actors.protocol.attempts import Attempt, Lost, Progress
 from aion_actors.protocol.between import Enqueue
 from aion_actors.workflow.activity import Activity
 
@@ -225,6 +225,10 @@ class Activities:
             journal.touch(stream)
             self._add_again(stream, attempt.key[1], attempt.number)
             self.halts.append((stream.workflow_id, outcome))
+        elif isinstance(outcome, Lost):
+            journal.append(stream, events.ActivityInterrupted(attempt.key[1]))
+            self.retry_due(stream, attempt.key[1], attempt.number)
+            self._open[attempt.key].losses = outcome.losses
         elif outcome is not None:
             journal.append(stream, outcome)
 

@@ -44,6 +44,7 @@ from aion_actors.core.shards import Shards
 from aion_actors.core.starts import Starts
 from aion_actors.core.starts_by_id import StartsById
 from aion_actors.core.steps import Steps
+from aion_actors.core.takes import Takes
 from aion_actors.core.tickets import Tickets
 from aion_actors.core.timers import NEVER, Timers
 from aion_actors.core.tracer import Tracer
@@ -94,7 +95,8 @@ class Core:
         cache = self.cache = WorkflowCache(journal, shards, registry, settings, clock, self._asks)
         checks = self._checks = Checks(journal, shards, limits, handlers, callers, cache)
         queries = self._queries = Queries(journal, callers, cache, checks)
-        queues = self.queues = Queues(journal, shards, clock, outbox)
+        takes = Takes(journal, clock, callers, workers.places)
+        queues = self.queues = Queues(journal, shards, clock, outbox, takes)
         admissions = self._admissions = Admissions(journal, cache, outbox)
         runs = self._runs = Runs(journal, limits, cache, callers, checks, queries, admissions)
         kept = self._kept = Kept(journal, shards, checks)

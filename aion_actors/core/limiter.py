@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Collection
 from typing import NamedTuple
 
 import attrs
@@ -63,6 +64,8 @@ class Limiter:
         self._place_prefix = queues.prefix_of(record.name, queues.PLACE)
         self._start_prefix = queues.prefix_of(record.name, queues.START)
         self._dependent_prefix = queues.prefix_of(record.name, queues.DEPENDENT)
+        self.last_turn = 0
+        """Orders a worker's queues, by when each last gave an attempt to one."""
         self._all = _Use()
         self._groups: dict[str, _Use] = {}
         # By a run's stream key: its children and activities in this same queue, waiting or not.
@@ -122,10 +125,15 @@ class Limiter:
             if not self._dependents[run_of(gone.parent)]:
                 del self._dependents[run_of(gone.parent)]
 
-    def take(self) -> Answer | None:
-        """Give a place to the ticket whose turn it is, if the limits allow, or end a deadlock."""
+    def take(self, activities: Collection[str | None] = (None,)) -> Answer | None:
+        """Give a place to the ticket whose turn it is, if the limits allow, or end a deadlock.
+
+        `activities` are a worker's. None stands for all that needs no worker.
+        """
         record, lanes = self.record, self.lanes
-        while record.declared is not None and not record.paused and (entry := lanes.peek()):
+        while (
+            record.declared is not None and not record.paused and (entry := lanes.peek(activities))
+        ):
             limits, group = self._limits, self._groups.get(entry.group or "")
             if (wanted := entry.limits or record.limits) != limits:
                 self._follow(QueueLimits(*wanted))
@@ -159,6 +167,7 @@ class Limiter:
     def write(self) -> None:
         """Add the queue's totals to the batch, which is about to be sealed."""
         self.lanes.write()
+        self.record.activities = self.lanes.activities
         self.record.depth, self.record.running = self.lanes.depth, len(self._all.places)
         self._journal.put(queues.record_key(self.record.name), self.record.row())
 

@@ -15,10 +15,12 @@ from aion_actors.core.handlers import handles
 from aion_actors.core.limiter import Answer, Limiter
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.shards import Shards
+from aion_actors.core.takes import Takes
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.ids import FIRST_SHARD
 from aion_actors.model.queues import OWN_QUEUE_PREFIX, Queue, QueueLimits, unknown_queue
 from aion_actors.protocol import between, requests
+from aion_actors.protocol.leases import Offer
 from aion_actors.protocol.queues import QueueRecord, read_records, record_key
 from aion_actors.runtime.clock import Clock
 
@@ -26,13 +28,16 @@ _ADMISSIONS_PER_STEP = 200
 
 
 class Queues:
-    def __init__(self, journal: BatchJournal, shards: Shards, clock: Clock, outbox: Outbox) -> None:
+    def __init__(
+        self, journal: BatchJournal, shards: Shards, clock: Clock, outbox: Outbox, takes: Takes
+    ) -> None:
+        self._takes = takes
         self._journal, self._shards, self._clock, self._outbox = journal, shards, clock, outbox
         self._limiters: dict[str, Limiter] | None = None
         self.ready: dict[Limiter, None] = {}
         """Those that may have a ticket to admit now."""
         self.due = math.inf
-        """When, by the monotonic clock, a rate may next let one in."""
+        """When, by the monotonic clock, a rate may next let one in, or a worker's wait ends."""
         self._timed: dict[Limiter, None] = {}
         self._changed: dict[Limiter, None] = {}
 
@@ -40,8 +45,9 @@ class Queues:
         """Have the store know this engine's queues."""
         for name, queue in declared.items():
             row = self._journal.row(record_key(name))
-            if row is None or QueueRecord.read(row).declared != queue.limits:
-                self._outbox.send_unordered(between.DeclareQueue(name, queue.limits))
+            old = QueueRecord(name) if row is None else QueueRecord.read(row)
+            if (old.declared, old.for_workers) != (queue.limits, queue.workers):
+                self._outbox.send_unordered(between.DeclareQueue(name, queue.limits, queue.workers))
 
     @handles(between.DeclareQueue)
     def take_declaration(self, message: between.DeclareQueue) -> None:
@@ -50,7 +56,7 @@ class Queues:
         record = limiter.record
         triples = zip(new, record.declared or QueueLimits(), record.limits, strict=True)
         record.limits = QueueLimits._make(now if one == old else one for one, old, now in triples)
-        record.declared = new
+        record.declared, record.for_workers = new, message.for_workers
         limiter.lanes.unblock_all()
 
     @handles(requests.UpdateQueue)
@@ -104,6 +110,12 @@ class Queues:
         if message.queue in self.load():
             self._change(message.queue).remove(message.ticket)
 
+    @handles(requests.TakeWork)
+    def take_work(self, request: requests.TakeWork) -> object:
+        answer = self._takes.add(request, limiters := self.load())
+        self.ready |= {limiters[name]: None for name in Offer(*request.offer).queues}
+        return answer
+
     def advance(self) -> None:
         """Admit some of those whose turn has come."""
         if self.due <= (now := self._clock.monotonic() + 1e-6):
@@ -119,8 +131,10 @@ class Queues:
                 self.ready[limiter] = None
             self._timed[limiter] = None
             self._answer(admitted)
+        self._takes.advance(ready, self._answer_for_worker)
+        self._changed |= {each: None for each in ready if each.lanes.needs_commit}
         self._timed = {each: None for each in self._timed if each.due < math.inf}
-        self.due = min((each.due for each in self._timed), default=math.inf)
+        self.due = min([self._takes.due, *(each.due for each in self._timed)])
 
     def write(self) -> None:
         """Complete the batch, which is about to be sealed."""
@@ -146,6 +160,7 @@ class Queues:
         return self._limiters
 
     def forget(self) -> None:
+        self._takes.forget()
         self._limiters, self.due = None, math.inf
         self.ready, self._timed, self._changed = {}, {}, {}
 
@@ -158,6 +173,10 @@ class Queues:
             self._journal.put(record_key(name), limiter.record.row())
         self._changed[limiter] = self.ready[limiter] = None
         return limiter
+
+    def _answer_for_worker(self, answers: list[Answer]) -> None:
+        self._changed |= {self.load()[each.queue]: None for each, _ in answers}
+        self._answer(answers)
 
     def _answer(self, answers: list[Answer]) -> None:
         owned, shard_of = self._shards.epochs, self._shards.of

@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 
 # No public name is left to be imported in a turn, or after a deploy has replaced the files.
 import aion_actors.engine.client
+import aion_actors.engine.worker
 import aion_actors.events
 import aion_actors.runtime.bus
 import aion_actors.workflow.state_machine  # noqa: F401

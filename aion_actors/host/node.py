@@ -102,7 +102,7 @@ class Node:
             settings,
             pool,
             config.executors,
-            config.registry.queues,
+            {name: each.workers and config.uses_workers for name, each in config.queues.items()},
             config.adapter(),
             self._failure_log,
             notify,
@@ -124,6 +124,8 @@ class Node:
             scheduler, journal, core.cache, self.workers, self._measures, self.outage
         )
         core.handlers.add(self.feed, inspector)
+        core.handlers[requests.FetchWork] = self.workers.leases.fetch
+        core.handlers[requests.ReportWork] = self.workers.leases.report
         self.timer_alarm = CoreAlarm(scheduler, notify)
         self.housekeeping_alarm = CoreAlarm(scheduler, notify)
         self._deadline_alarm = CoreAlarm(scheduler, notify)

@@ -41,9 +41,11 @@ def pack_call(
     return _join(_write_unnamed(args, kwargs, limits), kwargs, [])
 
 
-def pack_unvalidated(args: Sequence[Any], limits: Limits) -> bytes:
+def pack_unvalidated(
+    args: Sequence[Any], limits: Limits, kwargs: dict[str, Any] | None = None
+) -> bytes:
     """Like `pack_call`, for a call that whoever has the function must validate."""
-    return _join(_write_unnamed(args, {}, limits), {}, [], None)
+    return _join(_write_unnamed(args, kwargs or {}, limits), kwargs or {}, [], None)
 
 
 def _write_unnamed(args: Sequence[Any], kwargs: dict[str, Any], limits: Limits) -> list[bytes]:

@@ -274,7 +274,7 @@ class ActivityStarted(Event):
 
 @attrs.define(repr=False)
 class ActivityInterrupted(Event):
-    """The engine stopped in good order before the attempt had ended."""
+    """The engine stopped in good order before the attempt had ended, or its worker has gone."""
 
     family = Family.ACTIVITY
     ordinal: int

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import attrs
 
-from aion_actors.model.choices import nearest, whole_number
+from aion_actors.model.choices import boolean, nearest, whole_number
 from aion_actors.model.durations import Duration, to_seconds, wait_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import check_name
@@ -42,10 +42,12 @@ class Queue:
 
     At most `concurrency` are under way at once, and `rate`, such as ``"100/1m"``, says how many may
     begin in any such period. `group_concurrency` and `group_rate` are the same for each group.
+    With ``workers=True`` it holds only activities, which no engine runs: each waits for a `Worker`.
     """
 
     name: str
     limits: QueueLimits
+    workers: bool
 
     def __init__(
         self,
@@ -55,12 +57,13 @@ class Queue:
         rate: str | None = None,
         group_concurrency: int | None = None,
         group_rate: str | None = None,
+        workers: bool = False,
     ) -> None:
         limits = QueueLimits(concurrency, rate, group_concurrency, group_rate)
         check_limits(limits._asdict())
         if (name := check_name(name, "a queue's name")).startswith(OWN_QUEUE_PREFIX):
             raise InvalidValue(f"names that begin with {OWN_QUEUE_PREFIX!r} are the engine's own")
-        self.__attrs_init__(name, limits)
+        self.__attrs_init__(name, limits, boolean(workers, "workers"))
 
 
 class QueueOptions(TypedDict, total=False):
@@ -142,6 +145,10 @@ def unknown_queue(name: str, known: Iterable[str]) -> InvalidValue:
     names = list(known)
     hint = nearest(name, names) if names else "declare it with Engine(queues=...) or in aion.toml"
     return InvalidValue(f"there is no queue {name!r}; {hint}")
+
+
+def holds_no_runs(name: str) -> InvalidValue:
+    return InvalidValue(f"queue {name!r} is served by workers, which run only activities")
 
 
 def parse_rate(rate: object) -> tuple[int, float]:

@@ -27,6 +27,7 @@ class SettingValues(TypedDict, total=False):
     offload_threads: int
     continue_after_events: int
     shutdown_grace: Duration
+    worker_lease: Duration
     max_turn_time: Duration | None
     max_activity_crashes: int | Literal["infinity"] | None
     check_arguments: bool
@@ -51,6 +52,7 @@ class Settings:
     offload_threads: int = 32
     continue_after_events: int = 10_000
     shutdown_grace: float = 10.0
+    worker_lease: float = 10.0
     max_turn_time: float | None = 10.0
     max_activity_crashes: int | None = 8
     check_arguments: bool = True
@@ -82,6 +84,10 @@ def check_setting(key: str, value: Any) -> object:
         raise InvalidValue(f"there is no setting {key!r}; {hint}")
     if key in ("hibernate_after", "shutdown_grace"):
         return to_seconds(value, key)
+    if key == "worker_lease":
+        if not 0.1 <= (seconds := to_seconds(value, key)) <= 86_400:
+            raise InvalidValue(f"worker_lease must be from 0.1 s to a day, not {value!r}")
+        return seconds
     if key in ("max_turn_time", "max_activity_crashes") and value in (None, "infinity"):
         return None
     if key == "max_turn_time":

@@ -313,7 +313,7 @@ class UnknownSignature(Signature):
     def pack(
         self, args: Sequence[Any], kwargs: dict[str, Any], limits: Limits = DEFAULT_LIMITS
     ) -> bytes:
-        return pack_unvalidated(args, limits)
+        return pack_unvalidated(args, limits, kwargs)
 
 
 def _form(args: Sequence[Any], kwargs: dict[str, Any]) -> _Form:

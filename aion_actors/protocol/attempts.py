@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from aion_actors.history.queueing import Queueing
 from aion_actors.model import events
 from aion_actors.model.errors import CannotRun
 from aion_actors.model.written import Written
 from aion_actors.protocol.between import Enqueue
+from aion_actors.protocol.leases import Task
 from aion_actors.workflow.activity import Activity
 
 AttemptOutcome = events.ActivityCompleted | events.ActivityFailed | events.ActivityAttemptFailed
+
+
+class Lost(NamedTuple):
+    """Its worker has gone or has handed it back. It begins again, as the same attempt."""
+
+    losses: int
+    has_lapsed: bool = False
 
 
 class Span(Protocol):
@@ -41,6 +49,7 @@ class Attempt:
         "in_saga",
         "is_undo",
         "key",
+        "losses",
         "number",
         "outcome",
         "queueing",
@@ -65,13 +74,15 @@ class Attempt:
         self.number = number
         self.idle_seconds = 0.0
         """How long the step has waited between its attempts so far."""
+        self.losses = 0
+        """How often its lease has run out, as far as this process knows."""
         self.details: bytes | None = None
         """Those of the latest heartbeat."""
         self.has_beaten = False
         """Whether they have been reported, and are in no batch yet."""
         self.written: Written | None = None
         self.span: Span | None = None
-        self.outcome: AttemptOutcome | CannotRun | None = None
+        self.outcome: AttemptOutcome | CannotRun | Lost | None = None
 
     @property
     def has_code(self) -> bool:
@@ -94,6 +105,9 @@ class Claims(Protocol):
     def has(self, ticket: bytes) -> bool: ...
 
     def unanswered(self) -> list[Enqueue]: ...
+
+    def task_of(self, ticket: bytes) -> Task | None:
+        """What a worker is to be given, if the attempt waits in this process."""
 
 
 class Progress(Protocol):

@@ -120,6 +120,7 @@ class DeclareQueue(Request):
 
     queue: str
     limits: tuple[int | None, str | None, int | None, str | None]
+    for_workers: bool = False
 
 
 @attrs.define
@@ -138,6 +139,8 @@ class Enqueue(Request):
     is_attempt: bool = False
     has_place: bool = False
     """Whether it is an imported run that had been admitted."""
+    activity: str | None = None
+    """If it is for a worker: the activity that this must have."""
 
 
 @attrs.define

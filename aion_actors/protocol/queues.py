@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-from datetime import timedelta
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
 from typing import Self
 
 import attrs
@@ -12,23 +12,33 @@ from aion_actors.history import rows
 from aion_actors.history.chunks import pack, unpack
 from aion_actors.history.queueing import Queueing
 from aion_actors.history.stream import Stream
-from aion_actors.model.queues import OWN_QUEUE_PREFIX, QueueLimits, unknown_queue
+from aion_actors.model.queues import (
+    OWN_QUEUE_PREFIX,
+    Queue,
+    QueueLimits,
+    holds_no_runs,
+    unknown_queue,
+)
+from aion_actors.model.times import to_datetime
 from aion_actors.protocol.between import Enqueue
+from aion_actors.protocol.leases import PRESENT_SECONDS
 from aion_actors.stores.contract import Reader
 
 # The kinds of row that a queue has.
 LANE = b"l"
-"""By priority and group: ``[priority, group, how many wait, when it joined the rotation]``."""
+"""By priority, group and activity: ``[priority, group, how many wait, its turn, activity]``."""
 WAITING = b"w"
-"""By priority, group and ticket: the fields of its `Enqueue`."""
+"""By the same and a ticket: the fields of its `Enqueue`."""
 TICKET = b"t"
-"""By ticket, and so oldest first: ``[priority, group]`` of one that waits."""
+"""By ticket, and so oldest first: ``[priority, group, activity]`` of one that waits."""
 PLACE = b"p"
 """By ticket: the fields of a `Place`."""
 DEPENDENT = b"d"
 """By ticket: the fields of an `Enqueue` that has a parent, whether it waits or has a place."""
 START = b"s"
 """By ticket and a letter: ``[time, group]`` of a start that counts towards a rate."""
+WORKER = b"k"
+"""By a worker's name: ``[name, activities, concurrency, when it last asked for work]``."""
 
 
 @attrs.define
@@ -40,6 +50,9 @@ class QueueRecord:
     paused: bool = False
     depth: int = 0
     running: int = 0
+    for_workers: bool = False
+    activities: tuple[str, ...] = ()
+    """Those that wait for a worker."""
 
     @classmethod
     def read(cls, row: bytes) -> Self:
@@ -48,6 +61,16 @@ class QueueRecord:
 
     def row(self) -> bytes:
         return pack(attrs.astuple(self, recurse=False))
+
+
+@attrs.frozen
+class WorkerInfo:
+    """A worker that has lately asked a queue for work."""
+
+    name: str
+    activities: tuple[str, ...]
+    concurrency: int
+    last_seen: datetime
 
 
 @attrs.frozen
@@ -63,6 +86,10 @@ class QueueInfo:
     depth: int
     running: int
     oldest_wait: timedelta | None
+    workers: tuple[WorkerInfo, ...] | None
+    """None unless the queue is for workers."""
+    unserved: tuple[str, ...]
+    """The activities that wait in it, and that none of its workers has."""
 
 
 def run_of(ticket: bytes) -> bytes:
@@ -90,13 +117,30 @@ def find_record(store: Reader, name: str) -> QueueRecord:
     return QueueRecord.read(row)
 
 
-def check_known(store: Reader, declared: Container[str], queueing: Queueing | None) -> None:
+def check_known(store: Reader, declared: Mapping[str, Queue], queueing: Queueing | None) -> None:
     """Refuse a start in a queue that neither this process nor an earlier engine has declared."""
     name = None if queueing is None else queueing.queue
-    if name is not None and name not in declared:
-        if name.startswith(OWN_QUEUE_PREFIX):
-            raise unknown_queue(name, ())
-        find_record(store, name)
+    if name is None:
+        return
+    if name.startswith(OWN_QUEUE_PREFIX):
+        raise unknown_queue(name, ())
+    if declared[name].workers if name in declared else find_record(store, name).for_workers:
+        raise holds_no_runs(name)
+
+
+def present_worker(row: bytes, now_microseconds: int) -> WorkerInfo | None:
+    name, activities, concurrency, seen = unpack(row)
+    is_present = now_microseconds - seen <= PRESENT_SECONDS * 1e6
+    return WorkerInfo(name, activities, concurrency, to_datetime(seen)) if is_present else None
+
+
+def workers_of(store: Reader, name: str, now_microseconds: int) -> tuple[WorkerInfo, ...]:
+    stored = rows.each_with_prefix(store, prefix_of(name, WORKER))
+    return tuple(filter(None, (present_worker(row, now_microseconds) for _, row in stored)))
+
+
+def unserved(activities: Iterable[str], workers: Iterable[WorkerInfo]) -> tuple[str, ...]:
+    return tuple(sorted(set(activities).difference(*(each.activities for each in workers))))
 
 
 def info_of(store: Reader, record: QueueRecord, now_microseconds: int) -> QueueInfo:
@@ -105,7 +149,9 @@ def info_of(store: Reader, record: QueueRecord, now_microseconds: int) -> QueueI
         since = int.from_bytes(key[len(prefix) :][:8], "big")
         oldest = timedelta(microseconds=max(now_microseconds - since, 0))
     counts = (record.depth, record.running)
-    return QueueInfo(record.name, *record.limits, record.paused, *counts, oldest)
+    workers = workers_of(store, record.name, now_microseconds) if record.for_workers else None
+    served = (workers, unserved(record.activities, workers or ()))
+    return QueueInfo(record.name, *record.limits, record.paused, *counts, oldest, *served)
 
 
 def enqueue_of(stream: Stream) -> Enqueue | None:

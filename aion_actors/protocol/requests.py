@@ -396,6 +396,48 @@ class UpdateQueue(Request):
     paused: bool | None
 
 
+# From workers. With no engine they are not sent, and the worker asks again.
+
+
+@attrs.define
+class TakeWork(Request):
+    """`offer` is an `Offer`. The answer has a workflow id, a ticket and a `Task` for each attempt.
+
+    The task is None where another node has the attempt.
+    """
+
+    delivery, exported = Delivery.SKIPPED, False
+    offer: tuple[Any, ...]
+    room: int
+    wait_seconds: float
+
+
+@attrs.define
+class FetchWork(Request):
+    """The answer is a `Task` for each ticket whose attempt is still leased, in one of `queues`."""
+
+    delivery, exported = Delivery.SKIPPED, False
+    for_shard: int
+    queues: Sequence[str]
+    tickets: Sequence[bytes]
+
+    def shard(self, shard_count: int) -> int:
+        return self.for_shard
+
+
+@attrs.define
+class ReportWork(Request):
+    """The answer says of each `Report` whether its attempt is still wanted."""
+
+    delivery, exported = Delivery.SKIPPED, False
+    for_shard: int
+    queues: Sequence[str]
+    reports: Sequence[tuple[Any, ...]]
+
+    def shard(self, shard_count: int) -> int:
+        return self.for_shard
+
+
 # Asking about the engine.
 
 

@@ -104,6 +104,7 @@ class VirtualEngine(Engine):
     ) -> None:
         config = _config or _config_of(workflows, lifespan, settings)
         config = attrs.evolve(config, queues={**config.queues, **by_name(queues)})
+        config = attrs.evolve(config, uses_workers=False)
         if start_time is not None and not isinstance(start_time, datetime):
             raise InvalidValue(f"start_time must be an aware datetime, not {brief(start_time)}")
         if start_time is not None and not 0 <= to_microseconds(start_time) < END_OF_TIME:

@@ -79,6 +79,7 @@ class RunningAttempt:
         "handed_at",
         "heartbeat_alarm",
         "is_beat_posted",
+        "is_leased",
         "is_write_posted",
         "order",
         "rest",
@@ -95,6 +96,8 @@ class RunningAttempt:
         self.activity = activity
         self.surroundings = surroundings
         self.cancelled = self.is_beat_posted = self.is_write_posted = False
+        self.is_leased = False
+        """Whether it is for a `Worker`."""
         self.beat_at = 0.0
         self.work: Work | None = None
         self.claim: Enqueue | None = None

@@ -58,7 +58,8 @@ class HungPool:
     def _is_in_pool(self, attempt: RunningAttempt) -> bool:
         activity = attempt.activity
         is_on_loop = self._executor == "thread" and (activity.is_async or attempt.rest is not None)
-        return attempt.work is not None and activity.executor == self._executor and not is_on_loop
+        is_here = attempt.work is not None and not attempt.is_leased
+        return is_here and activity.executor == self._executor and not is_on_loop
 
 
 def _name(attempt: RunningAttempt) -> str:

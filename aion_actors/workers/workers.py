@@ -7,14 +7,14 @@ import itertools
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from aion_actors.model import events
 from aion_actors.model.errors import ActivityFailed, CannotRun, failure_in
 from aion_actors.model.queues import unknown_queue
 from aion_actors.model.settings import Settings
-from aion_actors.protocol.attempts import Attempt, AttemptOutcome
+from aion_actors.protocol.attempts import Attempt, AttemptOutcome, Lost
 from aion_actors.protocol.between import Admit
 from aion_actors.protocol.measures import Histogram
 from aion_actors.runtime.dirty import Pool
@@ -22,6 +22,7 @@ from aion_actors.runtime.failure_log import FailureLog
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.workers.attempt import RunningAttempt, Surroundings, describe_attempt
+from aion_actors.workers.leases import Leases
 from aion_actors.workers.local import Executor, ProcessExecutor, ThreadExecutor
 from aion_actors.workers.named import Executors
 from aion_actors.workers.places import Places
@@ -40,7 +41,8 @@ _HEARTBEAT_SECONDS = 0.05
 class Workers:
     """For the scheduler's thread. An attempt with news joins `reported`, and `notify` is called.
 
-    `adapt` gives what to run in place of an activity.
+    `queues` says of each whether a `Worker` runs its attempts. `adapt` gives what to run in
+    place of an activity.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class Workers:
         settings: Settings,
         pool: Pool,
         named: Executors,
-        queues: Collection[str],
+        queues: Mapping[str, bool],
         adapt: Callable[[Activity[..., Any]], Activity[..., Any]] | None,
         failure_log: FailureLog,
         notify: Callable[[], None],
@@ -71,7 +73,8 @@ class Workers:
         self.stopping = Stopping()
         self.drained: Reply[None] | None = None
         """Set once no more attempts are to start."""
-        self.places = Places(scheduler.clock, notify)
+        self.leases = Leases(scheduler, settings, self._admit_leased)
+        self.places = Places(scheduler.clock, self.leases, notify)
         self._beating: dict[RunningAttempt, None] = {}
         self._next_beats = 0.0
         scheduler.loop_worker.describe = describe_attempt
@@ -157,13 +160,20 @@ class Workers:
             if order.span is not None:
                 order.span.finish("interrupted")
         self.stop(list(self.unacknowledged))
-        for executor in self._local.values():
+        for executor in (*self._local.values(), self.leases):
             executor.close()
 
     def _run_in_turn(self, attempt: RunningAttempt) -> None:
         """Run it when its queue allows, if it has one."""
         activity = attempt.activity
-        if activity.queue is None:
+        attempt.is_leased = self._queues.get(activity.queue or "", False)
+        if activity.is_remote and not attempt.is_leased:
+            reason = (
+                f"activity {activity.name!r} has no code here, and no worker serves its queue. "
+                f"Declare Queue({activity.queue!r}, workers=True), or in a VirtualEngine mock it"
+            )
+            self._refuse(attempt, CannotRun(reason))
+        elif activity.queue is None:
             self._run(attempt)
         elif activity.own_limits is None and activity.queue not in self._queues:
             problem = unknown_queue(activity.queue, self._queues)
@@ -175,6 +185,10 @@ class Workers:
                 give_up = functools.partial(self._turn_away, attempt, "TimeoutError", problem_text)
                 attempt.alarm = self._scheduler.alarms.after(timeout / 1e6, give_up)
 
+    def _admit_leased(self, ticket: bytes) -> None:
+        if (attempt := self.places.waiting.get(ticket)) is not None and attempt.is_leased:
+            self.admit([Admit(attempt.workflow_id, attempt.activity.queue or "", ticket)])
+
     def _turn_away(self, attempt: RunningAttempt, kind: str, problem: str) -> None:
         """It gets no place, and its step fails. Another attempt would fare no better."""
         self.places.release(attempt)
@@ -184,10 +198,9 @@ class Workers:
 
     def _run(self, attempt: RunningAttempt) -> None:
         activity = attempt.activity
+        executor = self.leases if attempt.is_leased else self._local.get(activity.executor)
         try:
-            executor = self._local.get(activity.executor) or self._named.find(
-                activity.executor, activity.name
-            )
+            executor = executor or self._named.find(activity.executor, activity.name)
         except CannotRun as error:
             self._refuse(attempt, error)
             return
@@ -216,13 +229,19 @@ class Workers:
             if type(attempt.error) is UnfitCall:
                 reason = f"activity {attempt.activity.name!r} cannot run: {attempt.error}"
                 self._refuse(attempt, CannotRun(f"{reason}. Make the code fit, and restart"))
+            elif attempt.is_leased and isinstance(outcome, Lost | CannotRun):
+                self._refuse(attempt, outcome)
             else:
                 self._finish(attempt, outcome, attempt.error)
         attempt.error = None
         if self.drained is not None:
             self._mind_drain()
 
-    def _refuse(self, attempt: RunningAttempt, problem: CannotRun) -> None:
+    def _refuse(self, attempt: RunningAttempt, problem: CannotRun | Lost) -> None:
+        """It ends with nothing for its retry policy to judge."""
+        if isinstance(problem, Lost) and problem.has_lapsed:
+            warning = "The worker of activity %r of workflow %r has gone silent. It will run again"
+            logger.warning(warning, attempt.activity.name, attempt.workflow_id)
         self.places.release(attempt)
         if attempt.order.span is not None:
             attempt.order.span.finish("interrupted")

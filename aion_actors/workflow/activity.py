@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 import tenacity
 
 from aion_actors.model.durations import Duration, to_seconds, wait_seconds
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import AionError, InvalidValue
 from aion_actors.model.limits import check_name
 from aion_actors.model.queues import (
     OWN_QUEUE_PREFIX,
@@ -20,7 +20,7 @@ from aion_actors.model.queues import (
     check_limits,
     placement_of,
 )
-from aion_actors.model.signatures import Signature
+from aion_actors.model.signatures import Signature, UnknownSignature
 from aion_actors.runtime.process import is_async
 from aion_actors.workflow.executor_options import check_executor_options, executor_name
 from aion_actors.workflow.guard import check_plain_call
@@ -50,6 +50,16 @@ class ActivityOptions(StepOptions, total=False):
     name: str | None
 
 
+class _Elsewhere:
+    """Stands for the function of a remote activity."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise AionError(f"only a worker has the code of {self.__name__!r}; use ctx.run")
+
+
 class Activity(Generic[P, R_co]):
     """A function that workflows run through `ctx.run`. Any other code may call it directly."""
 
@@ -64,6 +74,8 @@ class Activity(Generic[P, R_co]):
         self.signature = signature
         self.name = _name(function, options)
         self.is_async = is_async(function)
+        self.is_remote = type(function) is _Elsewhere
+        """Whether only workers have its code."""
         retry, timeout = options.get("retry"), options.get("timeout")
         self.retry = None if retry is None else RetryPolicy(retry, function, signature)
         self.timeout_seconds = None if timeout is None else to_seconds(timeout, "timeout")
@@ -129,6 +141,30 @@ def activity(function: Any = None, /, **options: Unpack[ActivityOptions]) -> Any
     if function is None:
         return lambda function: _define(function, options, namespace)
     return _define(function, options, namespace)
+
+
+@overload
+def remote_activity(
+    name: str, /, *, returns: type[R], **options: Unpack[StepOptions]
+) -> Activity[..., R]: ...
+@overload
+def remote_activity(
+    name: str, /, *, returns: Any = ..., **options: Unpack[StepOptions]
+) -> Activity[..., Any]: ...
+def remote_activity(
+    name: str, /, *, returns: Any = Any, **options: Unpack[StepOptions]
+) -> Activity[..., Any]:
+    """Name an activity whose code only the workers of its `queue` have.
+
+    Its result is rebuilt as `returns`. It is the worker that checks the arguments.
+    """
+    function = _Elsewhere(check_name(name, "activity name"))
+    if options.get("queue") is None:
+        raise InvalidValue(f"remote activity {name!r} needs a queue= that workers serve")
+    signature = UnknownSignature(
+        function.__call__, name, 0, defining_namespace(), trusted=True, returns=lambda: returns
+    )
+    return Activity(function, ActivityOptions(**options, name=name), signature)
 
 
 def _define(

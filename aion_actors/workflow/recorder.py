@@ -12,7 +12,13 @@ from aion_actors.model.calls import digest_of, pack_call, pack_unvalidated
 from aion_actors.model.differences import NO_ORIGIN, Origin, same_call
 from aion_actors.model.errors import CannotRun, InvalidValue
 from aion_actors.model.events import WorkflowStarted
-from aion_actors.model.queues import Placement, QueueOptions, placement_of_run, unknown_queue
+from aion_actors.model.queues import (
+    Placement,
+    QueueOptions,
+    holds_no_runs,
+    placement_of_run,
+    unknown_queue,
+)
 from aion_actors.model.signatures import Signature
 from aion_actors.model.value_tree import load
 from aion_actors.nif import (
@@ -131,9 +137,10 @@ class Recorder(ContextBase):
                 f"spawn has no option {unknown[0]!r}, and a workflow's arguments are positional"
             )
         process, placement, known = self._process, placement_of_run(options), self._host.queues
-        is_known = placement.queue is None or placement.queue in known
-        if process.live and process.refusal() is None and not is_known:
-            problem = unknown_queue(str(placement.queue), known)
+        name = placement.queue
+        is_unfit = name is not None and (name not in known or known[name].workers)
+        if name is not None and is_unfit and process.live and process.refusal() is None:
+            problem = holds_no_runs(name) if name in known else unknown_queue(name, known)
             process.halt(CannotRun(f"it cannot start its child: {problem}"))
         return placement
 

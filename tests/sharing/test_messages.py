@@ -38,7 +38,7 @@ GOLDEN = [
     ),
     (
         between.DeclareQueue(queue="q", limits=(1, "2/s", None, None)),
-        b"\x95\x01\xc4\x01a\xacDeclareQueue\xa1q\x94\x01\xa32/s\xc0\xc0",
+        b"\x96\x01\xc4\x01a\xacDeclareQueue\xa1q\x94\x01\xa32/s\xc0\xc0\xc2",
     ),
     (
         between.Enqueue(
@@ -50,7 +50,19 @@ GOLDEN = [
             parent=b"p",
             is_attempt=True,
         ),
-        b"\x9c\x01\xc4\x01a\xa7Enqueue\xa1q\xc4\x01t\xa1w\xa1g\x02\xc4\x01p\xc0\xc3\xc2",
+        b"\x9d\x01\xc4\x01a\xa7Enqueue\xa1q\xc4\x01t\xa1w\xa1g\x02\xc4\x01p\xc0\xc3\xc2\xc0",
+    ),
+    (
+        requests.TakeWork(offer=("k", ("q",), ("a",), 4), room=2, wait_seconds=5),
+        b"\x96\x01\xc4\x01a\xa8TakeWork\x94\xa1k\x91\xa1q\x91\xa1a\x04\x02\x05",
+    ),
+    (
+        requests.FetchWork(for_shard=3, queues=("q",), tickets=(b"t",)),
+        b"\x96\x01\xc4\x01a\xa9FetchWork\x03\x91\xa1q\x91\xc4\x01t",
+    ),
+    (
+        requests.ReportWork(for_shard=3, queues=("q",), reports=(("w", b"t", True),)),
+        b"\x96\x01\xc4\x01a\xaaReportWork\x03\x91\xa1q\x91\x93\xa1w\xc4\x01t\xc3",
     ),
     (between.Leave(queue="q", ticket=b"t"), b"\x95\x01\xc4\x01a\xa5Leave\xa1q\xc4\x01t"),
     (

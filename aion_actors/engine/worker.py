@@ -1,0 +1,132 @@
+"""Running the activities of some queues, in a process that has no engine."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from aion_actors.client.verbs import Verbs
+from aion_actors.client.work import AsyncWork, StoreTransport
+from aion_actors.engine.client import Client
+from aion_actors.engine.opened import CLOSING_SECONDS, Location
+from aion_actors.model.choices import whole_number
+from aion_actors.model.durations import Duration, to_seconds
+from aion_actors.model.errors import InvalidValue, NoEngine, StoreError
+from aion_actors.model.queues import Queue, name_of
+from aion_actors.protocol.leases import MAX_ROOM, Offer, Transport
+from aion_actors.runtime.replies import Reply, ThreadReply
+from aion_actors.workers.leased_attempt import Provisions
+from aion_actors.workers.lifespan import Lifespan, LifespanFactory
+from aion_actors.workers.serving import Serving
+from aion_actors.workflow.activity import Activity
+
+
+class Worker:
+    """Runs up to `concurrency` attempts at once, from queues that have ``workers=True``.
+
+    It needs only the code of `activities`, and without `queues` it serves those that they name.
+    It is working once it is made, or as soon as an engine is up. Use it in ``with`` or
+    ``async with``, or call `close`.
+    """
+
+    def __init__(
+        self,
+        store: Location,
+        activities: Iterable[Activity[..., Any]],
+        queues: Iterable[Queue | str] | None = None,
+        concurrency: int = 4,
+        lifespan: LifespanFactory | None = None,
+        *,
+        shutdown_grace: Duration = 10,
+    ) -> None:
+        by_name = _by_name(activities)
+        self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
+        concurrency = whole_number(concurrency, "concurrency", most=MAX_ROOM)
+        offer = Offer(self.name, _queues_of(queues, by_name.values()), list(by_name), concurrency)
+        if lifespan is not None and not callable(lifespan):
+            raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
+        self._grace = to_seconds(shutdown_grace, "shutdown_grace")
+        self._closing, self._pid, provisions = threading.Lock(), os.getpid(), Provisions()
+        with contextlib.ExitStack() as stack:
+            transport = self._connect(stack, store, provisions)
+            with contextlib.suppress(StoreError, NoEngine, TimeoutError):
+                transport.take(offer._replace(concurrency=0), 0, 0)  # It may refuse the queues.
+            if lifespan is not None:
+                held = Lifespan(self._scheduler, lifespan)
+                provisions.deps = held.enter()
+                stack.callback(held.exit, max(self._grace, CLOSING_SECONDS))
+            self._serving = Serving(self._scheduler, transport, offer, by_name, provisions)
+            stack.callback(self._stop)
+            self._serving.notify()
+            self._resources = stack.pop_all()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def close(self) -> None:
+        """Take no more, and give what is running `shutdown_grace`. The rest runs elsewhere."""
+        if os.getpid() == self._pid:
+            with self._closing:
+                atexit.unregister(self.close)
+                self._resources.close()
+
+    def _connect(
+        self, stack: contextlib.ExitStack, store: Location, provisions: Provisions
+    ) -> Transport:
+        client = stack.enter_context(Client(store))
+        self._scheduler = client.runtime._scheduler
+        provisions.clients = (Verbs(client._gateway), client.aio)
+        return StoreTransport(AsyncWork(client._gateway))
+
+    def _stop(self) -> None:
+        if not self._wait_for(self._serving.drain, self._grace):
+            self._wait_for(self._serving.give_up, CLOSING_SECONDS)
+        self._scheduler.post(self._serving.close)
+
+    def _wait_for(self, function: Callable[[Reply[None]], None], seconds: float) -> bool:
+        reply: ThreadReply[None] = ThreadReply()
+        self._scheduler.request(function, reply)
+        return reply.wait(seconds)
+
+
+def _by_name(activities: Iterable[Activity[..., Any]]) -> dict[str, Activity[..., Any]]:
+    found: dict[str, Activity[..., Any]] = {}
+    for each in _listed(activities, "activities"):
+        if not isinstance(each, Activity):
+            raise InvalidValue(f"{each!r} is not an activity; decorate it with @aion.activity")
+        if each.is_remote:
+            raise InvalidValue(f"a worker needs the code of {each.name!r}, not a remote_activity")
+        if found.setdefault(each.name, each).function != each.function:
+            raise InvalidValue(f"two activities are named {each.name!r}")
+    return found
+
+
+def _queues_of(
+    queues: Iterable[Queue | str] | None, activities: Iterable[Activity[..., Any]]
+) -> list[str]:
+    if queues is None:
+        queues = [each.placement.queue for each in activities if each.placement.queue]
+    return list(dict.fromkeys(map(name_of, _listed(queues, "queues"))))
+
+
+def _listed(values: object, what: str) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable) or not (found := list(values)):
+        raise InvalidValue(f"a worker's {what} must be a list of one or more, not {values!r}")
+    return found

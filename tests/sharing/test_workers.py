@@ -1,0 +1,347 @@
+"""Workers in the engine's own process, which reach it only through the store."""
+
+import asyncio
+import contextlib
+import dataclasses
+import threading
+
+import pytest
+import tenacity
+
+import aion_actors as aion
+from aion_actors import Queue, events
+from aion_actors.client.work import AsyncWork, StoreTransport
+from aion_actors.model.codec import encode
+from aion_actors.protocol.leases import Offer, Report
+from aion_actors.testing import VirtualEngine
+from tests.engine.helpers import Declined, Gate, echo, failure_of, running
+from tests.support import PATIENCE_SECONDS, events_of, wait_for
+
+GPU = Queue("gpu", workers=True)
+AT_ONCE = {"initial": 0, "max_delay": 0}
+
+
+@dataclasses.dataclass
+class Model:
+    name: str
+    size: int
+
+
+class Busy(ConnectionError):
+    def __init__(self, *, status):
+        super().__init__(f"status {status}")
+        self.status = status
+
+
+@aion.activity(queue="gpu")
+def train(data: Model, *, epochs: int = 1) -> Model:
+    return Model(data.name, data.size * epochs)
+
+
+@aion.workflow
+async def call(ctx, name, value, options=None):
+    return await ctx.run(aion.remote_activity(name, **{"queue": "gpu", **(options or {})}), value)
+
+
+def result(run):
+    return run.result(PATIENCE_SECONDS)
+
+
+def counts(engine):
+    info = engine.queues.get("gpu")
+    return info.depth, info.running
+
+
+def pass_time_until(clock, condition):
+    wait_for(lambda: condition() or clock.advance(3))
+
+
+@pytest.fixture
+def gate():
+    yield (gate := Gate())
+    gate.open()
+
+
+@pytest.fixture
+def worker(site, location):
+    with contextlib.ExitStack() as stack:
+        yield lambda *activities, **options: stack.enter_context(
+            aion.Worker(location, activities, **{"queues": [GPU], "shutdown_grace": 0, **options})
+        )
+
+
+@pytest.fixture
+def engine(site):
+    """Its clock stands still, so no lease runs out by itself."""
+    clock = aion.ManualClock()
+
+    def open_engine(*workflows, queues=(GPU,), **options):
+        clock.advance(1)
+        opened = site.engine([call, *workflows], queues=queues, clock=clock, **options)
+        opened.clock = clock
+        return opened
+
+    return open_engine
+
+
+def test_a_worker_runs_typed_calls_with_its_own_deps_and_is_listed_while_it_does(engine, worker):
+    remote = aion.remote_activity("train", queue=GPU, returns=Model)
+
+    @contextlib.asynccontextmanager
+    async def lifespan():
+        yield asyncio.get_running_loop()
+
+    @aion.activity(queue="gpu")
+    async def look():
+        here = aion.current_activity()
+        return here.deps is asyncio.get_running_loop(), here.workflow_id, await here.client.count()
+
+    @aion.workflow
+    async def both(ctx):
+        model = await ctx.run(remote, {"name": "m", "size": 2}, epochs=3)
+        return (await ctx.run(train, model, epochs=2)).size, *await ctx.run(look)
+
+    opened = engine(both)
+    serving = worker(train, look, queues=None, concurrency=2, lifespan=lifespan)
+    assert list(result(opened.start(both, id="w"))) == [12, True, "w", 1]
+    (info,) = opened.queues.get("gpu").workers
+    assert (info.name, info.activities, info.concurrency) == (serving.name, ("train", "look"), 2)
+    serving.close()
+    assert (wait_for(lambda: opened.queues.get("gpu").workers == ()), counts(opened)) == (1, (0, 0))
+
+
+def test_errors_cross_as_data_and_the_engine_judges_them(engine, worker):
+    @aion.activity
+    def fail(how):
+        attempt = aion.current_activity().attempt
+        if how == "declined":
+            raise Declined(51)
+        if how == "later" and attempt == 1:
+            raise aion.RetryAfter(0)
+        if how == "group":
+            raise ExceptionGroup("both", [Busy(status=503), KeyError("k")])
+        if how == "busy":
+            raise Busy(status=503 if attempt < 3 else 400)
+        return threading.Lock() if how == "unstorable" else attempt
+
+    retry = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, OSError) and e.status == 503)
+    )
+
+    @aion.workflow
+    async def judged(ctx, how):
+        return await ctx.run(aion.remote_activity("fail", queue="gpu", retry=retry), how)
+
+    opened = engine(judged)
+    worker(fail, train)
+    hows = ("declined", "later", "group", "busy", "unstorable")
+    runs = {how: opened.start(judged, how) for how in hows}
+    unfit = opened.start(call, "train", "no model")
+    declined, busy = failure_of(runs["declined"]), failure_of(runs["busy"])
+    assert (type(declined), declined.code, result(runs["later"])) == (Declined, 51, 2)
+    assert (busy.type, busy.message, "raise Busy" in busy.traceback) == ("Busy", "status 400", True)
+    assert failure_of(runs["group"]).type == "KeyError"
+    assert "cannot be stored" in failure_of(runs["unstorable"]).message
+    with pytest.raises(aion.WorkflowStalled, match="argument 'data'"):
+        result(unfit)
+
+
+def test_priority_turns_and_order_hold_among_the_activities_that_a_worker_has(
+    engine, worker, caplog
+):
+    order, opened = [], engine()
+    calls = [("other", "x", "a", -2), ("one", "a1", "a", 0), ("two", "a2", "a", 0)]
+    calls += [("one", "a3", "a", 0), ("two", "b1", "b", 0), ("two", "b2", "b", 0)]
+    calls += [("one", "late", "c", 1), ("two", "urgent", "c", -1)]
+    runs = []
+    for name, label, group, priority in calls:
+        runs.append(opened.start(call, name, label, group=group, priority=priority))
+        wait_for(lambda: counts(opened) == (len(runs), 0))
+    assert opened.queues.get("gpu").unserved == ("one", "other", "two")
+    one, two = (aion.activity(lambda x: order.append(x), name=name) for name in ("one", "two"))
+    serving = worker(one, two, concurrency=1)
+    for run in runs[1:]:
+        result(run)
+    assert order == ["urgent", "a1", "b1", "a2", "b2", "a3", "late"]
+    assert (counts(opened), opened.queues.get("gpu").unserved) == ((1, 0), ("other",))
+    serving.close()
+    pass_time_until(opened.clock, lambda: "no worker of it has 'other'" in caplog.text)
+
+
+def test_a_limit_holds_across_workers_until_a_cancelled_body_has_stopped(engine, worker, gate):
+    @aion.activity
+    def hold(label):
+        if label == "first":
+            gate.wait()
+        return label
+
+    opened = engine(queues=[Queue("gpu", concurrency=1, workers=True)])
+    worker(hold), worker(hold)
+    first = opened.start(call, "hold", "first")
+    gate.reached()
+    second = opened.start(call, "hold", "second")
+    first.cancel()
+    wait_for(lambda: first.status() == "cancelled" and counts(opened) == (1, 1))
+    gate.open()
+    assert result(second) == "second"
+
+
+def test_a_timeout_stops_the_body_and_the_retry_has_its_heartbeat(engine, worker):
+    stopped = threading.Event()
+
+    @aion.activity(queue="gpu", timeout=1, retry=aion.Retry(2, **AT_ONCE))
+    async def slow():
+        here = aion.current_activity()
+        here.stream("log").write(here.attempt)
+        if here.attempt == 2:
+            return here.last_heartbeat
+        here.heartbeat("half")
+        here.stream("beaten").write(True)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    opened = engine(workflow := running(slow))
+    worker(slow, concurrency=1)
+    run = opened.start(workflow)
+    next(iter(run.stream("beaten", timeout=PATIENCE_SECONDS)))
+    opened.clock.advance(1)
+    assert (result(run), stopped.is_set()) == ("half", True)
+    assert [each.value for each in run.stream("log") if isinstance(each, aion.StreamItem)][-1] == 2
+
+
+def test_a_closing_worker_finishes_what_it_can_and_hands_back_the_rest(
+    engine, worker, gate, threads
+):
+    @aion.activity
+    def hold(label):
+        gate.wait()
+        return label, aion.current_activity().attempt
+
+    opened = engine()
+    hasty, run = worker(hold), opened.start(call, "hold", "x")
+    gate.reached()
+    hasty.close()
+    patient = worker(hold, shutdown_grace=PATIENCE_SECONDS)
+    gate.reached(2)
+    closing = threads.submit(patient.close)
+    wait_for(lambda: patient.name not in [each.name for each in opened.queues.get("gpu").workers])
+    gate.open()
+    closing.result(PATIENCE_SECONDS)
+    assert (list(result(run)), len(events_of(run, events.ActivityInterrupted))) == (["x", 1], 1)
+
+
+def test_a_worker_outlasts_an_engine_and_stops_what_that_one_gave_it(engine, worker, gate):
+    starts = []
+
+    @aion.activity
+    def hold(label):
+        starts.append(here := aion.current_activity())
+        if len(starts) == 1:
+            gate.wait()
+            wait_for(lambda: here.cancelled)
+        return len(starts)
+
+    first = engine()
+    worker(hold, concurrency=1)
+    first.start(call, "hold", "x", id="w")
+    gate.reached()
+    first.close()
+    gate.open()
+    assert result(engine().get("w")) == 2
+    assert starts[0].idempotency_key == starts[1].idempotency_key
+
+
+def test_a_lease_is_for_one_queue_and_one_holder_and_a_repeated_report_counts_once(engine, site):
+    opened, client = engine(queues=[GPU, Queue("cpu", workers=True)]), site.client()
+    wire = StoreTransport(AsyncWork(client._gateway))
+
+    def take(queue="gpu", seconds=5):
+        return wire.take(Offer("w", [queue], ["a"], 1), 1, seconds)
+
+    def report(task, queue="gpu", **news):
+        return wire.report([queue], [Report("w", task.ticket, **news)], PATIENCE_SECONDS)[0]
+
+    run = opened.start(call, "a", 1, id="w")
+    (late,) = wait_for(take)
+    assert take("cpu", 0) == []
+    assert report(late, "cpu", outcome=("result", encode("stranger"))) is False
+    pass_time_until(opened.clock, lambda: events_of(run, events.ActivityInterrupted))
+    assert report(late, outcome=("result", encode("late"))) is False
+    (task,) = wait_for(take)
+    writes = [("log", encode(each)) for each in range(3)]
+    assert report(task, writes=writes[:2])
+    assert report(task, first_write=1, writes=writes[1:], outcome=("result", encode("kept")))
+    assert (result(run), task.attempt) == ("kept", 1)
+    assert [each.value for each in run.stream("log")] == [0, 1, 2]
+
+
+def test_a_call_that_loses_every_worker_runs_alone_and_then_stalls_its_run(engine, site):
+    opened = engine(max_activity_crashes=3)
+    wire = StoreTransport(AsyncWork(site.client()._gateway))
+    run, suspects = opened.start(call, "a", 1, id="w"), []
+    for count, began in enumerate([True, False, False, True], 1):
+        (task,) = wait_for(lambda: wire.take(Offer("w", ["gpu"], ["a"], 1), 1, 5))
+        assert wire.report(["gpu"], [Report("w", task.ticket, began)], PATIENCE_SECONDS) == [True]
+        suspects.append(task.is_suspect)
+        pass_time_until(
+            opened.clock,
+            lambda count=count: (
+                run.status() == "stalled"
+                or len(events_of(run, events.ActivityInterrupted)) == count
+            ),
+        )
+    assert suspects == [False, False, True, True]
+    with pytest.raises(aion.WorkflowStalled, match="each of 3 starts of activity 'a'"):
+        result(run)
+
+
+def test_runs_and_workers_are_refused_the_wrong_queues(engine, worker, site):
+    @aion.workflow
+    async def parent(ctx):
+        await ctx.spawn(echo, 1, queue="gpu")
+
+    opened = engine(echo, parent, queues=[GPU, Queue("plain")])
+    for verbs in (opened, site.client()):
+        with pytest.raises(aion.InvalidValue, match="only activities"):
+            verbs.start(echo, 1, queue="gpu")
+    with pytest.raises(aion.WorkflowStalled, match="only activities"):
+        result(opened.start(parent))
+    with pytest.raises(aion.WorkflowStalled, match="no worker serves its queue"):
+        result(opened.start(call, "train", 1, {"queue": "plain"}))
+    for queue, problem in [("gpus", "did you mean 'gpu'"), ("plain", "not for workers")]:
+        with pytest.raises(aion.InvalidValue, match=problem):
+            worker(train, queues=[queue])
+    assert opened.queues.get("plain").workers is None
+
+
+def test_bad_arguments_are_refused_before_a_store_is_made(store_path):
+    for options, problem in [
+        ({"activities": []}, "activities must be a list"),
+        ({"activities": [print]}, "not an activity"),
+        ({"activities": [aion.remote_activity("x", queue="gpu")]}, "needs the code"),
+        ({"activities": [train, aion.activity(print, name="train")]}, "two activities"),
+        ({"queues": "gpu"}, "queues must be a list"),
+        ({"concurrency": 0}, "concurrency"),
+        ({"lifespan": 1}, "lifespan"),
+    ]:
+        with pytest.raises(aion.InvalidValue, match=problem):
+            aion.Worker(store_path, **{"activities": [train], **options})
+    with pytest.raises(aion.InvalidValue, match="needs a queue"):
+        aion.remote_activity("x")
+    assert not store_path.exists()
+
+
+def test_a_virtual_engine_runs_them_itself_or_their_mocks():
+    remote = aion.remote_activity("grow", queue="gpu", returns=Model)
+
+    @aion.workflow
+    async def both(ctx):
+        return (await ctx.run(train, await ctx.run(remote, size=2), epochs=3)).size
+
+    with VirtualEngine([both], {remote: lambda size: Model("m", size)}, queues=[GPU]) as virtual:
+        assert virtual.start(both).result() == 6
+        virtual.mock(remote, None)
+        with pytest.raises(aion.WorkflowStalled, match="mock it"):
+            virtual.start(both).result()

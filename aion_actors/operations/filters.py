@@ -84,6 +84,11 @@ def _value(text: str, name: str) -> Any:
     return from_json(form, f"attribute {name!r}")
 
 
+def moment_or_duration(given: object, what: str) -> object:
+    """Read a time. A duration, like anything else, is left for the engine to check."""
+    return _moment(given, what) if isinstance(given, str) and _ISO_DATE.match(given) else given
+
+
 def _moment(text: str | None, what: str) -> datetime | None:
     if not text:
         return None

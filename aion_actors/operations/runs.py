@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.run import AsyncRun, find_run
+from aion_actors.client.started_run import StartedRun
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history.reading import current_stream, each_page, event_at
 from aion_actors.history.stream import Stream
@@ -23,7 +26,7 @@ from aion_actors.model.times import to_datetime
 from aion_actors.operations.durable_trees import DurableTrees
 from aion_actors.operations.earlier_runs import earlier_runs
 from aion_actors.operations.event_records import call_to_json, kept_in
-from aion_actors.operations.filters import Filters
+from aion_actors.operations.filters import Filters, moment_or_duration
 from aion_actors.operations.forms import (
     EarlierRun,
     Json,
@@ -39,6 +42,7 @@ from aion_actors.operations.json_values import from_json, stored_to_json, to_jso
 from aion_actors.operations.listing import MAX_PAGE as MAX_PAGE, read_runs, summary_of
 from aion_actors.operations.machines import MachineHistory
 from aion_actors.runtime.process import optional_seconds
+from aion_actors.stores.contract import Store
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
 LAST_SEQ = 2**62
@@ -67,24 +71,29 @@ class Runs:
         self._gateway: Gateway = verbs._gateway
         self._durable = DurableTrees(self._gateway)
 
-    async def start(
-        self,
-        workflow: Any,
-        args: Sequence[Json] = (),
-        *,
-        id: str | None = None,
-        attributes: Mapping[str, Json] | None = None,
-        run_timeout: Duration | None = None,
-    ) -> RunSummary:
-        """`workflow` is a name, or the code."""
-        given = None if attributes is None else from_json(attributes, "attributes")
-        run = await self._verbs.start(
-            workflow, *arguments(args), id=id, attributes=given, run_timeout=run_timeout
-        )
+    async def start(self, workflow: Any, args: Sequence[Json] = (), **options: Any) -> RunSummary:
+        """`begin`, and the summary of the run that takes the call."""
+        return await self.summary(await self.begin(workflow, args, **options))
+
+    async def begin(self, workflow: Any, args: Sequence[Json], **options: Any) -> AsyncRun[Any]:
+        """`workflow` is a name, or the code. The options are `AsyncVerbs.start`'s, as JSON."""
+        if (attributes := options.get("attributes")) is not None:
+            options["attributes"] = from_json(attributes, "attributes")
+        if (signal := options.get("signal")) is not None:
+            name, payload, key = signal
+            options["signal"] = (name, from_json(payload, "payload"), key)
+        options["delay"] = moment_or_duration(options.get("delay"), "delay")
+        return await self._verbs.start(workflow, *arguments(args), **options)
+
+    async def summary(self, run: AsyncRun[Any]) -> RunSummary:
+        """That of a run that has just been started, which need not be its id's current one."""
+        status = Status.RUNNING
+        with contextlib.suppress(WorkflowNotFound):
+            status = status if run._started is None else await run.status()
         identity = (run.id, run.run_id, run.workflow_type, run.version)
-        return await self._after(
-            RunSummary(*identity, Status.RUNNING, run.started_at, run.started_at, {})
-        )
+        own = RunSummary(*identity, status, run.started_at, run.started_at, {})
+        current = await self._after(own)
+        return current if run._started is None or current.run_id == own.run_id else own
 
     async def get(self, id: str) -> RunSummary:
         store, id = self._gateway.store, check_name(id, "workflow id")
@@ -164,13 +173,28 @@ class Runs:
             told.pending_requests,
         )
 
-    async def result(self, id: str, timeout: Duration | None = None) -> Json:
-        return to_json(await (await self._run(id, timeout)).result(timeout))
+    async def result(
+        self, id: str, timeout: Duration | None = None, run_id: str | None = None
+    ) -> Json:
+        """With a `run_id`, that of the run that took a start, even if it has not begun."""
+        run = await self._run(id, timeout)
+        if run_id is not None:
+            identity = run._identity._replace(run_id=check_name(run_id, "run id"))
+            started, seconds = StartedRun(self._gateway, identity), optional_seconds(timeout)
+            if await self._gateway.read(started.read_position, seconds) is not None:
+                await find_run(self._gateway, id, run_id, seconds)  # It refuses an unknown one.
+            run = AsyncRun(self._gateway, identity, started=started)
+        return to_json(await run.result(timeout))
 
     async def signal(
-        self, id: str, name: str, payload: Json = None, key: str | None = None
+        self,
+        id: str,
+        name: str,
+        payload: Json = None,
+        key: str | None = None,
+        hold: Duration | None = None,
     ) -> None:
-        await (await self._run(id)).signal(name, from_json(payload, "payload"), key)
+        await self._verbs.signal(id, name, from_json(payload, "payload"), key, hold)
 
     async def query(
         self,
@@ -252,7 +276,7 @@ class Runs:
         )
         stored = _Stored(earlier_runs(store, stream))
         if isinstance(first, events.WorkflowStarted):
-            stored.args, _ = call_to_json(first.input_data, max_bytes)
+            stored.args, _ = call_to_json(_last_input(store, stream, first), max_bytes)
             stored.snapshot = kept_in(first.snapshot_data, max_bytes)
         if isinstance(last, events.WorkflowCompleted):
             stored.result = stored_to_json(last.result_data, max_bytes)
@@ -270,6 +294,18 @@ class Runs:
             for event in page:
                 history.add(event)
         return history.machine()
+
+
+def _last_input(store: Store, stream: Stream, started: events.WorkflowStarted) -> bytes:
+    """A debounced run's arguments can be replaced until it is admitted."""
+    data = started.input_data
+    if stream.queueing is not None and stream.queueing.debounce_limit:
+        for event in itertools.chain.from_iterable(each_page(store, stream, None)):
+            if isinstance(event, events.ArgumentsReplaced):
+                data = event.input_data
+            elif isinstance(event, events.Command) and event.turn:
+                break
+    return data
 
 
 def arguments(args: Sequence[Json]) -> list[Any]:

@@ -41,18 +41,31 @@ class Body(BaseModel):
         return given
 
 
+class FirstSignal(Body):
+    name: str
+    payload: Any = None
+    key: Key = None
+
+
+class Signal(FirstSignal):
+    hold: Duration = Field(None, description="Keep it so long, if the id has no run yet.")
+
+
 class Start(Body):
     workflow: str
     args: Arguments = []
     id: str | None = Field(None, description="The same id and arguments give the same run.")
     attributes: dict[str, Any] | None = None
     run_timeout: Duration = None
-
-
-class Signal(Body):
-    name: str
-    payload: Any = None
-    key: Key = None
+    delay: Duration = Field(None, description="A duration, or a time in ISO 8601.")
+    queue: str | None = None
+    group: str | None = None
+    priority: int | None = Field(None, description="The lowest number goes first.")
+    queue_timeout: Duration = None
+    signal: FirstSignal | None = Field(None, description="Start the run if need be, and signal it.")
+    reuse: str | None = Field(None, description="`ended` or `failed`: follow a run that has so.")
+    debounce: Duration = None
+    debounce_max: Duration = None
 
 
 class Query(Body):

@@ -58,14 +58,9 @@ async def count_runs_by_type_and_status(ops: Ops) -> Response:
 @router.post("/runs", response_model=RunSummary)
 async def start_run(ops: Ops, body: bodies.Start) -> Response:
     """Start a run, durably. With an id, the request can be repeated safely."""
-    run = await ops.runs.start(
-        body.workflow,
-        body.args,
-        id=body.id,
-        attributes=body.attributes,
-        run_timeout=body.run_timeout,
-    )
-    return answer(run)
+    options, signal = dict(body), body.signal
+    options["signal"] = signal and (signal.name, signal.payload, signal.key)
+    return answer(await ops.runs.start(**options))
 
 
 @router.get("/runs/{id}", response_model=RunDetails)
@@ -105,15 +100,16 @@ async def get_result(
     timeout: Annotated[str, Query(description="Seconds, or a duration such as `5m`.")] = str(
         bodies.DEFAULT_WAIT_SECONDS
     ),
+    run_id: Annotated[str | None, Query(description="The one that a start answered with.")] = None,
 ) -> Response:
     """Wait for the result, through any continue-as-new."""
-    return answer(bodies.Result(await attended(request, ops.runs.result(id, timeout))))
+    return answer(bodies.Result(await attended(request, ops.runs.result(id, timeout, run_id))))
 
 
 @router.post("/runs/{id}/signals", status_code=204)
 async def signal_run(ops: Ops, id: Id, body: bodies.Signal) -> Response:
     """Deliver a signal, durably."""
-    await ops.runs.signal(id, body.name, body.payload, body.key)
+    await ops.runs.signal(id, body.name, body.payload, body.key, body.hold)
     return Response(status_code=204)
 
 

@@ -215,6 +215,11 @@ def test_the_run_after_waits_for_its_own_debounce_its_delay_and_its_queue(virtua
     assert (holder.status(), virtual.now - began) == ("timed_out", timedelta(hours=2))
 
 
+def test_a_wait_for_the_run_after_moves_the_virtual_clock(virtual):
+    virtual.start(gather, "first", id="a", run_timeout="1h")
+    assert virtual.start(gather, "next", 0, id="a", debounce="1s").result() == ["next"]
+
+
 def test_a_paused_run_is_put_off_and_its_retry_keeps_the_last_arguments(virtual):
     began, run = virtual.now, virtual.start(gather, "lost", id="a", debounce="1m")
     run.pause()

@@ -39,16 +39,23 @@ def signal(
         typer.Argument(metavar="PAYLOAD", help="JSON, a plain word, @file, or - for stdin."),
     ] = None,
     key: Key = None,
+    hold: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Keep it so long, if the id has no run yet."),
+    ] = None,
 ) -> None:
     """Send a run a signal."""
     with options.operations() as operations:
-        run = complete(operations.runs.get(id))
+        run = None
+        with contextlib.suppress(*(() if hold is None else (WorkflowNotFound,))):
+            run = complete(operations.runs.get(id))
         value = None if payload is None else reader_for(operations).value(payload, "the payload")
-        complete(operations.runs.signal(id, name, value, key))
+        complete(operations.runs.signal(id, name, value, key, hold))
         # The signal may have ended the run, and its retention removed it.
         with contextlib.suppress(WorkflowNotFound):
             run = complete(operations.runs.get(id))
-        print_change(options, run, f"sent {name} to {id}", queued=not operations.has_engine())
+        line = f"holding {name} for {id}" if run is None else f"sent {name} to {id}"
+        print_change(options, run, line, queued=not operations.has_engine())
 
 
 def query(

@@ -4,7 +4,6 @@ from datetime import timedelta
 
 import pytest
 
-import aion_actors as aion
 from aion_actors import Queue
 from aion_actors.core.lanes import Lanes
 from aion_actors.history import rows

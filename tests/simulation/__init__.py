@@ -12,6 +12,8 @@
 `record`         every commit that was written, checked as it is written
 `audit`          the checks that need the whole store
 `trees`          the checks of durable supervisors
+`queues`         options that put runs and activities in queues, and their operator
+`queue_checks`   the checks of queues
 `elsewhere`      replays in another process
 `internals`      what the rest has to know of the engine beyond its public API
 `sabotage`       ways to break the engine, which the seeds must catch

@@ -93,13 +93,14 @@ def check_at_rest(world):
             for each in found[table]
             if record.histories[each if table == "work" else each[0]].status == "running"
             and not (table == "work" and _only_has_misfits(record.histories[each]))
+            and not (table == "work" and world.queue_checks.waits_for_a_place(each))
         ]
         if stuck:
             world.fail("every run ends", f"the engine is idle, with {table} {stuck}")
     if record.inbox:
         world.fail("every caller is answered", f"the engine is idle, with inbox {record.inbox}")
     for kind, id, _ in record.deferred:
-        if record.histories[id].status not in ("paused", "stalled"):
+        if record.histories[id].status not in ("paused", "stalled", "queued"):
             world.fail("every caller is answered", f"the engine is idle, with a {kind} for {id}")
     for request in found["awaited"]:
         history, seq = record.histories[request.workflow_id], getattr(request, "seq", None)

@@ -35,7 +35,8 @@ VERBS = {
     "keep": 0.3,
 }
 _EARLY = "nothing leaves before its commit"
-_UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine, TimeoutError)
+_HELD = (events.WorkflowPaused, events.WorkflowQueued)
+UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine, TimeoutError)
 
 
 class Caller:
@@ -66,7 +67,7 @@ class Caller:
         try:
             await getattr(self, f"_{verb}")(id, *args)
             outcome = "done"
-        except (*_UNSURE, aion.WorkflowStalled, aion.NotRunning) as error:
+        except (*UNSURE, aion.WorkflowStalled, aion.NotRunning) as error:
             outcome = type(error).__name__
             self._check_refusal(verb, id, error, seq)
         except aion.AionError as error:
@@ -92,7 +93,7 @@ class Caller:
         if not condition:
             self._world.fail(_EARLY, f"{self.name}: {problem}, which is not on disk")
 
-    async def _verbs(self):
+    async def verbs(self):
         return (await self._some_host()).machine.verbs
 
     async def _some_host(self):
@@ -104,13 +105,13 @@ class Caller:
         return host
 
     async def _run(self, id):
-        return await (await self._verbs()).get(id)
+        return await (await self.verbs()).get(id)
 
     def _timeout(self):
         return self._rng.choice((None, None, 0.5, 30))
 
     async def _start(self, id):
-        rng, options = self._rng, {}
+        rng, options = self._rng, self._world.queues.start_options(id)
         program = self._world.programs.roots[id][rng.random() < 0.15]
         if rng.random() < 0.2:
             options["run_timeout"] = rng.choice((0.5, 2, 100))
@@ -118,8 +119,13 @@ class Caller:
             options["attributes"] = {"tag": 1}
         name = programs.TYPES.get(id, "Program")
         code = rng.choice((WORKFLOWS[name], name))
+        may_be_unknown = "queue" in options and not self._world.queue_checks.knows(options["queue"])
         try:
-            run = await (await self._verbs()).start(code, program, id=id, **options)
+            run = await (await self.verbs()).start(code, program, id=id, **options)
+        except aion.InvalidValue:
+            if may_be_unknown:
+                return
+            raise
         except aion.IdConflict:
             self._world.reached["caller got: IdConflict"] += 1
             run = None
@@ -143,7 +149,7 @@ class Caller:
             try:
                 await send(token, key)
                 break
-            except _UNSURE as error:
+            except UNSURE as error:
                 if not key and world.means_unwritten(error):
                     world.refused.append((id, token, error))
                 if not key or tries == 4:
@@ -208,7 +214,7 @@ class Caller:
         is_signal = id in self._histories and rng.random() < 0.5
 
         async def send(token, dedup):
-            entity, message = (await self._verbs()).entity(Tally, key), f"{token} {mode}"
+            entity, message = (await self.verbs()).entity(Tally, key), f"{token} {mode}"
             if is_signal:
                 await (await self._run(id)).signal(programs.SIGNALS[calls], message, dedup)
             elif calls:
@@ -264,7 +270,7 @@ class Caller:
         try:
             answer = await run.query("progress", timeout=self._timeout(), allow_ended=allow_ended)
         except aion.QueryFailed:
-            self._require(self._histories[id].has(events.WorkflowPaused), f"{id} was said to pause")
+            self._require(self._histories[id].has(_HELD), f"{id} was said not to have begun")
             return
         run_id, turn, count = answer
         history = self._histories[id]
@@ -288,7 +294,7 @@ class Caller:
         try:
             tree = await (await self._run(id)).query("tree", timeout=None, allow_ended=True)
         except aion.QueryFailed:
-            self._require(self._histories[id].has(events.WorkflowPaused), f"{id} was said to pause")
+            self._require(self._histories[id].has(_HELD), f"{id} was said not to have begun")
             return
         history = self._histories[id]
         if history.is_supervisor and len(history.events) == seq:
@@ -353,7 +359,7 @@ class Caller:
         await (await self._run(id)).retry()
 
     async def _settle(self, id, run_id, token, value, resolves):
-        verbs, history = await self._verbs(), self._histories[id]
+        verbs, history = await self.verbs(), self._histories[id]
         run = next(each for each in history.runs if each.id == run_id)
         ordinal = internals.Token.read(token).ordinal
         try:

@@ -37,6 +37,7 @@ class Host:
             list(WORKFLOWS.values()) if is_engine else (),
             world.plan.settings,
             world.plan.policy,
+            world.queues.declared if is_engine else {},
         )
 
     @property
@@ -319,12 +320,14 @@ class _Work:
             host.world.after(0.1, self._begin)
         elif self.withdraw() and not host.dead:
             host.world.working = host
+            note_end = host.world.queue_checks.body_began(host, self._function.__self__)
             verdict = self._function()
             seconds = host.world.rng.choice((0, 0, 0, 0.01, 0.1, 0.5, 1, 3))
             write_the_rest = host.world.streams.work(host, self._function.__self__, seconds)
 
             def end():
                 write_the_rest()
+                note_end()
                 host.machine.post(self._done, verdict, None)
 
             host.world.after(seconds, end)

@@ -21,7 +21,7 @@ from aion_actors.core.policy import Policies, WorkflowPolicy
 from aion_actors.history import attributes, rows
 from aion_actors.history.chunks import events_of, unpack
 from aion_actors.history.outputs import read_span
-from aion_actors.history.stream import read_stream
+from aion_actors.history.stream import read_stream as read_stream
 from aion_actors.host import feed, feed_writer, following, remote
 from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.host.node import Node
@@ -82,7 +82,7 @@ class SkewedClock(VirtualClock):
 
 
 @contextlib.contextmanager
-def simulated(clock, steps_per_slice, snapshot_after, *, has_loops):
+def simulated(clock, steps_per_slice, snapshot_after, read_ahead, *, has_loops):
     """Put real time on `clock`. Short slices let things happen while a batch is open."""
     # The date stands still, so no feed is swept up as a dead node's.
     time = types.SimpleNamespace(monotonic=clock.monotonic, time=lambda: 0)
@@ -97,6 +97,7 @@ def simulated(clock, steps_per_slice, snapshot_after, *, has_loops):
         mock.patch.object(remote, "time", time),
         mock.patch("aion_actors.client.gateway.time", time),
         mock.patch.object(scheduler, "_STEPS_PER_SLICE", steps_per_slice),
+        mock.patch("aion_actors.core.lanes._MOST_READ_AHEAD", read_ahead),
         mock.patch.object(
             run_steps, "is_long", lambda ctx, n: is_long(ctx, min(n, snapshot_after))
         ),
@@ -154,7 +155,7 @@ class Machine:
     ``await wait(listen, seconds)`` must give `listen` a function, and return when that is called.
     """
 
-    def __init__(self, clock, store, secret, wait, pools, workflows, settings, policy):
+    def __init__(self, clock, store, secret, wait, pools, workflows, settings, policy, queues):
         self._scheduler = scheduler.Scheduler(clock, 1)
         checked, ids = check_settings(settings), IdSource(secret)
         registry = Registry(workflows, checked.limits if workflows else DEFAULT_LIMITS)
@@ -170,6 +171,7 @@ class Machine:
                 None,
                 policies,
                 thread_pool=lambda _, name, __: pools[name],
+                queues=queues,
             )
             self._node = endpoint.node = Node(
                 self._scheduler, store, config, ids, self.lease, endpoint.subscriptions
@@ -216,6 +218,13 @@ class Machine:
 
     def epoch(self, shard):
         return self._node.shards.epochs.get(shard)
+
+    def epoch_of(self, workflow_id):
+        return self.epoch(self._node.shards.of(workflow_id))
+
+    def waiting_attempts(self):
+        """The `Enqueue` of each that has no place yet."""
+        return self._node.workers.places.unanswered() if self._node else []
 
     def owns(self, workflow_id):
         return self.is_owner and self._node.shards.of(workflow_id) in self._node.owned

@@ -14,6 +14,8 @@ SHARED_ID = "shared"
 MACHINE_ID, OWNER_ID = "dial", "owner"
 TYPES = {MACHINE_ID: "Dial", OWNER_ID: "Owner"}
 """The roots that are not of the type ``Program``."""
+CROWD_IDS = tuple(f"q{number}" for number in range(8))
+"""Roots that only the seeds with queues have."""
 KEPT_ID = "kept"
 """The child of a supervisor process."""
 SIGNALS = ("a", "b")
@@ -62,8 +64,8 @@ def seconds(rng):
 class Programs:
     """Each seed leaves some kinds of step out, so that the others meet more often."""
 
-    def __init__(self, rng, depth, reaching_weight, asyncio_weight, some_writes):
-        self._rng, self._some_writes = rng, some_writes
+    def __init__(self, rng, depth, reaching_weight, asyncio_weight, some_writes, queues):
+        self._rng, self._some_writes, self._queues = rng, some_writes, queues
         reaching = _REACHING | {"send": _SIMPLE["send"]}
         self._reaching = {kind: weight * reaching_weight for kind, weight in reaching.items()}
         self._left_out = {kind for kind in KINDS if rng.random() < 0.2} - {"activity"}
@@ -75,6 +77,8 @@ class Programs:
         self.roots[SHARED_ID] = self.shared
         self.roots[MACHINE_ID] = [self._machine(most_signals=8) for _ in range(2)]
         self.roots[OWNER_ID] = [self._owner(depth - 2) for _ in range(2)]
+        for id in CROWD_IDS if queues.is_on else ():
+            self.roots[id] = [self._one_of_a_crowd(), self._program(0)]
 
     def handler(self):
         """What an update does."""
@@ -91,6 +95,13 @@ class Programs:
         if rng.random() < 0.3:
             return "Program", json.dumps([["linger", [["tire"], *steps], seconds(rng)]])
         return "Program", json.dumps([["tire"], *steps])
+
+    def _one_of_a_crowd(self):
+        """It is short, and often needs a place in a queue for a step."""
+        kind = self._rng.choice(("child", "activity", "activity", None, None))
+        if kind is None:
+            return self._program(0)
+        return json.dumps([["attempt", [[kind, *self._arguments(kind, 0, True)]]]])
 
     def _machine(self, most_signals):
         rng = self._rng
@@ -209,7 +220,8 @@ class Programs:
                 program = self.shared[rng.random() < 0.2] if shared else self._program(depth)
                 then = rng.choice(("await", "twice", "signal", "cancel", "leave", "leave"))
                 id = SHARED_ID if shared else None
-                return [program, id, rng.choice(POLICIES), then, seconds(rng), rng.random() < 0.3]
+                how = [rng.choice(POLICIES), then, seconds(rng), rng.random() < 0.3]
+                return [program, id, *how, self._queues.some_placement()]
             case "map_children":
                 return [self._program(0), rng.randint(1, 3), rng.choice((None, 1))]
             case "join":
@@ -257,6 +269,7 @@ class Programs:
     def _activity(self):
         rng = self._rng
         variant = rng.choice(("once", "retried", "closure", "timed", "gated"))
+        variant = self._queues.some_variant() or variant
         return [variant, rng.choice(("ok",) * 5 + ("flaky", "flaky", "broken", "declined"))]
 
 

@@ -26,6 +26,8 @@ _STATUSES = ENDINGS | {
     events.WorkflowStalled: "stalled",
     events.WorkflowResumed: "running",
     events.WorkflowRevived: "running",
+    events.WorkflowQueued: "queued",
+    events.WorkflowAdmitted: "running",
 }
 _WAITS = (
     events.ActivityScheduled,
@@ -103,7 +105,9 @@ class History:
         self.head = None
         self.status = "running"
         self.last_arrival = 0
-        self.cancel_requested = False
+        self.cancel_requested = self.is_waiting = False
+        self.queued = None
+        """The latest `WorkflowQueued`."""
         self.messages = {}
         self.outcomes = {}
         self.attributes = {}
@@ -210,6 +214,7 @@ class Record:
             if any(each in self.deferred for each in ahead):
                 self._fail("messages keep their order", f"{event} has overtaken a check")
             self._check_other_streams(history, run, event)
+        self._world.queue_checks.written(commit, added)
 
     def is_far(self, one, other):
         count = self.store.shard_count
@@ -280,7 +285,7 @@ class Record:
         if is_restart or not past:
             self._world.reached["supervised id: restarted"] += is_restart
             history.lives.append([])
-            history.attributes = {}
+            history.attributes, history.queued, history.is_waiting = {}, None, False
         past.append(event)
         if kind is events.WorkflowStarted or kind is events.WorkflowRetried:
             is_start, history.status = kind is events.WorkflowStarted, "running"
@@ -298,7 +303,7 @@ class Record:
         if isinstance(event, internals.Command) and event.turn:
             if event.turn <= mark:
                 refuse("replay appends nothing")
-            if history.status != "running":
+            if history.status != "running" or history.is_waiting:
                 refuse("only a running run takes steps")
             if event.ordinal:
                 if run.last_ordinal not in (None, event.ordinal - 1):
@@ -322,6 +327,16 @@ class Record:
             if history.cancel_requested:
                 refuse("a cancel is requested once")
             history.cancel_requested = True
+        elif kind is events.WorkflowQueued or kind is events.WorkflowAdmitted:
+            if kind is events.WorkflowAdmitted and not history.is_waiting:
+                refuse("a run is admitted once")
+            history.is_waiting = kind is events.WorkflowQueued
+            history.queued = event if history.is_waiting else history.queued
+            run.deadlines.pop(0, None)
+            if event.deadline_microseconds is not None:
+                run.deadlines[0] = event.deadline_microseconds
+        elif kind is events.WorkflowPaused and history.is_waiting:
+            run.deadlines.pop(0, None)
         elif kind is events.SearchAttributesUpdated:
             history.attributes |= event.attributes
         elif kind is events.WorkflowStalled:
@@ -413,7 +428,7 @@ class Record:
                 or type(run.answers.get(event.ordinal)) is events.ChildWorkflowRefused
             )
         elif kind is events.WorkflowStarted and event.parent and _begins_life(history, run):
-            parent = self._run_at(event.parent)
+            parent = self.run_at(event.parent)
             step = parent and parent.steps.get(event.parent[2])
             whole = getattr(step, "child_id", None) == history.id
             whole = whole and (event.seq == 1 or step.supervised)
@@ -421,7 +436,7 @@ class Record:
             if history.is_supervisor:
                 trees.check_end(self._world, history, run)
             if (address := run.started.parent) is not None:
-                parent = self._run_at(address)
+                parent = self.run_at(address)
                 whole = parent.end is not None or address[2] in parent.answers
                 if not whole and self.is_far(history.id, address[0]):
                     self._world.reached["between shards: a child's end"] += 1
@@ -430,7 +445,7 @@ class Record:
         if not whole:
             self._fail("a turn commits atomically", f"{history.id} has only its half of {event}")
 
-    def _run_at(self, address):
+    def run_at(self, address):
         history = self.histories.get(address[0])
         return (
             next((run for run in history.runs if run.id == address[1]), None) if history else None

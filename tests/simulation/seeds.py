@@ -31,3 +31,13 @@ def simulate(seed, trace=None):
     stable = [[(type(e), e.recorded_microseconds) for e in events] for _, events in state]
     text = repr(([id for id, _ in state], stable, world.record.observations, world.ticks))
     return Outcome(seed, world.failure, +world.reached, hashlib.sha256(text.encode()).hexdigest())
+
+
+def failures_from(first, is_chosen=lambda seed: True):
+    """Yield the checks that fail, seed by seed.
+
+    Any start would do. A test gives one that fails at once, and goes on if a change has moved it.
+    """
+    for outcome in map(simulate, filter(is_chosen, range(first, first + 5000))):
+        if outcome.failure:
+            yield outcome.failure[0]

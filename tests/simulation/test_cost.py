@@ -56,7 +56,7 @@ class OneThread:
     def __init__(self, workflow):
         store, pools = MemoryStore(), {"aion-activity": self}
         self.machine = Machine(
-            aion.ManualClock(), store, b"1", self.wait, pools, [workflow], {}, {}
+            aion.ManualClock(), store, b"1", self.wait, pools, [workflow], {}, {}, {}
         )
         finish(self.machine.join())
 

@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 
 from tests.simulation import callers, cluster, elsewhere, programs, sabotage, world
-from tests.simulation.seeds import is_clustered, simulate
+from tests.simulation.seeds import failures_from, is_clustered, simulate
 
 SEEDS = range(300)
 
 _EVENTS = """
     WorkflowStarted WorkflowCompleted WorkflowFailed WorkflowCancelled WorkflowCancelRequested
     WorkflowTerminated WorkflowTimedOut WorkflowContinuedAsNew WorkflowPaused WorkflowResumed
+    WorkflowQueued WorkflowAdmitted
     WorkflowStalled WorkflowRevived PatchMarked SearchAttributesUpdated
     ActivityCompleted ActivityFailed ActivityAttemptFailed ActivityCancelled ActivityInterrupted
     ActivityIsolated TimerFired TimerCancelled WithTimeoutCompleted
@@ -48,6 +49,11 @@ WANTED = [
     *(f"deferred: {each}" for each in ("Update", "Signal", "TimerDue")),
     *(f"deferred while: {each}" for each in ("running", "paused")),
     *(f"stream: read at {each}" for each in _ROLES),
+    *(f"queue: {each}" for each in ("pause", "resume", "update")),
+    *(
+        f"queue: a body in {each}"
+        for each in ("mixed", "steps", "activity:gated", "activity:rated")
+    ),
     "acknowledged as queued",
     "activity: a closure",
     "activity: ran again",
@@ -67,6 +73,13 @@ WANTED = [
     "nif: entered again",
     "promise: closed",
     "query at a thawed node",
+    "queue: a child",
+    "queue: a deadlock was told",
+    "queue: a delay ended",
+    "queue: a group at its limit",
+    "queue: a group waited its turn",
+    "queue: a rate held one back",
+    "queue: a retry admitted",
     "race: a receive lost",
     "race: a receive won",
     "replay",
@@ -147,33 +160,30 @@ def test_a_broken_engine_is_caught_and_the_failure_comes_again_from_its_seed(mon
 
 
 @pytest.mark.parametrize(
-    ("break_engine", "check"),
+    ("break_engine", "check", "first"),
     [
-        (sabotage.send_steps_twice, "a message is delivered once"),
-        (sabotage.stop_no_child_of_another_shard, "parent-close policies hold"),
-        (sabotage.commit_without_epochs, "only an owner writes"),
-        (sabotage.read_past_a_commit_under_way, "no run stalls without cause"),
+        (sabotage.send_steps_twice, "a message is delivered once", 1),
+        (sabotage.stop_no_child_of_another_shard, "parent-close policies hold", 19),
+        (sabotage.commit_without_epochs, "only an owner writes", 28),
+        (sabotage.read_past_a_commit_under_way, "no run stalls without cause", 28),
     ],
 )
-def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_engine, check):
+def test_an_engine_that_is_broken_between_shards_is_caught(monkeypatch, break_engine, check, first):
     break_engine(monkeypatch)
-    # Any start would do. Few seeds show a missing epoch, and one of them comes soon after 130.
-    first = 130 if break_engine is sabotage.commit_without_epochs else 0
-    failures = (simulate(seed).failure for seed in range(first, 5000) if is_clustered(seed))
-    assert check in (each[0] for each in failures if each)
+    assert check in failures_from(first, is_clustered)
 
 
 @pytest.mark.parametrize(
-    ("break_engine", "check"),
+    ("break_engine", "check", "first"),
     [
-        (sabotage.forget_restarts_in_snapshots, "no budget is passed"),
-        (sabotage.forget_state_timeouts_in_snapshots, "a machine misses no event"),
-        (sabotage.wake_a_nif_only_at_its_deadline, "a NIF misses no wake"),
+        (sabotage.forget_restarts_in_snapshots, "no budget is passed", 43),
+        (sabotage.forget_state_timeouts_in_snapshots, "a machine misses no event", 31),
+        (sabotage.wake_a_nif_only_at_its_deadline, "a NIF misses no wake", 55),
     ],
 )
-def test_a_broken_supervisor_machine_or_nif_is_caught(monkeypatch, break_engine, check):
+def test_a_broken_supervisor_machine_or_nif_is_caught(monkeypatch, break_engine, check, first):
     break_engine(monkeypatch)
-    assert check in (each.failure[0] for each in map(simulate, SEEDS) if each.failure)
+    assert check in failures_from(first)
 
 
 def _with_other_hash_seeds(*arguments):

@@ -5,7 +5,7 @@ import pytest
 from aion_actors.core.activities import Activities
 from aion_actors.core.callers import OUTPUT, Callers
 from aion_actors.core.outputs import Outputs
-from tests.simulation.seeds import simulate
+from tests.simulation.seeds import failures_from
 from tests.simulation.streams import has_streams
 
 
@@ -37,16 +37,13 @@ def wake_no_reader(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("break_engine", "check"),
+    ("break_engine", "check", "first"),
     [
-        (take_back_no_attempt, "a result comes with its items"),
-        (trust_a_failed_commit, "a result comes with its items"),
-        (wake_no_reader, "a reader is woken"),
+        (take_back_no_attempt, "a result comes with its items", 23),
+        (trust_a_failed_commit, "a result comes with its items", 123),
+        (wake_no_reader, "a reader is woken", 3),
     ],
 )
-def test_an_engine_with_broken_streams_is_caught(monkeypatch, break_engine, check):
+def test_an_engine_with_broken_streams_is_caught(monkeypatch, break_engine, check, first):
     break_engine(monkeypatch)
-    # Any start would do. Few seeds fail a commit of writes, and one of them comes soon after 120.
-    first = 120 if break_engine is trust_a_failed_commit else 0
-    failures = (simulate(seed).failure for seed in range(first, 5000) if has_streams(seed))
-    assert check in (each[0] for each in failures if each)
+    assert check in failures_from(first, has_streams)

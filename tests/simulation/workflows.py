@@ -56,7 +56,17 @@ def _do(job):
 
 # Jitter is drawn from the global generator.
 _RETRY = aion.Retry(3, initial=0.5, jitter=False)
+MIXED, STEPS = "mixed", "steps"
+"""Two queues: one for runs and activities, and one for activities alone."""
+QUEUED_VARIANTS = {
+    "queued": work.options(queue=STEPS, retry=_RETRY, timeout=1),
+    "urgent": work.options(queue=STEPS, group="b", priority=-1),
+    "impatient": work.options(queue=STEPS, queue_timeout=0.5),
+    "among runs": work.options(queue=MIXED),
+    "rated": work.options(name="rated", concurrency=2, rate="2/3s", retry=_RETRY),
+}
 _VARIANTS = {
+    **QUEUED_VARIANTS,
     "once": work,
     "retried": work.options(retry=_RETRY),
     "timed": work.options(retry=_RETRY, timeout=1),
@@ -366,10 +376,11 @@ class Interpreter(Observer, AsyncioSteps):
             await self.block(on_cancel)
             raise
 
-    async def _child(self, program, id, policy, then, seconds, by_name):
+    async def _child(self, program, id, policy, then, seconds, by_name, placement):
         ctx = self.ctx
         self.reach("child: by name" if by_name else "child: by class")
-        child = ctx.spawn("Program" if by_name else Program, program, id=id, on_parent_close=policy)
+        code = "Program" if by_name else Program
+        child = ctx.spawn(code, program, id=id, on_parent_close=policy, **placement)
         self.see("spawned", child.id)
         if then == "leave":
             return None

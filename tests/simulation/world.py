@@ -18,6 +18,8 @@ from tests.simulation.asyncio_steps import OUTCOMES
 from tests.simulation.callers import Caller
 from tests.simulation.hosts import INJECTED, Host
 from tests.simulation.processes import Processes
+from tests.simulation.queue_checks import QueueChecks
+from tests.simulation.queues import Queues
 from tests.simulation.record import Record
 from tests.simulation.streams import Streams
 from tests.simulation.tasks import Task
@@ -90,16 +92,19 @@ class World(logging.Handler):
         self.plan = Plan(self.rng)
         self.plan.asyncio_weight = self.rng.choice(self.asyncio_weights)
         self.streams = Streams(self, seed)
+        self.queues = Queues(self, seed)
         self.programs = programs.Programs(
             self.rng,
             3 if self.plan.is_large else 2,
             self.reaching_weight,
             self.plan.asyncio_weight,
             self.streams.some_steps,
+            self.queues,
         )
         self.clock = internals.VirtualClock()
         self.record = Record(self, self.new_store())
         self.processes = Processes(self)
+        self.queue_checks = QueueChecks(self)
         self.failure = None
         self.reached = Counter()
         self.hosts, self.tasks = [], []
@@ -122,6 +127,7 @@ class World(logging.Handler):
 
     def run(self):
         self.trace("plan: %s", vars(self.plan))
+        self.trace("queues: %s", list(self.queues.declared.values()))
         for id, variants in self.programs.roots.items():
             self.trace("programs of %s: %s", id, variants)
         with self._installed():
@@ -238,7 +244,10 @@ class World(logging.Handler):
     def _is_planned_failure(self, text, error):
         """Programs have activities that break or time out, and runs that fail or time out."""
         if "will not be retried" in text:
-            return type(error) in (OSError, TimeoutError)
+            is_turned_away = getattr(error, "type", None) in ("Deadlock", "TimeoutError")
+            return is_turned_away or type(error) in (OSError, TimeoutError)
+        if "cannot begin" in text:
+            return type(error) is aion.Deadlock
         if "crashed" in text:
             return self.may_stall(f"{type(error).__name__}: {error}")
         has_ended = ") has failed" in text or ") has timed out" in text
@@ -258,6 +267,7 @@ class World(logging.Handler):
                 self.clock,
                 self.plan.steps_per_slice,
                 self.plan.snapshot_after,
+                self.queues.read_ahead,
                 has_loops=self.plan.asyncio_weight > 0,
             ):
                 yield
@@ -277,6 +287,7 @@ class World(logging.Handler):
         for number in range(plan.callers):
             caller = Caller(self, f"c{number}")
             self.after(0, lambda c=caller: Task(self, c.act_at_random(plan.calls)))
+        self.queues.begin()
         self._run_until_at_rest()
 
     def _calm(self):
@@ -285,6 +296,7 @@ class World(logging.Handler):
         for round_number in range(_MOST_ROUNDS):
             if round_number == 3:
                 self._faults_left = 0
+            self.queue_checks.check_at_rest()
             audit.check_at_rest(self)
             trees.check_at_rest(self)
             self.streams.check_at_rest()
@@ -299,6 +311,7 @@ class World(logging.Handler):
                 break
             self.trace("at rest, with %s open", [each.id for each in waiting])
             Task(self, self._help(helper, waiting, is_patient=round_number < 2))
+            Task(self, self.queues.help(Caller(self, "operator"), round_number))
             self._run_until_at_rest()
         else:
             self.fail("every run ends", f"{[each.id for each in waiting]} never did")
@@ -306,6 +319,7 @@ class World(logging.Handler):
             self.fail("every caller is answered", "every run has ended, and a caller still waits")
         audit.check_messages(self)
         self.streams.check_writers()
+        self.queue_checks.check_empty()
 
     async def _help(self, helper, histories, is_patient):
         for history in histories:

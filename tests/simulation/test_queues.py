@@ -1,0 +1,45 @@
+"""That the simulator's checks of queues catch an engine that is broken."""
+
+import pytest
+
+from aion_actors.core.lanes import Lanes
+from aion_actors.core.limiter import Limiter
+from aion_actors.core.tickets import Tickets
+from tests.simulation import queue_checks
+from tests.simulation.queues import has_queues
+from tests.simulation.seeds import failures_from
+
+
+def forget_places_at_a_load(monkeypatch):
+    monkeypatch.setattr(Limiter, "load", lambda limiter: limiter.lanes.load())
+
+
+def keep_a_dead_nodes_places(monkeypatch):
+    def broken(tickets):
+        tickets._claims.changed.extend(tickets._claims.unanswered())
+
+    monkeypatch.setattr(Tickets, "load", broken)
+
+
+def serve_a_lane_until_it_is_empty(monkeypatch):
+    pop = Lanes.pop
+
+    def broken(lanes, *args):
+        with monkeypatch.context() as patch:
+            patch.setattr(Lanes, "_to_back", lambda *_: None)
+            pop(lanes, *args)
+
+    monkeypatch.setattr(Lanes, "pop", broken)
+
+
+@pytest.mark.parametrize(
+    ("break_engine", "check", "first"),
+    [
+        (forget_places_at_a_load, queue_checks.LIMITS, 142),
+        (keep_a_dead_nodes_places, queue_checks.LEAKS, 22),
+        (serve_a_lane_until_it_is_empty, queue_checks.TURNS, 47),
+    ],
+)
+def test_an_engine_with_broken_queues_is_caught(monkeypatch, break_engine, check, first):
+    break_engine(monkeypatch)
+    assert check in failures_from(first, has_queues)

@@ -4,7 +4,8 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
-from tests.engine.helpers import waiter
+from aion_actors.model.times import to_datetime
+from tests.engine.helpers import echo, waiter
 from tests.support import wait_for_event
 from tests.web.site import message, ok, refusal
 
@@ -49,3 +50,12 @@ def test_only_the_limits_that_are_given_change_and_bad_ones_are_refused(http):
     for body in ({"concurrency": 0}, {"concurrency": "2"}, {"rate": "fast"}, {"paused": True}):
         assert refusal(http.patch("/api/queues/idle", json=body)) == (422, "InvalidValue")
     assert "did you mean 'idle'" in message(http.post("/api/queues/idel/pause"))
+
+
+def test_a_run_that_is_put_off_again_and_again_has_one_wait_on_its_timeline(serve):
+    with aion.Engine(":memory:", [echo]) as engine:
+        for hours in (1, 2, 3):
+            run = engine.start(echo, hours, id="later", debounce=f"{hours}h", debounce_max="1d")
+        (step,) = ok(serve(engine).get("/api/dashboard/timeline?id=later"))["steps"]
+        assert (step["name"], step["end"], step["phases"][0][0]) == ("delayed", None, "queued")
+        assert to_datetime(step["due"]) == run.describe().waiting_for[0].due_at

@@ -28,6 +28,7 @@ _MARKS: dict[type[Event], tuple[str, str]] = {
     events.WorkflowTerminated: ("terminated", "failed"),
     events.WorkflowTimedOut: ("timed out", "failed"),
 }
+_NOT_DRAWN = (events.ArgumentsReplaced, events.PatchMarked, events.SearchAttributesUpdated)
 _ENDINGS = _MARKS.keys() - {events.WorkflowCancelRequested}
 
 
@@ -130,7 +131,12 @@ class Steps:
             del self._by_ordinal[ordinal]
 
     def _follow_run(self, event: Event, at: int) -> None:
-        if isinstance(event, events.PatchMarked | events.SearchAttributesUpdated):
+        if isinstance(event, _NOT_DRAWN):
+            return
+        delay = self._halt if self._halt and self._halt.name == "delayed" else None
+        if delay is not None and isinstance(event, events.WorkflowQueued) and event.is_delayed:
+            # A debounced run is put off many times, and that is one wait.
+            delay.due = event.deadline_microseconds
             return
         if self._halt is not None and not isinstance(event, events.WorkflowCancelRequested):
             self._halt.close("failed" if self._halt.name == "stalled" else "done", at)

@@ -9,7 +9,7 @@ import typer
 from aion_actors.cli.commands import command, group
 from aion_actors.cli.loop import complete
 from aion_actors.cli.options import ConfigOption, JsonOption, Options, StoreOption
-from aion_actors.cli.output import Cell, Styled, print_json_array, print_table, span
+from aion_actors.cli.output import Cell, Styled, note, print_json_array, print_table, span
 from aion_actors.cli.runs.common import print_outcome
 from aion_actors.model.queues import QueueLimits
 from aion_actors.operations.forms import QueueSummary
@@ -35,14 +35,20 @@ def _list_by_default(
 
 @command(app, "list")
 def list_(options: Options) -> None:
-    """Show each queue's depth, oldest wait and limits. This is the default."""
+    """Show each queue's depth, oldest wait, limits and workers. This is the default."""
     with options.operations() as operations:
         found = complete(operations.queues.list())
     if options.json:
         print_json_array(found)
     else:
-        headings = ("name", "state", "waiting", "oldest", "running", "limits")
+        headings = ("name", "state", "waiting", "oldest", "running", "limits", "workers")
         print_table(headings, map(_row, found), "there are no queues")
+    for queue in found:
+        if queue.unserved:
+            note(
+                f"work waits in {queue.name}, and no worker has {' or '.join(queue.unserved)}; "
+                "start one with `aion worker`"
+            )
 
 
 @command(app)
@@ -102,4 +108,5 @@ def _row(queue: QueueSummary) -> list[Cell]:
         "" if queue.oldest_wait_seconds is None else span(queue.oldest_wait_seconds),
         str(queue.running),
         _limits(queue),
+        "" if queue.workers is None else str(len(queue.workers)),
     ]

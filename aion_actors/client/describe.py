@@ -162,7 +162,7 @@ def _description(
         for ordinal, (queue, ticket, group, priority) in standing.claims.items():
             if (wait := steps.get(ordinal)) is not None:
                 wait.queue, wait.group, wait.priority = queue, group, priority
-                wait.reason = state_of(queue).obstacle(ticket, group)
+                wait.reason = state_of(queue).obstacle(ticket, group, wait.name)
         waits = list(steps.values())
         waits += [Wait(kind, name, to_datetime(since)) for kind, name, since in standing.waits]
         unhandled = [misfit(*each) for each in standing.set_aside]

@@ -21,8 +21,8 @@ class QueueState:
         self._record = None if row is None else queues.QueueRecord.read(row)
         self._limits = QueueLimits() if self._record is None else self._record.limits
 
-    def obstacle(self, ticket: bytes, group: str | None) -> str | None:
-        """Return what the ticket waits for, or None if it has a place."""
+    def obstacle(self, ticket: bytes, group: str | None, activity: str | None = None) -> str | None:
+        """Return what the ticket of a run or an `activity` waits for; None if it has a place."""
         record = self._record
         if ticket in self._places:
             return None
@@ -32,6 +32,8 @@ class QueueState:
             return "no engine has declared the queue"
         if record.paused:
             return "the queue is paused"
+        if record.for_workers and activity not in self._served:
+            return "no worker of the queue has this activity"
         concurrency, rate, group_concurrency, group_rate = self._limits
         if group is not None:
             if group_concurrency and self._places_by_group[group] >= group_concurrency:
@@ -42,7 +44,14 @@ class QueueState:
             return f"the queue is at its concurrency of {concurrency}"
         if rate and self._starts[None] >= parse_rate(rate)[0]:
             return f"the queue has used up its rate of {rate}"
+        if record.for_workers:
+            return "no worker has had room for it yet"
         return "its turn has not come, though no limit is full"
+
+    @functools.cached_property
+    def _served(self) -> set[str]:
+        workers = queues.workers_of(self._store, self._name, self._now)
+        return {name for worker in workers for name in worker.activities}
 
     @functools.cached_property
     def _places(self) -> dict[bytes, str | None]:

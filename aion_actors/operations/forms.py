@@ -268,8 +268,22 @@ class ScheduleSummary:
 
 
 @dataclass
+class WorkerSummary:
+    """A worker that has lately asked a queue for work."""
+
+    name: str
+    activities: tuple[str, ...]
+    concurrency: int
+    last_seen: datetime
+
+
+@dataclass
 class QueueSummary:
-    """`depth` counts those that wait, and `running` those that have a place. Null is no limit."""
+    """`depth` counts those that wait, and `running` those that have a place. Null is no limit.
+
+    `workers` is null unless the queue is for workers. `unserved` names the activities that wait in
+    it and that none of them has.
+    """
 
     name: str
     concurrency: int | None
@@ -280,6 +294,8 @@ class QueueSummary:
     depth: int
     running: int
     oldest_wait_seconds: float | None
+    workers: list[WorkerSummary] | None
+    unserved: tuple[str, ...]
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.model.queues import LimitValues
-from aion_actors.operations.forms import QueueSummary
+from aion_actors.operations.forms import QueueSummary, WorkerSummary
 from aion_actors.protocol.queues import QueueInfo
 
 
@@ -32,6 +32,10 @@ class Queues:
 
 
 def _summary(info: QueueInfo) -> QueueSummary:
+    workers = [
+        WorkerSummary(each.name, each.activities, each.concurrency, each.last_seen)
+        for each in info.workers or ()
+    ]
     return QueueSummary(
         info.name,
         info.concurrency,
@@ -42,4 +46,6 @@ def _summary(info: QueueInfo) -> QueueSummary:
         info.depth,
         info.running,
         None if info.oldest_wait is None else info.oldest_wait.total_seconds(),
+        None if info.workers is None else workers,
+        info.unserved,
     )

@@ -21,6 +21,14 @@ _QUEUE_GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float | None]]] = {
     "oldest_wait_seconds": ("The longest wait now.", lambda queue: queue.oldest_wait_seconds or 0),
     "concurrency": ("How many places there are, if limited.", lambda queue: queue.concurrency),
     "paused": ("Whether the queue is paused.", lambda queue: queue.paused),
+    "workers": (
+        "Its workers, if it is for workers.",
+        lambda queue: None if queue.workers is None else len(queue.workers),
+    ),
+    "unserved_activities": (
+        "Those that wait and no worker has.",
+        lambda queue: len(queue.unserved),
+    ),
 }
 
 

@@ -2,9 +2,9 @@
 
 import aion_actors as aion
 from aion_actors import events
-from tests.cli.support import error_of, json_of, output_of
-from tests.engine.helpers import waiter
-from tests.support import wait_for_event
+from tests.cli.support import aion as run_aion, error_of, json_of, output_of
+from tests.engine.helpers import running, waiter
+from tests.support import wait_for, wait_for_event
 
 
 def test_describe_says_why_a_run_waits_and_queues_lets_it_in(tmp_path):
@@ -38,3 +38,13 @@ def test_describe_says_why_a_run_waits_and_queues_lets_it_in(tmp_path):
     told = aion_says("describe", "later")
     assert "waiting for  delay since" in told
     assert "so it cannot begin" in told
+
+
+def test_queues_warns_of_work_that_has_no_worker(tmp_path, store_path):
+    job = running(aion.remote_activity("train", queue="gpu"))
+    with aion.Engine(store_path, [job], queues=[aion.Queue("gpu", workers=True)]) as engine:
+        engine.start(job)
+        wait_for(lambda: engine.queues.get("gpu").depth)
+        done = run_aion("queues", "--store", store_path, cwd=tmp_path)
+    assert done.stdout.endswith("no limits\t0\n")
+    assert "work waits in gpu, and no worker has train" in done.stderr

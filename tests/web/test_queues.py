@@ -5,8 +5,8 @@ import pytest
 import aion_actors as aion
 from aion_actors import events
 from aion_actors.model.times import to_datetime
-from tests.engine.helpers import echo, waiter
-from tests.support import wait_for_event
+from tests.engine.helpers import echo, running, waiter
+from tests.support import wait_for, wait_for_event
 from tests.web.site import message, ok, refusal
 
 
@@ -59,3 +59,25 @@ def test_a_run_that_is_put_off_again_and_again_has_one_wait_on_its_timeline(serv
         (step,) = ok(serve(engine).get("/api/dashboard/timeline?id=later"))["steps"]
         assert (step["name"], step["end"], step["phases"][0][0]) == ("delayed", None, "queued")
         assert to_datetime(step["due"]) == run.describe().waiting_for[0].due_at
+
+
+def test_workers_are_listed_and_work_that_none_of_them_has_is_told_of(serve, store_path):
+    job, other = running(aion.remote_activity("train", queue="gpu")), aion.activity(print)
+    queues = [aion.Queue("gpu", workers=True)]
+    # The clock stands still, so that the worker never seems to have gone.
+    with (
+        aion.Engine(store_path, [job], queues=queues, clock=aion.ManualClock()) as engine,
+        aion.Worker(store_path, [other], queues=queues, concurrency=3),
+    ):
+        http, _ = serve(engine), engine.start(job, id="job")
+        wait_for(lambda: (info := engine.queues.get("gpu")).workers and info.unserved)
+        queue = ok(http.get("/api/queues/gpu"))
+        (worker,) = queue["workers"]
+        assert (worker["activities"], worker["concurrency"]) == (["print"], 3)
+        assert queue["unserved"] == ["train"]
+        (wait,) = ok(http.get("/api/runs/job"))["waiting_for"]
+        assert wait["reason"] == "no worker of the queue has this activity"
+        assert {
+            'aion_queue_workers{queue="gpu"} 1.0',
+            'aion_queue_unserved_activities{queue="gpu"} 1.0',
+        } <= set(http.get("/metrics").text.splitlines())

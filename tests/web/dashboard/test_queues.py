@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 import aion_actors as aion
 from aion_actors.web import HttpServer
+from tests.engine.helpers import running
 from tests.web.dashboard.gestures import confirm, expect_status, follow
 from tests.web.dashboard.world import MARKUP
 
@@ -51,3 +52,20 @@ def test_a_queued_run_leads_to_its_queue_where_it_can_be_let_in(visit):
         expect(page.locator(".lane.activity .bar.running")).to_have_count(0)
         engine.queues.resume("steps")
         expect_status(page, "completed")
+        page.close()
+
+
+@pytest.mark.slow
+def test_the_page_names_work_that_no_worker_has_and_the_workers_there_are(visit, store_path):
+    remote = running(aion.remote_activity("train", queue="gpu"))
+    queues = [aion.Queue("gpu", workers=True)]
+    with (
+        aion.Engine(store_path, [remote], queues=queues) as engine,
+        HttpServer(engine, port=0) as http,
+    ):
+        engine.start(remote)
+        page = visit("queues", at=http.url)
+        expect(page.locator("tbody .bad")).to_have_text("No worker has train")
+        with aion.Worker(store_path, [work], queues=queues, concurrency=3):
+            expect(page.locator("tbody tr")).to_contain_text("3 at once")
+        page.close()

@@ -8,7 +8,8 @@ import { count, plural, roughly } from "./format.js";
 import { Poll } from "./live.js";
 import { badge, empty, linkButton, showErrorIn, table } from "./parts.js";
 
-const HEADINGS = ["Name", "Waiting", "Oldest wait", "Running", "Limits", "Limits of each group"];
+const MAX_WORKERS = 5;
+const HEADINGS = ["Name", "Waiting", "Oldest wait", "Running", "Limits", "Group limits", "Workers"];
 const ACTIONS = {
   Pause: ["It admits nothing until it is resumed. Whatever has a place goes on.", "Paused."],
   Resume: ["It admits work again, as far as its limits allow.", "Resumed."],
@@ -62,11 +63,26 @@ export function queuesPage() {
       h("td", count(queue.running)),
       limitsCell(queue.concurrency, queue.rate),
       limitsCell(queue.group_concurrency, queue.group_rate),
+      workersCell(queue),
       h("td", h("div.actions", button(paused ? "Resume" : "Pause", name))),
     );
   }
 
   return { title: "Queues", content: card, polls: [poll] };
+}
+
+function workersCell({ workers, unserved }) {
+  if (workers === null) return h("td.muted", "the engine");
+  const line = ({ name, activities, concurrency }) =>
+    h("div", { key: name, title: activities.join(", ") }, `${name}, ${count(concurrency)} at once`);
+  return h(
+    "td",
+    workers.slice(0, MAX_WORKERS).map(line),
+    workers.length > MAX_WORKERS && h("div.muted", `and ${count(workers.length - MAX_WORKERS)} more`),
+    unserved.length > 0
+      ? h("div.bad", `No worker has ${unserved.join(" or ")}`)
+      : !workers.length && h("span.muted", "none"),
+  );
 }
 
 function limitsCell(concurrency, rate) {

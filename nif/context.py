@@ -275,7 +275,7 @@ class RunContext:
 
         self.turn = 0
         self.live = False
-        self.now_microseconds = 0
+        self.now_microseconds = history.admitted_microseconds
         self.commands: list[Command] = []
         # What this turn has written to streams, until it is recorded.
         self.written: Written | None = None

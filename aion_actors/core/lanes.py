@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Collection
 
@@ -27,6 +28,9 @@ from aion_actors.protocol.between import Enqueue
 _MOST_READ_AHEAD = 32
 # Shared between a queue's lanes, though each has at least one when its turn comes.
 _TICKETS_IN_MEMORY = 4096
+
+fields_of = operator.attrgetter(*attrs.fields_dict(Enqueue))
+"""What a row holds of a ticket. `attrs.astuple` takes six times as long."""
 
 
 @attrs.define(eq=False)
@@ -93,7 +97,7 @@ class Lanes:
             lane.front.append(entry)
         self._newest = max(self._newest, entry.ticket)
         self._count(lane, 1)
-        row = journal.pack(attrs.astuple(entry, recurse=False))
+        row = journal.pack(fields_of(entry))
         journal.put(self._prefix(queues.WAITING, lane) + entry.ticket, row)
         journal.put(self._tickets + entry.ticket, journal.pack(key))
 
@@ -111,20 +115,21 @@ class Lanes:
 
     def peek(self, activities: Collection[str | None]) -> Enqueue | None:
         """Return the ticket whose turn it is, leaving out other activities and blocked groups."""
-        wanted = {name: each for name, each in self._rotations.items() if name in activities}
-        if not wanted:
-            return None
-        lanes: list[_Lane] = [next(iter(each.peekitem(0)[1])) for each in wanted.values()]
+        lanes: list[_Lane] = [
+            next(iter(by_priority.peekitem(0)[1]))
+            for name, by_priority in self._rotations.items()
+            if name in activities
+        ]
         if len(lanes) > 1:
             first = min(lanes, key=lambda each: (each.priority, each.joined))
-            alike = (self._lanes.get((first.priority, first.group, name)) for name in wanted)
+            alike = (self._lanes.get((first.priority, first.group, e.activity)) for e in lanes)
             lanes = [each for each in alike if each is not None and self._has_turns(each)]
-        fronts = {each: each.front or self._read_front(each) for each in lanes}
-        if not all(fronts.values()):
-            self.needs_commit = True
-            return None
-        self._peeked = sorted(lanes, key=lambda each: fronts[each][0].ticket)
-        return fronts[self._peeked[0]][0]
+        for lane in lanes:
+            if not (lane.front or self._read_front(lane)):
+                self.needs_commit = True
+                return None
+        self._peeked = sorted(lanes, key=lambda e: e.front[0].ticket) if len(lanes) > 1 else lanes
+        return self._peeked[0].front[0] if lanes else None
 
     def pop(self) -> None:
         """Remove the ticket that `peek` has given. Its lane goes to the back."""

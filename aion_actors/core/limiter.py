@@ -10,7 +10,7 @@ from typing import NamedTuple
 import attrs
 
 from aion_actors.core.batch import BatchJournal
-from aion_actors.core.lanes import Lanes
+from aion_actors.core.lanes import Lanes, fields_of
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.model.queues import QueueLimits, parse_rate
@@ -103,7 +103,7 @@ class Limiter:
     def add(self, entry: Enqueue) -> None:
         if entry.parent is not None:
             self._depend(entry)
-            row = self._journal.pack(attrs.astuple(entry, recurse=False))
+            row = self._journal.pack(fields_of(entry))
             self._journal.put(self._dependent_prefix + entry.ticket, row)
             self.lanes.unblock(entry.group)  # So that `take` looks for a deadlock there.
         if entry.has_place:

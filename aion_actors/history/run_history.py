@@ -54,6 +54,7 @@ class RunHistory:
     """
 
     __slots__ = (
+        "admitted_microseconds",
         "arrivals",
         "backlog",
         "commands",
@@ -83,6 +84,8 @@ class RunHistory:
         self.discards: list[tuple[int, int, MessageDiscarded]] = []
         self.has_set_aside = False
         self.retry_seq = 0
+        # To its code, a run that had to wait begins when it is admitted.
+        self.admitted_microseconds = 0
 
     @property
     def wants_replay(self) -> bool:
@@ -111,9 +114,7 @@ class RunHistory:
                 if event.clears_cancel and isinstance(started := self.arrivals[0], WorkflowStarted):
                     started.cancel = None
             elif type(event) is WorkflowAdmitted and event.is_first:
-                # To its code, a run begins when it is admitted.
-                self.arrivals[0] = copy.copy(self.arrivals[0])
-                self.arrivals[0].recorded_microseconds = event.recorded_microseconds
+                self.admitted_microseconds = event.recorded_microseconds
             elif type(event) is ArgumentsReplaced:
                 replaced: Any = copy.copy(self.arrivals[0])
                 replaced.input_data, self.arrivals[0] = event.input_data, replaced

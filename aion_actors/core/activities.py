@@ -76,7 +76,8 @@ class Activities:
         begun = self._open.get((stream.run_id, ordinal))
         if self._must_wait(stream, step) if begun is None else begun.has_code:
             return
-        is_suspect = begun is None and wanted.starts and self._quarantine.suspects(wanted)
+        was_cut_off = begun is None and wanted.starts and not self._workers.is_for_worker(step.job)
+        is_suspect = was_cut_off and self._quarantine.suspects(wanted)
         attempt = begun or self._add_again(stream, ordinal, wanted.attempt)
         _give_code(attempt, step, process)
         attempt.idle_seconds = wanted.idle_microseconds / 1e6

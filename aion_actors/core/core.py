@@ -95,7 +95,7 @@ class Core:
         cache = self.cache = WorkflowCache(journal, shards, registry, settings, clock, self._asks)
         checks = self._checks = Checks(journal, shards, limits, handlers, callers, cache)
         queries = self._queries = Queries(journal, callers, cache, checks)
-        takes = Takes(journal, clock, callers, workers.places)
+        takes = Takes(journal, clock, callers, workers)
         queues = self.queues = Queues(journal, shards, clock, outbox, takes)
         admissions = self._admissions = Admissions(journal, cache, outbox)
         runs = self._runs = Runs(journal, limits, cache, callers, checks, queries, admissions)

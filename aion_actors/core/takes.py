@@ -13,7 +13,7 @@ from aion_actors.core.limiter import Answer, Limiter
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.queues import unknown_queue
 from aion_actors.protocol import queues, requests
-from aion_actors.protocol.attempts import Claims
+from aion_actors.protocol.attempts import Progress
 from aion_actors.protocol.between import Enqueue
 from aion_actors.protocol.leases import PRESENT_SECONDS, TAKE_SECONDS, Offer
 from aion_actors.runtime.clock import Clock
@@ -33,9 +33,9 @@ class Takes:
     """A ticket that names an activity gets its place only here, when a worker has room for it."""
 
     def __init__(
-        self, journal: BatchJournal, clock: Clock, callers: Callers, claims: Claims
+        self, journal: BatchJournal, clock: Clock, callers: Callers, workers: Progress
     ) -> None:
-        self._journal, self._clock, self._callers, self._claims = journal, clock, callers, claims
+        self._journal, self._clock, self._callers, self._workers = journal, clock, callers, workers
         self.forget()
 
     @property
@@ -102,8 +102,8 @@ class Takes:
 
     def _answer(self, worker: str, entries: list[Enqueue]) -> None:
         self._waiting.pop(worker, None)
-        task_of = self._claims.task_of
-        taken = [(each.holder_id, each.ticket, task_of(each.ticket)) for each in entries]
+        hand_out = self._workers.hand_out
+        taken = [(one.holder_id, one.ticket, hand_out(one.ticket, [one.queue])) for one in entries]
         self._callers.settle(_NO_RUN, worker, taken)
 
     def _note(self, offer: Offer) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from aion_actors.history.queueing import Queueing
@@ -106,9 +106,6 @@ class Claims(Protocol):
 
     def unanswered(self) -> list[Enqueue]: ...
 
-    def task_of(self, ticket: bytes) -> Task | None:
-        """What a worker is to be given, if the attempt waits in this process."""
-
 
 class Progress(Protocol):
     """What the core may ask of the workers."""
@@ -127,6 +124,12 @@ class Progress(Protocol):
     @property
     def under_way(self) -> bool:
         """Whether any attempt is running, or may begin to without being started again."""
+
+    def is_for_worker(self, activity: Activity[..., Any]) -> bool:
+        """Whether its attempts run in a `Worker`, and so cannot kill this process."""
+
+    def hand_out(self, ticket: bytes, queues: Container[str]) -> Task | None:
+        """Lease the attempt to a worker of these queues, if this process has it."""
 
     def held_undos(self, seed: bytes) -> dict[int, list[str]]:
         """For each undo of that run that waits for bodies to stop: those activities' names."""

@@ -71,8 +71,15 @@ class Leases:
     def close(self) -> None:
         self._scheduler.alarms.cancel(self._alarm)
 
-    def task_of(self, ticket: bytes, attempt: RunningAttempt) -> Task:
+    def hand_out(self, ticket: bytes, queues: Container[str]) -> Task | None:
+        """From now on its body may be running, so its place and any undo wait for the worker."""
+        if (lease := self._find(ticket, queues)) is None:
+            return None
+        attempt = lease.attempt
         order, activity = attempt.order, attempt.activity
+        if attempt.cancelled:
+            self._leases.pop(ticket).done(None, None)
+            return None
         return Task(
             ticket,
             activity.name,
@@ -88,15 +95,14 @@ class Leases:
         )
 
     def fetch(self, request: requests.FetchWork) -> list[Task]:
-        found = ((each, self._find(each, request.queues)) for each in request.tickets)
-        return [self.task_of(ticket, lease.attempt) for ticket, lease in found if lease]
+        return list(filter(None, (self.hand_out(each, request.queues) for each in request.tickets)))
 
     def report(self, request: requests.ReportWork) -> list[bool]:
         return [self._take_report(Report(*each), request.queues) for each in request.reports]
 
     def _find(self, ticket: bytes, queues: Container[str]) -> _Lease | None:
         if ticket not in self._leases:
-            # A worker that has the ticket has overtaken the queue's own word of its admission.
+            # The queue's own word of the admission comes only after the next commit.
             self._admit(ticket)
         lease = self._leases.get(ticket)
         return lease if lease is not None and lease.attempt.activity.queue in queues else None

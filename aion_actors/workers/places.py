@@ -8,17 +8,15 @@ from collections.abc import Callable, Iterator
 
 from aion_actors.history.queueing import NO_QUEUEING, queueing_for
 from aion_actors.protocol.between import Enqueue
-from aion_actors.protocol.leases import Task
 from aion_actors.runtime.clock import Clock
 from aion_actors.workers.attempt import RunningAttempt
-from aion_actors.workers.leases import Leases
 
 
 class Places:
     """The workers' `Claims`. An attempt keeps its place until its body has stopped."""
 
-    def __init__(self, clock: Clock, leases: Leases, notify: Callable[[], None]) -> None:
-        self._clock, self._leases, self._notify = clock, leases, notify
+    def __init__(self, clock: Clock, notify: Callable[[], None]) -> None:
+        self._clock, self._notify = clock, notify
         self.changed: deque[Enqueue] = deque()
         self.waiting: dict[bytes, RunningAttempt] = {}
         self._admitted: dict[bytes, RunningAttempt] = {}
@@ -29,10 +27,6 @@ class Places:
 
     def unanswered(self) -> list[Enqueue]:
         return [each.claim for each in self.waiting.values() if each.claim]
-
-    def task_of(self, ticket: bytes) -> Task | None:
-        attempt = self.waiting.get(ticket)
-        return None if attempt is None else self._leases.task_of(ticket, attempt)
 
     def claim(self, attempt: RunningAttempt, queue: str) -> None:
         order, activity = attempt.order, attempt.activity

@@ -27,6 +27,8 @@ logger = logging.getLogger("aion_actors")
 _RENEW_SECONDS = 0.5
 # The shortest between reports that have only heartbeats and writes.
 _NEWS_SECONDS = 0.05
+# How long calls wait for bodies that have just begun, so that quick ones share them.
+_GATHER_SECONDS = 0.005
 # The wait after a call that has reached no engine.
 _RETRY_SECONDS = 0.25
 _RETURNED: Outcome = ("returned", None)
@@ -52,7 +54,7 @@ class Serving:
         """Those that take up room: their bodies have not stopped, or have yet to begin."""
         self._is_taking = self._has_left = self._is_leaving = False
         self._is_reporting = self._is_step_due = self._is_closed = False
-        self._asked_at = self._reported_at = -math.inf
+        self._asked_at = self._taken_at = self._reported_at = -math.inf
         self._take_after = self._report_after = -math.inf
         self._alarm: Alarm | None = None
         self._problem: str | None = None
@@ -66,7 +68,7 @@ class Serving:
 
     def drain(self, drained: Reply[None]) -> None:
         """Take nothing more, and settle `drained` once the engine has every outcome."""
-        self._drained = drained
+        self._drained, self._take_after = drained, -math.inf
         self.notify()
 
     def give_up(self, drained: Reply[None]) -> None:
@@ -87,7 +89,8 @@ class Serving:
             return
         self._start_bodies()
         now = self._now()
-        report_at, take_at = self._report_due(), self._take_due()
+        earliest = self._taken_at + _GATHER_SECONDS if self._holding else -math.inf
+        report_at, take_at = max(self._report_due(), earliest), max(self._take_due(), earliest)
         if report_at <= now:
             self._report()
         if take_at <= now:
@@ -132,8 +135,9 @@ class Serving:
         self._mind(error)
         if tasks is None:
             self._take_after = self._now() + _RETRY_SECONDS
-        if tasks and not self._attempts:
-            self._reported_at = self._now()
+        if tasks:
+            self._taken_at = self._now()
+            self._reported_at = self._reported_at if self._attempts else self._taken_at
         for task in tasks or ():
             activity = self._activities[task.activity]
             attempt = LeasedAttempt(task, activity, self._provisions, self.notify)

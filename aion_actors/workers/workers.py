@@ -74,7 +74,8 @@ class Workers:
         self.drained: Reply[None] | None = None
         """Set once no more attempts are to start."""
         self.leases = Leases(scheduler, settings, self._admit_leased)
-        self.places = Places(scheduler.clock, self.leases, notify)
+        self.hand_out = self.leases.hand_out
+        self.places = Places(scheduler.clock, notify)
         self._beating: dict[RunningAttempt, None] = {}
         self._next_beats = 0.0
         scheduler.loop_worker.describe = describe_attempt
@@ -82,6 +83,10 @@ class Workers:
     @property
     def under_way(self) -> bool:
         return bool(self.running or self.places.waiting)
+
+    def is_for_worker(self, activity: Activity[..., Any]) -> bool:
+        adapted = activity if self._adapt is None else self._adapt(activity)
+        return self._queues.get(adapted.queue or "", False)
 
     def held_undos(self, seed: bytes) -> dict[int, list[str]]:
         held = self.stopping.held(seed)

@@ -13,6 +13,7 @@ from aion_actors import Queue, events
 from aion_actors.client.work import AsyncWork, StoreTransport
 from aion_actors.model.codec import encode
 from aion_actors.protocol.leases import Offer, Report
+from aion_actors.protocol.queues import PLACE, prefix_of
 from aion_actors.testing import VirtualEngine
 from tests.engine.helpers import Declined, Gate, echo, failure_of, running
 from tests.support import PATIENCE_SECONDS, events_of, wait_for
@@ -110,6 +111,7 @@ def test_a_worker_runs_typed_calls_with_its_own_deps_and_is_listed_while_it_does
     assert (wait_for(lambda: opened.queues.get("gpu").workers == ()), counts(opened)) == (1, (0, 0))
 
 
+@pytest.mark.lmdb_only
 def test_errors_cross_as_data_and_the_engine_judges_them(engine, worker):
     @aion.activity
     def fail(how):
@@ -186,6 +188,7 @@ def test_a_limit_holds_across_workers_until_a_cancelled_body_has_stopped(engine,
     assert result(second) == "second"
 
 
+@pytest.mark.lmdb_only
 def test_a_timeout_stops_the_body_and_the_retry_has_its_heartbeat(engine, worker):
     stopped = threading.Event()
 
@@ -220,7 +223,7 @@ def test_a_closing_worker_finishes_what_it_can_and_hands_back_the_rest(
         return label, aion.current_activity().attempt
 
     opened = engine()
-    hasty, run = worker(hold), opened.start(call, "hold", "x")
+    hasty, run = worker(hold, concurrency=1), opened.start(call, "hold", "x")
     gate.reached()
     hasty.close()
     patient = worker(hold, shutdown_grace=PATIENCE_SECONDS)
@@ -271,12 +274,15 @@ def test_a_lease_is_for_one_queue_and_one_holder_and_a_repeated_report_counts_on
     assert report(late, outcome=("result", encode("late"))) is False
     (task,) = wait_for(take)
     writes = [("log", encode(each)) for each in range(3)]
-    assert report(task, writes=writes[:2])
+    for _ in range(6):
+        assert report(task, writes=writes[:2])
+        opened.clock.advance(3)
     assert report(task, first_write=1, writes=writes[1:], outcome=("result", encode("kept")))
     assert (result(run), task.attempt) == ("kept", 1)
     assert [each.value for each in run.stream("log")] == [0, 1, 2]
 
 
+@pytest.mark.lmdb_only
 def test_a_call_that_loses_every_worker_runs_alone_and_then_stalls_its_run(engine, site):
     opened = engine(max_activity_crashes=3)
     wire = StoreTransport(AsyncWork(site.client()._gateway))
@@ -297,6 +303,39 @@ def test_a_call_that_loses_every_worker_runs_alone_and_then_stalls_its_run(engin
         result(run)
 
 
+@pytest.mark.lmdb_only
+def test_a_workers_activity_is_not_blamed_for_the_deaths_of_engines(engine):
+    for _ in range(3):
+        opened = engine(max_activity_crashes=2)
+        run = opened.start(call, "a", 1, id="w")
+        starts = len(events_of(run, events.ActivityStarted))
+        wait_for(lambda opened=opened: opened._node.workers.places.waiting)
+        assert (run.status(), events_of(run, events.ActivityInterrupted)) == ("running", [])
+        with opened.watched.broken():
+            opened.close()
+    assert starts >= 2
+
+
+@pytest.mark.lmdb_only
+@pytest.mark.parametrize("lands", [False, True])
+def test_an_attempt_runs_once_though_the_commit_that_gave_it_out_fails(site, worker, lands):
+    opened, calls = site.engine([call], queues=[GPU], worker_lease="1h"), []
+    store, places = opened.watched, prefix_of("gpu", PLACE)
+
+    def fails(commit):
+        if store.failures or not any(key.startswith(places) for key in dict(commit.rows)):
+            return False
+        if lands:
+            store.real.commit(commit)
+        return True
+
+    store.fails = fails
+    worker(aion.activity(calls.append, name="note"))
+    result(opened.start(call, "note", 1))
+    assert (calls, store.failures, counts(opened)) == ([1], 1, (0, 0))
+
+
+@pytest.mark.lmdb_only
 def test_runs_and_workers_are_refused_the_wrong_queues(engine, worker, site):
     @aion.workflow
     async def parent(ctx):

@@ -187,8 +187,8 @@ class Checks:
         if isinstance(caller, InboxCaller):
             if caller.message.answer_key is None:
                 return
-            # It hears of a stall now. It may not outlast a pause, and would not say so.
-            caller.unattended = stream.status is Status.PAUSED
+            # It hears of a stall now. It may not outlast a pause or a queue, and would not say so.
+            caller.unattended = stream.status in (Status.PAUSED, Status.QUEUED)
         needs_result = type(request) is Update and request.waits
         if not needs_result or (stalled := stall_of(self._journal, stream)) is not None:
             self._callers.answer(caller, None, stalled)

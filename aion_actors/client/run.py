@@ -80,7 +80,7 @@ class Identified(HasStreams):
     @property
     def run_id(self) -> str:
         """Empty while a start with `reuse` or `debounce` waits for an engine."""
-        return (self._started.identity if self._started else self._identity).run_id
+        return self._known.run_id
 
     @property
     def workflow_type(self) -> str:
@@ -88,23 +88,27 @@ class Identified(HasStreams):
 
     @property
     def version(self) -> int:
-        return self._identity.version
+        return self._known.version
 
     @property
     def started_at(self) -> datetime:
         """When the id's first run began."""
-        return to_datetime(int.from_bytes(self._identity.stream[:8], "big"))
+        return to_datetime(int.from_bytes(self._known.stream[:8], "big"))
 
     @property
     def attributes(self) -> dict[str, Any]:
         """The search attributes as last committed. Unlike `describe`, this blocks."""
-        key = rows.owned_key(self._identity.stream, rows.ATTRIBUTES)
+        key = rows.owned_key(self._known.stream, rows.ATTRIBUTES)
         return read_attributes(rows.read_row(self._gateway.store, key))
 
     @property
     def pid(self) -> Pid | None:
         """The run's process; None while it has none here, as when it hibernates or has ended."""
         return self._gateway.endpoint.pid_of(self.id, self._only_run)
+
+    @property
+    def _known(self) -> RunIdentity:
+        return self._started.identity if self._started else self._identity
 
     @property
     def _only_run(self) -> str | None:

@@ -323,7 +323,6 @@ class AsyncVerbs:
     async def _start_by_id(self, call: StartById) -> AsyncRun[Any]:
         gateway, id = self._gateway, call.workflow_id
         is_reusing = call.reuse is not None or call.is_debounced
-        call.receipt = os.urandom(16) if is_reusing else b""
         if (told := await gateway.ask(call)) is not None:
             identity = RunIdentity(*told)
         else:
@@ -334,8 +333,9 @@ class AsyncVerbs:
                 identity = RunIdentity.of(stream)._replace(
                     run_id="" if is_reusing else stream.run_id
                 )
-        started = StartedRun(gateway, identity, call.receipt) if is_reusing else None
-        return AsyncRun(gateway, identity, started=started)
+        started = StartedRun(gateway, identity, call.receipt)
+        is_plain = identity.run_id and not is_reusing
+        return AsyncRun(gateway, identity, started=None if is_plain else started)
 
     async def _spread_routes(self) -> None:
         if self._gateway.store.shard_count > 1:

@@ -22,6 +22,7 @@ from aion_actors.model.errors import (
     NotRunning,
     StoreDamaged,
     TooManySignals,
+    WorkflowNotFound,
 )
 from aion_actors.model.ids import IdSource
 from aion_actors.model.status import Status
@@ -31,6 +32,8 @@ from aion_actors.protocol.queues import check_known
 from aion_actors.protocol.requests import RunIdentity
 from aion_actors.protocol.starting import AwaitRun, FindLatest, HoldSignal, StartById
 from aion_actors.workflow.registry import Registry
+
+_REFUSALS = (IdConflict, InvalidValue, NotRunning, TooManySignals, WorkflowNotFound)
 
 
 class StartsById:
@@ -52,31 +55,22 @@ class StartsById:
         self._begin_kept(call.workflow_id)
         try:
             identity = self._take(call)
-        except (IdConflict, InvalidValue, NotRunning, TooManySignals) as error:
+        except _REFUSALS as error:
             refusal = error
-        if call.unattended and call.receipt:
+        journal.put(rows.EXPECTED + call.workflow_id.encode(), None)
+        if call.receipt:
             journal.put(rows.ANSWERS + call.receipt, write_answer(journal.now(), identity, refusal))
         return refusal or identity
 
     @handles(HoldSignal)
-    def hold_signal(self, signal: HoldSignal) -> None:
-        journal, workflow_id = self._journal, signal.workflow_id
-        if signal.until is None:
-            start = self._kept.start_for(workflow_id)
-            is_early = start is not None and signal.run_id in (None, start.run_id)
-        else:
-            is_early = journal.find(workflow_id) is None
-        if is_early:
-            self._check_room(signal, None)
-            self._kept.add_signal(signal)
-            return
-        stream = find_stream(journal, workflow_id)
-        began = int.from_bytes(stream.key[:8], "big")
-        if signal.unattended and signal.until is not None and signal.until < began:
-            self._kept.report_expired(signal)
-        elif keys.look_up(journal, stream, signal.plain()) is None:
-            self._check_room(signal, stream)
-            self._kept.deliver(signal)
+    def hold_signal(self, signal: HoldSignal) -> object:
+        refusal = None
+        try:
+            self._hold(signal)
+        except _REFUSALS as error:
+            refusal = error
+        self._journal.put(rows.EXPECTED + signal.workflow_id.encode(), None)
+        return refusal
 
     @handles(FindLatest)
     def find_latest(self, request: FindLatest) -> RunIdentity:
@@ -96,6 +90,25 @@ class StartsById:
             self._kept.expire(workflow_id, number)
         else:
             self._begin_kept(workflow_id)
+
+    def _hold(self, signal: HoldSignal) -> None:
+        journal, workflow_id = self._journal, signal.workflow_id
+        if signal.until is None:
+            start = self._kept.start_for(workflow_id)
+            is_early = start is not None and signal.run_id in (None, start.run_id)
+        else:
+            is_early = journal.find(workflow_id) is None
+        if is_early:
+            self._check_room(signal, None)
+            self._kept.add_signal(signal)
+            return
+        stream = find_stream(journal, workflow_id)
+        began = int.from_bytes(stream.key[:8], "big")
+        if signal.unattended and signal.until is not None and signal.until < began:
+            self._kept.report_expired(signal)
+        elif keys.look_up(journal, stream, signal.plain()) is None:
+            self._check_room(signal, stream)
+            self._kept.deliver(signal)
 
     def _take(self, call: StartById) -> RunIdentity:
         """Raises any refusal before it changes anything."""

@@ -287,40 +287,51 @@ class Remote:
         self._deliver(reply, attrs.evolve(request, admitted=True), shard)
 
     def _start_by_id(self, reply: Reply[Any], call: StartById, shard: int) -> None:
-        """With no engine up, a free id is taken here, as by any start. The rest is the owner's."""
+        """With no engine up, a free id is taken here, unless an earlier request has to go first."""
         journal, workflow_id = self._journal, call.workflow_id
         check_known(self._store, self._registry.queues, call.queueing)
-        if self._has_owner():
-            self._deliver(reply, call, shard)
-        elif (stream := journal.find(workflow_id)) is None:
-            start = (workflow_id, call.workflow_type, call.version, call.input_data, call.options())
-            stream = write_start(journal, self._ids, *start)
-            self._announce([stream])
-            if call.signal is not None:
-                # By the inbox, where the signals that are held for the id come first.
-                self._write(shard, requests.Signal(workflow_id, *call.signal, True), None)
-            identity = RunIdentity.of(stream)
-            self._after_commit(reply, shard, call, lambda: reply.succeed(identity))
-        else:
-            check_type(stream, call.workflow_type)
-            if call.signal is not None:
-                signal = requests.Signal(workflow_id, *call.signal)
-                if keys.look_up(journal, stream, signal) is not None:
-                    reply.succeed(RunIdentity.of(stream))
-                    return
-                if not call.reuses(stream.status):
-                    check_can_queue(stream, self._read_limits(), self._queued(workflow_id))
+        stream, has_owner = journal.find(workflow_id), self._has_owner()
+        signal = None if call.signal is None else requests.Signal(workflow_id, *call.signal)
+        # In this order, since the owner removes the first in the commit that writes the second.
+        earlier = (each + workflow_id.encode() for each in (rows.EXPECTED, rows.KEPT_TALLIES))
+        if not (stream or has_owner or any(journal.row(key) is not None for key in earlier)):
+            options = call.options()._replace(signal=call.signal and call.signal[:2])
+            start = (workflow_id, call.workflow_type, call.version, call.input_data, options)
+            self._announce([stream := write_start(journal, self._ids, *start)])
+            if signal is not None:
+                keys.claim(journal, stream, signal, b"")
+        elif stream is None or has_owner or self._is_new_to(stream, call, signal):
+            if signal is not None and not has_owner:
                 self._count(workflow_id)
+            if stream is None:
+                journal.put(rows.EXPECTED + workflow_id.encode(), b"")
+            # Not under this process's prefix, where all that nobody waits for is removed.
+            call.receipt = b"receipt" + self._ids.own_key() + b"%d" % next(self._numbers)
             self._deliver(reply, call, shard)
+            return
+        identity = RunIdentity.of(stream)
+        self._after_commit(reply, shard, call, lambda: reply.succeed(identity))
+
+    def _is_new_to(self, stream: Stream, call: StartById, signal: requests.Signal | None) -> bool:
+        """Return False for a repeat. Raises a certain refusal, as the call may be acknowledged."""
+        check_type(stream, call.workflow_type)
+        if signal is not None and keys.look_up(self._journal, stream, signal) is not None:
+            return False
+        if signal is not None and not call.reuses(stream.status):
+            check_can_queue(stream, self._read_limits(), self._queued(call.workflow_id))
+        return True
 
     def _hold(self, reply: Reply[Any], signal: HoldSignal, shard: int) -> None:
         workflow_id = signal.workflow_id
-        if signal.until is not None and self._store.head(workflow_id) is not None:
+        is_free = self._store.head(workflow_id) is None
+        if signal.until is not None and not is_free:
             self._admit(reply, signal.plain(), shard)
             return
         if not self._has_owner():
             check_can_hold(self._queued(workflow_id), self._read_limits())
             self._count(workflow_id)
+        if is_free:
+            self._journal.put(rows.EXPECTED + workflow_id.encode(), b"")
         self._deliver(reply, signal, shard)
 
     def _count(self, workflow_id: str) -> None:
@@ -437,7 +448,10 @@ class Remote:
             for key, answer in self._store.scan(start, stop, before + 2 * _SPENT_ANSWERS):
                 self._spent[key] = len(answer)
                 if key in self._sent:
-                    self._take(key).reply.settle(*read_answer(answer))
+                    call = self._take(key)
+                    if type(call.request) is StartById:
+                        self._spent[rows.ANSWERS + call.request.receipt] = 0
+                    call.reply.settle(*read_answer(answer))
         if len(self._spent) >= _SPENT_ANSWERS or sum(self._spent.values()) >= _SPENT_BYTES:
             self._journal.put(next(iter(self._spent)), None)
         return len(self._sent) < before

@@ -40,7 +40,10 @@ class StartById(Request):
     """Its name, payload and key."""
     reuse: str | None
     receipt: bytes = b""
-    """Where among the answers its own is left, if its sender has been told only that it is kept."""
+    """Set as it goes to the inbox: where among the answers a copy of its own is left.
+
+    A caller who has been told only that it is queued finds its run by that.
+    """
     run_id: str | None = None
     """Once it is kept: the id that its run will have."""
     unattended: bool = attrs.field(default=False, init=False)

@@ -13,7 +13,7 @@ from tests.engine.helpers import echo, lands_but_fails
 from tests.support import PATIENCE_SECONDS, events_of, wait_for, wait_for_event
 
 ONE = aion.Queue("one", concurrency=1)
-LEFT = (rows.KEPT, rows.KEPT_TALLIES, rows.TIMERS)
+LEFT = (rows.KEPT, rows.KEPT_TALLIES, rows.EXPECTED, rows.TIMERS)
 
 
 @aion.workflow
@@ -133,7 +133,8 @@ def test_debounced_calls_during_a_run_give_one_more_with_the_last_arguments(verb
     first.signal("item", 0)
     assert [each.result() for each in waits] == [["first", 0], ["last", 1, 2, 3]]
     assert (verbs.get("a"), result(first)) == (third, ["first", 0])
-    assert site.store.keys(*LEFT) == []
+    verbs.close()
+    assert site.store.keys(*LEFT, rows.ANSWERS + b"receipt") == []
 
 
 def test_calls_that_are_made_with_no_engine_up_are_taken_in_order(site):
@@ -147,6 +148,13 @@ def test_calls_that_are_made_with_no_engine_up_are_taken_in_order(site):
         client.start("gather", each, 3, id="new", debounce="1h", signal=("item", each))
         for each in "ab"
     ]
+    free = client.start(gather, "free", 2, id="free", signal=("item", 1, "k"))
+    assert (
+        client.start(gather, "free", 2, id="free", signal=("item", 1, "k"))
+        == free
+        == client.get("free")
+    )
+    free.signal("item", 2)
     kept = client.start(gather, "plain", 2, id="kept")
     kept.signal("item", "late")
     again = client.start(echo, 2, id="ended", reuse="ended")
@@ -161,7 +169,7 @@ def test_calls_that_are_made_with_no_engine_up_are_taken_in_order(site):
         again.result(0)
     engine = site.engine(WORKFLOWS)
     assert (result(kept), result(after)) == (["plain", "early", "late"], ["after", "next"])
-    assert result(engine.get("ended")) == 2
+    assert (result(free), result(engine.get("ended"))) == (["free", 1, 2], 2)
     assert result(engine.start(echo, 3, id="ended", reuse="ended")) == 3
     assert result(again) == 2
     with pytest.raises(aion.IdConflict):

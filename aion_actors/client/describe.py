@@ -13,6 +13,7 @@ import attrs
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import each_read, read_current
 from aion_actors.client.queue_waits import QueueState
+from aion_actors.client.started_run import next_run_id
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
 from aion_actors.history.output_listing import first_ends
@@ -79,7 +80,8 @@ class Description:
 
     `streams` has the last offset of each of the id's streams, for the first 100 by name.
     `pending_requests` counts those that are not in its history yet, because they wait for its code
-    to check them, or behind one that does, or for an engine.
+    to check them, or behind one that does, or for an engine. `next_run_id` is that of a debounced
+    start that waits for this run to end.
     """
 
     id: str
@@ -104,6 +106,7 @@ class Description:
     group: str | None = None
     priority: int = 0
     pending_requests: int = 0
+    next_run_id: str | None = None
 
 
 async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> Description:
@@ -191,6 +194,7 @@ def _description(
         queueing.group,
         queueing.priority,
         stored_requests if standing is None else standing.pending_requests,
+        next_run_id(store, stream.workflow_id),
     )
 
 

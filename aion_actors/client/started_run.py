@@ -16,8 +16,15 @@ from aion_actors.protocol import requests
 from aion_actors.protocol.encoding import read_answer, read_message
 from aion_actors.protocol.requests import RunIdentity
 from aion_actors.protocol.starting import AwaitRun, FindLatest
+from aion_actors.stores.contract import Reader
 
 Outcome = tuple[Event, int]
+
+
+def next_run_id(store: Reader, workflow_id: str) -> str | None:
+    """Return the run id of the debounced start that waits for the id's current run to end."""
+    row = rows.read_row(store, rows.kept_key(workflow_id, 0))
+    return None if row is None else getattr(read_message(row).request, "run_id", None)
 
 
 class Position(NamedTuple):
@@ -63,9 +70,8 @@ class StartedRun:
         """`locate`, from the store alone."""
         self._read_receipt()
         store, (workflow_id, run_id, workflow_type, *_) = self._gateway.store, self.identity
-        # Before the stream, since one commit removes this row and begins the run.
-        row = rows.read_row(store, rows.kept_key(workflow_id, 0))
-        if not run_id or (row and getattr(read_message(row).request, "run_id", None) == run_id):
+        # Before the stream, since one commit removes the kept start and begins the run.
+        if not run_id or run_id == next_run_id(store, workflow_id):
             return None
         stream = current_stream(store, workflow_id)
         if stream.workflow_type != workflow_type:

@@ -166,6 +166,7 @@ class RunDetails(RunSummary):
     state, or a machine's data, as of its last snapshot. Only an open supervisor has a `tree`.
     `streams` has the last offset of each of the id's streams, for the first 100 by name.
     `pending_requests` counts those that wait for a validator, or behind one, or for an engine.
+    `next_run_id` is that of a debounced start that waits for this run to end.
     """
 
     since: datetime
@@ -193,6 +194,7 @@ class RunDetails(RunSummary):
     group: str | None = None
     priority: int = 0
     pending_requests: int = 0
+    next_run_id: str | None = None
 
 
 @dataclass

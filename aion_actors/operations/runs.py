@@ -171,6 +171,7 @@ class Runs:
             told.group,
             told.priority,
             told.pending_requests,
+            told.next_run_id,
         )
 
     async def result(

@@ -25,6 +25,7 @@ def test_starts_are_signalled_reused_debounced_and_queued(tmp_path):
             "start", "gather", "z", "--id=b", "--debounce=1s", "--debounce-max=1m", **here
         )
         assert (told["status"], told["run_id"] == first.run_id) == ("queued", False)
+        assert f"next run     {told['run_id']}" in output_of("describe", "b", **here)
 
         place = ("--queue=one", "--group=g", "--priority=-1", "--queue-timeout=1h", "--delay=1h")
         output_of("start", "gather", "w", "--id=c", *place, **here)

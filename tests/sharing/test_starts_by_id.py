@@ -123,6 +123,7 @@ def test_debounced_calls_during_a_run_give_one_more_with_the_last_arguments(verb
     second = verbs.start(gather, "lost", id="a", debounce=0, signal=("item", 1))
     third = verbs.start(gather, "last", 3, id="a", debounce=0, signal=("item", 2))
     assert first != second == third
+    assert first.describe().next_run_id == second.run_id
     assert (second.status(), second.history()) == ("queued", [])
     with pytest.raises(aion.NotRunning, match="has not begun"):
         second.cancel()

@@ -79,6 +79,8 @@ def _print_facts(run: RunDetails) -> None:
     if run.pending_requests:
         what = "a validator" if run.engine_running else "an engine"
         _field("requests", f"{run.pending_requests:,} waiting for {what}, and not in its history")
+    if run.next_run_id is not None:
+        _field("next run", f"{run.next_run_id}, a debounced start, begins once this one has ended")
 
 
 def _print_machine(machine: Machine) -> None:

@@ -42,6 +42,7 @@ export function diagnosis(run) {
     run.pending_requests > 0 &&
       `${plural(run.pending_requests, "request")} waiting for ` +
         `${run.engine_running ? "a validator" : "an engine"}, and not in its history yet.`,
+    run.next_run_id && "A debounced start begins another run once this one has ended.",
     run.status === "running" &&
       !run.engine_running &&
       "With no engine, the signals it waits for are unknown.",

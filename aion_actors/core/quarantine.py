@@ -60,8 +60,7 @@ class Quarantine:
         self._could_be_alone = (limit or 0) - self._alone_after
         self.is_active = False
         """Whether `advance` has anything to do."""
-        self.due = math.inf
-        """When the others stop waiting for the suspects that have started."""
+        self._due = math.inf
         self._is_holding = False
         self._waiting: list[_Suspect] = []
         self._numbers = itertools.count()
@@ -71,6 +70,11 @@ class Quarantine:
         self._steps = 0
         # Each time that patience runs out, twice as many start, so none waits for long.
         self._doublings = 0
+
+    @property
+    def due(self) -> float:
+        """When the others, if there are any, stop waiting for the suspects that have started."""
+        return self._due if self._waiting or self._held else math.inf
 
     def suspects(self, wanted: OpenActivity) -> bool:
         """Return whether a cut-off attempt must wait its turn. Raises if it may not run."""
@@ -109,12 +113,12 @@ class Quarantine:
         self._started = [each for each in self._started if self._is_open(each.attempt)]
         if self._alone is not None and not self._is_open(self._alone):
             self._alone = None
-        if self.due <= self._clock.monotonic() + 1e-6 and (self._next() or self._held):
+        if self._due <= self._clock.monotonic() + 1e-6 and (self._next() or self._held):
             self._stop_waiting()
         self._admit()
         head = self._next()
         if head is None and not self._started:
-            self.due, self._doublings = math.inf, 0
+            self._due, self._doublings = math.inf, 0
         self._is_holding = self._alone is not None or (head is not None and self._width(head) == 1)
         if not self._is_holding:
             self._journal.batch.starts += filter(self._is_open, self._held)
@@ -128,8 +132,8 @@ class Quarantine:
             width = self._width(head)
             room = width if room is None else min(room, width)
             if len(self._started) >= room or (width == 1 and self._workers.under_way):
-                if self.due == math.inf:
-                    self.due = self._clock.monotonic() + head.patience_seconds
+                if self._due == math.inf:
+                    self._due = self._clock.monotonic() + head.patience_seconds
                 break
             stream = journal.find_open(head.attempt.workflow_id)
             heapq.heappop(self._waiting)
@@ -138,7 +142,7 @@ class Quarantine:
                 journal.touch(stream)
                 group.append((stream, head.attempt, width == 1))
                 self._started.append(head)
-                self.due = self._clock.monotonic() + head.patience_seconds
+                self._due = self._clock.monotonic() + head.patience_seconds
         # Backwards, so that if the process dies now, the first of them is the next to go first.
         for stream, attempt, alone in reversed(group):
             begin(journal, stream, attempt)
@@ -150,7 +154,7 @@ class Quarantine:
         journal, alone = self._journal, self._alone
         if alone is not None and (stream := journal.find_open(alone.workflow_id)) is not None:
             journal.append(stream, events.ActivityIsolated(alone.key[1], False))
-        self._started, self._alone, self.due = [], None, math.inf
+        self._started, self._alone, self._due = [], None, math.inf
         self._doublings += 1
 
     def _next(self) -> _Suspect | None:

@@ -13,6 +13,7 @@
 `audit`          the checks that need the whole store
 `trees`          the checks of durable supervisors
 `queues`         options that put runs and activities in queues, and their operator
+`workers`        workers that lease the attempts of one such queue
 `queue_checks`   the checks of queues
 `elsewhere`      replays in another process
 `internals`      what the rest has to know of the engine beyond its public API

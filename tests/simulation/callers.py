@@ -162,6 +162,9 @@ class Caller:
                 raise
         history = self._histories.get(id)
         if history is None or token not in history.messages:
+            # A run that waits is cancelled at once, even in the commit that defers this for it.
+            if history is not None and history.is_waiting and history.status == "cancelled":
+                world.record.too_late.add(token)
             queued = world.record.is_queued(kind, id, token) or token in world.record.too_late
             self._require(queued, f"{token} was acknowledged")
             world.reached["acknowledged as queued"] += 1

@@ -231,6 +231,7 @@ class _FaultyStore:
                 raise
             world.record.written(commit, self._store)
             world.streams.written(commit)
+            world.queues.written()
             world.in_store_call(host)
         if fault is not None:
             world.reached[f"fault: {fault}"] += 1

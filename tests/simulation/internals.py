@@ -16,6 +16,7 @@ from aion_actors.client.gateway import AwaitingGateway, Gateway
 from aion_actors.client.neighbours import Neighbours
 from aion_actors.client.supervised_run import EngineRuns
 from aion_actors.client.verbs import AsyncVerbs
+from aion_actors.client.work import AsyncWork
 from aion_actors.config.config import Config
 from aion_actors.core.policy import Policies, WorkflowPolicy
 from aion_actors.history import attributes, rows
@@ -177,7 +178,7 @@ class Machine:
                 self._scheduler, store, config, ids, self.lease, endpoint.subscriptions
             )
         self._gateway = _Gateway(endpoint, wait)
-        self.verbs = AsyncVerbs(self._gateway)
+        self.verbs, self.work = AsyncVerbs(self._gateway), AsyncWork(self._gateway)
         self._scheduler.runs = EngineRuns(self._gateway.awaiting)
         self.post = self._scheduler.post
         self.run_pending = self._scheduler.run_pending
@@ -225,6 +226,10 @@ class Machine:
     def waiting_attempts(self):
         """The `Enqueue` of each that has no place yet."""
         return self._node.workers.places.unanswered() if self._node else []
+
+    def attempt_with(self, ticket):
+        attempts = self._node.workers.unacknowledged.values() if self.is_owner else ()
+        return next((each for each in attempts if each.claim and each.claim.ticket == ticket), None)
 
     def owns(self, workflow_id):
         return self.is_owner and self._node.shards.of(workflow_id) in self._node.owned

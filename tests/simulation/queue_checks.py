@@ -69,14 +69,14 @@ class QueueChecks:
             elif getattr(getattr(event, "failure", None), "type", None) == "Deadlock":
                 self._check_refusal(history, event)
 
-    def body_began(self, host, attempt):
+    def body_began(self, host, attempt, has_lease=lambda: True):
         """Returns what to call when it ends."""
         activity, id = attempt.activity, attempt.workflow_id
-        if activity.queue is not None and _serves(host, id):
+        if activity.queue is not None and _serves(host, id) and has_lease():
             run = next(e for e in self._histories[id].runs if e.id == attempt.order.key[0])
             group = activity.placement.group or getattr(attempt.order.queueing, "group", None)
             start = _Start(activity.queue, group, run.steps[attempt.ordinal])
-            self._bodies[attempt] = (start, host, host.machine.epoch_of(id))
+            self._bodies[attempt] = (start, host, host.machine.epoch_of(id), has_lease)
             self._world.reached[f"queue: a body in {activity.queue}"] += 1
             self._check_limits(start, self._world.clock.wall_microseconds(), activity.own_limits)
         return lambda: self._bodies.pop(attempt, None)
@@ -110,7 +110,7 @@ class QueueChecks:
         """Every run has ended."""
         kind_at = len(queues.prefix_of("", b""))
         keys = [key for key, _ in rows.each_with_prefix(self._store, rows.IN_QUEUE)]
-        if left := [key for key in keys if key[kind_at : kind_at + 1] != queues.START]:
+        if left := [key for key in keys if key[kind_at] not in queues.START + queues.WORKER]:
             self._fail(LEAKS, f"the rows {left} are left")
 
     @property
@@ -145,9 +145,9 @@ class QueueChecks:
         entries = [Enqueue(*fields) for fields in read(queues.WAITING).values()]
         waiting = self._waiting[name] = {each.ticket: each for each in entries}
         places = self._places[name] = {key: row[0] for key, row in read(queues.PLACE).items()}
-        lanes = {(row[0], row[1]): row[2] for row in read(queues.LANE).values()}
+        lanes = {(*row[:2], row[4]): row[2] for row in read(queues.LANE).values()}
         if (
-            lanes != Counter(map(_lane, entries))
+            lanes != Counter((*_lane(each), each.activity) for each in entries)
             or read(queues.TICKET).keys() != waiting.keys()
             or (record.depth, record.running) != (len(waiting), len(places))
         ):
@@ -213,9 +213,9 @@ class QueueChecks:
         self._starts.append(start)
         under_way = [each.queued.group for each in self._holders(name)] + [
             body.group
-            for attempt, (body, host, epoch) in self._bodies.items()
+            for attempt, (body, host, epoch, has_lease) in self._bodies.items()
             if body.queue == name and _serves(host, attempt.workflow_id)
-            if host.machine.epoch_of(attempt.workflow_id) == epoch
+            if host.machine.epoch_of(attempt.workflow_id) == epoch and has_lease()
         ]
         if own_limits is None:
             limits, ever = (

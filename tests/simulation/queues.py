@@ -12,7 +12,8 @@ import aion_actors as aion
 from tests.simulation import programs
 from tests.simulation.callers import UNSURE, Caller
 from tests.simulation.tasks import Task, sleep
-from tests.simulation.workflows import MIXED, QUEUED_VARIANTS, STEPS
+from tests.simulation.workers import Worker
+from tests.simulation.workflows import LEASED, LEASED_VARIANTS, MIXED, QUEUED_VARIANTS, STEPS
 
 _GROUPS = (None, "a", "a", "a", "b", "c")
 _LIMITS = {
@@ -28,21 +29,28 @@ def has_queues(seed):
     return seed % 5 == 2
 
 
+def has_workers(seed):
+    """None of these seeds has streams, which the workers would have to write to."""
+    return has_queues(seed) and seed % 2 == 0
+
+
 class Queues:
     def __init__(self, world, seed):
         self._world = world
         rng = self._rng = random.Random(f"queues {seed}")
         self.is_on = has_queues(seed)
-        self.declared = {
-            name: aion.Queue(name, **{key: rng.choice(each) for key, each in _LIMITS.items()})
-            for name in ((MIXED, STEPS) if self.is_on else ())
-        }
+        self._workers = [Worker(world, rng, name) for name in ("w0", "w1") if has_workers(seed)]
+        self._variants = [*QUEUED_VARIANTS, *list(LEASED_VARIANTS) * 3 * has_workers(seed)]
+        self.declared = {}
+        for name in (MIXED, STEPS, LEASED) if self.is_on else ():
+            limits = {key: rng.choice(each) for key, each in _LIMITS.items()}
+            self.declared[name] = aion.Queue(name, workers=name == LEASED, **limits)
         self.read_ahead = rng.choice((1, 2, 32))
 
     def some_variant(self):
         """How to call an activity, or None to leave that as it is."""
         is_queued = self.is_on and self._rng.random() < 0.5
-        return self._rng.choice(list(QUEUED_VARIANTS)) if is_queued else None
+        return self._rng.choice(self._variants) if is_queued else None
 
     def some_placement(self, chance=0.5):
         """Options for a run or a child."""
@@ -66,6 +74,10 @@ class Queues:
         if self.is_on:
             for work in (self._crowd, self._operate, self._retry):
                 self._world.after(0, lambda work=work: Task(self._world, work()))
+
+    def written(self):
+        for worker in self._workers:
+            worker.notice_work()
 
     async def help(self, helper, round_number):
         """Some waits for ever are beyond the engine's sight, such as one for another's child."""

@@ -36,7 +36,7 @@ def serve_a_lane_until_it_is_empty(monkeypatch):
     ("break_engine", "check", "first"),
     [
         (forget_places_at_a_load, queue_checks.LIMITS, 142),
-        (keep_a_dead_nodes_places, queue_checks.LEAKS, 22),
+        (keep_a_dead_nodes_places, queue_checks.LEAKS, 52),
         (serve_a_lane_until_it_is_empty, queue_checks.TURNS, 47),
     ],
 )

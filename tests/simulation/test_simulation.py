@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation import callers, cluster, elsewhere, programs, sabotage, world
+from tests.simulation import callers, cluster, elsewhere, programs, sabotage, workers, world
 from tests.simulation.seeds import failures_from, is_clustered, simulate
 
 SEEDS = range(300)
@@ -34,7 +34,7 @@ WANTED = [
     *(f"step: {each}" for each in programs.KINDS),
     *(f"verb: {each}" for each in (*callers.VERBS, "retry", "replay", "settle")),
     *(f"fault: {each}" for each in (*world.COMMIT_FAULTS, *world.OTHER_FAULTS, "failed read")),
-    *(f"fault: {each}" for each in cluster.CLUSTER_FAULTS),
+    *(f"fault: {each}" for each in (*cluster.CLUSTER_FAULTS, *workers.WORKER_FAULTS)),
     *(f"between shards: {each}" for each in _BETWEEN_SHARDS),
     *(f"event: {each}" for each in _EVENTS.split()),
     *(f"parent close: {each}" for each in programs.POLICIES),
@@ -73,6 +73,7 @@ WANTED = [
     "nif: entered again",
     "promise: closed",
     "query at a thawed node",
+    "queue: a body in leased",
     "queue: a child",
     "queue: a deadlock was told",
     "queue: a delay ended",
@@ -106,6 +107,8 @@ WANTED = [
     "tree: gave up",
     "validator: passed",
     "validator: refused",
+    "worker: a result was dropped",
+    "worker: a result was taken",
 ]
 
 

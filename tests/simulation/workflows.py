@@ -44,20 +44,32 @@ def work(job: str) -> str:
 
 def _do(job):
     """`job` is a token that no other step has, and then how it is to go."""
-    attempt, mode = aion.current_activity(), job.rpartition(" ")[2]
+    attempt = aion.current_activity()
     Stage.world.record.attempt_began(job, attempt)
+    try:
+        return outcome_of(job, attempt.attempt)
+    except OSError:
+        attempt.heartbeat(attempt.attempt)
+        raise
+
+
+def outcome_of(job, attempt):
+    mode = job.rpartition(" ")[2]
     if mode == "declined":
         raise Declined(job)
-    if mode == "broken" or (mode == "flaky" and attempt.attempt < 3):
-        attempt.heartbeat(attempt.attempt)
+    if mode == "broken" or (mode == "flaky" and attempt < 3):
         raise OSError(job)
     return f"done {job}"
 
 
 # Jitter is drawn from the global generator.
 _RETRY = aion.Retry(3, initial=0.5, jitter=False)
-MIXED, STEPS = "mixed", "steps"
-"""Two queues: one for runs and activities, and one for activities alone."""
+MIXED, STEPS, LEASED = "mixed", "steps", "leased"
+"""Three queues: for runs and activities, for activities alone, and for those that workers run."""
+LEASED_VARIANTS = {
+    "leased": work.options(queue=LEASED, retry=_RETRY),
+    "leased and timed": work.options(name="timed", queue=LEASED, retry=_RETRY, timeout=2),
+}
 QUEUED_VARIANTS = {
     "queued": work.options(queue=STEPS, retry=_RETRY, timeout=1),
     "urgent": work.options(queue=STEPS, group="b", priority=-1),
@@ -67,6 +79,7 @@ QUEUED_VARIANTS = {
 }
 _VARIANTS = {
     **QUEUED_VARIANTS,
+    **LEASED_VARIANTS,
     "once": work,
     "retried": work.options(retry=_RETRY),
     "timed": work.options(retry=_RETRY, timeout=1),

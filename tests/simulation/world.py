@@ -68,6 +68,7 @@ class Plan:
             "shutdown_grace": rng.choice((0, 0.3, 10)),
             "max_activity_crashes": rng.choice((None, 3, 8)),
             "max_turn_time": None,
+            "worker_lease": 2,
         }
         self.shards, self.skew_seconds = 1, 0
         self.policy = {
@@ -217,6 +218,8 @@ class World(logging.Handler):
         return "nothing was recorded" in str(error)
 
     def may_stall(self, reason):
+        if "a worker died" in reason:
+            return self.count_faults() > 0
         if "max_activity_crashes" in reason:
             cut_offs = ("crash", *COMMIT_FAULTS[:2], COMMIT_FAULTS[3], "clean restart")
             count = sum(self.reached[f"fault: {each}"] for each in cut_offs)

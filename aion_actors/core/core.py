@@ -191,7 +191,8 @@ class Core:
     @property
     def deadline(self) -> float:
         """When, by the monotonic clock, a step may next bring a run on."""
-        return math.inf if self.is_paused else min(self._quarantine.due, self.queues.due)
+        patience = self._quarantine.due if self._quarantine.is_active else math.inf
+        return math.inf if self.is_paused else min(patience, self.queues.due)
 
     @property
     def housekeeping_due(self) -> float:

@@ -136,7 +136,7 @@ class Starts:
             self._outbox.post(between.Created(stream.workflow_id, due))
         if stream.queueing is not None:
             self._admissions.enqueue(stream)
-        if workflow_id in self._kept:
+        if workflow_id is not None and workflow_id in self._kept:
             self._kept.hand_over(stream)
         return stream
 

@@ -97,7 +97,8 @@ class Endings:
         children = self.release(stream).children
         journal.append(stream, ending)
         journal.mark_ended(stream)
-        self._kept.run_ended(workflow_id)
+        if workflow_id in journal.awaited_ids:
+            self._kept.run_ended(workflow_id)
         if stream.queueing is not None:
             self._admissions.leave(stream)
         if self._tracer is not None:

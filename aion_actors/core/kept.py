@@ -40,7 +40,8 @@ class Kept:
         journal.awaited_ids, journal.on_awaited = self, self.hand_over
 
     def __contains__(self, workflow_id: object) -> bool:
-        return workflow_id in (self._load() if self._tallies is None else self._tallies)
+        """It stands in as the journal's `awaited_ids` only until the tallies have been read."""
+        return workflow_id in self._load()
 
     @property
     def signal_count(self) -> int:
@@ -48,7 +49,7 @@ class Kept:
         return self._signal_count
 
     def forget(self) -> None:
-        self._tallies = None
+        self._tallies, self._journal.awaited_ids = None, self
 
     def start_for(self, workflow_id: str) -> StartById | None:
         return self._read(workflow_id, 0) if self._tally(workflow_id).has_start else None
@@ -59,7 +60,7 @@ class Kept:
 
     def run_ended(self, workflow_id: str) -> None:
         """A kept start falls due. It is not begun here, in the middle of its forerunner's turn."""
-        if workflow_id in self and self._tally(workflow_id).has_start:
+        if self._tally(workflow_id).has_start:
             self._set_timer(workflow_id, 0, self._journal.now())
 
     def add_signal(self, signal: HoldSignal) -> None:
@@ -147,7 +148,7 @@ class Kept:
     def _load(self) -> dict[str, _Tally]:
         if self._tallies is None:
             shards, table = self._shards, rows.KEPT_TALLIES
-            self._tallies = {
+            self._tallies = self._journal.awaited_ids = {
                 workflow_id: _Tally(*unpack(row))
                 for key, row in rows.each_with_prefix(self._journal.store, table)
                 if shards.of(workflow_id := key[len(table) :].decode()) in shards.epochs

@@ -136,7 +136,7 @@ class Starts:
             self._outbox.post(between.Created(stream.workflow_id, due))
         if stream.queueing is not None:
             self._admissions.enqueue(stream)
-        if workflow_id is not None and workflow_id in self._kept:
+        if workflow_id is not None and workflow_id in self._journal.awaited_ids:
             self._kept.hand_over(stream)
         return stream
 
@@ -165,7 +165,7 @@ class Starts:
         start_of(journal, stream).snapshot_data = snapshot_data
         self._admissions.enqueue(stream)
         self._cache.wake(stream)
-        if workflow_id in self._kept:
+        if workflow_id in journal.awaited_ids:
             self._kept.hand_over(stream)
 
     def entity(

@@ -22,6 +22,7 @@ from aion_actors.model.errors import InvalidValue, NoEngine, StoreError
 from aion_actors.model.queues import Queue, name_of
 from aion_actors.protocol.leases import MAX_ROOM, Offer, Transport
 from aion_actors.runtime.replies import Reply, ThreadReply
+from aion_actors.supervision.tree import Runtime
 from aion_actors.workers.leased_attempt import Provisions
 from aion_actors.workers.lifespan import Lifespan, LifespanFactory
 from aion_actors.workers.serving import Serving
@@ -33,7 +34,8 @@ class Worker:
 
     It needs only the code of `activities`, and without `queues` it serves those that they name.
     It is working once it is made, or as soon as an engine is up. Use it in ``with`` or
-    ``async with``, or call `close`.
+    ``async with``, or call `close`. In the place of a store it takes the address of an engine's
+    HTTP API, with that API's `token`.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Worker:
         concurrency: int = 4,
         lifespan: LifespanFactory | None = None,
         *,
+        token: str | None = None,
         shutdown_grace: Duration = 10,
     ) -> None:
         by_name = _by_name(activities)
@@ -55,7 +58,7 @@ class Worker:
         self._grace = to_seconds(shutdown_grace, "shutdown_grace")
         self._closing, self._pid, provisions = threading.Lock(), os.getpid(), Provisions()
         with contextlib.ExitStack() as stack:
-            transport = self._connect(stack, store, provisions)
+            transport = self._connect(stack, store, token, provisions)
             with contextlib.suppress(StoreError, NoEngine, TimeoutError):
                 transport.take(offer._replace(concurrency=0), 0, 0)  # It may refuse the queues.
             if lifespan is not None:
@@ -88,8 +91,19 @@ class Worker:
                 self._resources.close()
 
     def _connect(
-        self, stack: contextlib.ExitStack, store: Location, provisions: Provisions
+        self,
+        stack: contextlib.ExitStack,
+        store: Location,
+        token: str | None,
+        provisions: Provisions,
     ) -> Transport:
+        if is_http(store):
+            from aion_actors.client.http_work import HttpTransport
+
+            self._scheduler = stack.enter_context(Runtime())._scheduler
+            return HttpTransport(str(store), token)
+        if token is not None:
+            raise InvalidValue("a token is for an http:// or https:// address, not for a store")
         client = stack.enter_context(Client(store))
         self._scheduler = client.runtime._scheduler
         provisions.clients = (Verbs(client._gateway), client.aio)
@@ -104,6 +118,10 @@ class Worker:
         reply: ThreadReply[None] = ThreadReply()
         self._scheduler.request(function, reply)
         return reply.wait(seconds)
+
+
+def is_http(store: object) -> bool:
+    return isinstance(store, str) and store.lower().startswith(("http://", "https://"))
 
 
 def _by_name(activities: Iterable[Activity[..., Any]]) -> dict[str, Activity[..., Any]]:

@@ -1,4 +1,4 @@
-"""The size limits, and the check that every id and name passes."""
+"""The size limits, and the checks that every id, name and token passes."""
 
 from __future__ import annotations
 
@@ -44,3 +44,13 @@ def check_name(name: object, what: str) -> str:
             f"{what} must be 1 to {MAX_NAME_BYTES} bytes of UTF-8, and {reprlib.repr(name)} is not"
         )
     return name
+
+
+def check_token(token: str | None) -> None:
+    """Refuse what cannot be the HTTP API's token, without repeating it."""
+    if token is None:
+        return
+    if token == "":
+        raise InvalidValue("the token is empty; give a secret, or no token at all")
+    if not isinstance(token, str) or not re.fullmatch("[!-~]+", token):
+        raise InvalidValue("the token must be printable ASCII with no spaces, to fit in a header")

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.limits import check_token
 from aion_actors.model.misfits import brief
 
 Authorize = Callable[[Request], bool | Awaitable[bool]]
@@ -95,15 +96,6 @@ class Access:
             raise HTTPException(403, "the application has not authorized this request")
         problem = "the token is wrong" if has_token else "send the token as Authorization: Bearer"
         raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
-
-
-def check_token(token: str | None) -> None:
-    if token is None:
-        return
-    if token == "":
-        raise InvalidValue("the token is empty; give a secret, or no token at all")
-    if not isinstance(token, str) or not re.fullmatch("[!-~]+", token):
-        raise InvalidValue("the token must be printable ASCII with no spaces, to fit in a header")
 
 
 def is_loopback(host: str) -> bool:

@@ -15,7 +15,7 @@ from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import InvalidValue, NoEngine
 from aion_actors.model.misfits import brief
 from aion_actors.operations.verbs import Operations
-from aion_actors.web import dashboard, overview, promises, queues, runs, schedules, streams
+from aion_actors.web import dashboard, overview, promises, queues, runs, schedules, streams, work
 from aion_actors.web.access import Access, Authorize
 from aion_actors.web.errors import error_answer
 from aion_actors.web.guard import Guard, own_path
@@ -30,6 +30,7 @@ _ROUTERS = (
     streams.router,
     schedules.router,
     queues.router,
+    work.router,
     overview.router,
     overview.probes,
 )
@@ -65,6 +66,7 @@ def create_app(
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
     )
     app.state.operations, app.state.waits = _Current(source), Waits()
+    app.state.max_request_bytes = max_request_bytes
     app.add_middleware(Guard, access=access, max_request_bytes=max_request_bytes)
     for router in _ROUTERS:
         app.include_router(router)

@@ -126,7 +126,8 @@ def _misfit(error: Mapping[str, Any]) -> str:
         return str(error["ctx"]["error"])
     if not path:
         return "the body must be a JSON object"
-    name = f"the {'key' if place == 'body' else 'parameter'} {brief(path[0])}"
+    key = "".join(f"[{each}]" if type(each) is int else f".{each}" for each in path)[1:]
+    name = f"the key {brief(key)}" if place == "body" else f"the parameter {brief(path[0])}"
     if error["type"] == "missing":
         return f"{name} is required"
     wrong = error["msg"].partition(", unable")[0].replace("Input should", "must")

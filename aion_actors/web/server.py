@@ -15,8 +15,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import AionError, InvalidValue
+from aion_actors.model.limits import check_token
 from aion_actors.model.misfits import brief
-from aion_actors.web.access import check_token, is_loopback
+from aion_actors.web.access import is_loopback
 from aion_actors.web.app import MAX_REQUEST_BYTES, Source, create_app
 
 # How long a request that is under way has to finish once the server is stopping.

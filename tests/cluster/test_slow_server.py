@@ -25,7 +25,7 @@ from tests.web.site import post
 
 # A call that waited for a frozen server would take over 30 s.
 PROMPT_SECONDS = 15
-QUEUES = [aion.Queue("line")]
+QUEUES = [aion.Queue("line"), aion.Queue("far", workers=True)]
 # It is well formed, so only the owner can refuse it.
 UNKNOWN_TOKEN = str(Token.of("cart", b"another seed", 1, 0))
 
@@ -188,6 +188,15 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
         "update_schedule": {"every": "2h"},
         "resolve_promise": {"token": UNKNOWN_TOKEN, "value": 1},
         "reject_promise": {"token": UNKNOWN_TOKEN, "message": "no"},
+        "take_work": {
+            "name": "worker",
+            "queues": ["far"],
+            "activities": ["train"],
+            "concurrency": 1,
+            "room": 1,
+            "wait": 0,
+        },
+        "report_work": {"queues": ["far"], "reports": [{"workflow_id": "a", "ticket": "00"}]},
     }
     refusals = {
         "get_result": 409,

@@ -14,11 +14,12 @@ from typing import Annotated, Any
 import typer
 
 from aion_actors.cli.options import Options, prints_aside
+from aion_actors.cli.project.http import read_token
 from aion_actors.cli.project.logs import LogLevel, claim_stdout, log_to_stderr
 from aion_actors.cli.project.stopping import Stopped, StopSignals
 from aion_actors.cli.project.user_code import naming_the_line
 from aion_actors.config.imports import Importer, loaded_activities
-from aion_actors.engine.worker import Worker
+from aion_actors.engine.worker import Worker, is_http
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.text import printable
 from aion_actors.operations.json_values import dumps
@@ -42,9 +43,19 @@ def worker(
     lifespan: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="What gives activities their deps.")
     ] = None,
+    token: Annotated[
+        str | None,
+        typer.Option("--token", metavar="TOKEN", help="Shows in ps; prefer AION_TOKEN or a file."),
+    ] = None,
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A file that holds the API's token.")
+    ] = None,
     log_level: LogLevel = "info",
 ) -> None:
-    """Run the activities of some queues until SIGTERM or Ctrl-C."""
+    """Run the activities of some queues until SIGTERM or Ctrl-C.
+
+    Here --store may also be the http:// or https:// address of an engine's API.
+    """
     with contextlib.suppress(Stopped):
         signals = StopSignals()
         log_to_stderr(log_level, as_json=options.json)
@@ -54,9 +65,12 @@ def worker(
             given = _named(targets) if targets else _configured(options, queues)
             if lifespan is not None:
                 given["lifespan"] = Importer(Path.cwd()).attribute(lifespan)
+        store = options.store_location()
+        if is_http(store) or (token, token_file) != (None, None):
+            given["token"] = read_token(token, token_file)
         with (
             claim_stdout() if options.json else contextlib.nullcontext(sys.stdout) as stdout,
-            Worker(options.store_location(), queues=queues, concurrency=concurrency, **given) as it,
+            Worker(store, queues=queues, concurrency=concurrency, **given) as it,
         ):
             names = sorted({each.name for each in given["activities"]})
             form = {"name": it.name, "queues": queues, "activities": names, "os_pid": os.getpid()}

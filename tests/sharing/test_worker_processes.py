@@ -64,6 +64,7 @@ def test_the_attempt_of_a_frozen_or_killed_worker_runs_elsewhere(site, spawn):
     killed.kill()
     lose_leases(engine, clock, frozen)
     frozen.send_signal(signal.SIGCONT)
+    assert "No activity of this worker has queue= for 'gpu'" in frozen.stderr.readline()
     assert "cancelled\n" in iter(frozen.stderr.readline, "")
     engine.queues.resume(GPU)
     assert [list(run.result(PATIENCE_SECONDS)) for run in runs] == [[frozen.pid, 1]] * 2

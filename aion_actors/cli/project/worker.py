@@ -68,6 +68,11 @@ def worker(
         store = options.store_location()
         if is_http(store) or (token, token_file) != (None, None):
             given["token"] = read_token(token, token_file)
+        if not any(each.queue in queues for each in given["activities"]):
+            logger.warning(
+                "No activity of this worker has queue= for %s. Is their module named?",
+                " or ".join(map(repr, queues)),
+            )
         with (
             claim_stdout() if options.json else contextlib.nullcontext(sys.stdout) as stdout,
             Worker(store, queues=queues, concurrency=concurrency, **given) as it,

@@ -77,7 +77,10 @@ class Takes:
         """Serve the workers of the queues that are `ready`, the longest waiting first."""
         now, self._is_catching_up = self._clock.monotonic() + 1e-6, False
         for name, take in list(self._waiting.items()):
-            answers = self._fill(take, [each for each in take.limiters if each in ready])
+            limiters = [each for each in take.limiters if each in ready and each.lanes.depth]
+            if not limiters and now < take.until:
+                continue
+            answers = self._fill(take, limiters)
             admit(answers)
             entries = [entry for entry, refusal in answers if refusal is None]
             if entries or take.until <= now:

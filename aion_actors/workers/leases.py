@@ -73,9 +73,12 @@ class Leases:
 
     def hand_out(self, ticket: bytes, queues: Container[str]) -> Task | None:
         """From now on its body may be running, so its place and any undo wait for the worker."""
+        # The queue's own word of the admission comes only after the next commit.
+        self._admit(ticket)
         if (lease := self._find(ticket, queues)) is None:
             return None
-        attempt = lease.attempt
+        # It may have been handed out before, in a commit that failed.
+        attempt, lease.silent_looks = lease.attempt, 0
         order, activity = attempt.order, attempt.activity
         if attempt.cancelled:
             self._leases.pop(ticket).done(None, None)
@@ -101,9 +104,6 @@ class Leases:
         return [self._take_report(Report(*each), request.queues) for each in request.reports]
 
     def _find(self, ticket: bytes, queues: Container[str]) -> _Lease | None:
-        if ticket not in self._leases:
-            # The queue's own word of the admission comes only after the next commit.
-            self._admit(ticket)
         lease = self._leases.get(ticket)
         return lease if lease is not None and lease.attempt.activity.queue in queues else None
 
@@ -148,7 +148,7 @@ class Leases:
             return Lost(losses, has_lapsed=True)
         return CannotRun(
             f"a worker died or fell silent during each of {losses} starts of activity "
-            f"{attempt.activity.name!r} (max_activity_crashes). Fix it and restart the engine, or "
+            f"{attempt.activity.name!r} (max_activity_crashes). Fix it and retry the run, or "
             "terminate the run"
         )
 

@@ -20,13 +20,16 @@ class Places:
         self.changed: deque[Enqueue] = deque()
         self.waiting: dict[bytes, RunningAttempt] = {}
         self._admitted: dict[bytes, RunningAttempt] = {}
+        self._early: dict[bytes, RunningAttempt] = {}
+        """Those given to a worker in a commit that may yet be lost, and their tickets with it."""
         self._numbers = itertools.count()
 
     def has(self, ticket: bytes) -> bool:
         return ticket in self.waiting or ticket in self._admitted
 
     def unanswered(self) -> list[Enqueue]:
-        return [each.claim for each in self.waiting.values() if each.claim]
+        attempts = itertools.chain(self._early.values(), self.waiting.values())
+        return [each.claim for each in attempts if each.claim]
 
     def claim(self, attempt: RunningAttempt, queue: str) -> None:
         order, activity = attempt.order, attempt.activity
@@ -44,10 +47,14 @@ class Places:
         self.waiting[ticket] = attempt
         self._tell(attempt.claim)
 
-    def admit(self, ticket: bytes) -> RunningAttempt | None:
+    def admit(self, ticket: bytes, *, is_durable: bool = True) -> RunningAttempt | None:
         """Return the attempt, if it still waits."""
         if (attempt := self.waiting.pop(ticket, None)) is not None:
             self._admitted[ticket] = attempt
+            if not is_durable:
+                self._early[ticket] = attempt
+        elif is_durable:
+            self._early.pop(ticket, None)
         return attempt
 
     def release(self, attempt: RunningAttempt) -> None:
@@ -56,6 +63,7 @@ class Places:
             attempt.claim = None
             self.waiting.pop(claim.ticket, None)
             self._admitted.pop(claim.ticket, None)
+            self._early.pop(claim.ticket, None)
             self._tell(claim)
 
     def in_the_way(self) -> Iterator[RunningAttempt]:

@@ -58,7 +58,8 @@ def raised_of(error: BaseException, trace: str = "") -> Raised:
     """Describe it as plain data, for an engine that must not unpickle what a `Worker` sends."""
     classes = [f"{each.__module__}:{each.__qualname__}" for each in type(error).__mro__]
     attributes: dict[str, object] = {}
-    for name, value in {"errno": getattr(error, "errno", None), **vars(error)}.items():
+    number = error.errno if isinstance(error, OSError) else None
+    for name, value in {"errno": number, **vars(error)}.items():
         if isinstance(value, timedelta) and name == "delay":  # That of a `RetryAfter`.
             attributes[name] = value.total_seconds()
         elif isinstance(value, int) and not isinstance(value, bool) and abs(value) < 2**63:

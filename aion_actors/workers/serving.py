@@ -12,13 +12,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from aion_actors.model.errors import InvalidValue
 from aion_actors.model.text import printable
 from aion_actors.protocol.leases import TAKE_SECONDS, Offer, Outcome, Report, Task, Transport
 from aion_actors.runtime.alarms import Alarm
 from aion_actors.runtime.dirty import ThreadPool
 from aion_actors.runtime.replies import Reply
 from aion_actors.runtime.scheduler import Scheduler
+from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.workers.leased_attempt import LeasedAttempt, Provisions
+from aion_actors.workers.remote_errors import raised_of
 from aion_actors.workflow.activity import Activity
 
 logger = logging.getLogger("aion_actors")
@@ -57,7 +60,7 @@ class Serving:
         self._asked_at = self._taken_at = self._reported_at = -math.inf
         self._take_after = self._report_after = -math.inf
         self._alarm: Alarm | None = None
-        self._problem: str | None = None
+        self._problems: dict[str, str | None] = {}
         self._drained: Reply[None] | None = None
 
     def notify(self) -> None:
@@ -132,9 +135,11 @@ class Serving:
 
     def _taken(self, tasks: list[Task] | None, error: BaseException | None) -> None:
         self._is_taking = False
-        self._mind(error)
+        self._mind("take", error)
         if tasks is None:
-            self._take_after = self._now() + _RETRY_SECONDS
+            # A refusal costs commits, and stands until somebody changes the engine.
+            is_refused = isinstance(error, InvalidValue) and self._drained is None
+            self._take_after = self._now() + (TAKE_SECONDS if is_refused else _RETRY_SECONDS)
         if tasks:
             self._taken_at = self._now()
             self._reported_at = self._reported_at if self._attempts else self._taken_at
@@ -170,6 +175,8 @@ class Serving:
     def _stopped(
         self, attempt: LeasedAttempt, outcome: Outcome | None, error: BaseException | None
     ) -> None:
+        if error is not None:  # Its own error could not be described, or its task never began.
+            outcome = "error", raised_of(error, format_traceback(error))
         if outcome is None and not attempt.cancelled:
             self._run(attempt, on_loop=True)
         elif attempt in self._holding:
@@ -213,7 +220,7 @@ class Serving:
         error: BaseException | None,
     ) -> None:
         self._is_reporting, now = False, self._now()
-        self._mind(error)
+        self._mind("report", error)
         for index, (attempt, report) in enumerate(sent.items()):
             is_wanted = None if answers is None else answers[index]
             if is_wanted is None:
@@ -229,9 +236,10 @@ class Serving:
                 self._cancel(attempt)
         self.notify()
 
-    def _mind(self, error: BaseException | None) -> None:
+    def _mind(self, call: str, error: BaseException | None) -> None:
         """Log a problem once, for as long as it lasts."""
         problem = None if error is None else printable(f"{type(error).__name__}: {error}")
-        if problem is not None and problem != self._problem and not self._is_closed:
-            logger.warning("The worker gets no answer, and will keep trying: %s", problem)
-        self._problem = problem
+        if problem is not None and problem not in self._problems.values() and not self._is_closed:
+            how = "is refused" if isinstance(error, InvalidValue) else "gets no answer"
+            logger.warning("The worker %s, and will keep trying: %s", how, problem)
+        self._problems[call] = problem

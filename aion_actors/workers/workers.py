@@ -192,7 +192,9 @@ class Workers:
 
     def _admit_leased(self, ticket: bytes) -> None:
         if (attempt := self.places.waiting.get(ticket)) is not None and attempt.is_leased:
-            self.admit([Admit(attempt.workflow_id, attempt.activity.queue or "", ticket)])
+            self.places.admit(ticket, is_durable=False)
+            self._scheduler.alarms.cancel(attempt.alarm)
+            self._run(attempt)
 
     def _turn_away(self, attempt: RunningAttempt, kind: str, problem: str) -> None:
         """It gets no place, and its step fails. Another attempt would fare no better."""
@@ -233,7 +235,8 @@ class Workers:
             outcome = outcome if error is None else attempt.raised(error)
             if type(attempt.error) is UnfitCall:
                 reason = f"activity {attempt.activity.name!r} cannot run: {attempt.error}"
-                self._refuse(attempt, CannotRun(f"{reason}. Make the code fit, and restart"))
+                then = "retry the run" if attempt.is_leased else "restart"
+                self._refuse(attempt, CannotRun(f"{reason}. Make the code fit, and {then}"))
             elif attempt.is_leased and isinstance(outcome, Lost | CannotRun):
                 self._refuse(attempt, outcome)
             else:

@@ -14,8 +14,12 @@ from aion_actors.client.work import AsyncWork, StoreTransport
 from aion_actors.model.codec import encode
 from aion_actors.protocol.leases import Offer, Report
 from aion_actors.protocol.queues import PLACE, prefix_of
+from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.testing import VirtualEngine
+from aion_actors.workers.leased_attempt import Provisions
+from aion_actors.workers.serving import Serving
 from tests.engine.helpers import Declined, Gate, echo, failure_of, running
+from tests.simulation.internals import VirtualClock
 from tests.support import PATIENCE_SECONDS, events_of, wait_for
 
 GPU = Queue("gpu", workers=True)
@@ -135,7 +139,7 @@ def test_errors_cross_as_data_and_the_engine_judges_them(engine, worker):
         return await ctx.run(aion.remote_activity("fail", queue="gpu", retry=retry), how)
 
     opened = engine(judged)
-    worker(fail, train)
+    serving = worker(fail, train)
     hows = ("declined", "later", "group", "busy", "unstorable")
     runs = {how: opened.start(judged, how) for how in hows}
     unfit = opened.start(call, "train", "no model")
@@ -144,8 +148,12 @@ def test_errors_cross_as_data_and_the_engine_judges_them(engine, worker):
     assert (busy.type, busy.message, "raise Busy" in busy.traceback) == ("Busy", "status 400", True)
     assert failure_of(runs["group"]).type == "KeyError"
     assert "cannot be stored" in failure_of(runs["unstorable"]).message
-    with pytest.raises(aion.WorkflowStalled, match="argument 'data'"):
+    with pytest.raises(aion.WorkflowStalled, match=r"argument 'data'.* retry the run"):
         result(unfit)
+    serving.close()
+    worker(aion.activity(lambda data: data, name="train"))
+    unfit.retry()
+    assert result(unfit) == "no model"
 
 
 def test_priority_turns_and_order_hold_among_the_activities_that_a_worker_has(
@@ -283,6 +291,63 @@ def test_a_lease_is_for_one_queue_and_one_holder_and_a_repeated_report_counts_on
 
 
 @pytest.mark.lmdb_only
+def test_a_report_cannot_give_a_waiting_attempt_a_place(engine, site):
+    opened = engine(queues=[GPU, Queue("cpu", workers=True)])
+    wire = StoreTransport(AsyncWork(site.client()._gateway))
+    opened.start(call, "a", 1, id="w")
+    wait_for(lambda: counts(opened) == (1, 0))
+    (ticket,) = opened._node.workers.places.waiting
+    for queue in ("cpu", "gpu"):
+        report = Report("w", ticket, outcome=("result", encode("unasked")))
+        assert wire.report([queue], [report], PATIENCE_SECONDS) == [False]
+    assert list(opened._node.workers.places.waiting) == [ticket]
+
+
+@pytest.mark.lmdb_only
+def test_an_error_that_cannot_be_described_fails_the_attempt_once(engine, worker):
+    calls = []
+
+    class Delegating(Exception):
+        def __getattr__(self, name):
+            raise (AttributeError if name.startswith("_") else KeyError)(name)
+
+    class Spiteful(OSError):
+        errno = property(lambda _: 1 / 0)
+
+    @aion.activity
+    def fail(which):
+        calls.append(which)
+        raise (Delegating, Spiteful)[which]()
+
+    opened = engine()
+    worker(fail)
+    runs = [opened.start(call, "fail", which, {"retry": None}) for which in (0, 1)]
+    assert [failure_of(run).type for run in runs] == ["Delegating", "ZeroDivisionError"]
+    assert sorted(calls) == [0, 1]
+
+
+def test_a_refused_worker_says_so_once_and_asks_seldom(caplog):
+    class Refusing:
+        def take(self, offer, room, wait_seconds):
+            asked.append(clock.monotonic())
+            raise aion.InvalidValue("there is no queue 'gpus'")
+
+    asked, clock = [], VirtualClock()
+    scheduler = Scheduler(clock, 1)
+    serving = Serving(scheduler, Refusing(), Offer("w", ["gpus"], ["a"], 1), {}, Provisions())
+    serving._calls.run = lambda take, done: done(None, pytest.raises(aion.InvalidValue, take).value)
+    serving.notify()
+    for _ in range(11):
+        while scheduler.ready or not scheduler._inbox.empty():
+            scheduler.run_pending()
+        clock.elapsed_microseconds += 1_000_000
+        scheduler.post(serving.notify)
+    serving.close()
+    scheduler.shut_down()
+    assert (asked, caplog.text.count("The worker is refused")) == ([0, 5, 10], 1)
+
+
+@pytest.mark.lmdb_only
 def test_a_call_that_loses_every_worker_runs_alone_and_then_stalls_its_run(engine, site):
     opened = engine(max_activity_crashes=3)
     wire = StoreTransport(AsyncWork(site.client()._gateway))
@@ -317,8 +382,11 @@ def test_a_workers_activity_is_not_blamed_for_the_deaths_of_engines(engine):
 
 
 @pytest.mark.lmdb_only
-@pytest.mark.parametrize("lands", [False, True])
-def test_an_attempt_runs_once_though_the_commit_that_gave_it_out_fails(site, worker, lands):
+@pytest.mark.parametrize(("lands", "worker_waits"), [(False, False), (False, True), (True, True)])
+def test_an_attempt_runs_once_though_the_commit_that_gave_it_out_fails(
+    site, worker, lands, worker_waits
+):
+    """For a worker that waits already, the commit also has the ticket's joining the queue."""
     opened, calls = site.engine([call], queues=[GPU], worker_lease="1h"), []
     store, places = opened.watched, prefix_of("gpu", PLACE)
 
@@ -330,9 +398,16 @@ def test_an_attempt_runs_once_though_the_commit_that_gave_it_out_fails(site, wor
         return True
 
     store.fails = fails
+    if not worker_waits:
+        run = opened.start(call, "note", 1)
+        wait_for(lambda: counts(opened) == (1, 0))
     worker(aion.activity(calls.append, name="note"))
-    result(opened.start(call, "note", 1))
-    assert (calls, store.failures, counts(opened)) == ([1], 1, (0, 0))
+    if worker_waits:
+        wait_for(lambda: opened.queues.get("gpu").workers)
+        run = opened.start(call, "note", 1)
+    result(run)
+    wait_for(lambda: counts(opened) == (0, 0))
+    assert (calls, store.failures) == ([1], 1)
 
 
 @pytest.mark.lmdb_only

@@ -76,6 +76,7 @@ _MODULES = {
     "streams": "streams",
     "postgres-streams": "streams",
     "asyncio": "asyncio",
+    "queues": "queues",
 }
 _IN_THE_PACKAGE = ("aion_mailbox", "aion_durable", "asyncio_mailbox", "pykka_mailbox")
 
@@ -98,8 +99,9 @@ class Side:
 
 
 _DBOS = (
-    "Workflows started directly, with no queue: def ones for def steps, else async. No tracing or "
-    "Conductor. Memory is the application's alone."
+    "Workflows started directly, or for queued-workflows through a partitioned queue polled every "
+    "10 ms (not 1 s): def ones for def steps, else async. No tracing or Conductor. Memory is the "
+    "application's alone."
 )
 _TEMPORAL = (
     "The dev server, which is not built for speed, on a SQLite file (WAL, synchronous=FULL), with "

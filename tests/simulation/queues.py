@@ -30,8 +30,8 @@ def has_queues(seed):
 
 
 def has_workers(seed):
-    """None of these seeds has streams, which the workers would have to write to."""
-    return has_queues(seed) and seed % 2 == 0
+    """Half of these seeds have streams too."""
+    return has_queues(seed) and seed % 4 >= 2
 
 
 class Queues:
@@ -39,8 +39,9 @@ class Queues:
         self._world = world
         rng = self._rng = random.Random(f"queues {seed}")
         self.is_on = has_queues(seed)
-        self._workers = [Worker(world, rng, name) for name in ("w0", "w1") if has_workers(seed)]
-        self._variants = [*QUEUED_VARIANTS, *list(LEASED_VARIANTS) * 3 * has_workers(seed)]
+        names, given = ("w0", "w1") if has_workers(seed) else (), set()
+        self._workers = [Worker(world, rng, name, given) for name in names]
+        self._variants = [*QUEUED_VARIANTS, *list(LEASED_VARIANTS) * 8 * has_workers(seed)]
         self.declared = {}
         for name in (MIXED, STEPS, LEASED) if self.is_on else ():
             limits = {key: rng.choice(each) for key, each in _LIMITS.items()}

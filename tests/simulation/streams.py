@@ -72,16 +72,22 @@ class Streams:
             raise
         write("ends")
 
+    def some_writes(self, key, is_current):
+        """The names and values that a body with this idempotency key is to write."""
+        rng, body = self._rng, next(self._bodies)
+        names = rng.choices(NAMES, k=rng.choice((0, 1, 2, 5))) if self._is_on else ()
+        writes = [(name, [key, body, index]) for index, name in enumerate(names)]
+        if is_current:
+            self._latest[key] = writes
+        return writes
+
     def work(self, host, attempt, seconds):
         """Write as an attempt's thread would, now and then for that long.
 
         Returns a function that writes whatever is left.
         """
-        rng, key, body = self._rng, attempt.idempotency_key, next(self._bodies)
-        names = rng.choices(NAMES, k=rng.choice((0, 1, 2, 5))) if self._is_on else ()
-        left = deque((name, [key, body, index]) for index, name in enumerate(names))
-        if host.is_current(attempt.workflow_id):
-            self._latest[key] = list(left)
+        is_current = host.is_current(attempt.workflow_id)
+        left = deque(self.some_writes(attempt.idempotency_key, is_current))
 
         def write(count=1):
             for _ in range(0 if host.dead else min(count, len(left))):
@@ -89,9 +95,9 @@ class Streams:
                 self._world.reached["stream: write of a stopped attempt"] += attempt.cancelled
                 attempt.stream(name).write(value)
 
-        for _ in names:
-            self._world.after(seconds * rng.choice((0, rng.random())), write)
-        return functools.partial(write, len(names))
+        for _ in left:
+            self._world.after(seconds * self._rng.choice((0, self._rng.random())), write)
+        return functools.partial(write, len(left))
 
     def written(self, commit):
         if not self._is_on:

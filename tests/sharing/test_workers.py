@@ -332,10 +332,15 @@ def test_a_refused_worker_says_so_once_and_asks_seldom(caplog):
             asked.append(clock.monotonic())
             raise aion.InvalidValue("there is no queue 'gpus'")
 
+    def call_at_once(take, done):
+        with pytest.raises(aion.InvalidValue) as refusal:
+            take()
+        done(None, refusal.value)
+
     asked, clock = [], VirtualClock()
     scheduler = Scheduler(clock, 1)
     serving = Serving(scheduler, Refusing(), Offer("w", ["gpus"], ["a"], 1), {}, Provisions())
-    serving._calls.run = lambda take, done: done(None, pytest.raises(aion.InvalidValue, take).value)
+    serving._calls.run = call_at_once
     serving.notify()
     for _ in range(11):
         while scheduler.ready or not scheduler._inbox.empty():

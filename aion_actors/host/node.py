@@ -105,6 +105,7 @@ class Node:
             {name: each.workers and config.uses_workers for name, each in config.queues.items()},
             config.adapter(),
             self._failure_log,
+            ids.own_key(),
             notify,
         )
         core = self.core = Core(

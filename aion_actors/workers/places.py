@@ -15,14 +15,15 @@ from aion_actors.workers.attempt import RunningAttempt
 class Places:
     """The workers' `Claims`. An attempt keeps its place until its body has stopped."""
 
-    def __init__(self, clock: Clock, notify: Callable[[], None]) -> None:
+    def __init__(self, clock: Clock, own_key: bytes, notify: Callable[[], None]) -> None:
         self._clock, self._notify = clock, notify
         self.changed: deque[Enqueue] = deque()
         self.waiting: dict[bytes, RunningAttempt] = {}
         self._admitted: dict[bytes, RunningAttempt] = {}
         self._early: dict[bytes, RunningAttempt] = {}
         """Those given to a worker in a commit that may yet be lost, and their tickets with it."""
-        self._numbers = itertools.count()
+        # Another engine's clock may show the same time, and no ticket may be given out twice.
+        self._numbers = itertools.count(int.from_bytes(own_key[-6:], "big"))
 
     def has(self, ticket: bytes) -> bool:
         return ticket in self.waiting or ticket in self._admitted

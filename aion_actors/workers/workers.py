@@ -54,6 +54,7 @@ class Workers:
         queues: Mapping[str, bool],
         adapt: Callable[[Activity[..., Any]], Activity[..., Any]] | None,
         failure_log: FailureLog,
+        own_key: bytes,
         notify: Callable[[], None],
     ) -> None:
         self._scheduler, self._named, self._adapt = scheduler, named, adapt
@@ -75,7 +76,7 @@ class Workers:
         """Set once no more attempts are to start."""
         self.leases = Leases(scheduler, settings, self._admit_leased)
         self.hand_out = self.leases.hand_out
-        self.places = Places(scheduler.clock, notify)
+        self.places = Places(scheduler.clock, own_key, notify)
         self._beating: dict[RunningAttempt, None] = {}
         self._next_beats = 0.0
         scheduler.loop_worker.describe = describe_attempt

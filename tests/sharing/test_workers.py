@@ -81,7 +81,6 @@ def engine(site):
     clock = aion.ManualClock()
 
     def open_engine(*workflows, queues=(GPU,), **options):
-        clock.advance(1)
         opened = site.engine([call, *workflows], queues=queues, clock=clock, **options)
         opened.clock = clock
         return opened
@@ -288,6 +287,20 @@ def test_a_lease_is_for_one_queue_and_one_holder_and_a_repeated_report_counts_on
     assert report(task, first_write=1, writes=writes[1:], outcome=("result", encode("kept")))
     assert (result(run), task.attempt) == ("kept", 1)
     assert [each.value for each in run.stream("log")] == [0, 1, 2]
+
+
+@pytest.mark.lmdb_only
+def test_the_next_engine_drops_a_late_result_though_its_clock_shows_the_same_time(engine, site):
+    wire = StoreTransport(AsyncWork(site.client()._gateway))
+    tasks = []
+    for _ in range(2):
+        opened = engine()
+        opened.start(call, "a", 1, id="w")
+        tasks += wait_for(lambda: wire.take(Offer("w", ["gpu"], ["a"], 1), 1, 5))
+        reports = [Report("w", each.ticket) for each in tasks]
+        wanted = wire.report(["gpu"], reports, PATIENCE_SECONDS)
+        opened.close()
+    assert wanted == [False, True]
 
 
 @pytest.mark.lmdb_only

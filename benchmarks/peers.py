@@ -48,6 +48,11 @@ def _temporal() -> str:
     return f"{_package('temporalio')}, {_program('temporal', '--version')}"
 
 
+def _celery() -> str:
+    packages = [_package(name) for name in ("celery", "redis", "hiredis")]
+    return ", ".join([*packages, _program("redis-server", "--version").partition(" sha=")[0]])
+
+
 def _restate() -> str:
     for name in ("restate-server", "unshare", "nsenter", "ip"):
         if not shutil.which(name):
@@ -73,6 +78,7 @@ _MODULES = {
     "postgres": "durable",
     "database": "database",
     "programs": "programs",
+    "workers": "workers",
     "streams": "streams",
     "postgres-streams": "streams",
     "asyncio": "asyncio",
@@ -106,7 +112,8 @@ _DBOS = (
 _TEMPORAL = (
     "The dev server, which is not built for speed, on a SQLite file (WAL, synchronous=FULL), with "
     "no UI or version check. One task queue partition, eager starts and activities, no sandbox, "
-    "worker and client in one process. Only that process is killed, and only its memory counts."
+    "worker and client in one process. Only that process is killed, and only its memory counts. "
+    "For through-workers, two more processes run the activities, which are async and not eager."
 )
 
 SIDES = {
@@ -114,7 +121,8 @@ SIDES = {
         "aion",
         lambda: _package("aion-actors"),
         "The public API with default settings, on LMDB with every commit synced. Only the entity "
-        "workloads change a setting: hibernate_after=0, to force each wake.",
+        "workloads change a setting: hibernate_after=0, to force each wake. A Worker has "
+        "concurrency=100, and runs a def.",
     ),
     "aion-postgres": Side(
         "aion",
@@ -155,6 +163,15 @@ SIDES = {
         "As temporal, with local activities. Their results are recorded only when a workflow task "
         "ends, not one by one, so a crash repeats more work than on any other side.",
         servers.temporal,
+    ),
+    "celery": Side(
+        "celery",
+        _celery,
+        "Redis on loopback, writing nothing to disk. Two workers with the solo pool, a prefetch of "
+        "100, task protocol 1, and no acknowledgements, events, gossip or heartbeats, so a kill "
+        "loses tasks. One producer sends every task without waiting. Tasks push their results on "
+        "to a list, in place of a result backend.",
+        servers.redis,
     ),
     "restate": Side(
         "restate",

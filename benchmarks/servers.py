@@ -25,7 +25,7 @@ _START_SECONDS = 60
 
 def environment() -> dict[str, str]:
     """Ours, less whatever could point a peer at another server or have it report to one."""
-    theirs = ("DBOS", "TEMPORAL", "RESTATE", "PG", "OTEL", "ERL_")
+    theirs = ("DBOS", "TEMPORAL", "RESTATE", "CELERY", "PG", "OTEL", "ERL_")
     return {
         name: value
         for name, value in os.environ.items()
@@ -135,6 +135,16 @@ def temporal(folder: Path) -> Iterator[str]:
     with running(command, log, env=quiet) as process:
         _await_start(process, log, lambda text: f":{port}" in text and "Server:" in text)
         yield f"{LOOPBACK}:{port}"
+
+
+@contextlib.contextmanager
+def redis(folder: Path) -> Iterator[str]:
+    port, log = _free_port(), folder / "redis.log"
+    command = ["redis-server", "--bind", LOOPBACK, "--port", str(port)]
+    command += ["--save", "", "--appendonly", "no"]
+    with running(command, log, cwd=folder) as process:
+        _await_start(process, log, lambda text: "Ready to accept" in text)
+        yield f"redis://{LOOPBACK}:{port}"
 
 
 _LOOPBACK_ONLY = """

@@ -10,6 +10,7 @@ from aion_actors.bench import aion_durable, durable
 from aion_actors.bench.job import IN_FLIGHT, Job, WrongResult, in_flight
 from benchmarks import catalog, earlier, runner, servers
 from benchmarks.__main__ import main
+from benchmarks.sides import working
 
 
 @pytest.fixture
@@ -50,6 +51,16 @@ def test_a_streams_items_are_checked_and_timed_in_another_process(bench):
     status, results = bench("--only stream-rate --repeats 1")
     assert status == 0
     assert results["workloads"]["stream-rate"]["sides"]["aion"]["samples"][0]["rate"] > 0
+
+
+@pytest.mark.parametrize("wrong", [[], [0]])
+def test_a_missing_or_wrong_result_of_a_worker_gives_no_figure(tmp_path, wrong):
+    async def call(numbers):
+        return [number + 1 for number in numbers] if len(numbers) == 1 else numbers[1:] + wrong
+
+    job = Job("aion", working.__name__, "measure", 3, 1, str(tmp_path), str(tmp_path))
+    with pytest.raises(WrongResult):
+        asyncio.run(working.measure(job, call))
 
 
 def test_sides_take_turns(bench, turns):

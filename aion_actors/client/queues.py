@@ -6,8 +6,16 @@ import builtins
 from typing import Unpack
 
 from aion_actors.client.gateway import Gateway
+from aion_actors.history import rows
 from aion_actors.model.queues import LimitValues, Queue, check_limits, name_of
-from aion_actors.protocol.queues import QueueInfo, find_record, info_of, read_records
+from aion_actors.protocol.queues import (
+    QueueInfo,
+    QueueRecord,
+    find_record,
+    info_of,
+    read_records,
+    record_key,
+)
 from aion_actors.protocol.requests import UpdateQueue
 from aion_actors.runtime.blocking import blocking
 
@@ -45,8 +53,14 @@ class AsyncQueues:
         )
 
     async def _change(self, request: UpdateQueue) -> QueueInfo:
-        await self._gateway.ask(request)
-        return await self.get(request.queue)
+        store, as_changed = self._gateway.store, await self._gateway.ask(request)
+
+        def read() -> QueueInfo:
+            # An activity's own queue is gone as soon as it is neither paused nor in use.
+            row = rows.read_row(store, record_key(request.queue)) or as_changed
+            return info_of(store, QueueRecord.read(row), self._now())
+
+        return await self._gateway.read(read)
 
     def _now(self) -> int:
         return self._gateway.endpoint.scheduler.clock.wall_microseconds()

@@ -77,13 +77,16 @@ class Activities:
         if self._must_wait(stream, step) if begun is None else begun.has_code:
             return
         was_cut_off = begun is None and wanted.starts and not self._workers.is_for_worker(step.job)
-        is_suspect = was_cut_off and self._quarantine.suspects(wanted)
+        # If it only stood in line, it has killed nothing, and its recorded start still holds.
+        never_began = was_cut_off and (stream.run_id, ordinal) in self._open.never_began
+        self._open.never_began.discard((stream.run_id, ordinal))
+        is_suspect = was_cut_off and not never_began and self._quarantine.suspects(wanted)
         attempt = begun or self._add_again(stream, ordinal, wanted.attempt)
         _give_code(attempt, step, process)
         attempt.idle_seconds = wanted.idle_microseconds / 1e6
         if is_suspect:
             self._quarantine.add(attempt, wanted)
-        elif begun is None:
+        elif begun is None and not never_began:
             begin(self._journal, stream, attempt)
         else:
             self._journal.batch.starts.append(attempt)

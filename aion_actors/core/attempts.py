@@ -11,6 +11,10 @@ from aion_actors.protocol.attempts import Attempt
 class OpenAttempts(dict[tuple[str, int], Attempt]):
     """By run id and ordinal. They outlast a run's process, so its crash never repeats one."""
 
+    def __init__(self) -> None:
+        self.never_began: set[tuple[str, int]] = set()
+        """Those that were still in line for a queue when their last process died."""
+
     def is_open(self, attempt: Attempt) -> bool:
         return self.get(attempt.key) is attempt
 

@@ -124,7 +124,9 @@ class Core:
             kept,
             tracer,
         )
-        self._tickets = Tickets(journal, shards, outbox, workers.places, admissions, endings)
+        self._tickets = Tickets(
+            journal, shards, outbox, workers.places, attempts, admissions, endings
+        )
         updates = self._updates = Updates(journal, registry, callers, outbox, checks, runs, starts)
         steps = self._steps = Steps(journal, registry, outbox, runs, starts, endings)
         answers = Answers(journal, shards, outbox, runs)

@@ -60,7 +60,8 @@ class Queues:
         limiter.lanes.unblock_all()
 
     @handles(requests.UpdateQueue)
-    def update(self, request: requests.UpdateQueue) -> None:
+    def update(self, request: requests.UpdateQueue) -> bytes:
+        """Return the queue's row."""
         if request.queue not in (limiters := self.load()):
             raise unknown_queue(request.queue, limiters)
         if request.limits and request.queue.startswith(OWN_QUEUE_PREFIX):
@@ -73,6 +74,7 @@ class Queues:
         record.limits = record.limits._replace(**request.limits)
         record.paused = record.paused if request.paused is None else request.paused
         limiter.lanes.unblock_all()
+        return record.row()
 
     @handles(between.RestoreQueue)
     def restore(self, message: between.RestoreQueue) -> None:

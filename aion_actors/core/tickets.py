@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from aion_actors.core.admissions import Admissions
+from aion_actors.core.attempts import OpenAttempts
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.endings import Endings
 from aion_actors.core.handlers import handles
@@ -12,6 +13,9 @@ from aion_actors.history import rows
 from aion_actors.model.errors import Deadlock
 from aion_actors.protocol import between
 from aion_actors.protocol.attempts import Claims
+from aion_actors.protocol.queues import attempt_of
+
+_ADMITTED = b"\0"
 
 
 class Tickets:
@@ -26,11 +30,13 @@ class Tickets:
         shards: Shards,
         outbox: Outbox,
         claims: Claims,
+        attempts: OpenAttempts,
         admissions: Admissions,
         endings: Endings,
     ) -> None:
         self._journal, self._shards, self._outbox = journal, shards, outbox
         self._claims, self._admissions, self._endings = claims, admissions, endings
+        self._never_began = attempts.never_began
 
     def record_claims(self) -> None:
         """Send word of the tickets that attempts have taken out or given up."""
@@ -46,9 +52,13 @@ class Tickets:
 
     def load(self) -> None:
         """Make the store agree with the workers, after a start or a lost batch."""
-        for key, queue in rows.each_with_prefix(self._journal.store, rows.CLAIMS):
+        self._never_began.clear()
+        for key, row in rows.each_with_prefix(self._journal.store, rows.CLAIMS):
             shard, ticket = rows.read_shard_key(rows.CLAIMS, key)
             if shard in self._shards.epochs and not self._claims.has(ticket):
+                queue, was_admitted, _ = row.partition(_ADMITTED)
+                if not was_admitted:
+                    self._never_began.add(attempt_of(ticket))
                 self._journal.put(key, None)
                 self._outbox.send_unordered(between.Leave(queue.decode(), ticket))
         self._claims.changed.extend(self._claims.unanswered())
@@ -56,6 +66,8 @@ class Tickets:
     @handles(between.Admit)
     def admit(self, message: between.Admit) -> None:
         if self._claims.has(message.ticket):
+            key = rows.shard_prefix(rows.CLAIMS, self._shards.of(message.workflow_id))
+            self._journal.put(key + message.ticket, message.queue.encode() + _ADMITTED)
             self._journal.batch.admitted.append(message)
             return
         stream = self._journal.find_open(message.workflow_id)

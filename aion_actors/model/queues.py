@@ -142,8 +142,15 @@ def check_limit(key: str, value: Any) -> Any:
 
 
 def unknown_queue(name: str, known: Iterable[str]) -> InvalidValue:
-    names = list(known)
-    hint = nearest(name, names) if names else "declare it with Engine(queues=...) or in aion.toml"
+    if name.startswith(OWN_QUEUE_PREFIX):
+        hint = (
+            "an activity's own queue holds only its attempts, and exists only while it is in use. "
+            "For one that is always there, give the activity a queue="
+        )
+    elif names := list(known):
+        hint = nearest(name, names)
+    else:
+        hint = "open an engine that declares it, with Engine(queues=...) or in aion.toml"
     return InvalidValue(f"there is no queue {name!r}; {hint}")
 
 

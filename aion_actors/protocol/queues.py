@@ -97,6 +97,11 @@ def run_of(ticket: bytes) -> bytes:
     return ticket[8:-8]
 
 
+def attempt_of(ticket: bytes) -> tuple[str, int]:
+    """Return the run id and the ordinal in an attempt's ticket."""
+    return ticket[24:].decode(), int.from_bytes(ticket[16:24], "big")
+
+
 def record_key(name: str) -> bytes:
     return rows.QUEUES + name.encode()
 

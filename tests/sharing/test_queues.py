@@ -10,7 +10,7 @@ from aion_actors import Queue, events
 from aion_actors.history import rows
 from aion_actors.testing import VirtualEngine
 from tests.engine.helpers import Gate, echo, failure_of, lands_but_fails, running, waiter
-from tests.support import PATIENCE_SECONDS, kinds, wait_for, wait_for_event
+from tests.support import PATIENCE_SECONDS, events_of, kinds, wait_for, wait_for_event
 
 ONE = Queue("one", concurrency=1)
 
@@ -285,6 +285,35 @@ def test_the_next_engine_frees_the_place_of_an_attempt_that_nobody_wanted(site, 
     engine = site.engine([calling])
     assert engine.start(calling, False).result(PATIENCE_SECONDS) is False
     wait_for(lambda: not site.store.keys(rows.QUEUES[:1]))
+
+
+def test_a_death_counts_against_an_attempt_that_had_a_place_and_not_one_in_line(tmp_path, gate):
+    job = running(aion.activity(lambda: gate.wait(), name="call", queue="one"))
+    with aion.Engine(tmp_path / "first", [job], queues=[ONE]) as engine:
+        engine.start(job, id="placed")
+        gate.reached()
+        engine.start(job, id="in line")
+        wait_for(lambda: counts(engine) == (1, 1))
+        engine.backup(tmp_path / "as a kill leaves it")
+        gate.open()
+    with aion.Engine(tmp_path / "as a kill leaves it", [job], queues=[ONE]) as engine:
+        runs = [engine.get("placed"), engine.get("in line")]
+        for run in runs:
+            run.result(PATIENCE_SECONDS)
+        assert [len(events_of(run, events.ActivityStarted)) for run in runs] == [2, 1]
+
+
+def test_an_activitys_own_queue_can_be_resumed_when_it_has_emptied(site, gate):
+    job = running(aion.activity(lambda: gate.wait(), name="call", concurrency=1))
+    run, queues = site.engine([job]).start(job), site.client().queues
+    gate.reached()
+    assert queues.pause("activity:call").paused
+    gate.open()
+    run.result(PATIENCE_SECONDS)
+    wait_for(lambda: not queues.get("activity:call").running)
+    assert not queues.resume("activity:call").paused
+    with pytest.raises(aion.InvalidValue, match="only while it is in use"):
+        queues.pause("activity:call")
 
 
 def test_an_import_keeps_places_the_order_and_delays(tmp_path):

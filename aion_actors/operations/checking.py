@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from aion_actors.config.config import Adapt
 from aion_actors.core.starts import version_for
 from aion_actors.history import rows
 from aion_actors.history.reading import current_stream, stored_route
@@ -24,8 +25,11 @@ from aion_actors.model.errors import (
 )
 from aion_actors.model.events import UpdateRequested, WorkflowStarted
 from aion_actors.model.limits import check_name
+from aion_actors.model.queues import OWN_QUEUE_PREFIX, Queue, unknown_queue
 from aion_actors.model.settings import Settings
 from aion_actors.model.status import Status
+from aion_actors.nif.activity import ActivityStep
+from aion_actors.protocol.queues import read_records
 from aion_actors.protocol.schedules import Record
 from aion_actors.runtime.coroutines import give_way, suspended_frames, user_line
 from aion_actors.runtime.process import Process
@@ -33,6 +37,7 @@ from aion_actors.runtime.runtime import Runtime
 from aion_actors.runtime.tracebacks import format_traceback
 from aion_actors.runtime.turn_timeout import Overrun, TurnTimeout
 from aion_actors.stores.contract import Store
+from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.crashes import message_of
 from aion_actors.workflow.definition import Definition
 from aion_actors.workflow.execution import Execution
@@ -113,14 +118,21 @@ def check_runs(
     settings: Settings,
     ids: Iterable[str],
     on_progress: Callable[[int], object] | None = None,
+    adapt: Adapt | None = None,
 ) -> CheckReport:
     """Replay each run, and rehearse the turns that it has yet to take. An engine may be running.
 
-    `registry` is given the store's routes.
+    `registry` is given the store's routes. If it has no queues, it is given the store's too, which
+    the application may declare in its code. `adapt` applies the config file to an activity.
     """
     for name in list(registry.names):
         registry.route(name, stored_route(store, name))
-    report, stage = CheckReport(), _Stage(registry, settings)
+    registry.queues = registry.queues or {
+        each.name: Queue(each.name, workers=each.for_workers)
+        for each in read_records(store)
+        if each.declared is not None and not each.name.startswith(OWN_QUEUE_PREFIX)
+    }
+    report, stage = CheckReport(), _Stage(registry, settings, adapt)
     try:
         for done, workflow_id in enumerate(ids, 1):
             try:
@@ -182,9 +194,10 @@ def _take_up(started: WorkflowStarted, stage: _Stage) -> None:
 class _Stage:
     """A runtime to run the code on, because its watchdog can break into an endless loop."""
 
-    def __init__(self, registry: Registry, settings: Settings) -> None:
+    def __init__(self, registry: Registry, settings: Settings, adapt: Adapt | None) -> None:
         self.registry = registry
         self.settings = settings
+        self._adapt = adapt
         self._runtime: Runtime | None = None
 
     def close(self) -> None:
@@ -225,6 +238,7 @@ class _Stage:
             try:
                 await self._take_turns(execution, len(run.events), turn_timeout)
                 turn_timeout.call(_check_queued, execution, definition)
+                self._check_queues(execution)
             finally:
                 turn_timeout.call(Execution.close, execution)
         except Overrun as overrun:
@@ -260,6 +274,16 @@ class _Stage:
                 gave_way = turn_timeout.call(Execution.go_on, execution)
             if process.live and event_count + len(process.commands) > process.max_events:
                 raise history_full(process.max_events)
+
+    def _check_queues(self, execution: Execution) -> None:
+        """Raise `CannotRun` if an open activity names a queue that is not declared."""
+        known = self.registry.queues
+        for step in () if execution.ended else execution.process.steps.values():
+            if isinstance(step, ActivityStep) and isinstance(step.job, Activity):
+                activity = step.job if self._adapt is None else self._adapt(step.job)
+                if (name := activity.placement.queue) is not None and name not in known:
+                    problem = unknown_queue(name, known)
+                    raise CannotRun(f"activity {activity.name!r} cannot run: {problem}")
 
     def _never_yields(self, place: str | None = None, stack: str | None = None) -> Problem:
         limit = self.settings.max_turn_time

@@ -25,8 +25,8 @@ class Registry:
         self.limits = limits
         self.check_determinism = check_determinism
         self.trees: Mapping[str, Supervisor] = {}
-        self.queues: Mapping[str, Queue] = {}
         """Those of the config file that are for ``ctx.supervise``."""
+        self.queues: Mapping[str, Queue] = {}
         self._scans: dict[Definition, Scan] = {}
         self._unloaded: dict[tuple[str, int], Definition] = {}
         self._loaded: dict[tuple[str, int], Definition] = {}

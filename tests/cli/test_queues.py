@@ -1,7 +1,15 @@
 """An operator finds out why a run waits, and lets it in."""
 
+import re
+
+import pytest
+
 import aion_actors as aion
 from aion_actors import events
+from aion_actors.model.settings import Settings
+from aion_actors.operations.checking import check_runs
+from aion_actors.stores.memory import MemoryStore
+from aion_actors.workflow.registry import Registry
 from tests.cli.support import aion as run_aion, error_of, json_of, output_of
 from tests.engine.helpers import running, waiter
 from tests.support import wait_for, wait_for_event
@@ -48,3 +56,23 @@ def test_queues_warns_of_work_that_has_no_worker(tmp_path, store_path):
         done = run_aion("queues", "--store", store_path, cwd=tmp_path)
     assert done.stdout.endswith("no limits\t0\n")
     assert "work waits in gpu, and no worker has train" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("declared", "lacking"),
+    [((), []), (("mail", "kids"), []), (("mail",), ["kids"]), (("kids",), ["mail"])],
+)
+def test_check_finds_a_queue_that_the_config_file_has_lost(declared, lacking):
+    send = aion.activity(lambda: None, name="send", queue="mail")
+
+    @aion.workflow
+    async def job(ctx):
+        await ctx.gather(ctx.spawn(waiter, queue="kids"), ctx.run(send))
+
+    store, settings = MemoryStore(), Settings()
+    with aion.Engine(store, [job, waiter], queues=map(aion.Queue, ["mail", "kids"])) as engine:
+        engine.start(job, id="later", delay="1h")
+        registry = Registry([job, waiter], settings.limits)
+        registry.queues = {name: aion.Queue(name) for name in declared}
+        findings = check_runs(store, registry, settings, ["later"]).findings
+    assert [re.findall(r"no queue '(\w+)'", e.problem.message)[0] for e in findings] == lacking

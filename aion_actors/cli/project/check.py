@@ -62,7 +62,9 @@ def check(
     ):
         chosen = choose_runs(store, registry, ids or (), types or ())
         total = len(chosen)
-        report = check_runs(store, registry, settings, chosen, lambda done: advance(done, total))
+        report = check_runs(
+            store, registry, settings, chosen, lambda done: advance(done, total), config.adapter()
+        )
         if not ids:
             report.schedules = check_schedules(store, registry, types or ())
     ok = all(allow_stalled and each.status is Status.STALLED for each in report.findings)

@@ -10,7 +10,7 @@ from aion_actors.history.starting import clear_wait_deadline, hold, start_of
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.protocol import between
-from aion_actors.protocol.queues import enqueue_of
+from aion_actors.protocol.queues import TICKET, enqueue_of, prefix_of
 
 
 class Admissions:
@@ -62,4 +62,9 @@ class Admissions:
         clear_wait_deadline(self._journal, stream)
         stream.queueing = queueing._replace(ticket=b"", deadline=None)
         if queueing.queue is not None and queueing.ticket:
-            self._outbox.send_unordered(between.Leave(queueing.queue, queueing.ticket))
+            leave = between.Leave(queueing.queue, queueing.ticket)
+            in_line = prefix_of(queueing.queue, TICKET) + queueing.ticket
+            if queueing.is_waiting and self._journal.row(in_line) is None:
+                self._outbox.post(leave)  # Behind its `Enqueue`, which may still be in the inbox.
+            else:
+                self._outbox.send_unordered(leave)

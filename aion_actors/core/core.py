@@ -348,7 +348,7 @@ class Core:
         if (
             self.cache.is_held
             and not intake.catching_up
-            and timers.next_due > min(self._opened_at, now)
+            and not timers.is_overdue(min(self._opened_at, now))
         ):
             self.cache.is_held = False
             self.cache.look_again()

@@ -1,6 +1,7 @@
 """Queues of runs and activities, used by the engine's own process and by another."""
 
 import contextlib
+import time
 from datetime import timedelta
 
 import pytest
@@ -132,6 +133,27 @@ def test_starts_wait_while_no_engine_is_up_and_places_and_changes_outlast_it(sit
     wait_for(lambda: counts(engine) == (1, 2))
     assert [each.status() for each in runs] == ["running", "queued"]
     assert (engine.queues.get(ONE).concurrency, engine.queues.get(ONE).rate) == (2, "8/1h")
+
+
+def test_a_run_whose_queue_timeout_passed_with_no_engine_up_does_not_begin(site):
+    site.engine(WORKFLOWS, queues=[ONE]).close()
+    runs = site.client().start_many(echo, range(3), queue="one", queue_timeout=0.05)
+    deadline = time.time() + 0.05
+    wait_for(lambda: time.time() > deadline)
+    site.engine(WORKFLOWS, queues=[ONE])
+    wait_for(lambda: all(each.status().ended for each in runs))
+    assert [each.status() for each in runs] == ["timed_out"] * 3
+
+
+def test_a_run_that_is_cancelled_before_its_queue_hears_of_it_is_not_left_in_line(site):
+    engine, client = site.engine(WORKFLOWS, queues=[ONE]), site.client()
+    engine.queues.pause(ONE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(site.store, "inboxes", lambda *_: [])
+        client.start(echo, 1, id="early", queue="one")
+        engine.get("early").cancel()
+    client.queues.pause(ONE)  # This comes behind the start in the inbox.
+    wait_for(lambda: counts(engine) == (0, 0))
 
 
 @pytest.mark.parametrize("kind", [events.WorkflowAdmitted, events.WorkflowCompleted])

@@ -231,8 +231,11 @@ class Activities:
             self.halts.append((stream.workflow_id, outcome))
         elif isinstance(outcome, Lost):
             journal.append(stream, events.ActivityInterrupted(attempt.key[1]))
-            self.retry_due(stream, attempt.key[1], attempt.number)
-            self._open[attempt.key].losses = outcome.losses
+            if outcome.problem is not None:
+                self.halts.append((stream.workflow_id, outcome.problem))
+            else:
+                self.retry_due(stream, attempt.key[1], attempt.number)
+                self._open[attempt.key].losses = outcome.losses
         elif outcome is not None:
             journal.append(stream, outcome)
 

@@ -22,6 +22,8 @@ class Lost(NamedTuple):
 
     losses: int
     has_lapsed: bool = False
+    problem: CannotRun | None = None
+    """Why its run has to stall first, if it has been lost too often."""
 
 
 class Span(Protocol):

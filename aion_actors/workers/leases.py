@@ -140,17 +140,18 @@ class Leases:
                 lease.done(self._loss_of(lease), None)
         self._look_later()
 
-    def _loss_of(self, lease: _Lease) -> Lost | CannotRun:
+    def _loss_of(self, lease: _Lease) -> Lost:
         """A suspect that was still waiting to be alone in its worker has killed nothing."""
         attempt = lease.attempt
         losses = attempt.order.losses + (lease.began or not self._is_suspect(attempt))
         if self._most_losses is None or losses < self._most_losses:
             return Lost(losses, has_lapsed=True)
-        return CannotRun(
+        problem = CannotRun(
             f"a worker died or fell silent during each of {losses} starts of activity "
             f"{attempt.activity.name!r} (max_activity_crashes). Fix it and retry the run, or "
             "terminate the run"
         )
+        return Lost(losses, problem=problem)
 
     def _is_suspect(self, attempt: RunningAttempt) -> bool:
         most = self._most_losses

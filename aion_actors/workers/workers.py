@@ -238,7 +238,7 @@ class Workers:
                 reason = f"activity {attempt.activity.name!r} cannot run: {attempt.error}"
                 then = "retry the run" if attempt.is_leased else "restart"
                 self._refuse(attempt, CannotRun(f"{reason}. Make the code fit, and {then}"))
-            elif attempt.is_leased and isinstance(outcome, Lost | CannotRun):
+            elif attempt.is_leased and isinstance(outcome, Lost):
                 self._refuse(attempt, outcome)
             else:
                 self._finish(attempt, outcome, attempt.error)

@@ -376,14 +376,14 @@ def test_a_call_that_loses_every_worker_runs_alone_and_then_stalls_its_run(engin
         suspects.append(task.is_suspect)
         pass_time_until(
             opened.clock,
-            lambda count=count: (
-                run.status() == "stalled"
-                or len(events_of(run, events.ActivityInterrupted)) == count
-            ),
+            lambda count=count: len(events_of(run, events.ActivityInterrupted)) == count,
         )
     assert suspects == [False, False, True, True]
     with pytest.raises(aion.WorkflowStalled, match="each of 3 starts of activity 'a'"):
         result(run)
+    run.retry()
+    (task,) = wait_for(lambda: wire.take(Offer("w", ["gpu"], ["a"], 1), 1, 5))
+    assert (task.is_suspect, len(events_of(run, events.ActivityStarted))) == (False, 5)
 
 
 @pytest.mark.lmdb_only

@@ -7,8 +7,9 @@ from aion_actors.core.limiter import Limiter
 from aion_actors.core.tickets import Tickets
 from aion_actors.workers.leases import Leases
 from tests.simulation import queue_checks, workers
-from tests.simulation.queues import has_queues
+from tests.simulation.queues import has_queues, has_workers
 from tests.simulation.seeds import failures_from
+from tests.simulation.streams import has_streams
 
 
 def forget_places_at_a_load(monkeypatch):
@@ -59,10 +60,20 @@ def store_a_repeated_write_again(monkeypatch):
         (forget_places_at_a_load, queue_checks.LIMITS, 142),
         (keep_a_dead_nodes_places, queue_checks.LEAKS, 67),
         (serve_a_lane_until_it_is_empty, queue_checks.TURNS, 67),
-        (take_a_late_report_for_the_next_attempt, workers.LATE, 67),
-        (store_a_repeated_write_again, "a result comes with its items", 87),
     ],
 )
 def test_an_engine_with_broken_queues_is_caught(monkeypatch, break_engine, check, first):
     break_engine(monkeypatch)
     assert check in failures_from(first, has_queues)
+
+
+@pytest.mark.parametrize(
+    ("break_engine", "check", "first"),
+    [
+        (take_a_late_report_for_the_next_attempt, workers.LATE, 67),
+        (store_a_repeated_write_again, "a result comes with its items", 367),
+    ],
+)
+def test_an_engine_with_broken_leases_is_caught(monkeypatch, break_engine, check, first):
+    break_engine(monkeypatch)
+    assert check in failures_from(first, lambda seed: has_workers(seed) and has_streams(seed))

@@ -30,7 +30,7 @@ class Worker:
         self._world, self._rng, self._is_asking = world, rng, False
         names = [each.name for each in LEASED_VARIANTS.values()]
         self._offer = Offer(name, [LEASED], names, rng.choice((1, 3)))
-        self._tickets, self._faults_left = set(), rng.choice((0, 1, 4))
+        self._tickets, self._faults_left = set(), rng.choice((0, 3, 6))
 
     def notice_work(self):
         if not self._is_asking and self._has_work():
@@ -52,7 +52,7 @@ class Worker:
         self._is_asking = False
 
     def _some_fault(self):
-        if not self._faults_left or self._rng.random() < 0.6:
+        if not self._faults_left or self._rng.random() < 0.5:
             return None
         self._faults_left -= 1
         fault = self._rng.choice(WORKER_FAULTS)

@@ -141,6 +141,8 @@ def _queues_of(
 ) -> list[str]:
     if queues is None:
         queues = [each.placement.queue for each in activities if each.placement.queue]
+        if not queues:
+            raise InvalidValue("none of the worker's activities names a queue; give it queues=")
     return list(dict.fromkeys(map(name_of, _listed(queues, "queues"))))
 
 

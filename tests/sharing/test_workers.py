@@ -455,6 +455,7 @@ def test_bad_arguments_are_refused_before_a_store_is_made(store_path):
         ({"activities": [aion.remote_activity("x", queue="gpu")]}, "needs the code"),
         ({"activities": [train, aion.activity(print, name="train")]}, "two activities"),
         ({"queues": "gpu"}, "queues must be a list"),
+        ({"activities": [aion.activity(print)]}, "names a queue"),
         ({"concurrency": 0}, "concurrency"),
         ({"lifespan": 1}, "lifespan"),
     ]:

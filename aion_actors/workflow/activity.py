@@ -86,6 +86,8 @@ class Activity(Generic[P, R_co]):
         self.queue = OWN_QUEUE_PREFIX + self.name if self.own_limits else self.placement.queue
         if self.queue is None and self.placement.timeout_microseconds is not None:
             raise InvalidValue("queue_timeout needs a queue, a concurrency or a rate")
+        if self.placement.timeout_microseconds == 0:
+            raise InvalidValue("an activity's queue_timeout must be above zero")
         self.executor = executor_name(options["executor"]) if "executor" in options else "thread"
         needs = options.get("executor_options")
         self.executor_options = {} if needs is None else check_executor_options(needs)

@@ -123,7 +123,8 @@ def test_attempts_that_wait_on_a_rate_wait_out_its_period_after_a_restart(open_e
     "options",
     [{"rate": rate} for rate in (5, "5", "0/s", "-1/s", "1.5/s", "5/0s", "5/", "5/soon")]
     + [{"concurrency": count} for count in (0, 1.5, True, "2")]
-    + [{"heartbeat": -1}, {"heartbeat": "often"}, {"executor": 7}, {"queue_timeout": "1m"}],
+    + [{"heartbeat": -1}, {"heartbeat": "often"}, {"executor": 7}, {"queue_timeout": "1m"}]
+    + [{"queue_timeout": 0, "queue": "mail"}],
     ids=str,
 )
 def test_a_bad_option_is_refused_by_name(options):

@@ -125,7 +125,7 @@ class Core:
             tracer,
         )
         self._tickets = Tickets(
-            journal, shards, outbox, workers.places, attempts, admissions, endings
+            journal, shards, outbox, workers.places, attempts, admissions, endings, quarantine
         )
         updates = self._updates = Updates(journal, registry, callers, outbox, checks, runs, starts)
         steps = self._steps = Steps(journal, registry, outbox, runs, starts, endings)

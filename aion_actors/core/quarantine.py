@@ -103,6 +103,11 @@ class Quarantine:
             self._held += [each for each in batch.starts if each not in suspects]
             batch.starts = [each for each in batch.starts if each in suspects]
 
+    def note_admission(self, key: tuple[str, int]) -> None:
+        """A queue has let in that attempt, so a suspect that was alone is so no longer."""
+        if self._alone is not None and self._alone.key != key and self._is_open(self._alone):
+            self._stop_waiting()
+
     def advance(self, *, runs_are_replaying: bool) -> None:
         """Start those whose turn has come."""
         # Start-up's replays may yet bring a likelier suspect than those at hand.
@@ -131,7 +136,8 @@ class Quarantine:
         while head := self._next():
             width = self._width(head)
             room = width if room is None else min(room, width)
-            if len(self._started) >= room or (width == 1 and self._workers.under_way):
+            has_company = self._workers.under_way or journal.batch.admitted
+            if len(self._started) >= room or (width == 1 and has_company):
                 if self._due == math.inf:
                     self._due = self._clock.monotonic() + head.patience_seconds
                 break

@@ -8,6 +8,7 @@ from aion_actors.core.batch import BatchJournal
 from aion_actors.core.endings import Endings
 from aion_actors.core.handlers import handles
 from aion_actors.core.outbox import Outbox
+from aion_actors.core.quarantine import Quarantine
 from aion_actors.core.shards import Shards
 from aion_actors.history import rows
 from aion_actors.model.errors import Deadlock
@@ -33,10 +34,11 @@ class Tickets:
         attempts: OpenAttempts,
         admissions: Admissions,
         endings: Endings,
+        quarantine: Quarantine,
     ) -> None:
         self._journal, self._shards, self._outbox = journal, shards, outbox
         self._claims, self._admissions, self._endings = claims, admissions, endings
-        self._never_began = attempts.never_began
+        self._never_began, self._quarantine = attempts.never_began, quarantine
 
     def record_claims(self) -> None:
         """Send word of the tickets that attempts have taken out or given up."""
@@ -69,6 +71,7 @@ class Tickets:
             key = rows.shard_prefix(rows.CLAIMS, self._shards.of(message.workflow_id))
             self._journal.put(key + message.ticket, message.queue.encode() + _ADMITTED)
             self._journal.batch.admitted.append(message)
+            self._quarantine.note_admission(attempt_of(message.ticket))
             return
         stream = self._journal.find_open(message.workflow_id)
         if stream is None or stream.queueing is None or stream.queueing.ticket != message.ticket:

@@ -125,7 +125,7 @@ class Progress(Protocol):
 
     @property
     def under_way(self) -> bool:
-        """Whether any attempt is running, or may begin to without being started again."""
+        """Whether any attempt is running. One that waits in a queue may do so for ever."""
 
     def is_for_worker(self, activity: Activity[..., Any]) -> bool:
         """Whether its attempts run in a `Worker`, and so cannot kill this process."""

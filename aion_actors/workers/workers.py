@@ -83,7 +83,7 @@ class Workers:
 
     @property
     def under_way(self) -> bool:
-        return bool(self.running or self.places.waiting)
+        return bool(self.running)
 
     def is_for_worker(self, activity: Activity[..., Any]) -> bool:
         adapted = activity if self._adapt is None else self._adapt(activity)

@@ -351,3 +351,32 @@ def test_an_import_keeps_places_the_order_and_delays(tmp_path):
         target.get("c").signal("go")
         assert is_admitted(target.get("b"))
         assert [target.get(id).status() for id in ("a", "later")] == ["queued"] * 2
+
+
+def test_a_crash_suspect_runs_alone_though_attempts_stand_in_line_until_one_begins(
+    tmp_path, gate, clock
+):
+    suspect = running(aion.activity(lambda: gate.wait(), name="suspect"))
+    call = aion.activity(lambda: None, name="call", queue="one")
+
+    @aion.workflow
+    async def backlog(ctx, _):
+        await ctx.run(call)
+
+    def isolation(run):
+        return [each.alone for each in events_of(run, events.ActivityIsolated)]
+
+    options = {"queues": [ONE], "max_activity_crashes": 2, "clock": clock, "shutdown_grace": 0}
+    with aion.Engine(tmp_path / "first", [suspect, backlog], **options) as engine:
+        engine.queues.pause(ONE)
+        engine.start_many(backlog, range(600))
+        engine.start(suspect, id="suspect")
+        gate.reached()
+        wait_for(lambda: counts(engine) == (600, 0))
+        engine.backup(tmp_path / "as a kill leaves it")
+    with aion.Engine(tmp_path / "as a kill leaves it", [suspect, backlog], **options) as engine:
+        run = engine.get("suspect")
+        assert wait_for(lambda: isolation(run)) == [True]
+        assert counts(engine)[0]
+        engine.queues.resume(ONE)
+        wait_for(lambda: isolation(run) == [True, False])

@@ -20,12 +20,14 @@ async function post(route, body) {
   const headers = { "Content-Type": "application/json" };
   if (process.env.AION_TOKEN) headers.Authorization = `Bearer ${process.env.AION_TOKEN}`;
   const request = { method: "POST", headers, body: JSON.stringify(body), redirect: "manual" };
-  for (const url = new URL(`${process.argv[2]}/api/work/${route}`); ; await sleep(500)) {
+  const url = new URL(`${process.argv[2].replace(/\/+$/, "")}/api/work/${route}`);
+  for (let said; ; await sleep(500)) {
     const [status, text] = await fetch(url, { ...request, signal: AbortSignal.timeout(20_000) })
       .then(async (response) => [response.status, await response.text()])
-      .catch(() => [503]);
+      .catch((error) => [503, error.cause?.code ?? error.name]); // Its message may hold the token.
     if (status === 200) return JSON.parse(text);
     if (status < 500) throw new Error(`${status}: ${text}`);
+    if (said !== text) console.error(`No answer, and will keep trying: ${status}: ${(said = text)}`);
   }
 }
 

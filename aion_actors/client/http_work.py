@@ -56,7 +56,7 @@ class HttpTransport:
         """The server's, which comes with each task."""
 
     def take(self, offer: Offer, room: int, wait_seconds: float) -> list[Task] | None:
-        body = _text({**offer._asdict(), "room": room, "wait": wait_seconds})
+        body = _json({**offer._asdict(), "room": room, "wait": wait_seconds})
         forms = self._post("take", body, wait_seconds + _TAKE_PATIENCE_SECONDS, "tasks")
         if forms:
             self._max_request_bytes = forms[0]["limits"]["max_request_bytes"]
@@ -67,7 +67,7 @@ class HttpTransport:
     ) -> list[bool | None]:
         """It makes as many requests as the server's size limit calls for."""
         seconds = min(timeout_seconds, _LONGEST_REPORT_SECONDS)
-        opening = f'{{"queues":{_text(queues)},"timeout":{seconds},"reports":['
+        opening = b'{"queues":%b,"timeout":%b,"reports":[' % (_json(queues), _json(seconds))
         room = self._max_request_bytes - len(opening) - len("]}")
         unsent = deque(
             (index, part) for index, each in enumerate(reports) for part in self._parts(each, room)
@@ -78,7 +78,7 @@ class HttpTransport:
             size = len(batch[0][1])
             while unsent and (size := size + len(",") + len(unsent[0][1])) <= room:
                 batch.append(unsent.popleft())
-            body = opening + ",".join(part for _, part in batch) + "]}"
+            body = opening + b",".join(part for _, part in batch) + b"]}"
             answers = self._post("report", body, seconds + _REPORT_PATIENCE_SECONDS, "wanted")
             for (index, _), is_wanted in zip(batch, answers, strict=True):
                 wanted[index] = is_wanted
@@ -86,9 +86,9 @@ class HttpTransport:
             unsent = deque(each for each in unsent if wanted[each[0]] is not None)
         return wanted
 
-    def _parts(self, report: Report, room: int) -> list[str]:
+    def _parts(self, report: Report, room: int) -> list[bytes]:
         """Divide a report until each part fits. What cannot be divided fails the attempt."""
-        if len(text := _text(_report_form(report))) <= room:
+        if len(text := _json(_report_form(report))) <= room:
             return [text]
         writes, has_details = report.writes, report.details is not None
         if len(writes) + has_details + (report.outcome is not None) > 1:
@@ -106,12 +106,12 @@ class HttpTransport:
             f"API's max_request_bytes is {self._max_request_bytes:,}"
         )
         refusal = Report(report.workflow_id, report.ticket, outcome=("refused", why))
-        return [_text(_report_form(refusal))]
+        return [_json(_report_form(refusal))]
 
-    def _post(self, route: str, body: str, seconds: float, key: str) -> list[Any]:
+    def _post(self, route: str, body: bytes, seconds: float, key: str) -> list[Any]:
         """Return the list that the answer has under `key`."""
         url = f"{self._address}/api/work/{route}"
-        request = urllib.request.Request(url, body.encode(), self._headers)
+        request = urllib.request.Request(url, body, self._headers)
         try:
             with self._opener.open(request, timeout=seconds) as response:
                 status, data = response.status, response.read()
@@ -129,8 +129,9 @@ class HttpTransport:
         raise kind(printable(f"{self._address} answered {status}: {problem}"))
 
 
-def _text(form: object) -> str:
-    return dump_json(form, ascii_only=True)
+def _json(form: object) -> bytes:
+    """UTF-8 has no lone surrogates, and Python's escape for one is JSON's too."""
+    return dump_json(form).encode(errors="backslashreplace")
 
 
 def _task(form: dict[str, Any]) -> Task:

@@ -41,7 +41,8 @@ async def take_work(request: Request, ops: Ops, body: Take) -> Response:
         await asyncio.gather(taking, return_exceptions=True)
     if (tasks := taking.result()) is None:
         raise NoEngine("no engine is running")
-    return answer(Tasks([task_form(each, request.app.state.max_request_bytes) for each in tasks]))
+    # Large arguments take seconds to write, and the leases of other workers need this loop.
+    return await asyncio.to_thread(_answer_with, tasks, request.app.state.max_request_bytes)
 
 
 @router.post("/work/report", response_model=Wanted)
@@ -52,6 +53,10 @@ async def report_work(request: Request, ops: Ops, body: Reports) -> Response:
     reports = [each.read(limits) for each in body.reports]
     reporting = AsyncWork(gateway).report(body.queues, reports, body.timeout)
     return answer(Wanted(await attended(request, reporting)))
+
+
+def _answer_with(tasks: list[Task], max_request_bytes: int) -> Response:
+    return answer(Tasks([task_form(each, max_request_bytes) for each in tasks]))
 
 
 async def _hand_back(

@@ -21,6 +21,7 @@ import pytest
 import tenacity
 
 import aion_actors as aion
+from aion_actors.web.work_forms import task_form
 from tests.engine.helpers import Declined, failure_of
 from tests.support import PATIENCE_SECONDS, require, wait_for
 from tests.web.conftest import serving
@@ -198,6 +199,31 @@ def test_reports_are_divided_to_fit_and_what_cannot_fit_fails_its_attempt_once(e
     assert sorted(calls) == sorted(["many", *kinds])
 
 
+def test_text_that_is_not_ascii_counts_as_its_utf_8_towards_the_limit(engine, api):
+    with worker(api, echo):
+        assert result(engine.start(call, "echo", "я" * 9_000)) == "я" * 9_000
+        assert "cannot be sent" in failure_of(engine.start(call, "echo", "я" * 10_000)).message
+
+
+def test_a_take_whose_answer_is_slow_to_write_holds_up_no_report(engine, api, monkeypatch):
+    began, reported = threading.Event(), threading.Event()
+
+    def slow_form(*args):
+        began.set()
+        assert reported.wait(PATIENCE_SECONDS)
+        return task_form(*args)
+
+    run, task = engine.start(call, "echo", 1), take(api)
+    monkeypatch.setattr("aion_actors.web.work.task_form", slow_form)
+    engine.start(call, "echo", 2)
+    with ThreadPoolExecutor() as pool:
+        taking = pool.submit(take, api)
+        assert began.wait(PATIENCE_SECONDS)
+        report(api, task, outcome={"result": 1})
+        reported.set()
+        assert (result(run), taking.result()["args"]) == (1, [2])
+
+
 def test_the_routes_give_plain_json_and_take_answers_only_for_a_workers_queues(engine, api):
     run = engine.start(call, "echo", {"a": [1, 2.0, "é", None]}, id="a/b")
     assert api.post("/api/work/take", json=OFFER | {"queues": ["gpu"], "wait": 0}).json() == {
@@ -347,8 +373,8 @@ def test_a_worker_waits_for_an_engine_that_is_not_up_yet(engine, serve, caplog):
 
 
 @contextlib.contextmanager
-def process(*command, cwd=None):
-    with subprocess.Popen(command, cwd=cwd, env={**os.environ, "AION_TOKEN": TOKEN}) as started:
+def process(*command, **options):
+    with subprocess.Popen(command, env={**os.environ, "AION_TOKEN": TOKEN}, **options) as started:
         try:
             yield started
         finally:
@@ -362,6 +388,18 @@ def test_the_worker_in_javascript_gives_results_writes_and_errors(engine, api):
         assert (result(run), values(run, "words")) == (3, ["one", "twö", "three"])
         assert failure_of(engine.start(call, "count_words", 7)).type == "TypeError"
         assert "too large" in failure_of(engine.start(count, "x" * 30_000)).message
+
+
+@pytest.mark.slow
+def test_the_worker_in_javascript_says_that_it_waits_for_an_engine(engine, serve, tmp_path):
+    require("node", shutil.which("node") is None and "Node.js is not installed")
+    sources, log = [None], tmp_path / "log"
+    address = serve(lambda: sources[-1], token=TOKEN).server.url
+    with log.open("w") as stderr, process("node", EXAMPLE, f"{address}/", stderr=stderr):
+        wait_for(lambda: "will keep trying: 503" in log.read_text())
+        sources.append(engine)
+        assert result(engine.start(count, "one two")) == 2
+    assert TOKEN not in log.read_text()
 
 
 @pytest.mark.slow

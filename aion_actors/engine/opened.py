@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import asyncio
 import atexit
 import contextlib
@@ -27,7 +28,30 @@ CLOSING_SECONDS = 5.0
 """How long a step of closing that should be instant may take before we go on without it."""
 
 
-class Opened(Verbs):
+class Closable(abc.ABC):
+    """Closed by leaving ``with`` or ``async with``, or else when the program exits."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def _keep(self, stack: contextlib.ExitStack) -> None:
+        self._resources = stack.pop_all()
+        atexit.register(self.close)
+
+
+class Opened(Verbs, Closable):
     runtime: Runtime
 
     def _attach(
@@ -55,27 +79,11 @@ class Opened(Verbs):
     def _start_polling(self, stack: contextlib.ExitStack) -> None:
         keep_ticking(stack, Poller(self._endpoint).ticker)
 
-    def _keep(self, stack: contextlib.ExitStack) -> None:
-        self._resources = stack.pop_all()
-        atexit.register(self.close)
-
     @property
     def is_owner(self) -> bool:
         """Whether this runs the store's workflows, or in a cluster some of them."""
         endpoint = self._endpoint
         return endpoint.is_owner and not (endpoint.closed or endpoint.scheduler.closed)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
 
     def close(self) -> None:
         """Stop. An engine gives running activities `shutdown_grace`. No run is cancelled."""

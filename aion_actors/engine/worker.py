@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextlib
 import os
@@ -10,12 +9,12 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any
 
 from aion_actors.client.verbs import Verbs
 from aion_actors.client.work import AsyncWork, StoreTransport
 from aion_actors.engine.client import Client
-from aion_actors.engine.opened import CLOSING_SECONDS, Location
+from aion_actors.engine.opened import CLOSING_SECONDS, Closable, Location
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue, NoEngine, StoreError
@@ -29,7 +28,7 @@ from aion_actors.workers.serving import Serving
 from aion_actors.workflow.activity import Activity
 
 
-class Worker:
+class Worker(Closable):
     """Runs up to `concurrency` attempts at once, from queues that have ``workers=True``.
 
     It needs only the code of `activities`, and without `queues` it serves those that they name.
@@ -68,20 +67,7 @@ class Worker:
             self._serving = Serving(self._scheduler, transport, offer, by_name, provisions)
             stack.callback(self._stop)
             self._serving.notify()
-            self._resources = stack.pop_all()
-        atexit.register(self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
+            self._keep(stack)
 
     def close(self) -> None:
         """Take no more, and give what is running `shutdown_grace`. The rest runs elsewhere."""

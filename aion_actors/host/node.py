@@ -55,7 +55,6 @@ if TYPE_CHECKING:
     from aion_actors.tracing.hooks import Tracing
 
 _Predicate = Callable[[str], bool]
-_WAITS = (requests.Result, requests.AwaitUpdate, requests.AwaitOutput, AwaitRun)
 
 
 class Node:
@@ -396,13 +395,13 @@ class Node:
         self.feed.forget()
         self._is_prompted = False
         for reply, request in list(self._callers.items()):
-            if not isinstance(request, _WAITS):
+            if not request.is_wait:
                 del self._callers[reply]
                 reply.fail(refusal())
             elif request.shard(self.shards.count) not in self.shards.epochs:
                 self.withdraw(reply)
                 reply.fail(Moved(request))
-            elif is_lost(request.workflow_id) or reply in answered:
+            elif is_lost(request.workflow_id) or reply in answered:  # type: ignore[attr-defined]
                 self.core.intake.waits[reply] = request
         self.notify()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from aion_actors.history.queueing import NO_QUEUEING, queueing_for
@@ -70,7 +70,7 @@ class Places:
     def in_the_way(self) -> Iterator[RunningAttempt]:
         """Yield the attempts that are no longer wanted, and have a place that another waits for."""
         unwanted = [each for each in self._admitted.values() if each.cancelled]
-        wanted = Counter(each.queue for each in self.unanswered()) if unwanted else ()
+        wanted = {each.queue for each in self.unanswered()} if unwanted else ()
         return (each for each in unwanted if each.claim and each.claim.queue in wanted)
 
     def _tell(self, claim: Enqueue) -> None:

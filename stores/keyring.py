@@ -1,0 +1,181 @@
+"""Encryption keys, and the sealing of single records with them. A sealed record is a stored format.
+
+It is a mark, the key's id, a salt, a nonce, and the output of AES-256-GCM. One GCM key is safe for
+2**32 random nonces, which a busy engine would use in days. So the user's key encrypts nothing
+itself: HKDF derives a subkey from it and the salt, and a new salt is drawn long before that limit.
+Nonces come fresh from the system, so neither a fork nor a cloned machine can repeat one.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import os
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from aion_actors.model.errors import InvalidValue, StoreDamaged, StoreError
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+VARIABLE = "AION_ENCRYPTION_KEYS"
+MARK = b"\xc1ae1"
+"""No plain record begins so: neither MessagePack nor UTF-8 uses the first byte."""
+
+_KEY_BYTES, _ID_BYTES, _SALT_BYTES, _NONCE_BYTES, _TAG_BYTES = 32, 4, 12, 12, 16
+_SALT_AT = len(MARK) + _ID_BYTES
+_NONCE_AT = _SALT_AT + _SALT_BYTES
+_DATA_AT = _NONCE_AT + _NONCE_BYTES
+OVERHEAD_BYTES = _DATA_AT + _TAG_BYTES
+MAX_RECORD_BYTES = 2**31 - 1 - OVERHEAD_BYTES
+"""`AESGCM` takes no more in one call."""
+
+_SEALS_PER_SUBKEY = 2**20
+_CACHED_SUBKEYS = 1024
+_KEY_TEXT = re.compile(r"(?:aionkey-([0-9a-f]{8})-)?([A-Za-z0-9+/_-]{43})=?")
+_SEPARATORS = re.compile(r"""[\s,"'\[\]]+""")
+
+Keys: TypeAlias = "Sequence[str | bytes] | str | Keyring"
+"""A list of keys, or text that holds them with commas between."""
+
+
+class EncryptionKeyError(StoreError):
+    """This process lacks a key that the store or the export needs. Nothing was changed."""
+
+
+def generate_key() -> str:
+    """Return a new random key for ``encryption_keys``. Its text begins with its public id."""
+    secret = os.urandom(_KEY_BYTES)
+    return f"aionkey-{_id_of(secret)}-{base64.urlsafe_b64encode(secret).decode().rstrip('=')}"
+
+
+def key_id_of(sealed: bytes) -> str:
+    """Return the id of the key that a record was sealed with."""
+    return sealed[len(MARK) : _SALT_AT].hex()
+
+
+def missing_key(what: str, key_ids: Sequence[str], keyring: Keyring | None) -> EncryptionKeyError:
+    given = "none" if keyring is None else f"only {', '.join(keyring.ids)}"
+    return EncryptionKeyError(
+        f"{what} is encrypted, and needs the key with the id {' and '.join(key_ids)}; this process "
+        f"was given {given}. Start it with that key in {VARIABLE} or encryption_keys"
+    )
+
+
+class Keyring:
+    """Seals with the first of `keys`, and opens with any. Threads and forks may share it.
+
+    A key is text from `generate_key`, or 32 random bytes, as they are or in base64. Anything else
+    raises `InvalidValue`, which names it by its place in `source` alone.
+    """
+
+    def __init__(self, keys: Sequence[str | bytes] | str, source: str = "encryption_keys") -> None:
+        if isinstance(keys, str):
+            keys = [each for each in _SEPARATORS.split(keys) if each]
+        if not isinstance(keys, list | tuple):
+            raise InvalidValue(f"{source} must be a list of keys, not {type(keys).__name__}")
+        if not keys:
+            raise InvalidValue(
+                f"{source} is empty; give a key from `aion keygen`, or leave it out altogether "
+                "for no encryption"
+            )
+        secrets = (_read_key(each, f"key {at} of {source}") for at, each in enumerate(keys, 1))
+        self._secrets = {_id_of(secret): secret for secret in secrets}
+        self.ids = tuple(self._secrets)
+        """Public names for the keys, in their order."""
+        self._cipher = functools.lru_cache(_CACHED_SUBKEYS)(self._derive_cipher)
+        # By key id. A race between threads can miscount, which the wide margin allows for.
+        self._headers: dict[str, tuple[bytes, int]] = {}
+
+    @classmethod
+    def load(cls, keys: Keys | None = None) -> Keyring | None:
+        """Return the keyring of `keys`, or else of the environment. None if neither is given."""
+        if keys is None:
+            return cls(os.environ[VARIABLE], VARIABLE) if VARIABLE in os.environ else None
+        return keys if isinstance(keys, Keyring) else cls(keys)
+
+    def __repr__(self) -> str:
+        return f"<Keyring of {', '.join(self.ids)}>"
+
+    def seal(self, data: bytes, associated: bytes) -> bytes:
+        """Encrypt `data`. `associated` says which record it is, and is needed to open it."""
+        return self.seal_all([(data, associated)], self.ids[0])[0]
+
+    def seal_all(self, records: Sequence[tuple[bytes, bytes]], key_id: str) -> list[bytes]:
+        """`seal` for each. Asking for randomness gives up the GIL, so this asks only once."""
+        header, used = self._headers.get(key_id, (b"", _SEALS_PER_SUBKEY))
+        if used >= _SEALS_PER_SUBKEY:
+            header, used = MARK + bytes.fromhex(key_id) + os.urandom(_SALT_BYTES), 0
+        self._headers[key_id] = header, used + len(records)
+        encrypt, nonces = self._cipher(header).encrypt, os.urandom(_NONCE_BYTES * len(records))
+        places = range(0, len(nonces), _NONCE_BYTES)
+        return [
+            header + (nonce := nonces[at : at + _NONCE_BYTES]) + encrypt(nonce, data, associated)
+            for at, (data, associated) in zip(places, records, strict=True)
+        ]
+
+    def open(self, sealed: bytes, associated: bytes) -> bytes:
+        """Return what `seal` was given.
+
+        Raises `EncryptionKeyError` if its key is not here, and `StoreDamaged` if it is not sealed,
+        has been changed, or was sealed as another record.
+        """
+        if not sealed.startswith(MARK) or len(sealed) < OVERHEAD_BYTES:
+            raise StoreDamaged("a record that should be encrypted is not")
+        decrypt = self._cipher(sealed[:_NONCE_AT]).decrypt
+        try:
+            return decrypt(sealed[_NONCE_AT:_DATA_AT], sealed[_DATA_AT:], associated)
+        except _invalid_tag():
+            raise StoreDamaged(
+                "an encrypted record has been changed, or put in the place of another"
+            ) from None
+
+    def _derive_cipher(self, header: bytes) -> AESGCM:
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        if (key_id := key_id_of(header)) not in self._secrets:
+            raise missing_key("a record", [key_id], self)
+        salt = header[_SALT_AT:]
+        return AESGCM(_derive(self._secrets[key_id], salt, b"aion-actors records", _KEY_BYTES))
+
+
+def _read_key(key: object, name: str) -> bytes:
+    if isinstance(key, bytes):
+        if len(key) == _KEY_BYTES:
+            return key
+        key = key.decode("latin-1")
+    if not isinstance(key, str):
+        raise InvalidValue(f"{name} must be text or bytes, not {type(key).__name__}")
+    found = _KEY_TEXT.fullmatch(key.strip().strip("\"'"))
+    if found is None:
+        raise InvalidValue(
+            f"{name} is not a key, or has been cut short; give one from `aion keygen`, or 32 "
+            "random bytes in base64"
+        )
+    secret = base64.urlsafe_b64decode(found[2] + "=")
+    if found[1] not in (None, _id_of(secret)):
+        raise InvalidValue(f"{name} is mistyped: it does not match the id that it begins with")
+    return secret
+
+
+def _id_of(secret: bytes) -> str:
+    return _derive(secret, None, b"aion-actors key id", _ID_BYTES).hex()
+
+
+def _derive(secret: bytes, salt: bytes | None, purpose: bytes, size: int) -> bytes:
+    try:
+        from cryptography.hazmat.primitives.hashes import SHA256
+        from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+    except ImportError:
+        raise EncryptionKeyError(
+            "encryption needs cryptography: pip install 'aion-actors[encryption]'"
+        ) from None
+    return HKDF(SHA256(), size, salt, purpose).derive(secret)
+
+
+def _invalid_tag() -> type[Exception]:
+    from cryptography.exceptions import InvalidTag
+
+    return InvalidTag

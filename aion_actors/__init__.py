@@ -23,6 +23,7 @@ _NAMES_IN = {
     "engine.client": "Client",
     "engine.engine": "Engine",
     "engine.worker": "Worker",
+    "history.forking": "ForkedFrom",
     "history.search": "Contains Range",
     "history.suggested_retry": "SuggestedRetry",
     "history.unhandled": "Unhandled",
@@ -32,7 +33,7 @@ _NAMES_IN = {
         "CommitInDoubt ConfigError Deadlock Exit Failure ForeignAwait IdConflict InvalidValue "
         "MailboxFull NameTaken NifError NoEngine NonDeterminism NotRunning ProcessExited "
         "QueryFailed RetryAfter RetryRefused ScheduleNotFound StillRunning StoreDamaged StoreError "
-        "PromiseClosed PromiseNotFound "
+        "ForkRefused PromiseClosed PromiseNotFound "
         "SupervisorGaveUp TooManySignals UndoFailed UnknownName UnknownQuery UnknownUpdate "
         "WorkflowCrashed WorkflowFailed WorkflowNotFound WorkflowStalled"
     ),
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
     from aion_actors.engine.client import Client
     from aion_actors.engine.engine import Engine
     from aion_actors.engine.worker import Worker
+    from aion_actors.history.forking import ForkedFrom
     from aion_actors.history.search import Contains, Range
     from aion_actors.history.suggested_retry import SuggestedRetry
     from aion_actors.history.unhandled import Unhandled
@@ -99,6 +101,7 @@ if TYPE_CHECKING:
         Exit,
         Failure,
         ForeignAwait,
+        ForkRefused,
         IdConflict,
         InvalidValue,
         MailboxFull,
@@ -218,6 +221,8 @@ __all__ = [
     "Exited",
     "Failure",
     "ForeignAwait",
+    "ForkRefused",
+    "ForkedFrom",
     "Handle",
     "IdConflict",
     "InvalidValue",

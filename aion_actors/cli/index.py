@@ -40,6 +40,7 @@ _PANELS = {
         "pause": "runs.steering",
         "resume": "runs.steering",
         "retry": "runs.steering",
+        "fork": "runs.forking",
         "discard": "runs.steering",
         "delete": "runs.steering",
         "schedule": "schedules",

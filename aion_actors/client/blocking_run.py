@@ -42,6 +42,10 @@ class Run(Identified, Generic[R_co]):
         self._identity = finish(self._verbs.retry(from_seq))._identity
         return self
 
+    def fork(self, from_seq: int | None = None, id: str | None = None) -> Run[R_co]:
+        """Start a new id that inherits this run's steps, as `AsyncRun.fork` does."""
+        return Run(finish(self._verbs.fork(from_seq, id)))
+
     @overload
     def update(
         self,

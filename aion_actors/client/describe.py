@@ -16,6 +16,7 @@ from aion_actors.client.queue_waits import QueueState
 from aion_actors.client.started_run import next_run_id
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
+from aion_actors.history.forking import ForkedFrom, forked_from
 from aion_actors.history.output_listing import first_ends
 from aion_actors.history.queueing import NO_QUEUEING, Queueing
 from aion_actors.history.reading import each_page, events_at, stored_carried
@@ -107,6 +108,7 @@ class Description:
     priority: int = 0
     pending_requests: int = 0
     next_run_id: str | None = None
+    forked_from: ForkedFrom | None = None
 
 
 async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> Description:
@@ -195,6 +197,7 @@ def _description(
         queueing.priority,
         stored_requests if standing is None else standing.pending_requests,
         next_run_id(store, stream.workflow_id),
+        forked_from(store, stream),
     )
 
 

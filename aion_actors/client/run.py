@@ -309,6 +309,21 @@ class AsyncRun(Identified, Generic[R_co]):
                 await self._gateway.ask_all(requests.Drain())
         return self
 
+    async def fork(self, from_seq: int | None = None, id: str | None = None) -> AsyncRun[R_co]:
+        """Start a new id that inherits this run's steps before event `from_seq`, and return it.
+
+        The rest runs with the routed version and new idempotency keys, and this run is untouched.
+        Without `from_seq`, the fork begins before what went wrong, or else where this run stands.
+        The same call with the same `id` returns the same fork. Raises `IdConflict` if that id has
+        another use, and `ForkRefused` with the reason.
+        """
+        from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
+        id = None if id is None else check_name(id, "workflow id")
+        identity = await self._gateway.ask(
+            requests.Fork(self.id, from_seq, id, await self._scope())
+        )
+        return AsyncRun(self._gateway, RunIdentity(*identity))
+
     async def discard(self, seq: int) -> None:
         """Give up the update or signal that is event `seq`, as `describe` lists it in `unhandled`.
 

@@ -23,6 +23,7 @@ from aion_actors.core.callers import END, NEXT_RUN, OUTPUT, Callers, InboxCaller
 from aion_actors.core.checks import Checks
 from aion_actors.core.crashes import Crashes
 from aion_actors.core.endings import Endings
+from aion_actors.core.forks import Forks
 from aion_actors.core.handlers import AFTER_COMMIT, Handlers, handles
 from aion_actors.core.intake import Intake
 from aion_actors.core.kept import Kept
@@ -172,6 +173,7 @@ class Core:
         self.intake = Intake(journal, shards, callers, self._timers, checks)
         handlers.add(queries, runs, starts, endings, updates, steps, answers, revivals, retries)
         handlers.add(Promises(journal, checks, runs), retention, schedules, versions, outputs)
+        handlers.add(Forks(journal, registry, ids, starts, steps, revivals, admissions, kept))
         handlers.add(starts_by_id, queues, self._tickets, self.intake, self)
 
         self._reported, self._claimed = workers.reported, workers.places.changed

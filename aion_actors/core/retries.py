@@ -77,6 +77,12 @@ class Retries:
             bounds = f"{stream.run_start + 1} to {stream.last_seq}"
             raise cannot_retry(stream, f"from_seq must number one of its events, from {bounds}")
         plan = plan_retry(self._journal, stream, from_seq)
+        for promise in plan.promises:
+            if plan.forebears and promise.turn <= plan.forebears[-1][0]:
+                problem = "it would wait for a promise whose token is its original's"
+                raise cannot_retry(
+                    stream, f"{problem}; pass from_seq={promise.seq} to make another"
+                )
         hops = self._carry_out(stream, plan, strict=from_seq is None)
         return RunIdentity.of(stream), hops
 
@@ -149,6 +155,7 @@ class Retries:
         journal.close_run(stream)
         _, run_id, _ = self._ids.new_run(journal.now())
         note = events.WorkflowRetried(run_id, plan.abandoned, plan.deadlines, plan.clears_cancel)
+        note.forebears = plan.forebears
         if self._tracer is not None:
             note.trace = self._tracer.retrying(stream, run_id) or ()
         stream.run_id = run_id

@@ -128,7 +128,7 @@ class Starts:
     ) -> Stream:
         """Start a run of an id that has none, whichever node owns its shard."""
         start = (workflow_id, workflow_type, version, input_data, options)
-        stream = write_start(self._journal, self._ids, *start, self._complete)
+        stream = write_start(self._journal, self._ids, *start, self.complete)
         if stream.shard in self._shards.epochs:
             self._cache.wake(stream)
         else:
@@ -152,7 +152,7 @@ class Starts:
         journal, workflow_id = self._journal, stream.workflow_id
         self._cache.drop(workflow_id)
         journal.close_run(stream)
-        for kind in (rows.BACKLOG, rows.CHILD):
+        for kind in (rows.BACKLOG, rows.CHILD, rows.FORKED_FROM):
             for key, _ in journal.rows_under(rows.owned_key(stream.key, kind)):
                 journal.put(key, None)
         if old := read_attributes(journal.row(rows.owned_key(stream.key, rows.ATTRIBUTES))):
@@ -161,7 +161,7 @@ class Starts:
         stream.status, stream.pending_signals = Status.RUNNING, 0
         stream.busy = stream.parent_told = False
         start = (workflow_id, stream.workflow_type, version, input_data, options)
-        write_start(journal, self._ids, *start, self._complete, stream)
+        write_start(journal, self._ids, *start, self.complete, stream)
         start_of(journal, stream).snapshot_data = snapshot_data
         self._admissions.enqueue(stream)
         self._cache.wake(stream)
@@ -195,7 +195,7 @@ class Starts:
                 input_data = definition.signature.admit(input_data, self._settings.limits)
         return version, input_data
 
-    def _complete(self, workflow_id: str, started: events.WorkflowStarted) -> None:
+    def complete(self, workflow_id: str, started: events.WorkflowStarted) -> None:
         """Fill in what only an engine knows."""
         started.continue_after_events = self._settings.continue_after_events
         definition = self._registry.find(started.workflow_type, started.version)
@@ -214,7 +214,7 @@ class Starts:
         asked = (started.workflow_type, started.version, started.input_data)
         started.version, started.input_data = self.settle(*asked)
         stream.version = started.version
-        self._complete(stream.workflow_id, started)
+        self.complete(stream.workflow_id, started)
         if stream.queueing is not None:
             timeout = started.timeout_microseconds
             stream.queueing = stream.queueing._replace(run_timeout_microseconds=timeout)

@@ -66,19 +66,22 @@ class Writes:
                 value = workflow_id.encode() if stream.stored_work else None
                 changed[rows.work_key(stream.shard, stream.key)] = value
             index = rows.index_prefix(stream.workflow_type, stream.version, stream.status)
+            tail, seq = stream.tail, stream.last_seq
+            stored_seq = seq - len(tail)
             if index != stream.stored_index and stream.workflow_type:
-                if stream.stored_index is not None:
+                if stream.stored_index is None:
+                    stored_seq = 0  # It is new, though a fork's first event may have any number.
+                else:
                     changed[stream.stored_index + stream.key] = None
                 changed[index + stream.key] = workflow_id.encode()
                 stream.stored_index = index
-            tail, seq = stream.tail, stream.last_seq
-            if stream.shard not in epochs and seq > len(tail):
+            if stream.shard not in epochs and stored_seq:
                 raise RuntimeError(f"workflow {workflow_id!r} was changed away from its owner")
             if len(tail) <= _EVENTS_PACKED_AT_ONCE:
                 chunk = pack(rows_of(tail)) if tail else b""
             else:
                 chunk = _pack_long(tail, pack)
-            share = (workflow_id, stream.key, seq - len(tail), seq, chunk, pack(stream.summary()))
+            share = (workflow_id, stream.key, stored_seq, seq, chunk, pack(stream.summary()))
             appends.append(_new_tuple(Append, share))
         parts = (list(self.trims.items()), changed, self.consumed, self.posts)
         return Commit(epochs, list(self.removed), appends, *parts)

@@ -40,6 +40,8 @@ EVENT_CLASSES: dict[int, type[Event]] = {
     20: events.WorkflowQueued,
     21: events.WorkflowAdmitted,
     22: events.ArgumentsReplaced,
+    23: events.WorkflowForked,
+    24: events.EventOmitted,
     30: events.ActivityScheduled,
     31: events.ActivityStarted,
     32: events.ActivityAttemptFailed,

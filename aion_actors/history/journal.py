@@ -164,6 +164,15 @@ class Journal(Generic[W]):
         if started.timeout_microseconds is not None:
             self.set_deadline(stream, 0, stream.last_microseconds + started.timeout_microseconds)
 
+    def begin_copy(self, stream: Stream, copies: list[Event]) -> None:
+        """Give a new stream these events, which keep their numbers and their times."""
+        for event in copies:
+            event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
+            self.batch.size += sum(len(getattr(event, name)) for name in VALUE_FIELDS[type(event)])
+        stream.run_start, stream.last_seq = copies[0].seq, copies[-1].seq
+        stream.tail, stream.last_microseconds = copies, copies[-1].recorded_microseconds
+        self.touch(stream)
+
     def rewrite(self, stream: Stream, recorded: list[Event]) -> None:
         """Store these in place of all the events of a stream that no code has run on."""
         for event in recorded:

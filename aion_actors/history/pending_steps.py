@@ -161,6 +161,7 @@ CHANGES: dict[type[Event], Callable[[PendingSteps, Any], tuple[int, int] | None]
     events.TimerStarted: PendingSteps._set_timer,
     events.WithTimeoutCompleted: PendingSteps._close_target,
     events.WorkflowAdmitted: PendingSteps._replace_deadline,
+    events.WorkflowForked: PendingSteps._retry,
     events.WorkflowQueued: PendingSteps._replace_deadline,
     events.WorkflowRetried: PendingSteps._retry,
     events.WorkflowStalled: PendingSteps._count_starts,

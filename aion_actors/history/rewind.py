@@ -1,4 +1,4 @@
-"""Working out what a retry keeps of a run's history.
+"""Working out what a retry or a fork keeps of a run's history.
 
 Nothing is copied or removed. The retry's first event lists what it abandons, and a replay passes
 over that, so kept events keep their numbers and their times.
@@ -24,13 +24,13 @@ EFFECTS = (
 )
 """The commands that do something to the world."""
 
-_ASKS_ANOTHER_RUN = (
+ASKS_ANOTHER_RUN = (
     events.SignalSent,
     events.ChildWorkflowStarted,
     events.ChildWorkflowJoined,
     events.EntityMessageSent,
 )
-_ENDINGS = (events.WorkflowFailed, events.WorkflowCancelled, events.WorkflowTimedOut)
+_ENDINGS = (events.WorkflowCompleted, events.WorkflowFailed, events.WorkflowCancelled)
 _ATTEMPT_NOTES = (
     events.ActivityStarted,
     events.ActivityAttemptFailed,
@@ -59,13 +59,19 @@ class Rewind:
     clears_cancel: bool
     settled: set[int]
     """The ordinals of the kept steps, less the activities that are open again."""
+    promises: list[events.PromiseCreated]
+    """Those that are kept, and open."""
+    forebears: tuple[events.Forebear, ...]
+    """Those of a fork, as far as their turns are kept."""
 
 
 def without_abandoned(page: list[Event], retried: Event | None) -> list[Event]:
     if not isinstance(retried, events.WorkflowRetried):
         return page
-    ranges = retried.abandoned
+    return without_ranges(page, retried.abandoned)
 
+
+def without_ranges(page: list[Event], ranges: tuple[tuple[int, int], ...]) -> list[Event]:
     def is_kept(seq: int) -> bool:
         index = bisect.bisect_right(ranges, (seq, math.inf))
         return not index or ranges[index - 1][1] < seq
@@ -81,6 +87,7 @@ def plan(
     *,
     keep_successes: bool,
     is_open: bool,
+    is_fork: bool = False,
 ) -> Rewind:
     """Go back to before event `from_seq` of a run whose turns up to `watermark` were taken.
 
@@ -88,6 +95,7 @@ def plan(
     Going back to the start itself withdraws a cancel that was carried over to it.
     Signals are never abandoned. With `keep_successes`, nor are the good results of kept steps,
     nor the turns of earlier arrivals, whose commands come late when arrivals share a commit.
+    A fork keeps every answer that another run has given to a kept step, and no later cancel.
     """
     commands = [each for each in history if isinstance(each, Command) and each.turn]
     undone = [each.turn for each in commands if isinstance(each, _ENDINGS)]
@@ -99,18 +107,22 @@ def plan(
 
     def is_kept(event: Event) -> bool:
         if isinstance(event, Command):
+            if is_fork and not event.turn:
+                return isinstance(event, events.SearchAttributesUpdated)
             return 0 < event.turn < first_undone
         if isinstance(event, Answer):
             if event.ordinal not in steps:
                 return False
             if event.seq < from_seq or isinstance(event, events.SignalDelivered):
                 return True
+            if is_fork and isinstance(steps[event.ordinal], ASKS_ANOTHER_RUN):
+                return True
             return keep_successes and event.seq > from_seq and _is_success(event, steps)
         if isinstance(event, events.UpdateRequested):
             # The caller of any other has been told that the run ended before it.
             return is_open or event.seq < first_undone or event.seq in finished
         if isinstance(event, events.WorkflowCancelRequested):
-            return event.seq < from_seq or (is_open and event.seq > from_seq)
+            return event.seq < from_seq or (is_open and not is_fork and event.seq > from_seq)
         if isinstance(event, events.WorkflowAdmitted):
             return event.is_first
         return isinstance(event, Arrival | events.ArgumentsReplaced)
@@ -135,15 +147,18 @@ def plan(
     answered |= {
         event.target for event in kept if isinstance(event, events.ChildWorkflowCancelRequested)
     }
+    last_turn = max((seq for seq in arrivals if seq < first_undone), default=0)
+    retries = (each for each in history if isinstance(each, events.WorkflowRetried))
+    forebears = [each for retry in retries for each in retry.forebears] if last_turn else []
     return Rewind(
         _gaps(sorted(event.seq for event in kept), history[-1].seq),
-        max((seq for seq in arrivals if seq < first_undone), default=0),
+        last_turn,
         max(arrivals),
         tuple(_deadline(each, before, steps, history[0], now) for each in after.due),
         [
             step
             for ordinal, step in steps.items()
-            if isinstance(step, _ASKS_ANOTHER_RUN) and ordinal not in answered
+            if isinstance(step, ASKS_ANOTHER_RUN) and ordinal not in answered
         ],
         steps.keys() - {event.ordinal for event in history if isinstance(event, Answer)},
         [each for each in commands if isinstance(each, EFFECTS) and each.turn >= first_undone],
@@ -156,6 +171,8 @@ def plan(
         ],
         from_seq == history[0].seq or any(getattr(event, "clears_cancel", 0) for event in history),
         steps.keys() - after.activities.keys(),
+        list(after.promises.values()),
+        tuple((min(each[0], last_turn), *each[1:]) for each in forebears),
     )
 
 

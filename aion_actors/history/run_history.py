@@ -15,6 +15,7 @@ from aion_actors.model.events import (
     Arrival,
     Command,
     Event,
+    Forebear,
     MessageDiscarded,
     PatchMarked,
     SignalReceived,
@@ -22,6 +23,7 @@ from aion_actors.model.events import (
     UndoValidated,
     UpdateRequested,
     WorkflowAdmitted,
+    WorkflowForked,
     WorkflowRetried,
     WorkflowStarted,
 )
@@ -59,6 +61,7 @@ class RunHistory:
         "backlog",
         "commands",
         "discards",
+        "forebears",
         "has_set_aside",
         "patches",
         "pending",
@@ -84,6 +87,7 @@ class RunHistory:
         self.discards: list[tuple[int, int, MessageDiscarded]] = []
         self.has_set_aside = False
         self.retry_seq = 0
+        self.forebears: tuple[Forebear, ...] = ()
         # To its code, a run that had to wait begins when it is admitted.
         self.admitted_microseconds = 0
 
@@ -109,10 +113,8 @@ class RunHistory:
                 self.arrivals.append(event)
                 if type(event) is MessageDiscarded:
                     heapq.heappush(self.discards, (event.after_turn, event.seq, event))
-            elif type(event) is WorkflowRetried:
-                self.retry_seq = max(self.retry_seq, event.seq)
-                if event.clears_cancel and isinstance(started := self.arrivals[0], WorkflowStarted):
-                    started.cancel = None
+            elif type(event) in (WorkflowRetried, WorkflowForked):
+                self._load_retry(event)  # type: ignore[arg-type]
             elif type(event) is WorkflowAdmitted and event.is_first:
                 self.admitted_microseconds = event.recorded_microseconds
             elif type(event) is ArgumentsReplaced:
@@ -128,3 +130,8 @@ class RunHistory:
                     self.commands = deque()
                 self.commands.append(event)
                 self.has_set_aside |= type(event) is SignalSetAside
+
+    def _load_retry(self, event: WorkflowRetried) -> None:
+        self.retry_seq, self.forebears = event.seq, event.forebears
+        if event.clears_cancel and isinstance(started := self.arrivals[0], WorkflowStarted):
+            started.cancel = None

@@ -28,6 +28,7 @@ STATUS_AFTER: dict[type[Event], Status] = {
     events.WorkflowPaused: Status.PAUSED,
     events.WorkflowResumed: Status.RUNNING,
     events.WorkflowRetried: Status.RUNNING,
+    events.WorkflowForked: Status.RUNNING,
     events.WorkflowQueued: Status.QUEUED,
     events.WorkflowAdmitted: Status.RUNNING,
 }

@@ -158,6 +158,10 @@ class RetryRefused(AionError):
     """The run cannot be retried as asked. The message says why."""
 
 
+class ForkRefused(AionError):
+    """The run cannot be forked as asked. The message says why."""
+
+
 class PromiseNotFound(AionError):
     """No promise has that token."""
 

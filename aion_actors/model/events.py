@@ -27,6 +27,10 @@ from aion_actors.model.value_tree import holds_secret, load
 Trace = tuple[tuple[str, str], ...]
 """A run's place in a trace, as names and W3C headers. It is empty without tracing."""
 
+Forebear = tuple[int, str, str, str | None, bytes]
+"""A run whose turns a fork has inherited: the last of them, and its workflow id, run id, parent's
+id and seed."""
+
 
 @attrs.define(repr=False)
 class WorkflowStarted(Arrival, HasInput):
@@ -154,6 +158,20 @@ class WorkflowRetried(Event):
     clears_cancel: bool = False
     """Whether it withdraws the cancel that the run was started with."""
     trace: Trace = ()
+    forebears: tuple[Forebear, ...] = attrs.field(default=(), repr=False)
+    """In a fork, oldest first: whom the code takes itself for in the turns that it inherits."""
+
+
+@attrs.define(repr=False)
+class WorkflowForked(WorkflowRetried):
+    """Begins a fork's run. The events before it are copies of those of another workflow id."""
+
+
+@attrs.define(repr=False)
+class EventOmitted(Event):
+    """Stands for an event that a fork has not inherited, so that later ones keep their numbers."""
+
+    family = Family.WORKFLOW
 
 
 @attrs.define(repr=False)

@@ -20,7 +20,7 @@ from aion_actors.workflow.snapshots import stored_form
 _SUMMARY_CHARACTERS = 160
 _SUMMARY_VALUE_BYTES = 2048
 # With the seed, a reader could foretell the run's random numbers and ids.
-_HIDDEN = {"seed", "run_id"}
+_HIDDEN = {"seed", "run_id", "forebears"}
 _FIELDS = {
     kind: [each.name for each in attrs.fields(kind) if each.init and each.name not in _HIDDEN]
     for kind in EVENT_CLASSES.values()

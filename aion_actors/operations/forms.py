@@ -159,6 +159,15 @@ class EarlierRun:
 
 
 @dataclass
+class Original:
+    """The workflow `id` and the run that a fork was made of, and the `from_seq` that was given."""
+
+    id: str
+    run_id: str
+    from_seq: int | None
+
+
+@dataclass
 class RunDetails(RunSummary):
     """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
 
@@ -195,6 +204,7 @@ class RunDetails(RunSummary):
     priority: int = 0
     pending_requests: int = 0
     next_run_id: str | None = None
+    forked_from: Original | None = None
 
 
 @dataclass

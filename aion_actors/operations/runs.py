@@ -32,6 +32,7 @@ from aion_actors.operations.forms import (
     Json,
     Machine,
     OpenStep,
+    Original,
     RetrySuggestion,
     RunDetails,
     RunPage,
@@ -172,6 +173,7 @@ class Runs:
             told.priority,
             told.pending_requests,
             told.next_run_id,
+            None if told.forked_from is None else Original(*attrs.astuple(told.forked_from)),
         )
 
     async def result(
@@ -250,6 +252,12 @@ class Runs:
         before = await self.get(id)
         await (await self._run(id)).retry(from_seq)
         return await self._after(before)
+
+    async def fork(
+        self, id: str, from_seq: int | None = None, fork_id: str | None = None
+    ) -> RunSummary:
+        """Return the fork."""
+        return await self.get((await (await self._run(id)).fork(from_seq, fork_id)).id)
 
     async def discard(self, id: str, seq: int) -> RunSummary:
         before = await self.get(id)

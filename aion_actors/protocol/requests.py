@@ -301,6 +301,19 @@ class Retry(Request):
 
 
 @attrs.define
+class Fork(Request):
+    """It goes to the owner of `fork_id`, if that is given. The answer is the fork's run."""
+
+    workflow_id: str
+    from_seq: int | None
+    fork_id: str | None
+    run_id: str | None = None
+
+    def shard(self, shard_count: int) -> int:
+        return shard_of(self.fork_id or self.workflow_id, shard_count)
+
+
+@attrs.define
 class Discard(Request):
     workflow_id: str
     seq: int

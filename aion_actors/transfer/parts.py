@@ -236,6 +236,17 @@ def _first_input(stream: Stream, input_data: bytes) -> Rows:
     return {rows.owned_key(stream.key, rows.FIRST_INPUT): input_data}
 
 
+@_part(
+    "forked_from",
+    original_id=NAME,
+    run_id=NAME,
+    from_seq=json_fields.optional(INT),
+    earlier_ids=json_fields.many(NAME),
+)
+def _forked_from(stream: Stream, *origin: Any) -> Rows:
+    return {rows.owned_key(stream.key, rows.FORKED_FROM): _pack(*origin)}
+
+
 @_part("late_answer", seq=INT, failed=BOOL, data=VALUE)
 def _late_answer(stream: Stream, seq: int, failed: bool, data: bytes) -> Rows:
     return {rows.owned_key(stream.key, rows.LATE_ANSWER, seq): _pack(failed, data)}
@@ -315,6 +326,8 @@ def owned_line(stream: Stream, key: bytes, value: bytes) -> dict[str, Any]:
             return _output_snapshot.line(stream, which.decode(), *unpack(value))
         case rows.FIRST_INPUT:
             return _first_input.line(stream, value)
+        case rows.FORKED_FROM:
+            return _forked_from.line(stream, *unpack(value))
         case rows.LATE_ANSWER:
             kept = unpack(value)
             return (_late_answer if kept[1:] else _awaited_answer).line(stream, number, *kept)

@@ -100,6 +100,11 @@ class Retry(Body):
     from_seq: int | None = Field(None, description="Abandon the events from this number on.")
 
 
+class Fork(Body):
+    from_seq: int | None = Field(None, description="Inherit the steps before this event.")
+    id: str | None = Field(None, description="The fork's id. The same again gives the same fork.")
+
+
 class Discard(Body):
     seq: int = Field(description="The number of the update's or the signal's event.")
 

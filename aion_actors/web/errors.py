@@ -30,6 +30,7 @@ _STATUSES: dict[type[BaseException], int] = {
     errors.StillRunning: 409,
     errors.IdConflict: 409,
     errors.RetryRefused: 409,
+    errors.ForkRefused: 409,
     errors.QueryFailed: 409,
     errors.WorkflowFailed: 409,
     errors.WorkflowStalled: 409,

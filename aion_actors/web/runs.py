@@ -158,6 +158,13 @@ async def retry_run(ops: Ops, id: Id, body: bodies.Retry | None = None) -> Respo
     return answer(await ops.runs.retry(id, body.from_seq if body else None))
 
 
+@router.post("/runs/{id}/fork", response_model=RunSummary)
+async def fork_run(ops: Ops, id: Id, body: bodies.Fork | None = None) -> Response:
+    """Start a new id that inherits the run's steps, and answer with it. The run is untouched."""
+    body = body or bodies.Fork(from_seq=None, id=None)
+    return answer(await ops.runs.fork(id, body.from_seq, body.id))
+
+
 @router.post("/runs/{id}/discard", response_model=RunSummary)
 async def discard_message(ops: Ops, id: Id, body: bodies.Discard) -> Response:
     """Give up an update or a signal that the run lists as `unhandled`."""

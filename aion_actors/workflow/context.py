@@ -29,6 +29,7 @@ from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import UndoValidated
+from aion_actors.model.ids import random_seed
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.queues import QueueOptions
@@ -451,6 +452,13 @@ class Context(Recorder):
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
         """A logger that is silent on replay."""
         return RunLogger(self._process, self.run_id)
+
+    def _become(self, workflow_id: str, run_id: str, parent_id: str | None, seed: bytes) -> None:
+        """Change a fork's identity. Its code may hold on to the generator and the logger."""
+        self._process.workflow_id, self._process.seed = workflow_id, seed
+        self.workflow_id, self.run_id, self.parent_id = workflow_id, run_id, parent_id
+        self.log.extra = {"workflow_id": workflow_id, "run_id": run_id}
+        random.Random.seed(self.random, random_seed(seed))
 
 
 def _not_an_activity(value: object) -> InvalidValue:

@@ -45,6 +45,7 @@ class Execution:
         "_host",
         "_instance",
         "_main",
+        "_own",
         "ended",
         "process",
     )
@@ -63,6 +64,9 @@ class Execution:
         self._guard = guard = host.guard(definition)
         process.begins_updates = not definition.is_entity
         self._context = Context(process, definition, started, host)
+        if process.history.forebears:
+            self._own = (process.workflow_id, started.run_id, None, process.seed)
+            self._follow_forebears()
         # What a snapshot has replaced need not fit the code any more.
         args: list[Any] = []
         try:
@@ -96,6 +100,8 @@ class Execution:
             self._finish()
         if not process.live or process.fault is not None:
             turns.check_complete(process, main)
+            if process.history.forebears:
+                self._follow_forebears()
         return False
 
     def answer(self, name: str, input_data: bytes) -> tuple[bytes, Callable[[bytes], Any]]:
@@ -155,6 +161,16 @@ class Execution:
         else:
             self.process.close()
         self._context._queries.clear()
+
+    def _follow_forebears(self) -> None:
+        """Between a fork's turns: be the run that first took the next one, or else the fork."""
+        history = self.process.history
+        turn = history.arrivals[0].seq if history.arrivals else sys.maxsize
+        while history.forebears and history.forebears[0][0] < turn:
+            history.forebears = history.forebears[1:]
+        identity = history.forebears[0][1:] if history.forebears else self._own
+        if identity[-1] != self.process.seed:
+            self._context._become(*identity)
 
     def _check(self, what: str, handler: Callable[..., Any], call: Callable[[], T]) -> T:
         return query_pump.read_only(self.process, lambda: self.read_state(what, handler, call))

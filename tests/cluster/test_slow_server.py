@@ -138,6 +138,7 @@ async def use_runs(aio):
     with pytest.raises(aion.WorkflowFailed):
         await failing.result()
     await failing.retry(2)
+    await failing.fork(1)
     await (await aio.start(waiter)).cancel()
     await asyncio.gather(*(each.result() for each in await aio.start_many(echo, [1, 2])))
     assert len([each async for each in aio.list(type=echo)]) == await aio.count(echo) == 2

@@ -103,9 +103,13 @@ GOLDEN = {
     "91931609c40169": events.ArgumentsReplaced(input_data=b"i"),
     "91920b09": events.WorkflowPaused(),
     "91920c09": events.WorkflowResumed(),
-    "91970d09a1729192010291920304c290": events.WorkflowRetried(
+    "91980d09a1729192010291920304c29090": events.WorkflowRetried(
         run_id="r", abandoned=((1, 2),), deadlines=((3, 4),)
     ),
+    "91981709a1729090c290919501a177a171a170c40173": events.WorkflowForked(
+        run_id="r", abandoned=(), deadlines=(), forebears=((1, "w", "q", "p", b"s"),)
+    ),
+    "91921809": events.EventOmitted(),
     "91950e090100a16e": events.PatchMarked(turn=1, ordinal=0, name="n"),
     "91950f090100c40161": events.SearchAttributesUpdated(turn=1, ordinal=0, attributes_data=b"a"),
     "91965609010203a177": events.ChildWorkflowCancelRequested(

@@ -138,6 +138,10 @@ GOLDEN = [
     ),
     (requests.Reserved(workflow_ids=("w",)), b"\x94\x01\xc4\x01a\xa8Reserved\x91\xa1w"),
     (requests.Resume(workflow_id="w"), b"\x94\x01\xc4\x01a\xa6Resume\xa1w"),
+    (
+        requests.Fork(workflow_id="w", from_seq=3, fork_id="f"),
+        b"\x96\x01\xc4\x01a\xa4Fork\xa1w\x03\xa1f",
+    ),
     (requests.Retry(workflow_id="w", from_seq=3), b"\x95\x01\xc4\x01a\xa5Retry\xa1w\x03"),
     (requests.Route(workflow_type="t", version=2), b"\x95\x01\xc4\x01a\xa5Route\xa1t\x02"),
     (

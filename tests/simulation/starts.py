@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
+from typing import ClassVar
 from unittest import mock
 
 import aion_actors as aion
@@ -51,19 +52,20 @@ class _Commits:
         pass
 
 
-class _Starts:
+class Scenario:
+    """A world with its own `workflows`, callers and checks, under the usual faults."""
+
     def __init__(self, seed, trace):
         super().__init__(seed, trace)
         self.record = _Commits(self.record.store)
         self.streams.written = lambda commit: None
         # A run that these stall would wait for a retry, which nobody here makes.
         self.plan.other_faults = [each for each in self.plan.other_faults if "kill" not in each]
-        self._calls, self._repeated, self._results = defaultdict(list), set(), {}
+        self._repeated = set()
 
     def run(self):
-        workflows = {"job": job, "listener": listener}
         with (
-            mock.patch.object(hosts, "WORKFLOWS", workflows),
+            mock.patch.object(hosts, "WORKFLOWS", self.workflows),
             mock.patch.object(audit, "check_rows"),
         ):
             super().run()
@@ -71,10 +73,33 @@ class _Starts:
     def _storm(self):
         for is_engine in [True] * self.plan.engines + [False] * self.plan.clients:
             self._boot_after(self.rng.choice((0, 0, 0.3, 3)), is_engine)
+        self._begin_callers()
+        self._run_until_at_rest()
+
+    def _replay_everything(self):
+        pass
+
+    async def _insist(self, label, call):
+        """Repeat it, from whichever process is there, until it is acknowledged."""
+        await sleep(self, self.rng.choice(_PAUSES))
+        while True:
+            if open_hosts := [each for each in self.hosts if each.takes_calls]:
+                host = self.rng.choice(open_hosts)
+                self.trace("%s from %s", label, host.name)
+                with contextlib.suppress(*_UNSURE):
+                    return await call(host.machine.verbs)
+                self._repeated.add(label)
+            await sleep(self, 0.5)
+
+
+class _Starts(Scenario):
+    workflows: ClassVar = {"job": job, "listener": listener}
+
+    def _begin_callers(self):
+        self._calls, self._results = defaultdict(list), {}
         for name in "abc":
             Task(self, self._debounce(name))
         Task(self, self._hold())
-        self._run_until_at_rest()
 
     def _calm(self):
         store = self.record.store
@@ -88,9 +113,6 @@ class _Starts:
             self.fail("held signals come first", str(heard))
         for id, labels in self._calls.items():
             self._check_runs(internals.stored_runs(store, id, earlier=True), labels)
-
-    def _replay_everything(self):
-        pass
 
     def _check_runs(self, runs, labels):
         taken = [_notes(run) for run in runs]
@@ -107,18 +129,6 @@ class _Starts:
                 allowed = results[place : None if label in self._repeated else place + 1]
                 if self._results.get(label, result) not in allowed:
                     self.fail("a handle has its own run", f"{label} got {self._results[label]}")
-
-    async def _insist(self, label, call):
-        """Repeat it, from whichever process is there, until it is acknowledged."""
-        await sleep(self, self.rng.choice(_PAUSES))
-        while True:
-            if open_hosts := [each for each in self.hosts if each.takes_calls]:
-                host = self.rng.choice(open_hosts)
-                self.trace("%s from %s", label, host.name)
-                with contextlib.suppress(*_UNSURE):
-                    return await call(host.machine.verbs)
-                self._repeated.add(label)
-            await sleep(self, 0.5)
 
     async def _debounce(self, name):
         rng = self.rng

@@ -64,6 +64,9 @@ def _print_facts(run: RunDetails) -> None:
     _field("run id", run.run_id)
     _field("events", f"{run.event_count:,}, the latest at {_when(run.updated_at)}")
     _block("parent", run.parent_id)
+    if (original := run.forked_from) is not None:
+        point = "" if original.from_seq is None else f", before event {original.from_seq}"
+        _field("fork of", f"{original.id}, run {original.run_id}{point}")
     _block("schedule", run.schedule)
     _block("placed in", describe_place(run.queue, run.group, run.priority))
     if run.attributes:

@@ -152,7 +152,8 @@ class Steps:
             self._halt = Step("run", name, event.seq, at, due=due, phases=[("queued", at)])
             self.all.append(self._halt)
         elif isinstance(event, events.WorkflowRetried):
-            self.all.append(Step("run", "retried", event.seq, at, at, "done"))
+            name = "forked" if isinstance(event, events.WorkflowForked) else "retried"
+            self.all.append(Step("run", name, event.seq, at, at, "done"))
             self.ended = False
             if self._state is not None:
                 self._state.outcome, self._state.end = "open", None

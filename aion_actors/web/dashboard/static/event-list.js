@@ -163,10 +163,10 @@ export function eventList(id, runId) {
   return { element, poll, follow, reveal };
 }
 
-/** Within a run, only a retry leaves numbers out. */
+/** Within a run, only a retry or a fork leaves numbers out. */
 function gap(first, last) {
   if (first > last) return null;
   const which =
     first === last ? `Event ${count(first)} was` : `Events ${count(first)} to ${count(last)} were`;
-  return h("p.abandoned.muted", { key: `gap ${first}` }, `${which} abandoned by a retry.`);
+  return h("p.abandoned.muted", { key: `gap ${first}` }, `${which} abandoned by a retry or a fork.`);
 }

@@ -1,11 +1,13 @@
 // The buttons that change a run. Each asks first.
 
+import { href } from "./address.js";
 import { post } from "./api.js";
 import { ask, field, toast } from "./dialog.js";
 import { h } from "./dom.js";
 import { withTyped } from "./json.js";
 
 const OPEN = ["queued", "running", "paused", "stalled"];
+const ENDED = ["completed", "failed", "cancelled", "terminated", "timed_out"];
 const MAX_SUGGESTIONS = 12;
 
 const reason = () => ({
@@ -43,6 +45,15 @@ const ACTIONS = [
     done: "Signal sent.",
     form: signalForm,
     isSignal: true,
+  },
+  {
+    verb: "Fork",
+    path: "fork",
+    statuses: [...OPEN, ...ENDED],
+    text: "A new run inherits its steps, and takes the rest with today's code and new idempotency keys. This one is untouched.",
+    done: "Forked.",
+    form: forkForm,
+    opensAnswer: true,
   },
   {
     verb: "Discard",
@@ -95,7 +106,8 @@ export function actionButtons(run, takesSignals, changed) {
   });
 }
 
-function confirm({ verb, what = "run", path, text, done, danger, form }, run, changed) {
+function confirm(action, run, changed) {
+  const { verb, what = "run", path, text, done, danger, form, opensAnswer } = action;
   const { fields, body } = form?.(run) ?? {};
   return ask({
     title: `${verb} ${run.id}`,
@@ -104,9 +116,10 @@ function confirm({ verb, what = "run", path, text, done, danger, form }, run, ch
     verb: `${verb} ${what}`,
     danger,
     async submit(values) {
-      await post(`api/runs/-/${path}`, { id: run.id }, body?.(values));
+      const answer = await post(`api/runs/-/${path}`, { id: run.id }, body?.(values));
       toast(done, !run.engine_running && " It takes effect when an engine starts.");
-      changed();
+      if (opensAnswer) location.hash = href("run", { id: answer.id });
+      else changed();
     },
   });
 }
@@ -124,6 +137,26 @@ function retryForm(run) {
   return {
     fields: field("Go back to event", input, hint),
     body: (values) => ({ from_seq: values.from ? Number(values.from) : null }),
+  };
+}
+
+function forkForm(run) {
+  const from = h("input", {
+    name: "from",
+    pattern: "[1-9][0-9]*",
+    inputmode: "numeric",
+    value: run.suggested_retry?.from_seq,
+  });
+  const id = h("input", { name: "fork", autocomplete: "off" });
+  return {
+    fields: [
+      field("From event", from, "Optional. The steps before this event are inherited."),
+      field("New id", id, "Optional."),
+    ],
+    body: (values) => ({
+      from_seq: values.from ? Number(values.from) : null,
+      id: values.fork || null,
+    }),
   };
 }
 

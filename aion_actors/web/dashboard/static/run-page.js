@@ -119,6 +119,7 @@ export function runPage() {
           fact("This run began", moment(drawn.began / 1000)),
         !isEarlier && fact("Last event", moment(run.updated_at)),
         run.parent_id !== null && fact("Parent", runLink(run.parent_id)),
+        run.forked_from !== null && fact("Fork of", runLink(run.forked_from.id)),
         run.schedule !== null &&
           fact(
             "Schedule",

@@ -1,0 +1,140 @@
+"""Working out what a fork inherits of a run's history. Nothing here changes anything.
+
+A fork is a retry in a stream of its own. It must leave the original's relatives alone, so it cannot
+ask again what the original has asked of them.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+
+import attrs
+
+from aion_actors.history import resolver, rewind, rows
+from aion_actors.history.chunks import unpack
+from aion_actors.history.rewind import Rewind
+from aion_actors.history.stream import Stream
+from aion_actors.model import events
+from aion_actors.model.errors import ForkRefused
+from aion_actors.model.events import Command, Event
+from aion_actors.model.status import Status
+from aion_actors.stores.contract import Reader
+
+
+@attrs.frozen
+class ForkedFrom:
+    """The workflow `id` and the run that a fork was made of, and the `from_seq` that was given."""
+
+    id: str
+    run_id: str
+    from_seq: int | None
+
+
+def origin_key(stream: Stream) -> bytes:
+    return rows.owned_key(stream.key, rows.FORKED_FROM)
+
+
+def may_be_fork(stream: Stream) -> bool:
+    """False for most streams, which saves them a read."""
+    return bool(stream.retry_seq) or stream.run_start > 1
+
+
+def forked_from(store: Reader, stream: Stream) -> ForkedFrom | None:
+    row = rows.read_row(store, origin_key(stream)) if may_be_fork(stream) else None
+    return None if row is None else ForkedFrom(*unpack(row)[:3])
+
+
+def originals_in(row: bytes | None) -> tuple[str, ...]:
+    """Return the ids of a fork's original, of that one's original, and so on."""
+    if row is None:
+        return ()
+    original_id, _, _, earlier_ids = unpack(row)
+    return (original_id, *earlier_ids)
+
+
+def cannot_fork(stream: Stream, why: str) -> ForkRefused:
+    return ForkRefused(f"workflow {stream.workflow_id!r} cannot be forked: {why}")
+
+
+def plan_fork(stream: Stream, history: list[Event], from_seq: int | None, now: int) -> Rewind:
+    """Raises `ForkRefused`."""
+    if from_seq is None:
+        plan = _plan_default(stream, history, now)
+    elif stream.run_start <= from_seq <= stream.last_seq:
+        plan = _back_to(stream, history, now, from_seq, keep_successes=False)
+    else:
+        bounds = f"{stream.run_start} to {stream.last_seq}"
+        raise cannot_fork(stream, f"from_seq must number one of its events, from {bounds}")
+    for step in sorted([*plan.promises, *plan.unanswered], key=lambda each: each.seq):
+        if not _can_be_shared(step):
+            problem = f"{resolver.describe(step)} would be open, and only the original can be"
+            advice = f"fork from event {step.seq} to take that step again"
+            raise cannot_fork(stream, f"{problem} answered; {advice}")
+    return plan
+
+
+def inherited(history: list[Event], plan: Rewind) -> list[Event]:
+    """Return copies of the kept events, with a stand-in for each of the others between them."""
+    copies: list[Event] = []
+    for event in rewind.without_ranges(history, plan.abandoned):
+        for seq in range(copies[-1].seq + 1, event.seq) if copies else ():
+            omitted = events.EventOmitted()
+            omitted.seq, omitted.recorded_microseconds = seq, copies[-1].recorded_microseconds
+            copies.append(omitted)
+        copies.append(copy.copy(event))
+    return copies
+
+
+def _can_be_shared(step: Command) -> bool:
+    """Anybody can wait for a run's end. A tree, though, stops only for its own parent."""
+    is_spawn = isinstance(step, events.ChildWorkflowStarted) and not step.supervised
+    return is_spawn or isinstance(step, events.ChildWorkflowJoined)
+
+
+def _plan_default(stream: Stream, history: list[Event], now: int) -> Rewind:
+    """Go back to before what went wrong, if anything did, and repeat no other step."""
+    back_to, ending = functools.partial(_back_to, stream, history, now), history[-1]
+    from_seq, failed_step = ending.seq + 1, None
+    if isinstance(ending, events.WorkflowFailed):
+        from_seq = ending.cause_seq or ending.seq
+        failed_step = _step_that_asked(history, from_seq)
+    elif stream.cancel_requested and stream.status is not Status.COMPLETED:
+        cancels = (each for each in history if type(each) is events.WorkflowCancelRequested)
+        from_seq = next(cancels, history[0]).seq
+    if failed_step is None:
+        plan = back_to(from_seq, keep_successes=True)
+    else:
+        # Its answer is the original's for good, so the fork has to take a step of its own.
+        plan = back_to(failed_step.seq, keep_successes=False)
+    repeated = [each for each in plan.undone_effects if each is not failed_step]
+    if repeated or getattr(ending, "cleaned_up", False):
+        what = "its clean-up has run"
+        if repeated:
+            what = f"it would give up {resolver.describe(repeated[0])} (event {repeated[0].seq})"
+        raise cannot_fork(stream, f"{what}; pass from_seq to say which event to go back to")
+    return plan
+
+
+def _step_that_asked(history: list[Event], seq: int) -> Command | None:
+    """Return the step that event `seq` answers, if that answer came from outside the run."""
+    answer = next((each for each in history if each.seq == seq), None)
+    if not isinstance(answer, events.Answer):
+        return None
+    asking = (*rewind.ASKS_ANOTHER_RUN, events.PromiseCreated)
+    steps = (each for each in history if isinstance(each, asking))
+    return next((each for each in steps if each.ordinal == answer.ordinal), None)
+
+
+def _back_to(
+    stream: Stream, history: list[Event], now: int, from_seq: int, *, keep_successes: bool
+) -> Rewind:
+    return rewind.plan(
+        history,
+        stream.watermark,
+        from_seq,
+        now,
+        keep_successes=keep_successes,
+        is_open=not stream.status.ended,
+        is_fork=True,
+    )

@@ -63,6 +63,7 @@ _NAMES_IN = {
     "workflow.current": "ActivityContext current_activity",
     "workflow.definition": "Workflow query update workflow",
     "workflow.entity": "Entity",
+    "workflow.interceptor": "Interceptor RunEnd",
     "workflow.stream_writer": "StreamWriter",
     "workflow.execution": "current_context",
     "workflow.handles": "ChildHandle Handle Promise",
@@ -159,6 +160,7 @@ if TYPE_CHECKING:
     from aion_actors.workflow.entity import Entity
     from aion_actors.workflow.execution import current_context
     from aion_actors.workflow.handles import ChildHandle, Handle, Promise
+    from aion_actors.workflow.interceptor import Interceptor, RunEnd
     from aion_actors.workflow.machine_handlers import ANY_STATE, ENTER, STATE_TIMEOUT, on
     from aion_actors.workflow.retry import Retry
     from aion_actors.workflow.state_machine import Next, StateMachine, Stop
@@ -225,6 +227,7 @@ __all__ = [
     "ForkedFrom",
     "Handle",
     "IdConflict",
+    "Interceptor",
     "InvalidValue",
     "Lagged",
     "MailboxFull",
@@ -254,6 +257,7 @@ __all__ = [
     "RetryAfter",
     "RetryRefused",
     "Run",
+    "RunEnd",
     "Runtime",
     "ScheduleInfo",
     "ScheduleNotFound",

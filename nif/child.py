@@ -47,7 +47,9 @@ def spawn(
         workflow_id = child_id(ctx.workflow_id, ctx.seed, ordinal)
     child = (workflow_id, workflow_type, version, input_data, on_parent_close)
     return _open(
-        ctx, events.ChildWorkflowStarted(ctx.turn, ordinal, *child, False, placement), origin
+        ctx,
+        events.ChildWorkflowStarted(ctx.turn, ordinal, *child, False, placement, ctx.headers_data),
+        origin,
     )
 
 
@@ -63,7 +65,11 @@ def spawn_supervised(
     if refusal := ctx.refusal():
         return refusal
     child = (workflow_id, workflow_type, version, input_data, on_parent_close)
-    command = ctx.issue(events.ChildWorkflowStarted(ctx.turn, ctx.next_ordinal, *child, True))
+    command = ctx.issue(
+        events.ChildWorkflowStarted(
+            ctx.turn, ctx.next_ordinal, *child, True, None, ctx.headers_data
+        )
+    )
     step = ctx.steps[command.ordinal] = SupervisedStep(ctx, command)
     return ("ok", step)
 

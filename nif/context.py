@@ -221,6 +221,7 @@ class RunContext:
         "first_turn",
         "giving_way",
         "gone",
+        "headers_data",
         "history",
         "last_taken",
         "live",
@@ -267,6 +268,7 @@ class RunContext:
     ) -> None:
         self.workflow_id = workflow_id
         self.seed = seed
+        self.headers_data = b""
         self.history = history
         # Read only in a live turn, to fix a due time that is then recorded.
         self.clock = clock

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.headers import check_headers
 from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.model.misfits import brief
 from aion_actors.model.value_json import parse_json
@@ -79,3 +80,16 @@ class Reader:
         if not data.strip():
             raise InvalidValue("it is empty")
         return bytes(data)
+
+
+Headers = Annotated[
+    list[str] | None,
+    typer.Option("--header", metavar="NAME=TEXT", help="A header for the run. May be repeated."),
+]
+
+
+def header_pairs(words: list[str] | None) -> dict[str, str]:
+    """The headers that ``--header`` gives. A value is text as it stands, and never JSON."""
+    if any("=" not in word for word in words or ()):
+        raise InvalidValue("--header must be written as NAME=TEXT")
+    return check_headers(dict(word.split("=", 1) for word in words or ()))

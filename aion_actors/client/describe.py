@@ -21,6 +21,7 @@ from aion_actors.history.output_listing import first_ends
 from aion_actors.history.queueing import NO_QUEUEING, Queueing
 from aion_actors.history.reading import each_page, events_at, stored_carried
 from aion_actors.history.refusals import check_current
+from aion_actors.history.starting import as_start
 from aion_actors.history.stream import Stream
 from aion_actors.history.suggested_retry import SuggestedRetry, suggest_retry
 from aion_actors.history.unhandled import Unhandled, left_at_the_end, list_unhandled, misfit
@@ -108,6 +109,7 @@ class Description:
     priority: int = 0
     pending_requests: int = 0
     next_run_id: str | None = None
+    headers: dict[str, str] = attrs.Factory(dict)
     forked_from: ForkedFrom | None = None
 
 
@@ -141,6 +143,11 @@ async def _ask_process(gateway: Gateway, workflow_id: str) -> Standing | None:
             data, _ = await gateway.ask(query, _QUERY_SECONDS)
             return Standing(*decode(data))
     return None
+
+
+def _headers(store: Reader, stream: Stream) -> dict[str, str]:
+    started = events_at(store, stream, {stream.run_start})[stream.run_start]
+    return dict(as_start(started, stream).headers)
 
 
 def _description(
@@ -197,6 +204,7 @@ def _description(
         queueing.priority,
         stored_requests if standing is None else standing.pending_requests,
         next_run_id(store, stream.workflow_id),
+        _headers(store, stream),
         forked_from(store, stream),
     )
 

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 from aion_actors.client.catalog import Catalog
 from aion_actors.client.readers import Readers
 from aion_actors.model.errors import Deadlock, StoreDamaged, StoreError
-from aion_actors.model.events import Trace
 from aion_actors.model.limits import Limits
 from aion_actors.protocol.endpoint import Endpoint, unheard_owners
 from aion_actors.protocol.requests import AwaitUpdate, Moved, Request, Start
@@ -35,6 +34,7 @@ from aion_actors.runtime.scheduler import running_scheduler
 from aion_actors.runtime.state import Owed
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition
+from aion_actors.workflow.interception import Interceptors
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Deadline:
 
 
 class Gateway(abc.ABC):
-    """With tracing on, `callers_trace` reads the current span of whoever starts a run."""
+    """`interceptors` give headers to each run that is started through it."""
 
     awaiting: Gateway
     """The gateway to the same endpoint that a process can use."""
@@ -69,7 +69,7 @@ class Gateway(abc.ABC):
     def __init__(self, endpoint: Endpoint, catalog: Catalog, readers: Readers) -> None:
         self.bind(endpoint, catalog, readers)
         self._preparing: list[None] = []
-        self.callers_trace: Callable[[], Trace] | None = None
+        self.interceptors = Interceptors()
 
     def bind(self, endpoint: Endpoint, catalog: Catalog, readers: Readers) -> None:
         self.endpoint, self.catalog, self._readers = endpoint, catalog, readers

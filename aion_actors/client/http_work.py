@@ -12,6 +12,7 @@ from typing import Any
 
 from aion_actors.model.calls import NO_LIMITS
 from aion_actors.model.errors import InvalidValue, NoEngine
+from aion_actors.model.headers import pack_headers
 from aion_actors.model.limits import check_token
 from aion_actors.model.text import printable
 from aion_actors.model.value_json import (
@@ -149,6 +150,7 @@ def _task(form: dict[str, Any]) -> Task:
         form["lease"],
         form["is_timed"],
         form["is_suspect"],
+        pack_headers(form["headers"]),
     )
 
 

@@ -24,6 +24,7 @@ class WaitOptions(QueueOptions, total=False):
     """What `start_many` takes as keywords."""
 
     delay: Duration | datetime | None
+    headers: Mapping[str, str] | None
 
 
 class RunOptions(WaitOptions, total=False):

@@ -83,7 +83,8 @@ class AsyncVerbs:
 
         The same `id`, type and arguments give the existing run, so a start can be repeated safely;
         any other use of a taken id raises `IdConflict`. With `signal`, `reuse` or `debounce`, a
-        taken id's run is signalled, followed by a new one, or put off.
+        taken id's run is signalled, followed by a new one, or put off. A run keeps the `headers` of
+        the call that made it.
         """
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
@@ -93,11 +94,13 @@ class AsyncVerbs:
         input_data = definition.signature.pack(args, {}, limits)
         given, reuse = options.get("signal"), reuse_of(options)
         signal = None if given is None else signal_of(given, limits)
-        callers_trace, timeout = gateway.callers_trace, options.get("run_timeout")
+        interceptors, timeout = gateway.interceptors, options.get("run_timeout")
+        has_headers = "headers" in options or interceptors.header_hooks
+        headers_data = interceptors.headers_for(options.get("headers")) if has_headers else b""
         checked = StartOptions(
             timeout_seconds=None if timeout is None else wait_seconds(timeout, "run_timeout"),
             attributes_data=None if attributes is None else encode_attributes(attributes),
-            trace=() if callers_trace is None else callers_trace(),
+            headers_data=headers_data,
             queueing=queueing,
             signal=None if signal is None else signal[:2],
         )
@@ -107,7 +110,7 @@ class AsyncVerbs:
         ):
             version, (input_data,) = told
         if workflow_id is not None and (signal or reuse or (queueing and queueing.debounce_limit)):
-            rest = (microseconds(checked.timeout_seconds), checked.attributes_data, checked.trace)
+            rest = (microseconds(checked.timeout_seconds), checked.attributes_data, headers_data)
             return await self._start_by_id(
                 StartById(workflow_id, name, version, input_data, *rest, queueing, signal, reuse)
             )
@@ -133,6 +136,7 @@ class AsyncVerbs:
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
         queueing = queueing_of("start_many", options, WaitOptions, self._now())
+        headers_data = gateway.interceptors.headers_for(options.get("headers"))
         if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes):
             raise InvalidValue(f"inputs must be a collection of items, not {type(inputs).__name__}")
         packed: builtins.list[tuple[None, bytes]] = []
@@ -150,9 +154,7 @@ class AsyncVerbs:
             told = await gateway.ask(requests.CheckStart(name, checked, offset))
             version, checked = told or (0, checked)
             packed[offset : offset + _STARTS_PER_REQUEST] = [(None, data) for data in checked]
-        callers_trace = gateway.callers_trace
-        trace = () if callers_trace is None else callers_trace()
-        start_options = StartOptions(trace=trace, queueing=queueing)
+        start_options = StartOptions(headers_data=headers_data, queueing=queueing)
         runs: builtins.list[AsyncRun[Any]] = []
         for offset in range(0, len(packed), _STARTS_PER_REQUEST):
             part = packed[offset : offset + _STARTS_PER_REQUEST]

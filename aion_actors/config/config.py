@@ -20,6 +20,7 @@ from aion_actors.workers.lifespan import LifespanFactory
 from aion_actors.workers.named import Executors
 from aion_actors.workers.overrides import ActivityOverride, ActivityOverrides
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.interception import Interceptors
 from aion_actors.workflow.registry import Registry
 
 Adapt = Callable[[Activity[..., Any]], Activity[..., Any]]
@@ -46,6 +47,7 @@ class Config:
     queues: Mapping[str, Queue] = attrs.Factory(dict)
     uses_workers: bool = True
     """If not, the engine itself runs the activities of queues that are for workers."""
+    interceptors: Interceptors = attrs.Factory(Interceptors)
 
     def __attrs_post_init__(self) -> None:
         # Whatever runs or replays the code, it asks the registry how.

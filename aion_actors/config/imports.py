@@ -58,6 +58,16 @@ class Importer:
             found = getattr(found, name)
         return found
 
+    def interceptor(self, value: object) -> Any:
+        """The instance that ``"module:name"`` names, or a new one of that class."""
+        found = self.attribute(value)
+        try:
+            return found() if isinstance(found, type) else found
+        except Exception as error:
+            raise InvalidValue(
+                f"calling {value} failed: {type(error).__name__}: {error}"
+            ) from error
+
     def _refuse_shadowed(self, name: str) -> None:
         """Python would hand back the module it already has, and never look in the folder."""
         ours = PathFinder.find_spec(name, [self._folder])

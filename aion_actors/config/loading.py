@@ -31,6 +31,7 @@ from aion_actors.workers.named import Executors
 from aion_actors.workers.overrides import ActivityOverride
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.executor_options import executor_name
+from aion_actors.workflow.interception import Interceptors
 from aion_actors.workflow.registry import Registry
 from aion_actors.workflow.retry import Retry
 
@@ -67,7 +68,7 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
     file = expand_user(path).absolute()
     top = read_file(file, TOP_KEYS)
     store = store_in(top) if store is None else store
-    engine = top.table("engine", ("lifespan", *SettingValues.__annotations__))
+    engine = top.table("engine", ("lifespan", "interceptors", *SettingValues.__annotations__))
     checks = {key: functools.partial(check_setting, key) for key in SettingValues.__annotations__}
     settings = check_settings(engine.read(**checks))
     importer = imports.Importer(file.parent)
@@ -75,6 +76,9 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         modules = [importer.module(name) for name in items(top.values.get("modules", []))]
         registry = Registry(imports.workflows_in(modules), settings.limits)
     lifespan = engine.read(lifespan=lambda value: _lifespan(importer.attribute(value)))
+    with engine.checking("interceptors"):
+        named = items(engine.values.get("interceptors", []))
+        interceptors = Interceptors(map(importer.interceptor, named))
     trees = read_trees(top.table("supervisors"), importer, registry)
     policies = _policies(top.table("workflows"), registry)
     executors = read_executors(top.table("executors"), importer)
@@ -92,6 +96,7 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         executors=executors,
         durable_trees=trees.durable,
         queues=queues,
+        interceptors=interceptors,
     )
 
 

@@ -12,7 +12,6 @@ from aion_actors.core.cache import WorkflowCache
 from aion_actors.core.outputs import Outputs
 from aion_actors.core.quarantine import Quarantine
 from aion_actors.core.shards import Shards
-from aion_actors.core.tracer import Tracer
 from aion_actors.history import rows
 from aion_actors.history.pending_steps import OpenActivity
 from aion_actors.history.stream import Stream
@@ -40,11 +39,10 @@ class Activities:
         quarantine: Quarantine,
         cache: WorkflowCache,
         outputs: Outputs,
-        tracer: Tracer | None,
     ) -> None:
         self._journal, self._shards, self._limits = journal, shards, limits
         self._open, self._workers, self._quarantine = attempts, workers, quarantine
-        self._cache, self._outputs, self._tracer = cache, outputs, tracer
+        self._cache, self._outputs = cache, outputs
         self.reported = workers.reported
         self.halts: list[tuple[str, CannotRun]] = []
         """The workflow ids of runs that have to stall, each with the reason."""
@@ -265,14 +263,13 @@ class Activities:
         attempt.queueing = stream.queueing
         if stream.heartbeats:
             attempt.details = self._journal.row(_heartbeat_key(stream, ordinal))
-        if self._tracer is not None:
-            attempt.span = self._tracer.attempt(stream, ordinal, number)
         return attempt
 
 
 def _give_code(attempt: Attempt, step: ActivityStep, process: RunContext) -> None:
     attempt.activity = step.job  # type: ignore[assignment]  # The NIFs know no `Activity`.
     attempt.command, attempt.seed = step.command, process.seed
+    attempt.headers_data = process.headers_data
     attempt.in_saga, attempt.is_undo = step.in_saga, step.undoes is not None
 
 

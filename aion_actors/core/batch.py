@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from aion_actors.history.batch import Writes
@@ -14,6 +13,7 @@ from aion_actors.protocol.attempts import Attempt
 from aion_actors.protocol.between import Admit
 from aion_actors.protocol.requests import Request
 from aion_actors.runtime.replies import Reply
+from aion_actors.workflow.interceptor import RunEnd
 
 
 class Report(NamedTuple):
@@ -35,13 +35,13 @@ class Batch(Writes):
 
     __slots__ = (
         "admitted",
+        "ends",
         "failure",
         "output_trims",
         "recorded",
         "replies",
         "reports",
         "routes",
-        "spans",
         "spans_by_source",
         "starts",
         "stops",
@@ -67,7 +67,8 @@ class Batch(Writes):
         """By workflow id: the event before which output is removed as the batch is sealed."""
         self.routes: dict[str, int | None] = {}
         self.reports: list[Report] = []
-        self.spans: list[Callable[[], None]] = []
+        self.ends: list[RunEnd] = []
+        """Filled only if something listens for the ends of runs."""
         self.failure: Exception | None = None
         """What cut a change short outside a step. The batch must then be given up."""
 

@@ -48,7 +48,6 @@ from aion_actors.core.steps import Steps
 from aion_actors.core.takes import Takes
 from aion_actors.core.tickets import Tickets
 from aion_actors.core.timers import NEVER, Timers
-from aion_actors.core.tracer import Tracer
 from aion_actors.core.turns import Turns
 from aion_actors.core.updates import Updates
 from aion_actors.core.versions import Versions
@@ -83,11 +82,10 @@ class Core:
         policies: Policies,
         ids: IdSource,
         workers: Progress,
-        tracer: Tracer | None,
     ) -> None:
         clock, limits = scheduler.clock, settings.limits
         self._journal, self._shards, self._scheduler = journal, shards, scheduler
-        self._registry, self._limits, self._tracer = registry, limits, tracer
+        self._registry, self._limits = registry, limits
         self.handlers = handlers = Handlers()
         self.attempts = attempts = OpenAttempts()
         outbox = Outbox(journal, shards, handlers)
@@ -101,16 +99,14 @@ class Core:
         admissions = self._admissions = Admissions(journal, cache, outbox)
         runs = self._runs = Runs(journal, limits, cache, callers, checks, queries, admissions)
         kept = self._kept = Kept(journal, shards, checks)
-        starts = Starts(
-            journal, shards, registry, settings, ids, cache, outbox, admissions, kept, tracer
-        )
+        starts = Starts(journal, shards, registry, settings, ids, cache, outbox, admissions, kept)
         starts_by_id = StartsById(journal, registry, ids, callers, starts, kept)
         outputs = self._outputs = Outputs(journal, limits, callers)
         quarantine = self._quarantine = Quarantine(
             journal, attempts, workers, clock, settings.max_activity_crashes
         )
         activities = self._activities = Activities(
-            journal, shards, limits, attempts, workers, quarantine, cache, outputs, tracer
+            journal, shards, limits, attempts, workers, quarantine, cache, outputs
         )
         endings = self._endings = Endings(
             journal,
@@ -123,7 +119,6 @@ class Core:
             checks,
             admissions,
             kept,
-            tracer,
         )
         self._tickets = Tickets(
             journal, shards, outbox, workers.places, attempts, admissions, endings, quarantine
@@ -145,9 +140,8 @@ class Core:
             revivals,
             outputs,
             admissions,
-            tracer,
         )
-        rollover = Rollover(journal, registry, settings, ids, callers, endings, tracer)
+        rollover = Rollover(journal, registry, settings, ids, callers, endings)
         turns = Turns(journal, limits, runs, activities, endings, updates, steps, rollover, outputs)
         self.crashes = Crashes(journal, policies, cache, runs, endings, updates)
         RunProcesses(
@@ -308,9 +302,8 @@ class Core:
         self.queues.forget()
         for part in (self.cache, self._callers, self._activities):
             part.forget(is_lost)
-        for other in (self._timers, self.intake, self._schedules, self._retention, self._tracer):
-            if other is not None:
-                other.forget()
+        for other in (self._timers, self.intake, self._schedules, self._retention):
+            other.forget()
         self._doubtful = self._steps.conflicted = doubtful
         self.cache.is_held, self._opened_at = True, self._journal.now()
         self.needs_commit, self.timer_due = False, NEVER

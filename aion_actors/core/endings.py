@@ -16,7 +16,6 @@ from aion_actors.core.kept import Kept
 from aion_actors.core.lookup import find_open_run_of, find_run_of
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
-from aion_actors.core.tracer import Tracer
 from aion_actors.history.pending_steps import PendingSteps
 from aion_actors.history.refusals import RUN_TIMEOUT_PASSED, not_running, update_cut_off
 from aion_actors.history.stream import Stream
@@ -50,11 +49,10 @@ class Endings:
         checks: Checks,
         admissions: Admissions,
         kept: Kept,
-        tracer: Tracer | None,
     ) -> None:
         self._journal, self._limits, self._cache = journal, limits, cache
         self._callers, self._outbox, self._runs = callers, outbox, runs
-        self._activities, self._tracer = activities, tracer
+        self._activities = activities
         self._checks, self._admissions, self._kept = checks, admissions, kept
 
     @handles(requests.Cancel)
@@ -101,8 +99,8 @@ class Endings:
             self._kept.run_ended(workflow_id)
         if stream.queueing is not None:
             self._admissions.leave(stream)
-        if self._tracer is not None:
-            self._tracer.ended(stream, ending)
+        if journal.on_boundary is not None:
+            journal.on_boundary(stream, ending, None)
         if workflow_id in self._callers.waiting:
             self._callers.settle(workflow_id, END, (ending, stream.version))
             self._callers.settle(workflow_id, OUTPUT, None)

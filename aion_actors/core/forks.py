@@ -69,7 +69,7 @@ class Forks:
         earlier_ids = originals_in(journal.row(origin_key(original)))
         key, run_id, seed = self._new_identity(request)
         fork_id, old = request.fork_id or run_id, as_start(history[0], original)
-        history[0] = self._start_for(fork_id, run_id, seed, history, old)
+        history[0] = self._start_for(run_id, seed, history, old)
         plan = plan_fork(original, history, request.from_seq, journal.now())
         copies = inherited(history, plan)
 
@@ -154,12 +154,7 @@ class Forks:
                 return key, run_id, seed
 
     def _start_for(
-        self,
-        fork_id: str,
-        run_id: str,
-        seed: bytes,
-        history: list[Event],
-        old: events.WorkflowStarted,
+        self, run_id: str, seed: bytes, history: list[Event], old: events.WorkflowStarted
     ) -> events.WorkflowStarted:
         """The original's start, less its ties to other runs, with the version that is routed."""
         started = copy.copy(old)
@@ -170,7 +165,7 @@ class Forks:
                 started.input_data = event.input_data
         asked = (started.workflow_type, started.version, started.input_data)
         started.version, started.input_data = self._starts.settle(*asked)
-        self._starts.complete(fork_id, started)
+        self._starts.complete(started)
         # The inherited turns may have asked whether the history was long.
         started.continue_after_events = old.continue_after_events
         return started
@@ -195,6 +190,8 @@ class Forks:
         queueing: Queueing | None,
     ) -> None:
         journal, started = self._journal, as_start(fork.tail[0], fork)
+        if journal.on_boundary is not None:
+            journal.on_boundary(fork, None, started)
         abandoned = tuple(each for each in plan.abandoned if each[0] < fork.last_seq)
         note = events.WorkflowForked(fork.run_id, abandoned, plan.deadlines, plan.clears_cancel)
         note.trace, note.forebears = started.trace, forebears if plan.watermark else ()

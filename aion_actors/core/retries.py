@@ -28,7 +28,6 @@ from aion_actors.core.revivals import Revivals
 from aion_actors.core.rollover import stored_backlog
 from aion_actors.core.runs import Runs
 from aion_actors.core.steps import Steps
-from aion_actors.core.tracer import Tracer
 from aion_actors.history import rows
 from aion_actors.history.rewind import Rewind
 from aion_actors.history.stream import Stream
@@ -55,11 +54,10 @@ class Retries:
         revivals: Revivals,
         outputs: Outputs,
         admissions: Admissions,
-        tracer: Tracer | None,
     ) -> None:
         self._journal, self._ids, self._cache, self._outbox = journal, ids, cache, outbox
         self._queries, self._runs, self._endings, self._steps = queries, runs, endings, steps
-        self._answers, self._revivals, self._tracer = answers, revivals, tracer
+        self._answers, self._revivals = answers, revivals
         self._outputs, self._admissions = outputs, admissions
 
     @handles(requests.Retry)
@@ -156,8 +154,8 @@ class Retries:
         _, run_id, _ = self._ids.new_run(journal.now())
         note = events.WorkflowRetried(run_id, plan.abandoned, plan.deadlines, plan.clears_cancel)
         note.forebears = plan.forebears
-        if self._tracer is not None:
-            note.trace = self._tracer.retrying(stream, run_id) or ()
+        if journal.on_boundary is not None:
+            journal.on_boundary(stream, None, note)
         stream.run_id = run_id
         stream.retry_seq = stream.last_seq + 1
         stream.watermark, stream.last_arrival = plan.watermark, plan.last_arrival

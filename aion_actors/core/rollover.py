@@ -8,7 +8,6 @@ from aion_actors.core.batch import BatchJournal
 from aion_actors.core.callers import Callers
 from aion_actors.core.endings import Endings
 from aion_actors.core.inherited_children import hand_over
-from aion_actors.core.tracer import Tracer
 from aion_actors.history import outputs, rows
 from aion_actors.history.reading import carried_in
 from aion_actors.history.refusals import update_cut_off
@@ -33,10 +32,9 @@ class Rollover:
         ids: IdSource,
         callers: Callers,
         endings: Endings,
-        tracer: Tracer | None,
     ) -> None:
         self._journal, self._registry, self._settings = journal, registry, settings
-        self._ids, self._callers, self._endings, self._tracer = ids, callers, endings, tracer
+        self._ids, self._callers, self._endings = ids, callers, endings
 
     def roll_over(
         self, stream: Stream, command: events.WorkflowContinuedAsNew, process: RunContext
@@ -84,9 +82,10 @@ class Rollover:
             has_backlog=bool(history.backlog),
             cancel=cancel,
             snapshot_data=command.snapshot_data,
+            headers_data=old.headers_data,
         )
-        if self._tracer is not None:
-            self._tracer.continuing(stream, started)
+        if journal.on_boundary is not None:
+            journal.on_boundary(stream, command, started)
         stream.history = history
         journal.begin_run(stream, started)
 

@@ -13,7 +13,6 @@ from aion_actors.core.handlers import handles
 from aion_actors.core.kept import Kept
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.shards import Shards
-from aion_actors.core.tracer import Tracer
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes, update_attributes
 from aion_actors.history.starting import (
@@ -54,11 +53,10 @@ class Starts:
         outbox: Outbox,
         admissions: Admissions,
         kept: Kept,
-        tracer: Tracer | None,
     ) -> None:
         self._journal, self._shards, self._registry = journal, shards, registry
         self._settings, self._ids, self._cache = settings, ids, cache
-        self._outbox, self._admissions, self._tracer = outbox, admissions, tracer
+        self._outbox, self._admissions = outbox, admissions
         self._kept = kept
         journal.on_reserved = self._confirm
 
@@ -128,7 +126,7 @@ class Starts:
     ) -> Stream:
         """Start a run of an id that has none, whichever node owns its shard."""
         start = (workflow_id, workflow_type, version, input_data, options)
-        stream = write_start(self._journal, self._ids, *start, self.complete)
+        stream = write_start(self._journal, self._ids, *start, self._prepare)
         if stream.shard in self._shards.epochs:
             self._cache.wake(stream)
         else:
@@ -161,7 +159,7 @@ class Starts:
         stream.status, stream.pending_signals = Status.RUNNING, 0
         stream.busy = stream.parent_told = False
         start = (workflow_id, stream.workflow_type, version, input_data, options)
-        write_start(journal, self._ids, *start, self.complete, stream)
+        write_start(journal, self._ids, *start, self._prepare, stream)
         start_of(journal, stream).snapshot_data = snapshot_data
         self._admissions.enqueue(stream)
         self._cache.wake(stream)
@@ -195,14 +193,17 @@ class Starts:
                 input_data = definition.signature.admit(input_data, self._settings.limits)
         return version, input_data
 
-    def complete(self, workflow_id: str, started: events.WorkflowStarted) -> None:
+    def complete(self, started: events.WorkflowStarted) -> None:
         """Fill in what only an engine knows."""
         started.continue_after_events = self._settings.continue_after_events
         definition = self._registry.find(started.workflow_type, started.version)
         if started.timeout_microseconds is None and definition and definition.timeout_seconds:
             started.timeout_microseconds = microseconds(definition.timeout_seconds)
-        if self._tracer is not None:
-            self._tracer.starting(workflow_id, started)
+
+    def _prepare(self, stream: Stream, started: events.WorkflowStarted) -> None:
+        self.complete(started)
+        if self._journal.on_boundary is not None:
+            self._journal.on_boundary(stream, None, started)
 
     def _confirm(self, stream: Stream) -> None:
         """Make a reserved start the one that this engine would have written."""
@@ -214,7 +215,7 @@ class Starts:
         asked = (started.workflow_type, started.version, started.input_data)
         started.version, started.input_data = self.settle(*asked)
         stream.version = started.version
-        self.complete(stream.workflow_id, started)
+        self._prepare(stream, started)
         if stream.queueing is not None:
             timeout = started.timeout_microseconds
             stream.queueing = stream.queueing._replace(run_timeout_microseconds=timeout)

@@ -246,7 +246,8 @@ def _child_options(
     parent: StepAddress, step: events.ChildWorkflowStarted, inherited: Queueing | None
 ) -> StartOptions:
     if step.placement is None and inherited is None:
-        return StartOptions(parent)
+        return StartOptions(parent, headers_data=step.headers_data)
     placement = NO_PLACEMENT if step.placement is None else Placement(*step.placement)
     is_awaited = step.on_parent_close != "abandon"
-    return StartOptions(parent, queueing=queueing_for(placement, inherited, is_awaited=is_awaited))
+    queueing = queueing_for(placement, inherited, is_awaited=is_awaited)
+    return StartOptions(parent, headers_data=step.headers_data, queueing=queueing)

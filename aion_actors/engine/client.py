@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 
 from aion_actors.client.catalog import Catalog
 from aion_actors.client.neighbours import Neighbours
-from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
+from aion_actors.engine.opened import (
+    CLOSING_SECONDS,
+    Location,
+    Opened,
+    check_location,
+    with_tracing,
+)
 from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.model.ids import IdSource
 from aion_actors.model.limits import DEFAULT_LIMITS
-from aion_actors.model.settings import check_setting
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import open_shared_store
 from aion_actors.supervision.tree import Runtime
+from aion_actors.workflow.interception import Interceptors
+from aion_actors.workflow.interceptor import Interceptor
 from aion_actors.workflow.registry import Registry
 
 
@@ -24,6 +32,7 @@ class Client(Opened):
 
     A workflow can be given by its name. With ``create=False``, a missing store is an error.
     With ``tracing=True``, a run that is started inside an OpenTelemetry span joins its trace.
+    `interceptors` give headers to the runs that it starts.
     """
 
     def __init__(
@@ -32,10 +41,11 @@ class Client(Opened):
         *,
         create: bool = True,
         tracing: bool = False,
+        interceptors: Iterable[Interceptor] = (),
         clock: Clock | None = None,
     ) -> None:
         check_location(store)
-        check_setting("tracing", tracing)
+        hooks = with_tracing(Interceptors(interceptors), tracing)
         with contextlib.ExitStack() as stack:
             opened = store if isinstance(store, Store) else open_shared_store(store, create=create)
             stack.callback(opened.close)
@@ -43,7 +53,7 @@ class Client(Opened):
             registry = Registry((), DEFAULT_LIMITS)
             endpoint = StoreEndpoint(self.runtime._scheduler, opened, registry, IdSource())
             catalog = Catalog(endpoint, Neighbours(store), is_engine=False)
-            self._attach(stack, endpoint, catalog, tracing)
+            self._attach(stack, endpoint, catalog, hooks)
             self._start_polling(stack)
             stack.callback(self._stop)
             stack.callback(setattr, self.runtime._scheduler, "is_closing", True)

@@ -21,7 +21,13 @@ from aion_actors.client.supervised_run import EngineRuns
 from aion_actors.client.verbs import Verbs
 from aion_actors.config.config import Config
 from aion_actors.config.loading import load_config
-from aion_actors.engine.opened import CLOSING_SECONDS, Location, Opened, check_location
+from aion_actors.engine.opened import (
+    CLOSING_SECONDS,
+    Location,
+    Opened,
+    check_location,
+    with_tracing,
+)
 from aion_actors.host.blocked_turns import BlockedTurns
 from aion_actors.host.circles import Circles
 from aion_actors.host.configured_trees import ConfiguredTrees
@@ -45,6 +51,8 @@ from aion_actors.workers.named import Executors
 from aion_actors.workers.process_executor import refuse_in_starting_worker
 from aion_actors.workflow.definition import WorkflowCode
 from aion_actors.workflow.entity import Entity
+from aion_actors.workflow.interception import Interceptors
+from aion_actors.workflow.interceptor import Interceptor
 from aion_actors.workflow.registry import Registry
 
 logger = logging.getLogger("aion_actors")
@@ -67,6 +75,7 @@ class Engine(Opened):
         clock: Clock | None = None,
         executors: Mapping[str, Executor] | None = None,
         queues: Iterable[Queue] = (),
+        interceptors: Iterable[Interceptor] = (),
         **settings: Unpack[SettingValues],
     ) -> None:
         checked = check_settings(settings)
@@ -76,7 +85,15 @@ class Engine(Opened):
         check_location(store)
         lent = Executors.lent(executors)
         self._open(
-            Config(store, registry, checked, lifespan, executors=lent, queues=by_name(queues)),
+            Config(
+                store,
+                registry,
+                checked,
+                lifespan,
+                executors=lent,
+                queues=by_name(queues),
+                interceptors=Interceptors(interceptors),
+            ),
             clock,
         )
 
@@ -118,10 +135,12 @@ class Engine(Opened):
             )
             stack.enter_context(neighbours.joined_by(config.registry))
             catalog = Catalog(endpoint, neighbours, is_engine=True)
-            self._attach(stack, endpoint, catalog, settings.tracing is not False)
+            interceptors = with_tracing(config.interceptors, settings.tracing)
+            self._attach(stack, endpoint, catalog, interceptors)
             scheduler.runs = EngineRuns(self.aio._gateway)
             scheduler.client, surroundings = self.aio, node.workers.surroundings
             surroundings.client, surroundings.store = Verbs(self._gateway), location
+            surroundings.interceptors = interceptors
             if config.lifespan is not None:
                 held = Lifespan(scheduler, config.lifespan)
                 surroundings.deps = held.enter()
@@ -184,5 +203,4 @@ class Engine(Opened):
                 logger.warning("The engine is closing while something holds its scheduler")
             except Closed:
                 pass  # Its runtime has gone first, and all the node's work with it.
-            if node.tracing is not None:
-                node.tracing.join()
+            node.observers.join()

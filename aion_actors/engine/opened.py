@@ -18,9 +18,11 @@ from aion_actors.host.endpoint import StoreEndpoint
 from aion_actors.host.poller import Poller
 from aion_actors.host.stand_in import StuckCommits
 from aion_actors.model.errors import InvalidValue
+from aion_actors.model.settings import check_setting
 from aion_actors.runtime.threads import keep_ticking
 from aion_actors.stores.contract import Store
 from aion_actors.supervision.tree import Runtime
+from aion_actors.workflow.interception import Interceptors
 
 Location = str | os.PathLike[str] | Store
 
@@ -55,7 +57,11 @@ class Opened(Verbs, Closable):
     runtime: Runtime
 
     def _attach(
-        self, stack: contextlib.ExitStack, endpoint: StoreEndpoint, catalog: Catalog, tracing: bool
+        self,
+        stack: contextlib.ExitStack,
+        endpoint: StoreEndpoint,
+        catalog: Catalog,
+        interceptors: Interceptors,
     ) -> None:
         readers = Readers(endpoint.store)
         stack.callback(readers.close)
@@ -65,10 +71,7 @@ class Opened(Verbs, Closable):
         super().__init__(self._gateway)
         self._stuck_commits = StuckCommits(endpoint)
         self.runtime._watchdog.duties.append(self._stuck_commits.look)
-        if tracing:
-            from aion_actors.tracing.contexts import callers_trace
-
-            self._gateway.callers_trace = self.aio._gateway.callers_trace = callers_trace
+        self._gateway.interceptors = self.aio._gateway.interceptors = interceptors
 
     def _new_gateways(
         self, endpoint: StoreEndpoint, catalog: Catalog, readers: Readers
@@ -96,6 +99,15 @@ class Opened(Verbs, Closable):
                 # The store cannot close before that commit ends, which is up to another process.
                 threading.Thread(target=self._resources.pop_all().close, daemon=True).start()
             self._resources.close()
+
+
+def with_tracing(interceptors: Interceptors, tracing: object) -> Interceptors:
+    """Tracing goes first, so that the others work inside an attempt's span."""
+    if check_setting("tracing", tracing) is False:
+        return interceptors
+    from aion_actors.tracing.contexts import Propagation
+
+    return Interceptors([Propagation(), *interceptors.all])
 
 
 def check_location(store: object) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from aion_actors.client.verbs import Verbs
 from aion_actors.client.work import AsyncWork, StoreTransport
 from aion_actors.engine.client import Client
-from aion_actors.engine.opened import CLOSING_SECONDS, Closable, Location
+from aion_actors.engine.opened import CLOSING_SECONDS, Closable, Location, with_tracing
 from aion_actors.model.choices import whole_number
 from aion_actors.model.durations import Duration, to_seconds
 from aion_actors.model.errors import InvalidValue, NoEngine, StoreError
@@ -26,6 +26,8 @@ from aion_actors.workers.leased_attempt import Provisions
 from aion_actors.workers.lifespan import Lifespan, LifespanFactory
 from aion_actors.workers.serving import Serving
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.interception import Interceptors
+from aion_actors.workflow.interceptor import Interceptor
 
 
 class Worker(Closable):
@@ -34,7 +36,8 @@ class Worker(Closable):
     It needs only the code of `activities`, and without `queues` it serves those that they name.
     It is working once it is made, or as soon as an engine is up. Use it in ``with`` or
     ``async with``, or call `close`. In the place of a store it takes the address of an engine's
-    HTTP API, with that API's `token`.
+    HTTP API, with that API's `token`. `interceptors` go round its attempts, and with `tracing` an
+    attempt's span is current in its body.
     """
 
     def __init__(
@@ -47,6 +50,8 @@ class Worker(Closable):
         *,
         token: str | None = None,
         shutdown_grace: Duration = 10,
+        interceptors: Iterable[Interceptor] = (),
+        tracing: bool = False,
     ) -> None:
         by_name = _by_name(activities)
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
@@ -56,6 +61,7 @@ class Worker(Closable):
             raise InvalidValue(f"lifespan must be a function of no arguments, not {lifespan!r}")
         self._grace = to_seconds(shutdown_grace, "shutdown_grace")
         self._closing, self._pid, provisions = threading.Lock(), os.getpid(), Provisions()
+        provisions.interceptors = with_tracing(Interceptors(interceptors), tracing)
         with contextlib.ExitStack() as stack:
             transport = self._connect(stack, store, token, provisions)
             with contextlib.suppress(StoreError, NoEngine, TimeoutError):
@@ -90,7 +96,7 @@ class Worker(Closable):
             return HttpTransport(str(store), token)
         if token is not None:
             raise InvalidValue("a token is for an http:// or https:// address, not for a store")
-        client = stack.enter_context(Client(store))
+        client = stack.enter_context(Client(store, interceptors=provisions.interceptors.all))
         self._scheduler = client.runtime._scheduler
         provisions.clients = (Verbs(client._gateway), client.aio)
         return StoreTransport(AsyncWork(client._gateway))

@@ -78,6 +78,10 @@ class Journal(Generic[W]):
         """Tells whoever commits that the batch has something in it."""
         self.on_reserved: Callable[[Stream], None] = lambda _: None
         """Called with each stream that is read while its start is still a reservation."""
+        self.on_boundary: Callable[[Stream, Event | None, events.FirstEvent | None], None] | None
+        self.on_boundary = None
+        """For the core to call with the event that has ended a run, the one that is about to begin
+        a run, or both. The stream still describes the earlier run."""
         self.awaited_ids: Container[str] = ()
         self.on_awaited: Callable[[Stream], None] = lambda _: None
         """Called next, with the stream of any of those ids: something is kept for its run."""

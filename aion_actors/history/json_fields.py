@@ -16,6 +16,7 @@ from aion_actors.model import value_json
 from aion_actors.model.calls import split_call
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.failures import describe_failure
+from aion_actors.model.headers import check_headers
 from aion_actors.model.limits import Limits, check_name
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.model.times import to_datetime, to_microseconds
@@ -74,7 +75,7 @@ def fields_of(cls: type, **special: Field) -> dict[str, Field]:
             key, form, _ = special[name]
         elif name.endswith("data"):
             key = name.removesuffix("_data")
-            form = {"input": CALL, "failure": FAILURE, "snapshot": SNAPSHOT}.get(key, VALUE)
+            form = _DATA_FORMS.get(key, VALUE)
         else:
             key, form = name, form_of(hints[name])
         found[name] = Field(key, form, field.default)
@@ -192,6 +193,12 @@ def _read_value(given: Any, limits: Limits, check: Callable[[bytes], object] = l
     return data
 
 
+def _read_headers(given: Any, limits: Limits) -> bytes:
+    if given == {}:
+        return b""
+    return _read_value(given, limits, lambda data: check_headers(load(data)))
+
+
 def _dump_call(data: bytes) -> Any:
     form = value_json.value_to_json(data)
     is_call = type(form) is list and 2 <= len(form) <= len(_CALL_KEYS)
@@ -226,3 +233,5 @@ SNAPSHOT = Form(
     lambda data: VALUE.dump(data) if data else None,
     lambda given, limits: b"" if given is None else VALUE.read(given, limits),
 )
+HEADERS = Form(lambda data: VALUE.dump(data) if data else {}, _read_headers)
+_DATA_FORMS = {"input": CALL, "failure": FAILURE, "snapshot": SNAPSHOT, "headers": HEADERS}

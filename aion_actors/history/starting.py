@@ -17,7 +17,7 @@ from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.differences import same_call
 from aion_actors.model.errors import IdConflict, StoreDamaged
-from aion_actors.model.events import StepAddress, Trace
+from aion_actors.model.events import StepAddress
 from aion_actors.model.ids import IdSource
 
 
@@ -26,7 +26,7 @@ class StartOptions(NamedTuple):
     schedule: str | None = None
     timeout_seconds: float | None = None
     attributes_data: bytes | None = None
-    trace: Trace = ()
+    headers_data: bytes = b""
     queueing: Queueing | None = None
     signal: tuple[str, bytes] | None = None
     """The name and payload of the run's first signal."""
@@ -49,7 +49,7 @@ def write_start(
     version: int,
     input_data: bytes,
     options: StartOptions,
-    complete: Callable[[str, events.WorkflowStarted], None] | None = None,
+    complete: Callable[[Stream, events.WorkflowStarted], None] | None = None,
     stream: Stream | None = None,
 ) -> Stream:
     """Begin a run, in the `stream` of its id if that has one.
@@ -57,18 +57,18 @@ def write_start(
     With no owner to `complete` the start, it is reserved.
     """
     key, run_id, seed = ids.new_run(journal.now())
-    parent, schedule, seconds, attributes_data, trace, queueing, signal, promised = options
+    parent, schedule, seconds, attributes_data, headers, queueing, signal, promised = options
     run_id = promised or run_id
     timeout = seconds if seconds is None else microseconds(seconds)
     started = events.WorkflowStarted(
         workflow_type, version, run_id, seed, input_data, parent, timeout, schedule
     )
-    started.trace = trace
+    started.headers_data = headers
     stream = stream or journal.create(workflow_id or run_id, key, workflow_type, run_id)
     if complete is None:
         stream.reserved = True
     else:
-        complete(stream.workflow_id, started)
+        complete(stream, started)
     journal.begin_run(stream, started)
     if attributes_data is not None:
         given = events.SearchAttributesUpdated(0, 0, attributes_data)

@@ -11,10 +11,10 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aion_actors.config.config import Config
-from aion_actors.core.batch import Batch, BatchJournal
+from aion_actors.core.batch import Batch
 from aion_actors.core.core import Core
 from aion_actors.core.handlers import AFTER_COMMIT
 from aion_actors.core.shards import Shards
@@ -25,6 +25,7 @@ from aion_actors.host.driver import Driver
 from aion_actors.host.feed_writer import FeedWriter
 from aion_actors.host.inspection import Inspector
 from aion_actors.host.lease import Lease
+from aion_actors.host.observers import Observers
 from aion_actors.host.outage import Outage
 from aion_actors.host.tree import EngineTree
 from aion_actors.model.errors import (
@@ -36,7 +37,6 @@ from aion_actors.model.errors import (
     failed_commit,
 )
 from aion_actors.model.ids import FIRST_SHARD, IdSource
-from aion_actors.model.settings import Settings
 from aion_actors.protocol import requests
 from aion_actors.protocol.measures import Measures
 from aion_actors.protocol.requests import Moved, Request
@@ -50,9 +50,6 @@ from aion_actors.workers.workers import Workers
 
 logger = logging.getLogger("aion_actors")
 
-
-if TYPE_CHECKING:
-    from aion_actors.tracing.hooks import Tracing
 
 _Predicate = Callable[[str], bool]
 
@@ -94,7 +91,7 @@ class Node:
         journal = self._journal = Journal(
             self._committer.reader, Batch, settings.limits, clock.wall_microseconds, notify
         )
-        self.tracing = _tracing(scheduler, journal, settings)
+        self.observers = Observers(scheduler, journal, config)
         pool = config.thread_pool(scheduler, "aion-activity", settings.activity_threads)
         self.workers = Workers(
             scheduler,
@@ -116,7 +113,6 @@ class Node:
             config.policies,
             ids,
             self.workers,
-            self.tracing,
         )
         self.feed = FeedWriter(journal, ids.own_key() if store.is_cluster else b"")
         self.tree = EngineTree(scheduler, config.registry, config.policies, core)
@@ -260,8 +256,7 @@ class Node:
             reply.fail(_closed_on(request))
         self._committer.close()
         self._failure_log.flush()
-        if self.tracing is not None:
-            self.tracing.close()
+        self.observers.close()
 
     def _step_core(self) -> None:
         if self._in_doubt is not None:
@@ -291,6 +286,8 @@ class Node:
         try:
             if batch.dirty:
                 self.feed.write()
+            if self.observers.tracing is not None:
+                self.observers.tracing.give_spans(batch.starts)
             sealed = self.core.seal()
         except Exception as error:
             return self._fail(error)
@@ -342,8 +339,8 @@ class Node:
                 logger.log(level, message, *args)
             else:
                 self._failure_log.write(level, error, run, name, message, *args)
-        for send in batch.spans:
-            send()
+        if batch.ends:
+            self.observers.tell(batch.ends)
 
     def _fail(self, cause: Exception, flight: Flight | None = None) -> StoreError:
         """Give up the open batch, and the one in `flight`. Return what their callers are told."""
@@ -393,6 +390,8 @@ class Node:
         """
         self.core.forget(is_lost, self._doubtful.copy())
         self.feed.forget()
+        if self.observers.tracing is not None:
+            self.observers.tracing.forget()
         self._is_prompted = False
         for reply, request in list(self._callers.items()):
             if not request.is_wait:
@@ -458,11 +457,3 @@ def _closed_on(request: Request) -> Closed:
     if isinstance(request, requests.AwaitUpdate):
         return Closed("the engine closed first; the update is recorded, and will still be handled")
     return Closed("the engine closed before it could answer")
-
-
-def _tracing(scheduler: Scheduler, journal: BatchJournal, settings: Settings) -> Tracing | None:
-    if settings.tracing is False:
-        return None
-    from aion_actors.tracing.hooks import Tracing
-
-    return Tracing(scheduler, journal, None if settings.tracing is True else settings.tracing)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -21,6 +22,7 @@ from aion_actors.model.event_bases import (
     StepAddress as StepAddress,
 )
 from aion_actors.model.failures import decode_failure
+from aion_actors.model.headers import read_headers
 from aion_actors.model.value_format import Secret
 from aion_actors.model.value_tree import holds_secret, load
 
@@ -54,6 +56,11 @@ class WorkflowStarted(Arrival, HasInput):
     trace: Trace = ()
     snapshot_data: bytes = b""
     """If the run before it ended in a snapshot: a dict of all that this one carries on from."""
+    headers_data: bytes = b""
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return read_headers(self.headers_data)
 
 
 @attrs.define(repr=False)
@@ -172,6 +179,9 @@ class EventOmitted(Event):
     """Stands for an event that a fork has not inherited, so that later ones keep their numbers."""
 
     family = Family.WORKFLOW
+
+
+FirstEvent = WorkflowStarted | WorkflowRetried
 
 
 @attrs.define(repr=False)
@@ -480,6 +490,8 @@ class ChildWorkflowStarted(Command, HasInput):
     supervised: bool = False
     placement: tuple[str | None, str | None, int | None, int | None] | None = None
     """The queue, group, priority and ``queue_timeout`` that it was given, if it was given any."""
+    headers_data: bytes = b""
+    """Its parent's, since the child may be started where the parent's start cannot be read."""
 
 
 @attrs.define(repr=False)

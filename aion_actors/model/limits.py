@@ -11,7 +11,7 @@ from aion_actors.model.errors import InvalidValue
 
 MAX_NAME_BYTES = 400
 
-_FORBIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+FORBIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @attrs.frozen
@@ -35,7 +35,7 @@ def check_name(name: object, what: str) -> str:
         raise InvalidValue(f"{what} must be a str, not {type(name).__name__}")
     if type(name) is not str:
         name = str.__str__(name)  # The plain text of a string enum's member.
-    if len(name) <= MAX_NAME_BYTES and _FORBIDDEN.search(name):
+    if len(name) <= MAX_NAME_BYTES and FORBIDDEN.search(name):
         raise InvalidValue(
             f"{what} {reprlib.repr(name)} has a control character or a lone surrogate"
         )

@@ -6,6 +6,7 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from itertools import chain, islice
+from types import MappingProxyType
 from typing import Any
 
 from msgpack import ExtType, Packer
@@ -229,6 +230,8 @@ class _Walk:
         """Return what to store for a value whose type has no stored form of its own."""
         if pydantic_types.is_secret(kind):
             return pydantic_types.own_secret(value)
+        if kind is MappingProxyType:
+            return dict(value)
         builtin = as_builtin(value)
         if pydantic_types.has_schema(kind) or (self.models and type(builtin) is kind):
             dumped = pydantic_types.dump(value)

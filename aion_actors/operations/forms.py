@@ -204,6 +204,7 @@ class RunDetails(RunSummary):
     priority: int = 0
     pending_requests: int = 0
     next_run_id: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
     forked_from: Original | None = None
 
 

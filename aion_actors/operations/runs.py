@@ -173,6 +173,7 @@ class Runs:
             told.priority,
             told.pending_requests,
             told.next_run_id,
+            told.headers,
             None if told.forked_from is None else Original(*attrs.astuple(told.forked_from)),
         )
 

@@ -35,6 +35,9 @@ class Span(Protocol):
     def enter(self, activity: str) -> None:
         """The attempt's body is about to run in this context."""
 
+    def added_to(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """Return the run's headers, with this span in place of the caller's."""
+
     def finish(self, how: str, outcome: AttemptOutcome | None = None) -> None:
         """On the scheduler's thread. Only the first call counts."""
 
@@ -47,6 +50,7 @@ class Attempt:
         "command",
         "details",
         "has_beaten",
+        "headers_data",
         "idle_seconds",
         "in_saga",
         "is_undo",
@@ -65,6 +69,7 @@ class Attempt:
     activity: Activity[..., Any]
     command: events.ActivityScheduled
     seed: bytes
+    headers_data: bytes
     in_saga: bool
     is_undo: bool
     queueing: Queueing | None

@@ -47,6 +47,7 @@ class Task(NamedTuple):
     """Whether it has a timeout, which counts from the report that it has begun."""
     is_suspect: bool
     """Whether it may be what kills workers. It should run alone, once `began` has been heard."""
+    headers_data: bytes = b""
 
 
 class Raised(NamedTuple):

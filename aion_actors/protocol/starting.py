@@ -11,7 +11,6 @@ import attrs
 
 from aion_actors.history.queueing import Queueing
 from aion_actors.history.starting import StartOptions
-from aion_actors.model.events import Trace
 from aion_actors.model.status import Status
 from aion_actors.protocol.requests import Delivery, Request, Signal
 
@@ -34,7 +33,7 @@ class StartById(Request):
     input_data: bytes
     timeout_microseconds: int | None
     attributes_data: bytes | None
-    trace: Trace
+    headers_data: bytes
     queueing: Queueing | None = attrs.field(converter=_as_queueing)
     signal: tuple[str, bytes, str | None] | None
     """Its name, payload and key."""
@@ -61,7 +60,7 @@ class StartById(Request):
     def options(self) -> StartOptions:
         timeout = self.timeout_microseconds
         seconds = None if timeout is None else timeout / 1e6
-        shared = (self.attributes_data, self.trace, self.queueing)
+        shared = (self.attributes_data, self.headers_data, self.queueing)
         return StartOptions(None, None, seconds, *shared, run_id=self.run_id)
 
 

@@ -70,6 +70,10 @@ class ThreadPool:
         self._given = self._ended = 0
         self._members: set[threading.Thread] = set()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._given > self._ended
+
     def run(self, function: Callable[[], object], done: Done) -> Work:
         """Call `function` on a thread."""
         work = _ThreadWork(self, function, done)

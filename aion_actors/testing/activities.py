@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import Token
+from types import MappingProxyType
 from typing import Any, Self
 
 import attrs
 
 from aion_actors.model.choices import whole_number
 from aion_actors.model.codec import decode, encode
+from aion_actors.model.headers import check_headers
 from aion_actors.model.limits import DEFAULT_LIMITS, check_name
 from aion_actors.workflow import current
 from aion_actors.workflow.stream_writer import StreamWriter
@@ -28,6 +30,8 @@ class FakeActivityContext:
     client: Any
     deps: Any
     on_heartbeat: Callable[[Any], object] | None
+    name: str
+    headers: Mapping[str, str]
     heartbeats: list[Any] = attrs.field(factory=list, init=False)
     """The details of each heartbeat, as plain data, with None for one that gave none."""
     streams: dict[str, list[Any]] = attrs.field(factory=dict, init=False)
@@ -75,6 +79,8 @@ def activity_context(
     client: Any = None,
     deps: Any = None,
     on_heartbeat: Callable[[Any], object] | None = None,
+    name: str = "test",
+    headers: Mapping[str, str] | None = None,
 ) -> FakeActivityContext:
     """Make `current_activity()` work within a ``with`` or ``async with`` block.
 
@@ -89,4 +95,6 @@ def activity_context(
         client,
         deps,
         on_heartbeat,
+        check_name(name, "an activity's name"),
+        MappingProxyType({} if headers is None else check_headers(headers)),
     )

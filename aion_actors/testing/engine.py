@@ -48,6 +48,8 @@ from aion_actors.testing.store import WatchedStore
 from aion_actors.workers.lifespan import LifespanFactory
 from aion_actors.workers.named import Executors
 from aion_actors.workers.overrides import ActivityOverrides
+from aion_actors.workflow.interception import Interceptors
+from aion_actors.workflow.interceptor import Interceptor
 from aion_actors.workflow.registry import Registry
 from aion_actors.workflow.replaying import replay_runs, stored_runs
 
@@ -95,6 +97,7 @@ class VirtualEngine(Engine):
         *,
         lifespan: LifespanFactory | None = None,
         queues: Iterable[Queue] = (),
+        interceptors: Iterable[Interceptor] | None = None,
         patience: Duration | None = None,
         max_jumps: int = 10_000,
         seed: int | None = None,
@@ -105,6 +108,8 @@ class VirtualEngine(Engine):
         config = _config or _config_of(workflows, lifespan, settings)
         config = attrs.evolve(config, queues={**config.queues, **by_name(queues)})
         config = attrs.evolve(config, uses_workers=False)
+        if interceptors is not None:
+            config = attrs.evolve(config, interceptors=Interceptors(interceptors))
         if start_time is not None and not isinstance(start_time, datetime):
             raise InvalidValue(f"start_time must be an aware datetime, not {brief(start_time)}")
         if start_time is not None and not 0 <= to_microseconds(start_time) < END_OF_TIME:
@@ -127,7 +132,8 @@ class VirtualEngine(Engine):
     def from_config(cls, path: str | os.PathLike[str] = "aion.toml", **options: Any) -> Self:
         """The engine of a config file, with its trees and schedules, but never its store.
 
-        It takes the constructor's keywords. Settings and a `lifespan` replace the file's.
+        It takes the constructor's keywords. Settings, `lifespan` and `interceptors` replace the
+        file's.
         """
         config = load_config(path)
         given = {key: options.pop(key) for key in list(options) if key in _SETTINGS}
@@ -257,7 +263,16 @@ class VirtualEngine(Engine):
 
 
 _SETTINGS = SettingValues.__annotations__.keys()
-_OPTIONS = {"mocks", "queues", "start_time", "patience", "max_jumps", "seed", "check_replay"}
+_OPTIONS = {
+    "interceptors",
+    "mocks",
+    "queues",
+    "start_time",
+    "patience",
+    "max_jumps",
+    "seed",
+    "check_replay",
+}
 
 
 def _config_of(

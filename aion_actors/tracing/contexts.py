@@ -6,15 +6,19 @@ rest is stored with its first event, in the words of the W3C's Trace Context.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from hashlib import blake2b
 from typing import NamedTuple
 
 from opentelemetry import trace
-from opentelemetry.context import Context
-from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
+from opentelemetry.context import Context, attach
+from opentelemetry.trace import NonRecordingSpan, SpanContext
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from aion_actors.model.events import Trace
+from aion_actors.workflow.current import ActivityContext
+from aion_actors.workflow.interceptor import Interceptor
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 
@@ -30,14 +34,16 @@ class Place(NamedTuple):
     def read(cls, stored: Trace) -> Place:
         """What cannot be parsed counts as absent."""
         given = dict(stored)
-        return cls(*(_parse(given.get(key), given.get(f"{key}_state")) for key in cls._fields))
+        pairs = ((given.get(key, ""), given.get(f"{key}_state", "")) for key in cls._fields)
+        return cls(
+            *(span_in({"traceparent": parent, "tracestate": state}) for parent, state in pairs)
+        )
 
     def stored(self) -> Trace:
         pairs = []
         for key, span in zip(self._fields, self, strict=True):
             if span is not None:
-                headers: dict[str, str] = {}
-                _PROPAGATOR.inject(headers, under(span))
+                headers = headers_of(span)
                 pairs.append((key, headers["traceparent"]))
                 if state := headers.get("tracestate"):
                     pairs.append((f"{key}_state", state))
@@ -47,10 +53,18 @@ class Place(NamedTuple):
         return [] if self.previous is None else [trace.Link(self.previous)]
 
 
-def callers_trace() -> Trace:
-    """What to start a run with, so that it comes under the span that is current."""
-    span = trace.get_current_span().get_span_context()
-    return Place(parent=span).stored() if span.is_valid else ()
+class Propagation(Interceptor):
+    """Carries the current span into a start's headers, and out of an attempt's."""
+
+    def headers(self) -> dict[str, str]:
+        return headers_of(trace.get_current_span().get_span_context())
+
+    @contextlib.contextmanager
+    def activity(self, context: ActivityContext) -> Iterator[None]:
+        # In the engine's own process the span itself is current already.
+        if not trace.get_current_span().get_span_context().is_valid:
+            attach(under(span_in(context.headers)))  # The attempt's context ends with it.
+        yield
 
 
 def under(parent: SpanContext | None) -> Context:
@@ -66,13 +80,12 @@ def derived_ids(run_id: str) -> tuple[int, int]:
     return int.from_bytes(digest[:16]) or 1, int.from_bytes(digest[16:]) or 1
 
 
-def flags(sampled: bool) -> TraceFlags:
-    return TraceFlags(TraceFlags.SAMPLED if sampled else TraceFlags.DEFAULT)
+def headers_of(span: SpanContext) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    _PROPAGATOR.inject(headers, under(span))
+    return headers
 
 
-def _parse(traceparent: str | None, tracestate: str | None) -> SpanContext | None:
-    if traceparent is None:
-        return None
-    headers = {"traceparent": traceparent, "tracestate": tracestate or ""}
+def span_in(headers: Mapping[str, str]) -> SpanContext | None:
     span = trace.get_current_span(_PROPAGATOR.extract(headers, Context())).get_span_context()
     return span if span.is_valid else None

@@ -4,42 +4,41 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from opentelemetry import context, trace
 from opentelemetry.sdk.trace import Tracer
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
-from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, StatusCode
+from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, StatusCode, TraceFlags
 
 from aion_actors.protocol.attempts import AttemptOutcome
-from aion_actors.tracing.contexts import Place, derived_ids, flags, under
+from aion_actors.runtime.outlet import FaultLog
+from aion_actors.tracing.contexts import Place, derived_ids, headers_of, under
 
 Attributes = dict[str, str | int]
 
 
-class RunSpan(NamedTuple):
-    """All that it takes to make a run's span, or one under it, in any process."""
-
-    tracer: Tracer
-    context: SpanContext
-    place: Place
-    name: str
-    attributes: Attributes
-    start_microseconds: int
-
-    def emit(self, end_microseconds: int, status: str, error_type: str | None) -> None:
-        tracer = _deciding_as(self.tracer, self.context)
-        tracer.id_generator = _TheseIds(self.context)
-        span = tracer.start_span(
-            self.name,
-            under(self.place.parent),
-            attributes={**self.attributes, "aion.run.status": status},
-            links=self.place.links(),
-            start_time=self.start_microseconds * 1000,
-        )
-        _end(span, end_microseconds, error_type)
+def emit_run(
+    tracer: Tracer,
+    own: SpanContext,
+    place: Place,
+    name: str,
+    attributes: Attributes,
+    microseconds: tuple[int, int],
+    error_type: str | None,
+) -> None:
+    tracer, (start, end) = _deciding_as(tracer, own), microseconds
+    tracer.id_generator = _TheseIds(own)
+    span = tracer.start_span(
+        name,
+        under(place.parent),
+        attributes=attributes,
+        links=place.links(),
+        start_time=start * 1000,
+    )
+    _end(span, end, error_type)
 
 
 def sample(
@@ -47,13 +46,15 @@ def sample(
 ) -> SpanContext:
     """Ask the provider's sampler about a run, and return the context of its span."""
     trace_id, span_id = derived_ids(run_id)
+    flags = TraceFlags.DEFAULT
     if place.parent is not None:
-        trace_id = place.parent.trace_id
+        trace_id, flags = place.parent.trace_id, place.parent.trace_flags & ~TraceFlags.SAMPLED
     result = tracer.sampler.should_sample(
         under(place.parent), trace_id, name, trace.SpanKind.INTERNAL, attributes, place.links()
     )
-    sampled = flags(result.decision is Decision.RECORD_AND_SAMPLE)
-    return SpanContext(trace_id, span_id, False, sampled, result.trace_state)
+    if result.decision is Decision.RECORD_AND_SAMPLE:
+        flags |= TraceFlags.SAMPLED
+    return SpanContext(trace_id, span_id, False, TraceFlags(flags), result.trace_state)
 
 
 class AttemptSpan:
@@ -61,44 +62,50 @@ class AttemptSpan:
 
     def __init__(
         self,
-        run: RunSpan,
+        tracer: Tracer,
+        run: SpanContext,
         attributes: Attributes,
         now_microseconds: Callable[[], int],
-        report: Callable[[BaseException], None],
+        faults: FaultLog,
         on_finish: Callable[[AttemptSpan, str, AttemptOutcome | None], None],
     ) -> None:
         self._on_finish = on_finish
         # The scheduler's note that it has asked for the end. One that is not sampled needs none.
-        self._is_settled = not run.context.trace_flags.sampled
-        self._run = run
+        self._is_settled = not run.trace_flags.sampled
+        self._tracer, self._run = tracer, run
         self._attributes = attributes
         self._now = now_microseconds
-        self._report = report
+        self._faults = faults
         self._lock = threading.Lock()
         self._span: Span | None = None
         self._ending: tuple[int, str, str | None] | None = None
 
     def begin(self, activity: str) -> Span:
         run, start = self._run, self._now()
-        try:
-            span = _deciding_as(run.tracer, run.context).start_span(
+        with self._faults:
+            span = _deciding_as(self._tracer, run).start_span(
                 f"activity {activity}",
-                under(run.context),
-                attributes={**run.attributes, **self._attributes, "aion.activity.name": activity},
+                under(run),
+                attributes={**self._attributes, "aion.activity.name": activity},
                 start_time=start * 1000,
             )
             with self._lock:
                 self._span, ending = span, self._ending
             if ending is not None:
                 self.end(max(ending[0], start), *ending[1:])
-        except Exception as error:
-            self._report(error)
-            return NonRecordingSpan(run.context)
-        return span
+        return self._span or NonRecordingSpan(run)
 
     def enter(self, activity: str) -> None:
         """Begin it, and make it current. The attempt's context ends with it, so none detaches."""
         context.attach(trace.set_span_in_context(self.begin(activity), context.Context()))
+
+    def added_to(self, headers: Mapping[str, str]) -> dict[str, str]:
+        run = self._run
+        span_id = (run if self._span is None else self._span.get_span_context()).span_id
+        # With the run's flags, since the SDK keeps only those that it knows.
+        own = SpanContext(run.trace_id, span_id, False, run.trace_flags, run.trace_state)
+        others = {name: value for name, value in headers.items() if name != "tracestate"}
+        return others | headers_of(own)
 
     def finish(self, how: str, outcome: AttemptOutcome | None = None) -> None:
         if not self._is_settled:

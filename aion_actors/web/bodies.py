@@ -56,6 +56,7 @@ class Start(Body):
     args: Arguments = []
     id: str | None = Field(None, description="The same id and arguments give the same run.")
     attributes: dict[str, Any] | None = None
+    headers: dict[str, str] | None = Field(None, description="They follow the run's work.")
     run_timeout: Duration = None
     delay: Duration = Field(None, description="A duration, or a time in ISO 8601.")
     queue: str | None = None

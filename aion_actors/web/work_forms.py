@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from aion_actors.model.calls import NO_LIMITS, is_unvalidated, split_call
 from aion_actors.model.errors import Failure, InvalidValue
 from aion_actors.model.failures import describe_failure, encode_failure
+from aion_actors.model.headers import read_headers
 from aion_actors.model.limits import Limits, check_name
 from aion_actors.model.misfits import brief
 from aion_actors.model.value_json import read_form, tree_to_json, value_from_json
@@ -152,6 +153,7 @@ class WorkTask:
     is_timed: bool
     is_suspect: bool
     limits: WorkLimits
+    headers: dict[str, str]
 
 
 @dataclass
@@ -183,6 +185,7 @@ def task_form(task: Task, max_request_bytes: int) -> WorkTask:
         task.is_timed,
         task.is_suspect,
         WorkLimits(*task.limits, max_request_bytes),
+        dict(read_headers(task.headers_data)),
     )
 
 

@@ -7,7 +7,7 @@ import contextvars
 import functools
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -17,6 +17,7 @@ from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import wait_seconds
 from aion_actors.model.errors import ActivityFailed, Failure, RetryAfter, failure_in, members_of
 from aion_actors.model.failures import encode_failure
+from aion_actors.model.headers import pack_headers, read_headers
 from aion_actors.model.ids import idempotency_key
 from aion_actors.model.limits import Limits
 from aion_actors.model.written import Write, Written
@@ -33,6 +34,7 @@ from aion_actors.workers.remote_errors import RemoteError, WorkerDied
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.crashes import message_of
+from aion_actors.workflow.interception import Interceptors, intercepted
 from aion_actors.workflow.retry import LONGEST_DELAY_SECONDS, RetryPolicy
 from aion_actors.workflow.stream_writer import StreamWriter, refuse_past_limit
 
@@ -64,6 +66,7 @@ class Surroundings:
     deps: Any = None
     store: object = None
     """Its location."""
+    interceptors: Interceptors = attrs.Factory(Interceptors)
 
 
 class RunningAttempt:
@@ -112,6 +115,19 @@ class RunningAttempt:
     @property
     def workflow_id(self) -> str:
         return self.order.workflow_id
+
+    @property
+    def name(self) -> str:
+        return self.activity.name
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return read_headers(self.headers_data)
+
+    @property
+    def headers_data(self) -> bytes:
+        data, span = self.order.headers_data, self.order.span
+        return data if span is None else pack_headers(span.added_to(read_headers(data)))
 
     @property
     def attempt(self) -> int:
@@ -217,8 +233,8 @@ class RunningAttempt:
 
     def _call_in_context(self) -> AttemptOutcome | None:
         try:
-            args, kwargs = self._enter()
-            value = self.activity.function(*args, **kwargs)
+            function, args, kwargs = self._enter()
+            value = function(*args, **kwargs)
             if hasattr(type(value), "__await__"):
                 self.rest = (value, contextvars.copy_context())
                 return None
@@ -233,8 +249,8 @@ class RunningAttempt:
                 for variable, value in context.items():
                     variable.set(value)
                 return self._returned(await awaitable)
-            args, kwargs = self._enter()
-            return self._returned(await self.activity.function(*args, **kwargs))
+            function, args, kwargs = self._enter()
+            return self._returned(await function(*args, **kwargs))
         except BaseException as error:
             if self.cancelled:
                 raise
@@ -246,14 +262,18 @@ class RunningAttempt:
             self.rest[0].close()
         self.rest = None
 
-    def _enter(self) -> tuple[Any, dict[str, Any]]:
+    def _enter(self) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
         current.running.set(self)
         if self.order.span is not None:
             self.order.span.enter(self.activity.name)
         self.began()
         if self.activity.retry is not None:
             self._call_before_hook()
-        return arguments(self.activity.signature, self.order.command.input_data)
+        function = self.activity.function
+        args, kwargs = arguments(self.activity.signature, self.order.command.input_data)
+        if hooks := self.surroundings.interceptors.activity_hooks:
+            function = intercepted(function, hooks, self)
+        return function, args, kwargs
 
     def _returned(self, value: object, result_data: bytes | None = None) -> AttemptOutcome:
         policy = self.activity.retry

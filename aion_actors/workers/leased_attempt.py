@@ -27,6 +27,7 @@ from aion_actors.workers.process_worker import (
 from aion_actors.workers.remote_errors import raised_of
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.interception import Interceptors, intercepted
 
 
 @attrs.define
@@ -35,6 +36,7 @@ class Provisions:
 
     deps: Any = None
     clients: tuple[Any, Any] | None = None
+    interceptors: Interceptors = attrs.Factory(Interceptors)
 
 
 class LeasedAttempt(RemoteAttempt):
@@ -49,7 +51,7 @@ class LeasedAttempt(RemoteAttempt):
     ) -> None:
         value_bytes, value_depth, stream_bytes = task.limits
         limits = Limits(value_bytes, value_depth, max_stream_bytes=stream_bytes)
-        call = RemoteCall(*task[2:7], limits)
+        call = RemoteCall(*task[2:7], limits, task.activity, task.headers_data)
         super().__init__(self._note, call, lambda: (activity.function, activity.signature))
         self.task, self.activity = task, activity
         self._provisions, self._notify = provisions, notify
@@ -115,7 +117,10 @@ class LeasedAttempt(RemoteAttempt):
     def _call(self) -> Any:
         current.running.set(self)
         args, kwargs = arguments(self.activity.signature, self._input_data)
-        return self.activity.function(*args, **kwargs)
+        function = self.activity.function
+        if hooks := self._provisions.interceptors.activity_hooks:
+            function = intercepted(function, hooks, self)
+        return function(*args, **kwargs)
 
     def _returned(self, value: object) -> Outcome:
         return "result", stored_result(value, self._limits, self.activity.signature.pack_result)

@@ -95,6 +95,7 @@ class Leases:
             self._seconds,
             activity.timeout_seconds is not None or activity.heartbeat_seconds is not None,
             self._is_suspect(attempt),
+            attempt.headers_data,
         )
 
     def fetch(self, request: requests.FetchWork) -> list[Task]:

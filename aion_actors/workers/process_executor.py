@@ -11,6 +11,7 @@ import multiprocessing
 import multiprocessing.process
 import multiprocessing.util
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -42,7 +43,9 @@ def refuse_in_starting_worker() -> None:
         raise AionError(f"an engine was opened while a worker process was starting. {_GUARD}")
 
 
-def request_for(attempt: RunningAttempt) -> process_worker.RemoteCall:
+def request_for(
+    attempt: RunningAttempt, dumps: Callable[[object], bytes] = pickle.dumps
+) -> process_worker.RemoteCall:
     return process_worker.RemoteCall(
         attempt.workflow_id,
         attempt.attempt,
@@ -50,6 +53,9 @@ def request_for(attempt: RunningAttempt) -> process_worker.RemoteCall:
         attempt.order.command.input_data,
         attempt.order.details,
         attempt.surroundings.limits,
+        attempt.name,
+        attempt.headers_data,
+        attempt.surroundings.interceptors.pickled(dumps),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import importlib
 import inspect
@@ -16,13 +17,14 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.errors import AionError, InvalidValue, failure_in, members_of
 from aion_actors.model.failures import encode_failure
+from aion_actors.model.headers import read_headers
 from aion_actors.model.limits import Limits
 from aion_actors.model.signatures import Signature
 from aion_actors.model.written import Write, Written
@@ -32,6 +34,7 @@ from aion_actors.workers import process_tree
 from aion_actors.workflow import current
 from aion_actors.workflow.activity import Activity
 from aion_actors.workflow.crashes import message_of
+from aion_actors.workflow.interception import intercepted, unpickled
 from aion_actors.workflow.stream_writer import StreamWriter, refuse_past_limit
 
 
@@ -85,6 +88,10 @@ class RemoteCall(NamedTuple):
     input_data: bytes
     details: bytes | None
     limits: Limits
+    name: str
+    headers_data: bytes
+    interceptors: Sequence[bytes] = ()
+    """Each is pickled by itself, so that one which cannot be loaded stops nothing else."""
 
 
 class RemoteAttempt:
@@ -98,7 +105,9 @@ class RemoteAttempt:
         dumps: Callable[[object], bytes] = pickle.dumps,
     ) -> None:
         self.workflow_id, self.attempt, self.idempotency_key = request[:3]
-        self._input_data, self._details, self._limits = request[3:]
+        self._input_data, self._details, self._limits = request[3:6]
+        self.name, self.headers = request.name, read_headers(request.headers_data)
+        self._interceptors = request.interceptors
         self._load = load
         self._dumps = dumps
         self.cancelled = False
@@ -174,8 +183,10 @@ class RemoteAttempt:
             self._send(("began",))
             current.running.set(self)
             args, kwargs = arguments(signature, self._input_data)
+            hooks = list(filter(None, map(unpickled, self._interceptors)))
+            body = intercepted(function, hooks, self) if hooks else function
             try:
-                value = function(*args, **kwargs)
+                value = body(*args, **kwargs)
                 if inspect.isawaitable(value):
                     coroutine = value if inspect.iscoroutine(value) else awaited(value)
                     value = asyncio.run(self._await(coroutine))
@@ -235,7 +246,7 @@ def serve(pipe: Connection, lifeline: Connection) -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         attempt = attempts.get()
-        attempt._perform()
+        contextvars.Context().run(attempt._perform)
 
 
 def place_of(function: Callable[..., Any]) -> tuple[str, str] | None:

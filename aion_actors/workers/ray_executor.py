@@ -141,7 +141,8 @@ class _Flight:
         # As Ray has it for its own tasks: few libraries give a GPU's memory back before they exit.
         max_calls = options.pop("max_calls", 1 if options.get("num_gpus") else 0)
         task = _task(max_calls).options(name=activity.name, **options)
-        return task.remote(ship(activity), request_for(self._attempt), self._key)
+        request = request_for(self._attempt, ray.cloudpickle.dumps)
+        return task.remote(ship(activity), request, self._key)
 
     async def _listen(self, ray: Any) -> tuple[Any, ...]:
         try:

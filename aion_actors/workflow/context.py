@@ -8,7 +8,7 @@ import logging
 import random
 import sys
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import (
     TYPE_CHECKING,
@@ -29,6 +29,7 @@ from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import UndoValidated
+from aion_actors.model.headers import read_headers
 from aion_actors.model.ids import random_seed
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
@@ -442,6 +443,11 @@ class Context(Recorder):
         """A random UUID that is the same on replay."""
         value: uuid.UUID = started(self._process, determinism.uuid(self._process))
         return value
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The headers that the run was started with, or has from its parent. They are read-only."""
+        return read_headers(self._process.headers_data)
 
     @functools.cached_property
     def random(self) -> random.Random:

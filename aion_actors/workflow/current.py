@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -15,6 +16,14 @@ class ActivityContext(Protocol):
     @property
     def workflow_id(self) -> str:
         """The id of the workflow that runs the activity."""
+
+    @property
+    def name(self) -> str:
+        """The activity's name."""
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The run's headers, read-only. With tracing on, ``traceparent`` is this attempt's span."""
 
     @property
     def attempt(self) -> int:

@@ -63,6 +63,7 @@ class Execution:
         self._host = host
         self._guard = guard = host.guard(definition)
         process.begins_updates = not definition.is_entity
+        process.headers_data = started.headers_data
         self._context = Context(process, definition, started, host)
         if process.history.forebears:
             self._own = (process.workflow_id, started.run_id, None, process.seed)

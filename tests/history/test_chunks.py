@@ -53,8 +53,8 @@ GOLDEN = {
     "9195550902a177c40166": events.ChildWorkflowCancelled(
         ordinal=2, child_id="w", failure_data=b"f"
     ),
-    "91dc00100109a17402a172c40173c4016993a170a171"
-    "0304a16e059192a163a663616e63656cc391a37768799192a161a162c400": events.WorkflowStarted(
+    "91dc00110109a17402a172c40173c4016993a170a171"
+    "0304a16e059192a163a663616e63656cc391a37768799192a161a162c400c400": events.WorkflowStarted(
         workflow_type="t",
         version=2,
         run_id="r",
@@ -72,7 +72,7 @@ GOLDEN = {
     "919703090102c4016603c3": events.WorkflowFailed(
         turn=1, ordinal=2, failure_data=b"f", cause_seq=3, cleaned_up=True
     ),
-    "919b50090102a177a17403c40169a170c2c0": events.ChildWorkflowStarted(
+    "919c50090102a177a17403c40169a170c2c0c400": events.ChildWorkflowStarted(
         turn=1,
         ordinal=2,
         child_id="w",

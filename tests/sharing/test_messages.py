@@ -9,9 +9,9 @@ from aion_actors.protocol import between, encoding, requests, starting
 GOLDEN = [
     (
         starting.StartById(
-            "w", "t", 2, b"i", 3, None, (), None, ("n", b"p", "k"), "ended", b"c", "r"
+            "w", "t", 2, b"i", 3, None, b"h", None, ("n", b"p", "k"), "ended", b"c", "r"
         ),
-        b"\x9f\x01\xc4\x01a\xa9StartById\xa1w\xa1t\x02\xc4\x01i\x03\xc0\x90\xc0"
+        b"\x9f\x01\xc4\x01a\xa9StartById\xa1w\xa1t\x02\xc4\x01i\x03\xc0\xc4\x01h\xc0"
         b"\x93\xa1n\xc4\x01p\xa1k\xa5ended\xc4\x01c\xa1r",
     ),
     (

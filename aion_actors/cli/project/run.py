@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from aion_actors.cli.arguments import Arguments, Reader
+from aion_actors.cli.arguments import Arguments, Headers, Reader, header_pairs
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import note
 from aion_actors.cli.project.logs import LogLevel, claim_stdout, log_to_stderr
@@ -17,7 +17,7 @@ from aion_actors.cli.project.user_code import find_workflow, naming_the_line, op
 from aion_actors.client.blocking_run import Run
 from aion_actors.config.config import Config
 from aion_actors.engine.client import Client
-from aion_actors.engine.opened import Opened
+from aion_actors.engine.opened import Opened, with_tracing
 from aion_actors.model.durations import wait_seconds
 from aion_actors.model.errors import InvalidValue, WorkflowStalled
 from aion_actors.model.limits import check_name
@@ -41,6 +41,7 @@ def run(
     id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="Given again, the run carries on.")
     ] = None,
+    header: Headers = None,
     timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Stop waiting after this long.")
     ] = None,
@@ -51,6 +52,7 @@ def run(
         raise InvalidValue("give MODULE:WORKFLOW, not a URL; a store is chosen with --store")
     seconds = None if timeout is None else wait_seconds(timeout, "--timeout")
     id = None if id is None else check_name(id, "--id")
+    headers = header_pairs(header)
     log_to_stderr(log_level, as_json=options.json)
     with claim_stdout() as stdout, stoppable():
         with naming_the_line():
@@ -65,7 +67,7 @@ def run(
                 note("running in memory, so nothing is kept; --store FOLDER makes it durable")
             elif not engine.is_owner:
                 _check_owner(engine, definition.name, seconds)
-            started = engine.start(workflow, *values, id=id)
+            started = engine.start(workflow, *values, id=id, headers=headers)
             if kept and id is None:
                 note(f"started {started.id}")
             result = to_json(_result(started, seconds, kept))
@@ -89,8 +91,9 @@ def _load(options: Options, target: str) -> tuple[Config, Any]:
 def _open(config: Config) -> Opened:
     """As a node, it would take a share of a live cluster's runs, whose code it may lack."""
     if is_url(config.store):
+        interceptors = with_tracing(config.interceptors, config.settings.tracing)
         with contextlib.ExitStack() as stack:
-            client = stack.enter_context(Client(config.store))
+            client = stack.enter_context(Client(config.store, interceptors=interceptors.all))
             if client._endpoint.has_engine():
                 stack.pop_all()
                 return client

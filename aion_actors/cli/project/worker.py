@@ -43,6 +43,13 @@ def worker(
     lifespan: Annotated[
         str | None, typer.Option(metavar="MODULE:NAME", help="What gives activities their deps.")
     ] = None,
+    interceptor: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="In place of the config's. Repeatable."),
+    ] = None,
+    tracing: Annotated[
+        bool, typer.Option("--tracing", help="Make each attempt's span current.")
+    ] = False,
     token: Annotated[
         str | None,
         typer.Option("--token", metavar="TOKEN", help="Shows in ps; prefer AION_TOKEN or a file."),
@@ -65,6 +72,10 @@ def worker(
             given = _named(targets) if targets else _configured(options, queues)
             if lifespan is not None:
                 given["lifespan"] = Importer(Path.cwd()).attribute(lifespan)
+            if interceptor:
+                given["interceptors"] = list(map(Importer(Path.cwd()).interceptor, interceptor))
+            if tracing:
+                given["tracing"] = True
         store = options.store_location()
         if is_http(store) or (token, token_file) != (None, None):
             given["token"] = read_token(token, token_file)
@@ -113,5 +124,10 @@ def _configured(options: Options, queues: list[str]) -> dict[str, Any]:
         activities += [each for each in real if each.queue in queues] or real[:1]
     if not activities:
         raise InvalidValue("the config's modules have no activity; name the module that has them")
-    grace = config.settings.shutdown_grace
-    return {"activities": activities, "lifespan": config.lifespan, "shutdown_grace": grace}
+    return {
+        "activities": activities,
+        "lifespan": config.lifespan,
+        "shutdown_grace": config.settings.shutdown_grace,
+        "interceptors": config.interceptors.all,
+        "tracing": config.settings.tracing,
+    }

@@ -71,6 +71,8 @@ def _print_facts(run: RunDetails) -> None:
     _block("placed in", describe_place(run.queue, run.group, run.priority))
     if run.attributes:
         _field("attributes", dumps(run.attributes))
+    if run.headers:
+        _field("headers", dumps(run.headers))
     if run.args and run.tree is None:
         _field("args", dumps(run.args))
     if run.snapshot is not None:

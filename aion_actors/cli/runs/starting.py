@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from aion_actors.cli.arguments import Arguments
+from aion_actors.cli.arguments import Arguments, Headers, header_pairs
 from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import note
@@ -41,6 +41,7 @@ def start(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A search attribute. May be repeated."),
     ] = None,
+    header: Headers = None,
     run_timeout: Annotated[
         str | None, typer.Option(metavar="DURATION", help="End the run if it takes longer.")
     ] = None,
@@ -103,6 +104,7 @@ def start(
                 values,
                 id=id,
                 attributes=attributes,
+                headers=header_pairs(header),
                 run_timeout=run_timeout,
                 delay=delay,
                 queue=queue,

@@ -9,8 +9,8 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
 
 import aion_actors as aion
 from aion_actors.model.errors import StoreError
+from aion_actors.runtime import outlet
 from aion_actors.stores.memory import MemoryStore
-from aion_actors.tracing import outlet
 from tests.engine.tracing.programs import WORKFLOWS, steps
 
 LOST = "Spans are being lost"

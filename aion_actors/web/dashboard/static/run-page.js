@@ -177,6 +177,7 @@ function valueCards(run, drawn, events) {
     run.status === "completed" && card("Result", value(run.result, inEvent(drawn?.last_seq))),
     entries(run.attributes).length > 0 &&
       card("Attributes", h("div.chips", attributeChips(run.attributes))),
+    entries(run.headers).length > 0 && card("Headers", value(run.headers)),
   ];
 }
 

@@ -1,0 +1,190 @@
+"""Calling users' interceptors, so that nothing they do changes an outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import pickle
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from aion_actors.model.errors import InvalidValue
+from aion_actors.model.headers import check_headers, pack_headers
+from aion_actors.runtime.outlet import FaultLog
+from aion_actors.workflow.current import ActivityContext
+from aion_actors.workflow.interceptor import Interceptor
+
+_METHODS = ("headers", "activity", "run_ended")
+
+
+class Hook:
+    """One method of one interceptor, and the log of its faults."""
+
+    def __init__(self, interceptor: object, method: str) -> None:
+        self.interceptor, self.call = interceptor, getattr(interceptor, method)
+        name = f"{type(interceptor).__qualname__}.{method}"
+        self.faults = FaultLog(f"The interceptor {name} has failed. Runs are not affected")
+
+
+class Interceptors:
+    """Those of one engine, client or worker. Raises `InvalidValue` for what is not one."""
+
+    def __init__(self, given: Iterable[Interceptor] = ()) -> None:
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise InvalidValue(f"interceptors must be a list, not {type(given).__name__}")
+        self.all = tuple(map(_checked, given))
+        self.header_hooks, self.activity_hooks, self.end_hooks = (
+            [Hook(each, method) for each in self.all if _has(each, method)] for method in _METHODS
+        )
+        self._pickled: dict[object, list[bytes]] = {}
+
+    def headers_for(self, given: object) -> bytes:
+        """Return a start's headers in their stored form. Only bad `given` ones are refused."""
+        explicit = {} if given is None else check_headers(given)
+        headers = explicit
+        for hook in self.header_hooks:
+            with hook.faults:
+                if (more := hook.call()) is not None:
+                    headers = check_headers({**headers, **check_headers(more), **explicit})
+        return pack_headers(headers)
+
+    def pickled(self, dumps: Callable[[object], bytes]) -> list[bytes]:
+        """Return those with `activity`, for another process, as they were when first needed."""
+        if dumps not in self._pickled:
+            found = []
+            for hook in self.activity_hooks:
+                name = type(hook.interceptor).__qualname__
+                with FaultLog(f"The interceptor {name} cannot be pickled for other processes"):
+                    found.append(dumps(hook.interceptor))
+            self._pickled[dumps] = found
+        return self._pickled[dumps]
+
+
+@functools.lru_cache(maxsize=64)
+def unpickled(data: bytes) -> Hook | None:
+    """A process keeps its copy from one attempt to the next."""
+    with FaultLog("An interceptor cannot be unpickled in this process, which goes without it"):
+        return Hook(pickle.loads(data), "activity")
+    return None
+
+
+def intercepted(
+    function: Callable[..., Any], hooks: Sequence[Hook], context: ActivityContext
+) -> Callable[..., Any]:
+    """Return an attempt's `function`, inside the hooks' context managers."""
+    scope = _entered(hooks, context)
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        with scope:
+            return await function(*args, **kwargs)
+
+    def called(own: contextvars.Context, /, *args: Any, **kwargs: Any) -> Any:
+        scope.__enter__()
+        try:
+            value = function(*args, **kwargs)
+        except BaseException as error:
+            scope.__exit__(type(error), error, error.__traceback__)
+            raise
+        if inspect.isawaitable(value):
+            return _rest_of(value, scope, own)
+        scope.__exit__(None, None, None)
+        return value
+
+    if inspect.iscoroutinefunction(function):
+        return awaited
+    own = contextvars.copy_context()
+    return functools.partial(own.run, called, own)
+
+
+def _rest_of(
+    awaitable: Awaitable[Any], scope: AbstractContextManager[None], own: contextvars.Context
+) -> Awaitable[Any]:
+    """A plain function has returned async work. The managers must exit in the context `own`."""
+
+    async def finish() -> tuple[Any, BaseException | None]:
+        if_dropped.detach()
+        try:
+            value = await awaitable
+        except BaseException as error:
+            scope.__exit__(type(error), error, error.__traceback__)
+            return None, error  # A task that raised `SystemExit` would stop its loop.
+        scope.__exit__(None, None, None)
+        return value, None
+
+    async def rest() -> Any:
+        value, error = await asyncio.create_task(finish(), context=own)
+        if error is not None:
+            raise error
+        return value
+
+    def drop() -> None:
+        if inspect.iscoroutine(awaitable):
+            awaitable.close()
+        own.run(scope.__exit__, asyncio.CancelledError, asyncio.CancelledError(), None)
+
+    # An attempt that is cancelled on its way to the loop is never awaited.
+    coroutine = rest()
+    if_dropped = weakref.finalize(coroutine, drop)
+    return coroutine
+
+
+@contextmanager
+def _entered(hooks: Sequence[Hook], context: ActivityContext) -> Iterator[None]:
+    """Each manager is shown the body's own outcome, whatever those inside it have done."""
+    managers = []
+    for hook in hooks:
+        with hook.faults:
+            if (manager := hook.call(context)) is not None:
+                if not isinstance(manager, AbstractContextManager):
+                    raise TypeError(
+                        f"it returned a {type(manager).__name__}, not a context manager"
+                    )
+                manager.__enter__()
+                managers.append((hook, manager))
+    error = None
+    try:
+        yield
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        for hook, manager in reversed(managers):
+            _leave(hook, manager, error)
+        del error
+
+
+def _leave(hook: Hook, manager: AbstractContextManager[Any], error: BaseException | None) -> None:
+    frames = None if error is None else error.__traceback__
+    try:
+        if manager.__exit__(None if error is None else type(error), error, frames) and error:
+            hook.faults.report(RuntimeError("it tried to suppress the activity's exception"))
+    except BaseException as fault:
+        if fault is not error:
+            hook.faults.report(fault)
+    if error is not None:
+        error.__traceback__ = frames
+
+
+def _has(interceptor: object, method: str) -> bool:
+    found = getattr(interceptor, method, None)
+    return callable(found) and getattr(found, "__func__", None) is not vars(Interceptor)[method]
+
+
+def _checked(given: Interceptor) -> Interceptor:
+    if isinstance(given, type):
+        raise InvalidValue(f"an interceptor must be an instance: write {given.__name__}()")
+    name = type(given).__name__
+    methods = {each: getattr(given, each) for each in _METHODS if _has(given, each)}
+    if not methods and not isinstance(given, Interceptor):
+        raise InvalidValue(f"a {name} is not an aion.Interceptor, and has none of its methods")
+    for method, function in methods.items():
+        inner = inspect.unwrap(function)
+        if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
+            raise InvalidValue(f"{name}.{method} must be a plain def, also for async activities")
+        if method == "activity" and inspect.isgeneratorfunction(function):
+            raise InvalidValue(f"{name}.activity yields, so it needs @contextlib.contextmanager")
+    return given

@@ -112,9 +112,11 @@ class _Forks(Scenario):
             (run,) = internals.stored_runs(store, id)
             end = run.events[-1]
             # A fork of a fork may wait for a child that the latter's termination has cancelled.
-            is_excused = type(end) is events.WorkflowFailed and id != "original"
+            is_cut_off = isinstance(getattr(end, "failure", None), aion.ChildFailed)
+            is_excused = is_cut_off and self._terminated and id != "original"
             if not is_excused and list(getattr(end, "result", ())) != [True, id]:
                 self.fail("each run completes as itself", f"{id} ended with {end!r}")
+            self._check_inherited(id, run.events)
         steps = [each for users in self.keys.values() for each in users]
         if len(steps) != len(self.keys):
             self.fail("no two steps share a key", str(self.keys))
@@ -123,6 +125,13 @@ class _Forks(Scenario):
             sent = [e.args[0][1] for e in runs[0].events if type(e) is events.UpdateRequested]
             if len(sent) != len(set(sent)):
                 self.fail("no message is sent twice", str(sent))
+
+    def _check_inherited(self, id, history):
+        point = next((each.seq for each in history if type(each) is events.WorkflowForked), 0)
+        for each in history:
+            is_inherited = type(each) is events.ActivityCompleted and each.seq < point
+            if is_inherited and {(id, each.result[1])} in self.keys.values():
+                self.fail("an inherited step is not run again", f"{id} ran {each!r}")
 
 
 class _World(_Forks, World):

@@ -26,6 +26,8 @@ FORMAT_VERSION = 2
 STREAM_KEY_BYTES = 16
 MAX_ROW_KEY_BYTES = 500
 ANY_SIZE = 2**63 - 1
+LAST_OF_FORMAT_1 = b"Xc"
+"""The row in which a conversion leaves the greatest stream key that the store then had."""
 
 
 class Head(NamedTuple):

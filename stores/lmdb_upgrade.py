@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import lmdb
 
-from aion_actors.stores.lmdb_records import META, ROWS
+from aion_actors.stores.contract import LAST_OF_FORMAT_1
+from aion_actors.stores.lmdb_records import HEADS, META, ROWS, seal
 
 NEW_NAMES = {ROWS: b"rows2", META: b"meta2"}
 
@@ -32,3 +33,13 @@ def rename_tables(environment: lmdb.Environment) -> None:
                 new = environment.open_db(name, txn=txn)
                 txn.cursor(new).putmulti(txn.cursor(old), append=True)
                 txn.drop(old, delete=True)
+                if table == ROWS:
+                    _note_last_stream(environment, txn, new)
+
+
+def _note_last_stream(
+    environment: lmdb.Environment, txn: lmdb.Transaction[bytes], rows: lmdb._Database
+) -> None:
+    heads = txn.cursor(environment.open_db(HEADS, txn=txn, create=False))
+    if heads.last():
+        txn.put(LAST_OF_FORMAT_1, seal(ROWS, LAST_OF_FORMAT_1, heads.key()), db=rows)

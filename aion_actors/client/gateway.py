@@ -9,8 +9,9 @@ from __future__ import annotations
 import abc
 import asyncio
 import functools
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from aion_actors.client.catalog import Catalog
@@ -175,6 +176,23 @@ class Gateway(abc.ABC):
 
         sent = CallbackReply(answered)
         self._scheduler.request(self.endpoint.submit, sent, request)
+
+    async def ask_together(self, asked: Sequence[Request]) -> list[Reply[Any]]:
+        """Make one or more requests at once, so that they share commits. Each has its own fate."""
+
+        def send_all(all_answered: Reply[list[Reply[Any]]]) -> None:
+            def answered() -> None:
+                if next(answers) == len(asked):
+                    all_answered.succeed(replies)
+
+            answers = itertools.count(1)
+            replies: list[Reply[Any]] = [CallbackReply(answered) for _ in asked]
+            for request, reply in zip(asked, replies, strict=True):
+                self.send(request, reply)
+
+        self.check_open()
+        replies: list[Reply[Any]] = await self.call(send_all)
+        return replies
 
     async def ask_all(self, request: Request) -> None:
         """Make a request of every owner. A node that takes shards later reads the store then."""

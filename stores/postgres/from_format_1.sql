@@ -13,6 +13,9 @@ BEGIN
     -- that point, and fails those that have been called but have yet to get there.
     ALTER TABLE writers RENAME used TO last_used;
 
+    -- The contract's LAST_OF_FORMAT_1.
+    INSERT INTO entries SELECT 'Xc', stream FROM heads ORDER BY stream DESC LIMIT 1;
+
     -- The older release's routines stay, as refusals. It would put back any that were dropped.
     FOR routine IN
         SELECT * FROM pg_proc WHERE right(proname, 3) = '_r1'

@@ -16,7 +16,7 @@ from aion_actors.core.steps import Steps
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes, update_attributes
 from aion_actors.history.chunks import VALUE_FIELDS, unpack
-from aion_actors.history.forking import cannot_fork, inherited, origin_key, originals_in, plan_fork
+from aion_actors.history.forking import cannot_fork, inherited, origin_key, plan_fork, relatives_of
 from aion_actors.history.queueing import Queueing
 from aion_actors.history.reading import carried_in
 from aion_actors.history.rewind import Rewind
@@ -32,7 +32,7 @@ from aion_actors.workflow.registry import Registry
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
 # The copy is one commit, and no run takes a turn while it is made.
-MAX_EVENTS = 200_000
+MAX_EVENTS = 100_000
 MAX_BYTES = 256 * 1024 * 1024
 
 _COPIED_ROWS = (rows.BACKLOG, rows.KEY_USE, rows.SECRET_SIGNAL, rows.SIGNAL_KEY, rows.UPDATE_KEY)
@@ -66,23 +66,25 @@ class Forks:
         original = find_run_of(journal, request)
         history, owned = self._read(original)
         attributes = read_attributes(journal.row(rows.owned_key(original.key, rows.ATTRIBUTES)))
-        earlier_ids = originals_in(journal.row(origin_key(original)))
         key, run_id, seed = self._new_identity(request)
         fork_id, old = request.fork_id or run_id, as_start(history[0], original)
         history[0] = self._start_for(run_id, seed, history, old)
         plan = plan_fork(original, history, request.from_seq, journal.now())
-        copies = inherited(history, plan)
+        copies, parent_id = inherited(history, plan), None if old.parent is None else old.parent[0]
+        known = (original.workflow_id, parent_id, *relatives_of(journal, original))
+        # The fork may have taken the id of one that has been deleted.
+        relatives = [each for each in known if each not in (None, fork_id)]
 
         fork = journal.create(fork_id, key, original.workflow_type, run_id)
         journal.begin_copy(fork, copies)
-        origin = (original.workflow_id, original.run_id, request.from_seq, earlier_ids)
+        origin = (original.workflow_id, original.run_id, request.from_seq, relatives)
         journal.put(origin_key(fork), journal.pack(origin))
         self._copy_rows(fork, owned, history, plan)
         update_attributes(journal, fork, _attributes_as_of(attributes, history, copies))
         if not plan.watermark:
             # There is no replay to count them.
             fork.pending_signals = plan.messages + len(carried_in(original, owned))
-        latest = (plan.watermark, original.workflow_id, old.run_id, _parent_of(old), old.seed)
+        latest = (plan.watermark, original.workflow_id, old.run_id, parent_id, old.seed)
         self._begin_run(fork, plan, (*plan.forebears, latest), original.queueing)
         return RunIdentity.of(fork)
 
@@ -128,7 +130,8 @@ class Forks:
         history: list[Event] = []
         size = 0
         for page in self._journal.pages(original):
-            history += page
+            # Those that are still in the batch are the original's own objects.
+            history += [e if e.seq <= original.committed_seq else copy.copy(e) for e in page]
             size += sum(len(getattr(e, name)) for e in page for name in VALUE_FIELDS[type(e)])
             if size > MAX_BYTES:
                 raise cannot_fork(original, f"its values are over the limit of {MAX_BYTES:,} bytes")
@@ -136,7 +139,7 @@ class Forks:
             # A retry hides the attributes that the run was started with.
             second = self._journal.event_at(original, original.run_start + 1)
             if type(second) is events.SearchAttributesUpdated and not second.turn:
-                history.insert(1, second)
+                history.insert(1, copy.copy(second))
         return history
 
     def _check_unmoved(self, original: Stream) -> None:
@@ -213,10 +216,6 @@ class Forks:
             self._steps.send(fork, join)
         if fork.workflow_id in journal.awaited_ids:
             self._kept.hand_over(fork)
-
-
-def _parent_of(started: events.WorkflowStarted) -> str | None:
-    return None if started.parent is None else started.parent[0]
 
 
 def _attributes_as_of(

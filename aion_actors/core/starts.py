@@ -158,6 +158,7 @@ class Starts:
         journal.put(rows.owned_key(stream.key, rows.FIRST_INPUT), input_data)
         stream.status, stream.pending_signals = Status.RUNNING, 0
         stream.busy = stream.parent_told = False
+        stream.relatives = ()
         start = (workflow_id, stream.workflow_type, version, input_data, options)
         write_start(journal, self._ids, *start, self._prepare, stream)
         start_of(journal, stream).snapshot_data = snapshot_data

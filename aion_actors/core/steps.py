@@ -17,7 +17,7 @@ from aion_actors.core.outbox import Outbox
 from aion_actors.core.runs import Runs
 from aion_actors.core.starts import Starts
 from aion_actors.history.chunks import event_of
-from aion_actors.history.forking import may_be_fork, origin_key, originals_in
+from aion_actors.history.forking import is_originals
 from aion_actors.history.queueing import Queueing, queueing_for
 from aion_actors.history.starting import StartOptions, check_type, find_repeated, was_started_with
 from aion_actors.history.stream import Stream
@@ -69,6 +69,16 @@ class Steps:
         """Carry out a recorded step. A refusal comes back as its answer."""
         if isinstance(step, events.ChildWorkflowStarted):
             self.spawn(stream, step, None)
+        elif (
+            type(step) is events.SignalSent
+            and stream.relatives != ()
+            and is_originals(self._journal, stream, step.target_id)
+        ):
+            refusal = IdConflict(
+                f"workflow {stream.workflow_id!r} is a fork, and cannot signal {step.target_id!r}, "
+                "which is its original or a relative of that"
+            )
+            self._journal.append(stream, self._refused(stream.workflow_id, step, refusal))
         else:
             self._send(stream, step)
 
@@ -102,7 +112,7 @@ class Steps:
             self._send(stream, step)
 
     def cancel_child(self, stream: Stream, step: events.ChildWorkflowCancelRequested) -> None:
-        if may_be_fork(stream) and self._is_originals_child(stream, step.child_id):
+        if is_originals(self._journal, stream, step.child_id):
             return
         # A step that has its answer, unrevealed as yet, may have been refused the id of a stranger.
         arrivals = stream.history.arrivals if stream.history is not None else ()
@@ -136,11 +146,6 @@ class Steps:
             return
         if answer is not None:
             self._outbox.answer(shard, address, answer, 0 if waits_for_end else message.seq)
-
-    def _is_originals_child(self, stream: Stream, workflow_id: str) -> bool:
-        originals = originals_in(self._journal.row(origin_key(stream)))
-        child = self._journal.find_open(workflow_id) if originals else None
-        return child is not None and child.parent is not None and child.parent[0] in originals
 
     def _send(self, stream: Stream, step: Any) -> None:
         registry, version = self._registry, 0

@@ -1,4 +1,4 @@
-"""Working out what a fork inherits of a run's history. Nothing here changes anything.
+"""Working out what a fork inherits of a run's history.
 
 A fork is a retry in a stream of its own. It must leave the original's relatives alone, so it cannot
 ask again what the original has asked of them.
@@ -6,13 +6,13 @@ ask again what the original has asked of them.
 
 from __future__ import annotations
 
-import copy
 import functools
 
 import attrs
 
 from aion_actors.history import resolver, rewind, rows
 from aion_actors.history.chunks import unpack
+from aion_actors.history.journal import AnyJournal
 from aion_actors.history.rewind import Rewind
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -35,22 +35,26 @@ def origin_key(stream: Stream) -> bytes:
     return rows.owned_key(stream.key, rows.FORKED_FROM)
 
 
-def may_be_fork(stream: Stream) -> bool:
-    """False for most streams, which saves them a read."""
-    return bool(stream.retry_seq) or stream.run_start > 1
-
-
 def forked_from(store: Reader, stream: Stream) -> ForkedFrom | None:
-    row = rows.read_row(store, origin_key(stream)) if may_be_fork(stream) else None
+    row = rows.read_row(store, origin_key(stream)) if _may_be_fork(stream) else None
     return None if row is None else ForkedFrom(*unpack(row)[:3])
 
 
-def originals_in(row: bytes | None) -> tuple[str, ...]:
-    """Return the ids of a fork's original, of that one's original, and so on."""
-    if row is None:
-        return ()
-    original_id, _, _, earlier_ids = unpack(row)
-    return (original_id, *earlier_ids)
+def relatives_of(journal: AnyJournal, stream: Stream) -> tuple[str, ...]:
+    """Return the ids of a fork's original and of its parent, and likewise if that is a fork."""
+    if stream.relatives is None:
+        row = journal.row(origin_key(stream)) if _may_be_fork(stream) else None
+        stream.relatives = () if row is None else unpack(row)[3]
+    return stream.relatives
+
+
+def is_originals(journal: AnyJournal, stream: Stream, workflow_id: str) -> bool:
+    """Whether `stream` is a fork, and that id one of its relatives or a child of one."""
+    relatives = relatives_of(journal, stream)
+    other = journal.find_open(workflow_id) if relatives else None
+    return other is not None and (
+        workflow_id in relatives or (other.parent is not None and other.parent[0] in relatives)
+    )
 
 
 def cannot_fork(stream: Stream, why: str) -> ForkRefused:
@@ -75,15 +79,20 @@ def plan_fork(stream: Stream, history: list[Event], from_seq: int | None, now: i
 
 
 def inherited(history: list[Event], plan: Rewind) -> list[Event]:
-    """Return copies of the kept events, with a stand-in for each of the others between them."""
+    """Return the kept events, with a stand-in for each of the others between them."""
     copies: list[Event] = []
     for event in rewind.without_ranges(history, plan.abandoned):
         for seq in range(copies[-1].seq + 1, event.seq) if copies else ():
             omitted = events.EventOmitted()
             omitted.seq, omitted.recorded_microseconds = seq, copies[-1].recorded_microseconds
             copies.append(omitted)
-        copies.append(copy.copy(event))
+        copies.append(event)
     return copies
+
+
+def _may_be_fork(stream: Stream) -> bool:
+    """False for most streams, which saves them a read."""
+    return bool(stream.retry_seq) or stream.run_start > 1
 
 
 def _can_be_shared(step: Command) -> bool:

@@ -86,6 +86,8 @@ class Stream:
     stored_work: bool = attrs.field(default=False, init=False)
     last_spans: dict[str, tuple[object, int, int]] | None = attrs.field(default=None, init=False)
     """By name: the source, first and last offset of recent output, which saves reading them."""
+    relatives: tuple[str, ...] | None = attrs.field(default=None, init=False)
+    """What `forking.relatives_of` has read."""
 
     @property
     def committed_seq(self) -> int:

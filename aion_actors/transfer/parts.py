@@ -241,7 +241,7 @@ def _first_input(stream: Stream, input_data: bytes) -> Rows:
     original_id=NAME,
     run_id=NAME,
     from_seq=json_fields.optional(INT),
-    earlier_ids=json_fields.many(NAME),
+    relatives=json_fields.many(NAME),
 )
 def _forked_from(stream: Stream, *origin: Any) -> Rows:
     return {rows.owned_key(stream.key, rows.FORKED_FROM): _pack(*origin)}

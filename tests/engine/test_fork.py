@@ -113,6 +113,34 @@ def test_with_no_number_it_goes_on_from_what_went_wrong_or_from_where_the_run_st
         assert done() == ["a", "b"]
 
 
+def test_a_fork_keeps_the_headers_and_only_its_own_end_is_reported():
+    class Ends(aion.Interceptor):
+        def run_ended(self, info):
+            ended.append(info.workflow_id)
+
+    @aion.workflow
+    async def headed(ctx):
+        await ctx.run(step, "a")
+        return dict(ctx.headers)
+
+    ended = []
+    with aion.Engine(":memory:", [headed], interceptors=[Ends()]) as engine:
+        result(run := engine.start(headed, id="run", headers={"request": "r1"}))
+        assert result(run.fork(id="fork")) == {"request": "r1"}
+    assert ended == ["run", "fork"]
+
+
+def test_a_signal_that_is_sent_just_before_a_fork_reaches_both(open_engine):
+    engine = open_engine(steps)
+
+    async def fork_at_once():
+        run = await engine.aio.start(steps, ["wait"], id="run")
+        _, fork = await asyncio.gather(run.signal("go"), run.fork(id="fork"))
+        return [(await each.result())[-1][0] for each in (run, fork)]
+
+    assert asyncio.run(fork_at_once()) == ["run", "fork"]
+
+
 def test_a_fork_from_the_first_event_inherits_only_arguments_and_signals(open_engine):
     run = open_engine(steps).start(steps, ["a", "wait"])
     run.signal("go", key="once")
@@ -174,8 +202,10 @@ async def child(ctx):
 @aion.workflow
 async def parent(ctx):
     handle = ctx.spawn(child)
-    if await ctx.receive("then") == "cancel":
+    if (then := await ctx.receive("then")) == "cancel":
         return handle.cancel()
+    if then == "signal":
+        await handle.signal("go", "from a fork")
     return await handle
 
 
@@ -186,6 +216,8 @@ def test_an_open_child_is_awaited_and_stays_the_originals(open_engine):
     cancelling, terminated, waiting = run.fork(), run.fork(), run.fork().fork()
     cancelling.signal("then", "cancel")
     assert result(cancelling) is True
+    (signalling := run.fork()).signal("then", "signal")
+    assert "is a fork, and cannot signal" in str(failure_of(signalling))
     terminated.terminate()
     await_delivery(engine)
     assert not shared.describe().cancel_requested

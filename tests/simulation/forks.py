@@ -34,6 +34,7 @@ async def helper(ctx, drawn):
 
 class Sink(aion.Entity):
     async def handle_call(self, ctx, drawn):
+        await ctx.sleep(0.5)
         return drawn
 
 
@@ -58,6 +59,11 @@ async def script(ctx, kinds):
 
 class _Forks(Scenario):
     workflows: ClassVar = {"script": script, "helper": helper, "Sink": Sink}
+
+    def __init__(self, seed, trace):
+        super().__init__(seed, trace)
+        # A run that this stalls would wait for a retry, which nobody here makes.
+        self.plan.settings["max_activity_crashes"] = None
 
     def _begin_callers(self):
         self.keys = defaultdict(set)

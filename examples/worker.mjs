@@ -5,13 +5,13 @@ import { setTimeout as sleep } from "node:timers/promises";
 
 const queues = ["text"];
 const activities = {
-  async count_words({ write, signal }, text) {
+  async count_words({ write, signal, headers }, text) {
     const words = text.split(/\s+/).filter(Boolean);
     for (const word of words) {
       await sleep(1, null, { signal }); // Stands for slow work, which stops if it is cancelled.
       write("words", word);
     }
-    return { words: words.length };
+    return { words: words.length, request_id: headers.request_id };
   },
 };
 
@@ -31,12 +31,12 @@ async function post(route, body) {
   }
 }
 
-async function run({ activity, args, workflow_id, ticket, lease, limits }) {
+async function run({ activity, args, headers, workflow_id, ticket, lease, limits }) {
   const stop = new AbortController();
   const unheard = [];
   const write = (stream, value = null) => unheard.push({ stream, value });
   let ended;
-  const body = activities[activity]({ write, signal: stop.signal }, ...args).then(
+  const body = activities[activity]({ write, signal: stop.signal, headers }, ...args).then(
     (result = null) => (ended = { result }),
     (error) => (ended = { error: { type: error.name, message: error.message } }),
   );

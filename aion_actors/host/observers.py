@@ -49,6 +49,9 @@ class Observers:
             for end in ends:
                 outlet.send(functools.partial(listener, end))
 
+    def are_working(self, patience_seconds: float) -> bool:
+        return any(outlet.is_working(patience_seconds) for _, outlet in self._listeners)
+
     def close(self) -> None:
         if self.tracing is not None:
             self.tracing.outlet.send(functools.partial(self.tracing.flush, _CLOSING_SECONDS))

@@ -44,12 +44,19 @@ class Outlet:
     def __init__(self, scheduler: Scheduler, name: str, faults: FaultLog) -> None:
         self._pool, self._faults = ThreadPool(scheduler, name, 1), faults
         self._backlog = 0
+        self._moved_at = 0.0
+
+    def is_working(self, patience_seconds: float) -> bool:
+        """Whether it has jobs, and has spent less than that long on the present one."""
+        return bool(self._backlog) and time.monotonic() < self._moved_at + patience_seconds
 
     def send(self, job: Callable[[], object]) -> None:
         if self._backlog >= _MAX_BACKLOG:
             problem = f"{_MAX_BACKLOG:,} calls are waiting for it, so later ones are dropped"
             self._faults.report(OverflowError(problem))
         else:
+            if not self._backlog:
+                self._moved_at = time.monotonic()
             self._backlog += 1
             self._pool.run(functools.partial(self._do, job), self._done)
 
@@ -68,3 +75,4 @@ class Outlet:
 
     def _done(self, value: object, error: BaseException | None) -> None:
         self._backlog -= 1
+        self._moved_at = time.monotonic()

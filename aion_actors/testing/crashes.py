@@ -44,6 +44,7 @@ def crash_test(
     mocks: MockTable | Callable[[], MockTable] | None = None,
     signals: Iterable[str | tuple[Any, ...]] = (),
     id: str = "crash-test",
+    headers: Mapping[str, str] | None = None,
     setup: Callable[[], object] | None = None,
     **options: Any,
 ) -> CrashReport:
@@ -67,7 +68,7 @@ def crash_test(
         # After a crash, code that does not replay is a finding, and shows as a stall.
         own = options if crash is None else {**options, "check_replay": False}
         with CrashingEngine(crash, code, table, **own) as engine:
-            outcome = _play(engine, workflow, args, id, script, must_end=crash is None)
+            outcome = _play(engine, workflow, args, id, headers, script, must_end=crash is None)
             engine.disarm()
             store = engine._gateway.store
             stream = current_stream(store, id)
@@ -98,6 +99,7 @@ def _play(
     workflow: WorkflowCode[Any],
     args: tuple[Any, ...],
     id: str,
+    headers: Mapping[str, str] | None,
     signals: list[_Signal],
     *,
     must_end: bool,
@@ -130,7 +132,7 @@ def _play(
         return outcome
 
     start = engine.now
-    run = surely(lambda: engine.start(workflow, *args, id=id))
+    run = surely(lambda: engine.start(workflow, *args, id=id, headers=headers))
     for number, signal in enumerate(signals):
         surely(functools.partial(send, number, signal))
     outcome: Outcome = surely(finish)

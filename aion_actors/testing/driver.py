@@ -22,6 +22,8 @@ END_OF_TIME = to_microseconds(datetime(9000, 1, 1, tzinfo=UTC))
 
 # Another of the test's threads or tasks may be about to send what the run waits for.
 _GRACE_SECONDS = 0.5
+# How long one call of an interceptor's `run_ended` may keep a test from going on.
+_RUN_ENDED_SECONDS = 2.0
 
 
 class VirtualClock(ManualClock):
@@ -106,6 +108,8 @@ class Driver:
     def _is_busy(self, node: Node) -> bool:
         scheduler, heap = self._scheduler, self._scheduler.alarms.heap
         if scheduler.ready or not scheduler._inbox.empty():
+            return True
+        if node.observers.are_working(_RUN_ENDED_SECONDS):
             return True
         return bool(heap) and (heap[0][2].callback is None or heap[0][0] <= self.clock.monotonic())
 

@@ -20,7 +20,7 @@ class RunEnd:
     `status` is ``completed``, ``failed``, ``cancelled``, ``terminated`` or ``timed_out``. If
     another run of the id has taken over, it is ``continued_as_new``, or ``retried`` for a stalled
     run that a retry has replaced. `reason` is the one given for a cancel, a termination or a
-    timeout. `trace` is the run's place in a trace, as its first event has it.
+    timeout. With tracing on, `trace` is the run's place in its trace, as W3C headers.
     """
 
     workflow_id: str

@@ -117,6 +117,7 @@ class Caller:
             options["run_timeout"] = rng.choice((0.5, 2, 100))
         if rng.random() < 0.3:
             options["attributes"] = {"tag": 1}
+        options["headers"] = {"root": id}
         name = programs.TYPES.get(id, "Program")
         code = rng.choice((WORKFLOWS[name], name))
         may_be_unknown = "queue" in options and not self._world.queue_checks.knows(options["queue"])

@@ -159,6 +159,7 @@ class Record:
         self._jobs = {}
         self._bodies = Counter()
         self._keys = {}
+        self._new_children = []
 
     def written(self, commit, handle):
         self.commits += 1
@@ -184,6 +185,7 @@ class Record:
             history.run.watermark = history.head.watermark
             if history.head[:2] != (history.status, history.run.id):
                 self._fail("heads agree with histories", f"{id} is {history.head}")
+        self._check_new_children()
         waited = self.deferred
         if internals.touches_deferred(commit):
             self.deferred = internals.deferred(self.store)
@@ -254,6 +256,8 @@ class Record:
             self._fail("nothing leaves before its commit", problem)
         elif ordinal in run.answers and self._world.working.is_current(current.workflow_id):
             self._fail("a recorded activity is not repeated", f"{job} runs after its outcome")
+        elif current.headers != run.started.headers:
+            self._fail("headers follow a run", f"{job} has {dict(current.headers)}")
         if self._keys.setdefault(job, idempotency_key) != idempotency_key:
             self._fail("attempts share one key", job)
         self._world.reached["activity: ran again"] += self._bodies[job, attempt] > 1
@@ -282,6 +286,8 @@ class Record:
         is_reopened = is_restart or kind is events.WorkflowRetried
         if not is_reopened and (history.ended or follows != (kind is events.WorkflowStarted)):
             refuse("a run has one start and one end")
+        if kind is events.WorkflowStarted:
+            self._check_headers(history, event, refuse)
         if is_restart or not past:
             self._world.reached["supervised id: restarted"] += is_restart
             history.lives.append([])
@@ -348,6 +354,26 @@ class Record:
     def _is_supervised(self, id, started):
         # The step itself may come later in this commit, and is looked for after that.
         return id == KEPT_ID or started.parent is not None
+
+    def _check_headers(self, history, started, refuse):
+        """A child's id may be written before its parent's, so it is checked with the commit."""
+        if history.runs and not history.ended:
+            if started.headers != history.run.started.headers:
+                refuse("headers follow a run")
+        elif started.parent is not None:
+            self._new_children.append((history.id, started))
+        elif started.headers not in ({}, {"root": history.id}):
+            refuse("headers follow a run")
+
+    def _check_new_children(self):
+        for id, started in self._new_children:
+            parent_id, run_id, _ = started.parent
+            for run in getattr(self.histories.get(parent_id), "runs", ()):
+                if run.id == run_id:
+                    self._world.reached["headers: inherited"] += bool(started.headers)
+                    if started.headers != run.started.headers:
+                        self._fail("headers follow a run", f"{id} has {dict(started.headers)}")
+        self._new_children.clear()
 
     def _add_to_step(self, run, event, refuse):
         kind = type(event)

@@ -11,6 +11,7 @@ import types
 
 from aion_actors.model.codec import encode
 from aion_actors.model.failures import encode_failure
+from aion_actors.model.headers import read_headers
 from aion_actors.protocol.leases import Offer, Raised, Report
 from tests.simulation import internals
 from tests.simulation.callers import UNSURE
@@ -73,10 +74,12 @@ class Worker:
         if task.ticket in self._given:
             world.fail(ONCE, f"{self._offer.name} has been given {task} again")
         self._given.add(task.ticket)
-        is_current = False
+        is_current, headers = False, read_headers(task.headers_data)
         for host, attempt in lease.holders():
             world.working, is_current = host, host.is_current(task.workflow_id)
-            world.record.attempt_began(job, types.SimpleNamespace(**task._asdict()))
+            world.record.attempt_began(
+                job, types.SimpleNamespace(**task._asdict(), headers=headers)
+            )
             note_end = world.queue_checks.body_began(host, attempt, lease.is_sure)
         writes = world.streams.some_writes(task.idempotency_key, is_current)
         writes = [(name, encode(value)) for name, value in writes]

@@ -100,6 +100,10 @@ class Observer:
             while self._log and self._log[-1][0] > self.position.watermark:
                 self._log.pop()
             self.world.reached["replay"] += bool(self.position.watermark)
+        history = self.world.record.histories.get(ctx.workflow_id)
+        for run in history.runs if history else ():
+            if run.id == ctx.run_id and ctx.headers != run.started.headers:
+                self.world.fail("headers follow a run", f"{ctx.workflow_id} sees {ctx.headers}")
         self.reach("run: with a loop" if self.position.has_loop else "run: with no loop")
 
     @property

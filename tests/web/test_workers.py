@@ -386,6 +386,8 @@ def test_the_worker_in_javascript_gives_results_writes_and_errors(engine, api):
     with process("node", EXAMPLE, api.server.url):
         run = engine.start(count, "one twö\nthree")
         assert (result(run), values(run, "words")) == (3, ["one", "twö", "three"])
+        run = engine.start(call, "count_words", "one", headers={"request_id": "r1"})
+        assert result(run) == {"words": 1, "request_id": "r1"}
         assert failure_of(engine.start(call, "count_words", 7)).type == "TypeError"
         assert "too large" in failure_of(engine.start(count, "x" * 30_000)).message
 

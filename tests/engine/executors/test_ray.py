@@ -23,6 +23,7 @@ from tests import support
 from tests.engine.executors import decorated, groups, stopping, streaming
 from tests.engine.executors.common import calling, check_errors_are_judged_as_on_a_thread
 from tests.engine.helpers import failure_of, running
+from tests.engine.interceptors import programs as intercepted
 from tests.engine.test_process_executor import TWICE, Point, is_gone, worker_of
 from tests.support import events_of, require, wait_for, wait_for_event
 
@@ -298,3 +299,9 @@ def test_a_ray_that_cannot_be_reached_or_set_up_is_unavailable_and_is_retried(is
         "RAY_gcs_rpc_server_connect_timeout_s": "1",
     }
     run_script("find_no_cluster", isolated | briefly)
+
+
+@hosted
+def test_headers_and_interceptors_reach_the_task(_):
+    with open_engine([intercepted.call], interceptors=intercepted.all_kinds()) as engine:
+        intercepted.check_attempts_are_intercepted(engine, executor="ray")

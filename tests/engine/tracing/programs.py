@@ -29,7 +29,19 @@ async def awaited() -> int:
 
 @aion.activity(executor="process")
 def apart() -> int:
-    return os.getpid()
+    return trace.get_current_span().get_span_context().span_id
+
+
+@aion.activity(queue="remote")
+def leased() -> int:
+    return trace.get_current_span().get_span_context().span_id
+
+
+@aion.activity
+def flagged() -> None:
+    attempt = aion.current_activity()
+    attempt.stream("parents").write(attempt.headers["traceparent"])
+    raise Declined
 
 
 @aion.activity(retry=aion.Retry(3, initial=0))
@@ -62,7 +74,19 @@ def deadly() -> None:
 
 
 ACTIVITIES = {
-    each.name: each for each in (plain, awaited, apart, flaky, declining, endless, starting, deadly)
+    each.name: each
+    for each in (
+        plain,
+        awaited,
+        apart,
+        leased,
+        flagged,
+        flaky,
+        declining,
+        endless,
+        starting,
+        deadly,
+    )
 }
 
 

@@ -1,5 +1,6 @@
 """One trace and no repeats, across all that makes a run replay."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import sampling
 
 import aion_actors as aion
+from aion_actors.stores.memory import MemoryStore
 from tests.engine.helpers import for_a_victim
 from tests.engine.tracing import programs
 from tests.engine.tracing.conftest import Collector, is_under
@@ -131,3 +133,19 @@ def test_a_ratio_keeps_or_drops_each_run_whole(open_traced):
         traces.setdefault(span.context.trace_id, []).append(span.name)
     assert 0 < len(traces) < 40
     assert all(sorted(names) == NAMES for names in traces.values())
+
+
+def test_a_start_of_format_1_keeps_the_caller_that_its_event_names(open_traced, spans, tmp_path):
+    with aion.Client(MemoryStore()) as client:
+        client.start(steps, STEPS, id="a")
+        client.export_histories(file := tmp_path / "all.jsonl")
+    lines = list(map(json.loads, file.read_text().splitlines()))
+    (started,) = [line for line in lines if line.get("event") == "WorkflowStarted"]
+    started["trace"] = [["parent", f"00-{7:032x}-{8:016x}-01"]]
+    del started["headers"]
+    file.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    engine = open_traced()
+    engine.import_histories(file)
+    finish(engine)
+    assert_one_whole_trace(spans)
+    assert spans.one("workflow steps").parent.span_id == 8

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 
 import pytest
+from opentelemetry import trace
 from opentelemetry.trace import StatusCode
 
 import aion_actors as aion
 from tests.engine.tracing.conftest import is_under
-from tests.engine.tracing.programs import SECRET, steps
+from tests.engine.tracing.programs import SECRET, leased, steps
 from tests.support import wait_for
 
 
@@ -48,7 +49,7 @@ def test_an_attempt_is_under_its_run_and_current_in_its_body(open_traced, spans,
     assert run.start_time <= attempt.start_time <= attempt.end_time <= run.end_time
     assert attempt.attributes["aion.workflow.id"] == "a"
     assert verdict(attempt) == ("completed", None)
-    assert name == "apart" or current == attempt.context.span_id
+    assert current == attempt.context.span_id
 
 
 def test_each_attempt_has_a_span_and_none_holds_a_payload(open_traced, spans):
@@ -146,3 +147,38 @@ def test_a_run_that_an_activity_starts_is_under_that_attempt(open_traced, spans)
     open_traced().start(steps, ["starting"], id="outer").result()
     (inner,) = [span for span in spans.named("workflow steps", 2) if span.parent]
     assert is_under(inner, spans.one("activity starting"))
+
+
+def test_an_attempts_span_is_current_in_a_worker(open_traced, spans, location):
+    engine = open_traced(queues=[aion.Queue("remote", workers=True)])
+    with aion.Worker(location, [leased], tracing=True):
+        current = engine.start(steps, ["leased"]).result()
+    assert current == spans.one("activity leased").context.span_id
+
+
+def test_a_traceparent_header_names_the_parent(open_traced, spans):
+    open_traced().start(steps, [], headers={"traceparent": f"00-{7:032x}-{8:016x}-01"}).result()
+    span = spans.one("workflow steps")
+    assert (span.context.trace_id, span.parent.span_id) == (7, 8)
+
+
+@pytest.mark.parametrize("flags", [1, 2, 3, 0x83])
+def test_the_callers_flags_are_kept_by_runs_children_retries_and_attempts(
+    open_traced, spans, flags
+):
+    engine, caller = open_traced(), trace.SpanContext(7, 8, True, trace.TraceFlags(flags))
+    with trace.use_span(trace.NonRecordingSpan(caller)):
+        run = engine.start(steps, ["child", "flagged"])
+    parents = []
+    for attempt in (lambda: run, run.retry):
+        with pytest.raises(aion.WorkflowFailed):
+            (latest := attempt()).result()
+        parents.append(list(latest.stream("parents"))[-1].value)
+    firsts = [each for run in engine.list() for each in run.history() if hasattr(each, "trace")]
+    parents += [dict(each.trace)["span"] for each in firsts]
+    assert len(set(parents)) == 5
+    assert {(each[:35], each[-2:]) for each in parents} == {(f"00-{7:032x}", f"{flags:02x}")}
+    engine.close()
+    # An SDK gives a span those of its parent's flags that it knows.
+    known = 1 | getattr(trace.TraceFlags, "RANDOM_TRACE_ID", 0)
+    assert [span.context.trace_flags for span in spans.all()] == [flags & known] * 6 * (flags & 1)

@@ -11,6 +11,13 @@ MAX_NUMBER = 2**63 - 1
 """The highest sequence number or inbox position."""
 
 
+class KeyStateChanged(StoreConflict):
+    """A commit's `key_state` is out of date."""
+
+    def __init__(self) -> None:
+        super().__init__("another process has just changed the store's encryption keys")
+
+
 def id_key(workflow_id: str) -> bytes | None:
     """The id as a key, or None if no store could hold it."""
     try:
@@ -48,6 +55,11 @@ def check_commit(commit: Commit, shard_count: int) -> None:
     for size in set(map(len, commit.rows)):
         if not 0 < size <= MAX_ROW_KEY_BYTES:
             raise StoreError(f"a row key has 1 to {MAX_ROW_KEY_BYTES} bytes, not {size}")
+
+
+def check_key_state(commit: Commit, row: bytes | None) -> None:
+    if commit.key_state not in (None, row or b""):
+        raise KeyStateChanged
 
 
 def check_epoch(shard: int, held: int, latest: int) -> None:

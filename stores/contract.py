@@ -22,10 +22,14 @@ from typing import NamedTuple
 
 import attrs
 
+from aion_actors.stores.keyring import Keyring
+
 FORMAT_VERSION = 2
 STREAM_KEY_BYTES = 16
 MAX_ROW_KEY_BYTES = 500
 ANY_SIZE = 2**63 - 1
+KEY_STATE_ROW = b"Xk"
+"""The row that says which encryption keys the store needs. Only `SealedStore` sees it."""
 LAST_OF_FORMAT_1 = b"Xc"
 """The row in which a conversion leaves the greatest stream key that the store then had."""
 
@@ -84,6 +88,9 @@ class Commit:
 
     posts: list[tuple[int, bytes]] = attrs.Factory(list)
     """``(shard, message)`` to add to the end of that shard's inbox."""
+
+    key_state: bytes | None = None
+    """If given, what `KEY_STATE_ROW` must hold beforehand. It is empty for no such row."""
 
 
 class Mail(NamedTuple):
@@ -158,6 +165,8 @@ class Store(Reader):
     """Whether no call can wait for a disk or for another process."""
     lease_seconds = math.inf
     """How long a silent owner keeps its shards."""
+    keyring: Keyring | None = None
+    """What its values are encrypted with, and so its exports too."""
 
     @abc.abstractmethod
     def renew(self, label: str) -> dict[int, int]:
@@ -195,9 +204,9 @@ class Store(Reader):
         """Apply `commit` atomically, and return once it would survive a power cut.
 
         Raises `StoreConflict` for an epoch that is not the shard's latest, an `expected_seq` that
-        is not the stream's last, or an inbox message that is gone: for the epoch as its subclass
-        `ShardLost`, and for an id that is taken as `IdTaken`. After `CommitInDoubt` the commit
-        may have been made. After any other error it surely has not.
+        is not the stream's last, an inbox message that is gone, or another `key_state`: for the
+        epoch as its subclass `ShardLost`, and for an id that is taken as `IdTaken`. After
+        `CommitInDoubt` the commit may have been made. After any other error it surely has not.
         """
 
     @abc.abstractmethod

@@ -15,7 +15,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from aion_actors.model.errors import InvalidValue, StoreDamaged, StoreError
+from aion_actors.model.errors import EncryptionKeyError, InvalidValue, StoreDamaged
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -29,9 +29,8 @@ _SALT_AT = len(MARK) + _ID_BYTES
 _NONCE_AT = _SALT_AT + _SALT_BYTES
 _DATA_AT = _NONCE_AT + _NONCE_BYTES
 OVERHEAD_BYTES = _DATA_AT + _TAG_BYTES
-MAX_RECORD_BYTES = 2**31 - 1 - OVERHEAD_BYTES
-"""`AESGCM` takes no more in one call."""
 
+_ONE_CALL_BYTES = 2**30
 _SEALS_PER_SUBKEY = 2**20
 _CACHED_SUBKEYS = 1024
 _KEY_TEXT = re.compile(r"(?:aionkey-([0-9a-f]{8})-)?([A-Za-z0-9+/_-]{43})=?")
@@ -39,10 +38,6 @@ _SEPARATORS = re.compile(r"""[\s,"'\[\]]+""")
 
 Keys: TypeAlias = "Sequence[str | bytes] | str | Keyring"
 """A list of keys, or text that holds them with commas between."""
-
-
-class EncryptionKeyError(StoreError):
-    """This process lacks a key that the store or the export needs. Nothing was changed."""
 
 
 def generate_key() -> str:
@@ -109,7 +104,9 @@ class Keyring:
         if used >= _SEALS_PER_SUBKEY:
             header, used = MARK + bytes.fromhex(key_id) + os.urandom(_SALT_BYTES), 0
         self._headers[key_id] = header, used + len(records)
-        encrypt, nonces = self._cipher(header).encrypt, os.urandom(_NONCE_BYTES * len(records))
+        is_large = any([len(data) > _ONE_CALL_BYTES for data, _ in records])  # noqa: C419
+        encrypt = self._cipher(header, is_large).encrypt
+        nonces = os.urandom(_NONCE_BYTES * len(records))
         places = range(0, len(nonces), _NONCE_BYTES)
         return [
             header + (nonce := nonces[at : at + _NONCE_BYTES]) + encrypt(nonce, data, associated)
@@ -124,7 +121,7 @@ class Keyring:
         """
         if not sealed.startswith(MARK) or len(sealed) < OVERHEAD_BYTES:
             raise StoreDamaged("a record that should be encrypted is not")
-        decrypt = self._cipher(sealed[:_NONCE_AT]).decrypt
+        decrypt = self._cipher(sealed[:_NONCE_AT], len(sealed) > _ONE_CALL_BYTES).decrypt
         try:
             return decrypt(sealed[_NONCE_AT:_DATA_AT], sealed[_DATA_AT:], associated)
         except _invalid_tag():
@@ -132,13 +129,35 @@ class Keyring:
                 "an encrypted record has been changed, or put in the place of another"
             ) from None
 
-    def _derive_cipher(self, header: bytes) -> AESGCM:
+    def _derive_cipher(self, header: bytes, is_large: bool) -> AESGCM | _LargeGcm:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         if (key_id := key_id_of(header)) not in self._secrets:
             raise missing_key("a record", [key_id], self)
         salt = header[_SALT_AT:]
-        return AESGCM(_derive(self._secrets[key_id], salt, b"aion-actors records", _KEY_BYTES))
+        subkey = _derive(self._secrets[key_id], salt, b"aion-actors records", _KEY_BYTES)
+        return _LargeGcm(subkey) if is_large else AESGCM(subkey)
+
+
+class _LargeGcm:
+    """The same cipher by the library's slower interface, since `AESGCM` stops at 2 GiB."""
+
+    def __init__(self, subkey: bytes) -> None:
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+        self._cipher = functools.partial(Cipher, algorithms.AES(subkey))
+        self._mode = modes.GCM
+
+    def encrypt(self, nonce: bytes, data: bytes, associated: bytes) -> bytes:
+        work = self._cipher(self._mode(nonce)).encryptor()
+        work.authenticate_additional_data(associated)
+        return b"".join((work.update(data), work.finalize(), work.tag))
+
+    def decrypt(self, nonce: bytes, data: bytes, associated: bytes) -> bytes:
+        work = self._cipher(self._mode(nonce)).decryptor()
+        work.authenticate_additional_data(associated)
+        plain = work.update(memoryview(data)[:-_TAG_BYTES])
+        return plain + work.finalize_with_tag(data[-_TAG_BYTES:])
 
 
 def _read_key(key: object, name: str) -> bytes:

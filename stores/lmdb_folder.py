@@ -102,6 +102,13 @@ def replace_file(path: Path, content: bytes) -> None:
     _sync(path.parent)
 
 
+def replace_data_file(data: Path, new: Path) -> None:
+    """Once this returns, no power cut can bring back the old file."""
+    _sync(new)
+    new.replace(data)
+    _sync(data.parent)
+
+
 def _create(path: Path) -> None:
     """For its owner alone, or for the folder's group too if that may write to the folder."""
     path.touch(_PRIVATE_FILE, exist_ok=False)

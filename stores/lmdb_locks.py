@@ -52,6 +52,11 @@ _HEADER = struct.Struct("8x32s8x16x32s")
 _LAST_COMMIT, _LAST_COMMIT_OFFSET = struct.Struct("N"), 40
 
 
+def take_alone(file: FileLock) -> bool:
+    """Return whether nobody has the store open. If so, nobody can open it until `file` closes."""
+    return file.lock_byte_if_free(_WRITER_BYTE) and file.lock_byte_if_free(_IN_USE_BYTE)
+
+
 class Locks:
     """This process's hold on the lock file at `path`, and on the environment that uses it.
 

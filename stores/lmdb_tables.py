@@ -15,6 +15,7 @@ import lmdb
 
 from aion_actors.stores import checks
 from aion_actors.stores.contract import (
+    KEY_STATE_ROW,
     MAX_ROW_KEY_BYTES,
     STREAM_KEY_BYTES,
     Append,
@@ -44,6 +45,7 @@ _NUMBER_BYTES = 8
 _EPOCH = b"epoch"
 _LAST_POSITION = b"last_position"
 _CHECKED_PER_READ = 5000
+_BYTES_PER_READ = 4 * 1024 * 1024
 _PAST_THE_END = checks.MAX_NUMBER + 1
 
 
@@ -117,6 +119,22 @@ class Tables:
         cursor = txn.cursor(self._ids)
         return list(islice(cursor.iternext(values=False), limit)) if cursor.set_range(start) else []
 
+    def records(self, txn: Transaction, table: bytes, start: bytes) -> list[tuple[bytes, bytes]]:
+        """Some of a table's keys and values, from `start` on."""
+        found, size, cursor = [], 0, txn.cursor(self._by_name[table])
+        for key, stored in islice(cursor, _CHECKED_PER_READ) if cursor.set_range(start) else ():
+            found.append((key, unseal(table, key, stored)))
+            if (size := size + len(stored)) >= _BYTES_PER_READ:
+                break
+        return found
+
+    def count(self, txn: Transaction, tables: Sequence[bytes]) -> int:
+        return sum(txn.stat(self._by_name[table])["entries"] for table in tables)
+
+    def key_state(self, txn: Transaction) -> bytes:
+        stored = txn.get(KEY_STATE_ROW, None, self._rows)
+        return b"" if stored is None else unseal(ROWS, KEY_STATE_ROW, stored)
+
     def raise_epoch(self, txn: Transaction) -> int:
         epoch = self.epoch(txn) + 1
         self._set_counter(txn, _EPOCH, epoch)
@@ -127,6 +145,8 @@ class Tables:
 
     def apply(self, txn: Transaction, commit: Commit) -> None:
         """Write `commit`. A conflict can show midway, and the caller must then abort."""
+        if commit.key_state is not None:
+            checks.check_key_state(commit, self.key_state(txn))
         for shard, epoch in commit.epochs.items():
             checks.check_epoch(shard, epoch, self.epoch(txn))
         for workflow_id in commit.removals:

@@ -15,6 +15,7 @@ from pathlib import Path
 # F_OFD_SETLKW, for locks on bytes that belong to an open file. Python names it only if the headers
 # that it was built with did, and those of macOS and of old C libraries do not.
 _SET_LOCK_AND_WAIT = {"linux": 38, "darwin": 91}
+_SET_LOCK = {"linux": 37, "darwin": 90}
 
 
 def has_byte_locks() -> bool:
@@ -70,6 +71,16 @@ class FileLock:
             except InterruptedError:  # Before 3.14, Python does not try again by itself.
                 continue
             return
+
+    def lock_byte_if_free(self, offset: int) -> bool:
+        """Take a byte alone, unless any other open file has a lock on it."""
+        self._has_locked_bytes = True
+        _, lock = _byte_lock(offset, fcntl.F_WRLCK)
+        try:
+            fcntl.fcntl(self.descriptor, _SET_LOCK[sys.platform], lock)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
 
     def close(self) -> None:
         with _open_locks_guard:

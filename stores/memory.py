@@ -13,7 +13,7 @@ from sortedcontainers import SortedDict  # type: ignore[import-untyped, unused-i
 
 from aion_actors.model.errors import StoreError
 from aion_actors.stores import checks
-from aion_actors.stores.contract import ANY_SIZE, Chunk, Commit, Head, Store
+from aion_actors.stores.contract import ANY_SIZE, KEY_STATE_ROW, Chunk, Commit, Head, Store
 from aion_actors.stores.pages import up_to_bytes
 
 _last_seq = attrgetter("last_seq")
@@ -36,6 +36,8 @@ class _Contents:
 
     def check(self, commit: Commit) -> None:
         """Raise every conflict before anything changes, so that `apply` needs no undoing."""
+        if commit.key_state is not None:
+            checks.check_key_state(commit, self.rows.get(KEY_STATE_ROW))
         for shard, epoch in commit.epochs.items():
             checks.check_epoch(shard, epoch, self.epoch)
         removed = {self.ids.get(workflow_id) for workflow_id in commit.removals}

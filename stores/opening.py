@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from aion_actors.model.errors import InvalidValue, StoreError
 from aion_actors.stores import lmdb_survey
 from aion_actors.stores.contract import Store
+from aion_actors.stores.keyring import VARIABLE, Keyring, Keys
 from aion_actors.stores.lmdb import LmdbStore
 from aion_actors.stores.locations import (
     POSTGRES_PREFIXES,
@@ -16,6 +18,7 @@ from aion_actors.stores.locations import (
     scheme_of,
     shown,
 )
+from aion_actors.stores.sealed import SealedStore
 
 __all__ = [
     "MEMORY",
@@ -23,6 +26,7 @@ __all__ = [
     "is_url",
     "open_shared_store",
     "open_store",
+    "rekey_store",
     "shown",
     "verify_store",
 ]
@@ -33,7 +37,10 @@ _CHOICES = f"give the path of a folder, a postgresql:// URL, or {MEMORY!r}"
 
 
 def open_store(location: str | os.PathLike[str], *, create: bool = True) -> Store:
-    """Open the store in a folder or at a PostgreSQL URL, or a new one for ``":memory:"``."""
+    """Open the store in a folder or at a PostgreSQL URL, or a new one for ``":memory:"``.
+
+    This is the bare back end. Whoever reads or writes its records puts a `SealedStore` round it.
+    """
     text = os.fspath(location)
     if text.startswith(POSTGRES_PREFIXES):
         return _open_postgres(text, create)
@@ -44,19 +51,57 @@ def open_store(location: str | os.PathLike[str], *, create: bool = True) -> Stor
     return LmdbStore(_folder(text), create=create)
 
 
-def open_shared_store(location: str | os.PathLike[str], *, create: bool) -> Store:
-    """`open_store`, for a process that runs none of the store's workflows."""
+def open_shared_store(
+    location: str | os.PathLike[str], *, create: bool, keys: Keys | None = None
+) -> Store:
+    """Open a store with `keys` or the environment's, for a process that runs none of its runs."""
     if location == MEMORY:
         raise InvalidValue(f"no engine can share a client's {MEMORY!r} store; give a path")
-    return open_store(location, create=create)
+    keyring = Keyring.load(keys)
+    return SealedStore(open_store(location, create=create), keyring)
 
 
-def verify_store(location: str | os.PathLike[str]) -> None:
+def verify_store(location: str | os.PathLike[str], *, encryption_keys: Keys | None = None) -> None:
     """Read all of the store in the folder `location`, and raise `StoreDamaged` at any damage.
 
-    The store may be in use. No damage can crash or hang the caller.
+    The store may be in use. No damage can crash or hang the caller. An encrypted store needs its
+    keys, here or in ``AION_ENCRYPTION_KEYS``, since the seal of each record is checked too.
     """
-    lmdb_survey.verify(folder_to_check(location))
+    from aion_actors.stores.lmdb_rekey import check_seals
+
+    folder, keyring = folder_to_check(location), Keyring.load(encryption_keys)
+    lmdb_survey.verify(folder)
+    check_seals(folder, keyring)
+
+
+def rekey_store(
+    location: str | os.PathLike[str],
+    encryption_keys: Keys | None = None,
+    on_progress: Callable[[int, int], object] | None = None,
+) -> int:
+    """Encrypt all of a store with the first key, and return how many records it has.
+
+    The other keys can then be dropped. Without `encryption_keys`, ``AION_ENCRYPTION_KEYS`` has
+    them. `on_progress` is told how many records are done, and of how many; what it raises stops
+    the work. It may be stopped or killed at any point, and run again. Raises `EncryptionKeyError`
+    for a missing key, and `StoreError` if the store is a folder that any process has open.
+    """
+    text, keyring = os.fspath(location), Keyring.load(encryption_keys)
+    if keyring is None:
+        raise InvalidValue(f"rekeying needs keys, the new one first, in {VARIABLE}")
+    if text == MEMORY:
+        raise InvalidValue("an in-memory store has nothing to rekey; give a path or a URL")
+    if on_progress is not None and not callable(on_progress):
+        raise InvalidValue("on_progress must be a function of the records done and their total")
+    advance = on_progress or (lambda done, total: None)
+    if text.startswith(POSTGRES_PREFIXES):
+        _open_postgres(text, create=False).close()  # For its error if psycopg is missing.
+        from aion_actors.stores.postgres import rekey
+
+        return rekey.rekey(text, keyring, advance)
+    from aion_actors.stores import lmdb_rekey
+
+    return lmdb_rekey.rekey(_folder(text), keyring, advance)
 
 
 def folder_to_check(location: str | os.PathLike[str]) -> Path:

@@ -24,6 +24,8 @@ _PANELS = {
         "import": "project.transfer",
         "verify": "project.transfer",
         "migrate": "project.migrate",
+        "keygen": "project.keys",
+        "rekey": "project.keys",
     },
     "Start and talk to runs": {
         "start": "runs.starting",

@@ -15,6 +15,7 @@ from aion_actors.protocol.schedules import Spec
 from aion_actors.runtime.dirty import Pool, ThreadPool
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.stores.contract import Store
+from aion_actors.stores.keyring import Keyring
 from aion_actors.supervision.specs import Supervisor
 from aion_actors.workers.lifespan import LifespanFactory
 from aion_actors.workers.named import Executors
@@ -48,6 +49,8 @@ class Config:
     uses_workers: bool = True
     """If not, the engine itself runs the activities of queues that are for workers."""
     interceptors: Interceptors = attrs.Factory(Interceptors)
+    keyring: Keyring | None = None
+    """None for the environment's keys, if it has any."""
 
     def __attrs_post_init__(self) -> None:
         # Whatever runs or replays the code, it asks the registry how.

@@ -20,7 +20,9 @@ from aion_actors.model.limits import DEFAULT_LIMITS
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.stores.contract import Store
+from aion_actors.stores.keyring import Keyring, Keys
 from aion_actors.stores.opening import open_shared_store
+from aion_actors.stores.sealed import SealedStore
 from aion_actors.supervision.tree import Runtime
 from aion_actors.workflow.interception import Interceptors
 from aion_actors.workflow.interceptor import Interceptor
@@ -32,7 +34,7 @@ class Client(Opened):
 
     A workflow can be given by its name. With ``create=False``, a missing store is an error.
     With ``tracing=True``, a run that is started inside an OpenTelemetry span joins its trace.
-    `interceptors` give headers to the runs that it starts.
+    `interceptors` give headers to the runs that it starts. `encryption_keys` are as an engine's.
     """
 
     def __init__(
@@ -42,12 +44,17 @@ class Client(Opened):
         create: bool = True,
         tracing: bool = False,
         interceptors: Iterable[Interceptor] = (),
+        encryption_keys: Keys | None = None,
         clock: Clock | None = None,
     ) -> None:
+        encryption_keys = Keyring.load(encryption_keys)  # Error reports may show local variables.
         check_location(store)
         hooks = with_tracing(Interceptors(interceptors), tracing)
         with contextlib.ExitStack() as stack:
-            opened = store if isinstance(store, Store) else open_shared_store(store, create=create)
+            if isinstance(store, Store):
+                opened = store if encryption_keys is None else SealedStore(store, encryption_keys)
+            else:
+                opened = open_shared_store(store, create=create, keys=encryption_keys)
             stack.callback(opened.close)
             self.runtime = stack.enter_context(Runtime(clock=clock))
             registry = Registry((), DEFAULT_LIMITS)

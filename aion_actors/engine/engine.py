@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any, Self, Unpack
 
+import attrs
+
 # No public name is left to be imported in a turn, or after a deploy has replaced the files.
 import aion_actors.engine.client
 import aion_actors.engine.worker
@@ -43,7 +45,9 @@ from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.threads import keep_ticking
 from aion_actors.stores.contract import Store
+from aion_actors.stores.keyring import Keyring, Keys
 from aion_actors.stores.opening import MEMORY, open_store
+from aion_actors.stores.sealed import SealedStore
 from aion_actors.supervision.tree import Runtime, Tree
 from aion_actors.workers.hung_pools import HungPool
 from aion_actors.workers.lifespan import Lifespan, LifespanFactory
@@ -64,6 +68,9 @@ class Engine(Opened):
     It is running once it is made, and carries on every run that the store holds. If another engine
     owns the store, this one stands by: it has every verb, and takes over when that one goes. On
     PostgreSQL each engine runs a share. Use it in ``with`` or ``async with``, or call `close`.
+
+    With `encryption_keys`, or else ``AION_ENCRYPTION_KEYS``, the first key encrypts what is stored.
+    A store that needs another key raises `EncryptionKeyError`.
     """
 
     def __init__(
@@ -76,8 +83,10 @@ class Engine(Opened):
         executors: Mapping[str, Executor] | None = None,
         queues: Iterable[Queue] = (),
         interceptors: Iterable[Interceptor] = (),
+        encryption_keys: Keys | None = None,
         **settings: Unpack[SettingValues],
     ) -> None:
+        encryption_keys = Keyring.load(encryption_keys)  # Error reports may show local variables.
         checked = check_settings(settings)
         registry = Registry(workflows, checked.limits)
         if lifespan is not None and not callable(lifespan):
@@ -93,20 +102,26 @@ class Engine(Opened):
                 executors=lent,
                 queues=by_name(queues),
                 interceptors=Interceptors(interceptors),
+                keyring=encryption_keys,
             ),
             clock,
         )
 
     @classmethod
     def from_config(
-        cls, path: str | os.PathLike[str] = "aion.toml", *, clock: Clock | None = None
+        cls,
+        path: str | os.PathLike[str] = "aion.toml",
+        *,
+        clock: Clock | None = None,
+        encryption_keys: Keys | None = None,
     ) -> Self:
         """Open the engine that a config file describes, with its supervision trees.
 
         A bad file raises `ConfigError` before anything has started.
         """
+        encryption_keys = Keyring.load(encryption_keys)
         engine = cls.__new__(cls)
-        engine._open(load_config(path), clock)
+        engine._open(attrs.evolve(load_config(path), keyring=encryption_keys), clock)
         return engine
 
     @property
@@ -122,9 +137,12 @@ class Engine(Opened):
         refuse_in_starting_worker()
         settings, location, ids = config.settings, config.store, ids or IdSource()
         self._config, grace = config, settings.shutdown_grace
+        keyring = Keyring.load(config.keyring)
         with contextlib.ExitStack() as stack:
             stack.enter_context(config.executors.opened())
             store = location if isinstance(location, Store) else open_store(location)
+            if keyring is not None or store is not location:
+                store = SealedStore(store, keyring, for_engine=True)
             stack.callback(store.close)
             self.runtime = Runtime(clock=clock, offload_threads=settings.offload_threads)
             stack.callback(self._close_runtime, grace)

@@ -21,6 +21,7 @@ from aion_actors.model.errors import InvalidValue, NoEngine, StoreError
 from aion_actors.model.queues import Queue, name_of
 from aion_actors.protocol.leases import MAX_ROOM, Offer, Transport
 from aion_actors.runtime.replies import Reply, ThreadReply
+from aion_actors.stores.keyring import Keyring, Keys
 from aion_actors.supervision.tree import Runtime
 from aion_actors.workers.leased_attempt import Provisions
 from aion_actors.workers.lifespan import Lifespan, LifespanFactory
@@ -52,7 +53,10 @@ class Worker(Closable):
         shutdown_grace: Duration = 10,
         interceptors: Iterable[Interceptor] = (),
         tracing: bool = False,
+        encryption_keys: Keys | None = None,
     ) -> None:
+        if encryption_keys is not None:
+            encryption_keys = Keyring.load(encryption_keys)  # Error reports may show locals.
         by_name = _by_name(activities)
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
         concurrency = whole_number(concurrency, "concurrency", most=MAX_ROOM)
@@ -63,7 +67,7 @@ class Worker(Closable):
         self._closing, self._pid, provisions = threading.Lock(), os.getpid(), Provisions()
         provisions.interceptors = with_tracing(Interceptors(interceptors), tracing)
         with contextlib.ExitStack() as stack:
-            transport = self._connect(stack, store, token, provisions)
+            transport = self._connect(stack, store, token, encryption_keys, provisions)
             with contextlib.suppress(StoreError, NoEngine, TimeoutError):
                 transport.take(offer._replace(concurrency=0), 0, 0)  # It may refuse the queues.
             if lifespan is not None:
@@ -87,16 +91,20 @@ class Worker(Closable):
         stack: contextlib.ExitStack,
         store: Location,
         token: str | None,
+        keys: Keys | None,
         provisions: Provisions,
     ) -> Transport:
         if is_http(store):
+            if keys is not None:
+                raise InvalidValue("encryption_keys are for a store; over HTTP the engine has them")
             from aion_actors.client.http_work import HttpTransport
 
             self._scheduler = stack.enter_context(Runtime())._scheduler
             return HttpTransport(str(store), token)
         if token is not None:
             raise InvalidValue("a token is for an http:// or https:// address, not for a store")
-        client = stack.enter_context(Client(store, interceptors=provisions.interceptors.all))
+        hooks = provisions.interceptors.all
+        client = stack.enter_context(Client(store, interceptors=hooks, encryption_keys=keys))
         self._scheduler = client.runtime._scheduler
         provisions.clients = (Verbs(client._gateway), client.aio)
         return StoreTransport(AsyncWork(client._gateway))

@@ -259,6 +259,10 @@ class StoreDamaged(StoreError):
     """What the store holds cannot be read back."""
 
 
+class EncryptionKeyError(StoreError):
+    """This process lacks a key that the store or the export needs. Nothing was changed."""
+
+
 class StoreConflict(StoreError):
     """A commit expected another state than the store holds, and wrote nothing."""
 

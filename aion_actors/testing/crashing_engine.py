@@ -22,7 +22,8 @@ from aion_actors.model.errors import Closed
 from aion_actors.model.ids import IdSource
 from aion_actors.runtime.dirty import Done, Pool, ThreadPool, Work
 from aion_actors.runtime.scheduler import Scheduler, running_scheduler
-from aion_actors.stores.contract import Chunk, Commit
+from aion_actors.stores.contract import Append, Chunk, Commit
+from aion_actors.stores.key_state import chunk_place
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.testing.crash_report import Crash
 from aion_actors.testing.engine import VirtualEngine
@@ -170,10 +171,16 @@ class CrashingEngine(VirtualEngine):
         self._commits += when == "before"
         planned = self._planned
         if planned is not None and (planned.commit, planned.when) == (self._commits, when):
-            chunks = (Chunk(each.last_seq, each.events) for each in commit.appends if each.events)
+            chunks = (self._chunk_of(each) for each in commit.appends if each.events)
             names = tuple(type(event).__name__ for chunk in chunks for event in events_of(chunk))
             self.crash = attrs.evolve(planned, events=names)
             self._remains = (self._store.snapshot(), self._durable_ids)
+
+    def _chunk_of(self, append: Append) -> Chunk:
+        keyring, events = self._config.keyring, append.events
+        if keyring is not None:
+            events = keyring.open(events, chunk_place(append.stream, append.last_seq))
+        return Chunk(append.last_seq, events)
 
     def disarm(self) -> None:
         """Commits made in closing are no part of the run."""

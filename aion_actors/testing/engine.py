@@ -34,8 +34,10 @@ from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.replies import Reply
 from aion_actors.stores.contract import Commit
+from aion_actors.stores.keyring import Keyring, Keys
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.stores.opening import MEMORY
+from aion_actors.stores.sealed import SealedStore
 from aion_actors.testing.driver import END_OF_TIME, Driver, VirtualClock
 from aion_actors.testing.gateways import (
     VirtualAwaitingGateway,
@@ -98,6 +100,7 @@ class VirtualEngine(Engine):
         lifespan: LifespanFactory | None = None,
         queues: Iterable[Queue] = (),
         interceptors: Iterable[Interceptor] | None = None,
+        encryption_keys: Keys | None = None,
         patience: Duration | None = None,
         max_jumps: int = 10_000,
         seed: int | None = None,
@@ -107,7 +110,7 @@ class VirtualEngine(Engine):
     ) -> None:
         config = _config or _config_of(workflows, lifespan, settings)
         config = attrs.evolve(config, queues={**config.queues, **by_name(queues)})
-        config = attrs.evolve(config, uses_workers=False)
+        config = attrs.evolve(config, uses_workers=False, keyring=Keyring.load(encryption_keys))
         if interceptors is not None:
             config = attrs.evolve(config, interceptors=Interceptors(interceptors))
         if start_time is not None and not isinstance(start_time, datetime):
@@ -206,6 +209,9 @@ class VirtualEngine(Engine):
         return self._mocks.apply(self._overrides.apply(activity))
 
     def _begin(self, config: Config, data: MemoryStore) -> None:
+        if config.keyring is not None:
+            # Bringing in the key takes commits that are no part of the test.
+            SealedStore(data.reopen(), config.keyring, for_engine=True).close()
         self._store = WatchedStore(data)
         self._store.after = self._committed
         self._open(attrs.evolve(config, store=self._store), self._clock, self._ids)
@@ -245,7 +251,8 @@ class VirtualEngine(Engine):
 
     def _replay_all(self, *, ended_only: bool = False) -> None:
         """A run that has ended is held only to the code that was loaded then."""
-        store, config = self._store.reopen(), self._config
+        config = self._config
+        store = SealedStore(self._store.reopen(), config.keyring)
         for _, workflow_id in rows.each_with_prefix(store, rows.RUNS_OF_TYPE):
             runs = stored_runs(store, workflow_id.decode(), earlier=True)
             if ended_only and not has_ended(runs[-1]):
@@ -264,6 +271,7 @@ class VirtualEngine(Engine):
 
 _SETTINGS = SettingValues.__annotations__.keys()
 _OPTIONS = {
+    "encryption_keys",
     "interceptors",
     "mocks",
     "queues",

@@ -14,6 +14,7 @@ from aion_actors.model.events import Event, WorkflowStarted
 from aion_actors.model.limits import Limits
 from aion_actors.model.settings import SettingValues, check_settings
 from aion_actors.runtime.exits import brief
+from aion_actors.stores.keyring import Keys
 from aion_actors.transfer.history import History
 from aion_actors.transfer.lines import File
 from aion_actors.transfer.reading import read_histories
@@ -31,17 +32,19 @@ def replay(
     workflows: Workflows,
     *,
     open_only: bool = False,
+    encryption_keys: Keys | None = None,
     **settings: Unpack[SettingValues],
 ) -> int:
     """Raise `NonDeterminism` unless the code takes the steps that `history` has recorded.
 
     `history` is a `Run`, its `history()`, a JSON Lines export, or a list of those. No activity is
-    run and nothing is written. Returns how many runs were checked to their end.
+    run and nothing is written. Returns how many runs were checked to their end. An encrypted
+    export needs its key, in `encryption_keys` or ``AION_ENCRYPTION_KEYS``.
     """
     checked = check_settings(settings)
     registry = Registry(workflows, checked.limits, check_determinism=checked.check_determinism)
     count = 0
-    for runs in _runs_by_id(history, checked.limits):
+    for runs in _runs_by_id(history, checked.limits, encryption_keys):
         if open_only and has_ended(runs[-1]):
             continue
         started = runs[-1].started
@@ -60,15 +63,15 @@ def has_ended(run: Recording) -> bool:
     return next((status.ended for status in statuses if status is not None), False)
 
 
-def _runs_by_id(source: Any, limits: Limits) -> Iterator[list[Recording]]:
+def _runs_by_id(source: Any, limits: Limits, keys: Keys | None) -> Iterator[list[Recording]]:
     if isinstance(source, Identified):
         yield stored_runs(source._gateway.store, source.id, earlier=True)
     elif isinstance(source, History):
         carried = carried_in(source.stream, source.rows.items())
         yield recordings(source.workflow_id, source.events, source.watermark, carried)
     elif isinstance(source, str | os.PathLike) or hasattr(source, "readline"):
-        for each in read_histories(source, limits):
-            yield from _runs_by_id(each, limits)
+        for each in read_histories(source, limits, keys):
+            yield from _runs_by_id(each, limits, keys)
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         items = list(source)
         if any(isinstance(each, Event) for each in items):
@@ -77,7 +80,7 @@ def _runs_by_id(source: Any, limits: Limits) -> Iterator[list[Recording]]:
             raise InvalidValue("the history is empty")
         else:
             for each in items:
-                yield from _runs_by_id(each, limits)
+                yield from _runs_by_id(each, limits, keys)
     else:
         raise InvalidValue(
             f"a history is a Run, its history() or a JSON Lines export, not {brief(source)}"

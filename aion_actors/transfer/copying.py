@@ -16,7 +16,6 @@ from aion_actors.model.errors import StoreDamaged, StoreError
 from aion_actors.model.ids import FIRST_SHARD, shard_of
 from aion_actors.protocol.encoding import read_message, wake_message, write_message
 from aion_actors.protocol.requests import Imported
-from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import MAX_ROW_KEY_BYTES, Append, Chunk, Commit, Head, Mail, Store
 from aion_actors.transfer import queued
 from aion_actors.transfer.exporting import every_id
@@ -70,7 +69,7 @@ class Copy:
     """`mail` is the source's inbox. `advance` is told of each kept row or stream that is done."""
 
     def __init__(
-        self, source: Store, target: ClusterStore, mail: list[Mail], advance: Callable[[int], None]
+        self, source: Store, target: Store, mail: list[Mail], advance: Callable[[int], None]
     ) -> None:
         self._source, self._target, self._mail, self._advance = source, target, mail, advance
 

@@ -26,9 +26,9 @@ from aion_actors.model.limits import check_name
 from aion_actors.model.misfits import brief
 from aion_actors.protocol.encoding import Message
 from aion_actors.protocol.schedules import Record, record_key, stream_id
-from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import Store
 from aion_actors.stores.opening import open_store
+from aion_actors.stores.sealed import SealedStore
 from aion_actors.transfer import parts, queued
 from aion_actors.transfer.history import labelled, stored_events
 from aion_actors.transfer.lines import File, LineWriter
@@ -118,7 +118,7 @@ class _Export:
 
     def of_one_moment(self, store: Store, file: IO[str], folder: Path | None) -> int:
         """A few ids are seldom worth a copy of the store, and some stores cannot make one."""
-        is_cluster = isinstance(store, ClusterStore)
+        is_cluster = store.is_cluster
         if self._ids is not None or is_cluster:
             if (count := self._if_still(store, file, folder)) is not None:
                 return count
@@ -138,15 +138,19 @@ class _Export:
                 raise StoreError(
                     f"the runs keep changing, and no snapshot can be taken to export: {error}"
                 ) from error
-            with contextlib.closing(open_store(scratch, create=False)) as snapshot:
-                return self._write(snapshot, LineWriter(file, whole_store=self._ids is None))
+            snapshot = SealedStore(open_store(scratch, create=False), store.keyring)
+            with contextlib.closing(snapshot):
+                lines = LineWriter(file, store.keyring, whole_store=self._ids is None)
+                return self._write(snapshot, lines)
 
     def _if_still(self, store: Store, file: IO[str], folder: Path | None) -> int | None:
         """Export from the live store, unless what is exported changes every time it is tried."""
         for attempt in range(1, _LIVE_ATTEMPTS + 1):
             with tempfile.TemporaryFile("w+", encoding="utf-8", dir=folder) as draft:
                 before = self._fingerprint(store)
-                lines = LineWriter(draft, whole_store=self._ids is None, bound_for=file)
+                lines = LineWriter(
+                    draft, store.keyring, whole_store=self._ids is None, bound_for=file
+                )
                 try:
                     count = self._write(store, lines)
                 except _UnderWay:

@@ -20,6 +20,7 @@ from aion_actors.protocol.between import Enqueue
 from aion_actors.protocol.encoding import Message, wake_message, write_message
 from aion_actors.protocol.queues import enqueue_of
 from aion_actors.stores.contract import Append, Commit, Store
+from aion_actors.stores.keyring import Keyring
 from aion_actors.stores.memory import MemoryStore
 from aion_actors.transfer import queued
 from aion_actors.transfer.exporting import Progress
@@ -27,6 +28,7 @@ from aion_actors.transfer.history import History, stored_events
 from aion_actors.transfer.lines import File
 from aion_actors.transfer.reading import Reader
 
+_SPOOLED = b"spooled"
 _IDS_PER_COMMIT = 500
 _BYTES_PER_COMMIT = 4 * 1024 * 1024
 
@@ -42,7 +44,7 @@ def import_histories(
     Ended ids go first, a batch at a time. All that can run goes last and in one commit, since any
     run may signal, join or call any other the moment it is there.
     """
-    reader = Reader(source, limits, store.shard_count)
+    reader = Reader(source, limits, store.shard_count, store.keyring)
     try:
         with tempfile.TemporaryFile() as spool:
             plan = _Plan(store, reader, spool)
@@ -59,7 +61,7 @@ def import_histories(
 def check_export(source: File) -> None:
     """Raise what an import into a new store would, and write nothing."""
     with contextlib.closing(MemoryStore()) as store, open(os.devnull, "wb") as spool:  # noqa: PTH123
-        _Plan(store, Reader(source, DEFAULT_LIMITS, store.shard_count), spool)
+        _Plan(store, Reader(source, DEFAULT_LIMITS, store.shard_count, Keyring.load()), spool)
 
 
 class _Plan:
@@ -101,7 +103,8 @@ class _Plan:
         self._spool.seek(0)
         commit, size = Commit(), 0
         for length in self._spooled_sizes:
-            append, found = unpack(self._spool.read(length))
+            packed, keyring = self._spool.read(length), self._store.keyring
+            append, found = unpack(packed if keyring is None else keyring.open(packed, _SPOOLED))
             commit.appends.append(Append(*append))
             commit.rows.update(found)
             size += length
@@ -140,6 +143,8 @@ class _Plan:
             return
         if stream.status.ended:
             packed = self._pack((history.append(), list(history.rows.items())))
+            if self._store.keyring is not None:
+                packed = self._store.keyring.seal(packed, _SPOOLED)
             self._spooled_sizes.append(self._spool.write(packed))
             return
         self._last.appends.append(history.append())

@@ -1,7 +1,11 @@
-"""The frame of an export file: a header, one JSON object a line, and a line that ends it."""
+"""The frame of an export file: a header, one JSON object a line, and a line that ends it.
+
+In an encrypted file each line after the header is sealed, as that line of that file.
+"""
 
 from __future__ import annotations
 
+import base64
 import codecs
 import contextlib
 import itertools
@@ -10,11 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import InvalidValue, StoreDamaged
 from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.misfits import brief
 from aion_actors.model.value_json import dump_json, parse_json
 from aion_actors.stores.contract import FORMAT_VERSION
+from aion_actors.stores.keyring import Keyring, key_id_of, missing_key
 
 FORMAT = "aion-actors-histories"
 
@@ -28,15 +33,27 @@ class LineWriter:
     """`bound_for` is the file that the text will be copied to, if `file` is only a draft."""
 
     def __init__(
-        self, file: IO[str], *, whole_store: bool, bound_for: IO[str] | None = None
+        self,
+        file: IO[str],
+        keyring: Keyring | None,
+        *,
+        whole_store: bool,
+        bound_for: IO[str] | None = None,
     ) -> None:
-        self._file = file
+        self._file, self._keyring = file, keyring
         encoding = getattr(bound_for or file, "encoding", None) or "utf-8"
         self._ascii_only = codecs.lookup(encoding).name != "utf-8"
         self._count = 0
-        self.write({"format": FORMAT, "version": FORMAT_VERSION, "whole_store": whole_store})
+        self._header = {"format": FORMAT, "version": FORMAT_VERSION, "whole_store": whole_store}
+        if keyring is not None:
+            self._header["encrypted"] = os.urandom(16).hex()
+        self.write(self._header)
 
     def write(self, form: dict[str, Any]) -> None:
+        if self._keyring is not None and self._count:
+            place = _place(self._header, self._count)
+            sealed = self._keyring.seal(dump_json(form, ascii_only=False).encode(), place)
+            form = {"sealed": base64.b64encode(sealed).decode()}
         self._file.write(dump_json(form, ascii_only=self._ascii_only) + "\n")
         self._count += 1
 
@@ -44,15 +61,19 @@ class LineWriter:
         self.write({"kind": "end", "lines": self._count + 1})
 
 
+def _place(header: dict[str, Any], lines_before: int) -> bytes:
+    return b"e%d %a %a" % (lines_before, header["encrypted"], header.get("whole_store"))
+
+
 class LineReader:
     """Gives the objects between the header and the end. `number` is the latest one's line."""
 
-    def __init__(self, source: File, limits: Limits) -> None:
+    def __init__(self, source: File, limits: Limits, keyring: Keyring | None) -> None:
         if not isinstance(source, str | os.PathLike) and not hasattr(source, "readline"):
             raise InvalidValue(f"the source must be a path or a text file, not {brief(source)}")
         self.number = 0
         self.whole_store = False
-        self._source = source
+        self._source, self._keyring = source, keyring
         name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
         self._name = os.fspath(name) if isinstance(name, str | os.PathLike) else "the file"
         # Room for the largest value in base64, and for the rest of its event.
@@ -64,7 +85,10 @@ class LineReader:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         with self._opened() as file:
             forms = self._forms(file)
-            self._check_header(next(forms, None))
+            header = self._checked_header(next(forms, None))
+            if "encrypted" in header:
+                self._max_characters = self._max_characters * 4 // 3
+                forms = self._unsealed(forms, header)
             for count, form in enumerate(forms, 2):
                 if form.get("kind") == "end":
                     if form.get("lines") != count:
@@ -87,7 +111,22 @@ class LineReader:
         except (OSError, ValueError) as error:
             raise InvalidValue(f"the export cannot be read: {error}") from error
 
-    def _check_header(self, header: dict[str, Any] | None) -> None:
+    def _unsealed(
+        self, forms: Iterator[dict[str, Any]], header: dict[str, Any]
+    ) -> Iterator[dict[str, Any]]:
+        for count, form in enumerate(forms, 1):
+            try:
+                sealed = base64.b64decode(form["sealed"], validate=True)
+                if self._keyring is None or key_id_of(sealed) not in self._keyring.ids:
+                    raise missing_key(self._name, [key_id_of(sealed)], self._keyring)
+                yield parse_json(self._keyring.open(sealed, _place(header, count)).decode())
+            except (KeyError, TypeError, ValueError, StoreDamaged):
+                raise self.refusal(
+                    "the file is encrypted, and this line has been changed, moved or added, or "
+                    "one before it is lost"
+                ) from None
+
+    def _checked_header(self, header: dict[str, Any] | None) -> dict[str, Any]:
         if header is None:
             raise InvalidValue(f"{self._name} is empty")
         if header.get("format") != FORMAT:
@@ -99,6 +138,7 @@ class LineReader:
                 f"of aion-actors reads versions 1 to {FORMAT_VERSION}"
             )
         self.whole_store = header.get("whole_store") is True
+        return header
 
     def _forms(self, file: IO[str]) -> Iterator[dict[str, Any]]:
         for number in itertools.count(1):

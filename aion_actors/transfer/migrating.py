@@ -19,9 +19,11 @@ from aion_actors.protocol.members import name_of
 from aion_actors.protocol.requests import Imported, Reserved
 from aion_actors.stores.cluster import ClusterStore
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Commit, Mail, Store
+from aion_actors.stores.keyring import Keyring, Keys
 from aion_actors.stores.lmdb import LmdbStore
 from aion_actors.stores.locations import POSTGRES_PREFIXES, is_url
 from aion_actors.stores.opening import MEMORY, open_store
+from aion_actors.stores.sealed import SealedStore
 from aion_actors.transfer import queued
 from aion_actors.transfer.copying import LEFT_BY_A_TRIAL, Copy, Difference, kept_rows
 from aion_actors.transfer.unfinished import UNFINISHED
@@ -51,28 +53,32 @@ def migrate_store(
     source: str | os.PathLike[str] | Store,
     target: str | ClusterStore,
     on_progress: Callable[[int, int], object] | None = None,
+    *,
+    encryption_keys: Keys | None = None,
 ) -> Migration:
     """Copy the store in the folder `source` to the PostgreSQL URL `target`, and verify the copy.
 
     No engine may run on either. `on_progress` is told how many steps are done, and of how many;
-    what it raises stops the work. A migration that did not finish can be repeated.
+    what it raises stops the work. A migration that did not finish can be repeated. With keys,
+    here or in ``AION_ENCRYPTION_KEYS``, all of the copy is encrypted with the first.
     """
     _check_arguments(source, target, on_progress)
+    keyring = Keyring.load(encryption_keys)
     with contextlib.ExitStack() as stack:
-        old = source if isinstance(source, Store) else open_store(source, create=False)
+        folder = source if isinstance(source, Store) else open_store(source, create=False)
+        old = SealedStore(folder, keyring)
         stack.callback(old.close)
-        if isinstance(old, LmdbStore):
-            old.is_migrating = True
+        if isinstance(folder, LmdbStore):
+            folder.is_migrating = True
         if old.acquire(FIRST_SHARD) is None:
             raise StoreError(
                 "an engine, or another migration, has the source; stop it and its standbys first"
             )
-        new = target if isinstance(target, Store) else open_store(target)
+        new = SealedStore(target if isinstance(target, Store) else open_store(target), keyring)
         stack.callback(new.close)
-        assert isinstance(new, ClusterStore)
         done = _Move(old, new, on_progress).run()
-        if isinstance(old, LmdbStore):
-            old.mark_migrated()
+        if isinstance(folder, LmdbStore):
+            folder.mark_migrated()
         return done
 
 
@@ -94,7 +100,7 @@ def _check_arguments(source: object, target: object, on_progress: object) -> Non
 
 class _Move:
     def __init__(
-        self, source: Store, target: ClusterStore, on_progress: Callable[[int, int], object] | None
+        self, source: Store, target: Store, on_progress: Callable[[int, int], object] | None
     ) -> None:
         self._source, self._target, self._on_progress = source, target, on_progress
         self._label = f"{socket.gethostname()}:{os.getpid()}{_MIGRATING}"

@@ -15,22 +15,28 @@ from aion_actors.model.limits import DEFAULT_LIMITS, Limits
 from aion_actors.model.misfits import Misfit, brief
 from aion_actors.protocol.between import RestoreQueue
 from aion_actors.protocol.encoding import Message
+from aion_actors.stores.keyring import Keyring, Keys
 from aion_actors.transfer import parts, queued
 from aion_actors.transfer.history import History
 from aion_actors.transfer.lines import File, LineReader
 from aion_actors.transfer.queues import read_queue
 
 
-def read_histories(source: File, limits: Limits = DEFAULT_LIMITS) -> Iterator[History]:
+def read_histories(
+    source: File, limits: Limits = DEFAULT_LIMITS, keys: Keys | None = None
+) -> Iterator[History]:
     """Yield each workflow id's history. A bad line raises `InvalidValue` when it is reached."""
-    return (each for each in Reader(source, limits).histories() if each.stream.workflow_type)
+    reader = Reader(source, limits, keyring=Keyring.load(keys))
+    return (each for each in reader.histories() if each.stream.workflow_type)
 
 
 class Reader:
     """What belongs to the store as a whole is gathered while `histories` runs."""
 
-    def __init__(self, source: File, limits: Limits, shard_count: int = 1) -> None:
-        self.lines = LineReader(source, limits)
+    def __init__(
+        self, source: File, limits: Limits, shard_count: int = 1, keyring: Keyring | None = None
+    ) -> None:
+        self.lines = LineReader(source, limits, keyring)
         self.routes: dict[str, int] = {}
         self.queues: dict[str, RestoreQueue] = {}
         self.requests: list[Message] = []

@@ -26,11 +26,13 @@ from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
 from aion_actors.protocol.schedules import stream_id
 from aion_actors.stores.contract import STREAM_KEY_BYTES
+from aion_actors.stores.keyring import Keyring
 from aion_actors.stores.lmdb import LmdbStore
 from aion_actors.stores.lmdb_folder import check_backup_target
 from aion_actors.stores.lmdb_records import CHUNKS, IDS, INBOX, ROWS
 from aion_actors.stores.lmdb_salvage import IntactRecords
 from aion_actors.stores.opening import folder_to_check
+from aion_actors.stores.sealed import SealedStore
 from aion_actors.transfer import parts, queued
 from aion_actors.transfer.exporting import Progress, lines_of
 from aion_actors.transfer.history import History
@@ -56,6 +58,7 @@ def salvage_store(
     location: str | os.PathLike[str], target: str, on_progress: Progress = lambda done: None
 ) -> Salvage:
     """Make the new or empty folder `target` a store, and leave the one at `location` as it is."""
+    keyring = Keyring.load()
     source, folder = folder_to_check(location), Path(target).expanduser().absolute()
     try:
         check_backup_target(folder)
@@ -65,10 +68,12 @@ def salvage_store(
             scratch = Path(stack.enter_context(draft))
             records = IntactRecords(source, scratch / "records")
             stack.callback(records.close)
-            sorting = _Sorting(records)
+            sorting = _Sorting(records, keyring)
             with (scratch / "export").open("w", encoding="utf-8") as file:
-                sorting.write(LineWriter(file, whole_store=True), on_progress)
-            new = stack.enter_context(contextlib.closing(LmdbStore(scratch / "new")))
+                sorting.write(LineWriter(file, keyring, whole_store=True), on_progress)
+            # As an engine, so that the new store is marked as encrypted even if it stays empty.
+            new = SealedStore(LmdbStore(scratch / "new"), keyring, for_engine=True)
+            stack.callback(new.close)
             sorting.found.copied = import_histories(new, scratch / "export", None, sorting.limits)
             # As a backup, so that the target is a whole store or none.
             new.backup(folder)
@@ -80,8 +85,9 @@ def salvage_store(
 class _Sorting:
     """Tells the runs that are whole from those that are not."""
 
-    def __init__(self, store: IntactRecords) -> None:
-        self._store, self._gaps = store, store.gaps
+    def __init__(self, records: IntactRecords, keyring: Keyring | None) -> None:
+        self._records, self._store = records, SealedStore(records, keyring)
+        self._gaps = records.gaps
         self.found = Salvage()
         # Whatever has been stored was within the limits of its time.
         self.limits = Limits(
@@ -93,7 +99,7 @@ class _Sorting:
         store, found = self._store, self.found
         if self._gaps[IDS]:
             self._restore_ids()
-        for done, workflow_id in enumerate(store.ids(), 1):
+        for done, workflow_id in enumerate(self._records.ids(), 1):
             try:
                 forms = self._checked_lines(workflow_id)
             except (StoreDamaged, InvalidValue, TypeError, ValueError) as error:
@@ -117,7 +123,7 @@ class _Sorting:
         """A run's index rows end in the key of its stream, and hold its id."""
         for table in (rows.RUNS_OF_TYPE, rows.INDEX):
             indexed = rows.each_with_prefix(self._store, table)
-            self._store.restore_ids((id, key[-STREAM_KEY_BYTES:]) for key, id in indexed)
+            self._records.restore_ids((id, key[-STREAM_KEY_BYTES:]) for key, id in indexed)
         for key, _ in rows.each_with_prefix(self._store, rows.SCHEDULES):
             workflow_id = stream_id(key[len(rows.SCHEDULES) :].decode())
             if self._store.head(workflow_id) is None:
@@ -138,7 +144,7 @@ class _Sorting:
             if stream.output_writes or not each.get("kind", "").startswith("stream_")
         ]
         draft = io.StringIO()
-        lines = LineWriter(draft, whole_store=True)
+        lines = LineWriter(draft, None, whole_store=True)
         for form in forms:
             lines.write(form)
         lines.end()
@@ -198,7 +204,7 @@ class _Sorting:
             yield "version routes may be lost"
         if gaps[ROWS].touch(rows.QUEUES):
             yield "pauses of queues, and changes to their limits, may be lost"
-        if self._store.may_lack_last_commit:
+        if self._records.may_lack_last_commit:
             yield "a header is damaged, so the store's last commit may be lost"
         if gaps[ROWS].touch(rows.DEFERRED):
             yield "requests that were waiting for a validator may be lost"

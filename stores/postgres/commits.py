@@ -12,7 +12,7 @@ from psycopg import sql
 
 from aion_actors.model.errors import CommitInDoubt, StoreConflict, StoreError
 from aion_actors.stores import checks
-from aion_actors.stores.contract import Append, Commit
+from aion_actors.stores.contract import KEY_STATE_ROW, Append, Commit
 from aion_actors.stores.postgres.address import Address
 from aion_actors.stores.postgres.connection import READ_ONLY, Lost, Rejected
 from aion_actors.stores.postgres.pieces import Parcel
@@ -20,8 +20,9 @@ from aion_actors.stores.postgres.pool import MAX_TRIES, RACES, Pool
 from aion_actors.stores.postgres.routines import revised
 from aion_actors.stores.postgres.wire import bytea_array, int8, int8_array
 
-_WRITE = revised(b"write(%s)" % b", ".join(b"$%d" % place for place in range(1, 26)))
+_WRITE = revised(b"write(%s)" % b", ".join(b"$%d" % place for place in range(1, 27)))
 _SETTLE = revised(b"SELECT settle($1, $2)")
+_ROW = b"SELECT value FROM entries WHERE key = $1"
 
 _REFUSED = "AI001"
 # Errors that cannot come from the notification that follows a commit, and so mean it was not made.
@@ -76,6 +77,9 @@ class Committer:
                 f"{_MAX_BYTES:,}; change fewer runs at a time"
             )
         if parcel:
+            # Pieces go ahead of the commit's own check, and must not be plain by mistake.
+            found = self._pool.call(_ROW, [KEY_STATE_ROW])
+            checks.check_key_state(commit, found.get_value(0, 0) if found.ntuples else None)
             parcel.send(self._pool)
         try:
             writer = self._idle.pop()
@@ -182,6 +186,7 @@ def _encode(commit: Commit, new_ids: list[bytes], appends: list[Append]) -> list
         _any_numbers(positions),
         int8_array(post_shards),
         bytea_array(posts),
+        bytea_array([] if commit.key_state is None else [KEY_STATE_ROW, commit.key_state]),
     ]
 
 
@@ -198,6 +203,8 @@ def _explain(refusal: str, commit: Commit, appends: list[Append]) -> None:
     if kind == "epoch":
         shard = sorted(commit.epochs)[index]
         checks.check_epoch(shard, commit.epochs[shard], found or 0)
+    elif kind == "keys":
+        raise checks.KeyStateChanged
     elif kind == "id":
         raise checks.id_taken(appends[index].workflow_id)
     elif kind == "message":

@@ -80,7 +80,7 @@ class Rejected(Exception):
 
 class Connection:
     def __init__(self, address: Address, patience_seconds: float | None = None) -> None:
-        self._session = _connect(address, patience_seconds)
+        self._session = connect(address, patience_seconds)
         self._libpq = self._session.pgconn
         self._prepared: dict[bytes, bytes] = {}
         self._unreplicated = unreplicated = list[bool]()
@@ -262,7 +262,7 @@ class Connection:
         self._libpq.consume_input()
 
 
-def _connect(address: Address, patience_seconds: float | None) -> psycopg.Connection[Any]:
+def connect(address: Address, patience_seconds: float | None) -> psycopg.Connection[Any]:
     parameters: dict[str, Any] = dict(address.parameters)
     if patience_seconds is not None:
         parameters["connect_timeout"] = math.ceil(patience_seconds)

@@ -7,6 +7,9 @@ AS $$ SELECT 'shards'::regclass::oid::integer $$;
 CREATE FUNCTION fence(shard bigint) RETURNS integer LANGUAGE sql IMMUTABLE
 AS $$ SELECT (shard % 128)::integer $$;
 
+-- Every commit holds this one shared, and whoever changes the row of encryption keys holds it alone.
+CREATE FUNCTION key_fence() RETURNS integer LANGUAGE sql IMMUTABLE AS $$ SELECT 128 $$;
+
 -- A refusal's detail is its kind, the place of the culprit in its array, and what was found.
 CREATE FUNCTION refuse(kind text, place bigint, found bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -23,7 +26,7 @@ CREATE PROCEDURE write(
     new_events bytea[], summaries bytea[], trim_streams bytea[], trim_seqs bigint[],
     dropped_keys bytea[], put_keys bytea[], put_values bytea[],
     consumed_shards bigint[], consumed_positions bigint[], post_shards bigint[], posts bytea[],
-    staged bytea[], staged_bytes bigint, settings text
+    key_state bytea[], staged bytea[], staged_bytes bigint, settings text
 ) LANGUAGE plpgsql AS $$
 DECLARE
     creations integer := cardinality(new_ids);
@@ -50,6 +53,16 @@ BEGIN
         DELETE FROM writers WHERE id = ANY (ARRAY(
             SELECT id FROM writers WHERE last_used < now() - interval '1 day'
             FOR UPDATE SKIP LOCKED));
+    END IF;
+
+    -- It is empty, or else holds that row's key and the value that the commit expects there.
+    IF key_state[1] = ANY (put_keys) THEN
+        PERFORM pg_advisory_xact_lock(fence_space(), key_fence());
+    ELSE
+        PERFORM pg_advisory_xact_lock_shared(fence_space(), key_fence());
+    END IF;
+    IF key_state[2] <> coalesce((SELECT value FROM entries WHERE key = key_state[1]), '') THEN
+        PERFORM refuse('keys', 1, NULL);
     END IF;
 
     IF cardinality(owned) > 0 THEN

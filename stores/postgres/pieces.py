@@ -32,7 +32,7 @@ _PIECE = b"SELECT data FROM pieces WHERE reference = $1 AND start = $2"
 # The most that stays in its row, which bounds a page of rows too; and the most for all of a commit.
 _VALUE_BYTES = 1024 * 1024
 _COMMIT_BYTES = 16 * 1024 * 1024
-_PIECE_BYTES = 4 * 1024 * 1024
+PIECE_BYTES = 4 * 1024 * 1024
 _ABANDONING_SECONDS = 2.0
 
 
@@ -90,9 +90,9 @@ class Parcel:
         message: list[tuple[bytes, int, bytes]] = []
         size = 0
         for reference, value in self._values.items():
-            for start in range(0, len(value), _PIECE_BYTES):
-                piece = value[start : start + _PIECE_BYTES]
-                if size + len(piece) > _PIECE_BYTES:
+            for start in range(0, len(value), PIECE_BYTES):
+                piece = value[start : start + PIECE_BYTES]
+                if size + len(piece) > PIECE_BYTES:
                     yield message
                     message, size = [], 0
                 message.append((reference, start, piece))

@@ -26,7 +26,7 @@ if __name__ == "__main__":
         if sys.argv[2:]:
             signal.signal(
                 signal.SIGUSR1,
-                lambda *_: engine._endpoint.store._environment._locks.as_writer(
+                lambda *_: engine._endpoint.store.inner._environment._locks.as_writer(
                     lambda: (say(writing=True), os.kill(os.getpid(), signal.SIGSTOP))
                 ),
             )

@@ -12,7 +12,9 @@ import pytest
 
 from aion_actors.model.errors import IdTaken, ShardLost, StoreConflict, StoreError
 from aion_actors.stores.contract import Chunk, Commit, Head
+from aion_actors.stores.keyring import Keyring, generate_key
 from aion_actors.stores.memory import MemoryStore
+from aion_actors.stores.sealed import SealedStore
 from tests.stores.bouncer import bouncer
 from tests.stores.helpers import PLENTY, all_rows, append, stream
 from tests.stores.model import Model
@@ -39,9 +41,16 @@ def pooled_postgres_opener(postgres, postgres_url, open_postgres):
         yield lambda: open_postgres(postgres_url.replace(postgres.url, pooler))
 
 
+@pytest.fixture
+def sealed_opener(lmdb_opener):
+    keyring = Keyring([generate_key()])
+    return lambda: SealedStore(lmdb_opener(), keyring, for_engine=True)
+
+
 @pytest.fixture(
     params=[
         "memory",
+        "sealed",
         "lmdb",
         "postgres",
         pytest.param("pooled_postgres", marks=[pytest.mark.postgres, pytest.mark.slow]),

@@ -24,7 +24,7 @@ from aion_actors.operations.checking import (
     choose_runs,
 )
 from aion_actors.stores.contract import Store
-from aion_actors.stores.opening import MEMORY, open_store
+from aion_actors.stores.opening import MEMORY, open_shared_store
 
 
 def check(
@@ -56,7 +56,7 @@ def check(
     # What a rehearsed turn logs has not happened.
     logging.disable(logging.CRITICAL)
     with (
-        contextlib.closing(open_store(location, create=False)) as store,
+        contextlib.closing(open_shared_store(location, create=False)) as store,
         progress("Replaying") as advance,
         prints_aside(),
     ):

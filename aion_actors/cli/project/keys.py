@@ -1,0 +1,30 @@
+"""``aion keygen`` and ``rekey``. Keys come from the environment: others can read a command line."""
+
+from __future__ import annotations
+
+from aion_actors.cli.options import Options
+from aion_actors.cli.output import print_json, print_line, progress
+from aion_actors.cli.project.stopping import stoppable
+from aion_actors.stores.keyring import Keyring, generate_key
+from aion_actors.stores.opening import rekey_store, shown
+
+
+def keygen(options: Options) -> None:
+    """Print a new key for AION_ENCRYPTION_KEYS."""
+    if options.json:
+        print_json({"key": generate_key()})
+    else:
+        print_line(generate_key())
+
+
+def rekey(options: Options) -> None:
+    """Encrypt all of the store with the first key in AION_ENCRYPTION_KEYS."""
+    location, keyring = options.store_location(), Keyring.load()
+    with stoppable(), progress("Rekeying") as advance:
+        count = rekey_store(location, keyring, advance)
+    assert keyring is not None
+    name, key_id = shown(location), keyring.ids[0]
+    if options.json:
+        print_json({"store": name, "records": count, "key_id": key_id})
+    else:
+        print_line(f"Rekeyed {count:,} records. {name} needs only the key with the id {key_id}.")

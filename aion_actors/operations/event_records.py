@@ -138,7 +138,7 @@ def _data(event: Event, max_bytes: int | None) -> dict[str, Json]:
             data["failure"] = _failure(value, max_bytes)
         elif name == "payload_data" and getattr(event, "is_secret", False):
             data["payload"] = MASK
-        elif name == "snapshot_data" and not value:
+        elif name in ("snapshot_data", "headers_data") and not value:
             pass
         elif name.endswith("data"):
             key = "outcome" if name == "data" else name.removesuffix("_data")

@@ -14,7 +14,14 @@ from aion_actors.history.reading import current_stream, event_at
 from aion_actors.history.refusals import not_found
 from aion_actors.history.stream import STATUS_AFTER, Stream, read_stream, stream_of
 from aion_actors.host.wait_marks import WaitMarks
-from aion_actors.model.errors import AionError, Closed, StoreDamaged, StoreError, is_outage
+from aion_actors.model.errors import (
+    AionError,
+    Closed,
+    EncryptionKeyError,
+    StoreDamaged,
+    StoreError,
+    is_outage,
+)
 from aion_actors.model.events import Event, WorkflowStalled
 from aion_actors.model.status import Status
 from aion_actors.protocol.encoding import read_answer
@@ -178,4 +185,4 @@ class WatchedRuns:
 
 def may_pass(store: Store, error: BaseException) -> bool:
     """Whether those who wait should wait on. A server restarts; a local file does not mend."""
-    return is_outage(error) and store.is_cluster
+    return is_outage(error) and store.is_cluster and not isinstance(error, EncryptionKeyError)

@@ -288,6 +288,7 @@ def failed_commit(kind: type[StoreError], cause: Exception) -> StoreError:
     if isinstance(cause, CommitInDoubt):
         error = kind(f"this may or may not have been recorded, because the store failed: {cause}")
     else:
+        kind = EncryptionKeyError if isinstance(cause, EncryptionKeyError) else kind
         error = kind(f"{_NOTHING_RECORDED}, because the store failed: {cause}")
     error.__cause__ = cause
     return error

@@ -63,6 +63,7 @@ WANTED = [
     "child: by name",
     "commit beside the scheduler",
     "entity: signal",
+    "headers: inherited",
     "key: repeated after success",
     "key: repeated in doubt",
     "link: cancelled its run",

@@ -42,13 +42,14 @@ def test_the_timeline_draws_each_kind_of_step_and_leads_to_children_and_events(e
 def test_markup_and_escapes_stay_text(engine, visit):
     text, shown = f"{MARKUP}\x1b[31m\u202e", f"{MARKUP}\\u001b[31m\\u202e"
     id = f"../{MARKUP}?a=1#b+%41"
-    run = engine.start(world.courier, text, id=id, attributes={"note": text})
+    run = engine.start(world.courier, text, id=id, attributes={"note": text}, headers={"h": MARKUP})
     wait_for_event(run, aion.events.ActivityAttemptFailed)
     run.signal(MARKUP, {MARKUP: text})
     page = visit("runs", type="courier")
     expect(page.locator(".chip")).to_contain_text(shown)
     follow(page, id)
     expect(page.locator("h1")).to_have_text(id)
+    expect(page.locator("aside > *", has_text="Headers")).to_contain_text('"h": "<img src=x')
     expect(page.locator(".diagnosis .reason")).to_contain_text(shown)
     expect(page.locator(".diagnosis pre")).to_contain_text(shown)
     press(page, MARKUP)

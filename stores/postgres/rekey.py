@@ -125,8 +125,9 @@ class _Rekeying:
             total = sum(self._one(f"SELECT count(*) FROM {each.name}") for each in _TABLES) - 1
         done = 0
         for table in _TABLES:
-            after = table.before_all
-            while page := self._seal_page(table, after):
+            # What is added from now on has the new key, and following it might never end.
+            after, last = table.before_all, self._last_key(table)
+            while after < last and (page := self._seal_page(table, after)):
                 after, done = page[0], done + page[1]
                 advance(done, max(done, total))
         with self._transaction():
@@ -146,6 +147,12 @@ class _Rekeying:
         self._session.execute("VACUUM (FULL, ANALYZE) " + ", ".join(names))
         if not before.isdisjoint(self._session.execute(_FILES, [names])):
             raise _old_versions_stay("only the role that owns the tables may vacuum them")
+
+    def _last_key(self, table: _Table) -> tuple[object, ...]:
+        order = table.key.replace(",", " DESC,") + " DESC"
+        query = f"SELECT {table.key} FROM {table.name} ORDER BY {order} LIMIT 1"
+        with self._transaction():
+            return next(self._session.execute(query), table.before_all)
 
     def _seal_page(
         self, table: _Table, after: tuple[object, ...]

@@ -35,7 +35,7 @@ _NAMES_IN = {
         "QueryFailed RetryAfter RetryRefused ScheduleNotFound StillRunning StoreDamaged StoreError "
         "ForkRefused PromiseClosed PromiseNotFound "
         "SupervisorGaveUp TooManySignals UndoFailed UnknownName UnknownQuery UnknownUpdate "
-        "WorkflowCrashed WorkflowFailed WorkflowNotFound WorkflowStalled"
+        "EncryptionKeyError WorkflowCrashed WorkflowFailed WorkflowNotFound WorkflowStalled"
     ),
     "model.other_types": "register_type",
     "model.queues": "Queue",
@@ -54,7 +54,8 @@ _NAMES_IN = {
     "runtime.runtime": "ProcessInfo",
     "runtime.server": "Server",
     "runtime.state": "Pid Ref",
-    "stores.opening": "verify_store",
+    "stores.keyring": "generate_key",
+    "stores.opening": "rekey_store verify_store",
     "supervision.specs": "Child Supervisor",
     "supervision.tree": "Runtime Tree",
     "transfer.migrating": "Migration migrate_store",
@@ -99,6 +100,7 @@ if TYPE_CHECKING:
         CommitInDoubt,
         ConfigError,
         Deadlock,
+        EncryptionKeyError,
         Exit,
         Failure,
         ForeignAwait,
@@ -149,7 +151,8 @@ if TYPE_CHECKING:
     from aion_actors.runtime.runtime import ProcessInfo
     from aion_actors.runtime.server import Server
     from aion_actors.runtime.state import Pid, Ref
-    from aion_actors.stores.opening import verify_store
+    from aion_actors.stores.keyring import generate_key
+    from aion_actors.stores.opening import rekey_store, verify_store
     from aion_actors.supervision.specs import Child, Supervisor
     from aion_actors.supervision.tree import Runtime, Tree
     from aion_actors.transfer.migrating import Migration, migrate_store
@@ -215,6 +218,7 @@ __all__ = [
     "Deadlock",
     "Description",
     "Down",
+    "EncryptionKeyError",
     "Engine",
     "Entity",
     "EntityHandle",
@@ -297,10 +301,12 @@ __all__ = [
     "current_activity",
     "current_context",
     "events",
+    "generate_key",
     "migrate_store",
     "on",
     "query",
     "register_type",
+    "rekey_store",
     "remote_activity",
     "update",
     "verify_store",

@@ -8,8 +8,8 @@ import functools
 import inspect
 import pickle
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from aion_actors.model.errors import InvalidValue
@@ -76,22 +76,22 @@ def intercepted(
     function: Callable[..., Any], hooks: Sequence[Hook], context: ActivityContext
 ) -> Callable[..., Any]:
     """Return an attempt's `function`, inside the hooks' context managers."""
-    scope = _entered(hooks, context)
+    scope = _Scope(hooks, context)
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        with scope:
-            return await function(*args, **kwargs)
+        scope.enter()
+        return await scope.finish(functools.partial(function, *args, **kwargs))
 
     def called(own: contextvars.Context, /, *args: Any, **kwargs: Any) -> Any:
-        scope.__enter__()
+        scope.enter()
         try:
             value = function(*args, **kwargs)
         except BaseException as error:
-            scope.__exit__(type(error), error, error.__traceback__)
+            scope.exit(error)
             raise
         if inspect.isawaitable(value):
             return _rest_of(value, scope, own)
-        scope.__exit__(None, None, None)
+        scope.exit(None)
         return value
 
     if inspect.iscoroutinefunction(function):
@@ -100,20 +100,15 @@ def intercepted(
     return functools.partial(own.run, called, own)
 
 
-def _rest_of(
-    awaitable: Awaitable[Any], scope: AbstractContextManager[None], own: contextvars.Context
-) -> Awaitable[Any]:
+def _rest_of(awaitable: Awaitable[Any], scope: _Scope, own: contextvars.Context) -> Awaitable[Any]:
     """A plain function has returned async work. The managers must exit in the context `own`."""
 
     async def finish() -> tuple[Any, BaseException | None]:
         if_dropped.detach()
         try:
-            value = await awaitable
+            return await scope.finish(lambda: awaitable), None
         except BaseException as error:
-            scope.__exit__(type(error), error, error.__traceback__)
             return None, error  # A task that raised `SystemExit` would stop its loop.
-        scope.__exit__(None, None, None)
-        return value, None
 
     async def rest() -> Any:
         value, error = await asyncio.create_task(finish(), context=own)
@@ -124,7 +119,7 @@ def _rest_of(
     def drop() -> None:
         if inspect.iscoroutine(awaitable):
             awaitable.close()
-        own.run(scope.__exit__, asyncio.CancelledError, asyncio.CancelledError(), None)
+        own.run(scope.exit, asyncio.CancelledError())
 
     # An attempt that is cancelled on its way to the loop is never awaited.
     coroutine = rest()
@@ -132,41 +127,45 @@ def _rest_of(
     return coroutine
 
 
-@contextmanager
-def _entered(hooks: Sequence[Hook], context: ActivityContext) -> Iterator[None]:
+class _Scope:
     """Each manager is shown the body's own outcome, whatever those inside it have done."""
-    managers = []
-    for hook in hooks:
-        with hook.faults:
-            if (manager := hook.call(context)) is not None:
+
+    def __init__(self, hooks: Sequence[Hook], context: ActivityContext) -> None:
+        self._hooks, self._context = hooks, context
+        self._entered: list[tuple[Hook, AbstractContextManager[Any]]] = []
+
+    def enter(self) -> None:
+        for hook in self._hooks:
+            with hook.faults:
+                if (manager := hook.call(self._context)) is None:
+                    continue
                 if not isinstance(manager, AbstractContextManager):
-                    raise TypeError(
-                        f"it returned a {type(manager).__name__}, not a context manager"
-                    )
+                    kind = type(manager).__name__
+                    raise TypeError(f"it returned a value of type {kind}, not a context manager")
                 manager.__enter__()
-                managers.append((hook, manager))
-    error = None
-    try:
-        yield
-    except BaseException as raised:
-        error = raised
-        raise
-    finally:
-        for hook, manager in reversed(managers):
-            _leave(hook, manager, error)
-        del error
+                self._entered.append((hook, manager))
 
+    def exit(self, error: BaseException | None) -> None:
+        kind, frames = (None, None) if error is None else (type(error), error.__traceback__)
+        while self._entered:
+            hook, manager = self._entered.pop()
+            try:
+                if manager.__exit__(kind, error, frames) and error is not None:
+                    raise RuntimeError("it tried to suppress the activity's exception")
+            except BaseException as fault:
+                if fault is not error:
+                    hook.faults.report(fault)
+            if error is not None:
+                error.with_traceback(frames)
 
-def _leave(hook: Hook, manager: AbstractContextManager[Any], error: BaseException | None) -> None:
-    frames = None if error is None else error.__traceback__
-    try:
-        if manager.__exit__(None if error is None else type(error), error, frames) and error:
-            hook.faults.report(RuntimeError("it tried to suppress the activity's exception"))
-    except BaseException as fault:
-        if fault is not error:
-            hook.faults.report(fault)
-    if error is not None:
-        error.__traceback__ = frames
+    async def finish(self, begin: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            value = await begin()
+        except BaseException as error:
+            self.exit(error)
+            raise
+        self.exit(None)
+        return value
 
 
 def _has(interceptor: object, method: str) -> bool:

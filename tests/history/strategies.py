@@ -7,6 +7,7 @@ import attrs
 from hypothesis import strategies as st
 
 from aion_actors.history.chunks import EVENT_CLASSES
+from aion_actors.model.headers import pack_headers
 from tests.model import strategies
 
 _numbers = st.integers(0, 2**63 - 1)
@@ -15,6 +16,9 @@ _STORED = {
     "input_data": strategies.stored_calls,
     "failure_data": strategies.stored_failures,
     "snapshot_data": st.just(b"") | strategies.stored_values.map(lambda data: b"\x81\xa1k" + data),
+    "headers_data": st.dictionaries(st.sampled_from(["a", "$int", "é"]), st.just("x")).map(
+        pack_headers
+    ),
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.testing import VirtualEngine
-from tests.engine.helpers import running
+from tests.engine.helpers import failure_of, running
 from tests.engine.interceptors import programs
 from tests.engine.interceptors.programs import (
     BODIES,
@@ -141,6 +142,26 @@ def test_it_sees_a_cancel(decorate):
         assert begun.wait(PATIENCE_SECONDS)
         run.cancel()
         assert wait_for(lambda: seen) == [asyncio.CancelledError]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+@pytest.mark.parametrize("error", [Frozen(1), StopIteration(), SystemExit(1)], ids=repr)
+def test_an_awkward_exception_is_recorded_as_it_is_without_them(error):
+    @aion.activity
+    def raising():
+        raise error
+
+    workflow, failures = running(raising), []
+    for interceptors in ([], all_kinds()):
+        error.with_traceback(None)
+        with aion.Engine(":memory:", [workflow], interceptors=interceptors) as engine:
+            failure = failure_of(engine.start(workflow))
+        failures.append((failure.type, failure.message, failure.traceback))
+    assert failures[0] == failures[1]
 
 
 class Async(aion.Interceptor):

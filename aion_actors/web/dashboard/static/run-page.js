@@ -7,11 +7,11 @@ import { h, patch } from "./dom.js";
 import { durableTable } from "./durable-trees.js";
 import { eventList } from "./event-list.js";
 import { count, local, plural } from "./format.js";
-import { entries } from "./json.js";
+import { entries, show } from "./json.js";
 import { Poll } from "./live.js";
 import { machineChart } from "./machine.js";
 import { attributeChips, badge, empty, moment, queueLink, runLink } from "./parts.js";
-import { showErrorIn, value } from "./parts.js";
+import { code, showErrorIn, value } from "./parts.js";
 import { actionButtons } from "./run-actions.js";
 import { streamView } from "./stream-view.js";
 import { timeline } from "./timeline.js";
@@ -177,7 +177,7 @@ function valueCards(run, drawn, events) {
     run.status === "completed" && card("Result", value(run.result, inEvent(drawn?.last_seq))),
     entries(run.attributes).length > 0 &&
       card("Attributes", h("div.chips", attributeChips(run.attributes))),
-    entries(run.headers).length > 0 && card("Headers", value(run.headers)),
+    entries(run.headers).length > 0 && card("Headers", code(show(run.headers))),
   ];
 }
 

@@ -11,6 +11,7 @@ import attrs
 from aion_actors.core.policy import Policies
 from aion_actors.model.queues import Queue
 from aion_actors.model.settings import Settings
+from aion_actors.protocol.databases import Database
 from aion_actors.protocol.schedules import Spec
 from aion_actors.runtime.dirty import Pool, ThreadPool
 from aion_actors.runtime.scheduler import Scheduler
@@ -49,6 +50,7 @@ class Config:
     uses_workers: bool = True
     """If not, the engine itself runs the activities of queues that are for workers."""
     interceptors: Interceptors = attrs.Factory(Interceptors)
+    databases: tuple[Database, ...] = ()
     keyring: Keyring | None = None
     """None for the environment's keys, if it has any."""
 

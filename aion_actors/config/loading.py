@@ -25,6 +25,7 @@ from aion_actors.model.errors import InvalidValue
 from aion_actors.model.hints import signature_of
 from aion_actors.model.queues import Queue, QueueLimits, check_limit, name_of, parse_rate
 from aion_actors.model.settings import SettingValues, check_setting, check_settings
+from aion_actors.protocol.databases import check_databases
 from aion_actors.protocol.schedules import OPTION_CHECKS, Spec, check_schedule_name
 from aion_actors.workers.lifespan import LifespanFactory
 from aion_actors.workers.named import Executors
@@ -68,7 +69,9 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
     file = expand_user(path).absolute()
     top = read_file(file, TOP_KEYS)
     store = store_in(top) if store is None else store
-    engine = top.table("engine", ("lifespan", "interceptors", *SettingValues.__annotations__))
+    engine = top.table(
+        "engine", ("lifespan", "interceptors", "databases", *SettingValues.__annotations__)
+    )
     checks = {key: functools.partial(check_setting, key) for key in SettingValues.__annotations__}
     settings = check_settings(engine.read(**checks))
     importer = imports.Importer(file.parent)
@@ -79,6 +82,9 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
     with engine.checking("interceptors"):
         named = items(engine.values.get("interceptors", []))
         interceptors = Interceptors(map(importer.interceptor, named))
+    with engine.checking("databases"):
+        named = items(engine.values.get("databases", []))
+        databases = check_databases(map(importer.attribute, named))
     trees = read_trees(top.table("supervisors"), importer, registry)
     policies = _policies(top.table("workflows"), registry)
     executors = read_executors(top.table("executors"), importer)
@@ -97,6 +103,7 @@ def load_config(path: str | os.PathLike[str], store: str | Path | None = None) -
         durable_trees=trees.durable,
         queues=queues,
         interceptors=interceptors,
+        databases=databases,
     )
 
 

@@ -34,6 +34,7 @@ from aion_actors.core.promises import Promises
 from aion_actors.core.quarantine import Quarantine
 from aion_actors.core.queries import Queries
 from aion_actors.core.queues import Queues
+from aion_actors.core.receipts import Receipts
 from aion_actors.core.retention import Retention
 from aion_actors.core.retries import Retries
 from aion_actors.core.revivals import Revivals
@@ -169,6 +170,7 @@ class Core:
         handlers.add(Promises(journal, checks, runs), retention, schedules, versions, outputs)
         handlers.add(Forks(journal, registry, ids, starts, steps, revivals, admissions, kept))
         handlers.add(starts_by_id, queues, self._tickets, self.intake, self)
+        handlers.add(Receipts(journal, registry, ids, handlers))
 
         self._reported, self._claimed = workers.reported, workers.places.changed
         self.is_paused = False

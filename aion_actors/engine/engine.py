@@ -41,6 +41,7 @@ from aion_actors.model.errors import AionError, Closed, InvalidValue
 from aion_actors.model.ids import FIRST_SHARD, IdSource
 from aion_actors.model.queues import Queue, by_name
 from aion_actors.model.settings import SettingValues, check_settings
+from aion_actors.protocol.databases import Database, check_databases
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.clock import Clock
 from aion_actors.runtime.threads import keep_ticking
@@ -73,6 +74,9 @@ class Engine(Opened):
     A store that needs another key raises `EncryptionKeyError`.
     """
 
+    _polls = True
+    """Whether outboxes are read as real time passes."""
+
     def __init__(
         self,
         store: Location,
@@ -83,6 +87,7 @@ class Engine(Opened):
         executors: Mapping[str, Executor] | None = None,
         queues: Iterable[Queue] = (),
         interceptors: Iterable[Interceptor] = (),
+        databases: Iterable[Database] = (),
         encryption_keys: Keys | None = None,
         **settings: Unpack[SettingValues],
     ) -> None:
@@ -102,6 +107,7 @@ class Engine(Opened):
                 executors=lent,
                 queues=by_name(queues),
                 interceptors=Interceptors(interceptors),
+                databases=check_databases(databases),
                 keyring=encryption_keys,
             ),
             clock,
@@ -176,6 +182,12 @@ class Engine(Opened):
             try:
                 finish(self._gateway.call(node.tree.start))
                 membership.begin(stack)
+                self._relays = [
+                    stack.enter_context(
+                        contextlib.closing(each._attach(self._gateway, self._polls))
+                    )
+                    for each in config.databases
+                ]
             finally:
                 stack.callback(setattr, scheduler, "is_closing", True)
             self._keep(stack)

@@ -45,6 +45,10 @@ class StoreEndpoint:
         self.lease = Lease(store, registry)
         self.node: Node | None = None
         self.closed = False
+        self.trial = b""
+        """In a virtual engine: tells its test from others, whose runs may have the same seeds."""
+        self.has_crashed = False
+        """In a crash test: whether its commits are now thrown away."""
         self.stuck_for: Callable[[], str | None] = lambda: None
         """Returns why the scheduler is stuck, while it is."""
         self._limits, self._limits_stand_until = DEFAULT_LIMITS, -math.inf

@@ -5,7 +5,8 @@ What cannot go to a run yet is *kept* for the id's next one, in rows. These are 
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -102,3 +103,42 @@ class AwaitRun(Request):
     delivery, exported, is_wait = Delivery.POSTED, False, True
     workflow_id: str
     run_id: str
+
+
+class Fence(NamedTuple):
+    """``core/receipts.py`` says what it is for."""
+
+    store_id: bytes
+    removals: int
+
+
+@attrs.define
+class DeliverOnce(Request):
+    """Each message is its receipt's key, and a `StartById` or a `HoldSignal` as bytes.
+
+    The answer has the refusal of each, or an empty text. It stops short of one that has to wait
+    for room, and is None if the `fence` is out of date.
+    """
+
+    ordered, exported = True, False
+    workflow_id: str
+    sender: bytes
+    fence: tuple[bytes, int]
+    messages: Sequence[tuple[bytes, bytes]]
+
+
+@attrs.define
+class ForgetReceipts(Request):
+    """The answer is the `Fence`. Without keys, that is all that it is for."""
+
+    delivery, exported = Delivery.SKIPPED, False
+    keys: Sequence[bytes]
+
+
+@attrs.define
+class NoteRefusals(Request):
+    """Leaves word, for operators, of how many refused messages the sender keeps."""
+
+    delivery, exported = Delivery.SKIPPED, False
+    sender: bytes
+    count: int

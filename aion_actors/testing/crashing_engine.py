@@ -80,6 +80,7 @@ class CrashingEngine(VirtualEngine):
     """At the crash it copies the store. Its old life then starts nothing, and is thrown away."""
 
     _ids: _SteadyIds
+    _polls = False
 
     def __init__(self, crash: Crash | None, *args: Any, **options: Any) -> None:
         self.crash: Crash | None = None
@@ -148,6 +149,8 @@ class CrashingEngine(VirtualEngine):
         if self._remains is not None:
             self._driver.fail_all(Closed("the engine has crashed"))
             return True
+        if self._catch_up():
+            return True
         if self._unreported:
             self._unreported.popleft()()
             return True
@@ -174,6 +177,7 @@ class CrashingEngine(VirtualEngine):
             chunks = (self._chunk_of(each) for each in commit.appends if each.events)
             names = tuple(type(event).__name__ for chunk in chunks for event in events_of(chunk))
             self.crash = attrs.evolve(planned, events=names)
+            self._endpoint.has_crashed = True
             self._remains = (self._store.snapshot(), self._durable_ids)
 
     def _chunk_of(self, append: Append) -> Chunk:

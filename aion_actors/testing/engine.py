@@ -30,6 +30,7 @@ from aion_actors.model.ids import IdSource
 from aion_actors.model.queues import Queue, by_name
 from aion_actors.model.settings import Settings, SettingValues, check_settings
 from aion_actors.model.times import to_datetime, to_microseconds
+from aion_actors.protocol.databases import Database, check_databases
 from aion_actors.runtime.blocking import finish
 from aion_actors.runtime.exits import brief
 from aion_actors.runtime.replies import Reply
@@ -100,6 +101,7 @@ class VirtualEngine(Engine):
         lifespan: LifespanFactory | None = None,
         queues: Iterable[Queue] = (),
         interceptors: Iterable[Interceptor] | None = None,
+        databases: Iterable[Database] | None = None,
         encryption_keys: Keys | None = None,
         patience: Duration | None = None,
         max_jumps: int = 10_000,
@@ -111,6 +113,8 @@ class VirtualEngine(Engine):
         config = _config or _config_of(workflows, lifespan, settings)
         config = attrs.evolve(config, queues={**config.queues, **by_name(queues)})
         config = attrs.evolve(config, uses_workers=False, keyring=Keyring.load(encryption_keys))
+        if databases is not None:
+            config = attrs.evolve(config, databases=check_databases(databases))
         if interceptors is not None:
             config = attrs.evolve(config, interceptors=Interceptors(interceptors))
         if start_time is not None and not isinstance(start_time, datetime):
@@ -124,6 +128,7 @@ class VirtualEngine(Engine):
         self._check_replay = boolean(check_replay, "check_replay")
         secret = None if seed is None else str(whole_number(seed, "seed", least=0)).encode()
         self._ids = self._id_source(secret and hashlib.sha256(secret).digest())
+        self._trial = os.urandom(8)
         self._ended_before: set[str] = set()
         self._blocking: VirtualBlockingGateway | None = None
         # The file's overrides go under a mock, so that its executor is not the mock's.
@@ -221,6 +226,7 @@ class VirtualEngine(Engine):
     ) -> tuple[BlockingGateway, AsyncVerbs]:
         """They are the same after a restart, so that handles go on working."""
         self._driver = Driver(endpoint, self._clock, self._patience, self._max_jumps)
+        self._driver.before_jump, endpoint.trial = self._catch_up, self._trial
         if self._blocking is None:
             self._blocking = VirtualBlockingGateway(endpoint, catalog, readers)
             self._control = VirtualVerbs(self._blocking)
@@ -229,6 +235,10 @@ class VirtualEngine(Engine):
             gateway.bind(endpoint, catalog, readers)
             gateway.driver = self._driver
         return self._blocking, self._awaiting
+
+    def _catch_up(self) -> bool:
+        """Nothing is quiet while an outbox has something to deliver."""
+        return any(each.catch_up() for each in self._relays)
 
     def _start_polling(self, stack: contextlib.ExitStack) -> None:
         """Every commit is seen as it is made, and a poller's delay would be in real time."""
@@ -273,6 +283,7 @@ _SETTINGS = SettingValues.__annotations__.keys()
 _OPTIONS = {
     "encryption_keys",
     "interceptors",
+    "databases",
     "mocks",
     "queues",
     "start_time",

@@ -119,7 +119,8 @@ class Link:
 
     def run(self, work: Callable[[Connection], T]) -> T:
         """Call `work` in a transaction."""
-        return self._call(self._transact, work)
+        value: T = self._call(self._transact, work)
+        return value
 
     def fetch(self, query: Executable) -> Sequence[Any]:
         return self.run(lambda connection: connection.execute(query).all())
@@ -128,11 +129,10 @@ class Link:
         self._call(self._drop)
         self._runner.close()
 
-    def _call(self, function: Callable[..., T], *args: Any) -> T:
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         with self._lock:
             coroutine = self._connections.call(function, *args)
-            value: T = (self._runner.run if self._connections.is_async else finish)(coroutine)
-            return value
+            return self._runner.run(coroutine) if self._connections.is_async else finish(coroutine)
 
     def _transact(self, work: Callable[[Connection], T]) -> T:
         connections = self._connections

@@ -18,6 +18,12 @@ GOLDEN = [
         starting.HoldSignal("w", "n", b"p", "k", until=2, run_id="r"),
         b"\x99\x01\xc4\x01a\xaaHoldSignal\xa1w\xa1n\xc4\x01p\xa1k\x02\xa1r",
     ),
+    (
+        starting.DeliverOnce("w", b"s", (b"i", 2), ((b"k", b"m"),)),
+        b"\x97\x01\xc4\x01a\xabDeliverOnce\xa1w\xc4\x01s\x92\xc4\x01i\x02\x91\x92\xc4\x01k\xc4\x01m",
+    ),
+    (starting.ForgetReceipts((b"k",)), b"\x94\x01\xc4\x01a\xaeForgetReceipts\x91\xc4\x01k"),
+    (starting.NoteRefusals(b"s", 2), b"\x95\x01\xc4\x01a\xacNoteRefusals\xc4\x01s\x02"),
     (starting.FindLatest("w"), b"\x94\x01\xc4\x01a\xaaFindLatest\xa1w"),
     (starting.AwaitRun("w", "r"), b"\x95\x01\xc4\x01a\xa8AwaitRun\xa1w\xa1r"),
     (

@@ -16,6 +16,7 @@ if sys.platform == "win32":
 # The names that each module gives to this one.
 _NAMES_IN = {
     "client.blocking_run": "Run",
+    "client.bulk": "BulkResult",
     "client.describe": "Description Wait",
     "client.entities": "AsyncEntityHandle EntityHandle",
     "client.run": "AsyncRun",
@@ -77,6 +78,7 @@ _HOME_OF = {name: module for module, names in _NAMES_IN.items() for name in name
 if TYPE_CHECKING:
     from aion_actors import events
     from aion_actors.client.blocking_run import Run
+    from aion_actors.client.bulk import BulkResult
     from aion_actors.client.describe import Description, Wait
     from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
     from aion_actors.client.run import AsyncRun
@@ -198,6 +200,7 @@ __all__ = [
     "AionError",
     "AsyncEntityHandle",
     "AsyncRun",
+    "BulkResult",
     "BusError",
     "BusEvent",
     "BusFull",

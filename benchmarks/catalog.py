@@ -10,7 +10,7 @@ DURABLE_PEERS = ("restate", "dbos-sqlite", "dbos-postgres", "temporal", "tempora
 
 
 def our_side(group: str) -> str:
-    return "aion-postgres" if group in ("postgres", "database", "postgres-streams") else "aion"
+    return "aion-postgres" if group.startswith(("postgres", "database")) else "aion"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +121,14 @@ def _streams(prefix: str, where: str) -> tuple[Workload, Workload]:
     delay = _cost("ms", f"ms to a reader in another process, p50{where}", 20)
     silent = _cost("silent_ms", "the same after about a second with no write")
     return workload("rate", 200_000, rate), workload("delay", 100, delay, silent)
+
+
+def _bulk(prefix: str, stage: str, where: str) -> Workload:
+    verbs = ("retry", "signal", "cancel", "terminate", "delete")
+    figures = [_cost(verb, f"s for {verb}_many, {where}") for verb in verbs]
+    figures.append(_cost("mib", f"most MiB added to the caller's process, {where}"))
+    name, group = prefix + stage.replace("_", "-"), f"{prefix}bulk"
+    return Workload(name, group, (stage,), {our_side(group): 10_000}, "runs", tuple(figures))
 
 
 _QUICK_SIDES = ("aion", "restate", "dbos-sqlite", "dbos-postgres", "temporal-local")
@@ -235,6 +243,10 @@ WORKLOADS = (
           _cost("ratio", "dispatch against the short line, times", 1.5),
           _cost("open", "s to open the long line and dispatch"),
           _cost("mib", "MiB after reopening", 300), needs="long-line"),
+    _bulk("", "bulk_in_engine", "engine on a folder"),
+    _bulk("", "bulk_from_client", "client of a folder"),
+    _bulk("postgres-", "bulk_in_engine", "engine on PostgreSQL"),
+    _bulk("postgres-", "bulk_from_client", "client of PostgreSQL"),
     _growth("step", 4000, "activities", "step"),
     _growth("child", 5000, "children", "child"),
     _growth("page", 10_000, "runs", "listed page"),

@@ -83,6 +83,8 @@ _MODULES = {
     "postgres-streams": "streams",
     "asyncio": "asyncio",
     "queues": "queues",
+    "bulk": "bulk",
+    "postgres-bulk": "bulk",
 }
 _IN_THE_PACKAGE = ("aion_mailbox", "aion_durable", "asyncio_mailbox", "pykka_mailbox")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar, get_type_hints
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
@@ -20,6 +20,12 @@ _NEGATIVE = re.compile(r"-\.?\d")
 _VALUE_MAY_BE_LEFT_OUT = {"--http"}
 
 
+class MadeBy(NamedTuple):
+    """Marks a parameter that stands for several options: those that `make` takes."""
+
+    make: Callable[..., object]
+
+
 def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Callable[[F], F]:
     """Register a function whose first parameter is the `Options`. The help lists it in `panel`."""
 
@@ -31,10 +37,10 @@ def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Ca
             json: JsonOption = False,
             **own: Any,
         ) -> None:
-            function(context.obj.then(config, store, json), **own)
+            function(context.obj.then(config, store, json), **_arguments(function, own))
 
         shared = list(inspect.signature(invoke, eval_str=True).parameters.values())[:-1]
-        own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+        own = list(_flattened(function))[1:]
         parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared)]
         invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         invoke.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -43,6 +49,27 @@ def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Ca
         return function
 
     return register
+
+
+def _parameters(function: Callable[..., object]) -> Iterator[tuple[inspect.Parameter, Any]]:
+    """Each, with the function that makes it if it is `MadeBy` one."""
+    hints = get_type_hints(function, include_extras=True)
+    for name, each in inspect.signature(function).parameters.items():
+        mark = getattr(hints[name], "__metadata__", [None])[0]
+        yield each.replace(annotation=hints[name]), mark.make if type(mark) is MadeBy else None
+
+
+def _flattened(function: Callable[..., object]) -> Iterator[inspect.Parameter]:
+    for each, make in _parameters(function):
+        yield from _flattened(make) if make else [each]
+
+
+def _arguments(function: Callable[..., object], given: dict[str, Any]) -> dict[str, Any]:
+    return {
+        each.name: make(**_arguments(make, given)) if make else given[each.name]
+        for each, make in _parameters(function)
+        if make or each.name in given
+    }
 
 
 def group(help: str, cls: type[Group] | None = None) -> typer.Typer:
@@ -59,11 +86,23 @@ def group(help: str, cls: type[Group] | None = None) -> typer.Typer:
     return app
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"aion-actors {version('aion-actors')}")
+        raise typer.Exit
+
+
 def _remember(
     context: typer.Context,
     config: ConfigOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
+    version: Annotated[
+        bool | None,
+        typer.Option("--version", callback=_print_version, help="Print the version, and exit."),
+    ] = None,
 ) -> None:
     context.obj = (context.obj or Options()).then(config, store, json)
 

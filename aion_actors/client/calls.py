@@ -9,12 +9,15 @@ from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.query_types import result_reader
 from aion_actors.model.calls import pack_unvalidated
 from aion_actors.model.durations import Duration
+from aion_actors.model.errors import InvalidValue
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.protocol import requests
 from aion_actors.runtime.process import optional_seconds
 from aion_actors.workflow.definition import Definition, stand_in
+
+_MAX_REASON_CHARACTERS = 10_000
 
 
 async def send_query(
@@ -68,6 +71,12 @@ async def send_update(
     if failed:
         raise decode_failure(data, strict=False)
     return signature.read_result(data)
+
+
+def checked_reason(reason: str | None) -> str | None:
+    if reason is not None and (not isinstance(reason, str) or len(reason) > _MAX_REASON_CHARACTERS):
+        raise InvalidValue(f"reason must be a str of up to {_MAX_REASON_CHARACTERS} characters")
+    return reason
 
 
 def checked_key(key: str | None) -> str | None:

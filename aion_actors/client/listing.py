@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import each_read, in_pages
 from aion_actors.client.run import AsyncRun
 from aion_actors.history import search
-from aion_actors.history.filters import find_matching, members as members
+from aion_actors.history.filters import FILTER_NAMES, search_of
 from aion_actors.history.stream import read_stream
+from aion_actors.model.choices import nearest
+from aion_actors.model.errors import InvalidValue
 from aion_actors.protocol.requests import RunIdentity
 from aion_actors.workflow.definition import definition_of
 
 _RUNS_PER_READ = 64
 
 
-def matching(gateway: Gateway, kind: object, *filters: Any) -> Iterator[search.Found]:
-    """`find_matching`, for a workflow that is given by its name or its code."""
-    name = kind if kind is None or isinstance(kind, str) else definition_of(kind, entity=True).name
-    return find_matching(gateway.store, name, *filters)
+def search_for(verb: str, in_order: Sequence[Any], by_name: Mapping[str, Any]) -> search.Search:
+    """Check a call's `RunFilters`, in which a workflow is given by its name or its code."""
+    filters = dict(zip(FILTER_NAMES, in_order, strict=False))
+    if len(filters) < len(in_order) or filters.keys() & by_name.keys():
+        raise InvalidValue(f"{verb} takes each of these once: {', '.join(FILTER_NAMES)}")
+    for name in by_name.keys() - FILTER_NAMES:
+        raise InvalidValue(f"{verb} has no filter {name!r}; {nearest(name, FILTER_NAMES)}")
+    filters.update(by_name)
+    if not isinstance(kind := filters.get("type"), str | None):
+        filters["type"] = definition_of(kind, entity=True).name
+    return search_of(filters)
 
 
 class Listing:

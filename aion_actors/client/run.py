@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Any, Generic, Self, TypeVar, overload
 
-from aion_actors.client.calls import checked_key, send_query, send_update
+from aion_actors.client.calls import checked_key, checked_reason, send_query, send_update
 from aion_actors.client.describe import Description, describe
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import read_events
@@ -28,7 +28,6 @@ from aion_actors.model.choices import whole_number
 from aion_actors.model.codec import decode, encode
 from aion_actors.model.durations import Duration
 from aion_actors.model.errors import (
-    InvalidValue,
     NotRunning,
     StoreDamaged,
     StoreError,
@@ -48,8 +47,6 @@ from aion_actors.workflow.definition import Definition
 
 R_co = TypeVar("R_co", covariant=True)
 T = TypeVar("T")
-
-_MAX_REASON_CHARACTERS = 10_000
 
 
 class Identified(HasStreams):
@@ -274,13 +271,13 @@ class AsyncRun(Identified, Generic[R_co]):
     async def cancel(self, reason: str | None = None) -> None:
         """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
         await self._gateway.ask(
-            requests.Cancel(self.id, _checked_reason(reason), await self._scope())
+            requests.Cancel(self.id, checked_reason(reason), await self._scope())
         )
 
     async def terminate(self, reason: str | None = None) -> None:
         """End the run at once, without running any of its code."""
         await self._gateway.ask(
-            requests.Terminate(self.id, _checked_reason(reason), await self._scope())
+            requests.Terminate(self.id, checked_reason(reason), await self._scope())
         )
 
     async def pause(self) -> None:
@@ -387,12 +384,6 @@ def _closed_runs_event(store: Store, stream: Stream, run_id: str, end: int) -> E
             if closed_run(store, stream, run_id) is not None:
                 raise
     raise WorkflowNotFound(f"workflow {stream.workflow_id!r} has no run {run_id!r}")
-
-
-def _checked_reason(reason: str | None) -> str | None:
-    if reason is not None and (not isinstance(reason, str) or len(reason) > _MAX_REASON_CHARACTERS):
-        raise InvalidValue(f"reason must be a str of up to {_MAX_REASON_CHARACTERS} characters")
-    return reason
 
 
 def _result_of(workflow_id: str, event: Event, read: Callable[[bytes], Any]) -> Any:

@@ -7,16 +7,16 @@ import contextlib
 import functools
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from aion_actors.client.blocking_run import Run
+from aion_actors.client.bulk import AsyncBulkVerbs
 from aion_actors.client.entities import AsyncEntityHandle, EntityHandle
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.histories import each_read, in_pages
-from aion_actors.client.listing import Listing, matching
+from aion_actors.client.listing import Listing, search_for
 from aion_actors.client.queues import AsyncQueues, Queues
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.schedules import AsyncSchedules, Schedules
@@ -29,7 +29,8 @@ from aion_actors.client.start_options import (
 )
 from aion_actors.client.started_run import StartedRun
 from aion_actors.history.attributes import encode_attributes
-from aion_actors.history.filters import members
+from aion_actors.history.filters import RunFilters, members
+from aion_actors.history.search import find
 from aion_actors.history.starting import StartOptions, microseconds
 from aion_actors.history.stream import read_stream
 from aion_actors.model.choices import whole_number
@@ -60,7 +61,7 @@ _STARTS_PER_REQUEST = 200
 _COUNTED_PER_READ = 1024
 
 
-class AsyncVerbs:
+class AsyncVerbs(AsyncBulkVerbs):
     """The engine's verbs as coroutines: `Engine.aio`. Any asyncio loop may use them."""
 
     def __init__(self, gateway: Gateway) -> None:
@@ -213,33 +214,19 @@ class AsyncVerbs:
         data = encode_failure(error, await self._gateway.limits())
         await self._gateway.ask(requests.Settle(*place, True, data))
 
-    def list(
-        self,
-        type: object = None,
-        version: int | None = None,
-        status: str | Iterable[str] | None = None,
-        attributes: Mapping[str, Any] | None = None,
-        started_after: datetime | None = None,
-        started_before: datetime | None = None,
-        limit: int | None = None,
-    ) -> Listing:
-        """The runs that pass the filters, newest first, read lazily from the indexes."""
-        filters = (type, version, status, attributes, started_after, started_before, limit)
-        return Listing(self._gateway, matching(self._gateway, *filters))
+    def list(self, *in_order: Any, **filters: Unpack[RunFilters]) -> Listing:
+        """The runs that pass the filters, newest first, read lazily from the indexes.
 
-    async def count(
-        self,
-        type: object = None,
-        version: int | None = None,
-        status: str | Iterable[str] | None = None,
-        attributes: Mapping[str, Any] | None = None,
-        started_after: datetime | None = None,
-        started_before: datetime | None = None,
-        limit: int | None = None,
-    ) -> int:
+        The filters are `type`, `version`, `status`, `attributes`, `started_after`,
+        `started_before`, `limit`, `parent` and `queue`, by name or in that order.
+        """
+        found = find(self._gateway.store, search_for("list", in_order, filters))
+        return Listing(self._gateway, found)
+
+    async def count(self, *in_order: Any, **filters: Unpack[RunFilters]) -> int:
         """How many runs `list` would give."""
-        filters = (type, version, status, attributes, started_after, started_before, limit)
-        pages = in_pages(matching(self._gateway, *filters), _COUNTED_PER_READ)
+        found = find(self._gateway.store, search_for("count", in_order, filters))
+        pages = in_pages(found, _COUNTED_PER_READ)
         return sum([len(page) async for page in each_read(self._gateway, pages)])
 
     def subscribe(
@@ -385,19 +372,9 @@ class Verbs:
         """A handle on the entity with that key."""
         return EntityHandle(self._verbs.entity(cls, key))
 
-    def list(
-        self,
-        type: object = None,
-        version: int | None = None,
-        status: str | Iterable[str] | None = None,
-        attributes: Mapping[str, Any] | None = None,
-        started_after: datetime | None = None,
-        started_before: datetime | None = None,
-        limit: int | None = None,
-    ) -> Iterator[Run[Any]]:
-        """The runs that pass the filters, newest first, read lazily from the indexes."""
-        filters = (type, version, status, attributes, started_after, started_before, limit)
-        return map(Run, self._verbs.list(*filters).runs())
+    def list(self, *in_order: Any, **filters: Unpack[RunFilters]) -> Iterator[Run[Any]]:
+        """The runs that pass the filters of `AsyncVerbs.list`, newest first, read lazily."""
+        return map(Run, self._verbs.list(*in_order, **filters).runs())
 
     def subscribe(
         self,
@@ -413,6 +390,11 @@ class Verbs:
     resolve = blocking(AsyncVerbs.resolve)
     reject = blocking(AsyncVerbs.reject)
     count = blocking(AsyncVerbs.count)
+    retry_many = blocking(AsyncVerbs.retry_many)
+    cancel_many = blocking(AsyncVerbs.cancel_many)
+    terminate_many = blocking(AsyncVerbs.terminate_many)
+    signal_many = blocking(AsyncVerbs.signal_many)
+    delete_many = blocking(AsyncVerbs.delete_many)
     load = blocking(AsyncVerbs.load)
     route = blocking(AsyncVerbs.route)
     unload = blocking(AsyncVerbs.unload)

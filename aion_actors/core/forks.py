@@ -17,6 +17,7 @@ from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes, update_attributes
 from aion_actors.history.chunks import VALUE_FIELDS, unpack
 from aion_actors.history.forking import cannot_fork, inherited, origin_key, plan_fork, relatives_of
+from aion_actors.history.links import link
 from aion_actors.history.queueing import Queueing
 from aion_actors.history.reading import carried_in
 from aion_actors.history.rewind import Rewind
@@ -207,6 +208,7 @@ class Forks:
         if queueing is not None:
             place = (queueing.queue, queueing.group, queueing.priority)
             fork.queueing = Queueing(*place, queueing.timeout_microseconds)
+            link(journal, fork)
             self._admissions.queue_again(fork, dict(plan.deadlines).get(0))
         step: Any
         for step in plan.unanswered:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from aion_actors.core.batch import BatchJournal
+from aion_actors.history.listed import check_as_listed
 from aion_actors.history.refusals import check_current, not_found, not_running, stalled_error
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -32,6 +33,8 @@ def find_run_of(journal: BatchJournal, request: ForRun) -> Stream:
     """If the request names a run, that has to be the id's current one."""
     stream = find_stream(journal, request.workflow_id)
     check_current(stream, request.run_id)
+    if only_if := getattr(request, "only_if", None):
+        check_as_listed(journal, stream, only_if)
     return stream
 
 

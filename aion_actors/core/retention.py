@@ -17,6 +17,7 @@ from aion_actors.core.shards import Shards
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes, update_attributes
 from aion_actors.history.chunks import unpack
+from aion_actors.history.links import unlink
 from aion_actors.history.refusals import not_found
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -210,6 +211,7 @@ class Retention:
                 journal.put(rows.answer_key_of(key), self._outcome_as_answer(stream))
             journal.put(key, None)
         journal.put(stream.ended_key(), None)
+        unlink(journal, stream)
         journal.remove(stream)
 
     def _outcome_as_answer(self, stream: Stream) -> bytes:

@@ -12,6 +12,7 @@ from aion_actors.core.checks import Checks
 from aion_actors.core.handlers import Deferred, Waiting, handles
 from aion_actors.core.lookup import find_open_run_of, find_stream
 from aion_actors.core.queries import Queries
+from aion_actors.history.listed import check_as_listed
 from aion_actors.history.refusals import check_can_queue, check_current, stalled_error
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -46,6 +47,8 @@ class Runs:
         if request.key is not None and keys.look_up(journal, stream, request) is not None:
             return None
         check_current(stream, request.run_id)
+        if request.only_if:
+            check_as_listed(journal, stream, request.only_if)
         if self._checks.is_behind(stream, request):
             deferred = self._checks.defer(stream, request)
             keys.claim(journal, stream, request)

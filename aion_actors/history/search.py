@@ -7,16 +7,19 @@ ahead to where another has got, so a search costs about what its most selective 
 from __future__ import annotations
 
 import bisect
+import itertools
 import reprlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import attrs
 
 from aion_actors.history import attributes, rows
+from aion_actors.history.links import links_of
+from aion_actors.history.stream import read_stream
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.status import Status
-from aion_actors.stores.contract import STREAM_KEY_BYTES, Reader
+from aion_actors.stores.contract import LAST_OF_FORMAT_1, STREAM_KEY_BYTES, Store
 
 _NAME_AND_TYPE_BYTES = 10
 _FIRST_PAGE_ROWS = 16
@@ -65,6 +68,14 @@ class Search:
     started_before: int
     below: bytes | None = None
     """The stream key of the last run of the page before."""
+    links: Sequence[bytes] = ()
+    """The index prefixes of a parent and of a queue."""
+    limit: int | None = None
+
+    def fits(self, version: int, status: Status) -> bool:
+        return self.version in (None, version) and (
+            self.statuses is None or status in self.statuses
+        )
 
 
 def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[KeyRange]]:
@@ -84,7 +95,12 @@ def attribute_filters(filters: Mapping[str, Any]) -> tuple[list[bytes], list[Key
     return prefixes, ranges
 
 
-def find(store: Reader, search: Search) -> Iterator[Found]:
+def find(store: Store, search: Search) -> Iterator[Found]:
+    """Reads the indexes as it is iterated."""
+    return itertools.islice(_intersect(store, search), search.limit)
+
+
+def _intersect(store: Store, search: Search) -> Iterator[Found]:
     lowest, bound = search.started_from.to_bytes(8, "big"), search.started_before.to_bytes(8, "big")
     bound = min(bound, search.below or bound)
     of_type = b"" if search.workflow_type is None else rows.name_hash(search.workflow_type)
@@ -94,9 +110,14 @@ def find(store: Reader, search: Search) -> Iterator[Found]:
         return _Union([_Prefix(store, prefix, lowest) for prefix, _ in under])
 
     sources: list[_Source] = [_Prefix(store, prefix, lowest) for prefix in search.prefixes]
+    for prefix in search.links:
+        linked: _Source = _Prefix(store, prefix, lowest)
+        if prefix.startswith(rows.CHILDREN) and (last := _last_of_format_1(store)):
+            linked = _WithOldChildren(store, prefix, linked, every_run(), last)
+        sources.append(linked)
     if search.version is not None or search.statuses is not None:
         under = rows.partitions(store, rows.INDEX + of_type)
-        chosen = [prefix for prefix, _ in under if _fits(search, *rows.read_index_prefix(prefix))]
+        chosen = [prefix for prefix, _ in under if search.fits(*rows.read_index_prefix(prefix))]
         sources.append(_Union([_Prefix(store, prefix, lowest) for prefix in chosen]))
     elif of_type or not (sources or search.ranges):
         sources.append(every_run())
@@ -120,7 +141,7 @@ class _Source(Protocol):
 
 
 class _Prefix:
-    def __init__(self, store: Reader, prefix: bytes, lowest: bytes) -> None:
+    def __init__(self, store: Store, prefix: bytes, lowest: bytes) -> None:
         self._store = store
         self._prefix = prefix
         self._lowest = prefix + lowest
@@ -149,7 +170,7 @@ class _InRange:
     number of runs that are passed over.
     """
 
-    def __init__(self, store: Reader, keys: KeyRange, runs: _Source, lowest: bytes) -> None:
+    def __init__(self, store: Store, keys: KeyRange, runs: _Source, lowest: bytes) -> None:
         self._store = store
         self._keys = keys
         self._runs = runs
@@ -188,18 +209,39 @@ class _InRange:
         return any(start <= prefix + stream < stop for prefix in attributes.prefixes(name, value))
 
 
+class _WithOldChildren:
+    """Format 1 had no index of children, so up to its last stream each run's head is read."""
+
+    def __init__(
+        self, store: Store, prefix: bytes, index: _Source, runs: _Source, last: bytes
+    ) -> None:
+        self._store, self._prefix, self._last = store, prefix, last
+        self._index, self._runs = index, runs
+
+    def below(self, bound: bytes) -> Found | None:
+        if (found := self._index.below(bound)) is not None and found[0] > self._last:
+            return found
+        bound = min(bound, self._last + b"\0")
+        while (found := self._runs.below(bound)) is not None:
+            stream = read_stream(self._store, found[1].decode())
+            if stream is not None and self._prefix in links_of(stream):
+                break
+            bound = found[0]
+        return found
+
+
+def _last_of_format_1(store: Store) -> bytes | None:
+    if store.is_unconverted():
+        return b"\xff" * STREAM_KEY_BYTES
+    return rows.read_row(store, LAST_OF_FORMAT_1)
+
+
 class _Union:
     def __init__(self, parts: list[_Prefix]) -> None:
         self._parts = parts
 
     def below(self, bound: bytes) -> Found | None:
         return max(filter(None, [part.below(bound) for part in self._parts]), default=None)
-
-
-def _fits(search: Search, version: int, status: Status) -> bool:
-    return search.version in (None, version) and (
-        search.statuses is None or status in search.statuses
-    )
 
 
 def _key_range(name: str, wanted: Range) -> KeyRange:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from aion_actors.history import rows
 from aion_actors.history.attributes import update_attributes
 from aion_actors.history.journal import AnyJournal
+from aion_actors.history.links import link, unlink
 from aion_actors.history.queueing import NO_QUEUEING, Queueing
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
@@ -64,6 +65,8 @@ def write_start(
         workflow_type, version, run_id, seed, input_data, parent, timeout, schedule
     )
     started.headers_data = headers
+    if stream is not None:
+        unlink(journal, stream)
     stream = stream or journal.create(workflow_id or run_id, key, workflow_type, run_id)
     if complete is None:
         stream.reserved = True
@@ -75,6 +78,8 @@ def write_start(
         journal.append(stream, given)
         update_attributes(journal, stream, given.attributes)
     stream.queueing = queueing
+    if parent is not None or queueing is not None:
+        link(journal, stream)
     if queueing is not None and (queueing.queue is not None or queueing.not_before):
         timeout = started.timeout_microseconds
         stream.queueing = queueing._replace(

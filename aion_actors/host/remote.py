@@ -240,6 +240,9 @@ class Remote:
                 reply.succeed(None)
             case requests.Drain():
                 self._deliver(reply, requests.Ping(), shard)
+            case _ if getattr(request, "only_if", None) and self._has_owner():
+                # A bulk call has just read its runs. Reading each again would hold up this thread.
+                self._deliver(reply, request, shard)
             case requests.Signal() | requests.Update():
                 self._admit(reply, request, shard)
             case requests.Settle():

@@ -22,7 +22,7 @@ from aion_actors.model.status import OPEN_STATUSES, Status
 from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import DurableChild, DurableTree, TreeNode
 from aion_actors.operations.listing import count_runs, find_ids
-from aion_actors.stores.contract import Reader
+from aion_actors.stores.contract import Store
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE, Plan, plan_in
 
 # In one answer, of all its trees together.
@@ -86,19 +86,19 @@ class DurableTrees:
         return answer
 
 
-def add_run_statuses(store: Reader, children: Iterable[DurableChild | TreeNode]) -> None:
+def add_run_statuses(store: Store, children: Iterable[DurableChild | TreeNode]) -> None:
     """Set the `run_status` of those that are workflows and have a run."""
     by_id = {each.workflow_id: each for each in children if each.workflow_id is not None}
     for stream in _streams(store, list(by_id)):
         by_id[stream.workflow_id].run_status = stream.status
 
 
-def _streams(store: Reader, ids: Sequence[str]) -> list[Stream]:
+def _streams(store: Store, ids: Sequence[str]) -> list[Stream]:
     heads = zip(ids, store.heads(ids), strict=True)
     return [stream_of(id, head) for id, head in heads if head is not None]
 
 
-def _choose(store: Reader, most: int) -> tuple[list[Stream], int]:
+def _choose(store: Store, most: int) -> tuple[list[Stream], int]:
     """Those that are stalled or paused come first, and then the newest."""
     groups = (OPEN_STATUSES - {Status.RUNNING}, {Status.RUNNING})
     found = (find_ids(store, Filters(SUPERVISOR_TYPE, status=list(each)), most) for each in groups)
@@ -110,7 +110,7 @@ def _choose(store: Reader, most: int) -> tuple[list[Stream], int]:
     return streams, max(total - len(ids), 0)
 
 
-def _as_planned(store: Reader, stream: Stream, most: int) -> Plan:
+def _as_planned(store: Store, stream: Stream, most: int) -> Plan:
     """Return as much of a supervisor's answer as its arguments tell."""
 
     def outline(plan: Plan) -> dict[str, Any]:

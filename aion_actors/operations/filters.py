@@ -34,18 +34,34 @@ class Filters:
     where: Sequence[str] = ()
     started_after: str | None = None
     started_before: str | None = None
+    parent: str | None = None
+    queue: str | None = None
 
-    def arguments(self) -> tuple[Any, ...]:
-        """As ``list`` and ``count`` take them, up to the limit."""
+    def keywords(self, now: datetime | None = None, *, keep_empty: bool = False) -> dict[str, Any]:
+        """Return those that are given, as ``list`` takes them. Durations count back from `now`.
+
+        An empty text is no filter, as in a form. A bulk call would then take more runs than was
+        meant, and so has to `keep_empty` ones, to refuse them.
+        """
         statuses = [word.strip() for each in self.status for word in each.split(",")]
-        return (
-            self.type or None,
-            self.version,
-            [word for word in statuses if word] or None,
-            _attributes(self.where) or None,
-            _moment(self.started_after, "started_after"),
-            _moment(self.started_before, "started_before"),
-        )
+        read = {
+            "type": self.type,
+            "version": self.version,
+            "status": [word for word in statuses if word],
+            "attributes": _attributes(self.where) if all(self.where) or not keep_empty else {},
+            "started_after": _moment(self.started_after, "started_after", now)
+            or self.started_after,
+            "started_before": _moment(self.started_before, "started_before", now)
+            or self.started_before,
+            "parent": self.parent,
+            "queue": self.queue,
+        }
+        pairs = zip(read.items(), attrs.astuple(self, recurse=False), strict=True)
+        return {
+            name: value
+            for (name, value), text in pairs
+            if text not in (None, (), []) and (keep_empty or value not in ("", [], {}))
+        }
 
 
 def _attributes(conditions: Sequence[str]) -> dict[str, Any]:
@@ -89,12 +105,12 @@ def moment_or_duration(given: object, what: str) -> object:
     return _moment(given, what) if isinstance(given, str) and _ISO_DATE.match(given) else given
 
 
-def _moment(text: str | None, what: str) -> datetime | None:
+def _moment(text: str | None, what: str, now: datetime | None = None) -> datetime | None:
     if not text:
         return None
     try:
         if not _ISO_DATE.match(text):
-            return datetime.now(UTC) - timedelta(seconds=to_seconds(text, what))
+            return (now or datetime.now(UTC)) - timedelta(seconds=to_seconds(text, what))
         moment = datetime.fromisoformat(text)
     except (ValueError, OverflowError):
         raise InvalidValue(

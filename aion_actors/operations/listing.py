@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
-from aion_actors.history.filters import find_matching
+from aion_actors.history.filters import search_of
+from aion_actors.history.search import Found, find
 from aion_actors.history.stream import Stream, read_stream
 from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import InvalidValue
@@ -15,15 +16,14 @@ from aion_actors.model.times import to_datetime
 from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import RunPage, RunSummary
 from aion_actors.operations.json_values import to_json
-from aion_actors.stores.contract import STREAM_KEY_BYTES, Reader
+from aion_actors.stores.contract import STREAM_KEY_BYTES, Store
 
 MAX_PAGE = 1000
 
 
-def read_runs(store: Reader, filters: Filters, limit: int, cursor: str | None = None) -> RunPage:
+def read_runs(store: Store, filters: Filters, limit: int, cursor: str | None = None) -> RunPage:
     limit = whole_number(limit, "limit", most=MAX_PAGE)
-    wanted: tuple[Any, ...] = (*filters.arguments(), limit + 1, _place(cursor))
-    keys, runs = list(find_matching(store, *wanted)), []
+    keys, runs = list(_matching(store, filters, limit + 1, _place(cursor))), []
     for key, workflow_id in keys[:limit]:
         stream = read_stream(store, workflow_id.decode())
         # Since the index was read, it may have been deleted and its id used again.
@@ -32,23 +32,21 @@ def read_runs(store: Reader, filters: Filters, limit: int, cursor: str | None = 
     return RunPage(runs, keys[limit - 1][0].hex() if len(keys) > limit else None)
 
 
-def find_ids(store: Reader, filters: Filters, limit: int) -> list[str]:
-    wanted: tuple[Any, ...] = (*filters.arguments(), limit)
-    return [workflow_id.decode() for _, workflow_id in find_matching(store, *wanted)]
+def find_ids(store: Store, filters: Filters, limit: int) -> list[str]:
+    return [workflow_id.decode() for _, workflow_id in _matching(store, filters, limit)]
 
 
-def count_runs(store: Reader, filters: Filters, limit: int | None) -> int:
-    wanted: tuple[Any, ...] = (*filters.arguments(), limit)
-    return sum(1 for _ in find_matching(store, *wanted))
+def count_runs(store: Store, filters: Filters, limit: int | None) -> int:
+    return sum(1 for _ in _matching(store, filters, limit))
 
 
-def stored_types(store: Reader) -> set[str]:
+def stored_types(store: Store) -> set[str]:
     """Return the workflows of which the store has a run."""
     found = (read_stream(store, id) for _, id in rows.partitions(store, rows.RUNS_OF_TYPE))
     return {stream.workflow_type for stream in found if stream is not None}
 
 
-def summary_of(store: Reader, stream: Stream) -> RunSummary:
+def summary_of(store: Store, stream: Stream) -> RunSummary:
     row = rows.read_row(store, rows.owned_key(stream.key, rows.ATTRIBUTES))
     return RunSummary(
         stream.workflow_id,
@@ -60,6 +58,12 @@ def summary_of(store: Reader, stream: Stream) -> RunSummary:
         to_datetime(stream.last_microseconds),
         {} if row is None else to_json(read_attributes(row)),
     )
+
+
+def _matching(
+    store: Store, filters: Filters, limit: int | None, below: bytes | None = None
+) -> Iterator[Found]:
+    return find(store, search_of({**filters.keywords(), "limit": limit}, below))
 
 
 def _place(cursor: str | None) -> bytes | None:

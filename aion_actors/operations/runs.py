@@ -105,8 +105,7 @@ class Runs:
         return await self._gateway.read(lambda: read_runs(store, filters, limit, cursor))
 
     async def count(self, filters: Filters, limit: int | None = None) -> int:
-        wanted: tuple[Any, ...] = (*filters.arguments(), limit)
-        return await self._verbs.count(*wanted)
+        return await self._verbs.count(**filters.keywords(), limit=limit)
 
     async def describe(self, id: str, max_value_bytes: int | None = None) -> RunDetails:
         told = await (await self._run(id)).describe()

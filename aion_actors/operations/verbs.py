@@ -5,6 +5,7 @@ from __future__ import annotations
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history.reading import stored_route
 from aion_actors.model.limits import Limits
+from aion_actors.operations.bulk import Bulk
 from aion_actors.operations.histories import Histories
 from aion_actors.operations.overview import Overview
 from aion_actors.operations.promises import Promises
@@ -20,6 +21,7 @@ class Operations:
     def __init__(self, verbs: AsyncVerbs) -> None:
         self.verbs = verbs
         self.runs = Runs(verbs)
+        self.bulk = Bulk(verbs)
         self.promises = Promises(verbs)
         self.histories = Histories(verbs)
         self.streams = Streams(verbs)

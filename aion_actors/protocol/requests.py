@@ -1,7 +1,8 @@
 """What callers ask of a store's owner. Each request is data, so that it can wait in the inbox.
 
 A class's name and the order of its fields are the stored format. A new field goes last, with a
-default. A `run_id` limits a request to that run of the workflow id.
+default. A `run_id` limits a request to that run of the workflow id. An `only_if`, from a bulk call,
+is a `Listed`, and limits it to a run that has not changed since.
 """
 
 from __future__ import annotations
@@ -163,6 +164,7 @@ class Signal(Request):
     key: str | None
     admitted: bool = False
     run_id: str | None = None
+    only_if: bytes | None = None
     unattended: bool = attrs.field(default=False, init=False)
     """Set by the owner if its sender may be gone, and so would not hear of a refusal."""
 
@@ -267,6 +269,7 @@ class Cancel(Request):
     workflow_id: str
     reason: str | None
     run_id: str | None = None
+    only_if: bytes | None = None
 
 
 @attrs.define
@@ -275,6 +278,7 @@ class Terminate(Request):
     workflow_id: str
     reason: str | None
     run_id: str | None = None
+    only_if: bytes | None = None
 
 
 @attrs.define
@@ -298,6 +302,7 @@ class Retry(Request):
     workflow_id: str
     from_seq: int | None
     run_id: str | None = None
+    only_if: bytes | None = None
 
 
 @attrs.define
@@ -325,6 +330,7 @@ class Delete(Request):
     workflow_id: str
     terminate: bool
     run_id: str | None = None
+    only_if: bytes | None = None
 
 
 # Changing the code.

@@ -27,6 +27,7 @@ from aion_actors.history.json_fields import (
     Field,
     Form,
 )
+from aion_actors.history.links import links_of
 from aion_actors.history.queueing import Queueing
 from aion_actors.history.run_history import Queued
 from aion_actors.history.stream import Stream
@@ -356,6 +357,8 @@ def index_rows(stream: Stream) -> Iterator[tuple[bytes, bytes]]:
     workflow_id = stream.workflow_id.encode()
     yield rows.type_key(stream.workflow_type, stream.key), workflow_id
     yield stream.index_prefix() + stream.key, workflow_id
+    for prefix in links_of(stream):
+        yield prefix + stream.key, workflow_id
     if stream.has_work:
         yield rows.work_key(stream.shard, stream.key), workflow_id
     if stream.status.ended:

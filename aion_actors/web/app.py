@@ -15,7 +15,17 @@ from aion_actors.model.choices import whole_number
 from aion_actors.model.errors import InvalidValue, NoEngine
 from aion_actors.model.misfits import brief
 from aion_actors.operations.verbs import Operations
-from aion_actors.web import dashboard, overview, promises, queues, runs, schedules, streams, work
+from aion_actors.web import (
+    bulk,
+    dashboard,
+    overview,
+    promises,
+    queues,
+    runs,
+    schedules,
+    streams,
+    work,
+)
 from aion_actors.web.access import Access, Authorize
 from aion_actors.web.errors import error_answer
 from aion_actors.web.guard import Guard, own_path
@@ -26,6 +36,7 @@ Source = Opened | Callable[[], Opened | None]
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
 _ROUTERS = (
     runs.router,
+    bulk.router,
     promises.router,
     streams.router,
     schedules.router,

@@ -28,8 +28,10 @@ async def _filters(
     ] = (),
     started_after: Moment = None,
     started_before: Moment = None,
+    parent: Annotated[str | None, Query(description="The parent's workflow id.")] = None,
+    queue: str | None = None,
 ) -> Filters:
-    return Filters(type, version, status, where, started_after, started_before)
+    return Filters(type, version, status, where, started_after, started_before, parent, queue)
 
 
 Wanted = Annotated[Filters, Depends(_filters)]

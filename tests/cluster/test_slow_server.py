@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import aion_actors as aion
+from aion_actors.client.bulk import AsyncBulkVerbs
 from aion_actors.client.entities import AsyncEntityHandle
 from aion_actors.client.run import AsyncRun
 from aion_actors.client.schedules import AsyncSchedules
@@ -102,7 +103,7 @@ def unused_verbs(monkeypatch):
 
         return noted
 
-    for kind in (AsyncVerbs, AsyncRun, AsyncEntityHandle, AsyncSchedules):
+    for kind in (AsyncVerbs, AsyncBulkVerbs, AsyncRun, AsyncEntityHandle, AsyncSchedules):
         for name, verb in list(vars(kind).items()):
             if inspect.isfunction(verb) and not name.startswith("_"):
                 unused.add(verb.__qualname__)
@@ -142,6 +143,10 @@ async def use_runs(aio):
     await (await aio.start(waiter)).cancel()
     await asyncio.gather(*(each.result() for each in await aio.start_many(echo, [1, 2])))
     assert len([each async for each in aio.list(type=echo)]) == await aio.count(echo) == 2
+    await aio.start(waiter, attributes={"many": True})
+    await aio.signal_many("other", attributes={"many": True})
+    for verb in (aio.retry_many, aio.cancel_many, aio.terminate_many, aio.delete_many):
+        assert (await verb(attributes={"many": True})).matched == 1
 
 
 async def use_the_rest(aio, folder):
@@ -180,6 +185,7 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
     bodies = {
         "start_run": {"workflow": "echo", "args": [1]},
         "signal_run": {"name": "other"},
+        "signal_many": {"name": "other"},
         "query_run": {"name": "size"},
         "update_run": {"name": "add", "args": [{"name": "jam"}]},
         "discard_message": {"seq": 1},
@@ -218,6 +224,8 @@ def test_no_route_calls_the_server_on_the_loop_that_serves_it(opened, calls_on_l
             if name in ("get_result", "delete_run", "retry_run"):
                 run.terminate()
             url = path.format(id=run.id, name="line" if "/queues/" in path else run.id)
+            if "/bulk/" in path:
+                url += "?type=Cart&limit=1" + "&verb=cancel" * (name == "preview_many")
             with http.stream(method, url, json=bodies.get(name)) as response:
                 expected = refusals.get(name)
                 assert response.is_success or response.status_code == expected, response.read()

@@ -194,6 +194,10 @@ def test_a_request_keeps_its_bytes(sent, data):
         message = message._replace(request=attrs.evolve(sent, run_id="r"))
         data = bytes([data[0] + 1]) + data[1:] + b"\xa1r"
         assert encoding.read_message(data) == message
+    if hasattr(sent, "only_if"):
+        message = message._replace(request=attrs.evolve(message.request, only_if=b"o"))
+        data = bytes([data[0] + 1]) + data[1:] + b"\xc4\x01o"
+        assert encoding.read_message(data) == message
     assert encoding.write_message(message) == data
 
 

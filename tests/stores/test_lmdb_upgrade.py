@@ -10,12 +10,19 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.stores import lmdb_file
-from aion_actors.stores.contract import Commit
+from aion_actors.stores.contract import LAST_OF_FORMAT_1, Commit
 from tests.stores.helpers import all_rows, output_of
 from tests.stores.pages import PAGE, Pages
 
 SAVED = Path(__file__).parents[1] / "saved" / "format_1" / "store"
 NEW_ROW = {b"\xffnew": b"row"}
+
+
+def rows_once_converted(store):
+    rows = all_rows(store)
+    streams = [key[-16:] for key in rows if key.startswith(b"L")]
+    streams += [store.head("\0" + key[1:].decode()).stream for key in rows if key.startswith(b"S")]
+    return rows | {LAST_OF_FORMAT_1: max(streams)}
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +71,7 @@ def test_a_client_that_opened_format_1_writes_once_a_new_engine_has_the_store(op
 
 def test_the_first_write_converts_it_under_another_reader(open_lmdb, spawn, folder):
     store = open_lmdb(initial_map_bytes=1)
-    rows = all_rows(store)
+    rows = rows_once_converted(store)
     output_of(spawn(f"LmdbStore(path, initial_map_bytes=1).commit(Commit(rows={NEW_ROW}))"))
     assert format_of(folder) == 2
     assert all_rows(store) == rows | NEW_ROW
@@ -106,7 +113,7 @@ def test_a_kill_at_each_step_leaves_a_store_that_the_next_write_converts(open_lm
         store.acquire(0)
         """
     store = open_lmdb()
-    rows = all_rows(store)
+    rows = rows_once_converted(store)
     for step in itertools.count():
         store.close()
         shutil.rmtree(folder)

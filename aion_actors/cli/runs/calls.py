@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from aion_actors.cli.arguments import Arguments
 from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
+from aion_actors.cli.runs.bulk import Many, ManyOptions, OptionalId, act_on_many
 from aion_actors.cli.runs.common import (
     Id,
     Timeout,
@@ -18,6 +20,7 @@ from aion_actors.cli.runs.common import (
     print_value,
     reader_for,
 )
+from aion_actors.client.bulk import Action
 from aion_actors.model.errors import Failure, WorkflowFailed, WorkflowNotFound
 from aion_actors.model.failures import class_name_of
 from aion_actors.model.status import Status
@@ -32,8 +35,10 @@ Key = Annotated[
 
 def signal(
     options: Options,
-    id: Id,
-    name: Name,
+    id: OptionalId = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="Its name in the workflow.")
+    ] = None,
     payload: Annotated[
         str | None,
         typer.Argument(metavar="PAYLOAD", help="JSON, a plain word, @file, or - for stdin."),
@@ -43,8 +48,18 @@ def signal(
         str | None,
         typer.Option(metavar="DURATION", help="Keep it so long, if the id has no run yet."),
     ] = None,
+    *,
+    many: ManyOptions,
 ) -> None:
-    """Send a run a signal."""
+    """Send a signal to a run, or to all that pass the filters."""
+    # With filters there is no id, so each word has been taken for the one before it.
+    if many.is_given and id is not None and payload is None and hold is None:
+        _signal_many(options, many, id, name, key)
+        return
+    if many.is_given or id is None or name is None:
+        raise typer.BadParameter(
+            "give ID NAME [PAYLOAD]; or filters, with NAME [PAYLOAD] and no --hold"
+        )
     with options.operations() as operations:
         run = None
         with contextlib.suppress(*(() if hold is None else (WorkflowNotFound,))):
@@ -56,6 +71,19 @@ def signal(
             run = complete(operations.runs.get(id))
         line = f"holding {name} for {id}" if run is None else f"sent {name} to {id}"
         print_change(options, run, line, queued=not operations.has_engine())
+
+
+def _signal_many(
+    options: Options, many: Many, name: str, payload: str | None, key: str | None
+) -> None:
+    made_key = f"cli-{os.urandom(8).hex()}"
+
+    def make_action(operations: Operations) -> Action:
+        value = None if payload is None else reader_for(operations).value(payload, "the payload")
+        return complete(operations.bulk.signalling(name, value, made_key if key is None else key))
+
+    hint = f"to repeat this and signal no run twice, add --key {made_key}" if key is None else ""
+    act_on_many(options, many, make_action, f" with {name!r}", hint)
 
 
 def query(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
@@ -11,42 +11,22 @@ from aion_actors.cli.exits import without_passwords
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import Cell, moment, note, on_terminal, print_json_array, print_table
 from aion_actors.cli.runs.common import print_outcome, styled_status
+from aion_actors.cli.runs.filtering import FilterOptions
 from aion_actors.model.choices import nearest
 from aion_actors.model.misfits import brief
 from aion_actors.operations.filters import Filters
 from aion_actors.operations.forms import RunSummary
 from aion_actors.operations.json_values import dumps
 from aion_actors.operations.listing import MAX_PAGE, count_runs, read_runs, stored_types
-from aion_actors.stores.contract import Reader
+from aion_actors.stores.contract import Store
 
 _RUNS_ON_A_TERMINAL = 50
 _HEADINGS = ("id", "workflow", "version", "status", "started", "attributes")
 
-Time = Annotated[
-    str | None,
-    typer.Option(metavar="TIME", help="Such as 2030-01-31T12:00Z, or 2h for two hours ago."),
-]
-
 
 def list_(
     options: Options,
-    type: Annotated[
-        str | None, typer.Option("--type", metavar="NAME", help="The workflow's name.")
-    ] = None,
-    version: Annotated[int | None, typer.Option(metavar="N", help="Its version.")] = None,
-    status: Annotated[
-        list[str] | None,
-        typer.Option("--status", metavar="STATUS", help="Such as running, or failed,stalled."),
-    ] = None,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="CONDITION",
-            help="On an attribute: name=value, name~item or name>=10. May be repeated.",
-        ),
-    ] = None,
-    started_after: Time = None,
-    started_before: Time = None,
+    filters: FilterOptions,
     limit: Annotated[
         int | None,
         typer.Option(
@@ -56,7 +36,6 @@ def list_(
     count: Annotated[bool, typer.Option("--count", help="Print only how many there are.")] = False,
 ) -> None:
     """List runs, newest first."""
-    filters = Filters(type, version, status or (), where or (), started_after, started_before)
     with options.opened_store() as store:
         if count:
             total = count_runs(store, filters, limit)
@@ -65,16 +44,20 @@ def list_(
             print_json_array(_each(store, filters, limit))
         elif limit is None and on_terminal():
             page = read_runs(store, filters, _RUNS_ON_A_TERMINAL)
-            print_table(_HEADINGS, map(_row, page.runs), "no runs match")
+            print_runs(page.runs)
             if page.next is not None:
                 note(f"these are the newest {_RUNS_ON_A_TERMINAL}; for more, give --limit")
         else:
-            print_table(_HEADINGS, map(_row, _each(store, filters, limit)), "no runs match")
-        if type:
-            _hint_at_type(store, type)
+            print_runs(_each(store, filters, limit))
+        if filters.type:
+            _hint_at_type(store, filters.type)
 
 
-def _hint_at_type(store: Reader, name: str) -> None:
+def print_runs(runs: Iterable[RunSummary]) -> None:
+    print_table(_HEADINGS, map(_row, runs), "no runs match")
+
+
+def _hint_at_type(store: Store, name: str) -> None:
     """It is no error, since a workflow may have had no run yet."""
     if not count_runs(store, Filters(name), 1):
         types = stored_types(store)
@@ -82,7 +65,7 @@ def _hint_at_type(store: Reader, name: str) -> None:
         note(without_passwords(f"the store has no run of {brief(name)}{hint}"))
 
 
-def _each(store: Reader, filters: Filters, limit: int | None) -> Iterator[RunSummary]:
+def _each(store: Store, filters: Filters, limit: int | None) -> Iterator[RunSummary]:
     """A page is read only when the one before it has been printed."""
     cursor, given = None, 0
     while given != limit:

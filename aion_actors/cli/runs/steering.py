@@ -9,21 +9,35 @@ import typer
 
 from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
+from aion_actors.cli.runs.bulk import ManyOptions, OptionalId, act_on_many, check_choice
 from aion_actors.cli.runs.common import Id, print_change, print_outcome
+from aion_actors.client.bulk import DELETE, RETRY, stopping
 from aion_actors.operations.forms import RunSummary
 from aion_actors.operations.runs import Runs
 
 Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Kept in the run's history.")]
 
 
-def cancel(options: Options, id: Id, reason: Reason = None) -> None:
-    """Ask a run to stop. Its clean-up code runs."""
-    _steer(options, lambda runs: runs.cancel(id, reason), f"asked {id} to cancel")
+def cancel(
+    options: Options, id: OptionalId = None, reason: Reason = None, *, many: ManyOptions
+) -> None:
+    """Ask a run, or all that pass the filters, to stop. Clean-up code runs."""
+    check_choice(id, many)
+    if id is None:
+        act_on_many(options, many, lambda _: stopping("cancel", reason))
+    else:
+        _steer(options, lambda runs: runs.cancel(id, reason), f"asked {id} to cancel")
 
 
-def terminate(options: Options, id: Id, reason: Reason = None) -> None:
-    """End a run at once, with no clean-up."""
-    _steer(options, lambda runs: runs.terminate(id, reason), f"terminated {id}")
+def terminate(
+    options: Options, id: OptionalId = None, reason: Reason = None, *, many: ManyOptions
+) -> None:
+    """End a run, or all that pass the filters, at once and with no clean-up."""
+    check_choice(id, many)
+    if id is None:
+        act_on_many(options, many, lambda _: stopping("terminate", reason))
+    else:
+        _steer(options, lambda runs: runs.terminate(id, reason), f"terminated {id}")
 
 
 def pause(options: Options, id: Id) -> None:
@@ -38,13 +52,21 @@ def resume(options: Options, id: Id) -> None:
 
 def retry(
     options: Options,
-    id: Id,
+    id: OptionalId = None,
     from_seq: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Abandon the history from this event on."),
     ] = None,
+    *,
+    many: ManyOptions,
 ) -> None:
-    """Try a stalled or failed run again. Finished steps are not repeated."""
+    """Try a stalled or failed run again, or many by filters. Finished steps are not repeated."""
+    check_choice(id, many)
+    if id is None:
+        if from_seq is not None:
+            raise typer.BadParameter("--from-seq is for one run, so it needs an ID")
+        act_on_many(options, many, lambda _: RETRY)
+        return
     with options.operations() as operations:
         print_outcome(options, complete(operations.runs.retry(id, from_seq)), f"retried {id}")
 
@@ -60,8 +82,12 @@ def discard(
         print_outcome(options, run, f"discarded event {seq} of {id}")
 
 
-def delete(options: Options, id: Id) -> None:
-    """Remove all that is stored of a run that has ended, and free its id."""
+def delete(options: Options, id: OptionalId = None, *, many: ManyOptions) -> None:
+    """Remove all that is stored of a run that has ended, or of many by filters."""
+    check_choice(id, many)
+    if id is None:
+        act_on_many(options, many, lambda _: DELETE)
+        return
     with options.operations() as operations:
         run = complete(operations.runs.get(id))
         complete(operations.runs.delete(id))

@@ -15,11 +15,12 @@ export class ApiError extends Error {
   }
 }
 
-export const get = (path, query = {}) => call(path + queryString(query), {});
+export const get = (path, query = {}, patience) => call(path + queryString(query), { patience });
 
 /** `body` is an object, or JSON. */
-export function post(path, query, body = {}) {
+export function post(path, query, body = {}, patience = undefined) {
   return call(path + queryString(query), {
+    patience,
     method: "POST",
     headers: { "Content-Type": "application/json" },
     body: typeof body === "string" ? body : JSON.stringify(body),
@@ -41,7 +42,7 @@ async function send(url, options, bearer) {
       ...options,
       headers: { ...options.headers, ...(bearer && { Authorization: `Bearer ${bearer}` }) },
       cache: "no-store",
-      signal: AbortSignal.timeout(PATIENCE_MILLISECONDS),
+      signal: AbortSignal.timeout(options.patience ?? PATIENCE_MILLISECONDS),
     });
     setServerTime(response.headers.get("Date"));
     return [response, await response.text()];

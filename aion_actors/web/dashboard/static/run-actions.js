@@ -6,11 +6,11 @@ import { ask, field, toast } from "./dialog.js";
 import { h } from "./dom.js";
 import { withTyped } from "./json.js";
 
-const OPEN = ["queued", "running", "paused", "stalled"];
+export const OPEN = ["queued", "running", "paused", "stalled"];
 const ENDED = ["completed", "failed", "cancelled", "terminated", "timed_out"];
 const MAX_SUGGESTIONS = 12;
 
-const reason = () => ({
+export const reason = () => ({
   fields: field(
     "Reason",
     h("input", { name: "reason", autocomplete: "off" }),
@@ -169,7 +169,7 @@ function discardForm(run) {
   };
 }
 
-function signalForm(run) {
+export function signalForm(run) {
   const awaited = run.waiting_for.filter((each) => each.kind === "signal").map((each) => each.name);
   const names = [...new Set(awaited)].slice(0, MAX_SUGGESTIONS);
   const name = h("input", { name: "name", required: true, autocomplete: "off", value: names[0] });

@@ -2,6 +2,7 @@
 
 import { changed, current, go, href, parameter } from "./address.js";
 import { get } from "./api.js";
+import { bulkButtons } from "./bulk-actions.js";
 import { field } from "./dialog.js";
 import { h, hasSelection, patch } from "./dom.js";
 import { count, local } from "./format.js";
@@ -13,9 +14,11 @@ const PAGE_ROWS = 50;
 const MAX_TYPES = 200;
 const STATUSES =
   "queued running stalled paused failed timed_out terminated cancelled completed".split(" ");
-const FILTERS = ["type", "status", "where", "started_after", "started_before"];
+const FILTERS = ["type", "status", "where", "started_after", "started_before", "parent", "queue"];
 
 const chosenStatuses = () => parameter("status")?.split(",") ?? [];
+const chosenFilters = () =>
+  Object.fromEntries(FILTERS.map((name) => [name, current().query.getAll(name)]));
 
 export function runsPage() {
   const tiles = h("nav.tiles", { "aria-label": "Filter by status" });
@@ -38,11 +41,7 @@ export function runsPage() {
   }
 
   function load() {
-    const { query } = current();
-    const given = Object.fromEntries(
-      [...FILTERS, "cursor"].map((name) => [name, query.getAll(name)]),
-    );
-    return get("api/runs", { ...given, limit: PAGE_ROWS });
+    return get("api/runs", { ...chosenFilters(), cursor: parameter("cursor"), limit: PAGE_ROWS });
   }
 
   function showRuns({ runs, next }) {
@@ -60,6 +59,7 @@ export function runsPage() {
     const headings = ["Id", "Status", "Workflow", "Started", "Last event", "Attributes"];
     patch(
       list,
+      runs.length > 0 && FILTERS.some(parameter) && bulkButtons(chosenFilters, chosenStatuses()),
       runs.length ? table(headings, runs.map(row)) : nothing(),
       (cursor || next) && pager,
     );
@@ -107,6 +107,8 @@ function filterForm() {
     field("Attributes", input("where", "region=eu total>=100 tags~gift")),
     field("Started after", input("started_after", "2h, or 2030-01-31T12:00Z")),
     field("Started before", input("started_before", "now")),
+    field("Parent", input("parent", "any id")),
+    field("Queue", input("queue", "any")),
     h("button.primary", "Filter"),
     h("a.button", { href: href("runs"), onclick: () => form.reset() }, "Clear"),
   );

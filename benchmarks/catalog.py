@@ -183,6 +183,12 @@ WORKLOADS = (
               activity=kind, quick=("aion",))
         for kind, words in _KINDS.items()
     ),
+    *(
+        _ours(f"encrypted-{kind}", "encryption", "encrypted", 7500, "workflows",
+              Figure("rate", f"workflows of 3 {words} activities/s, encrypted"),
+              Figure("share", "% of the rate without encryption", reach=85), activity=kind)
+        for kind, words in _KINDS.items()
+    ),
     _ours("asyncio-gather", "asyncio", "gather_cost", 15_000, "steps",
           _cost("handles_ctx", "µs per step in ctx.gather, handles"),
           _cost("handles", "asyncio.gather against it, times", 1.3),

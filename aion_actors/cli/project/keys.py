@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+import typer
+
 from aion_actors.cli.options import Options
 from aion_actors.cli.output import print_json, print_line, progress
 from aion_actors.cli.project.stopping import stoppable
-from aion_actors.stores.keyring import Keyring, generate_key
+from aion_actors.stores.keyring import VARIABLE, Keyring, generate_key
 from aion_actors.stores.opening import rekey_store, shown
 
 
@@ -17,8 +21,12 @@ def keygen(options: Options) -> None:
         print_line(generate_key())
 
 
-def rekey(options: Options) -> None:
+def rekey(
+    options: Options, stray: Annotated[list[str] | None, typer.Argument(hidden=True)] = None
+) -> None:
     """Encrypt all of the store with the first key in AION_ENCRYPTION_KEYS."""
+    if stray:  # The usual error would repeat them, and they may be keys.
+        raise typer.BadParameter(f"give the keys in {VARIABLE}, and the store with --store")
     location, keyring = options.store_location(), Keyring.load()
     with stoppable(), progress("Rekeying") as advance:
         count = rekey_store(location, keyring, advance)

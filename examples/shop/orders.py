@@ -3,6 +3,9 @@
 import logging
 from dataclasses import dataclass
 
+from models import Sale, db
+from sqlalchemy.orm import Session
+
 import aion_actors as aion
 
 logger = logging.getLogger("shop")
@@ -14,6 +17,7 @@ CARD_LIMIT = 1000
 class Order:
     item: str
     price: int
+    address: str
 
     def __post_init__(self) -> None:
         if self.price <= 0:
@@ -39,8 +43,14 @@ def refund(order_id: str) -> None:
 
 
 @aion.activity(retry=aion.Retry(attempts=10))
-def ship(item: str) -> None:
-    logger.info("shipped %r", item)
+def ship(order: Order) -> None:
+    logger.info("shipped %r", order.item)
+
+
+@db.transaction(retry=aion.Retry(attempts=10))
+def book_sale(session: Session, item: str, price: int) -> None:
+    """The row is added exactly once, even if the worker dies just after its commit."""
+    session.add(Sale(item=item, price=price))
 
 
 class Checkout(aion.Workflow):
@@ -54,7 +64,8 @@ class Checkout(aion.Workflow):
             self.stage = "awaiting approval"
             await ctx.receive("approve", timeout="24h")
             self.stage = "shipping"
-            await ctx.run(ship, order.item)
+            await ctx.run(ship, order)
+        await ctx.run(book_sale, order.item, order.price)
         self.stage = "shipped"
 
     @aion.query

@@ -5,7 +5,7 @@ It needs the extras ``web``, ``sql`` and ``encryption``. In this folder:
     export AION_ENCRYPTION_KEYS=$(aion keygen)    # Keep it: the store opens only with this key.
     uvicorn app:app --workers 3 --timeout-graceful-shutdown 3
 
-    curl -X PUT localhost:8000/orders/1 --json '{"item": "lamp", "price": 40, "address": "1 Main St"}'
+    curl -X PUT localhost:8000/orders/1 --json '{"item": "lamp", "price": 40, "address": "Main St"}'
     curl -X POST localhost:8000/orders/1/approval
     curl localhost:8000/orders/1
 

@@ -13,7 +13,6 @@ from aion_actors.history.starting import start_of
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
 from aion_actors.model.errors import StoreDamaged
-from aion_actors.model.headers import read_headers
 from aion_actors.model.times import to_datetime
 from aion_actors.runtime.outlet import Outlet
 from aion_actors.runtime.scheduler import Scheduler
@@ -47,7 +46,7 @@ class Observers:
         """Their batch is durable."""
         for listener, outlet in self._listeners:
             for end in ends:
-                outlet.send(functools.partial(listener, end))
+                outlet.send(functools.partial(listener, end), end._size)
 
     def are_working(self, patience_seconds: float) -> bool:
         return any(outlet.is_working(patience_seconds) for _, outlet in self._listeners)
@@ -94,7 +93,7 @@ class Observers:
             to_datetime(began),
             to_datetime(ended),
             None if stream.parent is None else stream.parent[0],
-            read_headers(headers_data),
+            headers_data,
             getattr(ending, "reason", None),
             () if self.tracing is None else self.tracing.trace_of(stream),
             ending if isinstance(ending, events.WorkflowFailed) else None,

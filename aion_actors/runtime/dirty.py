@@ -93,7 +93,7 @@ class ThreadPool:
     def join(self, timeout_seconds: float) -> None:
         """After `close`, wait that long at most for the threads, but not for abandoned work."""
         deadline = time.monotonic() + timeout_seconds
-        for thread in list(self._members):
+        for thread in self._members - {threading.current_thread()}:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _top_up(self) -> None:

@@ -14,6 +14,7 @@ from aion_actors.runtime.scheduler import Scheduler
 logger = logging.getLogger("aion_actors")
 
 _MAX_BACKLOG = 50_000
+_MAX_BACKLOG_BYTES = 64 * 1024 * 1024
 _QUIET_SECONDS = 60.0
 
 
@@ -43,22 +44,24 @@ class Outlet:
 
     def __init__(self, scheduler: Scheduler, name: str, faults: FaultLog) -> None:
         self._pool, self._faults = ThreadPool(scheduler, name, 1), faults
-        self._backlog = 0
+        self._backlog = self._backlog_bytes = 0
         self._moved_at = 0.0
 
     def is_working(self, patience_seconds: float) -> bool:
         """Whether it has jobs, and has spent less than that long on the present one."""
         return bool(self._backlog) and time.monotonic() < self._moved_at + patience_seconds
 
-    def send(self, job: Callable[[], object]) -> None:
-        if self._backlog >= _MAX_BACKLOG:
-            problem = f"{_MAX_BACKLOG:,} calls are waiting for it, so later ones are dropped"
+    def send(self, job: Callable[[], object], size: int = 0) -> None:
+        """`size` is the bytes of users' data that the job holds while it waits."""
+        if self._backlog >= _MAX_BACKLOG or self._backlog_bytes >= _MAX_BACKLOG_BYTES:
+            problem = f"{self._backlog:,} calls are waiting for it, so later ones are dropped"
             self._faults.report(OverflowError(problem))
         else:
             if not self._backlog:
                 self._moved_at = time.monotonic()
             self._backlog += 1
-            self._pool.run(functools.partial(self._do, job), self._done)
+            self._backlog_bytes += size
+            self._pool.run(functools.partial(self._do, job), functools.partial(self._done, size))
 
     def close(self) -> None:
         self._pool.close()
@@ -73,6 +76,7 @@ class Outlet:
         with self._faults:
             job()
 
-    def _done(self, value: object, error: BaseException | None) -> None:
+    def _done(self, size: int, value: object, error: BaseException | None) -> None:
+        self._backlog_bytes -= size
         self._backlog -= 1
         self._moved_at = time.monotonic()

@@ -118,7 +118,8 @@ class Tracing(Interceptor):
     def _end_attempt(self, span: AttemptSpan, how: str, outcome: AttemptOutcome | None) -> None:
         now = self._journal.now()
         failed = outcome if isinstance(outcome, HasFailure) else None
-        self.outlet.send(lambda: span.end(now, how, _error_type(failed, ActivityFailed)))
+        size = 0 if failed is None else len(failed.failure_data)
+        self.outlet.send(lambda: span.end(now, how, _error_type(failed, ActivityFailed)), size)
 
     def _has_tracer(self) -> bool:
         """A program may set the global provider after it has opened the engine."""

@@ -47,9 +47,12 @@ class Interceptors:
         explicit = {} if given is None else check_headers(given)
         headers = explicit
         for hook in self.header_hooks:
-            with hook.faults:
+            # This is the caller's thread, so Ctrl-C or a signal handler's exit is theirs to have.
+            try:
                 if (more := hook.call()) is not None:
                     headers = check_headers({**headers, **check_headers(more), **explicit})
+            except Exception as fault:
+                hook.faults.report(fault)
         return pack_headers(headers)
 
     def pickled(self, dumps: Callable[[object], bytes]) -> list[bytes]:

@@ -10,6 +10,7 @@ import attrs
 
 from aion_actors.model.events import Trace, WorkflowFailed
 from aion_actors.model.failures import traceback_of
+from aion_actors.model.headers import read_headers
 from aion_actors.workflow.current import ActivityContext
 
 
@@ -31,10 +32,20 @@ class RunEnd:
     started_at: datetime
     ended_at: datetime
     parent_id: str | None
-    headers: Mapping[str, str] = attrs.field(repr=False)
+    _headers_data: bytes = attrs.field(repr=False)
     reason: str | None = attrs.field(default=None, repr=False)
     trace: Trace = attrs.field(default=(), repr=False)
     _failed: WorkflowFailed | None = attrs.field(default=None, repr=False)
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return read_headers(self._headers_data)
+
+    @property
+    def _size(self) -> int:
+        """The bytes of users' data that it holds."""
+        failure_data = b"" if self._failed is None else self._failed.failure_data
+        return len(self._headers_data) + len(failure_data) + len(self.reason or "")
 
     @property
     def failure(self) -> BaseException | None:
@@ -50,7 +61,7 @@ class RunEnd:
 class Interceptor:
     """Middleware for runs. Override any of the methods, and pass an instance in `interceptors`.
 
-    What a method raises is logged, and changes nothing else. Several threads may call at once.
+    An error in a method is logged, and changes nothing else. Several threads may call at once.
     """
 
     def headers(self) -> Mapping[str, str] | None:

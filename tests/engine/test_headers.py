@@ -210,12 +210,24 @@ def test_an_interceptor_that_gives_bad_ones_is_passed_over(in_request, caplog):
             return self.value
 
     too_much_in_all = {"a": "x" * 16_380}
-    bad = [*(headers for headers, _ in BAD), SystemExit(), too_much_in_all]
+    bad = [*(headers for headers, _ in BAD), KeyError(), too_much_in_all]
     with aion.Engine(":memory:", [echo], interceptors=[*map(Gives, bad), RequestId()]) as engine:
         for _ in range(2):
             run = engine.start(echo, headers={"by": "caller"})
             assert run.result() == {"request_id": "r9", "by": "caller"}
     assert caplog.text.count("Gives.headers has failed") == len(bad)
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_in_an_interceptor_reaches_the_caller_and_starts_nothing(kind):
+    class Interrupted:
+        def headers(self):
+            raise kind
+
+    with aion.Engine(":memory:", [echo], interceptors=[Interrupted()]) as engine:
+        with pytest.raises(kind):
+            engine.start(echo)
+        assert engine.count() == 0
 
 
 def test_the_command_and_the_api_take_and_show_them(tmp_path):

@@ -132,8 +132,23 @@ def test_one_that_raises_is_logged_once_and_still_told(ends, caplog):
     assert caplog.text.count("Raises.run_ended has failed") == 1
 
 
-def test_one_that_blocks_holds_up_nothing_and_its_backlog_is_bounded(ends, caplog, monkeypatch):
-    monkeypatch.setattr(outlet, "_MAX_BACKLOG", 3)
+def test_it_may_close_the_engine(store_path):
+    closed = []
+
+    class Closes:
+        def run_ended(self, info):
+            closed.append(engine.close())
+
+    with aion.Engine(store_path, WORKFLOWS, interceptors=[Closes()]) as engine:
+        engine.start(steps, [])
+        assert wait_for(lambda: closed) == [None]
+
+
+@pytest.mark.parametrize("limit", [("_MAX_BACKLOG", 3), ("_MAX_BACKLOG_BYTES", 30_000)])
+def test_one_that_blocks_holds_up_nothing_and_its_backlog_is_bounded(
+    ends, caplog, monkeypatch, limit
+):
+    monkeypatch.setattr(outlet, *limit)
     released = threading.Event()
 
     class Blocks(Ends):
@@ -147,7 +162,7 @@ def test_one_that_blocks_holds_up_nothing_and_its_backlog_is_bounded(ends, caplo
         stack.enter_context(engine)
         stack.callback(released.set)
         for count in range(1, 7):
-            engine.start(steps, []).result()
+            engine.start(steps, [], headers={"a": "x" * 10_000}).result()
             wait_for(lambda count=count: len(ends) == count)
     assert blocked == ends[:3]
     assert caplog.text.count("later ones are dropped") == 1

@@ -47,6 +47,7 @@ _PANELS = {
         "delete": "runs.steering",
         "schedule": "schedules",
         "queues": "queues",
+        "outbox": "outbox",
     },
     "Inspect": {
         "list": "runs.listing",
@@ -83,7 +84,7 @@ class _Root(Group):
 def _load(name: str) -> Any:
     panel, app = _PANEL_OF[name], group("")
     module = importlib.import_module(f"aion_actors.cli.{_PANELS[panel][name]}")
-    if name in ("schedule", "queues"):
+    if name in ("schedule", "queues", "outbox"):
         app.add_typer(module.app, name=name, rich_help_panel=panel)
     elif name == "demo":
         app.command()(module.demo)  # It has a store of its own, and so takes no shared options.

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.handlers import Handlers, handles
+from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
 from aion_actors.model.errors import AionError, TooManySignals, is_outage
 from aion_actors.model.ids import IdSource
-from aion_actors.protocol.databases import RECEIPT_FENCE, RECEIPTS, REFUSALS
 from aion_actors.protocol.encoding import read_message
 from aion_actors.protocol.starting import (
     DeliverOnce,
@@ -34,7 +34,7 @@ class Receipts:
     @handles(DeliverOnce)
     def deliver(self, request: DeliverOnce) -> list[str] | None:
         journal = self._journal
-        receipts = [journal.row(RECEIPTS + key) for key, _ in request.messages]
+        receipts = [journal.row(rows.RECEIPTS + key) for key, _ in request.messages]
         # In this order, since another node may be removing receipts and changing the fence.
         if self._fence() != tuple(request.fence):
             return None
@@ -47,7 +47,7 @@ class Receipts:
             if isinstance(error, TooManySignals):
                 break
             refusals.append("" if error is None else f"{type(error).__name__}: {error}")
-            journal.put(RECEIPTS + key, journal.pack((request.sender, refusals[-1])))
+            journal.put(rows.RECEIPTS + key, journal.pack((request.sender, refusals[-1])))
         return refusals
 
     @handles(ForgetReceipts)
@@ -56,19 +56,19 @@ class Receipts:
         if fence is None or request.keys:
             store_id, count = fence or (self._ids.own_key(), 0)
             fence = Fence(store_id, count + 1)
-            journal.put(RECEIPT_FENCE, journal.pack(fence))
+            journal.put(rows.RECEIPT_FENCE, journal.pack(fence))
         for key in request.keys:
-            journal.put(RECEIPTS + key, None)
+            journal.put(rows.RECEIPTS + key, None)
         return fence
 
     @handles(NoteRefusals)
     def note_refusals(self, note: NoteRefusals) -> None:
-        journal, key = self._journal, REFUSALS + note.sender
+        journal, key = self._journal, rows.REFUSALS + note.sender
         if note.count or journal.row(key) is not None:
             journal.put(key, journal.pack((note.count, journal.now())) if note.count else None)
 
     def _fence(self) -> Fence | None:
-        row = self._journal.row(RECEIPT_FENCE)
+        row = self._journal.row(rows.RECEIPT_FENCE)
         return None if row is None else Fence(*unpack(row))
 
     def _carry_out(self, workflow_id: str, message: bytes) -> AionError | None:

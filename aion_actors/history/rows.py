@@ -39,6 +39,12 @@ KEPT = b"Kr"
 """By workflow id and a number: a start (0) or a signal that is kept for the id's next run."""
 KEPT_TALLIES = b"Kt"
 """By workflow id: ``[whether a start is kept, how many signals are, the last one's number]``."""
+RECEIPTS = b"Rr"
+"""By a key of its sender's: ``[sender, refusal]`` of a message that must be taken only once."""
+RECEIPT_FENCE = b"Rf"
+"""``[an id of the store, how often receipts have been removed]``."""
+REFUSALS = b"Rn"
+"""By sender: ``[how many refused messages it keeps, when it said so]``."""
 
 # What processes that share a store leave for each other.
 ANSWERS = b"Xa"

@@ -401,6 +401,7 @@ class Health:
 
     `unowned_shards` is how many have no owner, or null if the store cannot be read. While others
     have one it leaves `ok` alone: that is no fault of this process, and a takeover mends it.
+    `refused_messages` is how many starts and signals from outboxes are kept as refused.
     """
 
     ok: bool
@@ -408,3 +409,4 @@ class Health:
     is_owner: bool
     problem: str | None
     unowned_shards: int | None
+    refused_messages: int | None = None

@@ -20,6 +20,7 @@ from aion_actors.model.status import Status
 from aion_actors.operations.durable_trees import MAX_CHILDREN, DurableTrees, add_run_statuses
 from aion_actors.operations.forms import Health, Nodes, RunCount, Tree, TreeNode
 from aion_actors.operations.nodes import choose_node, list_nodes, read_nodes
+from aion_actors.protocol.databases import count_refused
 from aion_actors.protocol.measures import Reading
 from aion_actors.protocol.requests import Check, Measure, Survey
 
@@ -40,11 +41,12 @@ class Overview:
 
     async def health(self) -> Health:
         """Never raises. It asks the engine only if that is in this process, and writes nothing."""
-        gateway, running, unowned = self._gateway, False, None
+        gateway, running, unowned, refused = self._gateway, False, None, None
         is_owner = gateway.endpoint.is_owner
         try:
             found = await self.ownership()
             running, unowned = bool(found.nodes), len(found.unowned_shards)
+            refused = await self.refused_messages()
             is_owner = any(each.is_self and each.shards for each in found.nodes)
             problem = None if running else "no engine is running"
             if (stuck := gateway.endpoint.stuck_for()) is not None:
@@ -59,7 +61,13 @@ class Overview:
             problem = gateway.store.known_damage() or problem
         except (AionError, TimeoutError) as error:
             problem = str(error)
-        return Health(problem is None, running, is_owner, problem, unowned)
+        return Health(problem is None, running, is_owner, problem, unowned, refused)
+
+    async def refused_messages(self) -> int:
+        """How many the outboxes keep, as far as the engine has said."""
+        gateway = self._gateway
+        now = gateway.endpoint.scheduler.clock.wall_microseconds()
+        return await gateway.read(lambda: count_refused(gateway.store, now), _ANSWER_SECONDS)
 
     async def ownership(self) -> Nodes:
         """`nodes`, as far as the store alone can tell. Raises if that cannot be read."""

@@ -11,14 +11,6 @@ from aion_actors.history.chunks import unpack
 from aion_actors.model.errors import InvalidValue
 from aion_actors.stores.contract import Reader
 
-# The rows that outboxes leave in the store. They are a stored format.
-RECEIPTS = b"Rr"
-"""By a key of its sender's: ``[sender, refusal]`` of a message that must be taken only once."""
-RECEIPT_FENCE = b"Rf"
-"""``[an id of the store, how often receipts have been removed]``."""
-REFUSALS = b"Rn"
-"""By sender: ``[how many refused messages it keeps, when it said so]``."""
-
 # A relay renews its word at each sweep. That of a database which is no longer listed must lapse.
 _NOTE_STANDS_MICROSECONDS = 600_000_000
 
@@ -51,7 +43,7 @@ class Database(Protocol):
 
 def count_refused(store: Reader, now_microseconds: int) -> int:
     """Return how many refused messages the outboxes keep, by the engine's latest word."""
-    notes = (unpack(note) for _, note in rows.each_with_prefix(store, REFUSALS))
+    notes = (unpack(note) for _, note in rows.each_with_prefix(store, rows.REFUSALS))
     return sum(count for count, at in notes if now_microseconds - at < _NOTE_STANDS_MICROSECONDS)
 
 

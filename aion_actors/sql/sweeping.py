@@ -19,7 +19,6 @@ from aion_actors.history.chunks import unpack
 from aion_actors.history.stream import read_stream
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.status import Status
-from aion_actors.protocol.databases import RECEIPTS
 from aion_actors.sql.connections import Link
 from aion_actors.sql.tables import Tables
 from aion_actors.stores.contract import Store
@@ -36,10 +35,10 @@ def spent_receipts(
     link: Link, tables: Tables, store: Store, sender: bytes
 ) -> Iterator[list[bytes]]:
     """Yield, a page at a time, the keys of those whose messages no longer wait."""
-    outbox, start, stop = tables.outbox, RECEIPTS, rows.after_prefix(RECEIPTS)
+    outbox, start, stop = tables.outbox, rows.RECEIPTS, rows.after_prefix(rows.RECEIPTS)
     while page := store.scan(start, stop, PAGE_ROWS):
         start = page[-1][0] + b"\0"
-        keys = [key[len(RECEIPTS) :] for key, value in page if unpack(value)[0] == sender]
+        keys = [key[len(rows.RECEIPTS) :] for key, value in page if unpack(value)[0] == sender]
         waiting = select(outbox.c.token, outbox.c.resends).where(
             outbox.c.refusal.is_(None), outbox.c.token.in_([key[:16] for key in keys])
         )

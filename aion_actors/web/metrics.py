@@ -41,9 +41,10 @@ class Scrape(Collector):
         reading: Reading | None,
         nodes: Nodes | None,
         queues: list[QueueSummary] | None,
+        refused: int | None,
     ) -> None:
         self._counts, self._reading, self._nodes = counts, reading, nodes
-        self._queues = queues
+        self._queues, self._refused = queues, refused
 
     def text(self) -> bytes:
         registry = CollectorRegistry()
@@ -59,6 +60,8 @@ class Scrape(Collector):
             yield from _ownership(self._nodes)
         if counts is not None:
             yield _runs(counts)
+        if self._refused is not None:
+            yield _gauge("refused_messages", "Those that outboxes keep as refused.", self._refused)
         if self._queues:
             yield from _queues(self._queues)
         if reading is not None:

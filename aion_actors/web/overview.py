@@ -59,7 +59,7 @@ async def get_health(request: Request) -> Response:
 )
 async def get_metrics(request: Request) -> Response:
     """For Prometheus. A node gives its own figures, and any process on a folder its owner's."""
-    counts = reading = nodes = queues = None
+    counts = reading = nodes = queues = refused = None
     with contextlib.suppress(AionError):
         nodes = await request.app.state.operations().overview.ownership()
     with contextlib.suppress(AionError):
@@ -69,4 +69,8 @@ async def get_metrics(request: Request) -> Response:
     with contextlib.suppress(AionError):
         # With no store, another read would only make the scrape wait again.
         queues = None if counts is None else await request.app.state.operations().queues.list()
-    return Response(Scrape(counts, reading, nodes, queues).text(), media_type=CONTENT_TYPE)
+    with contextlib.suppress(AionError, TimeoutError):
+        if queues is not None:
+            refused = await request.app.state.operations().overview.refused_messages()
+    scrape = Scrape(counts, reading, nodes, queues, refused)
+    return Response(scrape.text(), media_type=CONTENT_TYPE)

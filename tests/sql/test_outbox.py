@@ -10,7 +10,6 @@ from sqlalchemy.orm import Session
 
 import aion_actors as aion
 from aion_actors.history import rows
-from aion_actors.protocol.databases import RECEIPTS
 from aion_actors.sql import Database
 from aion_actors.stores.keyring import generate_key
 from aion_actors.testing import VirtualEngine
@@ -193,7 +192,7 @@ def test_receipts_are_swept_and_a_relay_that_wakes_late_repeats_nothing(app, ope
     app.await_delivery()
     engine.get("a").result()
     engine.get("a").delete()
-    wait_for(lambda: not list(rows.each_with_prefix(engine._gateway.store, RECEIPTS)))
+    wait_for(lambda: not list(rows.each_with_prefix(engine._gateway.store, rows.RECEIPTS)))
     thaw.set()
     engine.close()
     assert ids_in(open_engine(echo)) == []

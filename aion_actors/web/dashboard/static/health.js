@@ -30,6 +30,11 @@ function answered(health) {
     const detail = "The runs there wait until one takes over.";
     return show({ kind: "ill", label: "Degraded", headline, detail });
   }
+  if (health.ok && health.refused_messages) {
+    const headline = `The engine has refused ${plural(health.refused_messages, "outbox message")}.`;
+    const detail = "The command aion outbox says why, and can resend or discard each.";
+    return show({ kind: "ill", label: "Live", headline, detail });
+  }
   if (health.ok) return show({ kind: "up", label: "Live" });
   // Without the token, that is all that is told.
   if (!("engine_running" in health)) return show({ kind: "ill", label: "Unwell" });

@@ -131,6 +131,16 @@ def _bulk(prefix: str, stage: str, where: str) -> Workload:
     return Workload(name, group, (stage,), {our_side(group): 10_000}, "runs", tuple(figures))
 
 
+def _outbox(name: str, where: str) -> Workload:
+    figures = (
+        _cost("ms", f"ms from commit to start, p50, {where}"),
+        _cost("worst_ms", "the slowest of those", 100),
+        Figure("rate", "starts/s from one transaction"),
+        _cost("idle", "% of a core with an empty outbox"),
+    )
+    return Workload(name, name, ("outbox",), {our_side(name): 5000}, "starts", figures)
+
+
 _QUICK_SIDES = ("aion", "restate", "dbos-sqlite", "dbos-postgres", "temporal-local")
 _KINDS = {"def": "def", "async": "async def"}
 
@@ -233,6 +243,8 @@ WORKLOADS = (
     _database_work("child", 4000, "children", "child"),
     *_streams("", ""),
     *_streams("postgres-", ", PostgreSQL"),
+    _outbox("outbox", "SQLite"),
+    _outbox("postgres-outbox", "PostgreSQL"),
     Workload("queued-workflows", "queues", ("queued",),
              {"aion": 5000, "dbos-sqlite": 200, "dbos-postgres": 200}, "workflows",
              (Figure("rate", "queued workflows/s, 100 groups", False, 25, DURABLE_PEERS),)),

@@ -81,6 +81,8 @@ _MODULES = {
     "workers": "workers",
     "streams": "streams",
     "postgres-streams": "streams",
+    "outbox": "outbox",
+    "postgres-outbox": "outbox",
     "asyncio": "asyncio",
     "queues": "queues",
     "bulk": "bulk",

@@ -30,7 +30,6 @@ from aion_actors.model.durations import Duration, wait_seconds
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.events import UndoValidated
 from aion_actors.model.headers import read_headers
-from aion_actors.model.ids import random_seed
 from aion_actors.model.intake import intake_of
 from aion_actors.model.limits import check_name
 from aion_actors.model.queues import QueueOptions
@@ -464,7 +463,8 @@ class Context(Recorder):
         self._process.workflow_id, self._process.seed = workflow_id, seed
         self.workflow_id, self.run_id, self.parent_id = workflow_id, run_id, parent_id
         self.log.extra = {"workflow_id": workflow_id, "run_id": run_id}
-        random.Random.seed(self.random, random_seed(seed))
+        generator: Any = self.random
+        generator._follow_run()
 
 
 def _not_an_activity(value: object) -> InvalidValue:

@@ -25,17 +25,24 @@ class RunRandom(random.Random):
     """
 
     def __init__(self, ctx: RunContext) -> None:
-        self._ctx = ctx
+        self._ctx, self._is_seeded_by_code = ctx, False
         # Not `__init__`, which calls our `seed`: a query may be the first to touch the generator.
-        super().seed(random_seed(ctx.seed))
+        self._follow_run()
+
+    def _follow_run(self) -> None:
+        """Take the run's seed, which changes in a fork, unless the code has chosen its own."""
+        if not self._is_seeded_by_code:
+            super().seed(random_seed(self._ctx.seed))
 
     def seed(self, a: Any = None, version: int = 2) -> None:
         started(self._ctx, determinism.draw(self._ctx))
         super().seed(random_seed(self._ctx.seed) if a is None else a, version)
+        self._is_seeded_by_code = a is not None
 
     def setstate(self, state: tuple[Any, ...]) -> None:
         started(self._ctx, determinism.draw(self._ctx))
         super().setstate(state)
+        self._is_seeded_by_code = True
 
     def random(self) -> float:
         started(self._ctx, determinism.draw(self._ctx))

@@ -25,6 +25,7 @@ from aion_actors.model.events import (
     WorkflowAdmitted,
     WorkflowForked,
     WorkflowRetried,
+    WorkflowStalled,
     WorkflowStarted,
 )
 from aion_actors.model.value_tree import load
@@ -65,6 +66,7 @@ class RunHistory:
         "has_set_aside",
         "patches",
         "pending",
+        "retried_stall",
         "retry_seq",
         "undos",
         "watermark",
@@ -87,6 +89,8 @@ class RunHistory:
         self.discards: list[tuple[int, int, MessageDiscarded]] = []
         self.has_set_aside = False
         self.retry_seq = 0
+        # The reason for the latest stall that only an operator could end.
+        self.retried_stall = ""
         self.forebears: tuple[Forebear, ...] = ()
         # To its code, a run that had to wait begins when it is admitted.
         self.admitted_microseconds = 0
@@ -115,6 +119,8 @@ class RunHistory:
                     heapq.heappush(self.discards, (event.after_turn, event.seq, event))
             elif type(event) in (WorkflowRetried, WorkflowForked):
                 self._load_retry(event)  # type: ignore[arg-type]
+            elif type(event) is WorkflowStalled and event.needs_retry:
+                self.retried_stall = event.reason
             elif type(event) is WorkflowAdmitted and event.is_first:
                 self.admitted_microseconds = event.recorded_microseconds
             elif type(event) is ArgumentsReplaced:

@@ -12,11 +12,18 @@ from aion_actors.nif.activity import SagaBlock, mark_as_undo, saga_blocks
 from aion_actors.nif.context import RunContext
 from aion_actors.runtime.exits import brief
 from aion_actors.workflow.activity import Activity
+from aion_actors.workflow.crashes import NeedsRetry
 from aion_actors.workflow.handles import Handle, started
 
 logger = logging.getLogger("aion_actors")
 
 P = ParamSpec("P")
+
+_UNDOES_INHERITED = (
+    "it is a fork, and a saga is about to undo steps that it inherited. Its original may rely on "
+    "those, or have undone them already. Call retry() to undo them, or terminate the fork to leave "
+    "them and its own steps as they are"
+)
 
 Prepare = Callable[[Activity[..., Any], tuple[Any, ...], dict[str, Any]], Callable[[], Handle[Any]]]
 
@@ -38,7 +45,7 @@ class Saga:
 
     async def __aenter__(self) -> Self:
         self._undos = []
-        self._block = SagaBlock()
+        self._block, self._seed = SagaBlock(), self._ctx.seed
         saga_blocks.set((*saga_blocks.get(), self._block))
         return self
 
@@ -51,6 +58,9 @@ class Saga:
         errors: list[BaseException] = []
         started(self._ctx, task.shield(self._ctx, 1))
         for undo in reversed(undos):
+            if self._needs_consent():
+                self._ctx.halt(NeedsRetry(_UNDOES_INHERITED))
+                return
             handle = undo()
             mark_as_undo(handle._source, self._block)
             try:
@@ -67,3 +77,12 @@ class Saga:
         task.shield(self._ctx, -1)
         if errors:
             raise UndoFailed(cause, errors) from error
+
+    def _needs_consent(self) -> bool:
+        """Whether this is a fork, and the block began under the seed of one of its forebears.
+
+        Nothing ties an undo to its step, so we cannot run only those of the fork's own steps.
+        """
+        ctx = self._ctx
+        is_inherited = ctx.seed != self._seed
+        return is_inherited and ctx.live and ctx.history.retried_stall != _UNDOES_INHERITED

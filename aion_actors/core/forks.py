@@ -16,7 +16,14 @@ from aion_actors.core.steps import Steps
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes, update_attributes
 from aion_actors.history.chunks import VALUE_FIELDS, unpack
-from aion_actors.history.forking import cannot_fork, inherited, origin_key, plan_fork, relatives_of
+from aion_actors.history.forking import (
+    as_join,
+    cannot_fork,
+    inherited,
+    origin_key,
+    plan_fork,
+    relatives_of,
+)
 from aion_actors.history.links import link
 from aion_actors.history.queueing import Queueing
 from aion_actors.history.reading import carried_in
@@ -210,12 +217,8 @@ class Forks:
             fork.queueing = Queueing(*place, queueing.timeout_microseconds)
             link(journal, fork)
             self._admissions.queue_again(fork, dict(plan.deadlines).get(0))
-        step: Any
         for step in plan.unanswered:
-            # The child stays the original's, and the fork only waits for it.
-            join = events.ChildWorkflowJoined(step.turn, step.ordinal, step.child_id)
-            join.seq = step.seq
-            self._steps.send(fork, join)
+            self._steps.send(fork, as_join(step))
         if fork.workflow_id in journal.awaited_ids:
             self._kept.hand_over(fork)
 

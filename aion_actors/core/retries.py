@@ -21,6 +21,7 @@ from aion_actors.core.retry_plans import (
     cannot_retry,
     is_unfinished_child,
     plan_child,
+    plan_for_fork,
     plan_retry,
     unfinished_children,
 )
@@ -75,12 +76,8 @@ class Retries:
             bounds = f"{stream.run_start + 1} to {stream.last_seq}"
             raise cannot_retry(stream, f"from_seq must number one of its events, from {bounds}")
         plan = plan_retry(self._journal, stream, from_seq)
-        for promise in plan.promises:
-            if plan.forebears and promise.turn <= plan.forebears[-1][0]:
-                problem = "it would wait for a promise whose token is its original's"
-                raise cannot_retry(
-                    stream, f"{problem}; pass from_seq={promise.seq} to make another"
-                )
+        if plan.forebears:
+            plan = plan_for_fork(self._journal, stream, plan, strict=from_seq is None)
         hops = self._carry_out(stream, plan, strict=from_seq is None)
         return RunIdentity.of(stream), hops
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import attrs
+
 from aion_actors.core.batch import BatchJournal
 from aion_actors.core.endings import parent_closed
 from aion_actors.core.inherited_children import inherited_children
 from aion_actors.history import rewind
+from aion_actors.history.forking import as_join, unshareable
 from aion_actors.history.rewind import Rewind
 from aion_actors.history.starting import start_of
 from aion_actors.history.stream import Stream
@@ -40,6 +43,23 @@ def plan_retry(journal: BatchJournal, stream: Stream, from_seq: int | None) -> R
             stream, f"it would repeat a message that it sent as it failed; {OVERRIDE}"
         )
     return plan
+
+
+def plan_for_fork(journal: BatchJournal, fork: Stream, plan: Rewind, *, strict: bool) -> Rewind:
+    """A retry shares the original's open steps as the fork did, and never retries its children."""
+    last_inherited = plan.forebears[-1][0]
+    if (problem := unshareable(plan, last_inherited)) is not None:
+        raise cannot_retry(fork, problem)
+    joins = [as_join(step) for step in plan.unanswered if step.turn <= last_inherited]
+    for join in joins if strict else ():
+        child = journal.find(join.child_id)
+        if child is None or (child.status.ended and child.status is not Status.COMPLETED):
+            problem = f"it would wait for its original's child {join.child_id!r}, which"
+            state = "has been deleted" if child is None else f"has ended as {child.status}"
+            advice = f"pass from_seq={join.seq} to take that step again"
+            raise cannot_retry(fork, f"{problem} {state}; {advice}")
+    own = [step for step in plan.unanswered if step.turn > last_inherited]
+    return attrs.evolve(plan, unanswered=[*joins, *own])
 
 
 def plan_child(

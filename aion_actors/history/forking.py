@@ -7,6 +7,7 @@ ask again what the original has asked of them.
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import attrs
 
@@ -70,12 +71,25 @@ def plan_fork(stream: Stream, history: list[Event], from_seq: int | None, now: i
     else:
         bounds = f"{stream.run_start} to {stream.last_seq}"
         raise cannot_fork(stream, f"from_seq must number one of its events, from {bounds}")
-    for step in sorted([*plan.promises, *plan.unanswered], key=lambda each: each.seq):
-        if not _can_be_shared(step):
-            problem = f"{resolver.describe(step)} would be open, and only the original can be"
-            advice = f"fork from event {step.seq} to take that step again"
-            raise cannot_fork(stream, f"{problem} answered; {advice}")
+    if (problem := unshareable(plan, plan.watermark)) is not None:
+        raise cannot_fork(stream, problem)
     return plan
+
+
+def unshareable(plan: Rewind, last_inherited: int) -> str | None:
+    """Say why a fork cannot follow `plan`, if it inherits the turns up to that one."""
+    for step in sorted([*plan.promises, *plan.unanswered], key=lambda each: each.seq):
+        if step.turn <= last_inherited and not _can_be_shared(step):
+            problem = f"{resolver.describe(step)} would be open, and only the original can be"
+            return f"{problem} answered; pass from_seq={step.seq} to take that step again"
+    return None
+
+
+def as_join(step: Any) -> events.ChildWorkflowJoined:
+    """An inherited child stays the original's, and the fork only waits for it."""
+    join = events.ChildWorkflowJoined(step.turn, step.ordinal, step.child_id)
+    join.seq = step.seq
+    return join
 
 
 def inherited(history: list[Event], plan: Rewind) -> list[Event]:
@@ -122,7 +136,18 @@ def _plan_default(stream: Stream, history: list[Event], now: int) -> Rewind:
         if repeated:
             what = f"it would give up {resolver.describe(repeated[0])} (event {repeated[0].seq})"
         raise cannot_fork(stream, f"{what}; pass from_seq to say which event to go back to")
+    if stream.status is not Status.COMPLETED and (stream.status.ended or stream.cancel_requested):
+        _check_children_run_on(stream, plan)
     return plan
+
+
+def _check_children_run_on(stream: Stream, plan: Rewind) -> None:
+    """A fork that waited for a child which its original's end has stopped could only fail."""
+    last_inherited = plan.forebears[-1][0] if plan.forebears else 0
+    for step in plan.unanswered:
+        if step.turn > last_inherited and getattr(step, "on_parent_close", "abandon") != "abandon":
+            advice = f"pass from_seq={step.seq} to take that step again"
+            raise cannot_fork(stream, f"its end stops {resolver.describe(step)}; {advice}")
 
 
 def _step_that_asked(history: list[Event], seq: int) -> Command | None:

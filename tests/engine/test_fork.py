@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import random
 
 import pytest
 
@@ -273,7 +274,7 @@ def test_a_message_is_never_sent_again_and_an_entity_is_not_forked(open_engine):
     run = engine.start(payer)
     wait_for_event(run, events.EntityMessageSent)
     await_delivery(engine)
-    with pytest.raises(aion.ForkRefused, match=r"entity 'Till/t' would be open.* from event 2"):
+    with pytest.raises(aion.ForkRefused, match=r"entity 'Till/t' would be open.*from_seq=2"):
         run.fork()
     till = engine.get("Till/t")
     till.signal("open")
@@ -295,7 +296,7 @@ def test_a_promise_is_made_again_with_a_token_of_its_own(open_engine):
     engine = open_engine(asking)
     run = engine.start(asking)
     wait_for_event(run, events.ActivityCompleted)
-    with pytest.raises(aion.ForkRefused, match=r"a promise would be open.* from event 2"):
+    with pytest.raises(aion.ForkRefused, match=r"a promise would be open.*from_seq=2"):
         run.fork()
     fork = run.fork(2)
     BROKEN.add("use")
@@ -303,7 +304,7 @@ def test_a_promise_is_made_again_with_a_token_of_its_own(open_engine):
         engine.resolve(wait_for_event(each, events.ActivityScheduled).args[1], answer)
         failure_of(each)
     failure_of(later := run.fork())
-    with pytest.raises(aion.RetryRefused, match="token is its original's"):
+    with pytest.raises(aion.RetryRefused, match=r"a promise would be open.*from_seq=2"):
         later.retry(seq_of(later, events.PromiseResolved))
     BROKEN.clear()
     assert (result(later.retry()), result(fork.retry())) == ("old", "new")
@@ -470,3 +471,109 @@ def test_a_client_forks_into_any_shard(open_engine, location):
     with aion.Client(location) as client:
         assert all(asyncio.run(fork_all(client)))
     assert done() == ["a", *"bbbbbb"]
+
+
+@aion.workflow
+async def trip(ctx):
+    async with ctx.saga() as saga:
+        for what in ("flight", "car"):
+            saga.undo(step, f"undo {what}")
+            await ctx.run(step, what)
+
+
+def test_a_fork_undoes_inherited_steps_only_when_it_is_told_to(open_engine):
+    engine = open_engine(trip)
+    result(run := engine.start(trip))
+    BROKEN.add("car")
+    CALLS.clear()
+    with pytest.raises(aion.WorkflowStalled, match="about to undo steps that it inherited"):
+        result(run.fork(scheduled(run, 1), id="fork"))
+    engine = open_engine(trip)
+    fork = engine.get("fork")
+    assert (fork.status(), done()) == ("stalled", ["car"])
+    failure_of(fork.retry())
+    assert done() == ["car", "undo car", "undo flight"]
+    CALLS.clear()
+    failure_of(engine.get(run.id).fork(1))
+    assert done() == ["flight", "car", "undo car", "undo flight"]
+
+
+def test_a_retry_of_a_fork_neither_restarts_nor_repeats_what_the_original_asked(open_engine):
+    @aion.workflow
+    async def inner(ctx):
+        await ctx.receive("go")
+        return await ctx.run(step, "inner")
+
+    @aion.workflow
+    async def outer(ctx):
+        await ctx.entity(Till, "t").call(5)
+        return await ctx.spawn(inner)
+
+    engine = open_engine(outer, inner, Till)
+    engine.signal("Till/t", "open", hold="1h")
+    run = engine.start(outer)
+    spawn = wait_for_event(run, events.ChildWorkflowStarted)
+    one, two, shared = run.fork(), run.fork(), engine.get(spawn.child_id)
+    BROKEN.add("inner")
+    shared.signal("go")
+    for each in (run, one, two):
+        failure_of(each)
+    BROKEN.clear()
+    with pytest.raises(aion.RetryRefused, match=f"ended as failed; pass from_seq={spawn.seq}"):
+        one.retry()
+    with pytest.raises(aion.RetryRefused, match="entity 'Till/t' would be open"):
+        one.retry(seq_of(one, events.EntityAnswered))
+    assert result(run.retry()) == result(one.retry()) == "inner"
+    shared.delete()
+    failure_of(two.retry(seq_of(two, events.ChildWorkflowFailed)))
+    assert engine.count() == 4
+
+
+def test_a_seed_that_the_code_chose_is_kept(open_engine):
+    @aion.workflow
+    async def seeded(ctx):
+        ctx.random.seed(42)
+        await ctx.run(step, "a")
+        return ctx.random.random()
+
+    run = open_engine(seeded).start(seeded)
+    assert result(run) == result(run.fork()) == random.Random(42).random()
+
+
+@pytest.mark.lmdb_only
+def test_tasks_and_closures_are_forked_at_every_event_and_share_no_key(open_engine):
+    @aion.workflow
+    async def tasks(ctx):
+        async def one(number):
+            await ctx.step("closure", lambda: step(str(number)), returns=str)
+            ctx.stream("done").write(number)
+            return number
+
+        return sorted([await each for each in asyncio.as_completed([one(1), one(2), one(3)])])
+
+    result(run := open_engine(tasks).start(tasks))
+    written = list(run.stream("done"))
+    for event in run.history():
+        assert result(fork := run.fork(event.seq)) == result(fork.fork()) == [1, 2, 3]
+    assert len({key for _, key in CALLS}) == len(CALLS) > 3
+    assert list(run.stream("done")) == written
+
+
+def test_by_default_it_inherits_no_child_that_the_originals_end_has_stopped(open_engine):
+    @aion.workflow
+    async def outer(ctx, policy):
+        handle = ctx.spawn(child, on_parent_close=policy)
+        await ctx.run(step, "a")
+        if policy == "cancel":
+            await handle.signal("go", 7)
+        return await handle
+
+    engine = open_engine(outer, child)
+    BROKEN.add("a")
+    stopping, abandoning = engine.start(outer, "cancel"), engine.start(outer, "abandon")
+    failure_of(stopping), failure_of(abandoning)
+    BROKEN.clear()
+    with pytest.raises(aion.ForkRefused, match=r"stops .*child.*; pass from_seq=2"):
+        stopping.fork()
+    engine.signal(events_of(abandoning, events.ChildWorkflowStarted)[0].child_id, "go", 7)
+    assert result(stopping.fork(2)) == result(abandoning.fork()) == 7

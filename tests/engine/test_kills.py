@@ -39,6 +39,17 @@ def test_a_killed_run_repeats_only_the_attempt_that_was_cut_off(victim, tmp_path
     assert repeated == cut_off
 
 
+def test_a_killed_fork_keeps_its_own_keys_and_is_not_made_twice(victim, tmp_path):
+    victim("sequence", "die")
+    result = victim("sequence", "resume")["result"]
+    originals = calls(tmp_path)
+    victim("fork", "die")
+    assert victim("fork", "resume") == [result, True, 3]
+    cut_off, repeated, last = calls(tmp_path)[len(originals) :]
+    assert (cut_off[0], last[0], repeated) == ("fatal", "last", cut_off)
+    assert not {cut_off[2], last[2]} & {each[2] for each in originals}
+
+
 def test_branches_interleave_and_races_end_alike_under_another_hash_seed(victim, tmp_path):
     live = victim("races", "die", hash_seed=1)
     assert victim("races", "resume", hash_seed=2)["result"] == live

@@ -112,6 +112,17 @@ def resume(engine):
     print(json.dumps({**outcome, "sink": engine.get("sink").query("seen")}))
 
 
+def fork(engine):
+    """Both stages make the same call, as a caller would who never had its answer."""
+    original = engine.get("job")
+    before = original.history()
+    result = original.fork(before[4].seq, id="fork").result()
+    print(json.dumps([result, original.history() == before, engine.count()]))
+
+
 workflows = [sequence, races, send_then_receive, over_a_set, Collector]
 with aion.Engine(folder / "store", workflows) as engine:
-    begin(engine) if stage == "die" else resume(engine)
+    if job == "fork":
+        fork(engine)
+    else:
+        begin(engine) if stage == "die" else resume(engine)

@@ -111,6 +111,22 @@ def test_ended_runs_are_read_found_and_retried(engine):
     assert engine.get("retried").retry().result() == "charged"
 
 
+@pytest.mark.parametrize("location", ["store"], indirect=True)
+def test_saved_runs_are_forked(engine):
+    expected = {
+        "drawing": (True, "again"),
+        "gone back": "again",
+        "completed": "done",
+        "retried": "charged",
+    }
+    for id, result in expected.items():
+        original = engine.get(id)
+        before, fork = original.history(), original.fork()
+        if original.status() == "running":
+            fork.signal("go", "again")
+        assert (fork.result(PATIENCE_SECONDS), original.history()) == (result, before)
+
+
 @pytest.mark.parametrize("location", ["store", "postgres"], indirect=True)
 def test_waiting_for_a_result_writes_nothing_until_the_store_is_converted(location, open_engine):
     with contextlib.closing(open_store(location)) as store, aion.Client(location) as client:

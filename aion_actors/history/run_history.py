@@ -25,6 +25,7 @@ from aion_actors.model.events import (
     WorkflowAdmitted,
     WorkflowForked,
     WorkflowRetried,
+    WorkflowRevived,
     WorkflowStalled,
     WorkflowStarted,
 )
@@ -57,6 +58,7 @@ class RunHistory:
     """
 
     __slots__ = (
+        "_open_stall",
         "admitted_microseconds",
         "arrivals",
         "backlog",
@@ -89,8 +91,9 @@ class RunHistory:
         self.discards: list[tuple[int, int, MessageDiscarded]] = []
         self.has_set_aside = False
         self.retry_seq = 0
-        # The reason for the latest stall that only an operator could end.
-        self.retried_stall = ""
+        # Of stalls that wait for `retry()`: the reason for one that does now, and for the last
+        # one that a retry has ended.
+        self._open_stall = self.retried_stall = ""
         self.forebears: tuple[Forebear, ...] = ()
         # To its code, a run that had to wait begins when it is admitted.
         self.admitted_microseconds = 0
@@ -117,10 +120,13 @@ class RunHistory:
                 self.arrivals.append(event)
                 if type(event) is MessageDiscarded:
                     heapq.heappush(self.discards, (event.after_turn, event.seq, event))
+                    self._open_stall = ""  # The discard revives the run, and is no retry.
             elif type(event) in (WorkflowRetried, WorkflowForked):
                 self._load_retry(event)  # type: ignore[arg-type]
-            elif type(event) is WorkflowStalled and event.needs_retry:
-                self.retried_stall = event.reason
+            elif type(event) is WorkflowStalled:
+                self._open_stall = event.reason if event.needs_retry else ""
+            elif type(event) is WorkflowRevived and self._open_stall:
+                self.retried_stall = self._open_stall
             elif type(event) is WorkflowAdmitted and event.is_first:
                 self.admitted_microseconds = event.recorded_microseconds
             elif type(event) is ArgumentsReplaced:
@@ -139,5 +145,7 @@ class RunHistory:
 
     def _load_retry(self, event: WorkflowRetried) -> None:
         self.retry_seq, self.forebears = event.seq, event.forebears
+        if type(event) is WorkflowForked:
+            self._open_stall = self.retried_stall = ""
         if event.clears_cancel and isinstance(started := self.arrivals[0], WorkflowStarted):
             started.cancel = None

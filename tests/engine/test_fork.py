@@ -490,8 +490,13 @@ def test_a_fork_undoes_inherited_steps_only_when_it_is_told_to(open_engine):
         result(run.fork(scheduled(run, 1), id="fork"))
     engine = open_engine(trip)
     fork = engine.get("fork")
+    fork.pause()
+    fork.resume()
+    wait_for_event(fork, events.WorkflowStalled, 2)
     assert (fork.status(), done()) == ("stalled", ["car"])
     failure_of(fork.retry())
+    with pytest.raises(aion.WorkflowStalled, match="about to undo steps that it inherited"):
+        result(fork.fork(scheduled(fork, 3)))
     assert done() == ["car", "undo car", "undo flight"]
     CALLS.clear()
     failure_of(engine.get(run.id).fork(1))

@@ -147,6 +147,10 @@ class _Scope:
                     raise TypeError(f"it returned a value of type {kind}, not a context manager")
                 manager.__enter__()
                 self._entered.append((hook, manager))
+        # A hook may have blocked past the timeout, and a retry may have done the work since.
+        if self._context.cancelled:
+            self.exit(unwanted := asyncio.CancelledError())
+            raise unwanted
 
     def exit(self, error: BaseException | None) -> None:
         kind, frames = (None, None) if error is None else (type(error), error.__traceback__)

@@ -13,7 +13,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.testing import VirtualEngine
-from tests.engine.helpers import failure_of, running
+from tests.engine.helpers import Gate, failure_of, running
 from tests.engine.interceptors import programs
 from tests.engine.interceptors.programs import (
     BODIES,
@@ -142,6 +142,33 @@ def test_it_sees_a_cancel(decorate):
         assert begun.wait(PATIENCE_SECONDS)
         run.cancel()
         assert wait_for(lambda: seen) == [asyncio.CancelledError]
+
+
+@pytest.mark.parametrize("kind", ["def", "async"])
+def test_an_attempt_that_times_out_while_it_is_entered_never_runs_its_body(kind):
+    gate, left, ran = Gate(), [], []
+
+    class Stuck:
+        @contextlib.contextmanager
+        def activity(self, context):
+            gate.wait()
+            try:
+                yield
+            finally:
+                left.append(sys.exc_info()[0])
+
+    def charge():
+        ran.append("charged")
+
+    async def charge_async():
+        charge()
+
+    workflow = running(aion.activity(timeout=0.05)(charge if kind == "def" else charge_async))
+    with aion.Engine(":memory:", [workflow], interceptors=[Stuck()]) as engine:
+        assert failure_of(engine.start(workflow)).type == "TimeoutError"
+        gate.open()
+        wait_for(lambda: left)
+    assert (ran, left) == ([], [asyncio.CancelledError])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
+import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -41,7 +44,7 @@ class BulkResult:
     queued: int = 0
     """No engine was up to answer. The request is stored, for the next engine to carry out."""
     refusals: dict[str, str] = field(default_factory=dict)
-    """By workflow id, the reason for each of the first 100 refusals."""
+    """By workflow id, the reasons for up to 100 refusals. Those that the engine gave come first."""
 
 
 class BulkOptions(RunFilters, total=False):
@@ -58,6 +61,8 @@ class Action(NamedTuple):
     request: Callable[[str, bytes], Request]
     """It takes the workflow id and the `only_if`."""
     payload_bytes: int = 0
+    advice: str = ""
+    """What the caller must know to repeat the call safely."""
 
 
 RETRY = Action("retry", lambda id, only_if: requests.Retry(id, None, only_if=only_if))
@@ -73,10 +78,17 @@ def stopping(verb: str, reason: str | None) -> Action:
 
 
 async def signalling(gateway: Gateway, name: str, payload: object, key: str | None) -> Action:
+    """Without a key it makes one, or a call that was interrupted could never be finished."""
+    advice = ""
+    if key is None:
+        key = f"bulk-{os.urandom(8).hex()}"
+        advice = f"to repeat this and signal no run twice, give the key {key}"
     signal = signal_of((name, payload, key), await gateway.limits())
-    return Action(
-        "signal", lambda id, only_if: requests.Signal(id, *signal, only_if=only_if), len(signal[1])
-    )
+
+    def request(id: str, only_if: bytes) -> Request:
+        return requests.Signal(id, *signal, only_if=only_if)
+
+    return Action("signal", request, len(signal[1]), advice)
 
 
 class AsyncBulkVerbs:
@@ -91,8 +103,8 @@ class AsyncBulkVerbs:
         that have begun or failed since that time. `on_progress` is called with how many runs have
         been dealt with, and of how many.
 
-        Raises `InvalidValue` if there is no filter, or one is None or empty. A `NoEngine` or a
-        `StoreError` says how far the call got.
+        Raises `InvalidValue` if there is no filter, or one is None or empty. Whatever interrupts
+        the call says how far it got.
         """
         return await self._for_each(RETRY, filters)
 
@@ -118,6 +130,7 @@ class AsyncBulkVerbs:
         """Signal each run that passes the filters. The keywords are those of `retry_many`.
 
         With a `key`, the call can be repeated: a run that has had it is not signalled again.
+        Without one it makes its own, which an error that interrupts it gives.
         """
         return await self._for_each(await signalling(self._gateway, name, payload, key), filters)
 
@@ -128,8 +141,9 @@ class AsyncBulkVerbs:
     async def _for_each(self, action: Action, options: Mapping[str, Any]) -> BulkResult:
         filters = dict(options)
         as_of, on_progress = filters.pop("as_of", None), filters.pop("on_progress", None)
-        if on_progress is not None and not callable(on_progress):
-            raise InvalidValue("on_progress must be a function of the runs done and their total")
+        is_plain = callable(on_progress) and not inspect.iscoroutinefunction(on_progress)
+        if on_progress is not None and not is_plain:
+            raise InvalidValue("on_progress must be a plain def of the runs done and their total")
         with Selection(self._gateway, action.verb, filters, as_of) as selection:
             await selection.choose()
             return await carry_out(action, selection, on_progress)
@@ -141,17 +155,22 @@ async def carry_out(
     """Act on the runs that have been chosen."""
     result, dealt_with = BulkResult(selection.count), 0
     most_at_once = 1 + _PAYLOAD_BYTES_AT_ONCE // (action.payload_bytes + 1)
-    async for page in selection.pages():
-        for run in page:
-            if run.refusal is not None:
-                _refuse(result, run, run.refusal)
-        with _saying_how_far(action, result):
+    # Kept apart, or thousands of them would crowd out the one refusal that is news.
+    unfit = BulkResult()
+    with _saying_how_far(action, result):
+        async for page in selection.pages():
+            for run in page:
+                if run.refusal is not None:
+                    _refuse(unfit, run, run.refusal)
             for generation in _generations([run for run in page if run.refusal is None]):
                 for runs in in_pages(iter(generation), most_at_once):
                     await _send(action, selection, runs, result)
-        dealt_with += len(page)
-        if on_progress is not None:
-            on_progress(dealt_with, result.matched)
+            dealt_with += len(page)
+            if on_progress is not None:
+                on_progress(dealt_with, result.matched)
+    result.refused += unfit.refused
+    room = MAX_REFUSALS - len(result.refusals)
+    result.refusals.update(itertools.islice(unfit.refusals.items(), room))
     return result
 
 
@@ -215,8 +234,11 @@ def _saying_how_far(action: Action, result: BulkResult) -> Iterator[None]:
     """The error speaks of one request, and may say that nothing was recorded."""
     try:
         yield
-    except (errors.NoEngine, errors.Closed, errors.StoreError) as error:
-        so_far = f"{result.done + result.queued} of {result.matched} runs"
-        raise type(error)(
-            f"the {action.verb} stopped after {so_far}; at the next: {error}"
-        ) from error
+    except BaseException as error:
+        count = result.done + result.queued
+        so_far = f"the {action.verb} stopped after {count} of {result.matched} runs"
+        so_far += f" ({action.advice})" if action.advice else ""
+        if isinstance(error, errors.NoEngine | errors.Closed | errors.StoreError):
+            raise type(error)(f"{so_far}; at the next: {error}") from error
+        error.add_note(so_far)
+        raise

@@ -18,17 +18,17 @@ from aion_actors.history.links import links_of
 from aion_actors.history.listed import Listed, is_continuation
 from aion_actors.history.reading import event_at
 from aion_actors.history.refusals import not_running
-from aion_actors.history.search import Found, find
+from aion_actors.history.search import Found, Range, find
 from aion_actors.history.stream import Stream, read_stream, stream_of
 from aion_actors.model.errors import InvalidValue, StoreDamaged
 from aion_actors.model.events import UpdateRequested
+from aion_actors.model.status import Status
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
 # As many as an owner takes from its inbox for one commit.
 _RUNS_PER_PAGE = 200
 _BYTES_IN_MEMORY = 1024 * 1024
-_FOR_OPEN_RUNS = ("cancel", "terminate", "signal")
 
 
 class Chosen(NamedTuple):
@@ -56,6 +56,9 @@ class Selection:
         for name, value in filters.items():
             if name != "limit" and (value is None or (isinstance(value, Sized) and not len(value))):
                 raise InvalidValue(f"the filter {name} is {value!r}; give a value, or leave it out")
+        for name, wanted in filters.get("attributes", {}).items():
+            if isinstance(wanted, Range) and "" in (wanted.low, wanted.high):
+                raise InvalidValue(f"a bound of attribute {name!r} is empty; give it a value")
         if not filters.keys() - {"limit"}:
             names = ", ".join(name for name in FILTER_NAMES if name != "limit")
             raise InvalidValue(
@@ -132,15 +135,20 @@ class Selection:
         if stream.last_microseconds <= self._as_of:
             return True
         read = functools.partial(event_at, store)
-        if stream.status.ended or (stream.is_settled and search.statuses is not None):
+        goes_by_status = search.statuses is not None or self.verb == "retry"
+        if stream.status.ended or (stream.is_settled and goes_by_status):
             return read(stream, stream.status_seq).recorded_microseconds <= self._as_of
         if is_continuation(stream, read):
             return int.from_bytes(stream.key[:8], "big") <= self._as_of
         return read(stream, stream.first_seq).recorded_microseconds <= self._as_of
 
     def _refusal(self, store: Store, stream: Stream) -> str | None:
-        if self.verb not in _FOR_OPEN_RUNS:
-            return None
+        standing = f"workflow {stream.workflow_id!r} is {stream.status}"
+        if self.verb == "retry":
+            is_fit = stream.status in (Status.FAILED, Status.STALLED)
+            return None if is_fit else f"{standing}, and not failed or stalled"
+        if self.verb == "delete":
+            return None if stream.status.ended else f"{standing}; terminate it before deleting it"
         if stream.status.ended:
             return str(not_running(stream))
         if self._search.workflow_type is not None:

@@ -23,8 +23,8 @@ _RUNS_SHOWN = 10
 class BulkPreview:
     """How many runs a bulk call would ask, and the oldest of them.
 
-    Those `left_out` pass the filters, but have ended or are otherwise not for this verb. Give
-    `as_of` to the call, so that it takes no run that has begun or failed since.
+    Those `left_out` pass the filters, but are not for this verb, like ended runs for a cancel.
+    Give `as_of` to the call, so that it takes no run that has begun or failed since.
     """
 
     count: int

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -46,6 +47,12 @@ async def family(ctx, name, depth):
 
 
 @aion.workflow
+async def late_parent(ctx):
+    await ctx.receive("go")
+    await ctx.spawn(job, "d")
+
+
+@aion.workflow
 async def guardian(ctx):
     """It would react to its child's end, if it saw that."""
     with contextlib.suppress(aion.ChildFailed):
@@ -74,7 +81,7 @@ class Tally(aion.Entity):
         return self.state
 
 
-WORKFLOWS = (job, family, guardian, mover, boss, Tally, echo, waiter)
+WORKFLOWS = (job, family, late_parent, guardian, mover, boss, Tally, echo, waiter)
 
 
 @pytest.fixture
@@ -156,6 +163,34 @@ def test_refusals_are_a_bounded_sample():
         assert (result.refused, len(result.refusals)) == (105, 100)
 
 
+def test_the_engines_refusals_come_before_those_of_runs_that_never_fitted(engine, monkeypatch):
+    monkeypatch.setattr(bulk, "MAX_REFUSALS", 2)
+    broken.add("d")
+    late = engine.start(late_parent)
+    for name in "abc":
+        engine.start(job, name).result()
+    late.signal("go")
+    until(engine, 2, status="failed")
+    result = engine.retry_many(type=job)
+    assert (result.refused, len(result.refusals)) == (4, 2)
+    assert "has taken its failure" in next(iter(result.refusals.values()))
+
+
+def test_an_interrupted_signal_gives_the_key_that_finishes_it(engine):
+    runs = engine.start_many(mover, range(4))
+
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        engine.signal_many("do", "it", type=mover, on_progress=interrupt)
+    key = re.search(r"after 1 of 4 runs .* key (\S+)\)", caught.value.__notes__[0])[1]
+    assert engine.signal_many("do", "it", key, type=mover).done == 4
+    assert [len(events_of(run, events.SignalReceived)) for run in runs] == [1] * 4
+    engine.signal_many("do", "it", type=mover)
+    assert [len(events_of(run, events.SignalReceived)) for run in runs] == [2] * 4
+
+
 def test_a_page_of_runs_shares_one_commit(open_watched, monkeypatch):
     monkeypatch.setattr(selection, "_RUNS_PER_PAGE", 200)
     engine, store = open_watched(echo)
@@ -177,10 +212,12 @@ def test_a_page_of_runs_shares_one_commit(open_watched, monkeypatch):
         {"statuss": "running"},
         {"attributes": {}},
         {"attributes": {"a": None}},
+        {"attributes": {"a": aion.Range("")}},
         {"type": ""},
         {"type": "waiter", "parent": None},
         {"as_of": datetime.now(UTC)},
         {"type": "waiter", "on_progress": 1},
+        {"type": "waiter", "on_progress": asyncio.sleep},
     ],
 )
 def test_a_missing_or_empty_filter_does_not_mean_every_run(filters):

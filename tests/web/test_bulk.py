@@ -17,11 +17,15 @@ def test_a_call_takes_the_runs_of_its_preview_and_needs_a_filter(serve):
             {"status": ","},
             {"typ": "waiter"},
             {**wanted, "where": ""},
+            {"where": "day>="},
         ):
             assert http.post("/api/bulk/terminate", params=query).status_code == 422
         preview = http.get("/api/bulk/preview", params={**wanted, "verb": "cancel"}).json()
         assert (preview["count"], preview["left_out"]) == (2, 1)
         assert [run["id"] for run in preview["runs"]] == ["a", "b"]
+        for verb, expected in {"retry": (0, 3), "delete": (1, 2)}.items():
+            other = http.get("/api/bulk/preview", params={**wanted, "verb": verb}).json()
+            assert (other["count"], other["left_out"]) == expected
         late = engine.start(waiter)
 
         def post(verb, **body):

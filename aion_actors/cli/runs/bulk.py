@@ -17,7 +17,7 @@ from aion_actors.cli.options import Options
 from aion_actors.cli.output import note, progress
 from aion_actors.cli.runs.common import print_outcome
 from aion_actors.cli.runs.filtering import PANEL, FilterOptions
-from aion_actors.cli.runs.listing import print_runs
+from aion_actors.cli.runs.listing import hint_at_type, print_runs
 from aion_actors.client.bulk import Action, BulkResult, carry_out
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.text import printable
@@ -33,6 +33,7 @@ _DONE = {
     "signal": "signalled",
     "delete": "deleted",
 }
+_LEFT_OUT = {"retry": "not failed or stalled", "delete": "still open"}
 
 
 @dataclass
@@ -73,54 +74,60 @@ def act_on_many(
     many: Many,
     make_action: Callable[[Operations], Action],
     what: str = "",
-    hint: str = "",
 ) -> None:
     """Show which runs match, ask, and act on those very runs.
 
-    `what` ends the question, and `hint` is printed before the first run is changed.
+    `what` ends the question.
     """
     with options.operations() as operations:
         action = make_action(operations)
         with operations.bulk.selection(action.verb, many.filters, many.limit) as selection:
             with progress("Finding runs"):
                 preview = complete(operations.bulk.choose(selection))
+            if many.filters.type and not selection.count:
+                hint_at_type(selection.gateway.store, many.filters.type)
             doing = f"{action.verb} {_runs(preview.count)}{what}"
             if many.dry_run:
                 if not options.json:
-                    _show(preview)
+                    _show(preview, action.verb)
                 print_outcome(options, preview, f"would {doing}")
                 return
             if not many.yes:
-                _confirm(preview, doing)
-            if hint and preview.count:
-                note(hint)
-            with progress(action.verb.capitalize()) as advance:
-                result = complete(carry_out(action, selection, advance))
+                _confirm(preview, action.verb, doing)
+            if action.advice and preview.count:
+                note(action.advice)
+            try:
+                with progress(action.verb.capitalize()) as advance:
+                    result = complete(carry_out(action, selection, advance))
+            except KeyboardInterrupt:
+                note(f"the {action.verb} has reached only some of the runs; repeat it to finish")
+                raise
     _report(options, action.verb, result)
     if result.refused > preview.left_out:
         raise typer.Exit(ExitCode.ERROR)
 
 
-def _confirm(preview: BulkPreview, doing: str) -> None:
+def _confirm(preview: BulkPreview, verb: str, doing: str) -> None:
     """Even with no run to act on, so that a script fails on the day that it is written."""
     if sys.stdin is None or not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise InvalidValue(f"this would {doing}, and there is no terminal to ask on; give --yes")
     if preview.count:
-        _show(preview)
+        _show(preview, verb)
         print(printable(f"Go ahead and {doing}? [y/N] "), end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             note("nothing was changed")
             raise typer.Exit(ExitCode.ERROR)
 
 
-def _show(preview: BulkPreview) -> None:
+def _show(preview: BulkPreview, verb: str) -> None:
     """On stderr, since stdout may be going to a file."""
     with contextlib.redirect_stdout(sys.stderr):
         print_runs(preview.runs)
     if (more := preview.count - len(preview.runs)) > 0:
         note(f"and {more:,} more")
     if preview.left_out:
-        note(f"leaving out {_runs(preview.left_out)}: ended, or entities that --type does not name")
+        why = _LEFT_OUT.get(verb, "ended, or entities that --type does not name")
+        note(f"leaving out {_runs(preview.left_out)}: {why}")
 
 
 def _report(options: Options, verb: str, result: BulkResult) -> None:

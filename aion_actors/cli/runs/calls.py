@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Annotated
 
 import typer
@@ -76,14 +75,22 @@ def signal(
 def _signal_many(
     options: Options, many: Many, name: str, payload: str | None, key: str | None
 ) -> None:
-    made_key = f"cli-{os.urandom(8).hex()}"
-
     def make_action(operations: Operations) -> Action:
+        if payload is not None and _is_an_id(operations, name):
+            raise typer.BadParameter(f"{name!r} is a run's id; give either an ID, or filters")
         value = None if payload is None else reader_for(operations).value(payload, "the payload")
-        return complete(operations.bulk.signalling(name, value, made_key if key is None else key))
+        return complete(operations.bulk.signalling(name, value, key))
 
-    hint = f"to repeat this and signal no run twice, add --key {made_key}" if key is None else ""
-    act_on_many(options, many, make_action, f" with {name!r}", hint)
+    act_on_many(options, many, make_action, f" with {name!r}")
+
+
+def _is_an_id(operations: Operations, word: str) -> bool:
+    """``ID NAME`` beside a filter would send the id, as a signal's name, to every run."""
+    try:
+        complete(operations.runs.get(word))
+    except WorkflowNotFound:
+        return False
+    return True
 
 
 def query(

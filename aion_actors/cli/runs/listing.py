@@ -50,14 +50,14 @@ def list_(
         else:
             print_runs(_each(store, filters, limit))
         if filters.type:
-            _hint_at_type(store, filters.type)
+            hint_at_type(store, filters.type)
 
 
 def print_runs(runs: Iterable[RunSummary]) -> None:
     print_table(_HEADINGS, map(_row, runs), "no runs match")
 
 
-def _hint_at_type(store: Store, name: str) -> None:
+def hint_at_type(store: Store, name: str) -> None:
     """It is no error, since a workflow may have had no run yet."""
     if not count_runs(store, Filters(name), 1):
         types = stored_types(store)

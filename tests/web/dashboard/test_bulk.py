@@ -28,7 +28,9 @@ def test_the_confirmation_has_the_count_and_later_runs_are_left_alone(visit):
         expect(page.locator("#toast")).to_have_text("Signalled 3 runs.")
 
         page = visit("runs", at=http.url, status="running")
+        page.get_by_label("Parent").fill("typed, and not applied")
         press(page, "Terminate all")
+        expect(page.locator("dialog strong")).to_have_text("status: running")
         expect(page.locator("dialog button.primary")).to_have_text("Terminate 4 runs")
         engine.start(waiter, id="late")
         press(page, "Terminate 4 runs")

@@ -7,6 +7,7 @@ import { count } from "./format.js";
 import { OPEN, reason, signalForm } from "./run-actions.js";
 
 const ENDED = ["failed", "timed_out", "terminated", "cancelled", "completed"];
+const UNFIT = "ended, or entities that the filter does not name";
 const PATIENCE_MILLISECONDS = 3_600_000;
 
 const ACTIONS = [
@@ -15,6 +16,7 @@ const ACTIONS = [
     statuses: ["stalled", "failed"],
     text: "Each goes on from where it went wrong, and keeps the work that it had done.",
     done: "Retried",
+    unfit: "not failed or stalled",
   },
   {
     verb: "Signal",
@@ -44,6 +46,7 @@ const ACTIONS = [
     statuses: ENDED,
     text: "All that is stored of those that have ended is removed, for good.",
     done: "Deleted",
+    unfit: "still open",
     danger: true,
   },
 ];
@@ -63,7 +66,15 @@ export function bulkButtons(filters, statuses) {
   return h("header", h("div.actions", ACTIONS.filter(applies).map(button)));
 }
 
-async function confirm({ verb, text, done, danger, form }, filters, button) {
+/** The form may hold other filters, which have been typed and not yet applied. */
+function inForce(filters) {
+  const shown = Object.entries(filters).flatMap(([name, values]) =>
+    values.filter(Boolean).map((value) => `${name.replace("_", " ")}: ${value}`),
+  );
+  return h("p", h("strong", shown.join(" · ")));
+}
+
+async function confirm({ verb, text, done, danger, form, unfit = UNFIT }, filters, button) {
   const path = verb.toLowerCase();
   let preview;
   button.disabled = true;
@@ -74,15 +85,13 @@ async function confirm({ verb, text, done, danger, form }, filters, button) {
   } finally {
     button.disabled = false;
   }
-  const leftOut = preview.left_out
-    ? ` Left out: ${runs(preview.left_out)}, ended or entities that the filter does not name.`
-    : "";
+  const leftOut = preview.left_out ? ` Left out: ${runs(preview.left_out)}, ${unfit}.` : "";
   if (!preview.count) return toast(`No run to ${path}.${leftOut}`);
   const { fields, body } = form?.() ?? {};
   return ask({
     title: `${verb} all that match`,
     text: text + leftOut,
-    fields,
+    fields: [inForce(filters), fields],
     verb: `${verb} ${runs(preview.count)}`,
     danger,
     async submit(values) {

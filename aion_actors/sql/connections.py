@@ -10,13 +10,14 @@ import asyncio
 import contextlib
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, Executable, Pool, SingletonThreadPool, StaticPool
+from sqlalchemy import Connection, Engine, Executable, Pool, SingletonThreadPool, StaticPool, event
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import greenlet_spawn
+from sqlalchemy.util import await_only, greenlet_spawn
 
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.text import printable
@@ -24,6 +25,8 @@ from aion_actors.runtime.blocking import finish
 from aion_actors.sql.tables import Tables
 
 T = TypeVar("T")
+
+_FIRST_CONNECT_SECONDS = 5.0
 
 
 class Connections:
@@ -49,6 +52,8 @@ class Connections:
         self.has_tables = False
         """Whether they are known to be committed. Any error makes that doubtful again."""
         self._pools: dict[asyncio.AbstractEventLoop, tuple[Pool, asyncio.Task[None]]] = {}
+        if not self._knows_server:
+            event.listen(engine.pool, "connect", self._wait_for_first_connect)
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         return await greenlet_spawn(function, *args) if self.is_async else function(*args)
@@ -98,6 +103,20 @@ class Connections:
         connection.commit()
         if self.is_sqlite and getattr(driver, "autocommit", None) is True:
             connection.exec_driver_sql("COMMIT")  # In that mode, sqlite3's commit() does nothing.
+
+    @property
+    def _knows_server(self) -> bool:
+        return getattr(self.engine.dialect, "default_isolation_level", None) is not None
+
+    def _wait_for_first_connect(self, *connection: object) -> None:
+        """An engine's first connection asks the server for its version and its defaults.
+
+        SQLAlchemy has others wait for the answers only if they are of the same pool. Ours are not,
+        so the application's first query could otherwise run without them.
+        """
+        deadline = time.monotonic() + _FIRST_CONNECT_SECONDS
+        while not self._knows_server and time.monotonic() < deadline:
+            await_only(asyncio.sleep(0.001)) if self.is_async else time.sleep(0.001)
 
     async def _keep(self, pool: Pool) -> None:
         """Close the pool when its loop ends, which cancels this."""

@@ -305,7 +305,20 @@ class Database:
                 f"the session is on another database than {self._connections.name}, where no "
                 "engine would look for its messages"
             )
+        schema = self._tables.metadata.schema
+        if _translated(schema, connection) != _translated(schema, ours):
+            raise InvalidValue(
+                "the session's schema_translate_map would put its messages where no engine looks "
+                "for them; give Database a schema that the map leaves alone, such as 'public'"
+            )
         return connection
+
+
+def _translated(schema: str | None, source: Connection | Engine) -> str | None:
+    names: dict[str | None, str | None] = dict(
+        source.get_execution_options().get("schema_translate_map") or {}
+    )
+    return names.get(schema, schema)
 
 
 def _place(engine: Engine) -> tuple[str, str]:

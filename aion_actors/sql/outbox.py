@@ -91,7 +91,7 @@ def refused(
 
 def resend(connection: Connection, tables: Tables, ids: list[int] | None) -> int:
     outbox = tables.outbox
-    again = outbox.update().values(refusal=None, resends=outbox.c.resends + 1)
+    again = outbox.update().values(refusal=None, store=None, resends=outbox.c.resends + 1)
     return connection.execute(again.where(_chosen(tables, ids))).rowcount
 
 

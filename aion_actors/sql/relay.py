@@ -2,7 +2,8 @@
 
 It keeps no cursor: it reads the oldest rows that are there, and deletes those that the engine has
 taken. The engine's receipts make a repeat harmless (``core/receipts.py``), so it takes no lock.
-Only the owner of the first shard relays, as it alone runs schedules.
+Only the owner of the first shard relays, as it alone runs schedules. A row is marked with
+the store's id before it is delivered, so that a second store on the table cannot take it too.
 """
 
 from __future__ import annotations
@@ -38,6 +39,10 @@ _RETRY_SECONDS = 0.5
 _WARNING_SECONDS = 60.0
 _SWEEP_SECONDS = 60.0
 _PAGE_BYTES = 16 * 1024 * 1024
+_OF_ANOTHER_STORE = (
+    "another store has taken it, and may have carried it out. An outbox feeds one store, so give "
+    "each store's Database a prefix of its own"
+)
 
 
 class Relay(Ticker):
@@ -123,7 +128,7 @@ class Relay(Ticker):
         fence, outbox = self._fence or self._forget([]), self._outbox
         wanted = outbox.select().where(outbox.c.id.in_(ids), outbox.c.refusal.is_(None))
         outcomes: list[tuple[Row[Any], str]] = []
-        lines: defaultdict[str, list[tuple[Row[Any], bytes]]] = defaultdict(list)
+        readable: list[tuple[Row[Any], bytes]] = []
         for row in self._link.fetch(wanted.order_by(outbox.c.id)):
             try:
                 message = unseal(self._keyring, row.message, b"message " + row.token)
@@ -133,7 +138,14 @@ class Relay(Ticker):
                 outcomes.append((row, f"StoreDamaged: {error}"))
             else:
                 if row.workflow_id not in self._held:
-                    lines[row.workflow_id].append((row, message))
+                    readable.append((row, message))
+        takers = self._claim([row for row, _ in readable], fence[0])
+        lines: defaultdict[str, list[tuple[Row[Any], bytes]]] = defaultdict(list)
+        for row, message in readable:
+            if (taker := takers.get(receipt_key(row))) == fence[0]:
+                lines[row.workflow_id].append((row, message))
+            elif taker is not None:
+                outcomes.append((row, _OF_ANOTHER_STORE))
         replies = [
             self._send(DeliverOnce(id, self._sender, fence, [(receipt_key(r), m) for r, m in line]))
             for id, line in lines.items()
@@ -155,6 +167,19 @@ class Relay(Ticker):
         if outcomes and not self._endpoint.has_crashed:
             self._settle(outcomes)
         return True
+
+    def _claim(self, rows: list[Row[Any]], store_id: bytes) -> dict[bytes, bytes]:
+        """Mark the free ones as this store's. Return each one's store, by its receipt's key."""
+        outbox = self._outbox
+        chosen = outbox.c.id.in_([row.id for row in rows])
+
+        def write(connection: Connection) -> dict[bytes, bytes]:
+            free = outbox.update().where(chosen, outbox.c.store.is_(None))
+            connection.execute(free.values(store=store_id))
+            marks = select(outbox.c.token, outbox.c.resends, outbox.c.store).where(chosen)
+            return {receipt_key(row): row.store for row in connection.execute(marks)}
+
+        return self._link.run(write) if rows else {}
 
     def _settle(self, outcomes: list[tuple[Row[Any], str]]) -> None:
         outbox = self._outbox

@@ -54,6 +54,8 @@ class Tables:
             Column("created", BigInteger, nullable=False),
             Column("message", LargeBinary, nullable=False),
             Column("refusal", LargeBinary),
+            # The store that has begun to deliver it. No other has the receipt, so no other may.
+            Column("store", LargeBinary),
             Index(
                 f"{prefix}_outbox_waiting",
                 "id",

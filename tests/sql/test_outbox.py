@@ -1,6 +1,7 @@
 import concurrent.futures
 import socket
 import threading
+import time
 
 import pytest
 import sqlalchemy as sa
@@ -13,7 +14,16 @@ from aion_actors.history import rows
 from aion_actors.sql import Database
 from aion_actors.stores.keyring import generate_key
 from aion_actors.testing import VirtualEngine
-from tests.sql.conftest import ADD, collect, every_driver, on_both, on_postgres, running
+from tests.sql.conftest import (
+    ADD,
+    POSTGRES,
+    collect,
+    every_driver,
+    on,
+    on_both,
+    on_postgres,
+    running,
+)
 from tests.support import PATIENCE_SECONDS, wait_for
 
 
@@ -216,6 +226,66 @@ def test_nodes_deliver_each_message_once(app, postgres_url):
         app.await_delivery()
         assert [second.get(id).result() for id in ids] == [[0, 1, 2]] * len(ids)
     assert app.refused() == []
+
+
+@on_both
+def test_a_second_store_on_one_outbox_repeats_nothing_and_is_reported(app, tmp_path):
+    """The first store has started the run, and cannot delete the row."""
+    first = app.db
+    app.commit(first.start, echo, "x", id="a")
+
+    @sa.event.listens_for(app.engine, "before_cursor_execute")
+    def fail(connection, cursor, statement, *rest):
+        if statement.startswith("DELETE FROM aion_outbox"):
+            raise ConnectionResetError
+
+    with aion.Engine(tmp_path / "one", [echo], databases=[first]) as one:
+        wait_for(one.count)
+    with aion.Engine(tmp_path / "two", [echo], databases=[app.connect()]) as two:
+        app.await_delivery()
+        assert ids_in(two) == []
+        assert "another store has taken it" in app.refused()[0].reason
+        app.commit(app.db.resend)
+        app.await_delivery()
+        assert ids_in(two) == ["a"]
+
+
+@on_postgres
+def test_a_tenants_session_cannot_put_a_message_out_of_the_engines_sight(app, open_engine):
+    app.sql("create schema tenant")
+    tenant = app.engine.execution_options(schema_translate_map={None: "tenant"})
+    with Session(tenant) as session, session.begin():
+        with pytest.raises(aion.InvalidValue, match="schema_translate_map"):
+            app.db.start(session, echo, "x")
+        app.connect({"schema": "public"}).start(session, echo, "x", id="a")
+    engine = open_engine(echo)
+    app.await_delivery()
+    assert ids_in(engine) == ["a"]
+
+
+@on(*POSTGRES[:2])
+def test_the_application_may_connect_while_the_relay_is_the_first_to(app, open_engine, monkeypatch):
+    dialect, began, connected = app.engine.dialect, threading.Event(), threading.Event()
+    initialize = dialect.initialize
+
+    def be_slow(connection):
+        began.set()
+        connected.wait(PATIENCE_SECONDS)
+        time.sleep(0.1)  # Time for the application to run ahead, if it can.
+        initialize(connection)
+
+    def columns(session):
+        if app.is_async:
+            return session.run_sync(
+                lambda each: sa.inspect(each.connection()).get_columns("ledger")
+            )
+        return sa.inspect(session.connection()).get_columns("ledger")
+
+    monkeypatch.setattr(dialect, "initialize", be_slow)
+    open_engine(echo)
+    began.wait(PATIENCE_SECONDS)
+    sa.event.listen(app.engine.pool, "connect", lambda *_: connected.set(), insert=True)
+    assert [each["name"] for each in app.commit(columns)] == ["note"]
 
 
 def test_a_standby_delivers_once_it_has_taken_over(app, open_engine, location):

@@ -14,6 +14,7 @@ import contextvars
 import functools
 import itertools
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -46,6 +47,7 @@ _TRIES_PER_WARNING = 30
 # The server ends a transaction this long after its timeout, so that a hung body frees its locks.
 _SERVER_GRACE_SECONDS = 1.0
 _MOST_SERVER_MILLISECONDS = 2**31 - 1
+_COMMIT_STATEMENT = re.compile(r"\s*(commit|end)\b", re.IGNORECASE)
 _OWN_COMMIT = "its function has ended the connection's transaction; only the session's may be ended"
 
 # Named so for `ActivityFailed.type`. As a `TryAgain` it is retried like any activity's timeout.
@@ -204,6 +206,7 @@ class _Step:
         assert connection is not None
         options: Any = {"join_transaction_mode": "create_savepoint", "expire_on_commit": False}
         event.listen(connection, "commit", _refuse_commit)
+        event.listen(connection, "before_cursor_execute", _refuse_commit_statement)
         if self._connections.is_async:
             session = AsyncSession(AsyncConnection(given, connection), **options)  # type: ignore[arg-type]
             value = await self._await_in_time(session)
@@ -303,3 +306,8 @@ class _Step:
 def _refuse_commit(connection: Connection) -> None:
     connection.invalidate()
     raise Refused(_OWN_COMMIT)
+
+
+def _refuse_commit_statement(connection: Connection, cursor: object, sql: str, *_: object) -> None:
+    if _COMMIT_STATEMENT.match(sql):
+        raise Refused(_OWN_COMMIT)

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, exists, or_, select
+from sqlalchemy import Connection, bindparam, exists, or_, select
 
 from aion_actors.history import rows
 from aion_actors.history.chunks import unpack
@@ -27,7 +27,7 @@ PAGE_ROWS = 500
 _OVER = b""
 
 
-def receipt_key(row: Row[Any]) -> bytes:
+def receipt_key(row: Any) -> bytes:
     return b"%b%d" % (row.token, row.resends)
 
 

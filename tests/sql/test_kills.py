@@ -6,13 +6,14 @@ import pytest
 
 import aion_actors as aion
 from tests.sql import victim
-from tests.sql.conftest import on_both, on_postgres
+from tests.sql.conftest import POSTGRES, SQLITE, on, on_both, on_postgres
 from tests.support import PATIENCE_SECONDS, events_of, wait_for
 
 pytestmark = pytest.mark.slow
 
-ORDER, DELIVERY, STEP = (
+ORDER, CLAIM, DELIVERY, STEP = (
     "INSERT INTO aion_outbox",
+    "UPDATE aion_outbox",
     "DELETE FROM aion_outbox",
     "INSERT INTO aion_steps",
 )
@@ -29,7 +30,7 @@ def kill_at(app, store, *point):
 
 
 def check_recovery(app, store):
-    with aion.Engine(store, [victim.program(app.db)], databases=[app.db]) as engine:
+    with aion.Engine(store, [victim.program(app.db, app.is_async)], databases=[app.db]) as engine:
         app.await_delivery()
         [run] = engine.list()
         assert (run.result(), len(events_of(run, aion.events.SignalReceived))) == (5, 1)
@@ -41,6 +42,7 @@ def check_recovery(app, store):
     "point",
     [
         (ORDER, "after"),
+        (CLAIM, "after"),
         (DELIVERY, "before"),
         (DELIVERY, "after"),
         (STEP, "before"),
@@ -49,6 +51,13 @@ def check_recovery(app, store):
     ids=" ".join,
 )
 def test_a_kill_leaves_one_row_and_one_run(app, store_path, point):
+    kill_at(app, store_path, *point)
+    check_recovery(app, store_path)
+
+
+@on(SQLITE[1], POSTGRES[1])
+@pytest.mark.parametrize("point", [(DELIVERY, "before"), (STEP, "after")], ids=" ".join)
+def test_a_kill_between_the_commits_of_an_async_application(app, store_path, point):
     kill_at(app, store_path, *point)
     check_recovery(app, store_path)
 

@@ -54,6 +54,7 @@ def test_a_step_that_cannot_be_recorded_commits_nothing(app, open_engine):
         "too large": lambda session: "x" * 2000,
         "misfit": lambda session: 5,
         "commit": lambda session: session.connection().commit(),
+        "statement": lambda session: session.execute(sa.text("COMMIT")),
         "rollback": lambda session: session.connection().rollback() or "",
     }
 

@@ -11,7 +11,8 @@ import contextlib
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, Executable, Pool, SingletonThreadPool, StaticPool, event
@@ -27,6 +28,9 @@ from aion_actors.sql.tables import Tables
 T = TypeVar("T")
 
 _FIRST_CONNECT_SECONDS = 5.0
+# A writer that waits for SQLite's lock looks at least this often.
+_SQLITE_POLL_SECONDS = 0.1
+_SHARE_OF_REST = 0.25
 
 
 class Connections:
@@ -52,11 +56,41 @@ class Connections:
         self.has_tables = False
         """Whether they are known to be committed. Any error makes that doubtful again."""
         self._pools: dict[asyncio.AbstractEventLoop, tuple[Pool, asyncio.Task[None]]] = {}
+        self._thread_lock, self._rested_at = threading.Lock(), 0.0
+        self._loop_locks: weakref.WeakValueDictionary[object, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
         if not self._knows_server:
             event.listen(engine.pool, "connect", self._wait_for_first_connect)
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         return await greenlet_spawn(function, *args) if self.is_async else function(*args)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds) if self.is_async else time.sleep(seconds)
+
+    @contextlib.asynccontextmanager
+    async def turn_to_write(self) -> AsyncIterator[None]:
+        """SQLite has one writer, and no queue: the others poll, and give up after some seconds.
+
+        So steps queue here, and leave gaps in which the application's own writers get the lock.
+        """
+        if not self.is_sqlite:
+            yield
+            return
+        async with contextlib.AsyncExitStack() as stack:
+            if self.is_async:
+                lock = self._loop_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+                await stack.enter_async_context(lock)
+            else:
+                stack.enter_context(self._thread_lock)
+            await self.sleep(max(self._rested_at - time.monotonic(), 0))
+            began = time.monotonic()
+            try:
+                yield
+            finally:
+                now = time.monotonic()
+                self._rested_at = now + min((now - began) * _SHARE_OF_REST, _SQLITE_POLL_SECONDS)
 
     def connect(self) -> Connection:
         """For a step. An async connection serves one loop, so each loop has a pool of its own."""

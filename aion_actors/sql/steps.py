@@ -16,7 +16,6 @@ import itertools
 import logging
 import re
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
@@ -109,7 +108,8 @@ def in_transaction(
         step = _Step(
             lambda session: body(session, *args, **kwargs), signature, connections, keyring
         )
-        return await step.perform()
+        async with connections.turn_to_write():
+            return await step.perform()
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         return finish(awaiting(*args, **kwargs))
@@ -172,8 +172,7 @@ class _Step:
                     message = "Transaction %r of workflow %r waits for %s: %s"
                     names = (self._signature.name, attempt.context.workflow_id, connections.name)
                     logger.warning(message, *names, problem_of(error))
-            pause = min(0.01 * tries**2, _LONGEST_PAUSE_SECONDS)
-            await asyncio.sleep(pause) if connections.is_async else time.sleep(pause)
+            await connections.sleep(min(0.01 * tries**2, _LONGEST_PAUSE_SECONDS))
         raise AionError("the attempt is no longer wanted, and has been rolled back")
 
     def _claim(self, store_id: bytes | None) -> bytes | None:

@@ -201,6 +201,27 @@ def test_overlapping_attempts_write_once_and_agree(app, tmp_path, level):
     assert app.notes == ["a"]
 
 
+@on("sqlite", "sqlite+aiosqlite")
+def test_steps_on_sqlite_take_turns_and_leave_the_pool_to_the_application(app, open_engine):
+    held, most = set(), []
+    step = app.step(name="count")(lambda session: most.append(len(held)))
+
+    @sa.event.listens_for(app.engine.pool, "checkout")
+    def take(connection, record, proxy):
+        held.add(record)
+
+    @sa.event.listens_for(app.engine.pool, "checkin")
+    def give_back(connection, record):
+        held.discard(record)
+
+    @aion.workflow
+    async def flow(ctx):
+        await ctx.gather(*(ctx.run(step) for _ in range(10)))
+
+    open_engine(flow, databases=[]).start(flow).result()
+    assert most == [1] * 10
+
+
 def test_a_retry_keeps_a_step_and_a_new_run_takes_it_again(app, open_engine):
     @app.step()
     def write(session, turn: int):

@@ -85,6 +85,7 @@ _MODULES = {
     "postgres-outbox": "outbox",
     "asyncio": "asyncio",
     "queues": "queues",
+    "encryption": "encryption",
     "bulk": "bulk",
     "postgres-bulk": "bulk",
 }

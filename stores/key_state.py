@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Self
 
 import attrs
 
 from aion_actors.model.errors import EncryptionKeyError, StoreDamaged
-from aion_actors.stores.keyring import MARK, VARIABLE, Keyring, key_id_of, missing_key
+from aion_actors.stores.keyring import MARK, VARIABLE, Keyring, is_of_store, key_id_of, missing_key
+
+LOST = "the store has lost its list of encryption keys; restore a backup, or salvage it"
+
+_STORE_ID_BYTES = 4
 
 
 # The associated data of each kind of record. With it, a record opens only in its own place.
@@ -41,6 +46,9 @@ class KeyState:
     """Those that a rekeying has replaced or is replacing, and which may seal nothing more."""
     has_plain: bool = True
     """Whether records from before encryption may be left."""
+    store_id: bytes = b""
+    """Drawn with the first key, and in each sealed record. So a record from another store is
+    noticed, and so is a row that has been made anew in order to allow plain records again."""
 
     @classmethod
     def read(cls, row: bytes, keyring: Keyring | None) -> Self:
@@ -49,8 +57,13 @@ class KeyState:
             return cls()
         text, _, seal = row.partition(b"\n")
         try:
-            needed, retired, has_plain = json.loads(text)
-            state = cls(tuple(map(str, needed)), tuple(map(str, retired)), has_plain)
+            needed, retired, has_plain, store_id = json.loads(text)
+            state = cls(
+                tuple(map(str, needed)),
+                tuple(map(str, retired)),
+                has_plain,
+                bytes.fromhex(store_id),
+            )
         except (ValueError, TypeError):
             raise StoreDamaged("the store's list of its encryption keys is damaged") from None
         lacking = [each for each in state.needed if keyring is None or each not in keyring.ids]
@@ -65,11 +78,15 @@ class KeyState:
         return state
 
     def row(self, keyring: Keyring) -> bytes:
-        text = json.dumps([self.needed, self.retired, self.has_plain]).encode()
+        text = json.dumps([self.needed, self.retired, self.has_plain, self.store_id.hex()]).encode()
         return text + b"\n" + keyring.seal_all([(b"", b"k" + text)], self.needed[0])[0]
 
     def adding(self, key_id: str) -> Self:
-        return attrs.evolve(self, needed=tuple(dict.fromkeys((key_id, *self.needed))))
+        return attrs.evolve(
+            self,
+            needed=tuple(dict.fromkeys((key_id, *self.needed))),
+            store_id=self.store_id or os.urandom(_STORE_ID_BYTES),
+        )
 
     def retiring_all_but(self, key_id: str) -> Self:
         """While a rekeying is under way."""
@@ -85,9 +102,14 @@ class KeyState:
             return stored
         if keyring is None:
             raise missing_key("the store", [key_id_of(stored)], None)
+        if not self.needed:
+            raise StoreDamaged(LOST)
         try:
-            return keyring.open(stored, place)
+            plain = keyring.open(stored, place)
         except EncryptionKeyError:
-            if not self.needed or key_id_of(stored) in self.retired:
+            if key_id_of(stored) in self.retired:
                 raise
             raise StoreDamaged("an encrypted record names a key that the store never had") from None
+        if not is_of_store(stored, self.store_id):
+            raise StoreDamaged("an encrypted record and the list of keys are of different stores")
+        return plain

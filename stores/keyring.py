@@ -4,6 +4,8 @@ It is a mark, the key's id, a salt, a nonce, and the output of AES-256-GCM. One 
 2**32 random nonces, which a busy engine would use in days. So the user's key encrypts nothing
 itself: HKDF derives a subkey from it and the salt, and a new salt is drawn long before that limit.
 Nonces come fresh from the system, so neither a fork nor a cloned machine can repeat one.
+
+In a store the salt begins with the store's id, which ties the record to that store.
 """
 
 from __future__ import annotations
@@ -51,6 +53,10 @@ def key_id_of(sealed: bytes) -> str:
     return sealed[len(MARK) : _SALT_AT].hex()
 
 
+def is_of_store(sealed: bytes, store_id: bytes) -> bool:
+    return sealed.startswith(store_id, _SALT_AT)
+
+
 def missing_key(what: str, key_ids: Sequence[str], keyring: Keyring | None) -> EncryptionKeyError:
     given = "none" if keyring is None else f"only {', '.join(keyring.ids)}"
     return EncryptionKeyError(
@@ -81,8 +87,8 @@ class Keyring:
         self.ids = tuple(self._secrets)
         """Public names for the keys, in their order."""
         self._cipher = functools.lru_cache(_CACHED_SUBKEYS)(self._derive_cipher)
-        # By key id. A race between threads can miscount, which the wide margin allows for.
-        self._headers: dict[str, tuple[bytes, int]] = {}
+        # By key and store. A race between threads can miscount, which the wide margin allows for.
+        self._headers: dict[tuple[str, bytes], tuple[bytes, int]] = {}
 
     @classmethod
     def load(cls, keys: Keys | None = None) -> Keyring | None:
@@ -98,12 +104,15 @@ class Keyring:
         """Encrypt `data`. `associated` says which record it is, and is needed to open it."""
         return self.seal_all([(data, associated)], self.ids[0])[0]
 
-    def seal_all(self, records: Sequence[tuple[bytes, bytes]], key_id: str) -> list[bytes]:
+    def seal_all(
+        self, records: Sequence[tuple[bytes, bytes]], key_id: str, store_id: bytes = b""
+    ) -> list[bytes]:
         """`seal` for each. Asking for randomness gives up the GIL, so this asks only once."""
-        header, used = self._headers.get(key_id, (b"", _SEALS_PER_SUBKEY))
+        header, used = self._headers.get((key_id, store_id), (b"", _SEALS_PER_SUBKEY))
         if used >= _SEALS_PER_SUBKEY:
-            header, used = MARK + bytes.fromhex(key_id) + os.urandom(_SALT_BYTES), 0
-        self._headers[key_id] = header, used + len(records)
+            salt = store_id + os.urandom(_SALT_BYTES - len(store_id))
+            header, used = MARK + bytes.fromhex(key_id) + salt, 0
+        self._headers[key_id, store_id] = header, used + len(records)
         is_large = any([len(data) > _ONE_CALL_BYTES for data, _ in records])  # noqa: C419
         encrypt = self._cipher(header, is_large).encrypt
         nonces = os.urandom(_NONCE_BYTES * len(records))

@@ -45,7 +45,7 @@ class _Record(NamedTuple):
 
 
 def check_seals(folder: Path, keyring: Keyring | None) -> None:
-    """Open every record of a store whose pages are sound, if it is encrypted."""
+    """Open every record of a store whose pages are sound, if it may be encrypted."""
     with _translated(folder, "check"), ExitStack() as stack:
         if os.access(folder / READERS_FILE, os.W_OK):
             environment = Environment.attach(folder, create=False, map_bytes=0)
@@ -53,7 +53,7 @@ def check_seals(folder: Path, keyring: Keyring | None) -> None:
             read: Read = environment.read
         else:
             read = stack.enter_context(_at_rest(folder / DATA_FILE))
-        if _state(read, keyring).needed:
+        if _state(read, keyring).needed or keyring is not None:
             for page in _pages(read):
                 state = _state(read, keyring)  # An engine may have brought in a key meanwhile.
                 for record in page:
@@ -84,6 +84,7 @@ def rekey(folder: Path, keyring: Keyring, advance: Callable[[int, int], object])
 
 def _copy(read: Read, new: Path, keyring: Keyring, advance: Callable[[int, int], object]) -> int:
     state, key_id = _state(read, keyring), keyring.ids[0]
+    rekeyed = state.rekeyed_to(key_id)
     done, total = 0, read(Tables.count, (HEADS, CHUNKS, ROWS, INBOX)) - bool(state.needed)
     with open_lmdb(new, 2**20, in_use=False) as environment:
         tables = Tables(environment, create=True)
@@ -99,11 +100,11 @@ def _copy(read: Read, new: Path, keyring: Keyring, advance: Callable[[int, int],
 
         for page in _pages(read):
             opened = [(state.open(r.stored, r.place, keyring), r.place) for r in page if r.place]
-            take = iter(keyring.seal_all(opened, key_id)).__next__
+            take = iter(keyring.seal_all(opened, key_id, rekeyed.store_id)).__next__
             write([(r.table, r.key, r.plain + take() if r.place else r.plain) for r in page])
             done += len(opened)
             advance(done, total)
-        write([(ROWS, KEY_STATE_ROW, state.rekeyed_to(key_id).row(keyring))])
+        write([(ROWS, KEY_STATE_ROW, rekeyed.row(keyring))])
     return done
 
 

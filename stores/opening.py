@@ -69,7 +69,8 @@ def verify_store(location: str | os.PathLike[str], *, encryption_keys: Keys | No
     """
     from aion_actors.stores.lmdb_rekey import check_seals
 
-    folder, keyring = folder_to_check(location), Keyring.load(encryption_keys)
+    keyring = encryption_keys = Keyring.load(encryption_keys)  # Error reports may show locals.
+    folder = folder_to_check(location)
     lmdb_survey.verify(folder)
     check_seals(folder, keyring)
 
@@ -86,7 +87,8 @@ def rekey_store(
     the work. It may be stopped or killed at any point, and run again. Raises `EncryptionKeyError`
     for a missing key, and `StoreError` if the store is a folder that any process has open.
     """
-    text, keyring = os.fspath(location), Keyring.load(encryption_keys)
+    keyring = encryption_keys = Keyring.load(encryption_keys)  # Error reports may show locals.
+    text = os.fspath(location)
     if keyring is None:
         raise InvalidValue(f"rekeying needs keys, the new one first, in {VARIABLE}")
     if text == MEMORY:

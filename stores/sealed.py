@@ -28,7 +28,14 @@ from aion_actors.stores.contract import (
     Member,
     Store,
 )
-from aion_actors.stores.key_state import KeyState, chunk_place, head_place, inbox_place, row_place
+from aion_actors.stores.key_state import (
+    LOST,
+    KeyState,
+    chunk_place,
+    head_place,
+    inbox_place,
+    row_place,
+)
 from aion_actors.stores.keyring import MARK, OVERHEAD_BYTES, Keyring
 from aion_actors.stores.pages import up_to_bytes
 
@@ -45,18 +52,29 @@ class SealedStore(Store):
     A key joins the state before it seals anything, which shuts out the processes that lack it. So
     only an engine, or a process that finds none running, brings in a new key. An engine does so
     before it shows as running, and a process that only reads never does.
+
+    `assumed` stands in for the state of a store that has none.
     """
 
-    def __init__(self, inner: Store, keyring: Keyring | None, *, for_engine: bool = False) -> None:
+    def __init__(
+        self,
+        inner: Store,
+        keyring: Keyring | None,
+        *,
+        for_engine: bool = False,
+        assumed: KeyState | None = None,
+    ) -> None:
         self.inner, self.keyring, self._for_engine = inner, keyring, for_engine
         self.shard_count, self.lease_seconds = inner.shard_count, inner.lease_seconds
         self.is_cluster, self.is_in_memory = inner.is_cluster, inner.is_in_memory
         self._refusal: str | None = None
         # Together, since threads replace them.
-        self._known = b"", KeyState()
+        self._known = b"", assumed or KeyState()
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(inner.close)
             self._refresh()
+            if keyring is not None and not self._known[1].needed:
+                self.scan(b"\0", _PAST_EVERY_KEY, 1)  # If that is sealed, the state has been lost.
             if for_engine and self._has_new_key() and not self._is_run_by_another():
                 self._add_key()
             on_failure.pop_all()
@@ -145,10 +163,14 @@ class SealedStore(Store):
         self.inner.close()
 
     def _refresh(self) -> None:
+        had_state = bool(self._known[0])
         found = self.inner.scan(KEY_STATE_ROW, KEY_STATE_ROW + b"\0", 1)
-        row = found[0][1] if found else b""
+        if not found:
+            if had_state:
+                raise StoreDamaged(LOST)
+            return
         try:
-            self._known = row, KeyState.read(row, self.keyring)
+            self._known = found[0][1], KeyState.read(found[0][1], self.keyring)
         except EncryptionKeyError as error:
             self._refusal = str(error)
             raise
@@ -234,7 +256,7 @@ def _sealed(commit: Commit, keyring: Keyring, state: KeyState) -> Commit:
         if last_seq > expected_seq:
             records.append((events, chunk_place(stream, last_seq)))
         records.append((summary, head_place(workflow_id, stream, last_seq)))
-    take = iter(keyring.seal_all(records, usable[0])).__next__
+    take = iter(keyring.seal_all(records, usable[0], state.store_id)).__next__
     return attrs.evolve(
         commit,
         rows={key: None if value is None else take() for key, value in commit.rows.items()},

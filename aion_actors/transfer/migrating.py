@@ -62,8 +62,8 @@ def migrate_store(
     what it raises stops the work. A migration that did not finish can be repeated. With keys,
     here or in ``AION_ENCRYPTION_KEYS``, all of the copy is encrypted with the first.
     """
+    keyring = encryption_keys = Keyring.load(encryption_keys)  # Error reports may show locals.
     _check_arguments(source, target, on_progress)
-    keyring = Keyring.load(encryption_keys)
     with contextlib.ExitStack() as stack:
         folder = source if isinstance(source, Store) else open_store(source, create=False)
         old = SealedStore(folder, keyring)

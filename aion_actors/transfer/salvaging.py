@@ -26,6 +26,7 @@ from aion_actors.model.limits import Limits
 from aion_actors.model.status import Status
 from aion_actors.protocol.schedules import stream_id
 from aion_actors.stores.contract import STREAM_KEY_BYTES
+from aion_actors.stores.key_state import KeyState
 from aion_actors.stores.keyring import Keyring
 from aion_actors.stores.lmdb import LmdbStore
 from aion_actors.stores.lmdb_folder import check_backup_target
@@ -86,7 +87,9 @@ class _Sorting:
     """Tells the runs that are whole from those that are not."""
 
     def __init__(self, records: IntactRecords, keyring: Keyring | None) -> None:
-        self._records, self._store = records, SealedStore(records, keyring)
+        # The list of keys may be among what is lost.
+        assumed = KeyState(keyring.ids) if keyring else None
+        self._records, self._store = records, SealedStore(records, keyring, assumed=assumed)
         self._gaps = records.gaps
         self.found = Salvage()
         # Whatever has been stored was within the limits of its time.

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import psycopg
@@ -49,11 +50,12 @@ _TABLES = (
 )
 _REWRITTEN = (*(table.name for table in _TABLES), "pieces")
 
+_PAGE_BYTES = 4 * 1024 * 1024
 _PAGE = """
 SELECT ctid::text, {value}, {key}, {place_columns} FROM (
     SELECT *, sum(octet_length({value})) OVER (ORDER BY {key}) - octet_length({value}) AS before
     FROM (SELECT ctid, * FROM {name} WHERE ({key}) > ({marks}) ORDER BY {key} LIMIT 1000) AS page
-) AS sized WHERE before < 4 * 1024 * 1024 ORDER BY {key}
+) AS sized WHERE before < {max_bytes} ORDER BY {key}
 """
 _UPDATE = """
 UPDATE {name} SET {value} = new.value FROM unnest(%s::tid[], %b::bytea[]) AS new (place, value)
@@ -164,8 +166,13 @@ class _Rekeying:
             state_row = self._one("SELECT value FROM entries WHERE key = %s", KEY_STATE_ROW)
             if state_row != self._state_row:
                 raise StoreError("another process has changed the store's keys; rekey it again")
-            query = _PAGE.format(**names, marks=", ".join(["%s"] * len(after)))
+            query = _PAGE.format(
+                **names, marks=", ".join(["%s"] * len(after)), max_bytes=_PAGE_BYTES
+            )
             page = run(query, after, binary=True).fetchall()
+            # The query counts a large value by the size of its reference.
+            sizes = accumulate(pieces.size_of(row[1]) for row in page)
+            page = page[: 1 + sum(size < _PAGE_BYTES for size in sizes)]
             records = [row for row in page if (table.name, row[2]) != ("entries", KEY_STATE_ROW)]
             changed = {
                 ctid: self._resealed(stored, table.place(*columns[len(after) :]))
@@ -178,13 +185,13 @@ class _Rekeying:
 
     def _resealed(self, stored: bytes, place: bytes) -> bytes:
         if not pieces.is_reference(stored):
-            return self._keyring.seal(self._state.open(stored, place, self._keyring), place)
+            return self._with_new_key(stored, place)
         taken = "DELETE FROM pieces WHERE reference = %s RETURNING start, data"
         found = sorted(self._session.execute(taken, [stored], binary=True))
         whole = b"".join(data for _, data in found)
         if len(whole) != pieces.size_of(stored):
             raise StoreDamaged("a large value lacks rows of the table pieces")
-        whole = self._keyring.seal(self._state.open(whole, place, self._keyring), place)
+        whole = self._with_new_key(whole, place)
         reference = pieces.MARK + os.urandom(16) + int8(len(whole))
         for start in range(0, len(whole), pieces.PIECE_BYTES):
             self._session.execute(
@@ -192,6 +199,11 @@ class _Rekeying:
                 [reference, start, whole[start : start + pieces.PIECE_BYTES]],
             )
         return reference
+
+    def _with_new_key(self, stored: bytes, place: bytes) -> bytes:
+        keyring, state = self._keyring, self._state
+        record = state.open(stored, place, keyring), place
+        return keyring.seal_all([record], keyring.ids[0], state.store_id)[0]
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ _NONCE_AT = _SALT_AT + _SALT_BYTES
 _DATA_AT = _NONCE_AT + _NONCE_BYTES
 OVERHEAD_BYTES = _DATA_AT + _TAG_BYTES
 
+_SINGULAR = VARIABLE.removesuffix("S")
 _ONE_CALL_BYTES = 2**30
 _SEALS_PER_SUBKEY = 2**20
 _CACHED_SUBKEYS = 1024
@@ -93,9 +94,13 @@ class Keyring:
     @classmethod
     def load(cls, keys: Keys | None = None) -> Keyring | None:
         """Return the keyring of `keys`, or else of the environment. None if neither is given."""
-        if keys is None:
-            return cls(os.environ[VARIABLE], VARIABLE) if VARIABLE in os.environ else None
-        return keys if isinstance(keys, Keyring) else cls(keys)
+        if keys is not None:
+            return keys if isinstance(keys, Keyring) else cls(keys)
+        if VARIABLE in os.environ:
+            return cls(os.environ[VARIABLE], VARIABLE)
+        if _SINGULAR in os.environ:
+            raise InvalidValue(f"{_SINGULAR} would encrypt nothing; rename it to {VARIABLE}")
+        return None
 
     def __repr__(self) -> str:
         return f"<Keyring of {', '.join(self.ids)}>"

@@ -110,9 +110,10 @@ class VirtualEngine(Engine):
         _config: Config | None = None,
         **settings: Unpack[SettingValues],
     ) -> None:
+        encryption_keys = Keyring.load(encryption_keys)  # Error reports may show local variables.
         config = _config or _config_of(workflows, lifespan, settings)
         config = attrs.evolve(config, queues={**config.queues, **by_name(queues)})
-        config = attrs.evolve(config, uses_workers=False, keyring=Keyring.load(encryption_keys))
+        config = attrs.evolve(config, uses_workers=False, keyring=encryption_keys)
         if databases is not None:
             config = attrs.evolve(config, databases=check_databases(databases))
         if interceptors is not None:

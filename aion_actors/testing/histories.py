@@ -14,7 +14,7 @@ from aion_actors.model.events import Event, WorkflowStarted
 from aion_actors.model.limits import Limits
 from aion_actors.model.settings import SettingValues, check_settings
 from aion_actors.runtime.exits import brief
-from aion_actors.stores.keyring import Keys
+from aion_actors.stores.keyring import Keyring, Keys
 from aion_actors.transfer.history import History
 from aion_actors.transfer.lines import File
 from aion_actors.transfer.reading import read_histories
@@ -41,6 +41,7 @@ def replay(
     run and nothing is written. Returns how many runs were checked to their end. An encrypted
     export needs its key, in `encryption_keys` or ``AION_ENCRYPTION_KEYS``.
     """
+    encryption_keys = Keyring.load(encryption_keys)  # Error reports may show local variables.
     checked = check_settings(settings)
     registry = Registry(workflows, checked.limits, check_determinism=checked.check_determinism)
     count = 0

@@ -108,17 +108,8 @@ KEPT_KINDS = {
     *("argument", "result", "signal", "update", "update result", "failure", "stall", "attempt"),
     *("traceback", "heartbeat", "stream", "activity stream", "activity argument", "promise"),
     *("worker argument", "worker result", "entity message", "entity state", "machine state"),
-    *(
-        "schedule",
-        "held",
-        "debounced",
-        "inbox",
-        "reserved",
-        "deferred",
-        "large",
-        "header",
-        "reason",
-    ),
+    *("schedule", "held", "debounced", "inbox", "reserved", "deferred", "large", "header"),
+    *("reason", "cancel", "queued"),
 }
 PASSING_KINDS = {"question", "answer"}
 """Their records are deleted once they have been read."""
@@ -126,7 +117,7 @@ PASSING_KINDS = {"question", "answer"}
 
 def plant(location, keys):
     options = {"encryption_keys": keys}
-    queues = [aion.Queue("far", workers=True)]
+    queues = [aion.Queue("far", workers=True), aion.Queue("line")]
     with (
         aion.Engine(location, WORKFLOWS, queues=queues, shutdown_grace=0, **options) as engine,
         aion.Client(location, **options) as client,
@@ -146,6 +137,9 @@ def plant(location, keys):
         with pytest.raises(aion.WorkflowStalled):
             engine.start(ends, "stall").result()
         engine.start(ends, "wait").terminate(marker("reason"))
+        engine.start(ends, "wait").cancel(marker("cancel"))
+        engine.queues.pause("line")
+        engine.start(echo, marker("queued"), id="queued", queue="line")
         client.entity(Box, "box").call(marker("entity message"))
         engine.start(Door, marker("machine state"), id="door")
         engine.schedules.create("nightly", echo, marker("schedule"), every="1d")

@@ -8,6 +8,7 @@ import pytest
 import aion_actors as aion
 from aion_actors.stores import keyring
 from aion_actors.stores.keyring import Keyring
+from aion_actors.testing import VirtualEngine, replay
 
 NEW, OLD = aion.generate_key(), aion.generate_key()
 IDS = (NEW.split("-")[1], OLD.split("-")[1])
@@ -51,6 +52,37 @@ def test_a_bad_key_is_refused_unshown_and_makes_no_store(text, problem, store_pa
         shown = "".join(traceback.format_exception(refusal.value))
         assert not [key for key in (NEW, OLD, "correct-horse-battery") if key[-12:-1] in shown]
     assert not store_path.exists()
+
+
+def test_the_variable_in_the_singular_makes_no_plain_store(store_path, monkeypatch):
+    monkeypatch.setenv("AION_ENCRYPTION_KEY", NEW)
+    with pytest.raises(aion.InvalidValue, match="rename it to AION_ENCRYPTION_KEYS"):
+        aion.Engine(store_path)
+    assert not store_path.exists()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda **keys: aion.Engine(7, **keys),
+        lambda **keys: aion.Engine.from_config("missing.toml", **keys),
+        lambda **keys: aion.Client(7, **keys),
+        lambda **keys: aion.Worker(7, [], **keys),
+        lambda **keys: aion.verify_store(":memory:", **keys),
+        lambda **keys: aion.rekey_store(":memory:", **keys),
+        lambda **keys: aion.migrate_store(":memory:", ":memory:", **keys),
+        lambda **keys: VirtualEngine([7], **keys),
+        lambda **keys: replay([], [], **keys),
+    ],
+    ids=range(9),
+)
+def test_an_error_report_with_local_variables_shows_no_key(call):
+    with pytest.raises(aion.AionError) as refusal:
+        call(encryption_keys=[NEW])
+    report = traceback.TracebackException.from_exception(refusal.value, capture_locals=True)
+    ours = [frame.locals for frame in report.stack if frame.filename != __file__]
+    assert ours
+    assert NEW[-20:] not in repr(ours)
 
 
 @pytest.mark.parametrize("keys", [[], [None], 7, {NEW}], ids=range(4))

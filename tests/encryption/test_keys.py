@@ -11,6 +11,7 @@ from aion_actors.stores.contract import KEY_STATE_ROW, Append, Commit
 from aion_actors.stores.keyring import Keyring
 from aion_actors.stores.opening import open_store
 from aion_actors.stores.sealed import SealedStore
+from aion_actors.transfer.salvaging import salvage_store
 from tests.encryption.planted import LARGE, echo, files_of, marker, markers_in, stored
 from tests.simulation import seeds
 from tests.simulation.cluster import Cluster
@@ -169,6 +170,35 @@ def test_plain_records_cannot_be_allowed_again_without_the_key(store_path):
         raw.commit(Commit(rows={KEY_STATE_ROW: row.replace(b"false", b"true", 1)}))
     with pytest.raises(aion.StoreDamaged):
         engine_on(store_path, NEW)
+
+
+def test_a_record_from_another_store_with_the_same_key_is_damage(store_path, tmp_path):
+    with (
+        contextlib.closing(SealedStore(open_store(store_path), Keyring([NEW]))) as ours,
+        contextlib.closing(SealedStore(open_store(tmp_path / "other"), Keyring([NEW]))) as other,
+    ):
+        for store in (ours, other):
+            store.commit(Commit(rows={b"a": b"row"}))
+        ours.inner.commit(Commit(rows=dict(other.inner.scan(b"a", b"b", 1))))
+        with pytest.raises(aion.StoreDamaged, match="different stores"):
+            ours.scan(b"a", b"b", 1)
+
+
+def test_a_store_that_has_lost_its_list_of_keys_is_refused_and_salvaged(
+    store_path, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AION_ENCRYPTION_KEYS", NEW)
+    with engine_on(store_path) as engine:
+        engine.start(echo, marker("result"), id="kept").result()
+    with contextlib.closing(open_store(store_path)) as raw:
+        raw.commit(Commit(rows={KEY_STATE_ROW: None}))
+    for opener in (engine_on, client_on, aion.verify_store, aion.rekey_store):
+        with pytest.raises(aion.StoreDamaged, match="lost its list of encryption keys"):
+            opener(store_path)
+    assert salvage_store(store_path, str(tmp_path / "saved")).left_out == {}
+    assert markers_in(files_of(tmp_path / "saved")) == set()
+    with client_on(tmp_path / "saved") as client:
+        assert client.get("kept").result() == marker("result")
 
 
 class _Simulated(SealedStore):

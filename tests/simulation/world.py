@@ -86,6 +86,7 @@ class World(logging.Handler):
     """How many times as likely a step that reaches another run is made."""
     asyncio_weights = (0, 2)
     """Likewise for a step that uses asyncio. A seed takes one, and with 0 its runs have no loop."""
+    jump_seconds = (0.01, 0.6, 3, 100, 10**6)
 
     def __init__(self, seed, trace):
         super().__init__(logging.WARNING)
@@ -465,7 +466,7 @@ class World(logging.Handler):
     def _cause(self, fault, host):
         """Returns what it was done to, if it could be done."""
         rng, clock, owner = self.rng, self.clock, host.machine.is_owner and host
-        jump = round(rng.choice((0.01, 0.6, 3, 100, 10**6)) * 1e6)
+        jump = round(rng.choice(self.jump_seconds) * 1e6)
         what = f"{jump / 1e6} s"
         match fault:
             case "crash":

@@ -71,6 +71,9 @@ class Database:
         encryption_keys: Keys | None = None,
         interceptors: Iterable[Interceptor] | None = None,
     ) -> None:
+        if encryption_keys is not None:
+            # First, so that no error's traceback has them as text among its locals.
+            encryption_keys = Keyring.load(encryption_keys)
         if not isinstance(prefix, str) or not re.fullmatch(r"[a-z_][a-z0-9_]{0,39}", prefix):
             raise InvalidValue(
                 f"prefix must be up to 40 small letters, digits and underscores, not {prefix!r}"

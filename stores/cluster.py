@@ -10,6 +10,7 @@ class ClusterStore(Store):
 
     `acquire` takes a shard whose owner's lease has run out, and renews the caller's. Until that
     happens, the former owner's commits and its next `renew` succeed. `close` ends it at once.
+    A handle that has lost its connection has only the short lease, counted from its last renewal.
     Every method returns or raises within a bounded time, and a handle that is frozen at any point
     holds up no other.
 

@@ -165,6 +165,8 @@ class Store(Reader):
     """Whether no call can wait for a disk or for another process."""
     lease_seconds = math.inf
     """How long a silent owner keeps its shards."""
+    short_lease_seconds = math.inf
+    """How long one does whose connection has closed, as it does when its process dies."""
     keyring: Keyring | None = None
     """What its values are encrypted with, and so its exports too."""
 

@@ -66,6 +66,7 @@ class SealedStore(Store):
     ) -> None:
         self.inner, self.keyring, self._for_engine = inner, keyring, for_engine
         self.shard_count, self.lease_seconds = inner.shard_count, inner.lease_seconds
+        self.short_lease_seconds = inner.short_lease_seconds
         self.is_cluster, self.is_in_memory = inner.is_cluster, inner.is_in_memory
         self._refusal: str | None = None
         # Together, since threads replace them.

@@ -18,7 +18,7 @@ from aion_actors.workflow.registry import Registry
 
 logger = logging.getLogger("aion_actors")
 
-_RENEWALS_PER_LEASE = 5
+_RENEWALS_PER_LEASE, _RENEWALS_PER_SHORT_LEASE, _TRIES_PER_LEASE = 5, 3, 20
 # On Linux, `time.monotonic` stands still while the machine is suspended, and the lease does not.
 _NOW = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
@@ -26,7 +26,8 @@ _NOW = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", tim
 class Lease:
     """The store fences off a former owner's commits. This stops it answering from memory too.
 
-    It is counted from before each renewal was sent, so it runs out here first.
+    It is counted from before each renewal was sent, so it runs out here first. The store may have
+    seen this node's connection close before the node does, so only the short lease is sure.
     """
 
     def __init__(self, store: Store, registry: Registry, now: Callable[[], float] = _NOW) -> None:
@@ -38,27 +39,37 @@ class Lease:
         # Or a renewal's answer could replace that of a later `acquire`.
         self._asking = threading.Lock()
         self._epochs: dict[int, int] = {}
-        self._until = -math.inf
+        self._renewed_at = self._failed_at = -math.inf
         self._is_cut_off = self._has_lapsed = False
         self._seen_until = -math.inf
         self.can_run_out = store.lease_seconds < math.inf
 
     @property
-    def seconds_left(self) -> float:
-        return self._until - self.now()
+    def silent_seconds(self) -> float:
+        return self.now() - self._renewed_at
 
     @property
     def is_running(self) -> bool:
-        return self.now() < self._until
+        return self.silent_seconds < self.store.short_lease_seconds
+
+    @property
+    def has_just_failed(self) -> bool:
+        """Whether the store was away just now, so that other nodes may not have found it again."""
+        return self.now() - self._failed_at < self.store.short_lease_seconds
+
+    def had(self, shard: int, epoch: int | None) -> bool:
+        """Return whether the shard was still this node's when the store last answered."""
+        return epoch is not None and self._epochs.get(shard) == epoch
 
     def covers(self, shard: int, epoch: int | None) -> bool:
-        return epoch is not None and self._epochs.get(shard) == epoch and self.is_running
+        """Return whether the shard is sure to be this node's now."""
+        return self.had(shard, epoch) and self.is_running
 
     def may_have_lapsed(self) -> bool:
         """Return whether it may have run out since the scheduler's thread last asked."""
         if not self.can_run_out:
             return False
-        now, until = self.now(), self._until
+        now, until = self.now(), self._renewed_at + self.store.short_lease_seconds
         had_lapsed, self._has_lapsed = self._has_lapsed, until <= now
         seen_until, self._seen_until = self._seen_until, until
         return now >= seen_until and not (had_lapsed and self._has_lapsed)
@@ -67,25 +78,29 @@ class Lease:
         with self._asking:
             began = self.now()
             self._epochs = self.store.renew(write_label(self._name, self._registry.versions))
-            self._until = began + self.store.lease_seconds
+            self._renewed_at = began
             return self._epochs
 
     def keep_up(self) -> float:
         """Renew it if the store allows, and return the seconds until that is due again."""
-        seconds, had_run_out = self.store.lease_seconds / _RENEWALS_PER_LEASE, not self.is_running
+        seconds, had_run_out = self.store.lease_seconds, not self.is_running
         try:
             self.renew()
         except StoreError as error:
-            if not (self.is_running or self._is_cut_off):
+            self._failed_at = self.now()
+            if self.silent_seconds >= seconds and not self._is_cut_off:
                 self._is_cut_off = True
                 logger.warning("This node cannot renew its lease, and will keep trying: %s", error)
-            return seconds / 4
+            return seconds / _TRIES_PER_LEASE
         if self._is_cut_off:
             self._is_cut_off = False
             logger.warning("This node has renewed its lease")
         if had_run_out:
             self.on_doubt()
-        return seconds
+        return min(
+            seconds / _RENEWALS_PER_LEASE,
+            self.store.short_lease_seconds / _RENEWALS_PER_SHORT_LEASE,
+        )
 
     def acquire(self, shard: int) -> int | None:
         with self._asking:
@@ -96,6 +111,6 @@ class Lease:
     def break_off(self) -> bool:
         """The store has refused an epoch of ours. Return whether the lease can be the reason."""
         if self.can_run_out:
-            self._until = -math.inf
+            self._renewed_at = -math.inf
             self.on_doubt()
         return self.can_run_out

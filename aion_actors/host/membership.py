@@ -108,8 +108,9 @@ class Membership:
             not self._placement.lacks
             and FIRST_SHARD not in node.shards.leaving
             and FIRST_SHARD in node.owned
-            and lease.covers(FIRST_SHARD, node.shards.epochs.get(FIRST_SHARD))
-            and lease.seconds_left >= _STOPPING_MARGIN * lease.store.lease_seconds
+            and lease.had(FIRST_SHARD, node.shards.epochs.get(FIRST_SHARD))
+            # By the whole lease, or they would stop whenever a renewal was a little late.
+            and lease.silent_seconds < (1 - _STOPPING_MARGIN) * lease.store.lease_seconds
         )
 
     def _mind_trees(self) -> float | None:

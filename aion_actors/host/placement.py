@@ -110,7 +110,8 @@ class Placement:
             await self._step_aside()
         # Even while others are leaving, or a dead node's shards would wait out their grace.
         elif free:
-            await self._take(free, -spare)
+            if not lease.has_just_failed:
+                await self._take(free, -spare)
         elif spare > 0 and not node.shards.leaving and lease.now() >= self._keep_until:
             self._leave_by = lease.now() + self._grace_seconds
             await self._call(node.begin_leaving, spare)

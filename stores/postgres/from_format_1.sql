@@ -9,6 +9,9 @@ BEGIN
         RETURN;
     END IF;
 
+    -- Before writers, which is the order in which a node that leaves takes its locks.
+    ALTER TABLE members ADD backend int, ADD short_lease interval;
+
     -- Every commit begins by setting this column. Renaming it waits for the commits that are past
     -- that point, and fails those that have been called but have yet to get there.
     ALTER TABLE writers RENAME used TO last_used;

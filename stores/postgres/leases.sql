@@ -7,10 +7,21 @@ BEGIN
     RETURN greatest(pg_postmaster_start_time(), (SELECT ended FROM recovery));
 END $$;
 
+-- Whether its short lease has run out, and the session in which it last renewed has ended.
+-- The columns are read through JSON, since a store of format 1 does not have them yet.
+CREATE FUNCTION has_hung_up(member members) RETURNS boolean LANGUAGE sql AS $$
+    SELECT EXISTS (
+        SELECT FROM jsonb_to_record(to_jsonb(member)) AS its (backend int, short_lease interval)
+        WHERE clock_timestamp() > member.renewed + short_lease
+            AND backend IS NOT NULL AND NOT EXISTS (SELECT FROM pg_stat_get_activity(backend)))
+$$;
+
 -- A time far in the future counts for nothing: the server's clock was wrong when it was noted.
 CREATE FUNCTION is_live(member members, since timestamptz) RETURNS boolean LANGUAGE sql AS $$
     SELECT clock_timestamp() BETWEEN member.renewed - member.lease AND member.renewed + member.lease
+            AND NOT has_hung_up(member)
         OR clock_timestamp() BETWEEN since - member.lease AND since + member.lease
+            AND member.renewed NOT BETWEEN since AND clock_timestamp()
 $$;
 
 CREATE FUNCTION is_owned(wanted bigint) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -22,12 +33,10 @@ BEGIN
         WHERE shard = wanted AND is_live(m, since));
 END $$;
 
-CREATE FUNCTION extend_lease(me text, new_label text, seconds float8) RETURNS void LANGUAGE sql AS $$
+CREATE FUNCTION extend_lease(me text, seconds float8) RETURNS void LANGUAGE sql AS $$
     INSERT INTO members
-    VALUES (me, coalesce(new_label, ''), clock_timestamp(), clock_timestamp(),
-        make_interval(secs => seconds))
-    ON CONFLICT (id)
-    DO UPDATE SET label = coalesce(new_label, members.label), renewed = clock_timestamp()
+    VALUES (me, '', clock_timestamp(), clock_timestamp(), make_interval(secs => seconds))
+    ON CONFLICT (id) DO UPDATE SET renewed = clock_timestamp()
 $$;
 
 CREATE FUNCTION acquire(me text, seconds float8, wanted bigint, my_claim bigint)
@@ -43,11 +52,11 @@ BEGIN
             UPDATE shards SET owner = me, claim = my_claim, epoch = epoch + 1 WHERE shard = wanted;
         END IF;
     END IF;
-    PERFORM extend_lease(me, NULL, seconds);
+    PERFORM extend_lease(me, seconds);
     RETURN (SELECT epoch FROM shards WHERE shard = wanted AND owner = me AND claim = my_claim);
 END $$;
 
-CREATE FUNCTION renew(me text, seconds float8, new_label text, listening text)
+CREATE FUNCTION renew(me text, seconds float8, short_seconds float8, new_label text, listening text)
 RETURNS TABLE (owned bigint, owned_epoch bigint) LANGUAGE plpgsql AS $$
 DECLARE
     since timestamptz := serving_since();
@@ -55,7 +64,11 @@ BEGIN
     -- A renewal that a crash loses is made up for by serving_since.
     SET LOCAL synchronous_commit = off;
     PERFORM sweep_pieces(4 * 1024 * 1024);
-    PERFORM extend_lease(me, new_label, seconds);
+    PERFORM extend_lease(me, seconds);
+    -- These seldom change, and a label can be long.
+    UPDATE members SET label = new_label, backend = pg_backend_pid(),
+        short_lease = make_interval(secs => short_seconds)
+    WHERE id = me AND (label, backend) IS DISTINCT FROM (new_label, pg_backend_pid());
 
     DELETE FROM members WHERE id = ANY (ARRAY(
         SELECT id FROM members AS m

@@ -46,7 +46,7 @@ SELECT mail.* FROM unnest($1::bigint[]) AS wanted, LATERAL (
 _ACQUIRE = revised(b"SELECT acquire($1, $2, $3, $4)")
 _RELEASE = b"UPDATE shards SET owner = NULL WHERE owner = $1 AND shard = $2"
 _IS_OWNED = revised(b"SELECT is_owned($1)")
-_RENEW = revised(b"SELECT * FROM renew($1, $2, $3, $4)")
+_RENEW = revised(b"SELECT * FROM renew($1, $2, $3, $4, $5)")
 # There is a row for each shard, and a label can be long, so only a member's first row has it.
 _MEMBERS = revised(b"""
 SELECT member, CASE WHEN member = lag(member) OVER () THEN '' ELSE member_label END,
@@ -57,6 +57,8 @@ _FORMAT = b"SELECT version::bigint FROM aion_format"
 _LEAVE = revised(b"SELECT leave($1, $2)")
 
 _BRIEF_SECONDS = 2.0
+_SHORT_LEASES_PER_LEASE = 10
+_LEAST_SHORT_LEASE_SECONDS = 1.0
 
 Row = TypeVar("Row", bound=Sequence[bytes])
 
@@ -75,6 +77,12 @@ class PostgresStore(ClusterStore):
         # Through a pooler, LISTEN would outlast its transaction.
         self.gives_hints = not connection.is_pooled
         self.lease_seconds = place.lease_seconds
+        # A pooler's sessions say nothing of whether its clients are alive.
+        if not connection.is_pooled:
+            self.short_lease_seconds = max(
+                self.lease_seconds / _SHORT_LEASES_PER_LEASE, _LEAST_SHORT_LEASE_SECONDS
+            )
+        self.short_lease_seconds = min(self.short_lease_seconds, self.lease_seconds)
         self._id = os.urandom(8).hex().encode()
         self._lease = (self._id, wire.float8(self.lease_seconds))
         # A renewal on a dead connection is given up in time to make another.
@@ -113,7 +121,12 @@ class PostgresStore(ClusterStore):
         self._convert()
         self._has_joined = True
         text = label.replace("\0", " ").encode(errors="replace")
-        values = (*self._lease, text, listening(self._address))
+        values = (
+            *self._lease,
+            wire.float8(self.short_lease_seconds),
+            text,
+            listening(self._address),
+        )
         found = self._leases.call(_RENEW, values, self._renewal_seconds)
         return {number(shard): number(epoch) for shard, epoch in _rows(found)}
 

@@ -85,7 +85,10 @@ CREATE TABLE members (
     label text NOT NULL,
     joined timestamptz NOT NULL,
     renewed timestamptz NOT NULL,
-    lease interval NOT NULL
+    lease interval NOT NULL,
+    -- The process id of the session that last renewed, and how long the lease outlasts that session.
+    backend int,
+    short_lease interval
 ) WITH (fillfactor = 20, vacuum_truncate = false);
 
 -- A writer numbers its commits. None up to settled can be made any more; made is the last that was.

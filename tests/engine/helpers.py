@@ -35,7 +35,7 @@ class WatchedStore(Store):
     def __init__(self, real):
         self.real = real
         self.shard_count, self.is_cluster = real.shard_count, real.is_cluster
-        self.lease_seconds = real.lease_seconds
+        self.lease_seconds, self.short_lease_seconds = real.lease_seconds, real.short_lease_seconds
         self.commits = []
         self.failures = 0
         self.bytes_read = 0

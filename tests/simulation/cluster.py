@@ -43,7 +43,8 @@ class Cluster(World):
     def new_store(self):
         plan, rng = self.plan, self.rng
         plan.shards, plan.lease_seconds = rng.choice((2, 3, 4, 8)), rng.choice((1, 1, 2))
-        return MemoryCluster(plan.shards, plan.lease_seconds, self.lease_now)
+        share = rng.choice((1, 0.5))
+        return MemoryCluster(plan.shards, plan.lease_seconds, self.lease_now, short_share=share)
 
     def new_host(self, name, is_engine):
         return (Node if is_engine else Host)(self, name, is_engine=is_engine)
@@ -133,6 +134,8 @@ class Cluster(World):
 
     def _freeze(self, host, seconds):
         host.frozen = True
+        if self.rng.random() < 0.5:
+            host.handle.hang_up()
         self.trace("%s is frozen for %s s", host.name, seconds)
         Task(self, self._thaw(host, seconds))
         return host.name

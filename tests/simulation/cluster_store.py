@@ -21,13 +21,15 @@ class _Lease:
     since: float
     renewed: float
     label: str = ""
+    is_connected: bool = True
 
 
 class MemoryCluster(MemoryStore, ClusterStore):
     """Streams and rows are kept as in a store of one shard, and each message with its shard."""
 
-    def __init__(self, shard_count, lease_seconds, now=time.monotonic):
+    def __init__(self, shard_count, lease_seconds, now=time.monotonic, *, short_share=1):
         super().__init__()
+        self.short_lease_seconds = short_share * lease_seconds
         self.shard_count, self.lease_seconds, self._now = shard_count, lease_seconds, now
         # All handles share these.
         self.owners = [None] * shard_count
@@ -65,7 +67,8 @@ class MemoryCluster(MemoryStore, ClusterStore):
     def renew(self, label):
         with self._contents.lock:
             self._check()
-            self._extend().label = label
+            lease = self._extend()
+            lease.label, lease.is_connected = label, True
             return self._held_by(self)
 
     def members(self):
@@ -84,6 +87,11 @@ class MemoryCluster(MemoryStore, ClusterStore):
                 for handle, lease in self._leases.items()
                 if self._is_live(handle)
             ]
+
+    def hang_up(self):
+        """The server sees this handle's connection close. The handle is not told."""
+        if self in self._leases:
+            self._leases[self].is_connected = False
 
     def count_members(self):
         return sum(map(self._is_live, self._leases))
@@ -140,7 +148,10 @@ class MemoryCluster(MemoryStore, ClusterStore):
 
     def _is_live(self, handle):
         lease = self._leases.get(handle)
-        return lease is not None and self._now() < lease.renewed + self.lease_seconds
+        if lease is None:
+            return False
+        seconds = self.lease_seconds if lease.is_connected else self.short_lease_seconds
+        return self._now() < lease.renewed + seconds
 
     def _held_by(self, handle):
         return {at: self.epochs[at] for at, owner in enumerate(self.owners) if owner is handle}

@@ -131,7 +131,9 @@ class Host:
         finally:
             self.world.running.pop()
         # A dead node's lease has to run out.
-        if not (self.dead and self.tickers):
+        if self.dead and self.tickers:
+            self.handle.hang_up()
+        else:
             self.store.close()
         if self._waits and not self.dead:
             self.world.fail("every caller is answered", f"{self.name} closed on a waiting caller")

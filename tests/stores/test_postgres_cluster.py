@@ -72,6 +72,26 @@ def test_a_lapsed_owner_goes_on_until_its_shard_is_taken(open_postgres):
     assert slow.renew("slow") == {0: 1}
 
 
+def test_an_owner_whose_session_has_ended_has_only_the_short_lease(
+    postgres, postgres_url, open_postgres
+):
+    members = table(postgres_url, "members")
+    frozen, dead, heir = (open_postgres(lease="1h") for _ in range(3))
+    for shard, (label, store) in enumerate({"frozen": frozen, "dead": dead}.items()):
+        store.acquire(shard)
+        store.renew(label)
+    ((backend,),) = postgres.sql(f"SELECT backend FROM {members} WHERE label = 'dead'")
+    postgres.sql(f"SELECT pg_terminate_backend({backend})")
+    wait_for(lambda: not postgres.sql(f"SELECT 1 FROM pg_stat_activity WHERE pid = {backend}"))
+    # It may be alive, and not know. Until the short lease is over it answers from its memory.
+    assert heir.acquire(1) is None
+    assert postgres.sql(f"SELECT short_lease::text FROM {members} WHERE label = 'dead'") == [
+        ("00:06:00",)
+    ]
+    postgres.sql(f"UPDATE {members} SET short_lease = '0'")
+    assert (heir.acquire(0), heir.acquire(1)) == (None, 2)
+
+
 def test_a_new_owner_waits_for_the_former_ones_running_commit(
     postgres, postgres_url, open_postgres
 ):

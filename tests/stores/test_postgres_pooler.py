@@ -39,6 +39,17 @@ def application(url):
     return importlib.import_module("psycopg").connect(url, autocommit=True, prepare_threshold=None)
 
 
+def test_the_end_of_a_poolers_session_does_not_shorten_a_lease(
+    postgres, postgres_url, open_postgres
+):
+    with bouncer(postgres) as pooler:
+        store = open_postgres(through(pooler, postgres_url), lease="1h")
+        store.renew("pooled")
+        members = f"{postgres_url.rpartition('=')[2]}.members"
+        assert postgres.sql(f"SELECT short_lease = lease FROM {members}") == [(True,)]
+        store.close()
+
+
 def run_workflows(url):
     with (
         aion.Engine(f"{url}&aion_shards=4", [doubling]),

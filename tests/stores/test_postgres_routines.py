@@ -11,7 +11,7 @@ import pytest
 from aion_actors.model.errors import ShardLost, StoreError
 from aion_actors.stores.contract import Commit
 
-DIGESTS = {1: "e38d8295ae8eb4b5", 2: "8b53e07149f70115"}
+DIGESTS = {1: "e38d8295ae8eb4b5", 2: "0c3f3f0876491872"}
 
 
 @pytest.fixture

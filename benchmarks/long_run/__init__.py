@@ -1,0 +1,1 @@
+"""A long, steady, mixed load with retention on, to see that nothing keeps growing."""

@@ -9,12 +9,9 @@ from typing import ClassVar
 import aion_actors as aion
 from aion_actors import events
 from tests.simulation import internals
-from tests.simulation.cluster import Cluster
-from tests.simulation.seeds import is_clustered
-from tests.simulation.starts import Scenario
+from tests.simulation.scenario import Scenario
 from tests.simulation.tasks import Task
 from tests.simulation.workflows import Stage
-from tests.simulation.world import World
 
 _KINDS = ("work", "work", "sleep", "child", "call", "continue")
 
@@ -57,13 +54,8 @@ async def script(ctx, kinds):
     return all(seen), ctx.workflow_id
 
 
-class _Forks(Scenario):
+class Forks(Scenario):
     workflows: ClassVar = {"script": script, "helper": helper, "Sink": Sink}
-
-    def __init__(self, seed, trace):
-        super().__init__(seed, trace)
-        # A run that this stalls would wait for a retry, which nobody here makes.
-        self.plan.settings["max_activity_crashes"] = None
 
     def _begin_callers(self):
         self.keys = defaultdict(set)
@@ -110,9 +102,7 @@ class _Forks(Scenario):
     def _is_planned_failure(self, text, error):
         return bool(self._terminated) and isinstance(error, aion.ChildFailed)
 
-    def _calm(self):
-        if not all(task.done for task in self.tasks):
-            self.fail("every caller is answered", "all is at rest, and a caller still waits")
+    def _check_end(self):
         store = self.record.store
         for id in set(self._ids) - self._terminated:
             (run,) = internals.stored_runs(store, id)
@@ -138,18 +128,3 @@ class _Forks(Scenario):
             is_inherited = type(each) is events.ActivityCompleted and each.seq < point
             if is_inherited and {(id, each.result[1])} in self.keys.values():
                 self.fail("an inherited step is not run again", f"{id} ran {each!r}")
-
-
-class _World(_Forks, World):
-    pass
-
-
-class _Cluster(_Forks, Cluster):
-    pass
-
-
-def simulate(seed, trace=None):
-    """Return the world once the seed has run. Its `failure` is the check that failed first."""
-    world = (_Cluster if is_clustered(seed) else _World)(seed, trace)
-    world.run()
-    return world

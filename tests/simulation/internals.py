@@ -394,6 +394,15 @@ def shards_written(store, commit):
     return {shard_of(id, store.shard_count) for id in ids} | {at for at, _ in commit.consumed}
 
 
+def ids_with_status(store, status):
+    found = rows.each_with_prefix(store, rows.INDEX)
+    return [
+        id.decode()
+        for key, id in found
+        if rows.read_index_prefix(key[:-STREAM_KEY_BYTES])[1] == status
+    ]
+
+
 def is_owned(store):
     return bool(store.members())
 

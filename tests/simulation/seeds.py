@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
+import random
 from collections import Counter
 from typing import NamedTuple
 
 from tests.simulation.cluster import Cluster
+from tests.simulation.forks import Forks
+from tests.simulation.starts import Starts
 from tests.simulation.world import World
+
+SCENARIOS = (Forks, Starts)
 
 
 class Outcome(NamedTuple):
@@ -23,14 +30,31 @@ def is_clustered(seed):
     return seed % 3 == 1
 
 
+def scenario_of(seed):
+    """Two seeds in seven have one. The others run random programs."""
+    return random.Random(f"scenario {seed}").choice(SCENARIOS) if seed % 7 >= 5 else None
+
+
+@functools.cache
+def _mixed(scenario, kind):
+    return type(f"{scenario.__name__}{kind.__name__}", (scenario, kind), {})
+
+
 def simulate(seed, trace=None):
     """Run one seed. `trace` is given a line for each thing that happens."""
-    world = (Cluster if is_clustered(seed) else World)(seed, trace)
+    kind, scenario = Cluster if is_clustered(seed) else World, scenario_of(seed)
+    world = (_mixed(scenario, kind) if scenario else kind)(seed, trace)
     world.run()
     state = [(id, each.events) for id, each in world.record.histories.items()]
     stable = [[(type(e), e.recorded_microseconds) for e in events] for _, events in state]
     text = repr(([id for id, _ in state], stable, world.record.observations, world.ticks))
     return Outcome(seed, world.failure, +world.reached, hashlib.sha256(text.encode()).hexdigest())
+
+
+def outcomes_of(scenario, count):
+    """Those of the first seeds that have it."""
+    seeds = (seed for seed in itertools.count() if scenario_of(seed) is scenario)
+    return map(simulate, itertools.islice(seeds, count))
 
 
 def failures_from(first, is_chosen=lambda seed: True):

@@ -9,19 +9,14 @@ import contextlib
 import itertools
 from collections import defaultdict
 from typing import ClassVar
-from unittest import mock
 
 import aion_actors as aion
 from aion_actors import events
 from aion_actors.history import rows
-from tests.simulation import audit, hosts, internals
-from tests.simulation.cluster import Cluster
-from tests.simulation.seeds import is_clustered
-from tests.simulation.tasks import Died, Task, sleep
-from tests.simulation.world import World
+from tests.simulation import internals
+from tests.simulation.scenario import PAUSES, UNSURE, Scenario
+from tests.simulation.tasks import Task, sleep
 
-_UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine)
-_PAUSES = (0, 0, 0.001, 0.1, 0.5, 2)
 # Longer than all the jumps of a seed's clock together.
 _LONG = "1000w"
 
@@ -37,62 +32,7 @@ async def listener(ctx):
     return [await ctx.receive("note") for _ in range(3)]
 
 
-class _Commits:
-    """What the world needs of a `Record`, whose checks are for other programs."""
-
-    def __init__(self, store):
-        self.store, self.commits, self.shards_with_mail, self.histories = store, 0, set(), {}
-
-    def written(self, commit, handle):
-        self.commits += 1
-        shards = range(self.store.shard_count)
-        self.shards_with_mail = {each.shard for each in self.store.inboxes(shards, 10**6)}
-
-    def published(self, event):
-        pass
-
-
-class Scenario:
-    """A world with its own `workflows`, callers and checks, under the usual faults."""
-
-    def __init__(self, seed, trace):
-        super().__init__(seed, trace)
-        self.record = _Commits(self.record.store)
-        self.streams.written = lambda commit: None
-        # A run that these stall would wait for a retry, which nobody here makes.
-        self.plan.other_faults = [each for each in self.plan.other_faults if "kill" not in each]
-        self._repeated = set()
-
-    def run(self):
-        with (
-            mock.patch.object(hosts, "WORKFLOWS", self.workflows),
-            mock.patch.object(audit, "check_rows"),
-        ):
-            super().run()
-
-    def _storm(self):
-        for is_engine in [True] * self.plan.engines + [False] * self.plan.clients:
-            self._boot_after(self.rng.choice((0, 0, 0.3, 3)), is_engine)
-        self._begin_callers()
-        self._run_until_at_rest()
-
-    def _replay_everything(self):
-        pass
-
-    async def _insist(self, label, call):
-        """Repeat it, from whichever process is there, until it is acknowledged."""
-        await sleep(self, self.rng.choice(_PAUSES))
-        while True:
-            if open_hosts := [each for each in self.hosts if each.takes_calls]:
-                host = self.rng.choice(open_hosts)
-                self.trace("%s from %s", label, host.name)
-                with contextlib.suppress(*_UNSURE):
-                    return await call(host.machine.verbs)
-                self._repeated.add(label)
-            await sleep(self, 0.5)
-
-
-class _Starts(Scenario):
+class Starts(Scenario):
     workflows: ClassVar = {"job": job, "listener": listener}
 
     def _begin_callers(self):
@@ -101,10 +41,8 @@ class _Starts(Scenario):
             Task(self, self._debounce(name))
         Task(self, self._hold())
 
-    def _calm(self):
+    def _check_end(self):
         store = self.record.store
-        if not all(task.done for task in self.tasks):
-            self.fail("every caller is answered", "all is at rest, and a caller still waits")
         for table in (rows.KEPT, rows.KEPT_TALLIES, rows.EXPECTED, rows.TIMERS):
             if left := list(rows.each_with_prefix(store, table)):
                 self.fail("nothing stays kept", str(left))
@@ -134,7 +72,7 @@ class _Starts(Scenario):
         rng = self.rng
         for number in range(rng.randint(2, 5)):
             id, label = rng.choice("xxy"), f"{name}{number}"
-            args = (rng.choice((job, "job")), label, rng.choice(_PAUSES))
+            args = (rng.choice((job, "job")), label, rng.choice(PAUSES))
             options = {
                 "id": id,
                 "signal": ("note", label, label),
@@ -147,11 +85,11 @@ class _Starts(Scenario):
             Task(self, self._await_result(label, run))
 
     async def _await_result(self, label, run):
-        await sleep(self, self.rng.choice(_PAUSES))
+        await sleep(self, self.rng.choice(PAUSES))
         if any(
             each.takes_calls and each.machine.verbs._gateway is run._gateway for each in self.hosts
         ):
-            with contextlib.suppress(*_UNSURE):
+            with contextlib.suppress(*UNSURE):
                 self._results[label] = await run.result()
 
     async def _hold(self):
@@ -165,20 +103,5 @@ class _Starts(Scenario):
         await signal("held", "late", None)
 
 
-class _World(_Starts, World):
-    pass
-
-
-class _Cluster(_Starts, Cluster):
-    pass
-
-
 def _notes(run):
     return [each.payload for each in run.events if type(each) is events.SignalReceived]
-
-
-def simulate(seed, trace=None):
-    """Return the world once the seed has run. Its `failure` is the check that failed first."""
-    world = (_Cluster if is_clustered(seed) else _World)(seed, trace)
-    world.run()
-    return world

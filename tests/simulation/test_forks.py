@@ -5,11 +5,12 @@ import pytest
 from aion_actors.core.forks import Forks
 from aion_actors.history import forking
 from aion_actors.workflow.context import Context
-from tests.simulation.forks import simulate
+from tests.simulation import forks
+from tests.simulation.seeds import outcomes_of
 
 
 def test_forks_at_random_points_complete_and_leave_their_originals_alone():
-    worlds = [simulate(seed) for seed in range(30)]
+    worlds = list(outcomes_of(forks.Forks, 30))
     assert [each.failure for each in worlds] == [None] * 30
     assert sum(each.reached["fork: made"] for each in worlds) > 30
 
@@ -24,4 +25,4 @@ def test_forks_at_random_points_complete_and_leave_their_originals_alone():
 )
 def test_an_engine_that_leaves_out_a_step_is_caught(monkeypatch, part, method, answer):
     monkeypatch.setattr(part, method, lambda *args: answer)
-    assert any(simulate(seed).failure for seed in range(100))
+    assert any(each.failure for each in outcomes_of(forks.Forks, 100))

@@ -4,12 +4,12 @@ import pytest
 
 from aion_actors.core.kept import Kept
 from aion_actors.core.starts_by_id import StartsById
-from tests.simulation.starts import simulate
+from tests.simulation.seeds import outcomes_of
+from tests.simulation.starts import Starts
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_no_call_is_lost_and_held_signals_come_first(seed):
-    assert simulate(seed).failure is None
+def test_no_call_is_lost_and_held_signals_come_first():
+    assert [each.failure for each in outcomes_of(Starts, 12)] == [None] * 12
 
 
 @pytest.mark.parametrize(
@@ -22,5 +22,5 @@ def test_no_call_is_lost_and_held_signals_come_first(seed):
 )
 def test_an_engine_that_leaves_out_a_step_is_caught(monkeypatch, part, method, check):
     monkeypatch.setattr(part, method, lambda *args: None)
-    failures = (simulate(seed).failure for seed in range(50))
+    failures = (each.failure for each in outcomes_of(Starts, 50))
     assert any(failure and failure[0] == check for failure in failures)

@@ -2,15 +2,23 @@
 
 import attrs
 
+from aion_actors.core import retention, retries, versions
 from aion_actors.core.callers import Callers, InboxCaller
 from aion_actors.core.outbox import Outbox
+from aion_actors.core.schedules import Schedules
+from aion_actors.history import rows
 from aion_actors.history.batch import Writes
 from aion_actors.host.committer import Committer
 from aion_actors.host.lease import Lease
 from aion_actors.nif.custom import NifCall
 from aion_actors.nif.signal import Receive
 from aion_actors.protocol import between
+from aion_actors.runtime import dirty
+from aion_actors.workers import process_executor
+from aion_actors.workers.attempt import RunningAttempt
+from aion_actors.workers.stopping import Stopping
 from aion_actors.workflow import snapshots
+from aion_actors.workflow.registry import Registry
 
 
 def answer_before_commits(monkeypatch):
@@ -62,6 +70,77 @@ def wake_a_nif_only_at_its_deadline(monkeypatch):
         return [each for each in sources if not isinstance(each, Receive)] or sources
 
     monkeypatch.setattr(NifCall, "awaited", broken)
+
+
+def let_scheduled_runs_overlap(monkeypatch):
+    monkeypatch.setattr(Schedules, "_must_wait", lambda schedules, record: False)
+
+
+def tick_through_a_pause(monkeypatch):
+    def aim(schedules, record, now):
+        record.next_due = record.next_tick(now)
+
+    monkeypatch.setattr(Schedules, "_aim", aim)
+
+
+def make_up_every_other_tick(monkeypatch):
+    start = Schedules._start
+
+    def broken(schedules, record, due, workflow_id):
+        start(schedules, record, due, workflow_id)
+        if record.missed and record.missed[0] < record.missed[1]:
+            record.missed = record.timing.after(record.missed[0]), record.missed[1]
+
+    monkeypatch.setattr(Schedules, "_start", broken)
+
+
+def expire_runs_at_once(monkeypatch):
+    monkeypatch.setattr(rows, "read_ended_key", lambda key: 0)
+
+
+def leave_the_attributes_of_deleted_runs(monkeypatch):
+    monkeypatch.setattr(retention, "update_attributes", lambda *args: None)
+
+
+def ignore_routes(monkeypatch):
+    monkeypatch.setattr(Registry, "route", lambda *args: None)
+
+
+def unload_a_version_in_use(monkeypatch):
+    monkeypatch.setattr(versions, "check_unused", lambda *args: None)
+
+
+def leave_runs_stalled_after_a_deploy(monkeypatch):
+    monkeypatch.setattr(versions.Versions, "survey", lambda *args: None)
+
+
+def retry_from_the_beginning(monkeypatch):
+    plan = retries.plan_retry
+    monkeypatch.setattr(retries, "plan_retry", lambda journal, stream, _: plan(journal, stream, 2))
+
+
+def retry_no_child(monkeypatch):
+    monkeypatch.setattr(retries, "unfinished_children", lambda *args, strict: [])
+
+
+def hear_no_heartbeat(monkeypatch):
+    monkeypatch.setattr(RunningAttempt, "beat", lambda attempt, details: None)
+
+
+def forget_heartbeat_details(monkeypatch):
+    monkeypatch.setattr(RunningAttempt, "last_heartbeat", None)
+
+
+def cancel_no_task(monkeypatch):
+    monkeypatch.setattr(dirty._LoopWork, "_cancel", lambda work: None)
+
+
+def kill_no_worker_process(monkeypatch):
+    monkeypatch.setattr(process_executor, "CANCEL_GRACE_SECONDS", 3600)
+
+
+def undo_without_waiting(monkeypatch):
+    monkeypatch.setattr(Stopping, "hold", lambda stopping, undo: False)
 
 
 def _spoil_snapshots(monkeypatch, key, value):

@@ -9,12 +9,17 @@ import random
 from collections import Counter
 from typing import NamedTuple
 
+from tests.simulation.attempts import Attempts
 from tests.simulation.cluster import Cluster
 from tests.simulation.forks import Forks
+from tests.simulation.retention import Retention
+from tests.simulation.retries import Retries
+from tests.simulation.schedules import Schedules
 from tests.simulation.starts import Starts
+from tests.simulation.versions import Versions
 from tests.simulation.world import World
 
-SCENARIOS = (Forks, Starts)
+SCENARIOS = (Forks, Starts, Schedules, Retention, Versions, Retries, Attempts)
 
 
 class Outcome(NamedTuple):

@@ -8,13 +8,11 @@ from typing import Any
 from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.query_types import result_reader
 from aion_actors.model.calls import pack_unvalidated
-from aion_actors.model.durations import Duration
 from aion_actors.model.errors import InvalidValue
 from aion_actors.model.failures import decode_failure
 from aion_actors.model.limits import check_name
 from aion_actors.model.signatures import Signature
 from aion_actors.protocol import requests
-from aion_actors.runtime.process import optional_seconds
 from aion_actors.workflow.definition import Definition, stand_in
 
 _MAX_REASON_CHARACTERS = 10_000
@@ -25,16 +23,15 @@ async def send_query(
     workflow_id: str,
     handler: str | Callable[..., Any],
     args: tuple[Any, ...],
-    timeout: Duration | None,
+    deadline: Deadline,
     allow_ended: bool = False,
     run_id: str | None = None,
 ) -> Any:
     name = check_name(getattr(handler, "__name__", handler), "query name")
-    deadline = Deadline(optional_seconds(timeout))
-    input_data = pack_unvalidated(args, await gateway.limits(deadline.left))
+    input_data = pack_unvalidated(args, await gateway.limits(deadline))
     query = requests.Query(workflow_id, name, input_data, allow_ended, run_id)
     data, read = await gateway.ask(query, deadline)
-    return (read or await result_reader(gateway, workflow_id, handler, data))(data)
+    return (read or await result_reader(gateway, workflow_id, handler, data, deadline))(data)
 
 
 async def send_update(
@@ -44,13 +41,12 @@ async def send_update(
     handler: str | Callable[..., Any],
     args: tuple[Any, ...],
     key: str | None,
-    timeout: Duration | None,
+    deadline: Deadline,
     entity: tuple[str, bytes] | None = None,
     run_id: str | None = None,
 ) -> Any:
     """`find_code` reads the store. If it finds none, it is the owner that checks the arguments."""
-    deadline = Deadline(optional_seconds(timeout))
-    limits, definition = await gateway.prepare(find_code, deadline.left)
+    limits, definition = await gateway.prepare(find_code, deadline)
     name = check_name(getattr(handler, "__name__", handler), "update name")
     if definition is not None:
         signature = definition.update(name)

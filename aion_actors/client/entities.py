@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aion_actors.client.calls import send_query, send_update
-from aion_actors.client.gateway import Gateway
+from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.stream_reader import HasStreams
 from aion_actors.history.stream import read_stream
 from aion_actors.model.calls import pack_unvalidated
@@ -58,7 +58,7 @@ class AsyncEntityHandle(HasStreams):
         self, name: str | Callable[..., Any], *args: Any, timeout: Duration | None = 10
     ) -> Any:
         """As on a run. Raises `WorkflowNotFound` before the entity's first message."""
-        return await send_query(self._gateway, self.id, name, args, timeout)
+        return await send_query(self._gateway, self.id, name, args, Deadline.after(timeout))
 
     async def delete(self) -> None:
         """Remove it, with its state and its keys. Another message would create it anew."""
@@ -79,9 +79,9 @@ class AsyncEntityHandle(HasStreams):
     async def _send(
         self, handler: str, message: Any, key: str | None, timeout: Duration | None
     ) -> Any:
-        entity = (self._type, self._key_data)
+        entity, deadline = (self._type, self._key_data), Deadline.after(timeout)
         return await send_update(
-            self._gateway, self.id, self._definition, handler, (message,), key, timeout, entity
+            self._gateway, self.id, self._definition, handler, (message,), key, deadline, entity
         )
 
     def _definition(self) -> Definition | None:

@@ -16,13 +16,14 @@ from typing import Any, TypeVar
 
 from aion_actors.client.catalog import Catalog
 from aion_actors.client.readers import Readers
+from aion_actors.model.durations import Duration
 from aion_actors.model.errors import Deadlock, StoreDamaged, StoreError
 from aion_actors.model.limits import Limits
 from aion_actors.protocol.endpoint import Endpoint, unheard_owners
 from aion_actors.protocol.requests import AwaitUpdate, Moved, Request, Start
 from aion_actors.runtime.coroutines import give_way
 from aion_actors.runtime.dirty import Done, Work
-from aion_actors.runtime.process import Process
+from aion_actors.runtime.process import Process, optional_seconds
 from aion_actors.runtime.replies import (
     CallbackReply,
     ForeignReply,
@@ -43,22 +44,35 @@ _INSTEAD = "ctx.client in a process; in a workflow, its own ctx or an activity"
 
 # A start reads its id's run in two steps, and another node may delete that in between.
 _MOST_REREADS = 5
-# Even a call with less time than this, or none left, may read the store for this long.
-READ_GRACE_SECONDS = 1.0
+# Even a call with a shorter timeout, such as 0, may read the store for this long in all.
+_LEAST_READING_SECONDS = 1.0
+# A call whose time is up has this long for a last look at the store, and to find out why.
+_LAST_LOOK_SECONDS = 0.25
 
 
 class Deadline:
-    """What is left of a call's timeout as it goes from one wait to the next."""
+    """What is left of a call's timeout. All its waits and reads share one, or they would add up."""
 
     def __init__(self, seconds: float | None) -> None:
         self.seconds = seconds
         self._began = time.monotonic()
+
+    @classmethod
+    def after(cls, timeout: Duration | None) -> Deadline:
+        return cls(optional_seconds(timeout))
 
     @property
     def left(self) -> float | None:
         if self.seconds is None:
             return None
         return max(self._began + self.seconds - time.monotonic(), 0)
+
+    @property
+    def left_to_read(self) -> float | None:
+        if self.seconds is None:
+            return None
+        seconds = max(self.seconds + _LAST_LOOK_SECONDS, _LEAST_READING_SECONDS)
+        return max(self._began + seconds - time.monotonic(), 0)
 
 
 class Gateway(abc.ABC):
@@ -86,15 +100,15 @@ class Gateway(abc.ABC):
         if self.endpoint.closed or self._scheduler.closed:
             raise self.endpoint.closed_error()
 
-    async def limits(self, timeout_seconds: float | None = None) -> Limits:
+    async def limits(self, deadline: Deadline | None = None) -> Limits:
         """`prepare`, for a request that needs nothing else."""
         if self.catalog.is_engine and not self._preparing:
             self.check_open()
             return self.catalog.registry.limits
-        return (await self.prepare(lambda: None, timeout_seconds))[0]
+        return (await self.prepare(lambda: None, deadline))[0]
 
     async def prepare(
-        self, work: Callable[[], T], timeout_seconds: float | None = None
+        self, work: Callable[[], T], deadline: Deadline | None = None
     ) -> tuple[Limits, T]:
         """Read the limits, and whatever else it takes to make a request.
 
@@ -104,7 +118,7 @@ class Gateway(abc.ABC):
         self._preparing.append(None)
         try:
             read_limits = self.endpoint.read_limits
-            return await self.read(lambda: (read_limits(), work()), timeout_seconds, in_order=True)
+            return await self.read(lambda: (read_limits(), work()), deadline, in_order=True)
         finally:
             self._preparing.pop()
 
@@ -114,15 +128,17 @@ class Gateway(abc.ABC):
             return await self.limits(), catalog.startable(workflow)
         return await self.prepare(lambda: catalog.startable(workflow))
 
-    async def has_engine(self, timeout_seconds: float | None = None) -> bool:
+    async def has_engine(self, deadline: Deadline | None = None) -> bool:
         """Return whether any process runs the store's workflows now."""
         self.check_open()
-        return self.endpoint.is_node or await self.read(self.endpoint.has_engine, timeout_seconds)
+        return self.endpoint.is_node or await self.read(self.endpoint.has_engine, deadline)
 
-    async def timed_out(self, problem: str, cause: TimeoutError | None = None) -> TimeoutError:
+    async def timed_out(
+        self, problem: str, deadline: Deadline, cause: TimeoutError | None = None
+    ) -> TimeoutError:
         """Return the error for a wait that is over, with what else is known of why."""
         try:
-            hint = "" if await self.has_engine(0) else "; no engine is running"
+            hint = "" if await self.has_engine(deadline) else "; no engine is running"
         except (StoreError, TimeoutError) as error:
             hint = f"; {error}"
         return TimeoutError(problem + hint)
@@ -145,7 +161,9 @@ class Gateway(abc.ABC):
                 if not reply.done:
                     self._scheduler.post(endpoint.withdraw, reply, request)
             if deadline is not None and not reply.done:
-                raise await self.timed_out(f"no answer came within {deadline.seconds:g} s")
+                raise await self.timed_out(
+                    f"no answer came within {deadline.seconds:g} s", deadline
+                )
             error = reply.error
             if error is None:
                 return reply.value
@@ -218,13 +236,12 @@ class Gateway(abc.ABC):
         return reply.outcome()
 
     async def read(
-        self, work: Callable[[], T], timeout_seconds: float | None = None, *, in_order: bool = False
+        self, work: Callable[[], T], deadline: Deadline | None = None, *, in_order: bool = False
     ) -> T:
         """Read the store briefly, without holding up a loop or the scheduler."""
         if self.store.is_in_memory:
             return work()
-        seconds = None if timeout_seconds is None else max(timeout_seconds, READ_GRACE_SECONDS)
-        return await self._read(work, seconds, in_order)
+        return await self._read(work, None if deadline is None else deadline.left_to_read, in_order)
 
     @abc.abstractmethod
     async def offload(self, work: Callable[[], T]) -> T:
@@ -262,7 +279,7 @@ class BlockingGateway(Gateway):
         reply: ThreadReply[T] = ThreadReply()
         reading = self._readers.run(work, reply.settle, in_order)
         reply.wait(timeout_seconds)
-        return _outcome_of(reply, reading, timeout_seconds)
+        return _outcome_of(reply, reading)
 
     def _new_reply(self) -> Reply[Any]:
         self._scheduler.refuse_to_block(_INSTEAD)
@@ -297,7 +314,7 @@ class AwaitingGateway(Gateway):
             done = reply.settle
         reading = self._readers.run(work, done, in_order)
         await AwaitingGateway._wait(self, reply, timeout_seconds)
-        return _outcome_of(reply, reading, timeout_seconds)
+        return _outcome_of(reply, reading)
 
     def _new_reply(self) -> Reply[Any]:
         scheduler = running_scheduler()
@@ -320,8 +337,8 @@ class AwaitingGateway(Gateway):
                 deadline.cancel()
 
 
-def _outcome_of(reply: Reply[T], reading: Work, timeout_seconds: float | None) -> T:
+def _outcome_of(reply: Reply[T], reading: Work) -> T:
     if not reply.done:
         reading.withdraw()
-        raise TimeoutError(f"the store gave no answer within {timeout_seconds:g} s")
+        raise TimeoutError("the store gave no answer in time")
     return reply.outcome()

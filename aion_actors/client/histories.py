@@ -7,7 +7,7 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 from typing import TypeVar
 
-from aion_actors.client.gateway import Gateway
+from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.history.reading import closed_run, current_stream, each_page
 from aion_actors.history.stream import Stream
 from aion_actors.model.errors import StoreDamaged
@@ -16,7 +16,9 @@ from aion_actors.model.events import Event
 T = TypeVar("T")
 
 
-async def read_events(gateway: Gateway, stream: Stream, run_id: str | None) -> list[Event]:
+async def read_events(
+    gateway: Gateway, stream: Stream, run_id: str | None, deadline: Deadline | None = None
+) -> list[Event]:
     """Those of an earlier run; or else of the current one, with what it inherits by a retry."""
     store = gateway.store
 
@@ -24,30 +26,32 @@ async def read_events(gateway: Gateway, stream: Stream, run_id: str | None) -> l
         return stream.key, stream.run_start, closed_run(store, stream, run_id)
 
     while True:
-        before = await gateway.read(place)
+        before = await gateway.read(place, deadline)
         try:
             found: list[Event] = []
-            async for page in each_read(gateway, each_page(store, stream, run_id)):
+            async for page in each_read(gateway, each_page(store, stream, run_id), deadline):
                 found += page
             return found
         except StoreDamaged:
             # A snapshot, a delete or retention may have taken them while we read.
-            stream = await read_current(gateway, stream.workflow_id)
-            if await gateway.read(place) == before:
+            stream = await read_current(gateway, stream.workflow_id, deadline)
+            if await gateway.read(place, deadline) == before:
                 raise
 
 
 async def read_current(
-    gateway: Gateway, workflow_id: str, timeout_seconds: float | None = None
+    gateway: Gateway, workflow_id: str, deadline: Deadline | None = None
 ) -> Stream:
     """Return the id's stream as last committed. Raises `WorkflowNotFound`."""
     read = functools.partial(current_stream, gateway.store, workflow_id)
-    return await gateway.read(read, timeout_seconds)
+    return await gateway.read(read, deadline)
 
 
-async def each_read(gateway: Gateway, pages: Iterator[list[T]]) -> AsyncIterator[list[T]]:
+async def each_read(
+    gateway: Gateway, pages: Iterator[list[T]], deadline: Deadline | None = None
+) -> AsyncIterator[list[T]]:
     """Go through an iterator that reads the store for each page."""
-    while (page := await gateway.read(lambda: next(pages, None))) is not None:
+    while (page := await gateway.read(lambda: next(pages, None), deadline)) is not None:
         yield page
         await gateway.pause()
 

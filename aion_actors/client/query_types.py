@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from aion_actors.client.gateway import Gateway
+from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.histories import read_current, read_events
 from aion_actors.history.reading import stored_carried
 from aion_actors.model.codec import decode
@@ -20,13 +20,17 @@ Reader = Callable[[bytes], Any]
 
 
 async def result_reader(
-    gateway: Gateway, workflow_id: str, query: str | Callable[..., Any], data: bytes
+    gateway: Gateway,
+    workflow_id: str,
+    query: str | Callable[..., Any],
+    data: bytes,
+    deadline: Deadline,
 ) -> Reader:
     if callable(query):
         return Signature(query, f"query {query.__name__}", skip=1).read_result
     catalog = gateway.catalog
     try:
-        stream = await read_current(gateway, workflow_id)
+        stream = await read_current(gateway, workflow_id, deadline)
     except WorkflowNotFound:
         return decode
     definition = catalog.registry.find(stream.workflow_type, stream.version)
@@ -37,8 +41,8 @@ async def result_reader(
     known = catalog.query_readers
     if (definition, query) not in known and may_hold_named(data):
         # Only running the code shows what it hands to `ctx.on_query`. A replay has no effects.
-        recorded = await read_events(gateway, stream, None)
-        carried = await gateway.read(lambda: stored_carried(gateway.store, stream))
+        recorded = await read_events(gateway, stream, None, deadline)
+        carried = await gateway.read(lambda: stored_carried(gateway.store, stream), deadline)
         for run in recordings(workflow_id, recorded, stream.watermark, carried):
             with (
                 contextlib.suppress(Exception),

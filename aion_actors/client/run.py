@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from aion_actors.client.calls import checked_key, checked_reason, send_query, send_update
 from aion_actors.client.describe import Description, describe
-from aion_actors.client.gateway import Gateway
+from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.histories import read_events
 from aion_actors.client.started_run import StartedRun
 from aion_actors.client.stream_reader import HasStreams
@@ -40,7 +40,6 @@ from aion_actors.model.times import to_datetime
 from aion_actors.protocol import requests
 from aion_actors.protocol.requests import RunIdentity
 from aion_actors.protocol.starting import HoldSignal
-from aion_actors.runtime.process import optional_seconds
 from aion_actors.runtime.state import Pid
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.definition import Definition
@@ -176,14 +175,19 @@ class AsyncRun(Identified, Generic[R_co]):
         Its `Failure` is raised here. A repeated `key` gets the first call's outcome. One that
         times out stays recorded, and is still handled.
         """
-        registry = self._gateway.catalog.registry
+        return await self._update(name, args, key, Deadline.after(timeout))
+
+    async def _update(
+        self, name: Any, args: tuple[Any, ...], key: str | None, deadline: Deadline
+    ) -> Any:
+        registry, run_id = self._gateway.catalog.registry, await self._scope(deadline)
 
         def find_code() -> Definition | None:
             stream = self._stream()
             return registry.find(stream.workflow_type, stream.version)
 
         return await send_update(
-            self._gateway, self.id, find_code, name, args, key, timeout, run_id=await self._scope()
+            self._gateway, self.id, find_code, name, args, key, deadline, run_id=run_id
         )
 
     @overload
@@ -210,8 +214,9 @@ class AsyncRun(Identified, Generic[R_co]):
         The answer reflects every signal acknowledged before. With `allow_ended`, a run that has
         ended is replayed to answer.
         """
+        deadline = Deadline.after(timeout)
         return await send_query(
-            self._gateway, self.id, name, args, timeout, allow_ended, await self._scope()
+            self._gateway, self.id, name, args, deadline, allow_ended, await self._scope(deadline)
         )
 
     async def result(self, timeout: Duration | None = None) -> R_co:
@@ -219,19 +224,25 @@ class AsyncRun(Identified, Generic[R_co]):
 
         Raises `WorkflowFailed`, `WorkflowStalled` or `TimeoutError`.
         """
-        gateway, seconds = self._gateway, optional_seconds(timeout)
-        event = await gateway.read(self._own_ending, seconds) if self._pinned else None
+        return await self._result(Deadline.after(timeout))
+
+    async def _result(self, deadline: Deadline) -> R_co:
+        gateway = self._gateway
+        event = await gateway.read(self._own_ending, deadline) if self._pinned else None
         version = self.version
         try:
             if self._started:
-                event, version = await self._started.outcome(seconds)
+                event, version = await self._started.outcome(deadline)
             elif event is None:
-                event, version = await gateway.ask(requests.Result(self.id), seconds)
+                event, version = await gateway.ask(requests.Result(self.id), deadline)
         except TimeoutError as cause:
             # A short timeout may pass before the scheduler has so much as seen the request.
-            if (found := await gateway.read(self._outcome, 0)) is None:
-                problem = f"workflow {self.id!r} did not end within {seconds:g} s"
-                raise await gateway.timed_out(problem, cause) from None
+            found = None
+            with contextlib.suppress(TimeoutError):
+                found = await gateway.read(self._outcome, deadline)
+            if found is None:
+                problem = f"workflow {self.id!r} did not end within {deadline.seconds:g} s"
+                raise await gateway.timed_out(problem, deadline, cause) from None
             event, version = found
         definition = gateway.catalog.registry.find(self.workflow_type, version)
         read = decode if definition is None else definition.signature.read_result
@@ -336,11 +347,11 @@ class AsyncRun(Identified, Generic[R_co]):
             requests.Delete(self.id, terminate=False, run_id=await self._scope())
         )
 
-    async def _scope(self) -> str | None:
+    async def _scope(self, deadline: Deadline | None = None) -> str | None:
         """Return the run id that a request is limited to, if it is."""
         if self._started is None:
             return self._only_run
-        if (position := await self._started.locate()) is None:
+        if (position := await self._started.locate(deadline)) is None:
             raise NotRunning(
                 f"this run of workflow {self.id!r} has not begun: it waits for the one before it "
                 "to end, or for an engine"
@@ -358,9 +369,9 @@ async def find_run(
     gateway: Gateway,
     workflow_id: str,
     run_id: str | None = None,
-    timeout_seconds: float | None = None,
+    deadline: Deadline | None = None,
 ) -> AsyncRun[Any]:
-    return await gateway.read(lambda: read_run(gateway, workflow_id, run_id), timeout_seconds)
+    return await gateway.read(lambda: read_run(gateway, workflow_id, run_id), deadline)
 
 
 def read_run(gateway: Gateway, workflow_id: str, run_id: str | None = None) -> AsyncRun[Any]:

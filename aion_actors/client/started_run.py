@@ -42,24 +42,25 @@ class StartedRun:
         self._gateway, self.identity, self._receipt = gateway, identity, receipt
         self._reached: tuple[str, int] | None = None
 
-    async def locate(self, deadline: Deadline | None = None) -> Position | None:
-        """Return None if it has not begun. Only with a `deadline` does this wait for an engine."""
-        gateway, seconds = self._gateway, None if deadline is None else deadline.left
-        position = await gateway.read(self.read_position, seconds)
-        if not self.identity.run_id and (deadline or await gateway.has_engine()):
+    async def locate(
+        self, deadline: Deadline | None = None, *, waits: bool = False
+    ) -> Position | None:
+        """Return None if it has not begun. Only if it `waits` does this wait for an engine."""
+        gateway = self._gateway
+        position = await gateway.read(self.read_position, deadline)
+        if not self.identity.run_id and (waits or await gateway.has_engine(deadline)):
             # The answer comes after the start's. It serves if no receipt is left of that.
             latest = await gateway.ask(FindLatest(self.identity.workflow_id), deadline)
-            await gateway.read(self._read_receipt, seconds)
+            await gateway.read(self._read_receipt, deadline)
             self.identity = self.identity if self.identity.run_id else RunIdentity(*latest)
-            return await gateway.read(self.read_position, seconds)
+            return await gateway.read(self.read_position, deadline)
         return position
 
-    async def outcome(self, timeout_seconds: float | None) -> Outcome:
+    async def outcome(self, deadline: Deadline) -> Outcome:
         """Wait for the event that ends or stalls it."""
-        ask, deadline = self._gateway.ask, Deadline(timeout_seconds)
-        workflow_id = self.identity.workflow_id
+        ask, workflow_id = self._gateway.ask, self.identity.workflow_id
         while True:
-            if (position := await self.locate(deadline)) is None:
+            if (position := await self.locate(deadline, waits=True)) is None:
                 await ask(AwaitRun(workflow_id, self.identity.run_id), deadline)
             elif outcome := position.outcome or await ask(
                 requests.Result(workflow_id, run_id=position.run_id), deadline

@@ -111,7 +111,7 @@ class StreamReader(Generic[T_co]):
         """Wait until there are entries to give, or there will be no more."""
         deadline = Deadline(self._timeout_seconds)
         while True:
-            stream, pieces = await gateway.read(self._read_page, deadline.left)
+            stream, pieces = await gateway.read(self._read_page, deadline)
             if self._entries:
                 return  # Another task that shares this reader has read them meanwhile.
             for last, piece in pieces:
@@ -127,7 +127,7 @@ class StreamReader(Generic[T_co]):
                 await gateway.ask(news, deadline)
             except TimeoutError as cause:
                 problem = f"nothing was written to {self._what} within {deadline.seconds:g} s"
-                raise await gateway.timed_out(problem, cause) from None
+                raise await gateway.timed_out(problem, deadline, cause) from None
 
     def _read_page(self) -> tuple[Stream, list[tuple[int, Piece]]]:
         # The head comes first, so that a run that it shows as ended has no more to write.

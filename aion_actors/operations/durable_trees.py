@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aion_actors.client.calls import send_query
-from aion_actors.client.gateway import Gateway
+from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.history.reading import event_at
 from aion_actors.history.stream import Stream, stream_of
 from aion_actors.model.errors import AionError, StoreDamaged
@@ -75,7 +75,8 @@ class DurableTrees:
         if not await self._gateway.has_engine():
             return "no engine is running"
         try:
-            answer: Plan = await send_query(self._gateway, id, "tree", (most,), _ANSWER_SECONDS)
+            deadline = Deadline(_ANSWER_SECONDS)
+            answer: Plan = await send_query(self._gateway, id, "tree", (most,), deadline)
         except TimeoutError:
             return f"the supervisor gave no answer within {_ANSWER_SECONDS:g} s; it may be waking"
         except AionError as error:

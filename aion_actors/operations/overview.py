@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from aion_actors.client.gateway import Deadline
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.history import rows
 from aion_actors.history.stream import read_stream
@@ -42,11 +43,11 @@ class Overview:
     async def health(self) -> Health:
         """Never raises. It asks the engine only if that is in this process, and writes nothing."""
         gateway, running, unowned, refused = self._gateway, False, None, None
-        is_owner = gateway.endpoint.is_owner
+        is_owner, deadline = gateway.endpoint.is_owner, Deadline(_ANSWER_SECONDS)
         try:
-            found = await self.ownership()
+            found = await self.ownership(deadline)
             running, unowned = bool(found.nodes), len(found.unowned_shards)
-            refused = await self.refused_messages()
+            refused = await self.refused_messages(deadline)
             is_owner = any(each.is_self and each.shards for each in found.nodes)
             problem = None if running else "no engine is running"
             if (stuck := gateway.endpoint.stuck_for()) is not None:
@@ -54,7 +55,7 @@ class Overview:
             elif gateway.endpoint.is_node and not any(each.is_self for each in found.nodes):
                 problem = "this node's lease has run out"
             elif gateway.endpoint.is_node:
-                problem = await gateway.ask(Check(), _ANSWER_SECONDS)
+                problem = await gateway.ask(Check(), deadline)
             elif running and not gateway.store.is_cluster:
                 clock = gateway.endpoint.scheduler.clock
                 problem = await gateway.offload(lambda: why_no_work(gateway.store, clock))
@@ -63,20 +64,21 @@ class Overview:
             problem = str(error)
         return Health(problem is None, running, is_owner, problem, unowned, refused)
 
-    async def refused_messages(self) -> int:
+    async def refused_messages(self, deadline: Deadline | None = None) -> int:
         """How many the outboxes keep, as far as the engine has said."""
         gateway = self._gateway
         now = gateway.endpoint.scheduler.clock.wall_microseconds()
-        return await gateway.read(lambda: count_refused(gateway.store, now), _ANSWER_SECONDS)
+        deadline = deadline or Deadline(_ANSWER_SECONDS)
+        return await gateway.read(lambda: count_refused(gateway.store, now), deadline)
 
-    async def ownership(self) -> Nodes:
+    async def ownership(self, deadline: Deadline | None = None) -> Nodes:
         """`nodes`, as far as the store alone can tell. Raises if that cannot be read."""
 
         def read() -> Nodes:
             rows.read_row(self._gateway.store, rows.PROBE)
             return read_nodes(self._gateway)
 
-        return await self._gateway.read(read, _ANSWER_SECONDS)
+        return await self._gateway.read(read, deadline or Deadline(_ANSWER_SECONDS))
 
     async def nodes(self, id: str | None = None) -> Nodes:
         """Who owns which shards, and with an `id` who owns that run."""

@@ -10,7 +10,8 @@ from typing import Any
 
 import attrs
 
-from aion_actors.client.gateway import Gateway
+from aion_actors.client.calls import send_query
+from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.started_run import StartedRun
 from aion_actors.client.verbs import AsyncVerbs
@@ -42,7 +43,6 @@ from aion_actors.operations.forms import (
 from aion_actors.operations.json_values import from_json, stored_to_json, to_json
 from aion_actors.operations.listing import MAX_PAGE as MAX_PAGE, read_runs, summary_of
 from aion_actors.operations.machines import MachineHistory
-from aion_actors.runtime.process import optional_seconds
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
@@ -180,14 +180,15 @@ class Runs:
         self, id: str, timeout: Duration | None = None, run_id: str | None = None
     ) -> Json:
         """With a `run_id`, that of the run that took a start, even if it has not begun."""
-        run = await self._run(id, timeout)
+        deadline = Deadline.after(timeout)
+        run = await self._run(id, deadline)
         if run_id is not None:
             identity = run._identity._replace(run_id=check_name(run_id, "run id"))
-            started, seconds = StartedRun(self._gateway, identity), optional_seconds(timeout)
-            if await self._gateway.read(started.read_position, seconds) is not None:
-                await find_run(self._gateway, id, run_id, seconds)  # It refuses an unknown one.
+            started = StartedRun(self._gateway, identity)
+            if await self._gateway.read(started.read_position, deadline) is not None:
+                await find_run(self._gateway, id, run_id, deadline)  # It refuses an unknown one.
             run = AsyncRun(self._gateway, identity, started=started)
-        return to_json(await run.result(timeout))
+        return to_json(await run._result(deadline))
 
     async def signal(
         self,
@@ -208,8 +209,10 @@ class Runs:
         timeout: Duration | None = 10,
         allow_ended: bool = False,
     ) -> Json:
-        ask = (await self._run(id, timeout)).query
-        return to_json(await ask(name, *arguments(args), timeout=timeout, allow_ended=allow_ended))
+        deadline = Deadline.after(timeout)
+        await self._run(id, deadline)  # It refuses an unknown one.
+        given = tuple(arguments(args))
+        return to_json(await send_query(self._gateway, id, name, given, deadline, allow_ended))
 
     async def update(
         self,
@@ -220,11 +223,9 @@ class Runs:
         key: str | None = None,
         timeout: Duration | None = None,
     ) -> Json:
-        return to_json(
-            await (await self._run(id, timeout)).update(
-                name, *arguments(args), key=key, timeout=timeout
-            )
-        )
+        deadline = Deadline.after(timeout)
+        run = await self._run(id, deadline)
+        return to_json(await run._update(name, tuple(arguments(args)), key, deadline))
 
     async def cancel(self, id: str, reason: str | None = None) -> RunSummary:
         before = await self.get(id)
@@ -267,8 +268,8 @@ class Runs:
     async def delete(self, id: str) -> None:
         await (await self._run(id)).delete()
 
-    async def _run(self, id: str, timeout: Duration | None = None) -> AsyncRun[Any]:
-        return await find_run(self._gateway, id, None, optional_seconds(timeout))
+    async def _run(self, id: str, deadline: Deadline | None = None) -> AsyncRun[Any]:
+        return await find_run(self._gateway, id, None, deadline)
 
     async def _after(self, before: RunSummary) -> RunSummary:
         """Retention may remove a run as soon as it ends, and the change has been made even so."""

@@ -78,7 +78,9 @@ class VirtualGateway(Gateway):
         what = repr(request.name) if isinstance(request, requests.Update) else what
         raise Deadlock(f"waiting for {what} would never end: {cause}. {waits}")
 
-    async def timed_out(self, problem: str, cause: TimeoutError | None = None) -> TimeoutError:
+    async def timed_out(
+        self, problem: str, deadline: Deadline, cause: TimeoutError | None = None
+    ) -> TimeoutError:
         """`result` words the timeout of its request anew, and that keeps the explanation."""
         return TimeoutError(f"{problem}. {cause.waits}" if type(cause) is _TimedOut else problem)
 

@@ -11,6 +11,7 @@ import contextlib
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
+from aion_actors.client.gateway import Deadline
 from aion_actors.client.work import AsyncWork
 from aion_actors.model.errors import AionError, Closed, NoEngine
 from aion_actors.protocol.leases import Offer, Report, Task
@@ -49,9 +50,10 @@ async def take_work(request: Request, ops: Ops, body: Take) -> Response:
 async def report_work(request: Request, ops: Ops, body: Reports) -> Response:
     """Renew leases, and give heartbeats, writes and outcomes. It is safe to repeat."""
     gateway = ops.verbs._gateway
-    limits = await attended(request, gateway.limits(body.timeout))
+    deadline = Deadline(body.timeout)
+    limits = await attended(request, gateway.limits(deadline))
     reports = [each.read(limits) for each in body.reports]
-    reporting = AsyncWork(gateway).report(body.queues, reports, body.timeout)
+    reporting = AsyncWork(gateway).report(body.queues, reports, deadline.left or 0)
     return answer(Wanted(await attended(request, reporting)))
 
 

@@ -12,6 +12,7 @@ import pytest
 import aion_actors as aion
 from aion_actors.client.bulk import AsyncBulkVerbs
 from aion_actors.client.entities import AsyncEntityHandle
+from aion_actors.client.gateway import BlockingGateway
 from aion_actors.client.run import AsyncRun
 from aion_actors.client.schedules import AsyncSchedules
 from aion_actors.client.verbs import AsyncVerbs
@@ -270,3 +271,35 @@ def test_timeouts_hold_and_health_fails_while_the_server_is_frozen(opened, link)
         finally:
             link.carrying.set()
         wait_for(lambda: http.get("/health").status_code == 200)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_all_the_reads_of_a_call_share_its_timeout(postgres_url, link, monkeypatch, is_frozen):
+    read, limits, spent = BlockingGateway._read, [], []
+
+    async def watched(gateway, work, seconds, in_order):
+        limits.append(seconds)
+        try:
+            return await read(gateway, work, seconds, in_order)
+        except TimeoutError:
+            spent.append(seconds)
+            raise
+
+    with aion.Engine(postgres_url, WORKFLOWS), aion.Client(link.url(postgres_url)) as client:
+        run = client.start(Cart, TEA, id="cart", reuse="ended")
+        plain = client.get("cart")
+        calls = [lambda: plain.result(0.1), lambda: run.update("add", TEA, timeout=0.1)]
+        calls += [lambda: run.query("size", timeout=0.1 if is_frozen else PROMPT_SECONDS)]
+        monkeypatch.setattr(BlockingGateway, "_read", watched)
+        if is_frozen:
+            link.carrying.clear()
+        try:
+            for call in calls:
+                spent.clear()
+                with contextlib.suppress(TimeoutError):
+                    call()
+                assert None not in limits
+                assert is_frozen <= bool(spent)
+                assert sum(spent) <= 1
+        finally:
+            link.carrying.set()

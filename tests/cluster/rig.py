@@ -27,6 +27,8 @@ _TICK = timedelta(milliseconds=250)
 class Crew(kills.Crew):
     """Its workers are new programs, since this process has threads and connections."""
 
+    program = member.__name__
+
     def __init__(self, url, log):
         super().__init__(url)
         self._log, self._processes = log, {}
@@ -61,7 +63,7 @@ class Crew(kills.Crew):
     def _start(self, role):
         worker, pipe = len(self.roles), self._writing
         self.roles.append(role)
-        command = [sys.executable, "-m", member.__name__, self._store, role, str(worker), str(pipe)]
+        command = [sys.executable, "-m", self.program, self._store, role, str(worker), str(pipe)]
         with self._log.open("a") as log:
             process = subprocess.Popen(command, cwd=ROOT, stderr=log, pass_fds=[pipe])
         self._processes[worker], self.pids[worker] = process, process.pid
@@ -80,7 +82,7 @@ class Rig:
             self.store = stack.enter_context(contextlib.closing(open_store(self._url)))
             self._client = stack.enter_context(aion.Client(self._url))
             self._subscription = self._client.subscribe(capacity=10**7)
-            self.crew = stack.enter_context(contextlib.closing(Crew(self._url, self._log)))
+            self.crew = stack.enter_context(contextlib.closing(self._new_crew()))
             self._heal()
             self._client.schedules.create(
                 "ticks", member.tick, every=_TICK, overlap="allow", catch_up="all"
@@ -156,9 +158,7 @@ class Rig:
     def audit(self):
         """End the load, and hold the store to all that was acknowledged. Returns the runs."""
         crew, client = self.crew, self._client
-        for worker in crew.pids:
-            crew.signal(worker, signal.SIGUSR1)
-        crew.until("the load's end", lambda: all(crew.reports["resting"][w] for w in crew.pids))
+        self._rest()
         client.schedules.pause("ticks")
         self._await_empty_inboxes()
         steps = crew.reports["acknowledged"]
@@ -170,6 +170,15 @@ class Rig:
         self._audit_events(self._followed())
         self._audit_log()
         return client.count()
+
+    def _new_crew(self):
+        return Crew(self._url, self._log)
+
+    def _rest(self):
+        crew = self.crew
+        for worker in crew.pids:
+            crew.signal(worker, signal.SIGUSR1)
+        crew.until("the load's end", lambda: all(crew.reports["resting"][w] for w in crew.pids))
 
     def _followed(self):
         """Each id's events, as the subscription has had them."""

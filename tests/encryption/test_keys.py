@@ -13,9 +13,6 @@ from aion_actors.stores.opening import open_store
 from aion_actors.stores.sealed import SealedStore
 from aion_actors.transfer.salvaging import salvage_store
 from tests.encryption.planted import LARGE, echo, files_of, marker, markers_in, stored
-from tests.simulation import seeds
-from tests.simulation.cluster import Cluster
-from tests.simulation.world import World
 from tests.support import wait_for
 
 OLD, NEW = aion.generate_key(), aion.generate_key()
@@ -199,31 +196,3 @@ def test_a_store_that_has_lost_its_list_of_keys_is_refused_and_salvaged(
     assert markers_in(files_of(tmp_path / "saved")) == set()
     with client_on(tmp_path / "saved") as client:
         assert client.get("kept").result() == marker("result")
-
-
-class _Simulated(SealedStore):
-    def reopen(self):
-        handle = _Simulated(self.inner.reopen(), self.keyring)
-        handle.inner.sealed = handle
-        return handle
-
-    @property
-    def owners(self):
-        return [each and each.sealed for each in self.inner.owners]
-
-    def __getattr__(self, name):
-        return getattr(self.inner, name)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_the_simulator_finds_no_fault_over_an_encrypted_store(seed, monkeypatch):
-    made = []
-    for kind in (World, Cluster):
-
-        def new_store(world, plain=kind.new_store):
-            made.append(_Simulated(plain(world), Keyring([NEW]), for_engine=True))
-            return made[-1]
-
-        monkeypatch.setattr(kind, "new_store", new_store)
-    assert seeds.simulate(seed).failure is None
-    assert len(made) == 1

@@ -13,6 +13,7 @@ from collections import Counter
 from tests.simulation.seeds import simulate
 
 _FAILURES_SHOWN = 20
+_PROGRESS_SECONDS = 30
 
 
 def main():
@@ -21,6 +22,13 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="processes to use")
     parser.add_argument("--seed", type=int, help="run this one alone, and print all that happens")
+    parser.add_argument(
+        "--coverage",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="say how much of each package they reach, and put each file's gaps in FILE as JSON",
+    )
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be at least 1")
@@ -29,19 +37,34 @@ def main():
         print(f"digest {outcome.digest}")
         print(_describe(outcome) if outcome.failure else f"seed {outcome.seed} passed")
         return bool(outcome.failure)
+    if options.coverage is not None:
+        from tests.simulation import reach
+
+        same = [f"--{name}={getattr(options, name)}" for name in ("seeds", "first", "jobs")]
+        return reach.measure(same, options.coverage)
     return _sweep(range(options.first, options.first + options.seeds), options.jobs)
 
 
 def _sweep(seeds, jobs):
     began, times, seeds_with, failed = time.monotonic(), Counter(), Counter(), Counter()
+    told_at = began
     with multiprocessing.Pool(jobs) if jobs > 1 else contextlib.nullcontext() as pool:
         for outcome in pool.imap(simulate, seeds, 20) if pool else map(simulate, seeds):
             times.update(outcome.reached)
             seeds_with.update(outcome.reached.keys())
             if outcome.failure:
                 failed[outcome.failure[0]] += 1
-                if failed.total() <= _FAILURES_SHOWN:
-                    print(_describe(outcome), flush=True)
+                is_shown = failed.total() <= _FAILURES_SHOWN
+                print(_describe(outcome) if is_shown else f"seed {outcome.seed} FAILED", flush=True)
+            if time.monotonic() >= told_at + _PROGRESS_SECONDS:
+                told_at = time.monotonic()
+                so_far = (
+                    f"seeds {seeds.start} to {outcome.seed} have run in {told_at - began:.0f} s"
+                )
+                print(f"{so_far}: {failed.total()} failed", flush=True)
+        if pool:
+            pool.close()  # Processes that are terminated would not save their coverage.
+            pool.join()
     print(f"{'reached':<48}{'times':>10}{'seeds':>8}")
     for what in sorted(times):
         print(f"{what:<48}{times[what]:>10}{seeds_with[what]:>8}")

@@ -11,6 +11,7 @@ from tests.simulation.workflows import WORKFLOWS
 
 INJECTED = "an injected fault"
 TAKEN = "shard: taken from a live node"
+LEASES = "a lease runs out at its node first"
 
 
 class Host:
@@ -20,8 +21,9 @@ class Host:
         self.frozen, self.polls = False, True
         self.tickers = []
         self.handle = world.record.store.reopen()
-        is_shared = self.handle.is_cluster
-        self.store = (_FaultyClusterStore if is_shared else _FaultyStore)(self, self.handle)
+        is_shared, sealed = self.handle.is_cluster, world.encryption.for_host(self)
+        self.store = (_FaultyClusterStore if is_shared else _FaultyStore)(self, sealed)
+        self.last_fault = None
         skew = world.plan.skew_seconds and world.plan.skew_seconds * world.rng.uniform(-1, 1)
         self.polled = None
         self._waits = {}
@@ -38,6 +40,7 @@ class Host:
             world.plan.settings,
             world.plan.policy,
             world.queues.declared if is_engine else {},
+            interceptors=world.interceptors.for_host(self),
         )
 
     @property
@@ -222,7 +225,7 @@ class _FaultyStore:
         host.read_subscription()
         world.let_others_run()
         world.in_store_call(host)
-        fault = world.commit_fault(host)
+        fault = host.last_fault = world.commit_fault(host)
         world.trace("%s commits%s", host.name, f": {fault}" if fault else "")
         if fault not in ("crash before commit", "failed commit"):
             try:
@@ -231,7 +234,7 @@ class _FaultyStore:
                 world.trace("%s is refused: %r", host.name, error)
                 world.reached[f"store refused: {type(error).__name__}"] += 1
                 raise
-            world.record.written(commit, self._store)
+            world.record.written(commit, host.handle)
             world.streams.written(commit)
             world.queues.written()
             world.in_store_call(host)
@@ -256,10 +259,13 @@ class _FaultyClusterStore(_FaultyStore):
         return self._change(self._store.release, shard)
 
     def acquire(self, shard):
-        former = self._store.owners[shard]
+        former = self._host.handle.owners[shard]
         epoch, world = self._change(self._store.acquire, shard), self._host.world
-        if epoch and any(host.handle is former and not host.dead for host in world.hosts):
-            world.reached[TAKEN] += 1
+        for host in world.hosts if epoch else ():
+            if host.handle is former and not host.dead:
+                world.reached[TAKEN] += 1
+                if host is not self._host and host.machine.lease.covers(shard, epoch - 1):
+                    world.fail(LEASES, f"{host.name} is still sure of shard {shard}")
         return epoch
 
     def _change(self, change, argument):

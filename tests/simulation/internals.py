@@ -6,7 +6,7 @@ import contextlib
 import math
 import types
 from collections import defaultdict
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 from unittest import mock
 
 import attrs
@@ -44,6 +44,7 @@ from aion_actors.stores.contract import STREAM_KEY_BYTES, Chunk
 from aion_actors.stores.memory import MemoryStore as MemoryStore
 from aion_actors.supervision.supervisor import SupervisorServer as SupervisorServer
 from aion_actors.workflow import reachable
+from aion_actors.workflow.interception import Interceptors
 from aion_actors.workflow.registry import Registry as Registry
 from aion_actors.workflow.replaying import replay_runs as replay_runs, stored_runs as stored_runs
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE as SUPERVISOR_TYPE, plan_in as plan_in
@@ -104,8 +105,37 @@ def simulated(clock, steps_per_slice, snapshot_after, read_ahead, *, has_loops):
         ),
         # One interpreter runs every program, so the engine's scan would give them all a loop.
         mock.patch.object(reachable, "with_event_loop", with_loop),
+        mock.patch.object(reachable, "_Walk", _WalkOnce),
+        mock.patch("aion_actors.runtime.outlet.ThreadPool", _EagerPool),
     ):
         yield
+
+
+class _WalkOnce(reachable._Walk):
+    """Thousands of engines scan the same code, and would find the same."""
+
+    _found: ClassVar = {}
+
+    def globals_used_by(self, definition):
+        key = definition.function, definition.owner
+        if key not in self._found:
+            used = super().globals_used_by(definition)
+            self._found[key] = used, self.may_be_unsafe, self.uses_asyncio
+        used, self.may_be_unsafe, self.uses_asyncio = self._found[key]
+        return used
+
+
+class _EagerPool:
+    """An interceptor's thread, which is as quick as a thread can be."""
+
+    def __init__(self, scheduler, name, size):
+        pass
+
+    def run(self, function, done):
+        done(function(), None)
+
+    def close(self):
+        pass
 
 
 def before_each_run(cls, hook):
@@ -156,13 +186,26 @@ class Machine:
     ``await wait(listen, seconds)`` must give `listen` a function, and return when that is called.
     """
 
-    def __init__(self, clock, store, secret, wait, pools, workflows, settings, policy, queues):
+    def __init__(
+        self,
+        clock,
+        store,
+        secret,
+        wait,
+        pools,
+        workflows,
+        settings,
+        policy,
+        queues,
+        interceptors=(),
+    ):
         self._scheduler = scheduler.Scheduler(clock, 1)
         checked, ids = check_settings(settings), IdSource(secret)
         registry = Registry(workflows, checked.limits if workflows else DEFAULT_LIMITS)
         endpoint = self._endpoint = StoreEndpoint(self._scheduler, store, registry, ids)
         self.lease, self._settings = endpoint.lease, checked
         self._node = self._placement = None
+        hooks = Interceptors(interceptors)
         if workflows:
             policies = Policies(WorkflowPolicy(**policy))
             config = Config(
@@ -173,11 +216,14 @@ class Machine:
                 policies,
                 thread_pool=lambda _, name, __: pools[name],
                 queues=queues,
+                interceptors=hooks,
             )
             self._node = endpoint.node = Node(
                 self._scheduler, store, config, ids, self.lease, endpoint.subscriptions
             )
+            self._node.workers.surroundings.interceptors = hooks
         self._gateway = _Gateway(endpoint, wait)
+        self._gateway.interceptors = self._gateway.awaiting.interceptors = hooks
         self.verbs, self.work = AsyncVerbs(self._gateway), AsyncWork(self._gateway)
         self._scheduler.runs = EngineRuns(self._gateway.awaiting)
         self.post = self._scheduler.post
@@ -392,6 +438,11 @@ def shards_written(store, commit):
     """Those that it changes as only their owner may."""
     ids = [*commit.removals, *(each.workflow_id for each in commit.appends if each.expected_seq)]
     return {shard_of(id, store.shard_count) for id in ids} | {at for at, _ in commit.consumed}
+
+
+def stored_events(store, workflow_id):
+    chunks = store.chunks(store.head(workflow_id).stream, 1, 10**9)
+    return [event for chunk in chunks for event in events_of(chunk)]
 
 
 def ids_with_status(store, status):

@@ -217,6 +217,7 @@ class Record:
                 self._fail("messages keep their order", f"{event} has overtaken a check")
             self._check_other_streams(history, run, event)
         self._world.queue_checks.written(commit, added)
+        self._world.interceptors.written(added)
 
     def is_far(self, one, other):
         count = self.store.shard_count
@@ -251,6 +252,7 @@ class Record:
         attempt, idempotency_key = current.attempt, current.idempotency_key
         run, ordinal = self._jobs.get(token_in(job.encode()), (None, None))
         self._bodies[job, attempt] += 1
+        self._world.interceptors.body_runs(current, job)
         if run is None or self._bodies[job, attempt] > run.starts[ordinal, attempt]:
             problem = f"attempt {attempt} of {job} runs, and no start of it is recorded"
             self._fail("nothing leaves before its commit", problem)
@@ -362,8 +364,11 @@ class Record:
                 refuse("headers follow a run")
         elif started.parent is not None:
             self._new_children.append((history.id, started))
-        elif started.headers not in ({}, {"root": history.id}):
-            refuse("headers follow a run")
+        else:
+            has_none = history.id == KEPT_ID or started.workflow_type == "Tally"
+            wanted = {} if has_none else self._world.interceptors.headers_of(history.id)
+            if started.headers != wanted:
+                refuse("headers follow a run")
 
     def _check_new_children(self):
         for id, started in self._new_children:

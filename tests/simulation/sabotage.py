@@ -1,23 +1,36 @@
 """Ways to break the engine, to show that the simulator notices."""
 
+import itertools
+
 import attrs
 
+from aion_actors.client import bulk, selection
+from aion_actors.client.selection import Selection
 from aion_actors.core import retention, retries, versions
 from aion_actors.core.callers import Callers, InboxCaller
 from aion_actors.core.outbox import Outbox
+from aion_actors.core.outputs import Outputs
+from aion_actors.core.receipts import Receipts
 from aion_actors.core.schedules import Schedules
 from aion_actors.history import rows
 from aion_actors.history.batch import Writes
 from aion_actors.host.committer import Committer
 from aion_actors.host.lease import Lease
+from aion_actors.host.observers import Observers
 from aion_actors.nif.custom import NifCall
 from aion_actors.nif.signal import Receive
 from aion_actors.protocol import between
 from aion_actors.runtime import dirty
+from aion_actors.runtime.outlet import FaultLog
+from aion_actors.sql import attempts as sql_attempts, sweeping
+from aion_actors.stores import checks as store_checks, sealed
 from aion_actors.workers import process_executor
 from aion_actors.workers.attempt import RunningAttempt
+from aion_actors.workers.leased_attempt import LeasedAttempt
+from aion_actors.workers.serving import Serving
 from aion_actors.workers.stopping import Stopping
 from aion_actors.workflow import snapshots
+from aion_actors.workflow.interception import Interceptors
 from aion_actors.workflow.registry import Registry
 
 
@@ -38,8 +51,12 @@ def commit_without_epochs(monkeypatch):
 
 
 def trust_a_lease_for_ever(monkeypatch):
-    """Only one seed in a thousand or fewer meets this, so it is for long sweeps by hand."""
     monkeypatch.setattr(Lease, "covers", lambda lease, shard, epoch: epoch is not None)
+
+
+def count_on_the_long_lease(monkeypatch):
+    is_running = property(lambda lease: lease.silent_seconds < lease.store.lease_seconds)
+    monkeypatch.setattr(Lease, "is_running", is_running)
 
 
 def read_past_a_commit_under_way(monkeypatch):
@@ -141,6 +158,121 @@ def kill_no_worker_process(monkeypatch):
 
 def undo_without_waiting(monkeypatch):
     monkeypatch.setattr(Stopping, "hold", lambda stopping, undo: False)
+
+
+def post_plain_messages(monkeypatch):
+    seal = sealed._sealed
+    monkeypatch.setattr(
+        sealed,
+        "_sealed",
+        lambda commit, *args: attrs.evolve(seal(commit, *args), posts=commit.posts),
+    )
+
+
+def shut_out_no_writer_without_keys(monkeypatch):
+    monkeypatch.setattr(store_checks, "check_key_state", lambda commit, row: None)
+
+
+def seal_with_the_oldest_key(monkeypatch):
+    seal = sealed._sealed
+
+    def broken(commit, keyring, state):
+        return seal(commit, keyring, attrs.evolve(state, needed=state.needed[-1:]))
+
+    monkeypatch.setattr(sealed, "_sealed", broken)
+
+
+def tell_interceptors_before_commits(monkeypatch):
+    note = Observers._note_end
+
+    def too_soon(observers, *args):
+        note(observers, *args)
+        observers.tell([observers._journal.batch.ends.pop()])
+
+    monkeypatch.setattr(Observers, "_note_end", too_soon)
+
+
+def tell_of_one_end_in_each_commit(monkeypatch):
+    tell = Observers.tell
+    monkeypatch.setattr(Observers, "tell", lambda observers, ends: tell(observers, ends[:1]))
+
+
+def let_an_interceptor_fail_a_body(monkeypatch):
+    monkeypatch.setattr(
+        FaultLog, "__exit__", lambda log, *error: log._message.count("activity") == 0
+    )
+
+
+def let_interceptors_replace_headers(monkeypatch):
+    headers_for = Interceptors.headers_for
+    monkeypatch.setattr(
+        Interceptors,
+        "headers_for",
+        lambda hooks, given: headers_for(hooks, None if hooks.all else given),
+    )
+
+
+def check_no_listed_run_again(monkeypatch):
+    monkeypatch.setattr(Selection, "only_if", lambda selection, run: b"")
+
+
+def signal_many_without_the_key(monkeypatch):
+    signalling = bulk.signalling
+    monkeypatch.setattr(bulk, "signalling", lambda *args: signalling(*args[:-1], None))
+
+
+def retry_many_as_of_now(monkeypatch):
+    monkeypatch.setattr(selection, "moment_of", lambda moment, name, default: default)
+
+
+def let_streams_grow(monkeypatch):
+    monkeypatch.setattr(Outputs, "check_room", lambda *args: None)
+
+
+def cancel_no_body_in_a_worker(monkeypatch):
+    monkeypatch.setattr(Serving, "_cancel", lambda serving, attempt: None)
+
+
+def take_work_without_room(monkeypatch):
+    monkeypatch.setattr(Serving, "_room", lambda serving: serving._offer.concurrency)
+
+
+def take_a_lost_report_for_heard(monkeypatch):
+    report = LeasedAttempt.report
+
+    def broken(attempt):
+        attempt.acknowledge(sent := report(attempt))
+        return sent
+
+    monkeypatch.setattr(LeasedAttempt, "report", broken)
+
+
+def keep_no_receipt(monkeypatch):
+    deliver = Receipts._carry_out
+
+    def broken(receipts, *args):
+        for key in [
+            each for each in receipts._journal.batch.rows if each.startswith(rows.RECEIPTS)
+        ]:
+            receipts._journal.put(key, None)
+        return deliver(receipts, *args)
+
+    monkeypatch.setattr(Receipts, "_carry_out", broken)
+
+
+def repeat_a_committed_transaction(monkeypatch):
+    init = sql_attempts.Attempt.__init__
+    numbers = itertools.count()
+
+    def broken(attempt):
+        init(attempt)
+        attempt.key += str(next(numbers))
+
+    monkeypatch.setattr(sql_attempts.Attempt, "__init__", broken)
+
+
+def sweep_the_steps_of_open_runs(monkeypatch):
+    monkeypatch.setattr(sweeping, "_open_run", lambda store, workflow_id: sweeping._OVER)
 
 
 def _spoil_snapshots(monkeypatch, key, value):

@@ -11,6 +11,8 @@ from tests.simulation.tasks import Died, Task, sleep
 
 UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine)
 PAUSES = (0, 0, 0.001, 0.1, 0.5, 2)
+# Longer than all the time without an engine that a seed's faults can make.
+_MOST_SECONDS = 3000
 
 
 class _Commits:
@@ -42,6 +44,7 @@ class Scenario:
         super().__init__(seed, trace)
         self.record = _Commits(self, self.record.store)
         self.streams.written = lambda commit: None
+        self.interceptors.is_on = False
         self._repeated = set()
 
     def run(self):
@@ -74,9 +77,28 @@ class Scenario:
         else:
             self._check_end()
 
+    def _history(self, id):
+        """The events of all its runs that are stored."""
+        if self.record.store.head(id) is None:
+            return []
+        return internals.stored_events(self.record.store, id)
+
+    def _status(self, id):
+        return getattr(internals.read_stream(self.record.store, id), "status", None)
+
+    async def _until(self, is_met, check="every run ends"):
+        """Wait, where the world cannot come to rest, and retry the runs that stall meanwhile."""
+        for _ in range(_MOST_SECONDS):
+            if is_met():
+                return
+            for id in internals.ids_with_status(self.record.store, "stalled"):
+                await self._revive(id)
+            await sleep(self, 1)
+        self.fail(check, f"after {_MOST_SECONDS} s, it is still waited for")
+
     async def _revive(self, id):
         async def retry(verbs):
-            if getattr(internals.read_stream(self.record.store, id), "status", None) == "stalled":
+            if self._status(id) == "stalled":
                 with contextlib.suppress(aion.RetryRefused, aion.WorkflowNotFound):
                     await (await verbs.get(id)).retry()
 

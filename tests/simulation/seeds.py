@@ -10,16 +10,32 @@ from collections import Counter
 from typing import NamedTuple
 
 from tests.simulation.attempts import Attempts
+from tests.simulation.bulk import Bulk
 from tests.simulation.cluster import Cluster
 from tests.simulation.forks import Forks
+from tests.simulation.full_streams import FullStreams
 from tests.simulation.retention import Retention
 from tests.simulation.retries import Retries
 from tests.simulation.schedules import Schedules
+from tests.simulation.serving import Serving
 from tests.simulation.starts import Starts
+from tests.simulation.transactions import Transactions
 from tests.simulation.versions import Versions
 from tests.simulation.world import World
 
-SCENARIOS = (Forks, Starts, Schedules, Retention, Versions, Retries, Attempts)
+SCENARIOS = (
+    Forks,
+    Starts,
+    Schedules,
+    Retention,
+    Versions,
+    Retries,
+    Attempts,
+    Bulk,
+    FullStreams,
+    Serving,
+    Transactions,
+)
 
 
 class Outcome(NamedTuple):

@@ -259,3 +259,14 @@ def _entries_of(last, piece):
         return [StreamReset(last, tuple(itertools.chain(*ranges)))]
     numbered = enumerate(piece.values, last - len(piece.values) + 1)
     return [StreamItem(offset, decode(data)) for offset, data in numbered]
+
+
+def entries_in(store, id, name):
+    pieces = outputs.read_pieces(store, read_stream(store, id), name, 0, 10**6)
+    return [entry for each in pieces for entry in _entries_of(*each)]
+
+
+def standing(entries):
+    """The values that no reset has taken back."""
+    gone = {offset for each in entries for offset in getattr(each, "discard", ())}
+    return [e.value for e in entries if type(e) is StreamItem and e.offset not in gone]

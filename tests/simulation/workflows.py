@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import weakref
 from datetime import timedelta
 
 import aion_actors as aion
@@ -91,8 +92,9 @@ class Observer:
     """One pass of a run's code. A replay must see just what the live turns saw, in order."""
 
     def __init__(self, ctx):
-        self.ctx, self.world, self.position = ctx, Stage.world, Position(ctx)
-        self._host = self.world.running[-1]
+        self.ctx, self.position = ctx, Position(ctx)
+        # A query's check of the workflow's state would look through the whole world.
+        self._hidden = weakref.ref(Stage.world), weakref.ref(Stage.world.running[-1])
         self._log = self.world.record.observations.setdefault(ctx.run_id, [])
         self.count = self._tokens = 0
         if self._host.is_current(ctx.workflow_id):
@@ -105,6 +107,9 @@ class Observer:
             if run.id == ctx.run_id and ctx.headers != run.started.headers:
                 self.world.fail("headers follow a run", f"{ctx.workflow_id} sees {ctx.headers}")
         self.reach("run: with a loop" if self.position.has_loop else "run: with no loop")
+
+    world = property(lambda self: self._hidden[0]())
+    _host = property(lambda self: self._hidden[1]())
 
     @property
     def active(self):

@@ -16,7 +16,9 @@ import aion_actors as aion
 from tests.simulation import audit, internals, programs, trees
 from tests.simulation.asyncio_steps import OUTCOMES
 from tests.simulation.callers import Caller
+from tests.simulation.encryption import Encryption
 from tests.simulation.hosts import INJECTED, Host
+from tests.simulation.interceptors import Interceptors
 from tests.simulation.processes import Processes
 from tests.simulation.queue_checks import QueueChecks
 from tests.simulation.queues import Queues
@@ -95,6 +97,8 @@ class World(logging.Handler):
         self.plan.asyncio_weight = self.rng.choice(self.asyncio_weights)
         self.streams = Streams(self, seed)
         self.queues = Queues(self, seed)
+        self.encryption = Encryption(self, seed)
+        self.interceptors = Interceptors(self, seed)
         self.programs = programs.Programs(
             self.rng,
             3 if self.plan.is_large else 2,
@@ -104,7 +108,7 @@ class World(logging.Handler):
             self.queues,
         )
         self.clock = internals.VirtualClock()
-        self.record = Record(self, self.new_store())
+        self.record = Record(self, self.encryption.for_checks(self.new_store()))
         self.processes = Processes(self)
         self.queue_checks = QueueChecks(self)
         self.failure = None
@@ -134,9 +138,11 @@ class World(logging.Handler):
             self.trace("programs of %s: %s", id, variants)
         with self._installed():
             try:
+                self.encryption.begin()
                 self._storm()
                 self._calm()
                 self._replay_everything()
+                self.encryption.check_end()
             except _Stop:
                 pass
             except Exception:
@@ -209,11 +215,17 @@ class World(logging.Handler):
                 return
             self.rng.choice(others).step()
 
+    def restart(self, host):
+        """As an operator would, who kills what will not stop. Another takes its place."""
+        if host.can_run and not host.closing:
+            host.dead = not host.stop()
+            self.reached[f"fault: {'crash' if host.dead else 'clean restart'}"] += 1
+
     def count_faults(self):
         return sum(count for what, count in self.reached.items() if what.startswith("fault: "))
 
     def may_fail(self, error):
-        return INJECTED in str(error)
+        return INJECTED in str(error) or self.encryption.may_refuse(str(error))
 
     def means_unwritten(self, error):
         return "nothing was recorded" in str(error)
@@ -235,7 +247,7 @@ class World(logging.Handler):
         if record.levelno < logging.ERROR:
             return
         expected = (
-            INJECTED in text
+            self.may_fail(text)
             or "Glitch" in text
             or ("has stalled" in text and self.may_stall(text))
             or ("killed" in text and self._has_killed())
@@ -305,6 +317,7 @@ class World(logging.Handler):
             trees.check_at_rest(self)
             self.streams.check_at_rest()
             self.processes.check_at_rest()
+            self.interceptors.check_at_rest()
             histories = self.record.histories.values()
             waiting = [
                 each

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Mapping
 
 from aion_actors.host.tree import TREES, configured_child
-from aion_actors.model.errors import AionError, ChildStartError
+from aion_actors.model.errors import AionError, ChildStartError, ProcessExited
 from aion_actors.model.text import printable
 from aion_actors.runtime.messages import Invoke
 from aion_actors.supervision.specs import Child, Supervisor
@@ -45,6 +45,10 @@ class ConfiguredTrees:
                     name,
                     printable(str(error)),
                 )
+            except ProcessExited:
+                # The trees' own supervisor has been killed. The next look starts them all again.
+                self.stop()
+                raise
             else:
                 self._started.append(child)
 

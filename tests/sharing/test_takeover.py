@@ -124,6 +124,25 @@ def test_configured_trees_and_schedules_run_only_in_the_owner(tmp_path, clock, m
         assert standby.count() == 2
 
 
+def test_trees_start_again_if_their_supervisor_is_killed_during_a_takeover(tmp_path, monkeypatch):
+    started = []
+
+    class Watch(aion.Server):
+        async def init(self, ctx):
+            started.append(ctx.client)
+            if len(started) == 2:
+                ctx.exit("aion.trees", "kill")
+
+    monkeypatch.setitem(sys.modules, "watchers", types.ModuleType("watchers"))
+    sys.modules["watchers"].watch = Watch
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (path := tmp_path / "aion.toml").write_text(CONFIG)
+    with aion.Engine.from_config(path) as owner, aion.Engine.from_config(path) as standby:
+        owner.close()
+        wait_for(lambda: started == [owner.aio, standby.aio, standby.aio])
+        assert standby.trees.children()["tree"] is not None
+
+
 @pytest.mark.parametrize("follower", ["client", "standby"])
 def test_a_subscription_misses_and_repeats_nothing_across_a_takeover(site, follower):
     owner, standby, client = site.engine(), site.engine(), site.client()

@@ -35,12 +35,13 @@ class _Body:
         self.thread = None if place == "loop" else threads.current()
         self.habit, self._beats = habits[self.this.attempt - 1]
         self.signs_of_life, self.details = [self.world.clock.monotonic()], None
-        self.has_ended = self.is_wanted_at_end = False
+        self._is_at_work = self.has_ended = self.is_wanted_at_end = False
         self.number = self.world.began(self)
 
     @property
     def is_running(self):
-        return not (self.has_ended or self.host.dead or (self.thread and self.thread.is_killed))
+        is_killed = self.host.dead or (self.thread and self.thread.is_killed)
+        return self._is_at_work and not (self.has_ended or is_killed)
 
     def pauses(self):
         """Do its work, and yield each time that it is to wait."""
@@ -66,6 +67,7 @@ class _Body:
 
     @contextlib.contextmanager
     def running(self):
+        self._is_at_work = True
         try:
             yield self
             self.is_wanted_at_end = not self.this.cancelled
@@ -90,27 +92,31 @@ def in_process(job, habits):
     return _block(job, habits, "process")
 
 
-@aion.activity(**_OPTIONS)
-async def on_loop(job, habits):
-    with _Body(job, habits, "loop").running() as body:
+async def _await(body):
+    with body.running():
         for seconds in body.pauses():
             # It has to be its task's cancellation that ends a long wait.
             is_stuck = body.habit == "deaf" and not body.this.cancelled
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(10**8 if is_stuck else seconds)
                 if is_stuck:
-                    body.world.fail("an unwanted body is stopped", f"{job} was not cancelled")
+                    body.world.fail("an unwanted body is stopped", f"{body.job} is not cancelled")
             if body.host.dead:
                 break
     return body.number
 
 
 @aion.activity(**_OPTIONS)
+async def on_loop(job, habits):
+    return await _await(_Body(job, habits, "loop"))
+
+
+@aion.activity(**_OPTIONS)
 def wrapped(job, habits):
     """A plain wrapper round async code."""
-    coroutine = on_loop.function(job, habits)
+    coroutine = _await(_Body(job, habits, "loop"))
     # Its engine may die before it is awaited.
-    threads.current().host.world.at_end.callback(coroutine.close)
+    Stage.world.at_end.callback(coroutine.close)
     return coroutine
 
 

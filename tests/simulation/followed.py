@@ -80,6 +80,13 @@ class Followed(Scenario):
         for host in self.hosts if id in self._removed else ():
             host._published.pop(id, None)
 
+    def upset(self, fault):
+        """Have it strike the first shard's owner. Faults at random are mostly used up early."""
+        owners = [h for h in self.hosts if h.can_run and h.is_engine and h.machine.epoch(0)]
+        if owners and (what := self._cause(fault, owners[0])):
+            self.reached[f"fault: {fault}"] += 1
+            self.trace("fault: %s: %s", fault, what)
+
     def stop_faults(self):
         self._faults_left = 0
 

@@ -81,7 +81,7 @@ class Schedules(Followed):
         for verb in rng.choices(VERBS, k=rng.randint(1, 4)):
             await sleep(self, rng.choice((0, 1, 6, 12, 25)))
             if rng.random() < 0.4:
-                self._upset()
+                self.upset(rng.choice(_UPSETS))
                 await sleep(self, rng.choice((1, 12)))
             await getattr(self, f"_{verb}")(name)
             self.reached[f"schedule: {verb}"] += 1
@@ -90,16 +90,6 @@ class Schedules(Followed):
         while self._stored(name) or self.record.shards_with_mail:
             await self._remove(name)
             await sleep(self, 1)
-
-    def _upset(self):
-        """The world's own faults are mostly used up before the first tick."""
-        fault = self.rng.choice(_UPSETS)
-        owners = [
-            each for each in self.hosts if each.can_run and each.is_engine and each.machine.epoch(0)
-        ]
-        if owners and (what := self._cause(fault, owners[0])):
-            self.reached[f"fault: {fault}"] += 1
-            self.trace("fault: %s: %s", fault, what)
 
     def _some_options(self):
         policies = {"overlap": self.rng.choice(OVERLAPS), "catch_up": self.rng.choice(CATCH_UPS)}

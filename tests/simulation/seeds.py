@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tests.simulation.attempts import Attempts
 from tests.simulation.bulk import Bulk
 from tests.simulation.cluster import Cluster
+from tests.simulation.configured import Configured
 from tests.simulation.forks import Forks
 from tests.simulation.full_streams import FullStreams
 from tests.simulation.retention import Retention
@@ -31,6 +32,7 @@ SCENARIOS = (
     Versions,
     Retries,
     Attempts,
+    Configured,
     Bulk,
     FullStreams,
     Serving,

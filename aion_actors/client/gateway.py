@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from aion_actors.client.catalog import Catalog
 from aion_actors.client.readers import Readers
 from aion_actors.model.durations import Duration
-from aion_actors.model.errors import Deadlock, StoreDamaged, StoreError
+from aion_actors.model.errors import CommitInDoubt, Deadlock, StoreDamaged, StoreError
 from aion_actors.model.limits import Limits
 from aion_actors.protocol.endpoint import Endpoint, unheard_owners
 from aion_actors.protocol.requests import AwaitUpdate, Moved, Request, Start
@@ -173,7 +173,7 @@ class Gateway(abc.ABC):
                 rereads += 1
             elif type(request) is AwaitUpdate and isinstance(error, StoreError):
                 # The error speaks of our asking again, and may say that nothing was recorded.
-                kind = StoreDamaged if isinstance(error, StoreDamaged) else StoreError
+                kind = StoreDamaged if isinstance(error, StoreDamaged) else CommitInDoubt
                 raise kind(
                     "the update is recorded, but the store failed in the wait for its "
                     f"outcome: {error.__cause__ or error}"

@@ -82,7 +82,9 @@ def test_a_recorded_update_is_not_denied_when_its_wait_cannot_follow_the_run(fau
         outcome = pool.submit(run.update, "slowly")
         wait_for_event(run, events.UpdateRequested)
         with aion.Engine(other, [Desk]):
-            with pytest.raises(type(fault), match=f"is recorded.*outcome: {fault}") as raised:
+            # A plain `StoreError` would tell the caller that it is safe to send it again.
+            kind = type(fault) if isinstance(fault, aion.StoreDamaged) else aion.CommitInDoubt
+            with pytest.raises(kind, match=f"is recorded.*outcome: {fault}") as raised:
                 outcome.result(PATIENCE_SECONDS)
             assert "nothing was recorded" not in str(raised.value)
             run.signal("go", 1)

@@ -378,11 +378,16 @@ class Remote:
         elif delivery is Delivery.QUEUED:
             self._write(shard, request, None)
             # An engine that has opened meanwhile may be past the inbox. Its callers must see this.
-            confirm = functools.partial(self._deliver, reply, requests.Ping(), shard)
-            self._after_commit(reply, shard, request, confirm)
+            self._after_commit(reply, shard, request, lambda: self._confirm(reply, shard))
         else:
             self._unsent[reply] = call
             self.on_wait()
+
+    def _confirm(self, reply: Reply[Any], shard: int) -> None:
+        try:
+            self._deliver(reply, Ping(), shard)
+        except StoreError:
+            reply.succeed(None)  # The request is durable, so its caller must not send it again.
 
     def _send(self, call: _Call) -> None:
         key = self._prefix + next(self._numbers).to_bytes(8, "big")

@@ -73,6 +73,24 @@ def test_a_signal_that_was_queued_is_acknowledged_whatever_fails_after(site, thr
     assert client.watched.failures
 
 
+def test_a_signal_that_was_queued_is_acknowledged_if_the_store_is_then_lost(
+    site, threads, monkeypatch
+):
+    def lost():
+        raise aion.StoreError("the server has gone")
+
+    client = site.client()
+    run = client.start(waiter)
+    with monkeypatch.context() as patch:
+        with client.watched.held() as gate:
+            sending = threads.submit(run.signal, "go", 1)
+            gate.reached()
+            patch.setattr(client.watched, "members", lost)
+        assert sending.result(30) is None
+    site.engine()
+    assert run.result(30) == 1
+
+
 def test_requests_outlast_the_owners_failed_commits_and_take_effect_once(site, threads):
     owner, client = site.engine(), site.client()
     collector, cart = client.start(Collector), client.start(Cart, TEA)

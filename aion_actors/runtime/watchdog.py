@@ -108,11 +108,13 @@ class Watchdog(ServiceThread):
         state, thread = scheduler.current, scheduler.actor.thread
         self._step.watch(thread, state and (scheduler.slices, state.number))
         if state and self._step.wants_warning():
+            line = user_line(_frames(thread))
             logger.warning(
                 "Process %s has held the scheduler for over a second, at %s. No other process "
-                "runs meanwhile: move slow or blocking work to an activity or ctx.offload()",
+                "runs meanwhile%s",
                 state.describe(),
-                user_line(_frames(thread)) or "a step of the engine's own",
+                line or "a step of the engine's own, such as a wait for the store",
+                ": move slow or blocking work to an activity or ctx.offload()" if line else "",
             )
 
     def _check_call(self) -> None:

@@ -22,7 +22,7 @@ from tests.postgres import server
 
 FAULTS = (
     *("cut", "mute", "deafen", "cut_worker", "cut_server", "flap"),
-    *("lose", "delay", "reset_at_server", "reset_at_node", "kill"),
+    *("lose", "delay", "reset_at_server", "reset_at_node", "refuse", "kill"),
 )
 
 
@@ -50,7 +50,10 @@ def run(options):
     folder = load.folder()
     folder.mkdir()
     try:
-        with Server(network) as postgres, Rig(postgres, folder, network, chance, **keys) as rig:
+        with (
+            Server(network) as postgres,
+            Rig(postgres, folder, network, chance, options.hold, **keys) as rig,
+        ):
             strike(rig, options, chance)
             print(*rig.audit(), sep="\n")
     finally:
@@ -65,6 +68,7 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(2**32))
     parser.add_argument("--lease", default="3s", help="a duration, or 'default'")
     parser.add_argument("--shards", type=int, default=64)
+    parser.add_argument("--hold", type=float, default=0, help="seconds more that each fault lasts")
     parser.add_argument("--only", nargs="+", choices=FAULTS, default=FAULTS)
     parser.add_argument("--keep", type=Path, help="a folder for the log and the recorded calls")
     options = parser.parse_args()

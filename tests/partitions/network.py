@@ -24,6 +24,11 @@ _TABLE = """
 add table bridge faults
 add chain bridge faults links { type filter hook forward priority 0; }
 """
+_REFUSAL = """
+add table ip refusal
+add chain ip refusal sent { type filter hook output priority 0; }
+add rule ip refusal sent oifname eth0 meta l4proto tcp reject with tcp reset
+"""
 
 
 def sandboxed(*command):
@@ -61,7 +66,7 @@ class Network:
         os.environ["TMPDIR"] = tempfile.tempdir = "/run"
         self.subnet = "10.77.0.0/24"
         self.addresses = {host: f"10.77.0.{number}" for number, host in enumerate(hosts, 2)}
-        self._delays = contextlib.ExitStack()
+        self._undoings = contextlib.ExitStack()
         _run("ip link set lo up")
         # Or it would take the lowest address among its ports, which come and go.
         _run("ip link add bridge0 address 02:00:00:00:00:01 up type bridge")
@@ -94,9 +99,13 @@ class Network:
         rule = f"add rule bridge faults links ip {{}} {self.addresses[host]} {some} drop\n"
         _nft("".join(map(rule.format, ends)))
 
+    def drop_answers(self, host, port):
+        """Lose what comes to one connection of its own."""
+        _nft(f"add rule bridge faults links ip daddr {self.addresses[host]} tcp dport {port} drop")
+
     def delay(self, host, sent_ms, received_ms):
         """Lead its link through a wirefilter. Each delay varies by a quarter."""
-        stack, near, far, detour = self._delays, f"{host}-a", f"{host}-b", f"{host}-br"
+        stack, near, far, detour = self._undoings, f"{host}-a", f"{host}-b", f"{host}-br"
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "switch")
         _run(f"ip link add {detour} up type bridge")
         stack.callback(_run, f"ip link delete {detour}")
@@ -119,9 +128,14 @@ class Network:
         aborted = _run(f"ip netns exec {host} ss --kill --tcp --no-header dst {theirs}")
         assert aborted, f"no connection of {host} to {peer} was aborted"
 
+    def refuse(self, host):
+        """Until `heal`, what `host` sends is answered by a reset at once, as by a firewall."""
+        _nft(_REFUSAL, host)
+        self._undoings.callback(_nft, "delete table ip refusal", host)
+
     def heal(self):
         _nft("flush chain bridge faults links")
-        self._delays.close()
+        self._undoings.close()
 
 
 def _run(line, given=None):
@@ -130,8 +144,8 @@ def _run(line, given=None):
     return done.stdout
 
 
-def _nft(script):
-    _run("nft --file -", script)
+def _nft(script, host=None):
+    _run("nft --file -" if host is None else f"ip netns exec {host} nft --file -", script)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from tests.postgres import server
 
 NODE_HOSTS = ("one", "two", "three")
 HOSTS = (*NODE_HOSTS, "worker", "server")
+_WRITERS = "SELECT client_port FROM pg_stat_activity WHERE client_addr = %s AND query ~ '^CALL'"
 
 
 class Server(server.Server):
@@ -47,9 +48,10 @@ class Crew(rig.Crew):
 class Rig(rig.Rig):
     """A fault returns the seconds that its takeover took, if it waits for one."""
 
-    def __init__(self, server, folder, network, chance, **keys):
+    def __init__(self, server, folder, network, chance, hold_seconds, **keys):
         super().__init__(server, folder, **keys)
         self._network, self._chance, self._pauses = network, chance, []
+        self._hold_seconds = hold_seconds
         threading.Thread(target=self._note_pauses, daemon=True).start()
 
     def cut(self, **ways):
@@ -93,6 +95,19 @@ class Rig(rig.Rig):
         """The node's connections fail, and the server keeps its ends of them."""
         self._network.reset(self._chance.choice([*NODE_HOSTS, "worker"]), "server")
         self._await_rounds()
+        self._heal()
+
+    def refuse(self):
+        """Commits lose their answers, and then every call fails at once. They are left in doubt."""
+        hosts = self._chance.sample([*NODE_HOSTS, "worker"], 2)
+        for host in hosts:
+            for (port,) in self._server.sql(_WRITERS, [self._network.addresses[host]]):
+                self._network.drop_answers(host, port)
+        self.crew.listen(0.3)
+        for host in hosts:
+            self._network.refuse(host)
+            self._network.reset(host, "server")
+        self.crew.listen(self._chance.uniform(2, 3))
         self._heal()
 
     def kill(self):
@@ -182,6 +197,7 @@ class Rig(rig.Rig):
         """Only the server's absence is an error, and nothing is worth a traceback."""
         for line in self._log.read_text().splitlines():
             assert line.startswith(("INFO", "WARNING")) or "The store failed" in line, line
+            assert "move slow or blocking work" not in line or "engine's own" not in line, line
 
     def _new_crew(self):
         os.environ["LEASE_SECONDS"] = str(self.store.lease_seconds)
@@ -201,6 +217,7 @@ class Rig(rig.Rig):
         return seconds
 
     def _heal(self):
+        self.crew.listen(self._hold_seconds * bool(self.crew.pids))
         self._network.heal()
         super()._heal()
 

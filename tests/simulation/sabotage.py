@@ -1,5 +1,6 @@
 """Ways to break the engine, to show that the simulator notices."""
 
+import functools
 import itertools
 
 import attrs
@@ -248,16 +249,16 @@ def take_a_lost_report_for_heard(monkeypatch):
 
 
 def keep_no_receipt(monkeypatch):
-    deliver = Receipts._carry_out
+    deliver = Receipts.deliver
 
-    def broken(receipts, *args):
-        for key in [
-            each for each in receipts._journal.batch.rows if each.startswith(rows.RECEIPTS)
-        ]:
-            receipts._journal.put(key, None)
-        return deliver(receipts, *args)
+    @functools.wraps(deliver)
+    def broken(receipts, request):
+        refusals = deliver(receipts, request)
+        for key, _ in request.messages:
+            receipts._journal.put(rows.RECEIPTS + key, None)
+        return refusals
 
-    monkeypatch.setattr(Receipts, "_carry_out", broken)
+    monkeypatch.setattr(Receipts, "deliver", broken)
 
 
 def repeat_a_committed_transaction(monkeypatch):

@@ -70,6 +70,7 @@ class Serving(Scenario):
         self.queues.declared = {_QUEUE: aion.Queue(_QUEUE, workers=True)}
         self.queue_checks.written = lambda commit, added: None
         self.bodies, self.body, self.is_over = [], None, False
+        self.losses_left = self.rng.choice((0, 3, 6))
 
     def new_host(self, name, is_engine):
         return super().new_host(name, True) if is_engine else _Worker(self, name, is_engine=False)
@@ -144,6 +145,13 @@ class _Worker(Host):
                 await self._wait_for(served.give_up, 5)
             self.machine.post(served.close)
 
+    def lose_at_times(self, what):
+        world = self.world
+        if world.losses_left and world.rng.random() < 0.25:
+            world.losses_left -= 1
+            world.reached[f"fault: a worker's {what} is lost"] += 1
+            raise TimeoutError(f"its {what} was lost")
+
     def running_bodies(self):
         return [each for each in self.world.bodies if each.host is self and each.is_running]
 
@@ -169,16 +177,16 @@ class _Pool:
         return Task(self._host.world, self._call(function, done))
 
     async def _call(self, function, done):
-        """The transport's methods are coroutines here. An answer may be lost on its way."""
-        host, outcome = self._host, None
+        """The transport's methods are coroutines here. A call or its answer may be lost."""
+        host = self._host
         try:
+            host.lose_at_times("call")
             outcome = await function(), None
+            host.lose_at_times("answer")
         except (aion.AionError, TimeoutError) as error:
             outcome = None, error
         except Died:
             return
-        if host.world.read_fails(host):
-            outcome = None, TimeoutError("its answer was lost")
         if not host.dead:
             host.machine.post(done, *outcome)
 

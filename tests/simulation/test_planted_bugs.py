@@ -2,12 +2,24 @@
 
 import pytest
 
-from tests.simulation import sabotage
+from tests.simulation import (
+    bulk,
+    encryption,
+    full_streams,
+    hosts,
+    interceptors,
+    sabotage,
+    serving,
+    transactions,
+)
 from tests.simulation.attempts import Attempts
+from tests.simulation.encryption import has_encryption
+from tests.simulation.interceptors import has_interceptors
 from tests.simulation.retention import Retention
 from tests.simulation.retries import Retries
 from tests.simulation.schedules import Schedules
-from tests.simulation.seeds import outcomes_of
+from tests.simulation.seeds import failures_from, is_clustered, outcomes_of
+from tests.simulation.transactions import Transactions
 from tests.simulation.versions import Versions
 
 
@@ -29,8 +41,42 @@ from tests.simulation.versions import Versions
         (Attempts, sabotage.cancel_no_task, "an unwanted body is stopped"),
         (Attempts, sabotage.kill_no_worker_process, "an unwanted body is stopped"),
         (Attempts, sabotage.undo_without_waiting, "an undo waits for bodies to stop"),
+        (bulk.Bulk, sabotage.check_no_listed_run_again, bulk.OTHERS),
+        (bulk.Bulk, sabotage.signal_many_without_the_key, bulk.ONCE),
+        (bulk.Bulk, sabotage.retry_many_as_of_now, bulk.ONCE),
+        (full_streams.FullStreams, sabotage.let_streams_grow, full_streams.LIMIT),
+        (serving.Serving, sabotage.cancel_no_body_in_a_worker, serving.TOLD),
+        (serving.Serving, sabotage.take_work_without_room, serving.ROOM),
+        (serving.Serving, sabotage.take_a_lost_report_for_heard, serving.OWN),
+        (Transactions, sabotage.keep_no_receipt, transactions.MESSAGES),
+        (Transactions, sabotage.repeat_a_committed_transaction, transactions.WRITES),
+        (Transactions, sabotage.sweep_the_steps_of_open_runs, transactions.KEPT),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, scenario, break_engine, check):
     break_engine(monkeypatch)
     assert check in (each.failure[0] for each in outcomes_of(scenario, 300) if each.failure)
+
+
+@pytest.mark.parametrize(
+    ("is_chosen", "break_engine", "check", "first"),
+    [
+        (is_clustered, sabotage.trust_a_lease_for_ever, hosts.LEASES, 34),
+        (is_clustered, sabotage.count_on_the_long_lease, hosts.LEASES, 55),
+        (has_encryption, sabotage.post_plain_messages, encryption.SEALED, 0),
+        (has_encryption, sabotage.shut_out_no_writer_without_keys, encryption.SEALED, 103),
+        (has_encryption, sabotage.seal_with_the_oldest_key, encryption.FIRST_KEY, 0),
+        (
+            has_interceptors,
+            sabotage.tell_interceptors_before_commits,
+            "nothing leaves before its commit",
+            0,
+        ),
+        (has_interceptors, sabotage.tell_of_one_end_in_each_commit, interceptors.TOLD, 0),
+        (has_interceptors, sabotage.let_an_interceptor_fail_a_body, "no unexpected error", 0),
+        (has_interceptors, sabotage.let_interceptors_replace_headers, "headers follow a run", 0),
+    ],
+)
+def test_a_bug_is_caught_in_any_world(monkeypatch, is_chosen, break_engine, check, first):
+    break_engine(monkeypatch)
+    assert check in failures_from(first, is_chosen)

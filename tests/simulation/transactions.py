@@ -29,6 +29,7 @@ from tests.simulation.workflows import Declined
 
 WRITES = "a transaction step writes once"
 MESSAGES = "a committed message takes effect once, and in order"
+KEPT = "the rows of an open run's steps are kept"
 SWEPT = "receipts and the rows of steps are swept"
 
 _ENGINE = sqlalchemy.create_engine(
@@ -60,12 +61,13 @@ def enter(session, note: str, is_declined: bool) -> int:
 
 
 @aion.workflow
-async def booking(ctx, count):
+async def booking(ctx, count, seconds):
     entered = []
     for _ in range(count):
         note, is_declined = await ctx.receive("note")
         with contextlib.suppress(Declined):
             entered.append([await ctx.run(enter, note, is_declined), note])
+    await ctx.sleep(seconds)
     return entered
 
 
@@ -116,7 +118,7 @@ class Transactions(Scenario):
         """The application starts a run and signals it. Some of its transactions roll back."""
         rng, count = self.rng, self.rng.randint(1, 3)
         with _ENGINE.begin() as connection:
-            _DB.start(connection, booking, count, id=id)
+            _DB.start(connection, booking, count, rng.choice((0, 0, 8)), id=id)
             if rng.random() < 0.3:
                 _DB.signal(connection, "nobody", "note")
                 self.reached["outbox: a message to refuse"] += 1
@@ -144,14 +146,21 @@ class Transactions(Scenario):
         await self._until(is_swept, SWEPT)
         self.is_over = True
 
+    def check_steps(self):
+        for id in (each for each in self._sent if self._status(each) != "completed"):
+            (missing,) = _column(
+                f"SELECT (SELECT count(*) FROM entries WHERE note LIKE '{id}%')"
+                f" - (SELECT count(*) FROM aion_steps WHERE workflow_id = '{id}')"
+            )
+            if missing:
+                self.fail(KEPT, f"{id} is open, and lacks {missing}")
+
     def _is_planned_failure(self, text, error):
-        return "'nobody'" in text or super()._is_planned_failure(text, error)
+        return "was refused, and is kept" in text or super()._is_planned_failure(text, error)
 
     def _check_end(self):
         entries = dict(_keeper().exec_driver_sql("SELECT rowid, note FROM entries").all())
         wanted = [note for sent in self._sent.values() for note, declined in sent if not declined]
-        if Counter(entries.values()) != Counter(wanted):
-            self.fail(WRITES, f"the table has {entries}, in place of {wanted}")
         for id, sent in self._sent.items():
             history = self._history(id)
             got = [list(each.payload) for each in history if type(each) is events.SignalReceived]
@@ -159,6 +168,8 @@ class Transactions(Scenario):
                 self.fail(MESSAGES, f"{id} got {got}, in place of {sent}")
             elif any(entries.get(row) != note for row, note in history[-1].result):
                 self.fail(WRITES, f"{id} was told {history[-1].result} of {entries}")
+        if Counter(entries.values()) != Counter(wanted):
+            self.fail(WRITES, f"the table has {entries}, in place of {wanted}")
         refused = [each.workflow_id for each in _DB.refused(_keeper())]
         if refused != ["nobody"] * self.reached["outbox: a message to refuse"]:
             self.fail(MESSAGES, f"those for {refused} have been refused")
@@ -251,6 +262,10 @@ class _Relay(relay.Relay):
         while not (world.is_over or host.closing or host.dead):
             seconds = self._work() if host.is_open else 1
             _block(sleep(world, seconds and max(seconds, world.rng.choice((0, 0.5, 1)))))
+
+    def _sweep_all(self):
+        yield from super()._sweep_all()
+        self._host.world.check_steps()
 
     def _send(self, request):
         self._gateway.send(request, reply := self._gateway._new_reply())

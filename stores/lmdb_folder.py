@@ -109,6 +109,17 @@ def replace_data_file(data: Path, new: Path) -> None:
     _sync(data.parent)
 
 
+def sync_names(folder: Path) -> None:
+    """Sync all that it takes to find the data file again, which no commit does.
+
+    Whoever put the store there may not have: a creation, backup or rekeying that was killed after
+    its rename, or a user who has restored a backup with ``cp`` or ``mv``.
+    """
+    _sync(folder / FORMAT_FILE)
+    _sync(folder)
+    _sync_parents(folder, (folder / DATA_FILE).resolve())  # It may be a link to another disk.
+
+
 def _create(path: Path) -> None:
     """For its owner alone, or for the folder's group too if that may write to the folder."""
     path.touch(_PRIVATE_FILE, exist_ok=False)
@@ -142,8 +153,7 @@ def backup_folder(folder: Path, *, source: Path) -> Iterator[Path]:
         yield data
         _sync(data)
         _write_format_file(folder, read_format(source))
-        data.rename(folder / DATA_FILE)
-        _sync(folder)
+        _rename_last(data)
         undo.pop_all()
 
 
@@ -226,24 +236,32 @@ def _write_format_file(folder: Path, version: int) -> None:
     marker.write_bytes(format_line(version))
     for path in (marker, folder):
         _sync(path)
-    # An earlier attempt may have made any of the parents. One that cannot be synced, being
-    # unreadable or on a read-only file system, is not among those.
-    for parent in folder.parents:
-        with suppress(OSError):
-            _sync(parent)
+    _sync_parents(folder)
     marker.rename(folder / FORMAT_FILE)
-    _sync(folder)
+
+
+def _rename_last(data: Path) -> None:
+    """The format file's name must be on the disk first, even if a killed process gave it."""
+    _sync(data.parent)
+    data.rename(data.with_name(DATA_FILE))
+    _sync(data.parent)
 
 
 def _finish_creation(folder: Path) -> None:
     try:
-        (folder / _NEW_DATA_FILE).rename(folder / DATA_FILE)
+        _rename_last(folder / _NEW_DATA_FILE)
     except FileNotFoundError:
         raise StoreDamaged(
             f"the store at {folder} has lost its {DATA_FILE}; restore it from a backup, "
             "or remove the folder to start again"
         ) from None
-    _sync(folder)
+
+
+def _sync_parents(*paths: Path) -> None:
+    """Any of them may be new, except one that is unreadable or on a read-only file system."""
+    for parent in dict.fromkeys(parent for path in paths for parent in path.parents):
+        with suppress(OSError):
+            _sync(parent)
 
 
 def _sync(path: Path) -> None:

@@ -9,6 +9,7 @@ PYTEST = $(BIN)/python -m pytest -p tests.postgres.skips \
 IN_MEMORY = $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 2e6 {print "TMPDIR=/dev/shm"}')
 SEEDS ?= 20000
 KILLS ?= 500
+IMAGES ?= 10000
 PARTITIONS ?= 55
 
 .PHONY: test test-all demo lint docs bench bench-full bench-check soak wheel clean
@@ -46,6 +47,7 @@ bench-check: $(VENV)/.has-package
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.simulation --seeds $(SEEDS)
 	$(BIN)/python -m tests.faults.kills --kills $(KILLS)
+	$(IN_MEMORY) $(BIN)/python -m tests.power --images $(IMAGES)
 	$(BIN)/python -m tests.partitions --rounds $(PARTITIONS)
 
 wheel: $(VENV)/.has-dev

@@ -32,6 +32,9 @@ class Log:
 
 
 class Followed(Scenario):
+    busy_seconds = 10
+    """About how long its callers are at work."""
+
     def __init__(self, seed, trace):
         super().__init__(seed, trace)
         self.logs, self._removed = {}, set()
@@ -39,6 +42,16 @@ class Followed(Scenario):
         self._committed = self.record.observations["events"] = []
         self.record.published = self._published
         self._is_halted = False
+        # Left to themselves, the faults are mostly used up while the engines start.
+        held_back = self._faults_left * self.rng.choice((0, 1, 2)) // 2
+        self._faults_left -= held_back
+        self._later_faults = [
+            self.after(self.rng.uniform(0, self.busy_seconds), self._allow_a_fault)
+            for _ in range(held_back)
+        ]
+
+    def _allow_a_fault(self):
+        self._faults_left += 1
 
     def on_removal(self, log):
         """Called before the commit's events are added."""
@@ -81,7 +94,7 @@ class Followed(Scenario):
             host._published.pop(id, None)
 
     def upset(self, fault):
-        """Have it strike the first shard's owner. Faults at random are mostly used up early."""
+        """Have it strike the first shard's owner."""
         owners = [h for h in self.hosts if h.can_run and h.is_engine and h.machine.epoch(0)]
         if owners and (what := self._cause(fault, owners[0])):
             self.reached[f"fault: {fault}"] += 1
@@ -89,6 +102,8 @@ class Followed(Scenario):
 
     def stop_faults(self):
         self._faults_left = 0
+        for each in self._later_faults:
+            each.clear()
 
     def run_for(self, seconds, is_done=lambda: False):
         """For a world that never comes to rest. Return whether `is_done` came true."""

@@ -14,7 +14,7 @@ from tests.simulation.tasks import Task, sleep
 from tests.simulation.workflows import Stage
 
 ROOT = "root"
-_LEAVES = ("work", "work", "flaky", "flaky", "sleep", "call", "own failure")
+_LEAVES = ("work", "work", "flaky", "flaky", "sleep", "call", "own failure", "timeout", "saga")
 _ROUNDS = 40
 
 
@@ -39,7 +39,14 @@ async def _take(ctx, kind, name, parts):
         return await ctx.entity(Clerk, "clerk").call(name)
     if kind == "receive":
         return await ctx.receive("note", timeout=2)
-    if kind == "child":
+    if kind == "timeout":
+        async with ctx.timeout(2):
+            await ctx.run(labour, name, False)
+    elif kind == "saga":
+        async with ctx.saga() as saga:
+            saga.undo(labour, f"undo {name}", False)
+            await ctx.run(labour, name, True)
+    elif kind == "child":
         await ctx.spawn(project, parts, id=name)
     elif kind == "gather":
         await ctx.gather(*(_take(ctx, *each) for each in parts))
@@ -78,9 +85,11 @@ class Retries(Followed):
         kinds = [*_LEAVES, *["child", "child", "gather"] * bool(depth)]
         for kind in self.rng.choices(kinds, k=self.rng.randint(1 + is_gathered, 2 + depth // 2)):
             kind = "flaky" if is_gathered and kind == "own failure" else kind
+            # A plain retry is refused once an undo has run.
+            kind = "work" if kind == "saga" and not self._meddles else kind
             name, is_nested = next(self._names), kind in ("child", "gather")
             parts = self._some_steps(depth - 1, is_gathered=kind == "gather") if is_nested else []
-            if kind in ("flaky", "own failure"):
+            if kind in ("flaky", "own failure", "saga"):
                 self.broken.append(name)
             steps.append([kind, name, parts])
         return steps

@@ -63,6 +63,7 @@ class Schedules(Followed):
     workflows: ClassVar = {"chore": chore}
     # Every tick of a longer one might have to be run.
     jump_seconds = (0.6, 3, 11, 20, 70)
+    busy_seconds = 40
 
     def __init__(self, seed, trace):
         super().__init__(seed, trace)

@@ -5,34 +5,50 @@ import itertools
 
 import attrs
 
+from aion_actors import events
 from aion_actors.client import bulk, selection
 from aion_actors.client.selection import Selection
-from aion_actors.core import retention, retries, versions
-from aion_actors.core.callers import Callers, InboxCaller
+from aion_actors.client.supervised_run import SupervisedRun
+from aion_actors.core import retention, retries, steps as core_steps, versions
+from aion_actors.core.activities import Activities
+from aion_actors.core.callers import OUTPUT, Callers, InboxCaller
+from aion_actors.core.checks import Checks
+from aion_actors.core.forks import Forks
+from aion_actors.core.kept import Kept
+from aion_actors.core.lanes import Lanes
+from aion_actors.core.limiter import Limiter
 from aion_actors.core.outbox import Outbox
 from aion_actors.core.outputs import Outputs
 from aion_actors.core.receipts import Receipts
+from aion_actors.core.runs import Runs
 from aion_actors.core.schedules import Schedules
-from aion_actors.history import rows
+from aion_actors.core.starts_by_id import StartsById
+from aion_actors.core.tickets import Tickets
+from aion_actors.history import forking, rows
 from aion_actors.history.batch import Writes
 from aion_actors.host.committer import Committer
 from aion_actors.host.lease import Lease
 from aion_actors.host.observers import Observers
 from aion_actors.nif.custom import NifCall
+from aion_actors.nif.event_loop import RunLoop
 from aion_actors.nif.signal import Receive
 from aion_actors.protocol import between
 from aion_actors.runtime import dirty
+from aion_actors.runtime.durable import Follower
 from aion_actors.runtime.outlet import FaultLog
 from aion_actors.sql import attempts as sql_attempts, sweeping
 from aion_actors.stores import checks as store_checks, sealed
 from aion_actors.workers import process_executor
 from aion_actors.workers.attempt import RunningAttempt
 from aion_actors.workers.leased_attempt import LeasedAttempt
+from aion_actors.workers.leases import Leases
 from aion_actors.workers.serving import Serving
 from aion_actors.workers.stopping import Stopping
-from aion_actors.workflow import snapshots
+from aion_actors.workflow import snapshots, steps
+from aion_actors.workflow.context import Context
 from aion_actors.workflow.interception import Interceptors
 from aion_actors.workflow.registry import Registry
+from tests.simulation import world
 
 
 def answer_before_commits(monkeypatch):
@@ -274,6 +290,157 @@ def repeat_a_committed_transaction(monkeypatch):
 
 def sweep_the_steps_of_open_runs(monkeypatch):
     monkeypatch.setattr(sweeping, "_open_run", lambda store, workflow_id: sweeping._OVER)
+
+
+def take_back_no_attempt(monkeypatch):
+    monkeypatch.setattr(Outputs, "reset_activity", lambda *args: None)
+
+
+def trust_a_failed_commit(monkeypatch):
+    forget = Activities.forget
+
+    def broken(activities, is_lost):
+        written = [each.written for each in activities._workers.unacknowledged if each.written]
+        counts = [each.recorded for each in written]
+        forget(activities, is_lost)
+        for each, count in zip(written, counts, strict=True):
+            each.recorded = count
+
+    monkeypatch.setattr(Activities, "forget", broken)
+
+
+def wake_no_reader(monkeypatch):
+    settle = Callers.settle
+
+    def broken(callers, workflow_id, topic, *outcome):
+        if topic != OUTPUT:
+            settle(callers, workflow_id, topic, *outcome)
+
+    monkeypatch.setattr(Callers, "settle", broken)
+
+
+def forget_places_at_a_load(monkeypatch):
+    monkeypatch.setattr(Limiter, "load", lambda limiter: limiter.lanes.load())
+
+
+def keep_a_dead_nodes_places(monkeypatch):
+    def broken(tickets):
+        tickets._claims.changed.extend(tickets._claims.unanswered())
+
+    monkeypatch.setattr(Tickets, "load", broken)
+
+
+def serve_a_lane_until_it_is_empty(monkeypatch):
+    pop = Lanes.pop
+
+    def broken(lanes, *args):
+        with monkeypatch.context() as patch:
+            patch.setattr(Lanes, "_to_back", lambda *_: None)
+            pop(lanes, *args)
+
+    monkeypatch.setattr(Lanes, "pop", broken)
+
+
+def take_a_late_report_for_the_next_attempt(monkeypatch):
+    take = Leases._take_report
+
+    def broken(leases, report, queues):
+        # A ticket ends with its step's ordinal and its run's id.
+        same_step = (each for each in leases._leases if each[16:] == report.ticket[16:])
+        return take(leases, report._replace(ticket=next(same_step, b"")), queues)
+
+    monkeypatch.setattr(Leases, "_take_report", broken)
+
+
+def store_a_repeated_write_again(monkeypatch):
+    take = Leases._take_report
+
+    def broken(leases, report, queues):
+        return take(leases, report._replace(first_write=100), queues)
+
+    monkeypatch.setattr(Leases, "_take_report", broken)
+
+
+def keep_the_originals_identity_in_a_fork(monkeypatch):
+    monkeypatch.setattr(Context, "_become", lambda *args: None)
+
+
+def make_a_repeated_fork_again(monkeypatch):
+    monkeypatch.setattr(Forks, "_find_repeated", lambda *args: None)
+    monkeypatch.setattr(world, "_MOST_TICKS", 3000)  # The engine never comes to rest.
+
+
+def share_every_step_with_a_fork(monkeypatch):
+    monkeypatch.setattr(forking, "_can_be_shared", lambda *args: True)
+
+
+def start_no_kept_run(monkeypatch):
+    monkeypatch.setattr(Kept, "run_ended", lambda *args: None)
+
+
+def expire_no_held_signal(monkeypatch):
+    monkeypatch.setattr(Kept, "expire", lambda *args: None)
+
+
+def put_off_no_debounced_start(monkeypatch):
+    monkeypatch.setattr(StartsById, "_put_off", lambda *args: None)
+
+
+def halve_asyncios_delays(monkeypatch):
+    call_later = RunLoop.call_later
+
+    def broken(loop, delay, *args, **options):
+        return call_later(loop, delay / 2, *args, **options)
+
+    monkeypatch.setattr(RunLoop, "call_later", broken)
+
+
+def give_a_replayed_step_no_data(monkeypatch):
+    copy, scope_of, is_live = steps.Copy, steps.scope_of, [False]
+
+    def note(ctx, caller):
+        is_live[0] = ctx._process.live
+        return scope_of(ctx, caller)
+
+    monkeypatch.setattr(steps, "scope_of", note)
+    monkeypatch.setattr(steps, "Copy", lambda *args, has_data: copy(*args, has_data=is_live[0]))
+
+
+def drop_the_value_of_a_promise(monkeypatch):
+    arrive = Runs.arrive
+
+    def broken(runs, stream, event, *args, **options):
+        if type(event) is not events.PromiseResolved:
+            return arrive(runs, stream, event, *args, **options)
+        return None
+
+    monkeypatch.setattr(Runs, "arrive", broken)
+
+
+def overtake_a_validator(monkeypatch):
+    monkeypatch.setattr(Checks, "is_behind", lambda *args: False)
+
+
+def tell_no_monitor(monkeypatch):
+    monkeypatch.setattr(Follower, "_after_run", Follower.stop)
+
+
+def cancel_no_linked_run(monkeypatch):
+    monkeypatch.setattr(Follower, "_after_watcher", Follower.stop)
+
+
+def restart_no_supervised_run(monkeypatch):
+    async def ignore(server, ctx, message):
+        pass
+
+    monkeypatch.setattr(SupervisedRun, "handle_info", ignore)
+
+
+def give_children_no_headers(monkeypatch):
+    options = core_steps.StartOptions
+    monkeypatch.setattr(
+        core_steps, "StartOptions", lambda *args, headers_data, **rest: options(*args, **rest)
+    )
 
 
 def _spoil_snapshots(monkeypatch, key, value):

@@ -1,4 +1,4 @@
-"""The seeds of each small world catch the bugs that are planted in its feature."""
+"""The seeds catch the bugs that are planted in each feature."""
 
 import pytest
 
@@ -8,19 +8,31 @@ from tests.simulation import (
     full_streams,
     hosts,
     interceptors,
+    queue_checks,
     sabotage,
     serving,
     transactions,
+    workers,
 )
 from tests.simulation.attempts import Attempts
 from tests.simulation.encryption import has_encryption
+from tests.simulation.forks import Forks
 from tests.simulation.interceptors import has_interceptors
+from tests.simulation.queues import has_queues, has_workers
 from tests.simulation.retention import Retention
 from tests.simulation.retries import Retries
 from tests.simulation.schedules import Schedules
-from tests.simulation.seeds import failures_from, is_clustered, outcomes_of
+from tests.simulation.seeds import failures_from, is_clustered, outcomes_of, scenario_of
+from tests.simulation.starts import Starts
+from tests.simulation.streams import has_streams
 from tests.simulation.transactions import Transactions
 from tests.simulation.versions import Versions
+
+ITEMS = "a result comes with its items"
+
+
+def has_programs(seed):
+    return scenario_of(seed) is None
 
 
 @pytest.mark.parametrize(
@@ -41,6 +53,12 @@ from tests.simulation.versions import Versions
         (Attempts, sabotage.cancel_no_task, "an unwanted body is stopped"),
         (Attempts, sabotage.kill_no_worker_process, "an unwanted body is stopped"),
         (Attempts, sabotage.undo_without_waiting, "an undo waits for bodies to stop"),
+        (Forks, sabotage.keep_the_originals_identity_in_a_fork, "no unexpected error"),
+        (Forks, sabotage.make_a_repeated_fork_again, "every run ends"),
+        (Forks, sabotage.share_every_step_with_a_fork, "no unexpected error"),
+        (Starts, sabotage.start_no_kept_run, "every caller is answered"),
+        (Starts, sabotage.expire_no_held_signal, "nothing stays kept"),
+        (Starts, sabotage.put_off_no_debounced_start, "the last arguments win"),
         (bulk.Bulk, sabotage.check_no_listed_run_again, bulk.OTHERS),
         (bulk.Bulk, sabotage.signal_many_without_the_key, bulk.ONCE),
         (bulk.Bulk, sabotage.retry_many_as_of_now, bulk.ONCE),
@@ -61,6 +79,21 @@ def test_a_planted_bug_is_caught(monkeypatch, scenario, break_engine, check):
 @pytest.mark.parametrize(
     ("is_chosen", "break_engine", "check", "first"),
     [
+        (has_programs, sabotage.halve_asyncios_delays, "no deadline comes early", 39),
+        (has_programs, sabotage.drop_the_value_of_a_promise, "nothing leaves before its commit", 71),
+        (has_programs, sabotage.overtake_a_validator, "messages keep their order", 14),
+        (has_programs, sabotage.tell_no_monitor, "links and monitors follow a run", 0),
+        (has_programs, sabotage.cancel_no_linked_run, "links and monitors follow a run", 49),
+        (has_programs, sabotage.restart_no_supervised_run, "every exit is counted once", 66),
+        (has_programs, sabotage.give_children_no_headers, "headers follow a run", 0),
+        (has_streams, sabotage.take_back_no_attempt, ITEMS, 0),
+        (has_streams, sabotage.trust_a_failed_commit, ITEMS, 123),
+        (has_streams, sabotage.wake_no_reader, "a reader is woken", 0),
+        (has_queues, sabotage.forget_places_at_a_load, queue_checks.LIMITS, 142),
+        (has_queues, sabotage.keep_a_dead_nodes_places, queue_checks.LEAKS, 67),
+        (has_queues, sabotage.serve_a_lane_until_it_is_empty, queue_checks.TURNS, 67),
+        (has_workers, sabotage.take_a_late_report_for_the_next_attempt, workers.LATE, 162),
+        (has_workers, sabotage.store_a_repeated_write_again, ITEMS, 847),
         (is_clustered, sabotage.trust_a_lease_for_ever, hosts.LEASES, 34),
         (is_clustered, sabotage.count_on_the_long_lease, hosts.LEASES, 55),
         (has_encryption, sabotage.post_plain_messages, encryption.SEALED, 0),

@@ -54,7 +54,15 @@ WANTED = [
         f"queue: a body in {each}"
         for each in ("mixed", "steps", "activity:gated", "activity:rated")
     ),
+    *(f"interceptor: {each}" for each in ("raises", "suppresses", "told of completed")),
+    *(f"real worker: {each}" for each in ("a result", "a body was cancelled", "drained")),
     "acknowledged as queued",
+    "bulk: a run was done",
+    "debounce: calls shared a run",
+    "encryption: a commit with 2 key(s) in use",
+    "fault: the database fails",
+    "fork: made",
+    "stream: full",
     "activity: a closure",
     "activity: ran again",
     "cancel: cleaned up",

@@ -151,7 +151,8 @@ class MemoryCluster(MemoryStore, ClusterStore):
         if lease is None:
             return False
         seconds = self.lease_seconds if lease.is_connected else self.short_lease_seconds
-        return self._now() < lease.renewed + seconds
+        # In the form that a node uses, so that rounding cannot put the store's end first.
+        return self._now() - lease.renewed < seconds
 
     def _held_by(self, handle):
         return {at: self.epochs[at] for at, owner in enumerate(self.owners) if owner is handle}

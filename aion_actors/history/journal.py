@@ -234,7 +234,9 @@ class Journal(Generic[W]):
         seq = event.seq = stream.last_seq = stream.last_seq + 1
         now = self.now()
         if now < stream.last_microseconds:
-            now = self._time_after_step_back(stream, now)
+            present, now = now, self._time_after_step_back(stream, now)
+            if type(event) is events.TimerStarted:
+                event.behind_microseconds = now - present
         event.recorded_microseconds = stream.last_microseconds = now
         event.workflow_id, event.run_id = stream.workflow_id, stream.run_id
         history = stream.history

@@ -191,7 +191,8 @@ def _deadline(
         return ordinal, now + (getattr(started, "timeout_microseconds", None) or 0)
     if ordinal in before.due and not timer.is_timeout:
         return ordinal, before.due[ordinal]
-    return ordinal, now + max(timer.due_microseconds - timer.recorded_microseconds, 0)
+    set_at = timer.recorded_microseconds - timer.behind_microseconds
+    return ordinal, now + max(timer.due_microseconds - set_at, 0)
 
 
 def _gaps(kept: list[int], last: int) -> tuple[tuple[int, int], ...]:

@@ -356,6 +356,8 @@ class TimerStarted(Command, HasDue):
     name: str | None
     due_microseconds: int
     is_timeout: bool
+    behind_microseconds: int = attrs.field(default=0, repr=False)
+    """How far the clock that gave the due time was behind the recorded time."""
 
 
 @attrs.define(repr=False)

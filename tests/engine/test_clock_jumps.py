@@ -130,6 +130,24 @@ def test_the_next_run_of_an_id_has_the_present_time_and_timeout(open_engine, clo
     wait_for(lambda: engine.get("a").status() == "timed_out")
 
 
+def test_a_retried_timeout_has_its_whole_time_though_it_was_set_behind_the_history(
+    open_engine, clock
+):
+    @aion.workflow
+    async def patient(ctx):
+        await ctx.receive("go")
+        await ctx.receive("answer", timeout=30)
+
+    run = open_engine(patient, clock=clock).start(patient)
+    clock.step(-1)
+    run.signal("go")
+    wait_for_event(run, events.TimerStarted)
+    clock.advance(30)
+    wait_for(lambda: run.status() == "failed")
+    (wait,) = (each for each in run.retry().describe().waiting_for if each.due_at)
+    assert wait.due_at == START
+
+
 def test_a_retry_policy_counts_time_by_the_present_clock(open_engine, clock):
     policy = tenacity.Retrying(stop=tenacity.stop_after_delay(3600), wait=tenacity.wait_fixed(2400))
 

@@ -29,7 +29,7 @@ GOLDEN = {
     "91952309010203": events.ActivityCancelled(turn=1, ordinal=2, target=3),
     "9193240901": events.ActivityInterrupted(1),
     "9194250901c3": events.ActivityIsolated(1, True),
-    "919732090102a16e04c3": events.TimerStarted(
+    "919832090102a16e04c300": events.TimerStarted(
         turn=1, ordinal=2, name="n", due_microseconds=4, is_timeout=True
     ),
     "9193330902": events.TimerFired(ordinal=2),
@@ -183,6 +183,7 @@ def test_an_event_is_written_as_and_read_from_its_golden_bytes(text):
         "919950090102a177a17403c40169a170",
         "919509090102c40169",
         "91920a09",
+        "919732090102a16e04c3",
     ],
 )
 def test_an_event_that_has_gained_fields_is_read_from_its_bytes_of_format_1(text):

@@ -171,6 +171,7 @@ class Retries(Followed):
         for log, event in added:
             if type(event) is events.WorkflowRetried:
                 self.reached["retry: of a child"] += log.id != ROOT
+                self._check_deadlines(log, event)
                 lost = [
                     each for first, last in event.abandoned for each in log.events[first - 1 : last]
                 ]
@@ -183,6 +184,19 @@ class Retries(Followed):
                 done = [each.result for each in kept if type(each) is events.ActivityCompleted]
                 if len(done) != len(set(done)):
                     self.fail("an inherited step is not run again", f"{log.id} did {done}")
+
+    def _check_deadlines(self, log, retried):
+        # A recorded time can hide that the clock has stepped back.
+        if not self.wall_clock_is_steady():
+            return
+        is_timeout = {each.ordinal: each.is_timeout for each in log.of(events.TimerStarted)}
+        for ordinal, due in retried.deadlines:
+            if (
+                is_timeout[ordinal]
+                and not self._meddles
+                and due != retried.recorded_microseconds + 2e6
+            ):
+                self.fail("a retried timeout has its whole time", str(retried))
 
     def _is_planned_failure(self, text, error):
         return ") has failed" in text or super()._is_planned_failure(text, error)

@@ -104,7 +104,6 @@ class Environment:
         self._identity = _identity(folder)
         self._handle_count = 0
         self._write_count = 0
-        self._has_synced_names = False
         self._map_bytes = max(map_bytes - map_bytes % mmap.PAGESIZE, _MIN_MAP_BYTES)
         # Transactions pass the gate together. Whatever unmaps the file does so alone.
         self._gate = Gate()
@@ -240,9 +239,6 @@ class Environment:
             return action(self._tables, txn, *arguments)
 
     def _attempt_write(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        if not self._has_synced_names:
-            lmdb_folder.sync_names(self._folder)
-            self._has_synced_names = True
         # A reader that was killed keeps every page freed since from being used again.
         self._write_count += 1
         if not self._write_count % _WRITES_PER_READER_CHECK:
@@ -294,6 +290,8 @@ class Environment:
                     locks = self._locks = lmdb_locks.Locks(self._folder / READERS_FILE, is_format_1)
                     on_failure.callback(locks.close)
                     self._lmdb = locks.open(lambda: open_lmdb(self._folder, self._map_bytes))
+                    # Only now, when no rekeying can replace the file.
+                    lmdb_folder.sync_names(self._folder)
                     self._tables = locks.as_writer(lambda: Tables(self._lmdb, create=False))
                     self._attempt(Tables.check_roots, (), write=False)
                     self._map_bytes = self._lmdb.info()["map_size"]

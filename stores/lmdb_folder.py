@@ -117,7 +117,9 @@ def sync_names(folder: Path) -> None:
     """
     _sync(folder / FORMAT_FILE)
     _sync(folder)
-    _sync_parents(folder, (folder / DATA_FILE).resolve())  # It may be a link to another disk.
+    _sync_parents(folder)
+    if (data := folder / DATA_FILE).is_symlink():
+        _sync_parents(data.resolve())
 
 
 def _create(path: Path) -> None:
@@ -257,9 +259,9 @@ def _finish_creation(folder: Path) -> None:
         ) from None
 
 
-def _sync_parents(*paths: Path) -> None:
+def _sync_parents(path: Path) -> None:
     """Any of them may be new, except one that is unreadable or on a read-only file system."""
-    for parent in dict.fromkeys(parent for path in paths for parent in path.parents):
+    for parent in path.parents:
         with suppress(OSError):
             _sync(parent)
 

@@ -51,6 +51,16 @@ def test_work_outlasts_the_loss_of_names_that_an_earlier_process_did_not_sync(re
     check_each_loss_of_names(recordings[name])
 
 
+def test_a_backup_that_has_opened_stays_though_its_process_was_killed(recordings):
+    until_opened = {
+        root: records[: index + 1]
+        for root, records in recordings["killed_backup"].items()
+        for index, each in enumerate(records)
+        if each.data == b'["opened", "new/backup"]'
+    }
+    check_each_loss_of_names(until_opened)
+
+
 def test_a_creation_that_was_killed_and_then_cut_is_still_finished(recordings):
     def is_just_finished(position, disk):
         return disk.cached().get("new", {}).get("store", {}).keys() == {"aion-format", "data.mdb"}

@@ -78,7 +78,8 @@ class Serving:
         """Tell the bodies to stop, and hand their attempts back without waiting for them."""
         for attempt in list(self._holding):
             self._cancel(attempt)
-            self._end(attempt, _RETURNED)
+            if attempt in self._holding:  # One that waited for a thread has just been ended.
+                self._end(attempt, _RETURNED)
         self.drain(drained)
 
     def close(self) -> None:

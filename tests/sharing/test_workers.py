@@ -14,6 +14,7 @@ from aion_actors.client.work import AsyncWork, StoreTransport
 from aion_actors.model.codec import encode
 from aion_actors.protocol.leases import Offer, Report
 from aion_actors.protocol.queues import PLACE, prefix_of
+from aion_actors.runtime.dirty import ThreadPool
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.testing import VirtualEngine
 from aion_actors.workers.leased_attempt import Provisions
@@ -219,6 +220,26 @@ def test_a_timeout_stops_the_body_and_the_retry_has_its_heartbeat(engine, worker
     opened.clock.advance(1)
     assert (result(run), stopped.is_set()) == ("half", True)
     assert [each.value for each in run.stream("log") if isinstance(each, aion.StreamItem)][-1] == 2
+
+
+def test_a_closing_worker_hands_back_a_body_that_has_no_thread_yet(engine, worker, monkeypatch):
+    is_queued, top_up = threading.Event(), ThreadPool._top_up
+
+    @aion.activity
+    def same(value):
+        return value
+
+    def slow_to_start(pool):
+        is_queued.set() if pool._name == "aion-activity" else top_up(pool)
+
+    opened = engine()
+    with monkeypatch.context() as patch:
+        patch.setattr(ThreadPool, "_top_up", slow_to_start)
+        hasty, run = worker(same), opened.start(call, "same", "x")
+        assert is_queued.wait(PATIENCE_SECONDS)
+        hasty.close()
+    worker(same)
+    assert result(run) == "x"
 
 
 def test_a_closing_worker_finishes_what_it_can_and_hands_back_the_rest(

@@ -15,6 +15,11 @@
 `queues`         options that put runs and activities in queues, and their operator
 `workers`        workers that lease the attempts of one such queue
 `queue_checks`   the checks of queues
+`streams`        writers and readers of streams
+`interceptors`   sound and unruly ones, in every process
+`encryption`     a sealed store, whose keys change
+`scenario`       a small world for one feature; `seeds` lists them
+`reach`          how much of the engine the seeds reach
 `elsewhere`      replays in another process
 `internals`      what the rest has to know of the engine beyond its public API
 `sabotage`       ways to break the engine, which the seeds must catch

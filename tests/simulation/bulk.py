@@ -47,6 +47,7 @@ class _Impatient(Exception):
 
 class Bulk(Scenario):
     workflows: ClassVar = {"waiter": waiter, "failer": failer}
+    jump_seconds = (0.01, 0.6, 3, 100)
 
     def run(self):
         with mock.patch(

@@ -5,11 +5,11 @@ import itertools
 
 import attrs
 
-from aion_actors import events
+from aion_actors import current_context, events
 from aion_actors.client import bulk, selection
 from aion_actors.client.selection import Selection
 from aion_actors.client.supervised_run import SupervisedRun
-from aion_actors.core import retention, retries, steps as core_steps, versions
+from aion_actors.core import limiter, retention, retries, steps as core_steps, versions
 from aion_actors.core.activities import Activities
 from aion_actors.core.callers import OUTPUT, Callers, InboxCaller
 from aion_actors.core.checks import Checks
@@ -320,7 +320,14 @@ def wake_no_reader(monkeypatch):
 
 
 def forget_places_at_a_load(monkeypatch):
-    monkeypatch.setattr(Limiter, "load", lambda limiter: limiter.lanes.load())
+    monkeypatch.setattr(Limiter, "load", lambda self: self.lanes.load())
+
+
+def let_one_more_in(monkeypatch):
+    is_full = limiter._Use.is_full
+    monkeypatch.setattr(
+        limiter._Use, "is_full", lambda use, most, rate: is_full(use, most and most + 1, rate)
+    )
 
 
 def keep_a_dead_nodes_places(monkeypatch):
@@ -395,15 +402,14 @@ def halve_asyncios_delays(monkeypatch):
     monkeypatch.setattr(RunLoop, "call_later", broken)
 
 
-def give_a_replayed_step_no_data(monkeypatch):
-    copy, scope_of, is_live = steps.Copy, steps.scope_of, [False]
+def give_a_step_an_earlier_closure(monkeypatch):
+    copy, made = steps.Copy, {}
 
-    def note(ctx, caller):
-        is_live[0] = ctx._process.live
-        return scope_of(ctx, caller)
+    def broken(function, *args, **options):
+        place = current_context().run_id, function.__code__
+        return made.setdefault(place, copy(function, *args, **options))
 
-    monkeypatch.setattr(steps, "scope_of", note)
-    monkeypatch.setattr(steps, "Copy", lambda *args, has_data: copy(*args, has_data=is_live[0]))
+    monkeypatch.setattr(steps, "Copy", broken)
 
 
 def drop_the_value_of_a_promise(monkeypatch):

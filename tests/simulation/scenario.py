@@ -11,8 +11,8 @@ from tests.simulation.tasks import Died, Task, sleep
 
 UNSURE = (Died, aion.Closed, aion.StoreError, aion.NoEngine)
 PAUSES = (0, 0, 0.001, 0.1, 0.5, 2)
-# Longer than all the time without an engine that a seed's faults can make.
-_MOST_SECONDS = 3000
+# Longer than a seed's faults can hold things up, if its clock jumps by 100 s at most.
+_MOST_SECONDS = 5000
 
 
 class _Commits:

@@ -13,6 +13,7 @@ from tests.simulation import (
     serving,
     transactions,
     workers,
+    world,
 )
 from tests.simulation.attempts import Attempts
 from tests.simulation.encryption import has_encryption
@@ -80,7 +81,18 @@ def test_a_planted_bug_is_caught(monkeypatch, scenario, break_engine, check):
     ("is_chosen", "break_engine", "check", "first"),
     [
         (has_programs, sabotage.halve_asyncios_delays, "no deadline comes early", 39),
-        (has_programs, sabotage.drop_the_value_of_a_promise, "nothing leaves before its commit", 71),
+        (
+            has_programs,
+            sabotage.drop_the_value_of_a_promise,
+            "nothing leaves before its commit",
+            71,
+        ),
+        (
+            has_programs,
+            sabotage.give_a_step_an_earlier_closure,
+            "nothing leaves before its commit",
+            113,
+        ),
         (has_programs, sabotage.overtake_a_validator, "messages keep their order", 14),
         (has_programs, sabotage.tell_no_monitor, "links and monitors follow a run", 0),
         (has_programs, sabotage.cancel_no_linked_run, "links and monitors follow a run", 49),
@@ -89,9 +101,10 @@ def test_a_planted_bug_is_caught(monkeypatch, scenario, break_engine, check):
         (has_streams, sabotage.take_back_no_attempt, ITEMS, 0),
         (has_streams, sabotage.trust_a_failed_commit, ITEMS, 123),
         (has_streams, sabotage.wake_no_reader, "a reader is woken", 0),
-        (has_queues, sabotage.forget_places_at_a_load, queue_checks.LIMITS, 142),
-        (has_queues, sabotage.keep_a_dead_nodes_places, queue_checks.LEAKS, 67),
-        (has_queues, sabotage.serve_a_lane_until_it_is_empty, queue_checks.TURNS, 67),
+        (has_queues, sabotage.forget_places_at_a_load, queue_checks.LEAKS, 147),
+        (has_queues, sabotage.let_one_more_in, queue_checks.LIMITS, 0),
+        (has_queues, sabotage.keep_a_dead_nodes_places, queue_checks.LEAKS, 72),
+        (has_queues, sabotage.serve_a_lane_until_it_is_empty, queue_checks.TURNS, 147),
         (has_workers, sabotage.take_a_late_report_for_the_next_attempt, workers.LATE, 162),
         (has_workers, sabotage.store_a_repeated_write_again, ITEMS, 847),
         (is_clustered, sabotage.trust_a_lease_for_ever, hosts.LEASES, 34),
@@ -111,5 +124,7 @@ def test_a_planted_bug_is_caught(monkeypatch, scenario, break_engine, check):
     ],
 )
 def test_a_bug_is_caught_in_any_world(monkeypatch, is_chosen, break_engine, check, first):
+    # A broken engine may never come to rest.
+    monkeypatch.setattr(world, "_MOST_TICKS", 10_000)
     break_engine(monkeypatch)
     assert check in failures_from(first, is_chosen)

@@ -28,6 +28,7 @@ from aion_actors.history import forking, rows
 from aion_actors.history.batch import Writes
 from aion_actors.host.committer import Committer
 from aion_actors.host.lease import Lease
+from aion_actors.host.membership import Membership
 from aion_actors.host.observers import Observers
 from aion_actors.nif.custom import NifCall
 from aion_actors.nif.event_loop import RunLoop
@@ -447,6 +448,18 @@ def give_children_no_headers(monkeypatch):
     monkeypatch.setattr(
         core_steps, "StartOptions", lambda *args, headers_data, **rest: options(*args, **rest)
     )
+
+
+def run_the_trees_on_every_engine(monkeypatch):
+    monkeypatch.setattr(Membership, "_is_on_duty", lambda membership: True)
+
+
+def cancel_the_runs_of_a_tree_that_moves(monkeypatch):
+    monkeypatch.setattr(SupervisedRun, "_stays_open", lambda run: False)
+
+
+def keep_schedules_that_the_file_has_dropped(monkeypatch):
+    monkeypatch.setattr(Schedules, "delete", lambda schedules, request: None)
 
 
 def _spoil_snapshots(monkeypatch, key, value):

@@ -16,6 +16,7 @@ from tests.simulation import (
     world,
 )
 from tests.simulation.attempts import Attempts
+from tests.simulation.configured import Configured
 from tests.simulation.encryption import has_encryption
 from tests.simulation.forks import Forks
 from tests.simulation.interceptors import has_interceptors
@@ -54,6 +55,17 @@ def has_programs(seed):
         (Attempts, sabotage.cancel_no_task, "an unwanted body is stopped"),
         (Attempts, sabotage.kill_no_worker_process, "an unwanted body is stopped"),
         (Attempts, sabotage.undo_without_waiting, "an undo waits for bodies to stop"),
+        (Configured, sabotage.run_the_trees_on_every_engine, "a tree runs in one engine"),
+        (
+            Configured,
+            sabotage.cancel_the_runs_of_a_tree_that_moves,
+            "a tree that moves leaves its runs open",
+        ),
+        (
+            Configured,
+            sabotage.keep_schedules_that_the_file_has_dropped,
+            "schedules are as the file says",
+        ),
         (Forks, sabotage.keep_the_originals_identity_in_a_fork, "no unexpected error"),
         (Forks, sabotage.make_a_repeated_fork_again, "every run ends"),
         (Forks, sabotage.share_every_step_with_a_fork, "no unexpected error"),

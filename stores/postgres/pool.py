@@ -16,11 +16,36 @@ RACES = frozenset({"40001", "40P01"})
 MAX_TRIES = 8
 
 _TURN_SECONDS = 30
+_SLOW_FAILURE_SECONDS = 1.0
+_RESPITE_SECONDS = 0.5
+
+
+class Connector:
+    """Opens a handle's connections. For a moment after one has failed slowly, it fails at once.
+
+    Calls queue up behind a thread that waits for a server out of reach. Without this each would
+    wait in its turn, and the queue would grow for as long as the server was away.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._failure = (0.0, "")
+
+    def connect(self, seconds: float | None) -> Connection:
+        (stands_until, problem), began = self._failure, time.monotonic()
+        if began < stands_until:
+            raise StoreError(problem)
+        try:
+            return Connection(self.address, seconds)
+        except StoreError as error:
+            if (now := time.monotonic()) - began >= _SLOW_FAILURE_SECONDS:
+                self._failure = (now + _RESPITE_SECONDS, str(error))
+            raise
 
 
 class Pool:
-    def __init__(self, address: Address, size: int) -> None:
-        self._address, self._size = address, size
+    def __init__(self, connector: Connector, size: int) -> None:
+        self._connector, self._address, self._size = connector, connector.address, size
         self._closed = False
         self._idle: list[Connection] = []
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -101,7 +126,7 @@ class Pool:
             if not connection.is_stale():
                 return connection
             connection.close()
-        return Connection(self._address, seconds)
+        return self._connector.connect(seconds)
 
     def _close_idle(self) -> None:
         with contextlib.suppress(IndexError):

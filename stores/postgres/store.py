@@ -29,7 +29,7 @@ from aion_actors.stores.postgres import address, pieces, schema, wire
 from aion_actors.stores.postgres.commits import Committer, bounded
 from aion_actors.stores.postgres.connection import Connection, Lost, Rejected, Result
 from aion_actors.stores.postgres.listener import Listener, listening
-from aion_actors.stores.postgres.pool import Pool
+from aion_actors.stores.postgres.pool import Connector, Pool
 from aion_actors.stores.postgres.routines import revised
 from aion_actors.stores.postgres.wire import int8, number
 
@@ -88,8 +88,9 @@ class PostgresStore(ClusterStore):
         # A renewal on a dead connection is given up in time to make another.
         self._renewal_seconds = max(self.lease_seconds / 3, _BRIEF_SECONDS)
         self._claims = itertools.count(1)
+        connector = Connector(place)
         # Apart, so that no kind of work waits for a connection behind a slower kind.
-        self._reads, self._writes, self._leases = Pool(place, 4), Pool(place, 3), Pool(place, 2)
+        self._reads, self._writes, self._leases = (Pool(connector, size) for size in (4, 3, 2))
         self._reads.keep(connection)
         self._committer = Committer(self._writes, place, self._id)
         self._listeners: list[Listener] = []

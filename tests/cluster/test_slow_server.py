@@ -17,6 +17,7 @@ from aion_actors.client.run import AsyncRun
 from aion_actors.client.schedules import AsyncSchedules
 from aion_actors.client.verbs import AsyncVerbs
 from aion_actors.model.tokens import Token
+from aion_actors.stores.opening import open_store
 from aion_actors.stores.postgres.pool import Pool
 from tests.engine.helpers import echo, waiter
 from tests.sharing.shop import TEA, WORKFLOWS, Cart, Shelf
@@ -303,3 +304,18 @@ def test_all_the_reads_of_a_call_share_its_timeout(postgres_url, link, monkeypat
                 assert sum(spent) <= 1
         finally:
             link.carrying.set()
+
+
+def test_calls_do_not_each_wait_for_a_server_that_is_out_of_reach(postgres_url, link, monkeypatch):
+    monkeypatch.setattr("aion_actors.stores.postgres.pool._RESPITE_SECONDS", 60)
+    with contextlib.closing(open_store(link.url(postgres_url) + "&connect_timeout=2")) as store:
+        link.carrying.clear()
+        try:
+            with pytest.raises(aion.StoreError, match="timeout expired"):
+                store.release(0)
+        finally:
+            link.carrying.set()
+        # A call that tried to connect would now succeed, as does one that has a connection.
+        with pytest.raises(aion.StoreError, match="timeout expired"):
+            store.members()
+        assert store.head("nothing") is None

@@ -167,7 +167,7 @@ class Rig:
         expect("the children", client.count("ship", status="completed"), orders)
         self._until("every run's end", lambda: client.count(status="completed") == client.count())
         self._await_empty_inboxes()
-        self._audit_events(self._followed())
+        self._audit_events()
         self._audit_log()
         return client.count()
 
@@ -191,8 +191,8 @@ class Rig:
             followed[event.workflow_id].append(event)
         return followed
 
-    def _audit_events(self, followed):
-        ends, ticks = 0, []
+    def _audit_events(self):
+        followed, ends, ticks = self._followed(), 0, []
         for id, stream in followed.items():
             expect(
                 f"the events of {id}", [each.seq for each in stream], [*range(1, len(stream) + 1)]

@@ -13,7 +13,7 @@ LONGEST_SECONDS = 35
 
 @dataclasses.dataclass
 class Call:
-    """A ledger's `call` or `cast` of an entry, its `query`, or a verb on a run."""
+    """A ledger's `call` or `cast` of an entry, its `query`, a verb on a run, or a "pause"."""
 
     verb: str
     target: str
@@ -79,15 +79,21 @@ def _check_real_time(placed):
 
 
 def check_timely(calls, pauses):
-    """Return the most by which a timeout was passed, less the `pauses` of the whole machine."""
+    """Return the most by which a timeout was passed, less the `pauses` of the caller's process."""
 
     def seconds(call):
-        lost = sum(max(min(end, call.ended) - max(start, call.began), 0) for start, end in pauses)
+        own = (each for each in pauses if each.caller == call.caller)
+        lost = sum(
+            max(min(each.ended, call.ended) - max(each.began, call.began), 0) for each in own
+        )
         return call.ended - call.began - lost
 
     ended = [call for call in calls if call.ended < math.inf]
     for call in ended:
         most = LONGEST_SECONDS if call.timeout is None else call.timeout + LATENESS_SECONDS
+        # Once a cast is in the inbox, it waits out any outage for its owner's answer.
+        if (call.verb, call.outcome) == ("cast", "acknowledged"):
+            continue
         assert seconds(call) <= most, f"an answer took {seconds(call):.2f} s: {call}"
     return max(seconds(call) - call.timeout for call in ended if call.timeout is not None)
 

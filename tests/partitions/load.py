@@ -106,7 +106,7 @@ class Callers:
     def run(self):
         duties = [self._use_runs, self._use_queues, self._read, self._read, *[self._write] * 2]
         threads = [threading.Thread(target=self._guard, args=[each]) for each in duties]
-        for thread in threads:
+        for thread in [*threads, threading.Thread(target=self._note_pauses, daemon=True)]:
             thread.start()
         for thread in threads:
             thread.join()
@@ -168,13 +168,9 @@ class Callers:
         self._record(Call("query", ledger.id, 0, timeout=timeout), random.choice(ways))
 
     def _record(self, call, verb, *args):
-        """Return whether it was acknowledged. Each line is one write, which no kill can tear."""
-
-        def write():
-            os.write(self._calls, f"{json.dumps([name, dataclasses.asdict(call)])}\n".encode())
-
+        """Return whether it was acknowledged."""
         name, call.caller, call.began = self._name(), self._number, time.monotonic()
-        write()
+        self._note(name, call)
         try:
             call.answer, call.outcome = verb(*args), "acknowledged"
         except (TimeoutError, aion.CommitInDoubt, aion.NoEngine) as error:
@@ -184,8 +180,21 @@ class Callers:
         except aion.StoreError as error:
             call.answer, call.outcome = repr(error), "refused"
         call.ended = time.monotonic()
-        write()
+        self._note(name, call)
         return call.outcome == "acknowledged"
+
+    def _note(self, name, call):
+        """Each line is one write, which no kill can tear."""
+        os.write(self._calls, f"{json.dumps([name, dataclasses.asdict(call)])}\n".encode())
+
+    def _note_pauses(self):
+        """A machine that is overloaded makes every thread late, this one too."""
+        now = time.monotonic()
+        while True:
+            before = now
+            time.sleep(_PAUSE_SECONDS)
+            if (now := time.monotonic()) - before > 0.1:
+                self._note(self._name(), Call("pause", "", before, ended=now, caller=self._number))
 
     def _orders(self):
         with contextlib.suppress(FileNotFoundError):

@@ -122,11 +122,13 @@ class Network:
         stack.callback(_run, f"ip link set {host} master bridge0")
 
     def reset(self, host, peer):
-        """Abort `host`'s end of their connections. Until `heal`, `peer` is not told."""
+        """Abort `host`'s end of their connections, and return whether there were any.
+
+        Until `heal`, `peer` is not told.
+        """
         ours, theirs = self.addresses[host], self.addresses[peer]
         _nft(f"add rule bridge faults links ip saddr {ours} ip daddr {theirs} tcp flags rst drop")
-        aborted = _run(f"ip netns exec {host} ss --kill --tcp --no-header dst {theirs}")
-        assert aborted, f"no connection of {host} to {peer} was aborted"
+        return bool(_run(f"ip netns exec {host} ss --kill --tcp --no-header dst {theirs}"))
 
     def refuse(self, host):
         """Until `heal`, what `host` sends is answered by a reset at once, as by a firewall."""

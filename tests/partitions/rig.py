@@ -2,9 +2,9 @@
 
 import collections
 import os
-import threading
 import time
 
+from aion_actors.host import feed
 from aion_actors.model.ids import shard_of
 from tests.cluster import rig
 from tests.faults.kill_load import PATIENCE_SECONDS, expect
@@ -50,9 +50,7 @@ class Rig(rig.Rig):
 
     def __init__(self, server, folder, network, chance, hold_seconds, **keys):
         super().__init__(server, folder, **keys)
-        self._network, self._chance, self._pauses = network, chance, []
-        self._hold_seconds = hold_seconds
-        threading.Thread(target=self._note_pauses, daemon=True).start()
+        self._network, self._chance, self._hold_seconds = network, chance, hold_seconds
 
     def cut(self, **ways):
         node = self._chance.choice(self.nodes)
@@ -83,7 +81,7 @@ class Rig(rig.Rig):
 
         def strike(host):
             self._network.drop(host)
-            self._network.reset("server", host)
+            assert self._network.reset("server", host)
             # So that no caller of theirs is waiting for the node when its ledgers move.
             self._await_takeover(set(self.nodes) - {node})
             for each in self.crew.pids.keys() - {node}:
@@ -93,7 +91,7 @@ class Rig(rig.Rig):
 
     def reset_at_node(self):
         """The node's connections fail, and the server keeps its ends of them."""
-        self._network.reset(self._chance.choice([*NODE_HOSTS, "worker"]), "server")
+        assert self._network.reset(self._chance.choice([*NODE_HOSTS, "worker"]), "server")
         self._await_rounds()
         self._heal()
 
@@ -149,7 +147,9 @@ class Rig(rig.Rig):
     def audit(self):
         """End the load and check all that was recorded. Returns lines that say what there was."""
         self._rest()
-        calls, client = checks.read_calls(load.calls_path()), self._client
+        records, client = checks.read_calls(load.calls_path()), self._client
+        calls = [each for each in records if each.verb != "pause"]
+        pauses = [each for each in records if each.verb == "pause"]
         by_target = collections.defaultdict(list)
         for call in calls:
             by_target[call.target].append(call)
@@ -164,12 +164,14 @@ class Rig(rig.Rig):
             ledger.delete()
         queues = self._audit_queues([call for call in calls if call.verb == "start"])
         runs = super().audit()
-        lateness = checks.check_timely(calls, self._pauses)
+        lateness = checks.check_timely(calls, pauses)
+        longest = max((each.ended - each.began for each in pauses), default=0)
         outcomes = collections.Counter(call.outcome for call in calls)
         steps = self.crew.reports["acknowledged"].total()
         return [
             f"calls: {', '.join(f'{count} {kind}' for kind, count in outcomes.most_common())}",
             f"the latest answer came {lateness:.2f} s after its timeout",
+            f"the longest pause of a whole process, which is not counted, was {longest:.2f} s",
             f"most at once: {queues}",
             f"{runs} runs, and {steps} acknowledged steps of the kills' load",
         ]
@@ -192,6 +194,11 @@ class Rig(rig.Rig):
             assert count <= limit, f"{count} at once in {name}, whose limit is {limit}"
         self._until("queues with no place taken", self._are_queues_idle)
         return ", ".join(f"{count} in {name}" for name, count in sorted(most.items()))
+
+    def _audit_events(self):
+        # After a longer outage a subscription is told, rightly, that it has missed events.
+        if self._hold_seconds < feed.LEASE_SECONDS / 3:
+            super()._audit_events()
 
     def _audit_log(self):
         """Only the server's absence is an error, and nothing is worth a traceback."""
@@ -231,11 +238,3 @@ class Rig(rig.Rig):
 
     def _are_queues_idle(self):
         return not any(each.running or each.depth for each in self._client.queues.list())
-
-    def _note_pauses(self):
-        """A machine that is overloaded or suspended makes every process late, this one too."""
-        while True:
-            before = time.monotonic()
-            time.sleep(0.02)
-            if (now := time.monotonic()) - before > 0.1:
-                self._pauses.append((before, now))

@@ -92,11 +92,13 @@ def test_it_agrees_with_a_search_of_every_order():
     assert verdicts == {True, False}
 
 
-def test_a_late_answer_fails_unless_the_machine_had_paused():
+def test_a_late_answer_fails_unless_its_process_had_paused():
     calls = [Call("query", "ledger", 0, timeout=1, ended=2)]
     with pytest.raises(AssertionError, match="an answer took 2"):
-        check_timely(calls, [(3, 4)])
-    assert check_timely(calls, [(0.5, 1.5)]) == 0
+        check_timely(
+            calls, [Call("pause", "", 3, ended=4), Call("pause", "", 0, ended=2, caller=1)]
+        )
+    assert check_timely(calls, [Call("pause", "", 0.5, ended=1.5)]) == 0
 
 
 def test_bodies_count_together_only_while_they_overlap():

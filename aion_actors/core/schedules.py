@@ -146,7 +146,13 @@ class Schedules:
         """
         stored = (Record.read(row) for _, row in self._journal.rows_under(rows.SCHEDULES))
         names = [each.name for each in stored if each.from_config and each.name not in specs]
-        names, self._dropped = sorted({*names, *self._dropped}), []
+        # If the last try failed, another engine may since have removed one, or made it anew.
+        unfinished = [
+            name
+            for name in self._dropped
+            if self._find(name) is None and self._journal.find(stream_id(name)) is not None
+        ]
+        names = sorted({*names, *unfinished})
         self._dropped = [name for name in names if self.delete(requests.DeleteSchedule(name))]
         if self._dropped:
             return AFTER_COMMIT

@@ -1,8 +1,11 @@
 """``[schedules.NAME]`` in aion.toml."""
 
+from unittest import mock
+
 import pytest
 
 import aion_actors as aion
+from tests.engine.helpers import waiter
 from tests.engine.test_config import project_fixture  # noqa: F401
 from tests.engine.test_config_errors import refusal
 from tests.engine.test_schedules import HOUR, START
@@ -66,6 +69,26 @@ def test_a_schedule_from_code_is_left_alone_until_the_file_names_it(project, clo
     assert project.start(clock).schedules.list() == [created]
     assert project.open(WAIT + "every = '1h'", clock=clock).schedules.list() == [created]
     assert project.open(clock=clock).schedules.list() == []
+
+
+def test_a_takeover_that_failed_deletes_no_schedule_that_code_has_made_since(project, clock):
+    owner, refused = project.open(WAIT + "every = '1h'", clock=clock), []
+
+    def refuse(commit):
+        refused.append(commit)
+        raise aion.StoreError("the disk is full")
+
+    project.write()
+    with aion.Engine.from_config(project.folder / "aion.toml", clock=clock) as standby:
+        with mock.patch.object(standby._node._store, "commit", refuse):
+            owner.close()
+            wait_for(lambda: refused)
+            with aion.Engine(project.folder / "data", [waiter], clock=clock) as other:
+                wait_for(lambda: other.is_owner)
+                other.schedules.delete("job")
+                created = other.schedules.create("job", waiter, every="2h")
+        wait_for(lambda: standby.is_owner)
+        assert standby.schedules.list() == [created]
 
 
 def test_an_engine_without_a_file_keeps_the_schedules_of_one(project, clock):

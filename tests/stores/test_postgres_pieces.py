@@ -24,8 +24,8 @@ MANY = 20
 @pytest.fixture(autouse=True)
 def small_limits(postgres, monkeypatch):
     monkeypatch.setattr("aion_actors.stores.postgres.commits._MAX_BYTES", 40_000)
-    for name, size in {"VALUE": 5000, "COMMIT": 20_000, "PIECE": 10_000}.items():
-        monkeypatch.setattr(f"aion_actors.stores.postgres.pieces._{name}_BYTES", size)
+    for name, size in {"_VALUE": 5000, "_COMMIT": 20_000, "PIECE": 10_000}.items():
+        monkeypatch.setattr(f"aion_actors.stores.postgres.pieces.{name}_BYTES", size)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ IN_MEMORY = $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 2e6 {pri
 SEEDS ?= 20000
 KILLS ?= 500
 IMAGES ?= 10000
-PARTITIONS ?= 55
+PARTITIONS ?= 60
 
 .PHONY: test test-all demo lint docs bench bench-full bench-check soak wheel clean
 

@@ -43,7 +43,8 @@ class _Audience:
 
     def __init__(self):
         self.running, self.reached, self.failures = [self], Counter(), []
-        self.record, self.glitches = types.SimpleNamespace(observations={}), Counter()
+        self.record = types.SimpleNamespace(observations={}, histories={})
+        self.glitches = Counter()
 
     def is_current(self, workflow_id):
         return True

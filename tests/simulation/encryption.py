@@ -46,17 +46,18 @@ class Encryption:
         return _Reader(store, Keyring([_NEW, _OLD])) if self._is_on else store
 
     def for_host(self, host):
-        """If it cannot be opened, its process is started again."""
+        """If it cannot be opened, its process is started again. No time passes meanwhile."""
         if not self._is_on:
             return host.handle
         self._keys_of[host] = self._keys
         keyring = self._keys and Keyring(self._keys)
-        while True:
+        for is_spared in (False, False, True):
             with contextlib.suppress(_Interrupted):
-                beneath = _Beneath(self, host, keyring)
+                beneath = _Beneath(self, host, keyring, is_spared)
                 store = SealedStore(beneath, keyring, for_engine=host.is_engine)
                 beneath.is_open = True
-                return store
+                break
+        return store
 
     def may_refuse(self, text):
         """While a plain store gets its first key, processes with and without it are refused."""
@@ -116,14 +117,17 @@ class _Interrupted(aion.StoreError):
 class _Beneath:
     """A process's handle, as its `SealedStore` sees it."""
 
-    def __init__(self, encryption, host, keyring):
+    def __init__(self, encryption, host, keyring, is_spared):
         self._encryption, self._host, self._keyring = encryption, host, keyring
-        self.is_open = False
+        self.is_open, self._is_spared = False, is_spared
 
     def __getattr__(self, name):
         return getattr(self._host.handle, name)
 
     def commit(self, commit):
+        if self._is_spared and not self.is_open:
+            self._host.handle.commit(commit)
+            return
         try:
             self._encryption.commit(self._host, self._keyring, commit)
         except aion.StoreError as error:

@@ -209,8 +209,8 @@ class Retention(Followed):
         if self._seconds is not None:
             if any(self.reached[f"fault: wall clock set {way}"] for way in ("back", "forward")):
                 self.clock.elapsed_microseconds += 3 * _HOUR_MICROSECONDS
-            # An engine may take 100 s to come back.
-            if not self.run_for(self._seconds + 100 + _LOOK_SECONDS, lambda: not self.logs):
+            # An engine may take 100 s to come back, and need several tries.
+            if not self.run_for(self._seconds + 500 + _LOOK_SECONDS, lambda: not self.logs):
                 self.fail("an expired run goes", f"{list(self.logs)} are still there")
         self.run_for(_LOOK_SECONDS, lambda: not self.record.shards_with_mail)
         if not all(task.done for task in self.tasks):

@@ -67,6 +67,11 @@ class Bulk(Scenario):
         self._code = failer if self._verb in ("retry", "delete") else waiter
         teams = rng.choices(("ours", "theirs"), (3, 1), k=rng.randint(2, 6))
         self._teams = {f"run{number}": team for number, team in enumerate(teams)}
+        self._filters = {"attributes": {"team": rng.choice(("ours", aion.Range("o", "p")))}}
+        if rng.random() < 0.5:
+            self._filters["type"] = self._code
+        if rng.random() < 0.5:
+            self._filters["status"] = "failed" if self._code is failer else ["running", "stalled"]
         self._changed = set()
         Task(self, self._operate())
 
@@ -109,7 +114,7 @@ class Bulk(Scenario):
             if self.rng.random() < 0.15:
                 raise _Impatient
 
-        options = {"attributes": {"team": "ours"}, "on_progress": on_progress}
+        options = self._filters | {"on_progress": on_progress}
         options |= {"as_of": to_datetime(as_of)} if self._verb == "retry" else {}
         args = ("note", None, "the key") if self._verb == "signal" else ()
         try:

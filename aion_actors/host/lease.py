@@ -19,6 +19,8 @@ from aion_actors.workflow.registry import Registry
 logger = logging.getLogger("aion_actors")
 
 _RENEWALS_PER_LEASE, _RENEWALS_PER_SHORT_LEASE, _TRIES_PER_LEASE = 5, 3, 20
+# How much of a lease the other nodes get, after an outage, to connect again.
+_RECONNECTING_SHARE = 0.4
 # On Linux, `time.monotonic` stands still while the machine is suspended, and the lease does not.
 _NOW = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
@@ -39,8 +41,8 @@ class Lease:
         # Or a renewal's answer could replace that of a later `acquire`.
         self._asking = threading.Lock()
         self._epochs: dict[int, int] = {}
-        self._renewed_at = self._failed_at = -math.inf
-        self._is_cut_off = self._has_lapsed = False
+        self._renewed_at = self._back_at = -math.inf
+        self._is_cut_off = self._has_lapsed = self._has_failed = False
         self._seen_until = -math.inf
         self.can_run_out = store.lease_seconds < math.inf
 
@@ -53,9 +55,20 @@ class Lease:
         return self.silent_seconds < self.store.short_lease_seconds
 
     @property
-    def has_just_failed(self) -> bool:
-        """Whether the store was away just now, so that other nodes may not have found it again."""
-        return self.now() - self._failed_at < self.store.short_lease_seconds
+    def is_just_back(self) -> bool:
+        """Whether the store was away just now, and other nodes may not have found it again.
+
+        If any has taken a shard of ours meanwhile, it was only this node that was away.
+        """
+        seconds = _RECONNECTING_SHARE * self.store.lease_seconds
+        return self._is_overdue or self.now() - self._back_at < seconds
+
+    @property
+    def _is_overdue(self) -> bool:
+        """Whether it has shards, and has been silent for so long that it may have hung up."""
+        store = self.store
+        seconds = max(store.short_lease_seconds, store.lease_seconds / 4)
+        return bool(self._epochs) and self.silent_seconds > seconds
 
     def had(self, shard: int, epoch: int | None) -> bool:
         """Return whether the shard was still this node's when the store last answered."""
@@ -76,9 +89,11 @@ class Lease:
 
     def renew(self) -> dict[int, int]:
         with self._asking:
-            began = self.now()
-            self._epochs = self.store.renew(write_label(self._name, self._registry.versions))
-            self._renewed_at = began
+            began, had_failed, self._has_failed = self.now(), self._has_failed, True
+            epochs = self.store.renew(write_label(self._name, self._registry.versions))
+            if epochs and epochs == self._epochs and (had_failed or self._is_overdue):
+                self._back_at = self.now()
+            self._epochs, self._renewed_at, self._has_failed = epochs, began, False
             return self._epochs
 
     def keep_up(self) -> float:
@@ -87,7 +102,6 @@ class Lease:
         try:
             self.renew()
         except StoreError as error:
-            self._failed_at = self.now()
             if self.silent_seconds >= seconds and not self._is_cut_off:
                 self._is_cut_off = True
                 logger.warning("This node cannot renew its lease, and will keep trying: %s", error)

@@ -110,7 +110,7 @@ class Placement:
             await self._step_aside()
         # Even while others are leaving, or a dead node's shards would wait out their grace.
         elif free:
-            if not lease.has_just_failed:
+            if not lease.is_just_back:
                 await self._take(free, -spare)
         elif spare > 0 and not node.shards.leaving and lease.now() >= self._keep_until:
             self._leave_by = lease.now() + self._grace_seconds

@@ -8,9 +8,13 @@ import pytest
 
 import aion_actors as aion
 from aion_actors import events
+from aion_actors.host.lease import Lease
+from aion_actors.model.limits import DEFAULT_LIMITS
+from aion_actors.workflow.registry import Registry
 from tests.cluster.group import open_group_fixture  # noqa: F401
 from tests.cluster.shares import id_on
 from tests.postgres.server import Server
+from tests.simulation.cluster_store import MemoryCluster
 from tests.support import PATIENCE_SECONDS, events_of, wait_for
 
 
@@ -113,3 +117,24 @@ def test_waiters_results_and_shards_outlast_an_outage_that_is_logged_briefly(
     assert [len(events_of(run, events.ActivityCompleted)) for run in runs] == [1, 1]
     # For each node: the store and the lease, as each goes and as it comes back.
     assert sum(record.levelno >= logging.WARNING for record in caplog.records) <= 8
+
+
+@pytest.mark.parametrize("was_replaced", [False, True])
+def test_a_node_that_is_back_first_gives_the_others_time_to_connect(was_replaced):
+    clock = aion.ManualClock()
+    store = MemoryCluster(2, 10, clock.monotonic, short_share=0.1)
+    lease = Lease(store, Registry([], DEFAULT_LIMITS), clock.monotonic)
+    lease.renew()
+    lease.acquire(0)
+    lease.renew()
+    assert not lease.is_just_back
+
+    store.hang_up()
+    clock.advance(6)
+    assert lease.is_just_back
+    if was_replaced:
+        assert store.reopen().acquire(0)
+    lease.renew()
+    clock.advance(2)
+    # One that alone was away must not leave the shards that are freed for it without an owner.
+    assert lease.is_just_back is not was_replaced

@@ -5,16 +5,21 @@ from __future__ import annotations
 import contextlib
 import logging
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from aion_actors.host.tree import TREES, configured_child
 from aion_actors.model.errors import AionError, ChildStartError, ProcessExited
 from aion_actors.model.text import printable
+from aion_actors.runtime import exits
 from aion_actors.runtime.messages import Invoke
 from aion_actors.supervision.specs import Child, Supervisor
 from aion_actors.supervision.tree import Runtime
 
 logger = logging.getLogger("aion_actors")
+
+_LOOK_SECONDS = 0.05
+# None where no lease can run out.
+_Duty = Callable[[], bool] | None
 
 
 class ConfiguredTrees:
@@ -29,14 +34,18 @@ class ConfiguredTrees:
         self._grace_seconds = grace_seconds
         self.are_configured, self.are_started = bool(trees), False
 
-    def start(self, *, at_open: bool) -> None:
+    def start(self, is_on_duty: _Duty, *, at_open: bool) -> None:
         """At open, one that fails raises. Later there is no caller to tell, and it is logged."""
         self.are_started = True
         for name, tree in self._trees.items():
             child = configured_child(name, tree)
             try:
-                self._runtime.tree(TREES).start_child(child)
+                with self._killed_unless(is_on_duty, name) as kills:
+                    self._runtime.tree(TREES).start_child(child)
             except ChildStartError as error:
+                if kills:
+                    self.stop()
+                    return
                 if at_open:
                     raise
                 logger.critical(
@@ -61,6 +70,26 @@ class ConfiguredTrees:
             self._stop_each()
         finally:
             scheduler.post(setattr, scheduler, "handing_over", None)
+
+    @contextlib.contextmanager
+    def _killed_unless(self, is_on_duty: _Duty, name: str) -> Iterator[list[str]]:
+        """A start can wait for the store until the lease is gone, and takes no request to stop."""
+        scheduler, is_starting = self._runtime._scheduler, True
+        kills: list[str] = []
+
+        def look(is_on_duty: Callable[[], bool]) -> None:
+            if is_starting and not is_on_duty() and (tree := scheduler.names.get(name)):
+                kills.append(name)
+                exits.send_exit(tree, None, "kill")
+            elif is_starting:
+                scheduler.alarms.after(_LOOK_SECONDS, lambda: look(is_on_duty))
+
+        if is_on_duty is not None:
+            scheduler.post(look, is_on_duty)
+        try:
+            yield kills
+        finally:
+            is_starting = False
 
     def _stop_each(self) -> None:
         grace, started = max(self._grace_seconds, 1.0), self._started

@@ -65,7 +65,7 @@ class Membership:
         if self._node.owned:
             self._catch_up()
         if self._is_on_duty():
-            self._trees.start(at_open=True)
+            self._start_trees(at_open=True)
         if has_more and self._trees.are_configured:
             keep_ticking(stack, self._minding)
 
@@ -113,6 +113,9 @@ class Membership:
             and lease.silent_seconds < (1 - _STOPPING_MARGIN) * lease.store.lease_seconds
         )
 
+    def _start_trees(self, *, at_open: bool) -> None:
+        self._trees.start(self._is_on_duty if self._lease.can_run_out else None, at_open=at_open)
+
     def _mind_trees(self) -> float | None:
         self._may_run_trees = True
         try:
@@ -132,7 +135,7 @@ class Membership:
                 logger.warning("This node stops the configured trees, as %s", why)
                 trees.stop()
             else:
-                trees.start(at_open=False)
+                self._start_trees(at_open=False)
         except Closed:
             return None
         except Exception:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.simulation.attempts import Attempts
+from tests.simulation.cluster import Cluster
 from tests.simulation.configured import Configured
 from tests.simulation.retention import Retention
 from tests.simulation.retries import Retries
@@ -38,3 +39,23 @@ def test_a_small_world_passes_and_reaches_its_cases(scenario):
         if not (missing := missing - outcome.reached.keys()):
             break
     assert not missing
+
+
+class _CutOffAsItsTreeStarts(Configured, Cluster):
+    """The store goes down as the first till opens, and so the keeper's start waits."""
+
+    def till_open(self, host):
+        if not self.reached["configured tree: started"]:
+            self._is_down = True
+            self.after(3 * self.plan.lease_seconds, self._look)
+        return super().till_open(host)
+
+    def _look(self):
+        self._is_down, self.tills_without_a_lease = False, list(self._tills)
+
+
+def test_a_tree_that_is_still_starting_is_stopped_before_the_lease_runs_out():
+    world = _CutOffAsItsTreeStarts(1, None)
+    world.stop_faults()
+    world.run()
+    assert (world.tills_without_a_lease, world.failure) == ([], None)

@@ -59,7 +59,7 @@ class Deadline:
 
     @classmethod
     def after(cls, timeout: Duration | None) -> Deadline:
-        return cls(optional_seconds(timeout))
+        return _NO_DEADLINE if timeout is None else cls(optional_seconds(timeout))
 
     @property
     def left(self) -> float | None:
@@ -73,6 +73,9 @@ class Deadline:
             return None
         seconds = max(self.seconds + _LAST_LOOK_SECONDS, _LEAST_READING_SECONDS)
         return max(self._began + seconds - time.monotonic(), 0)
+
+
+_NO_DEADLINE = Deadline(None)
 
 
 class Gateway(abc.ABC):

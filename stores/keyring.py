@@ -44,7 +44,21 @@ Keys: TypeAlias = "Sequence[str | bytes] | str | Keyring"
 
 
 def generate_key() -> str:
-    """Return a new random key for ``encryption_keys``. Its text begins with its public id."""
+    """Return a new random key for ``encryption_keys``, as ``aion keygen`` does.
+
+    ``encryption_keys`` is a list, or text with commas, and defaults to ``AION_ENCRYPTION_KEYS``.
+    The first key writes, and any of them reads. A key from elsewhere is 32 random bytes, as they
+    are or in base64. One from here begins with a public id, which names it in errors and catches
+    typing mistakes. A bad key or an empty variable raises `InvalidValue`.
+
+    Each record is sealed with AES-256-GCM under a subkey that HKDF derives, and grows by 48 bytes.
+    Subkeys change by themselves, so a key does not wear out. A record that has been changed, moved
+    or taken from another store raises `StoreDamaged`, and so does a plain one in a store that began
+    with a key or has been rekeyed. Someone who can write to the store can still delete records, put
+    back earlier ones, or repeat a waiting request.
+
+    An export hides all but the number and sizes of its lines, and needs the key that wrote it.
+    """
     secret = os.urandom(_KEY_BYTES)
     return f"aionkey-{_id_of(secret)}-{base64.urlsafe_b64encode(secret).decode().rstrip('=')}"
 

@@ -82,10 +82,27 @@ def rekey_store(
 ) -> int:
     """Encrypt all of a store with the first key, and return how many records it has.
 
-    The other keys can then be dropped. Without `encryption_keys`, ``AION_ENCRYPTION_KEYS`` has
-    them. `on_progress` is told how many records are done, and of how many; what it raises stops
-    the work. It may be stopped or killed at any point, and run again. Raises `EncryptionKeyError`
-    for a missing key, and `StoreError` if the store is a folder that any process has open.
+    The other keys can then be dropped. The work holds a few MiB at a time. It can be killed at any
+    point and run again, and the store works with the same keys meanwhile.
+
+    A folder is copied to a new file, which needs as much room again and replaces ``data.mdb`` in
+    one step. A process that opens it meanwhile waits. The file system may keep the old blocks.
+
+    PostgreSQL is rewritten in place while the nodes run. Then ``VACUUM FULL`` drops the old rows,
+    which holds up the nodes, and needs the tables' owner and room for a copy of the largest. Old
+    values stay in the WAL, its archives and earlier backups. Samples may stay in ``pg_statistic``,
+    until a superuser deletes those tables' rows there and runs ``VACUUM FULL`` on it.
+
+    Args:
+        location: A folder's path or a PostgreSQL URL.
+        encryption_keys: See `generate_key`. The default is ``AION_ENCRYPTION_KEYS``.
+        on_progress: Told how many records are done, and of how many. If it raises, the work stops.
+
+    Raises:
+        EncryptionKeyError: The store needs a key that was not given.
+        StoreDamaged: A record is damaged.
+        StoreError: A process has the folder open. Or on PostgreSQL, an older transaction or a
+            replication slot kept the old rows for over a minute, and the call must be repeated.
     """
     keyring = encryption_keys = Keyring.load(encryption_keys)  # Error reports may show locals.
     text = os.fspath(location)

@@ -34,17 +34,23 @@ _PAYLOAD_BYTES_AT_ONCE = 4 * 1024 * 1024
 
 @dataclass
 class BulkResult:
-    """What a bulk call did. Each run that it `matched` is in one of the next four counts."""
+    """What a call such as `Engine.retry_many` did.
+
+    Attributes:
+        matched: How many runs passed the filters. It is the sum of the next four.
+        done: Those whose request is recorded.
+        refused: Those that cannot take it, like an open run that is to be deleted.
+        skipped: Those that changed before their turn, as a child does when its parent is retried.
+        queued: Those whose signal, cancel or terminate is stored until an engine is up.
+        refusals: The reasons for up to 100 refusals, by workflow id. A wrong status comes last.
+    """
 
     matched: int = 0
     done: int = 0
     refused: int = 0
     skipped: int = 0
-    """They changed before their turn came, as a child does when its parent is retried."""
     queued: int = 0
-    """No engine was up to answer. The request is stored, for the next engine to carry out."""
     refusals: dict[str, str] = field(default_factory=dict)
-    """By workflow id, the reasons for up to 100 refusals. Those that the engine gave come first."""
 
 
 class BulkOptions(RunFilters, total=False):
@@ -97,27 +103,41 @@ class AsyncBulkVerbs:
     _gateway: Gateway
 
     async def retry_many(self, **filters: Unpack[BulkOptions]) -> BulkResult:
-        """Retry each run that passes the filters of `list`, once, sharing commits.
+        """Retry each failed or stalled run that passes the filters of `list`, sharing commits.
 
-        A child that is retried with its parent is not retried again. `as_of` leaves out the runs
-        that have begun or failed since that time. `on_progress` is called with how many runs have
-        been dealt with, and of how many.
+        All the runs are listed before any is changed, so one that fails again is not retried twice.
+        The oldest go first. A run is skipped if by its turn it has been deleted, retried or
+        replaced, or no longer passes. The call does not wait for the runs' own work.
 
-        Raises `InvalidValue` if there is no filter, or one is None or empty. Whatever interrupts
-        the call says how far it got.
+        If the call is interrupted, its exception says how far it got. Make the same call again to
+        finish. With ``limit``, that takes the newest runs that match by then.
+
+        Keyword Args:
+            as_of: A datetime. Runs that were started, retried or ended since then are left out, so
+                a repeated call with the same value retries no run twice.
+            on_progress: A plain function of the runs done and their total, called after each page
+                of up to 200. If it raises, the call stops.
+
+        Raises:
+            InvalidValue: There is no filter but ``limit``, or one is unknown, None or empty. For
+                every run, give the present time as ``started_before``.
+            NoEngine: No engine is up.
         """
         return await self._for_each(RETRY, filters)
 
     async def cancel_many(
         self, *, reason: str | None = None, **filters: Unpack[BulkOptions]
     ) -> BulkResult:
-        """Cancel each run that passes the filters. The keywords are those of `retry_many`."""
+        """Cancel each open run that passes the filters. The keywords are those of `retry_many`.
+
+        An entity is always ``running``, so it is refused unless ``type`` names its class.
+        """
         return await self._for_each(stopping("cancel", reason), filters)
 
     async def terminate_many(
         self, *, reason: str | None = None, **filters: Unpack[BulkOptions]
     ) -> BulkResult:
-        """Terminate each run that passes the filters. The keywords are those of `retry_many`."""
+        """Terminate each open run that passes the filters, which work as in `cancel_many`."""
         return await self._for_each(stopping("terminate", reason), filters)
 
     async def signal_many(
@@ -127,10 +147,10 @@ class AsyncBulkVerbs:
         key: str | None = None,
         **filters: Unpack[BulkOptions],
     ) -> BulkResult:
-        """Signal each run that passes the filters. The keywords are those of `retry_many`.
+        """Signal each open run that passes the filters, which work as in `cancel_many`.
 
-        With a `key`, the call can be repeated: a run that has had it is not signalled again.
-        Without one it makes its own, which an error that interrupts it gives.
+        A repeated call with the same ``key`` signals no run twice. Without one the call makes its
+        own, and an exception that interrupts it gives that key. Durable supervisors are refused.
         """
         return await self._for_each(await signalling(self._gateway, name, payload, key), filters)
 

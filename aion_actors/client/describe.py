@@ -47,17 +47,25 @@ _QUERY_SECONDS = 10
 
 @attrs.define
 class Wait:
-    """One thing that a run has open.
+    """One thing that a run waits for, in a `Description`.
 
-    `kind` is ``activity``, ``timer``, ``timeout``, ``child``, ``entity``, ``signal``, ``nif``,
-    ``promise``, ``condition`` or, for an idle entity, ``message``. What a NIF waits for is listed
-    beside it. A promise's `name` is its step's number as history gives it, such as ``#2``.
-    `due_at` is a timer's, or an activity's next attempt's.
-    An undo that cannot start yet has, in `held_by`, the activities that must stop first.
-
-    A queued run waits for its ``delay`` or its ``queue``, whose `due_at` is the end of the delay or
-    of the ``queue_timeout``. That wait, and an activity that is in a `queue`, have a `reason` until
-    they have a place. `seq` is the number of the event that scheduled an activity.
+    Attributes:
+        kind: ``activity``, ``timer``, ``timeout``, ``child``, ``entity``, ``signal``, ``promise``,
+            ``condition``, ``nif`` (listed beside what it waits for), ``message`` for an idle
+            entity, or ``delay`` or ``queue`` for a queued run.
+        name: Its name. A promise has its step's number, such as ``#2``.
+        since: When the wait began.
+        due_at: When a timer, a delay or a ``queue_timeout`` ends, or the next attempt begins.
+        attempt: An activity's attempt.
+        last_failure: What its last attempt failed with.
+        last_traceback: The traceback of that failure.
+        last_heartbeat: The details of its last heartbeat.
+        held_by: The activities that must stop before this undo can start.
+        queue: The queue of a run or an activity.
+        group: Its group there.
+        priority: Its priority there.
+        reason: Why it has no place in that queue yet.
+        seq: The number of the event that scheduled an activity.
     """
 
     kind: str
@@ -78,12 +86,28 @@ class Wait:
 
 @attrs.frozen
 class Description:
-    """`since` is when the run got its status, and `reason` and `traceback` explain a bad one.
+    """Where a run stands, from `Run.describe`.
 
-    `streams` has the last offset of each of the id's streams, for the first 100 by name.
-    `pending_requests` counts those that are not in its history yet, because they wait for its code
-    to check them, or behind one that does, or for an engine. `next_run_id` is that of a debounced
-    start that waits for this run to end.
+    ``id``, ``run_id``, ``workflow_type``, ``version``, ``status``, ``started_at`` and
+    ``attributes`` are as on `Run`. ``queue``, ``group``, ``priority`` and ``headers`` are those
+    that the run was started with or inherited.
+
+    Attributes:
+        since: When the run got its status.
+        reason: Why it has a bad status.
+        traceback: The traceback that goes with that reason.
+        waiting_for: A `Wait` for each thing that it has open.
+        unhandled: Up to 100 of `Unhandled`.
+        suggested_retry: A `SuggestedRetry`, if the code has left its history. It is None where that
+            retry would have to abandon the start or a cancel.
+        pending_signals: How many signals it has not taken.
+        pending_requests: How many requests wait for a validator, behind one, or for an engine.
+        event_count: How many events its history has.
+        cancel_requested: Whether it has been asked to cancel.
+        streams: The last offset of each of the id's streams, for the first 100 by name.
+        has_more_streams: Whether there are others.
+        next_run_id: That of a debounced start that waits for this run to end.
+        forked_from: A `ForkedFrom`, if it is a fork.
     """
 
     id: str

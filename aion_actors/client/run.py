@@ -75,15 +75,20 @@ class Identified(HasStreams):
 
     @property
     def run_id(self) -> str:
-        """Empty while a start with `reuse` or `debounce` waits for an engine."""
+        """The run's own id. It is empty while a ``reuse`` or ``debounce`` waits for an engine."""
         return self._known.run_id
 
     @property
     def workflow_type(self) -> str:
+        """The workflow's name."""
         return self._identity.workflow_type
 
     @property
     def version(self) -> int:
+        """The workflow's version when the handle was made. `describe` has the current one.
+
+        Until the engine has seen a client's start, it is the client's version, or 0 for a name.
+        """
         return self._known.version
 
     @property
@@ -93,7 +98,7 @@ class Identified(HasStreams):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """The search attributes as last committed. Unlike `describe`, this blocks."""
+        """The search attributes as last committed. This blocks, so on a loop use `describe`."""
         key = rows.owned_key(self._known.stream, rows.ATTRIBUTES)
         return read_attributes(rows.read_row(self._gateway.store, key))
 
@@ -138,15 +143,20 @@ class Identified(HasStreams):
 
 
 class AsyncRun(Identified, Generic[R_co]):
-    """A run, for asyncio code. It has the methods of `Run`, as coroutines."""
+    """A handle on a run, from ``engine.aio``. It has the methods of `Run`, as coroutines."""
 
     __slots__ = ()
 
     async def signal(self, name: str, payload: object = None, key: str | None = None) -> None:
-        """Deliver a signal durably. Raises `NotRunning` if the run has ended.
+        """Deliver a signal durably, with its ``name`` and ``payload``.
 
-        One whose name and `key` the id has had before succeeds, even then, and is not delivered
-        again. A key that it has had for another request raises `IdConflict`.
+        A repeat of a name and ``key`` succeeds, even after the run's end, and is not delivered. A
+        key is text of 1 to 400 bytes.
+
+        Raises:
+            NotRunning: The run has ended.
+            TooManySignals: The run has ``max_pending_signals`` that it has not taken.
+            IdConflict: The key was used for another request.
         """
         gateway, name = self._gateway, check_name(name, "signal name")
         data, key = encode(payload, await gateway.limits()), checked_key(key)
@@ -170,11 +180,7 @@ class AsyncRun(Identified, Generic[R_co]):
     async def update(
         self, name: Any, *args: Any, key: str | None = None, timeout: Duration | None = None
     ) -> Any:
-        """Call an `@update` method, by its name or itself, and return its value.
-
-        Its `Failure` is raised here. A repeated `key` gets the first call's outcome. One that
-        times out stays recorded, and is still handled.
-        """
+        """Call an update method, as `Run.update` does."""
         return await self._update(name, args, key, Deadline.after(timeout))
 
     async def _update(
@@ -209,21 +215,14 @@ class AsyncRun(Identified, Generic[R_co]):
         timeout: Duration | None = 10,
         allow_ended: bool = False,
     ) -> Any:
-        """Ask the run about its state, by a query's name or method. Nothing is recorded.
-
-        The answer reflects every signal acknowledged before. With `allow_ended`, a run that has
-        ended is replayed to answer.
-        """
+        """Ask the run about its state, as `Run.query` does."""
         deadline = Deadline.after(timeout)
         return await send_query(
             self._gateway, self.id, name, args, deadline, allow_ended, await self._scope(deadline)
         )
 
     async def result(self, timeout: Duration | None = None) -> R_co:
-        """Wait for the result, through any continue-as-new.
-
-        Raises `WorkflowFailed`, `WorkflowStalled` or `TimeoutError`.
-        """
+        """Wait for the result, as `Run.result` does."""
         return await self._result(Deadline.after(timeout))
 
     async def _result(self, deadline: Deadline) -> R_co:
@@ -250,7 +249,7 @@ class AsyncRun(Identified, Generic[R_co]):
         return result
 
     async def status(self) -> Status:
-        """The status as last committed."""
+        """Return the `Status` as last committed."""
         if self._started:
             if (position := await self._started.locate()) is None:
                 return Status.QUEUED
@@ -276,34 +275,47 @@ class AsyncRun(Identified, Generic[R_co]):
         return await read_events(gateway, await gateway.read(self._stream), self.run_id)
 
     async def describe(self) -> Description:
-        """Where the id's current run stands: what it waits for, and since when."""
+        """Return where the id's current run stands: what it waits for, and since when.
+
+        Only the code knows which signals and conditions it waits for, so a hibernating run is
+        replayed, and a stalled one shows none. The call reads the whole history of a stalled run,
+        and of an open one while no engine is up.
+        """
         return await describe(self._gateway, self.id, await self._scope())
 
     async def cancel(self, reason: str | None = None) -> None:
-        """Have `Cancelled` raised, once, at the main branch's await. Clean-up may then await."""
+        """Have `Cancelled` raised in the workflow, once, so that it can clean up and end.
+
+        The ``reason`` is recorded with the request.
+        """
         await self._gateway.ask(
             requests.Cancel(self.id, checked_reason(reason), await self._scope())
         )
 
     async def terminate(self, reason: str | None = None) -> None:
-        """End the run at once, without running any of its code."""
+        """End the run at once, without running any of its code. The ``reason`` is recorded."""
         await self._gateway.ask(
             requests.Terminate(self.id, checked_reason(reason), await self._scope())
         )
 
     async def pause(self) -> None:
-        """Run none of its code until `resume`. What arrives meanwhile is recorded."""
+        """Run none of the workflow's code until `resume`, across restarts too.
+
+        Signals, a cancel, timers and results are recorded meanwhile, and handled in order later. No
+        new attempt begins, except those already waiting for a thread, ``concurrency`` or ``rate``.
+        Queries still work. Children and the ``run_timeout`` are not paused.
+
+        Raises:
+            NotRunning: The run has ended.
+        """
         await self._gateway.ask(requests.Pause(self.id, await self._scope()))
 
     async def resume(self) -> None:
+        """Let a paused run go on. Raises `NotRunning` if it has ended."""
         await self._gateway.ask(requests.Resume(self.id, await self._scope()))
 
     async def retry(self, from_seq: int | None = None) -> Self:
-        """Revive a stalled run, or follow a failed one with a run that inherits its work.
-
-        With `from_seq`, the events from that number on are abandoned. This handle, which is
-        returned, then stands for the new run. Raises `RetryRefused` with the reason.
-        """
+        """Try a stalled or failed run again, as `Run.retry` does."""
         from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
         identity, hops = await self._gateway.ask(
             requests.Retry(self.id, from_seq, await self._scope())
@@ -318,13 +330,7 @@ class AsyncRun(Identified, Generic[R_co]):
         return self
 
     async def fork(self, from_seq: int | None = None, id: str | None = None) -> AsyncRun[R_co]:
-        """Start a new id that inherits this run's steps before event `from_seq`, and return it.
-
-        The rest runs with the routed version and new idempotency keys, and this run is untouched.
-        Without `from_seq`, the fork begins before what went wrong, or else where this run stands.
-        The same call with the same `id` returns the same fork. Raises `IdConflict` if that id has
-        another use, and `ForkRefused` with the reason.
-        """
+        """Start a new id that inherits this run's steps, as `Run.fork` does."""
         from_seq = None if from_seq is None else whole_number(from_seq, "from_seq", most=2**62)
         id = None if id is None else check_name(id, "workflow id")
         identity = await self._gateway.ask(
@@ -333,16 +339,31 @@ class AsyncRun(Identified, Generic[R_co]):
         return AsyncRun(self._gateway, RunIdentity(*identity))
 
     async def discard(self, seq: int) -> None:
-        """Give up the update or signal that is event `seq`, as `describe` lists it in `unhandled`.
+        """Give up an update or a signal that crashes the code, and try a stalled run again.
 
-        An update that has begun is cancelled, and its caller gets a `Failure`. A stalled run is
-        tried again. Raises `InvalidValue` if that event is no such message.
+        An update or entity message that has begun is cancelled where it waits, so its sagas undo
+        their steps, and its caller gets a `Failure`. An entity's state goes back to before the
+        message. A workflow keeps what the handler had changed before its last wait.
+
+        Args:
+            seq: The number of the message's event, as `Unhandled` and the traceback give it.
+
+        Raises:
+            InvalidValue: It is neither an unfinished update nor a signal that `describe` lists.
         """
         seq = whole_number(seq, "seq", most=2**62)
         await self._gateway.ask(requests.Discard(self.id, seq, await self._scope()))
 
     async def delete(self) -> None:
-        """Remove all that is stored of an ended id, and free the id. Else `StillRunning`."""
+        """Remove all that is stored of an ended workflow id, and free the id.
+
+        That is every run's history, with the attributes, deduplication keys and unread signals.
+        Children stay, and a parent keeps the result that it recorded. The store's file does not
+        shrink, and the freed pages are not overwritten until new runs use them.
+
+        Raises:
+            StillRunning: The run is open. Terminate it first.
+        """
         await self._gateway.ask(
             requests.Delete(self.id, terminate=False, run_id=await self._scope())
         )

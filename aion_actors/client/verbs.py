@@ -80,13 +80,7 @@ class AsyncVerbs(AsyncBulkVerbs):
     async def start(
         self, workflow: Any, /, *args: Any, **options: Unpack[RunOptions]
     ) -> AsyncRun[Any]:
-        """Start a run, durably.
-
-        The same `id`, type and arguments give the existing run, so a start can be repeated safely;
-        any other use of a taken id raises `IdConflict`. With `signal`, `reuse` or `debounce`, a
-        taken id's run is signalled, followed by a new one, or put off. A run keeps the `headers` of
-        the call that made it.
-        """
+        """Start a run, as `Engine.start` does."""
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
         queueing = queueing_of("start", options, RunOptions, self._now()) if options else None
@@ -130,10 +124,7 @@ class AsyncVerbs(AsyncBulkVerbs):
     async def start_many(
         self, workflow: Any, inputs: Iterable[Any], **options: Unpack[WaitOptions]
     ) -> builtins.list[AsyncRun[Any]]:
-        """Start one run for each item, which is its only argument, sharing commits.
-
-        If any item is refused, none is started.
-        """
+        """Start one run for each item, as `Engine.start_many` does."""
         gateway = self._gateway
         limits, definition = await gateway.startable(workflow)
         queueing = queueing_of("start_many", options, WaitOptions, self._now())
@@ -166,7 +157,7 @@ class AsyncVerbs(AsyncBulkVerbs):
         return runs
 
     async def get(self, id: str, run_id: str | None = None) -> AsyncRun[Any]:
-        """The id's current run, or an earlier one by its run id; else `WorkflowNotFound`."""
+        """Return a run, as `Engine.get` does."""
         return await find_run(self._gateway, id, run_id)
 
     async def signal(
@@ -177,10 +168,16 @@ class AsyncVerbs(AsyncBulkVerbs):
         key: str | None = None,
         hold: Duration | None = None,
     ) -> None:
-        """Signal the id's current run, as `AsyncRun.signal` does.
+        """Signal the current run of a workflow id, as `Run.signal` does.
 
-        If the id has no run, this raises `WorkflowNotFound`; or with `hold`, keeps the signal so
-        long for one to be started.
+        With ``hold``, a signal for an id that has no run is kept so long, and is first in the
+        mailbox of a run that starts meanwhile. After that it is dropped, with a warning in the log.
+        Exports and migrations keep it.
+
+        Raises:
+            WorkflowNotFound: The id has no run, and there is no ``hold``.
+            TooManySignals: The engine already holds ``max_pending_signals``, for all ids together.
+                With no engine up, the limit is for each id.
         """
         gateway, id = self._gateway, check_name(id, "workflow id")
         seconds = None if hold is None else to_seconds(hold, "hold")
@@ -191,20 +188,25 @@ class AsyncVerbs(AsyncBulkVerbs):
             await gateway.ask(HoldSignal(id, *signal, self._now() + round(seconds * 1e6)))
 
     def entity(self, cls: type[Entity] | str, key: Key) -> AsyncEntityHandle:
-        """A handle on the entity with that key."""
+        """Return an `AsyncEntityHandle`, as `Engine.entity` does."""
         return AsyncEntityHandle(self._gateway, cls, key)
 
     async def resolve(self, token: str, value: object = None) -> None:
-        """Give a promise its value, durably.
+        """Give the `Promise` with that ``token`` its ``value``, durably.
 
-        Raises `InvalidValue` if that does not fit the promise's type, which leaves it open;
-        `PromiseClosed` if it has been settled; and `PromiseNotFound` for a token that is not one.
+        Raises:
+            InvalidValue: The value does not fit the promise's type. The promise stays open.
+            PromiseClosed: It has been settled.
+            PromiseNotFound: The token is not a promise's.
         """
         place, data = Token.read(token), encode(value, await self._gateway.limits())
         await self._gateway.ask(requests.Settle(*place, False, data))
 
     async def reject(self, token: str, failure: Failure | str) -> None:
-        """Have `failure` raised where the promise is awaited. A text becomes a `Failure`."""
+        """Have ``failure`` raised where the promise with that ``token`` is awaited.
+
+        A text becomes a `Failure`. The errors are those of `resolve`.
+        """
         place = Token.read(token)
         if not isinstance(failure, Failure | str):
             raise InvalidValue(
@@ -215,16 +217,12 @@ class AsyncVerbs(AsyncBulkVerbs):
         await self._gateway.ask(requests.Settle(*place, True, data))
 
     def list(self, *in_order: Any, **filters: Unpack[RunFilters]) -> Listing:
-        """The runs that pass the filters, newest first, read lazily from the indexes.
-
-        The filters are `type`, `version`, `status`, `attributes`, `started_after`,
-        `started_before`, `limit`, `parent` and `queue`, by name or in that order.
-        """
+        """Find runs, as `Engine.list` does. Use it in ``async for``, or await it for a list."""
         found = find(self._gateway.store, search_for("list", in_order, filters))
         return Listing(self._gateway, found)
 
     async def count(self, *in_order: Any, **filters: Unpack[RunFilters]) -> int:
-        """How many runs `list` would give."""
+        """Return how many runs `list` would give. It reads an index row for each."""
         found = find(self._gateway.store, search_for("count", in_order, filters))
         pages = in_pages(found, _COUNTED_PER_READ)
         return sum([len(page) async for page in each_read(self._gateway, pages)])
@@ -236,7 +234,7 @@ class AsyncVerbs(AsyncBulkVerbs):
         family: str | Iterable[str] | None = None,
         capacity: int = 1024,
     ) -> Subscription:
-        """The events that are committed from now on. A slow reader gets `Lagged`.
+        """Follow events, as `Engine.subscribe` does.
 
         Away from the store's owner, await it or enter it to be sure of missing nothing from then.
         """
@@ -253,21 +251,33 @@ class AsyncVerbs(AsyncBulkVerbs):
         return subscription
 
     async def load(self, workflow: WorkflowCode[Any] | type[Entity]) -> None:
-        """Add a workflow or a version of one. Its stalled runs are tried again."""
+        """Add a ``workflow`` or a version of one, in this process, and try its stalled runs again.
+
+        Raises:
+            InvalidValue: Other code is loaded under that name and version.
+        """
         definition = definition_of(workflow, entity=True)
         await self._gateway.ask(requests.Load(definition))
         # Or a node that lacks the code would stall a run of it, knowing of none that has it.
         await self._gateway.read(self._gateway.endpoint.advertise)
 
     async def route(self, name: str, version: int | None) -> None:
-        """Have new runs take that version, across restarts too; with None, the highest again."""
+        """Have new runs of the workflow ``name`` take that ``version``, or with None the highest.
+
+        The route is stored, so it holds for every process and outlasts restarts and higher
+        versions. While its version is not loaded, the highest is used.
+        """
         checked = None if version is None else whole_number(version, "version")
         name = check_name(name, "a workflow's name")
         await self._gateway.ask(requests.Route(name, checked))
         await self._spread_routes()
 
     async def unload(self, name: str, version: int) -> None:
-        """Drop a version's code. Raises `StillRunning` if an open run uses it."""
+        """Drop a ``version`` of the workflow ``name`` from this process, and any route to it.
+
+        Raises:
+            StillRunning: An open run uses that version.
+        """
         name, version = check_name(name, "a workflow's name"), whole_number(version, "version")
         with several_commits("the version is still loaded, and a route to it may have gone"):
             await self._gateway.ask(requests.Unload(name, version))
@@ -276,7 +286,11 @@ class AsyncVerbs(AsyncBulkVerbs):
         await self._spread_routes()
 
     async def backup(self, folder: str | os.PathLike[str]) -> None:
-        """Make a new or empty folder a copy of the store as it is now. Work goes on meanwhile."""
+        """Make a new or empty ``folder`` a copy of the store, with every commit so far.
+
+        Work goes on meanwhile. A child process does the copying, and the call returns once the copy
+        is synced. An unfinished copy does not open. A store in memory or on PostgreSQL is refused.
+        """
         if not isinstance(folder, str | os.PathLike) or os.fspath(folder) in ("", MEMORY):
             raise InvalidValue(f"a backup goes to the path of a folder, not {reprlib.repr(folder)}")
         target = Path(os.path.expanduser(folder))  # noqa: PTH111  # Path raises for ~nobody.
@@ -285,7 +299,24 @@ class AsyncVerbs(AsyncBulkVerbs):
     async def export_histories(
         self, target: File, ids: Iterable[str] | None = None, on_progress: Progress | None = None
     ) -> int:
-        """Write those ids, or the whole store, as JSON Lines. Returns how many ids that was."""
+        """Write runs as JSON Lines, all as of one moment, and return how many ids were written.
+
+        A whole folder is read from a temporary backup, which needs room beside the target, or in
+        the system's temporary folder for an open file. So are chosen ids that keep changing. In
+        memory or on PostgreSQL, what is exported must stand still for one of three tries, so for
+        all of a busy cluster, export from a restored ``pg_dump``.
+
+        Args:
+            target: An open text file, or a path. A path is replaced only by a whole, synced file
+                that only its owner can read.
+            ids: The workflow ids, to which children are not added. The default is all of them, with
+                the schedules, version routes and queues.
+            on_progress: Told how many ids are done. If it raises, the export stops.
+
+        Raises:
+            WorkflowNotFound: One of ``ids`` is unknown.
+            StoreError: The runs did not stand still. Nothing has been written.
+        """
         from aion_actors.transfer.exporting import export_histories
 
         store = self._gateway.store
@@ -294,7 +325,22 @@ class AsyncVerbs(AsyncBulkVerbs):
         )
 
     async def import_histories(self, source: File, on_progress: Progress | None = None) -> int:
-        """Add what the store lacks of an export. Its open runs go on. Returns how many ids."""
+        """Add what the store lacks of an export, and return how many ids were added.
+
+        ``source`` is a path or an open text file, and all of it is checked first. ``on_progress``
+        is as in `export_histories`. Open runs carry on: timers keep their due times, queues their
+        order, and running attempts run again. They are held in memory and written in one commit,
+        after the ended runs.
+
+        An interrupted import can be repeated. An id that has the same history, or has gone on from
+        it, is skipped; one that has been deleted since is imported again. The store's own routes
+        and queue limits are kept.
+
+        Raises:
+            IdConflict: An id or a schedule has another history, or only an earlier part of this.
+            InvalidValue: The file is damaged, newer or over the store's limits, or an open run
+                waits for one that is in neither the file nor the store.
+        """
         from aion_actors.transfer.importing import import_histories
 
         store, limits = self._gateway.store, await self._gateway.limits()
@@ -347,7 +393,55 @@ class Verbs:
     @overload
     def start(self, workflow: str, /, *args: Any, **options: Unpack[RunOptions]) -> Run[Any]: ...
     def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:
-        """Start a run, durably, as `AsyncVerbs.start` does."""
+        """Start a run, and return its handle once the start is durable.
+
+        The same ``id``, workflow and arguments give the existing run, so a start is safe to repeat.
+        An id, like any name, is 1 to 400 bytes of UTF-8 without control characters. The run takes
+        the engine's routed version, unless its arguments fit only the version that the caller has.
+
+        Args:
+            workflow: The workflow's code or its name.
+            *args: Its arguments.
+
+        Keyword Args:
+            id: The workflow id. By default a new one is made.
+            attributes: Search attributes for `list`, up to 64 in a call. A value is a bool, a
+                64-bit int, a finite float, a datetime with a zone, text of up to 400 bytes without
+                NUL, or a list of up to 100 texts. They belong to the id, so they last through
+                continue-as-new and retries. A repeated start leaves them alone.
+            headers: Up to 64 strings by name, with 16 KiB in all and no control characters. They
+                never change, and a repeated start's are ignored. The run's activities and children
+                have them, as do the runs that continue, retry or fork it. Entities, scheduled runs,
+                a supervisor process's runs, runs started by an activity's ``client``, and messages
+                inherit none. History and the dashboard show them, so keep credentials out.
+            run_timeout: Overrides the one that `workflow` was given.
+            delay: A duration or a datetime. The run is ``queued`` until then.
+            queue: The `Queue` in which the run waits for its turn.
+            group: Its group in the queue, such as a tenant's id.
+            priority: The lowest number goes first. The default is 0.
+            queue_timeout: How long it may wait in the queue before it ends as ``timed_out``.
+            signal: ``(name, payload)`` or ``(name, payload, key)``. The run is started if need be,
+                and signalled in the same commit. An open run keeps its own arguments.
+            reuse: ``"ended"`` starts a new run if the id's run has ended, and ``"failed"`` if it
+                has ended in any way but ``completed``. It needs an ``id``.
+            debounce: Puts the start off by so long. Until the run is admitted, each call with that
+                ``id`` replaces its arguments; the other options are the first call's. Calls that
+                come while the id's run is under way share one more run, which begins after it.
+            debounce_max: No call puts the start off past this long after the first.
+
+        Returns:
+            A handle that follows the id. With ``reuse`` or ``debounce``, it stands for the run that
+                takes this call, as long as that run's history is kept. Until that run begins, it is
+                ``queued``, its signals are kept, and other verbs raise `NotRunning`. With no engine
+                up, such a call on a taken id is stored, and the handle raises any later refusal.
+
+        Raises:
+            InvalidValue: The arguments or options do not fit, or the engine has other code under
+                that name, as after a notebook's cell is run again. Other versions of the workflow,
+                the same file imported twice, and code in another process are accepted.
+            IdConflict: The id is taken by another workflow, or other arguments.
+            NotRunning: There is a ``signal``, and the id's run has ended and is not reused.
+        """
         return Run(finish(self._verbs.start(workflow, *args, **options)))
 
     @overload
@@ -361,19 +455,59 @@ class Verbs:
     def start_many(
         self, workflow: Any, inputs: Iterable[Any], **options: Unpack[WaitOptions]
     ) -> builtins.list[Run[Any]]:
-        """Start one run for each item, as `AsyncVerbs.start_many` does."""
+        """Start one run for each item of ``inputs``, which is its only argument, sharing commits.
+
+        The ``options`` are ``delay``, ``headers`` and those for a queue, as in `start`.
+
+        Raises:
+            InvalidValue: An item does not fit. No run has been started.
+        """
         return [Run(run) for run in finish(self._verbs.start_many(workflow, inputs, **options))]
 
     def get(self, id: str, run_id: str | None = None) -> Run[Any]:
-        """The run with that workflow id, else `WorkflowNotFound`."""
+        """Return a handle that follows a workflow ``id``, or with ``run_id`` one on that run alone.
+
+        An earlier run can be read for as long as retention keeps it. Its ``history`` is its own,
+        and so are its ``status`` and ``result`` unless it continued as new, in which case they are
+        its successors'. Its other verbs raise `NotRunning`.
+
+        Raises:
+            WorkflowNotFound: There is no such id or run.
+        """
         return Run(finish(self._verbs.get(id, run_id)))
 
     def entity(self, cls: type[Entity] | str, key: Key) -> EntityHandle:
-        """A handle on the entity with that key."""
+        """Return an `EntityHandle` on the entity with that ``key``, of a class or name ``cls``."""
         return EntityHandle(self._verbs.entity(cls, key))
 
     def list(self, *in_order: Any, **filters: Unpack[RunFilters]) -> Iterator[Run[Any]]:
-        """The runs that pass the filters of `AsyncVerbs.list`, newest first, read lazily."""
+        """Return the current run of each id that passes all the ``filters``, newest first.
+
+        Filters can also be given ``in_order``. The runs are read lazily from indexes, with no
+        replay and none of your code. With one filter, the cost of a page does not grow with the
+        store. Several cost at most about as much as reading out the most selective one.
+
+        A listing is not a snapshot. No id comes twice, and it is safe to change or delete each run
+        as it comes. A run that changes before the listing reaches it may be missed, or be given
+        though it no longer passes.
+
+        Keyword Args:
+            type: A workflow, an entity class, or the name of one.
+            version: The run's version.
+            status: One `Status`, or several.
+            attributes: For each name, the value to equal, a `Range` or a `Contains`. ``1`` equals
+                ``1.0`` but not ``True``, and datetimes are compared as moments.
+            started_after: The id's first run began at or after this datetime.
+            started_before: It began before this one. For the next page, give the last run's
+                ``started_at``.
+            limit: The most runs to return.
+            parent: The workflow id of the run's own parent. In a store converted from format 1,
+                this also reads each older run that passes the other filters.
+            queue: The queue that the run was started in, even if it has left it.
+
+        Raises:
+            InvalidValue: A filter is unknown, or its value does not fit.
+        """
         return map(Run, self._verbs.list(*in_order, **filters).runs())
 
     def subscribe(
@@ -383,7 +517,14 @@ class Verbs:
         family: str | Iterable[str] | None = None,
         capacity: int = 1024,
     ) -> Subscription:
-        """The events that are committed from now on. A slow reader gets `Lagged`."""
+        """Return a `Subscription` to the events that are committed from now on.
+
+        Args:
+            workflow_id: Only the events of this id, which need not exist yet.
+            run_id: Only those of this run.
+            family: Only those of one `events.Family`, or of several.
+            capacity: How many events may wait to be read. Beyond it the oldest are dropped.
+        """
         return finish(self._verbs.subscribe(workflow_id, run_id, family, capacity).__aenter__())
 
     signal = blocking(AsyncVerbs.signal)

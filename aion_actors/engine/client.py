@@ -30,11 +30,51 @@ from aion_actors.workflow.registry import Registry
 
 
 class Client(Opened):
-    """An engine's verbs, on a store that an engine in any process may be running, or none.
+    """Starts, finds and steers the runs of a store, and runs none of them itself.
 
-    A workflow can be given by its name. With ``create=False``, a missing store is an error.
-    With ``tracing=True``, a run that is started inside an OpenTelemetry span joins its trace.
-    `interceptors` give headers to the runs that it starts. `encryption_keys` are as an engine's.
+    It has the methods of `Engine`, and ``aio``. The store is its only channel to the engine, which
+    may be in any process. It keeps to the limits of the latest engine that owned the store.
+
+    Given a workflow's code, the client checks the arguments and rebuilds results from their
+    annotations. If the engine lacks that code, the run stalls until it is loaded. Given only a
+    name, the engine checks the arguments and refuses a name that it lacks, and results are plain
+    data. The client remembers the code given to ``start``, ``entity`` and ``load``, and uses it for
+    the runs that ``get`` and ``list`` find.
+
+    **While no engine is up:**
+
+    * A start is recorded and takes its id, and its ``run_timeout`` begins. If its arguments turn
+      out not to fit, the run stalls.
+    * ``signal``, ``cancel``, ``terminate``, ``pause``, ``resume``, ``resolve``, ``reject`` and an
+      entity's ``cast`` are stored, and return. Signals, casts and answers to promises count towards
+      ``max_pending_signals``, which several senders together can pass by what they have in flight.
+    * ``update`` and an entity's ``call`` are stored, and wait. ``query`` and ``result`` wait.
+    * ``retry``, ``fork``, ``discard``, ``delete``, ``route`` and changes to schedules raise
+      `NoEngine` after three seconds. Its message says whether the next engine will carry them out.
+    * Reads work, but do not yet show the stored requests, or the signals that a run waits for.
+
+    The next engine takes the stored requests once, in order, and before those of its own callers.
+    It merges them by time with the timers that fell due, so a signal that was sent before a
+    deadline still beats it. It logs a warning for each that it has to refuse.
+
+    **When something fails.** If the client's own commit fails, it gets `StoreError`, and nothing is
+    recorded unless that is a `CommitInDoubt`. If the engine's commit fails, the call waits until
+    the store works again. A frozen engine keeps its folder, and a call to it raises `NoEngine`
+    after 20 to 35 seconds, though a wait for a result goes on. Unread answers are swept after a
+    day, so a caller that is suspended for longer can miss its answer and wait until its
+    ``timeout``.
+
+    While PostgreSQL does not answer, a call ends at most 0.25 s after its ``timeout``, or after a
+    second if that is shorter than one. With no timeout, a new call fails within about 35 seconds,
+    and one that has been sent goes on waiting.
+
+    Args:
+        store: A folder's path or a PostgreSQL URL.
+        create: Whether to create a missing store, or else raise `StoreError`.
+        tracing: Whether a run that is started inside an OpenTelemetry span joins its trace.
+        interceptors: They give headers to the runs that it starts.
+        encryption_keys: As for `Engine`. If the engine has none, this client can only read.
+        clock: As for `Engine`.
     """
 
     def __init__(

@@ -64,14 +64,53 @@ logger = logging.getLogger("aion_actors")
 
 
 class Engine(Opened):
-    """Runs workflows over a store: a folder's path, ``":memory:"`` or a PostgreSQL URL.
+    """Runs workflows, and keeps their progress in a store.
 
-    It is running once it is made, and carries on every run that the store holds. If another engine
-    owns the store, this one stands by: it has every verb, and takes over when that one goes. On
-    PostgreSQL each engine runs a share. Use it in ``with`` or ``async with``, or call `close`.
+    The engine is running once it is made. Use it in ``with`` or ``async with``, or call `close`.
+    Any thread may call its methods, which block until what they do is durable. ``engine.aio`` has
+    the same methods as coroutines, and they return an `AsyncRun` in place of a `Run`.
 
-    With `encryption_keys`, or else ``AION_ENCRYPTION_KEYS``, the first key encrypts what is stored.
-    A store that needs another key raises `EncryptionKeyError`.
+    On opening, it replays the runs that have work to do and tries stalled runs again, except those
+    that stalled for ``max_turn_time`` or ``max_activity_crashes``. An open run whose workflow is
+    not loaded is reported and kept. If it is woken, it stalls until the code is loaded.
+
+    If another engine owns the folder, this one is a *standby*: it works as a `Client`, and takes
+    over when the owner closes or dies, which it checks ten times a second. Calls that other
+    processes have under way are answered by the next owner, and take effect once. On PostgreSQL,
+    every engine runs a share of the workflows.
+
+    If a commit fails, as on a full disk, its callers get `StoreError` and can repeat the call with
+    the same ``id`` or ``key``. The runs go on by themselves when the store works again.
+
+    The engine logs under ``aion_actors``. It configures no logging and installs no signal handlers.
+    In a child of ``os.fork()``, an inherited engine, client, runtime, started bus or subscription
+    raises `Closed`, and closing it does nothing. An activity may use ``multiprocessing``, but a
+    child that it forks has no ``client``, and ends when it leaves the activity.
+
+    Args:
+        store: A folder's path, a PostgreSQL URL or ``":memory:"``.
+        workflows: The workflows and entities that it runs.
+        lifespan: A function that returns an async context manager. Every engine, a standby too,
+            enters it on the async activities' loop before any run moves, and leaves it on closing.
+            Activities get its value as `ActivityContext.deps`.
+        clock: A `ManualClock`, for time that moves only when it is told to.
+        executors: The executors that activities can name.
+        queues: Each `Queue` that runs and activities can wait in.
+        interceptors: Each `Interceptor`, the outermost first.
+        databases: Each `sql.Database` whose outbox it delivers. Give every engine the same list.
+        encryption_keys: See `generate_key`. The default is ``AION_ENCRYPTION_KEYS``.
+        **settings: Any of the :ref:`settings <settings>`.
+
+    Attributes:
+        runtime: The `Runtime` underneath. The runs and their supervisors are ordinary processes in
+            it, and killing one loses nothing.
+        queues: The verbs on queues.
+        schedules: The verbs on schedules.
+
+    Raises:
+        InvalidValue: An argument or a setting is wrong.
+        StoreError: The store cannot be opened.
+        EncryptionKeyError: The store needs a key that was not given.
     """
 
     _polls = True
@@ -121,9 +160,13 @@ class Engine(Opened):
         clock: Clock | None = None,
         encryption_keys: Keys | None = None,
     ) -> Self:
-        """Open the engine that a config file describes, with its supervision trees.
+        """Open the engine that a :doc:`config file </reference/configuration>` describes.
 
-        A bad file raises `ConfigError` before anything has started.
+        It returns once the supervision trees of the file at ``path`` have started. ``clock`` and
+        ``encryption_keys`` are as for `Engine`.
+
+        Raises:
+            ConfigError: The file is wrong. Nothing has started.
         """
         encryption_keys = Keyring.load(encryption_keys)
         engine = cls.__new__(cls)
@@ -132,7 +175,17 @@ class Engine(Opened):
 
     @property
     def trees(self) -> Tree:
-        """The supervisor whose children are the trees of the config file."""
+        """The supervisor whose children are the trees of the config file.
+
+        A tree that gives up, or fails to start after a takeover, is logged as critical and stays
+        down until `Tree.restart_child` revives it. Workflows carry on meanwhile. The trees stop
+        first when the engine closes.
+
+        They run only in the engine that owns the store, or on PostgreSQL shard 0. Elsewhere this
+        raises `AionError`. A node stops them when a fifth of its lease is left. Two nodes can run
+        them for a moment after a frozen one wakes, and for up to a lease if one loses its sessions
+        and cannot reconnect.
+        """
         if not self._endpoint.is_node:
             raise AionError("this engine stands by; the trees run in the one that owns the store")
         if FIRST_SHARD not in self._node.owned:

@@ -89,7 +89,12 @@ class Opened(Verbs, Closable):
         return endpoint.is_owner and not (endpoint.closed or endpoint.scheduler.closed)
 
     def close(self) -> None:
-        """Stop. An engine gives running activities `shutdown_grace`. No run is cancelled."""
+        """Stop, as leaving ``with`` or the program's exit does. No run is cancelled.
+
+        An engine gives running activities ``shutdown_grace``, and takes a second or two more if one
+        will not stop. A second Ctrl-C ends the grace, and the engine still closes in good order.
+        Callers that are still waiting get `Closed`.
+        """
         if os.getpid() != self._pid:
             return
         self._endpoint.scheduler.refuse_to_block("close() from another thread")

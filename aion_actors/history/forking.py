@@ -25,7 +25,7 @@ from aion_actors.stores.contract import Reader
 
 @attrs.frozen
 class ForkedFrom:
-    """The workflow `id` and the run that a fork was made of, and the `from_seq` that was given."""
+    """The ``id`` and ``run_id`` of a fork's original, and the ``from_seq`` given to `Run.fork`."""
 
     id: str
     run_id: str

@@ -34,7 +34,12 @@ Found = tuple[bytes, bytes]
 
 @attrs.frozen
 class Range:
-    """An attribute from `low` to `high`: text, numbers or datetimes. Either end may be left out."""
+    """A filter of `Engine.list`, for an attribute from ``low`` to ``high``.
+
+    The ends are numbers, datetimes, or text in the order of its code points, and only values of
+    their type pass. Either end may be left out, or excluded with ``include_low=False`` or
+    ``include_high=False``. A page costs the lesser of the runs in the range and those passed over.
+    """
 
     low: Any = None
     high: Any = None
@@ -44,7 +49,7 @@ class Range:
 
 @attrs.frozen
 class Contains:
-    """A list attribute that has this item."""
+    """A filter of `Engine.list`, for a list attribute that has ``item``."""
 
     item: str
 

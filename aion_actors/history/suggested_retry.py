@@ -15,9 +15,12 @@ from aion_actors.model.events import Command, Event
 
 @attrs.frozen
 class SuggestedRetry:
-    """``retry(from_seq)``, or `command`, goes back to where the code has left its history.
+    """The retry that goes back to where a run's code has left its history.
 
-    `repeats` describes the steps that it forgets. Each is taken again if the code comes to it.
+    Attributes:
+        from_seq: What to give to `Run.retry`.
+        command: The same, as a shell command.
+        repeats: The steps that it forgets. Each is taken again if the code comes to it.
     """
 
     from_seq: int

@@ -19,10 +19,18 @@ _CRASHED = "the code crashed after taking it"
 
 @attrs.frozen
 class Unhandled:
-    """Something that a run has not dealt with, and why. `count` of them are alike.
+    """Something that a run has not dealt with, in a `Description`.
 
-    `kind` is ``signal``, ``update``, ``activity``, ``task``, ``child``, ``entity`` or ``other``.
-    While the run is open, `seq` is the number of the message's event, which `Run.discard` takes.
+    An open run lists the signals whose payloads did not fit. A stalled one lists first the message
+    on which it crashed, and also its unfinished updates and later signals. An ended one lists what
+    it left behind, or only a count if it was terminated or timed out while it hibernated.
+
+    Attributes:
+        kind: ``signal``, ``update``, ``activity``, ``task``, ``child``, ``entity`` or ``other``.
+        name: Its name.
+        reason: Why it is unhandled.
+        seq: While the run is open, the number of the message's event, which `Run.discard` takes.
+        count: How many are alike.
     """
 
     kind: str

@@ -6,6 +6,10 @@ A row without events says that the feed has lapsed, and that any number may be m
 
 Nodes commit at the same time, so in a cluster each has a feed of its own, and a row that says where
 that ends. One read of those rows gives a moment up to which all feeds can be merged.
+
+A follower renews its interest every 20 seconds, and the feed is dropped at the first commit a
+minute after the last renewal. The feed of a node that has gone is swept after a day, when shards
+next move.
 """
 
 from __future__ import annotations

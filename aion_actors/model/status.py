@@ -6,7 +6,11 @@ import enum
 
 
 class Status(enum.StrEnum):
-    """A run's status. Each member equals its lower-case name as a string."""
+    """A run's status. Each member equals its lower-case name as a string.
+
+    An open run is ``queued``, ``running``, ``paused`` or ``stalled``. One that has ended is
+    ``completed``, ``failed``, ``cancelled``, ``terminated`` or ``timed_out``.
+    """
 
     QUEUED = "queued"
     RUNNING = "running"

@@ -16,7 +16,11 @@ _NOTE_STANDS_MICROSECONDS = 600_000_000
 
 
 class RefusedMessage(NamedTuple):
-    """A start or a signal that an application has committed, and the engine could not take."""
+    """A start or a signal that an application has committed, and the engine could not take.
+
+    It has an ``id`` for `Database.resend`, its ``workflow_id``, when it was ``created``, and the
+    ``reason`` for the refusal.
+    """
 
     id: int
     workflow_id: str

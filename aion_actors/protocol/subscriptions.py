@@ -22,16 +22,34 @@ from aion_actors.runtime.scheduler import running_scheduler
 
 @attrs.frozen
 class Lagged:
-    """In place of events that a reader has missed: as a rule the oldest, for lack of room.
+    """What the reader of a `Subscription` gets in place of events that it has missed.
 
-    `skipped` counts them. After a follower in another process has been frozen, there may be more.
+    Attributes:
+        skipped: How many were dropped. If a whole process falls behind the engine, it counts the
+            missed events of every id. After that process was frozen for a minute, there may be
+            more.
     """
 
     skipped: int
 
 
 class Subscription:
-    """An iterator, plain and async, of events. It ends when it or the engine is closed."""
+    """An iterator over committed events, from `Engine.subscribe`.
+
+    Read it with ``for`` on a thread, or with ``async for`` in an asyncio task or a process. A wait
+    that is cancelled loses no event. Iteration ends when it or its engine is closed, as by leaving
+    ``with``, and not when a run ends. It lives in memory, for as long as something refers to it.
+
+    An event comes once it is durable, and replay sends none again. One id's events come in the
+    order of their ``seq``. Readers share the event objects, so do not change them. A slow reader
+    never slows the engine: it gets one `Lagged`, and carries on with the oldest event that was
+    kept. To follow a run from its beginning, subscribe, read `Run.history`, and skip each ``seq``
+    already seen.
+
+    In a client, a standby or a cluster, events can come a moment after the call that caused them
+    has returned. They come through a feed in the store, which outlasts a change of owner and keeps
+    the last 20,000 commits or 32 MiB.
+    """
 
     def __init__(
         self, run_id: str | None, families: frozenset[Family] | None, capacity: int
@@ -98,7 +116,13 @@ class Subscription:
                 ready.cancel()
 
     def get(self, timeout: Duration | None = None) -> Event | Lagged:
-        """The next item. Raises `TimeoutError`, or `Closed` once there will be no more."""
+        """Return the next event, or a `Lagged`.
+
+        Raises:
+            TimeoutError: None came within ``timeout``.
+            Closed: There will be no more.
+            Deadlock: A process made the call. Use ``async for`` there.
+        """
         self._check_process()
         seconds = optional_seconds(timeout)
         if seconds != 0 and running_scheduler() is not None:

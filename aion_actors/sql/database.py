@@ -50,15 +50,35 @@ _Workflow = WorkflowCode[Any] | str
 
 
 class Database:
-    """A PostgreSQL or SQLite database, given as a SQLAlchemy engine that is sync or async.
+    """Your application's PostgreSQL or SQLite database, which need not be the engine's store.
 
-    List it in ``Engine(databases=[...])``, which delivers its outbox and sweeps its two tables.
-    Those are in `schema`, and their names begin with `prefix`. A step's row is removed
-    `sweep_after` its run is seen to be over. Without `encryption_keys` or `interceptors`, it has
-    those of an engine in this process that lists it. Making it does not connect.
+    `start` and `signal` add a message to an *outbox* table in your own transaction. An engine that
+    lists the database in ``databases`` reads that table every 40 ms, over one connection of its
+    own, and delivers each message once. Messages for one workflow id keep the order of the calls,
+    but of two transactions that overlap, either may come first. A message waits, with a warning in
+    the log, while a database is down, a key is missing or the run's mailbox is full.
 
-    A method that takes a `session` works in that session's transaction, and commits nothing. It
-    also takes a `Connection`. With an `AsyncSession` or an `AsyncConnection`, await it.
+    A method's ``session`` is a SQLAlchemy ``Session`` or ``Connection``, whose transaction it joins
+    and does not commit. With an ``AsyncSession`` or an ``AsyncConnection``, await the method.
+
+    The tables ``aion_outbox`` and ``aion_steps`` are created on first use. Stop an engine cleanly
+    before exporting its store, since an export lacks the receipts of delivered messages.
+
+    Args:
+        engine: A SQLAlchemy 2 engine. SQLite must be a file. The steps of an async engine use a
+            second pool of the same size, because a connection serves one event loop.
+        schema: The tables' schema. Name it if your sessions change ``search_path`` or have a
+            ``schema_translate_map``.
+        prefix: How the tables' names begin. An outbox feeds one store, so give each store its own.
+        sweep_after: A step's row stays while its run is open or can be retried, and goes one or two
+            of these periods later. A restored backup that is older may write again.
+        encryption_keys: They encrypt the values in both tables, where plain rows can still be read.
+            The default is those of an engine in this process that lists the database, or else
+            ``AION_ENCRYPTION_KEYS``. Rekeying leaves these tables alone.
+        interceptors: They give `start` its headers. The default is those of such an engine.
+
+    Raises:
+        InvalidValue: An argument is wrong. Making a ``Database`` does not connect.
     """
 
     def __init__(
@@ -105,10 +125,31 @@ class Database:
         self, name: str = ..., /, **options: Unpack[ActivityOptions]
     ) -> Callable[[Callable[Concatenate[Any, P], R]], Transaction[P, R]]: ...
     def transaction(self, function: Any = None, /, **options: Unpack[ActivityOptions]) -> Any:
-        """Make an activity whose writes happen exactly once, of a function that takes a session.
+        """Make an activity whose writes happen exactly once, from a function that takes a session.
 
-        It is a `def` for a sync engine, and an `async def` for an async one. It has an activity's
-        options, but for `executor` and `heartbeat`. `timeout` bounds the function alone.
+        The ``function`` is a ``def`` for a sync engine, and an ``async def`` for an async one. Its
+        result is stored in the transaction of its writes, so any later or overlapping attempt
+        returns that result and writes nothing. The function itself may run more than once, so keep
+        other effects out of it. It may call `start`, `signal` and other transaction functions.
+
+        * A failed step has written nothing. If the answer to a commit is lost, the attempt holds
+          its thread until the database can say what happened; ``concurrency`` bounds those threads.
+        * The session works in a savepoint, so its ``commit``, ``rollback`` and ``close`` stay
+          inside the step. Committing its connection fails the step. The isolation level is the
+          engine's, and a serialization failure is an error for the retry policy.
+        * Cancelling rolls the step back, unless its commit has begun. A saga's undo waits for that.
+        * A retry or a fork does not write an inherited step again. A fork's later steps write anew,
+          as do those of any other new run.
+        * SQLite has one writer, so steps take turns. Keep them short, and use WAL mode.
+        * In a `testing.VirtualEngine`, ``settle`` delivers the outbox, the clock waits for that,
+          and a step's timeout is in real time. A mock takes no session. Each pass of a crash test
+          writes anew, so reset your tables in ``setup``.
+
+        The ``options`` are those of `activity`, without ``executor`` and ``heartbeat``. ``timeout``
+        bounds the function and not the commit. An attempt that has timed out never commits, and
+        PostgreSQL frees its locks a second later. To run the step in a `Worker`, give it a
+        ``queue``, and have workflows import it: the timeout of a `remote_activity` could pass
+        during the commit.
         """
         namespace = defining_namespace()
         if isinstance(function, str):
@@ -180,7 +221,10 @@ class Database:
         key: str | None = None,
         hold: Duration | None = None,
     ) -> Any:
-        """Signal the id's run if the session commits, as `Engine.signal` does."""
+        """Signal the id's run if the session commits, as `Engine.signal` does.
+
+        Give ``hold`` to a signal whose transaction can overlap that of the start.
+        """
         limits, now, _ = self._surroundings()
         until = None if hold is None else now + round(to_seconds(hold, "hold") * 1e6)
         signal = signal_of((name, payload, key), limits)
@@ -197,7 +241,14 @@ class Database:
         self, session: Awaiting, limit: int = 1000, after: int = 0
     ) -> Awaitable[list[RefusedMessage]]: ...
     def refused(self, session: Any, limit: int = 1000, after: int = 0) -> Any:
-        """The messages that the engine has refused, oldest first, with ids above `after`."""
+        """Return up to ``limit`` refused messages whose ids are above ``after``, oldest first.
+
+        The engine refuses a start whose id is taken or whose workflow or queue it lacks, a signal
+        for a run that is missing or has ended, and a message that another store has begun to
+        deliver. A refused message stays in the table and holds up no other. It is logged, and
+        within a minute counted on the dashboard, in ``/health`` and in the metric
+        ``aion_refused_messages``.
+        """
         most = 2**63 - 1
         page = (
             whole_number(limit, "limit", most=most),
@@ -210,7 +261,7 @@ class Database:
     @overload
     def resend(self, session: Awaiting, ids: Ids = None) -> Awaitable[int]: ...
     def resend(self, session: Any, ids: Ids = None) -> Any:
-        """Have those refused messages, or all, delivered again in order. Returns how many."""
+        """Resend up to 10,000 refused ``ids``, or with None all, in ``session``. Returns how many."""
         return self._run(session, outbox.resend, outbox.checked_ids(ids))
 
     @overload
@@ -218,7 +269,7 @@ class Database:
     @overload
     def discard(self, session: Awaiting, ids: Ids) -> Awaitable[int]: ...
     def discard(self, session: Any, ids: Ids) -> Any:
-        """Delete those refused messages, or with None all. Returns how many."""
+        """Delete up to 10,000 refused ``ids``, or with None all, in ``session``. Returns how many."""
         return self._run(session, outbox.discard, outbox.checked_ids(ids))
 
     def _attach(self, gateway: Gateway, polls: bool) -> Relay:

@@ -16,12 +16,16 @@ from aion_actors.workflow.current import ActivityContext
 
 @attrs.frozen
 class RunEnd:
-    """What `Interceptor.run_ended` is told.
+    """How a run ended, as `Interceptor.run_ended` is told.
 
-    `status` is ``completed``, ``failed``, ``cancelled``, ``terminated`` or ``timed_out``. If
-    another run of the id has taken over, it is ``continued_as_new``, or ``retried`` for a stalled
-    run that a retry has replaced. `reason` is the one given for a cancel, a termination or a
-    timeout. With tracing on, `trace` is the run's place in its trace, as W3C headers.
+    It has the run's ``workflow_id``, ``run_id``, ``workflow_type``, ``version``, ``parent_id``,
+    ``started_at`` and ``ended_at``.
+
+    Attributes:
+        status: An ended `Status`; ``continued_as_new``, also for a snapshot; or ``retried``, for a
+            stalled run that a retry with ``from_seq`` has replaced.
+        reason: The one given for a cancel, a termination or a timeout.
+        trace: With tracing on, the run's place in its trace, as W3C headers.
     """
 
     workflow_id: str
@@ -39,6 +43,7 @@ class RunEnd:
 
     @property
     def headers(self) -> Mapping[str, str]:
+        """The run's headers."""
         return read_headers(self._headers_data)
 
     @property
@@ -59,21 +64,45 @@ class RunEnd:
 
 
 class Interceptor:
-    """Middleware for runs. Override any of the methods, and pass an instance in `interceptors`.
+    """Middleware for runs. Override any of the methods, each as a plain ``def``.
 
-    An error in a method is logged, and changes nothing else. Several threads may call at once.
+    `Engine`, `Client`, `Worker` and `testing.VirtualEngine` take instances as ``interceptors``.
+    Several threads may call one at once. If a method raises an `Exception` or returns what it
+    should not, the work goes on without it, and that is logged at most once a minute.
     """
 
     def headers(self) -> Mapping[str, str] | None:
-        """Return headers for a start. It is called in the context of whoever starts the run."""
+        """Return headers for a start, or None.
+
+        It is called once for each ``start`` or ``start_many``, in the caller's thread or task,
+        before anything is started. The call's own headers win over an interceptor's, and a later
+        interceptor's over an earlier one's. ``aion start`` imports no code, and so calls none.
+        """
         return None
 
     def activity(self, context: ActivityContext) -> contextlib.AbstractContextManager[object]:
-        """Return a context manager for one attempt. It is entered where the body runs.
+        """Return a context manager that wraps one attempt, whose `ActivityContext` is ``context``.
 
-        It sees what the body raises, and can neither suppress nor replace that.
+        It is entered in the thread, task and process of the body, where context variables begin
+        empty. It sees what the body raises, and can neither suppress nor replace that. It does not
+        see a kill, or a timeout that the body ignores.
+
+        Its time counts towards the attempt's ``timeout``. If that passes on entry, the body never
+        begins. If it passes on exit, or the engine closes, the body may run again, so do no slow
+        I/O there. Blocking round an ``async`` activity holds up all the async ones.
+
+        A `Worker` uses its own interceptors. An executor with other processes gets a pickled copy
+        of the engine's, so define the class at the top of a module, and set up libraries when that
+        is imported. One that cannot be pickled is logged and left out there.
         """
         return contextlib.nullcontext()
 
     def run_ended(self, info: RunEnd) -> None:
-        """Hear of a run's end, after its commit and at most once, on a thread of its own."""
+        """Hear of a run's end, as the `RunEnd` ``info``, at most once and never for a replay.
+
+        A stall is not an end. The engine that recorded the end calls it after the commit, in order,
+        on a thread that this interceptor has to itself. Put work that must happen in the workflow,
+        since a call is lost if the process dies first, if a commit that seemed to fail had reached
+        the disk, if 50,000 calls or 64 MiB are already waiting, or if it still waits five seconds
+        into closing.
+        """

@@ -1,4 +1,10 @@
-"""The classes of the events that `Run.history()` and `subscribe()` give."""
+"""The classes of the events that `Run.history` and `Engine.subscribe` give.
+
+A `Command` is what the code did, and an `Arrival` is what the world did. Any other event is a note
+for people, which the code never sees. An event's ``args``, ``kwargs``, ``result``, ``payload`` and
+``failure`` are plain data, so reading a history needs none of your classes. They are decoded from
+the fields that end in ``_data``.
+"""
 
 from aion_actors.model.events import (
     ActivityAttemptFailed,

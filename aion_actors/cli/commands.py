@@ -44,7 +44,9 @@ def command(app: typer.Typer, name: str | None = None, *, panel: str = "") -> Ca
         parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared)]
         invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         invoke.__annotations__ = {each.name: each.annotation for each in parameters}
-        invoke.__name__, invoke.__doc__ = function.__name__, function.__doc__
+        invoke.__name__ = function.__name__
+        # typer would keep a docstring's line breaks, whatever the terminal's width.
+        invoke.__doc__ = re.sub(r"(?<!\n)\n(?!\n)", " ", inspect.getdoc(function) or "")
         app.command(name, cls=_Command, rich_help_panel=panel or None)(invoke)
         return function
 

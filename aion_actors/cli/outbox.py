@@ -43,7 +43,11 @@ def list_(
     database: Place = None,
     after: Annotated[int, typer.Option(metavar="ID", min=0, help="Begin after this id.")] = 0,
 ) -> None:
-    """Show the oldest 1,000 refused messages, each with its reason. This is the default."""
+    """Show the oldest 1,000 refused messages, each with its reason. This is the default.
+
+    It imports the config's databases, and needs no engine. JSON: an array of id, workflow_id, what,
+    created, reason.
+    """
     db = _chosen(options, database)
     found = db._on_own_connection(db.refused, 1000, after)
     if options.json:
@@ -55,13 +59,19 @@ def list_(
 
 @command(app)
 def resend(options: Options, ids: Ids = None, all: All = False, database: Place = None) -> None:
-    """Have refused messages delivered again, in their order."""
+    """Have refused messages delivered again, in their order.
+
+    JSON: resent.
+    """
     _change(options, database, lambda db: db.resend, ids, all, "resent")
 
 
 @command(app)
 def discard(options: Options, ids: Ids = None, all: All = False, database: Place = None) -> None:
-    """Delete refused messages for good."""
+    """Delete refused messages for good.
+
+    JSON: discarded.
+    """
     _change(options, database, lambda db: db.discard, ids, all, "discarded")
 
 

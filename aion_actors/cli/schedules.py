@@ -119,7 +119,10 @@ def resume(options: Options, name: Name) -> None:
 
 @command(app)
 def trigger(options: Options, name: Name) -> None:
-    """Tick now, and print the id of the run."""
+    """Tick now, and print the id of the run.
+
+    JSON: id, which is null if the overlap policy skips or buffers the tick.
+    """
     with options.operations() as operations:
         id = complete(operations.schedules.trigger(name))
     if id is None:

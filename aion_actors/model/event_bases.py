@@ -23,7 +23,7 @@ from aion_actors.model.value_format import MASK
 
 
 class Family(enum.StrEnum):
-    """What an event is about."""
+    """What an event is about. Each class of event has one, as its ``family``."""
 
     WORKFLOW = "workflow"
     ACTIVITY = "activity"
@@ -37,7 +37,10 @@ class Family(enum.StrEnum):
 
 @attrs.define
 class Event:
-    """One entry of a stream, numbered `seq` from 1."""
+    """One entry of a history, numbered `seq` from 1.
+
+    Each has a `family`, and the `workflow_id` and `run_id` that it belongs to.
+    """
 
     family: ClassVar[Family]
 
@@ -54,6 +57,7 @@ class Event:
 
     @property
     def recorded_at(self) -> datetime:
+        """When the event was recorded, in UTC."""
         return to_datetime(self.recorded_microseconds)
 
 

@@ -36,7 +36,11 @@ id and seed."""
 
 @attrs.define(repr=False)
 class WorkflowStarted(Arrival, HasInput):
-    """The fields from `children` to `cancel` are inherited from the run that continued as it."""
+    """A run has begun, with `args` and `kwargs`.
+
+    `schedule` names the schedule that started it, if one did. The fields from `children` to
+    `cancel` are inherited from the run that continued as it.
+    """
 
     family = Family.WORKFLOW
     workflow_type: str
@@ -60,18 +64,24 @@ class WorkflowStarted(Arrival, HasInput):
 
     @property
     def headers(self) -> Mapping[str, str]:
+        """The headers that the run was started with."""
         return read_headers(self.headers_data)
 
 
 @attrs.define(repr=False)
 class WorkflowCompleted(Command, HasResult):
+    """The code has returned `result`."""
+
     family = Family.WORKFLOW
     result_data: bytes
 
 
 @attrs.define(repr=False)
 class WorkflowFailed(Command, HasFailure):
-    """`cause_seq` numbers the arrival that the failure came of, if it came of one."""
+    """The code has raised `failure`.
+
+    `cause_seq` numbers the arrival that the failure came of, if it came of one.
+    """
 
     family = Family.WORKFLOW
     failure_data: bytes
@@ -90,13 +100,18 @@ class WorkflowCancelled(Command):
 
 @attrs.define(repr=False)
 class WorkflowCancelRequested(Arrival):
+    """Somebody has asked the run to stop, for that `reason`."""
+
     family = Family.WORKFLOW
     reason: str | None
 
 
 @attrs.define(repr=False)
 class WorkflowContinuedAsNew(Command, HasInput):
-    """With a snapshot, the run's events are dropped, and this one with them."""
+    """The run has ended, and a new run of its id begins with `args` and `kwargs`.
+
+    With a snapshot, the run's events are dropped, and this one with them.
+    """
 
     family = Family.WORKFLOW
     input_data: bytes
@@ -105,7 +120,7 @@ class WorkflowContinuedAsNew(Command, HasInput):
 
 @attrs.define(repr=False)
 class WorkflowTimedOut(Event):
-    """It has a `reason` unless that is the run's own timeout."""
+    """The run has been ended by a timeout. It has a `reason` unless that was its own."""
 
     family = Family.WORKFLOW
     reason: str | None = None
@@ -144,11 +159,15 @@ class ArgumentsReplaced(Event, HasInput):
 
 @attrs.define(repr=False)
 class WorkflowPaused(Event):
+    """None of the run's code runs until it is resumed."""
+
     family = Family.WORKFLOW
 
 
 @attrs.define(repr=False)
 class WorkflowResumed(Event):
+    """A paused run goes on."""
+
     family = Family.WORKFLOW
 
 
@@ -186,6 +205,8 @@ FirstEvent = WorkflowStarted | WorkflowRetried
 
 @attrs.define(repr=False)
 class PatchMarked(Command):
+    """The code has taken the new branch of ``ctx.patched(name)``."""
+
     family = Family.WORKFLOW
     name: str
 
@@ -216,6 +237,8 @@ class StateEntered(Command):
 
 @attrs.define(repr=False)
 class SearchAttributesUpdated(Command):
+    """The code has changed the run's search attributes."""
+
     family = Family.WORKFLOW
     attributes_data: bytes
 
@@ -227,14 +250,17 @@ class SearchAttributesUpdated(Command):
 
 @attrs.define(repr=False)
 class WorkflowTerminated(Event):
+    """The run has been ended from outside, for that `reason`, with no clean-up."""
+
     family = Family.WORKFLOW
     reason: str | None
 
 
 @attrs.define(repr=False)
 class WorkflowStalled(Event):
-    """One that `needs_retry` harms the other runs when it is tried, so start-up leaves it alone.
+    """The run cannot go on. `reason` and `traceback` say why.
 
+    One that `needs_retry` harms the other runs when it is tried, so start-up leaves it alone.
     `message_seq` numbers the signal or update that the code had in hand as it crashed, if any.
     `diverged_turn` numbers the arrival in whose turn the code left its history, if it did.
     """
@@ -277,6 +303,8 @@ class MessageDiscarded(Arrival, HasFailure):
 
 @attrs.define(repr=False)
 class ActivityScheduled(Command, HasInput):
+    """The code has called the activity `name` with `args` and `kwargs`."""
+
     family = Family.ACTIVITY
     name: str
     input_data: bytes
@@ -330,12 +358,16 @@ class ActivityAttemptFailed(Event, HasFailure, HasDue):
 
 @attrs.define(repr=False)
 class ActivityCompleted(Answer, HasResult):
+    """An activity has returned `result`."""
+
     family = Family.ACTIVITY
     result_data: bytes
 
 
 @attrs.define(repr=False)
 class ActivityFailed(Answer, HasFailure):
+    """An activity has failed with `failure`, and will not be tried again."""
+
     family = Family.ACTIVITY
     failure_data: bytes
 
@@ -350,7 +382,10 @@ class ActivityCancelled(Command):
 
 @attrs.define(repr=False)
 class TimerStarted(Command, HasDue):
-    """`is_timeout` marks the deadline of a timeout scope or a receive."""
+    """The code has set a timer for `due_at`.
+
+    `is_timeout` marks the deadline of a timeout scope or a receive.
+    """
 
     family = Family.TIMER
     name: str | None
@@ -362,11 +397,15 @@ class TimerStarted(Command, HasDue):
 
 @attrs.define(repr=False)
 class TimerFired(Answer):
+    """A timer has come due."""
+
     family = Family.TIMER
 
 
 @attrs.define(repr=False)
 class TimerCancelled(Command):
+    """The code cancelled the timer whose ordinal is `target`."""
+
     family = Family.TIMER
     target: int
 
@@ -382,7 +421,7 @@ class WithTimeoutCompleted(Command):
 
 @attrs.define(repr=False)
 class SignalReceived(Arrival, HasPayload):
-    """`sender` is the id of the workflow that sent it, if one did."""
+    """The signal `name` has arrived. `sender` is the id of the workflow that sent it, if any."""
 
     family = Family.SIGNAL
     name: str
@@ -396,6 +435,7 @@ class SignalReceived(Arrival, HasPayload):
 
     @property
     def payload(self) -> Any:
+        """The signal's value, as plain data."""
         value = decode(self.payload_data)
         return Secret(value) if self.is_secret else value
 
@@ -441,6 +481,7 @@ class SignalValidated(Command, HasPayload):
 
     @property
     def holds_secret(self) -> bool:
+        """Whether there is a `Secret` in the payload."""
         return holds_secret(load(self.payload_data))
 
 
@@ -462,6 +503,8 @@ class SignalReturned(Command):
 
 @attrs.define(repr=False)
 class SignalSent(Command, HasPayload):
+    """The code has sent the signal `name`, with `payload`, to the workflow `target_id`."""
+
     family = Family.SIGNAL
     target_id: str
     name: str
@@ -470,18 +513,25 @@ class SignalSent(Command, HasPayload):
 
 @attrs.define(repr=False)
 class SignalDelivered(Answer):
+    """A signal that the code sent has been recorded for its target."""
+
     family = Family.SIGNAL
 
 
 @attrs.define(repr=False)
 class SignalRefused(Answer, HasFailure):
+    """A signal that the code sent could not be delivered. `failure` says why."""
+
     family = Family.SIGNAL
     failure_data: bytes
 
 
 @attrs.define(repr=False)
 class ChildWorkflowStarted(Command, HasInput):
-    """A `supervised` child is a new run of its id, if that id's latest run has ended."""
+    """The code has spawned `child_id`, a run of `workflow_type`, with `args` and `kwargs`.
+
+    A `supervised` child is a new run of its id, if that id's latest run has ended.
+    """
 
     family = Family.CHILD
     child_id: str
@@ -516,6 +566,8 @@ class ChildWorkflowStopRequested(Command):
 
 @attrs.define(repr=False)
 class ChildWorkflowCancelRequested(Command):
+    """The code cancelled `child_id`, the child of the step whose ordinal is `target`."""
+
     family = Family.CHILD
     target: int
     child_id: str
@@ -539,6 +591,8 @@ class ChildWorkflowRefused(Answer, HasFailure):
 
 @attrs.define(repr=False)
 class ChildWorkflowCompleted(Answer, HasResult):
+    """The run `child_id`, which the code spawned or joined, has returned `result`."""
+
     family = Family.CHILD
     child_id: str
     result_data: bytes
@@ -546,6 +600,8 @@ class ChildWorkflowCompleted(Answer, HasResult):
 
 @attrs.define(repr=False)
 class ChildWorkflowFailed(Answer, HasFailure):
+    """The run `child_id`, which the code spawned or joined, has ended with `failure`."""
+
     family = Family.CHILD
     child_id: str
     failure_data: bytes
@@ -553,6 +609,8 @@ class ChildWorkflowFailed(Answer, HasFailure):
 
 @attrs.define(repr=False)
 class ChildWorkflowCancelled(Answer, HasFailure):
+    """The run `child_id`, which the code spawned or joined, has been cancelled."""
+
     family = Family.CHILD
     child_id: str
     failure_data: bytes
@@ -585,12 +643,16 @@ class UpdateCompleted(Command):
 
     @property
     def outcome(self) -> Any:
+        """What the handler returned, or its failure."""
         return decode_failure(self.data, strict=False) if self.failed else decode(self.data)
 
 
 @attrs.define(repr=False)
 class EntityMessageSent(Command, HasInput):
-    """`name` is the handler's: ``handle_call`` or ``handle_cast``."""
+    """The code has sent a message to the entity `target_id`.
+
+    `name` is the handler's: ``handle_call`` or ``handle_cast``.
+    """
 
     family = Family.UPDATE
     target_id: str
@@ -610,15 +672,18 @@ class EntityAnswered(Answer, HasResult):
 
 @attrs.define(repr=False)
 class EntityFailed(Answer, HasFailure):
+    """A message that the code sent to an entity has ended in `failure`."""
+
     family = Family.UPDATE
     failure_data: bytes
 
 
 @attrs.define(repr=False)
 class PromiseCreated(Command):
-    """If it `is_typed`, a value is shown to the run's code before it is recorded.
+    """The code has made a promise.
 
-    A retry may put another promise in its place, so its token has the latest retry's number too.
+    If it `is_typed`, a value is shown to the run's code before it is recorded. A retry may put
+    another promise in its place, so its token has the latest retry's number too.
     """
 
     family = Family.PROMISE
@@ -628,25 +693,31 @@ class PromiseCreated(Command):
 
 @attrs.define(repr=False)
 class PromiseResolved(Answer, HasResult):
+    """A promise has been given the value `result`."""
+
     family = Family.PROMISE
     result_data: bytes
 
 
 @attrs.define(repr=False)
 class PromiseRejected(Answer, HasFailure):
+    """A promise has been rejected with `failure`."""
+
     family = Family.PROMISE
     failure_data: bytes
 
 
 @attrs.define(repr=False)
 class PromiseCancelled(Command):
+    """The code cancelled the promise whose ordinal is `target`."""
+
     family = Family.PROMISE
     target: int
 
 
 @attrs.define(repr=False)
 class ScheduleEvent(Event):
-    """These are in a stream of the schedule's own."""
+    """An event of the schedule `name`, which has a history of its own."""
 
     family = Family.SCHEDULE
     name: str
@@ -654,32 +725,32 @@ class ScheduleEvent(Event):
 
 @attrs.define(repr=False)
 class ScheduleCreated(ScheduleEvent):
-    pass
+    """The schedule has been created."""
 
 
 @attrs.define(repr=False)
 class ScheduleUpdated(ScheduleEvent):
-    pass
+    """The schedule's timing, policies, workflow or arguments have been changed."""
 
 
 @attrs.define(repr=False)
 class SchedulePaused(ScheduleEvent):
-    pass
+    """The schedule has stopped ticking."""
 
 
 @attrs.define(repr=False)
 class ScheduleResumed(ScheduleEvent):
-    pass
+    """A paused schedule ticks again."""
 
 
 @attrs.define(repr=False)
 class ScheduleDeleted(ScheduleEvent):
-    pass
+    """The schedule has been removed."""
 
 
 @attrs.define(repr=False)
 class ScheduleTriggered(ScheduleEvent, HasDue):
-    """`started_id` is the id of the tick's run; None if the overlap policy skipped the tick."""
+    """The tick of `due_at` began the run `started_id`, or None if overlap skipped it."""
 
     due_microseconds: int
     started_id: str | None

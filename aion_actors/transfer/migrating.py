@@ -39,7 +39,11 @@ _SOURCE_CHANGED = (
 
 @attrs.frozen
 class Migration:
-    """What `migrate_store` has copied and verified. `shards` is how many the target has."""
+    """What `migrate_store` has copied and verified.
+
+    `workflow_ids`, `open_runs`, `timers`, `schedules` and `queued_requests` count those, and
+    `shards` is how many the target has.
+    """
 
     workflow_ids: int
     open_runs: int
@@ -56,11 +60,22 @@ def migrate_store(
     *,
     encryption_keys: Keys | None = None,
 ) -> Migration:
-    """Copy the store in the folder `source` to the PostgreSQL URL `target`, and verify the copy.
+    """Copy the store in a folder to PostgreSQL, and compare the copy with it.
 
-    No engine may run on either. `on_progress` is told how many steps are done, and of how many;
-    what it raises stops the work. A migration that did not finish can be repeated. With keys,
-    here or in ``AION_ENCRYPTION_KEYS``, all of the copy is encrypted with the first.
+    Stop every engine and client first. :ref:`Migration <migration>` says what comes along, and what
+    happens if it is disturbed. One that did not finish can be repeated.
+
+    Args:
+        source: The folder.
+        target: A ``postgresql://`` URL. A store that is missing there is created.
+        on_progress: Is told how many steps are done, and of how many. What it raises stops the
+            work.
+        encryption_keys: By default those in ``AION_ENCRYPTION_KEYS``. All of the copy is encrypted
+            with the first.
+
+    Raises:
+        StoreError: Either store is in use, the target holds something else, or the copy differs.
+        StoreDamaged: The source is damaged.
     """
     keyring = encryption_keys = Keyring.load(encryption_keys)  # Error reports may show locals.
     _check_arguments(source, target, on_progress)

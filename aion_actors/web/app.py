@@ -55,11 +55,26 @@ def create_app(
     max_request_bytes: int = MAX_REQUEST_BYTES,
     authorize: Authorize | None = None,
 ) -> FastAPI:
-    """The HTTP API and the dashboard, to serve or to mount under any prefix.
+    """Return the HTTP API and the dashboard as an ASGI app, to serve or to mount under any prefix.
 
-    `source` is an `Engine`, a `Client`, or a function that returns one and is called for each
-    request. The app never closes it. Only loopback callers are served, unless there is a `token`,
-    or `authorize` to say of each request whether its caller may come in.
+    Only loopback callers are served, unless there is a `token` or `authorize`; with both, either is
+    enough. See :ref:`the guards <http-guards>`. Give uvicorn ``--timeout-graceful-shutdown``, or it
+    waits for every open event stream before it stops. It then logs a ``CancelledError`` for each
+    one that it cuts off.
+
+    Args:
+        source: An `Engine`, a `Client`, or a function that returns one and is called for each
+            request. While that returns None, the answer is 503. The app never closes its source.
+        token: What callers send as ``Authorization: Bearer TOKEN``: printable ASCII without spaces.
+        allowed_hosts: More names to accept as the ``Host``, without ports, such as
+            ``ops.example.com`` or ``*.example.com``. ``*`` needs a token or `authorize`.
+        max_request_bytes: The largest body, by default 4 MiB.
+        authorize: Is given each request, without its body, and returns whether the caller may come
+            in, or raises ``HTTPException``. It runs on the event loop and may be ``async``. Use it
+            for the host's own login, since FastAPI's dependencies do not apply to a mounted app.
+
+    Raises:
+        InvalidValue: An argument is not valid, such as an empty token.
     """
     access = Access(token, allowed_hosts, authorize)
     max_request_bytes = whole_number(max_request_bytes, "max_request_bytes")

@@ -31,7 +31,14 @@ async def preview_many(
     filters: Wanted,
     limit: Limit = None,
 ) -> Response:
-    """Which runs that verb's route would act on. Nothing is changed."""
+    """Which runs that verb's route would act on. Nothing is changed.
+
+    It has the ten oldest. `left_out` counts those that pass the filters but are not for that verb.
+    Pass `as_of` on to the verb's route; a duration in a filter then counts back from that time.
+
+    Every bulk route answers 422 to no filter, or an empty one. Its work stops if the client goes,
+    and the request can be repeated.
+    """
     return answer(await attended(request, ops.bulk.preview(verb, filters, limit)))
 
 

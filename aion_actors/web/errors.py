@@ -69,7 +69,13 @@ class Problem:
 
 @dataclass
 class DetailedProblem(Problem):
-    """A run or an update has gone wrong, and `details` says how."""
+    """A run or an update has gone wrong, and `details` says how.
+
+    `WorkflowFailed` has `status` and `failure`, `WorkflowStalled` has `reason` and `traceback`, and
+    `Failure` has `failure`. A failure has `type`, `message`, `attributes`, and a `traceback` if it
+    was stored with one. Its `type` is plain `Failure` if the serving process has not imported its
+    class; the history always has the name.
+    """
 
     details: dict[str, Json]
 

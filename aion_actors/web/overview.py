@@ -25,6 +25,8 @@ async def get_tree(ops: Ops, max_children: int = 20, node: str | None = None) ->
 
     The user's come first. As many durable trees are given, from all nodes, with as many children
     of each supervisor. `node` chooses whose processes, by its label or its id.
+
+    By default that is this process, or else the node that runs the schedules.
     """
     return answer(await ops.overview.tree(max_children, node))
 
@@ -43,7 +45,17 @@ async def get_nodes(ops: Ops, id: str | None = None) -> Response:
     openapi_extra={"security": [{}, {"bearer": []}]},
 )
 async def get_health(request: Request) -> Response:
-    """Whether the store can be read, and some engine is running its workflows."""
+    """Whether the store can be read, and some engine is running its workflows.
+
+    It is also 503 once a check has found damage, while a workflow blocks the engine, and while
+    every activity thread or process is hung. In the owner's process, the engine must answer within
+    five seconds, and its commits must not be failing. Another process on a folder answers 503 if
+    the owner is blocked, or has left a request or a timer lying for 20 seconds.
+
+    On PostgreSQL one live node is enough. A node with no shards is healthy, and one whose lease has
+    run out is not. Unowned shards leave the status at 200, so that a load balancer keeps the nodes
+    that are about to take them. Alert if `aion_shards_unowned` stays above 0.
+    """
     try:
         health = await request.app.state.operations().overview.health()
     except AionError as error:
@@ -58,7 +70,16 @@ async def get_health(request: Request) -> Response:
     responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
 )
 async def get_metrics(request: Request) -> Response:
-    """For Prometheus. A node gives its own figures, and any process on a folder its owner's."""
+    """Prometheus's text format. What cannot be read, as with no engine up, is left out.
+
+    Every process that shares a folder gives its owner's figures, so scrape just one. Counters and
+    histograms start again when the owner changes.
+
+    On PostgreSQL each node gives its own, so scrape them all and add them up. `aion_nodes`,
+    `aion_shards_unowned`, `aion_runs`, `aion_refused_messages` and `aion_queue_*` are of the whole
+    store: take their maximum. A client has no engine's figures, and its `aion_engine_up` is 1 while
+    any node is live. prometheus-client's global registry is left alone.
+    """
     counts = reading = nodes = queues = refused = None
     with contextlib.suppress(AionError):
         nodes = await request.app.state.operations().overview.ownership()

@@ -26,26 +26,29 @@ class QueueChange(bodies.Body):
 
 @router.get("/queues", response_model=list[QueueSummary])
 async def list_queues(ops: Ops) -> Response:
+    """Every queue, with its depth, limits and workers."""
     return answer(await ops.queues.list())
 
 
 @router.get("/queues/{name}", response_model=QueueSummary)
 async def get_queue(ops: Ops, name: Name) -> Response:
+    """One queue, with its depth, limits and workers."""
     return answer(await ops.queues.get(name))
 
 
 @router.patch("/queues/{name}", response_model=QueueSummary)
 async def update_queue(ops: Ops, name: Name, body: QueueChange) -> Response:
-    """The change outlasts restarts, until the declaration of that limit changes."""
+    """Change limits. A change outlasts restarts, until that limit's declaration changes."""
     return answer(await ops.queues.update(name, **body.model_dump(exclude_unset=True)))
 
 
 @router.post("/queues/{name}/pause", response_model=QueueSummary)
 async def pause_queue(ops: Ops, name: Name) -> Response:
-    """It admits nothing more. Whatever has a place goes on."""
+    """Have the queue admit nothing more. Whatever has a place goes on."""
     return answer(await ops.queues.pause(name))
 
 
 @router.post("/queues/{name}/resume", response_model=QueueSummary)
 async def resume_queue(ops: Ops, name: Name) -> Response:
+    """Let a paused queue admit work again."""
     return answer(await ops.queues.resume(name))

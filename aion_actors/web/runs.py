@@ -53,13 +53,16 @@ async def count_runs(request: Request, ops: Ops, filters: Wanted) -> Response:
 
 @router.get("/counts", response_model=list[RunCount])
 async def count_runs_by_type_and_status(ops: Ops) -> Response:
-    """In a large store the figures may be some seconds old."""
+    """A count for each type and status. In a large store it may be some seconds old."""
     return answer(await ops.overview.counts())
 
 
 @router.post("/runs", response_model=RunSummary)
 async def start_run(ops: Ops, body: bodies.Start) -> Response:
-    """Start a run, durably. With an id, the request can be repeated safely."""
+    """Start a run, durably. With an id, the request can be repeated safely.
+
+    The answer is the run that takes the call. The keys are the options of `Engine.start`.
+    """
     options, signal = dict(body), body.signal
     options["signal"] = signal and (signal.name, signal.payload, signal.key)
     return answer(await ops.runs.start(**options))
@@ -104,7 +107,10 @@ async def get_result(
     ),
     run_id: Annotated[str | None, Query(description="The one that a start answered with.")] = None,
 ) -> Response:
-    """Wait for the result, through any continue-as-new."""
+    """Wait for the result, through any continue-as-new.
+
+    After a start with `reuse` or `debounce`, give the `run_id` that it answered with.
+    """
     return answer(bodies.Result(await attended(request, ops.runs.result(id, timeout, run_id))))
 
 
@@ -126,7 +132,15 @@ async def query_run(request: Request, ops: Ops, id: Id, body: bodies.Query) -> R
 
 @router.post("/runs/{id}/updates", response_model=bodies.Result)
 async def update_run(request: Request, ops: Ops, id: Id, body: bodies.Update) -> Response:
-    """Call an update handler, and wait for its value. One that times out is still handled."""
+    """Call an update handler, and wait for its value. One that times out is still handled.
+
+    Repeating it with the same `key` gets its outcome. One that its validator refuses is not
+    recorded: the answer is 409 if the validator raised a `Failure`, and otherwise 422.
+
+    An entity is the run `Account/ann`, and a message is the one argument of the update
+    `handle_call` or `handle_cast`. Both wait until it is handled. An entity that has had no message
+    yet is `WorkflowNotFound`: only code can create one.
+    """
     call = ops.runs.update(id, body.name, body.args, key=body.key, timeout=body.timeout)
     return answer(bodies.Result(await attended(request, call)))
 
@@ -151,6 +165,7 @@ async def pause_run(ops: Ops, id: Id) -> Response:
 
 @router.post("/runs/{id}/resume", response_model=RunSummary)
 async def resume_run(ops: Ops, id: Id) -> Response:
+    """Let a paused run go on."""
     return answer(await ops.runs.resume(id))
 
 

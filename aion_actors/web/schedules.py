@@ -14,6 +14,7 @@ router = api_router("schedules")
 
 @router.get("/schedules", response_model=list[ScheduleSummary])
 async def list_schedules(ops: Ops) -> Response:
+    """Every schedule."""
     return answer(await ops.schedules.list())
 
 
@@ -25,24 +26,26 @@ async def create_schedule(ops: Ops, body: bodies.NewSchedule) -> Response:
 
 @router.patch("/schedules/{name}", response_model=ScheduleSummary)
 async def update_schedule(ops: Ops, name: Name, body: bodies.ScheduleChange) -> Response:
+    """Change what is given."""
     return answer(await ops.schedules.update(name, body.workflow, body.args, **body.options()))
 
 
 @router.delete("/schedules/{name}", status_code=204)
 async def delete_schedule(ops: Ops, name: Name) -> Response:
-    """The runs that it has started are left alone."""
+    """Remove the schedule. The runs that it has started are left alone."""
     await ops.schedules.delete(name)
     return Response(status_code=204)
 
 
 @router.post("/schedules/{name}/pause", response_model=ScheduleSummary)
 async def pause_schedule(ops: Ops, name: Name) -> Response:
-    """Ticks that fall while it is paused are never run."""
+    """Stop its ticks. Those that fall while it is paused are never run."""
     return answer(await ops.schedules.pause(name))
 
 
 @router.post("/schedules/{name}/resume", response_model=ScheduleSummary)
 async def resume_schedule(ops: Ops, name: Name) -> Response:
+    """Let a paused schedule tick again."""
     return answer(await ops.schedules.resume(name))
 
 

@@ -36,7 +36,22 @@ def check_address(host: str, token: str | None) -> None:
 
 
 class HttpServer:
-    """Listens from when it is made until it is closed. It installs no signal handlers."""
+    """Serves `create_app` on a thread, from when it is made until it is closed.
+
+    It is a context manager. It installs no signal handlers and writes no access log. `source`,
+    `token`, `allowed_hosts` and `max_request_bytes` are as for `create_app`.
+
+    Args:
+        host: The address to listen on. Any but a loopback address needs a token.
+        port: 0 picks a free one.
+
+    Attributes:
+        url: Where it listens, such as ``http://127.0.0.1:8642``.
+        app: The ASGI app.
+
+    Raises:
+        AionError: The port is taken, or the host needs a token.
+    """
 
     def __init__(
         self,
@@ -72,7 +87,10 @@ class HttpServer:
         self.close()
 
     def close(self) -> None:
-        """Stop. Streams and waiting requests are told so at once. The source stays open."""
+        """Stop. Streams and waiting requests end at once, and other requests get a second.
+
+        The source stays open.
+        """
         if os.getpid() != self._pid:
             return
         with self._closing:

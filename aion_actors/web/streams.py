@@ -53,7 +53,11 @@ Families = Annotated[list[str], Depends(_families)]
 async def follow_all(
     request: Request, ops: Ops, family: Families, max_value_bytes: MaxValueBytes = None
 ) -> Response:
-    """Every workflow's events from now on. It cannot be resumed."""
+    """Every workflow's events from now on. It cannot be resumed.
+
+    A reader that falls more than 10,000 events behind gets `{"skipped": 7, "event": "Lagged"}` in
+    place of those that it has lost.
+    """
     items = ops.histories.follow_all(family, max_value_bytes)
     await attended(request, _next(items))
     return EventStream(request.app.state.waits, items, f"{_OPENING}\n", _frame)
@@ -73,7 +77,12 @@ async def follow_run(
     last_event_id: Annotated[int | None, Header(ge=0, description="Overrides `after`.")] = None,
     max_value_bytes: MaxValueBytes = None,
 ) -> Response:
-    """The id's events, from the start of its current run or after a number, until it has ended."""
+    """The id's events, from the start of its current run or after a number, until it has ended.
+
+    Each message has its `seq` as its id. The stream follows continue-as-new and changes of owner,
+    and resumes after a restart with no gap or repeat. A `Lagged` message stands for events that are
+    no longer kept.
+    """
     first_seq, last_seq, has_ended = await ops.histories.standing(id)
     asked = next(each for each in (last_event_id, after, first_seq - 1) if each is not None)
     seen = min(asked, last_seq)
@@ -105,7 +114,11 @@ async def follow_stream(
     ] = None,
     max_value_bytes: MaxValueBytes = None,
 ) -> Response:
-    """What the id writes to a stream, from its start or after an offset, until the run ends."""
+    """What the id writes to a stream, from its start or after an offset, until the run ends.
+
+    A `reset` event lists in `discard` the offsets that are taken back. A stream that has nothing in
+    it yet is waited for. Every reader gets `end`, even one that connects after the run has ended.
+    """
     # The end has an id, because a reader that has every item may yet have missed the end.
     if last_event_id == "end":
         return Response(status_code=_DO_NOT_RECONNECT)

@@ -27,7 +27,15 @@ _HAND_BACK_SECONDS = 0.75
 
 @router.post("/work/take", response_model=Tasks)
 async def take_work(request: Request, ops: Ops, body: Take) -> Response:
-    """Lease up to `room` attempts, and wait up to `wait` seconds for the first."""
+    """Lease up to `room` attempts, and wait up to `wait` seconds for the first.
+
+    The list is empty if none came in time, and the answer is 503 if no engine is up. A take ends
+    the wait of the same worker's earlier one. If the connection closes during the wait, the
+    attempts go to another worker at once; if the answer is lost later, when their leases run out.
+
+    The answer has no limit in bytes, and its leases run while it is sent. For arguments of many
+    megabytes, keep `concurrency` low or raise `worker_lease`, or attempts run twice.
+    """
     work = AsyncWork(ops.verbs._gateway)
     offer = Offer(body.name, list(dict.fromkeys(body.queues)), body.activities, body.concurrency)
     taking = asyncio.create_task(work.take(offer, body.room, body.wait))
@@ -48,7 +56,12 @@ async def take_work(request: Request, ops: Ops, body: Take) -> Response:
 
 @router.post("/work/report", response_model=Wanted)
 async def report_work(request: Request, ops: Ops, body: Reports) -> Response:
-    """Renew leases, and give heartbeats, writes and outcomes. It is safe to repeat."""
+    """Renew leases, and give heartbeats, writes and outcomes. It is safe to repeat.
+
+    A result, an error, a heartbeat's details and a stream's item must each fit in
+    `max_request_bytes`, and a proxy must allow bodies of that size. The Python worker fails an
+    activity whose value does not fit, with no retry.
+    """
     gateway = ops.verbs._gateway
     deadline = Deadline(body.timeout)
     limits = await attended(request, gateway.limits(deadline))

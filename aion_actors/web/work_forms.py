@@ -30,6 +30,12 @@ _Queues = Annotated[list[Annotated[str, _name("a queue's name")]], Field(min_len
 
 
 class Take(Body):
+    """A worker is given only attempts in its `queues`, with the names in `activities`.
+
+    `concurrency` is how many it runs at once. A full worker stays listed by asking with a `room` of
+    0 every 5 seconds.
+    """
+
     name: Annotated[str, _name("a worker's name")] = Field(description="No other worker's.")
     queues: _Queues
     activities: list[Annotated[str, _name("an activity's name")]] = Field(min_length=1)
@@ -63,14 +69,18 @@ class WorkError(Body):
 
 
 class WorkOutcome(Body):
-    """It has exactly one key."""
+    """It has exactly one key.
+
+    A `result` that cannot be stored fails the activity, with no retry. One that does not fit the
+    caller's `returns` stalls the run. A record may be given as a plain object.
+    """
 
     result: Any = None
     error: WorkError | None = None
     failure: Any = Field(None, description="A message or a `$failure`. It is never retried.")
     refused: str = Field("", description="Why its result cannot be sent. It is never retried.")
     unfit: str = Field("", description="Why the code cannot take the arguments. The run stalls.")
-    returned: Literal[True] = Field(True, description="It is to run elsewhere.")
+    returned: Literal[True] = Field(True, description="Queue it again, as the same attempt.")
 
     def read(self, limits: Limits) -> Outcome:
         if len(self.model_fields_set) != 1:
@@ -96,6 +106,12 @@ class WorkWrite(Body):
 
 
 class WorkReport(Body):
+    """Renews the lease of the task with that `workflow_id` and `ticket`.
+
+    `began` is false while the body has yet to begin. `writes` go to the run's streams. Give the
+    `outcome` once the body has stopped, even if the attempt is no longer wanted.
+    """
+
     workflow_id: Annotated[str, _name("workflow id")]
     ticket: str = Field(pattern="^([0-9a-f]{2})+$", max_length=1024)
     began: bool = True
@@ -137,7 +153,15 @@ class WorkLimits:
 
 @dataclass
 class WorkTask:
-    """An attempt. With no report for `lease` seconds, it is given to another worker."""
+    """An attempt. With no report for `lease` seconds, it is given to another worker.
+
+    So report at least four times as often. `activity` names the code to run. If the caller has that
+    code, `parameters` names the `args`, and `is_validated` says that they were checked. `details`
+    are those of the last heartbeat.
+
+    If it `is_timed`, its timeout counts from the first report, so send that at once. If it
+    `is_suspect`, it may be what kills workers: run it alone, once a report has been answered.
+    """
 
     ticket: str
     activity: str
@@ -163,7 +187,10 @@ class Tasks:
 
 @dataclass
 class Wanted:
-    """For each report, whether its attempt is still wanted, or null if it must be sent again."""
+    """For each report, whether its attempt is still wanted, or null if it must be sent again.
+
+    False means stop: it is cancelled, has timed out, has lost its lease, or is in none of `queues`.
+    """
 
     wanted: list[bool | None]
 

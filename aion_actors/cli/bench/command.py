@@ -65,7 +65,27 @@ def bench(
         ),
     ] = None,
 ) -> None:
-    """Measure messages and workflows beside asyncio and pykka, or a class of your own."""
+    """Measure messages and workflows beside asyncio and pykka, or a class of your own.
+
+    It takes about half a minute, in a new folder that it removes, and never opens your store. It
+    names the folder's file system and the time of a sync, and on Linux warns of a folder in memory,
+    where syncs are free. If one measurement fails the others are still printed, and the exit code
+    is 1, or 5 for a timeout.
+
+    --server sends --message to your class for two seconds as calls, and to a new instance for two
+    seconds as casts. It gives their rates, and the calls' latency. A Server is called by another
+    process of its runtime, a pykka actor by another thread, and an Entity from asyncio, also 50
+    calls at once. A handler that is missing, or that the message does not fit, is left out. A
+    Server or an actor gets the same object each time, and must not change it.
+
+    Your code really runs, thousands of times, with its activities and whatever they touch. What it
+    prints is discarded. An entity gets the config's modules, settings, lifespan and executors, but
+    a new store and no trees, schedules or tracing. A handler that raises gives exit code 3, or 4 if
+    it stalls an entity.
+
+    JSON: rows (workload, figure, unit, values), store (folder, file_system, sync_ms; or null),
+    scale, repeats, method, errors.
+    """
     if options.store is not None:
         raise typer.BadParameter("bench makes its own store; --folder chooses the disk")
     if not 0 < scale <= _MAX_SCALE:

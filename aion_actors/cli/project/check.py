@@ -44,7 +44,34 @@ def check(
         typer.Option(metavar="DURATION", help="How long code may run without waiting."),
     ] = None,
 ) -> None:
-    """Replay the open runs against the code on disk, as before a deploy. Nothing is written."""
+    """Replay the open runs against the code on disk, as before a deploy. Nothing is written.
+
+    It replays each history, and rehearses the turns that the run has yet to take. Without ids it
+    also checks each schedule's arguments. It runs no activity, and an engine may be running. The
+    exit code is 4 if a run would not go on, for one of these kinds of problem:
+
+    mismatch: the history has steps that the code does not take, or other arguments.
+
+    not_loaded: the modules lack the run's workflow or its version.
+
+    crash: the code raises something that is not a Failure.
+
+    never_yields: the code runs for max_turn_time without waiting or taking a step.
+
+    cannot_run: stored values or queued requests no longer fit their annotations, the run is at
+    max_events, or it needs a queue that the config lacks. If the config declares none, the store's
+    queues count.
+
+    damaged: the history cannot be read.
+
+    A clean check says nothing of code that no run has reached yet, or of signals that are queued
+    for an engine. A run stalled by max_turn_time or max_activity_crashes needs `aion retry` even
+    once it is fixed.
+
+    JSON: ok, checked, ended, fixed (stalled runs whose code now fits), schedules (why each
+    misfits), and findings: id, workflow_type, version, status, problem. A problem has kind, message
+    and location; a mismatch adds step, expected and actual, and a crash traceback.
+    """
     with naming_the_line():
         config = options.load_config()
     settings, registry, location = config.settings, config.registry, config.store

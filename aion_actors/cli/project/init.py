@@ -23,7 +23,13 @@ def init(
         str, typer.Argument(metavar="[FOLDER]", help="It is made if it is missing.")
     ] = ".",
 ) -> None:
-    """Create a small working project, with tests. No file is overwritten."""
+    """Create a small working project, with tests. No file is overwritten.
+
+    It writes aion.toml, orders.py, test_orders.py and .gitignore. If one of the first three exists
+    it writes nothing, and an existing .gitignore is kept.
+
+    JSON: folder, created, kept.
+    """
     if options.config is not None or options.store is not None:
         raise typer.BadParameter("init takes a FOLDER, and neither --config nor --store")
     folder = Path(not_a_url(given, "FOLDER"))

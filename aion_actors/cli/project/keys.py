@@ -14,7 +14,10 @@ from aion_actors.stores.opening import rekey_store, shown
 
 
 def keygen(options: Options) -> None:
-    """Print a new key for AION_ENCRYPTION_KEYS."""
+    """Print a new key for AION_ENCRYPTION_KEYS.
+
+    JSON: key.
+    """
     if options.json:
         print_json({"key": generate_key()})
     else:
@@ -24,7 +27,10 @@ def keygen(options: Options) -> None:
 def rekey(
     options: Options, stray: Annotated[list[str] | None, typer.Argument(hidden=True)] = None
 ) -> None:
-    """Encrypt all of the store with the first key in AION_ENCRYPTION_KEYS."""
+    """Encrypt all of the store with the first key in AION_ENCRYPTION_KEYS.
+
+    A folder must have no engine running. JSON: store, records, key_id.
+    """
     if stray:  # The usual error would repeat them, and they may be keys.
         raise typer.BadParameter(f"give the keys in {VARIABLE}, and the store with --store")
     location, keyring = options.store_location(), Keyring.load()

@@ -25,7 +25,13 @@ def migrate(
         ),
     ],
 ) -> None:
-    """Copy the store to PostgreSQL, and verify the copy. No engine may be running."""
+    """Copy the store to PostgreSQL, and verify the copy. No engine may be running.
+
+    Stop the clients too. A missing target is created, and a migration that was cut off can be
+    repeated. Afterwards the file aion-migrated in the folder keeps anything from writing there.
+
+    JSON: source, target, verified, and the counts.
+    """
     *given, url = places
     if len(given) > 1:
         raise typer.BadParameter("give one URL, after at most one SOURCE")

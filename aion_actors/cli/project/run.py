@@ -47,7 +47,19 @@ def run(
     ] = None,
     log_level: LogLevel = "warning",
 ) -> None:
-    """Run one workflow and print its result. It needs no config."""
+    """Run one workflow and print its result. It needs no config.
+
+    With no config and no store the run is in memory. With a config it is on the configured engine,
+    whose other runs go on meanwhile. With --store alone, a run of another module that wakes
+    meanwhile stalls until an engine with its code starts.
+
+    If an engine is serving the store, that engine runs the workflow with the code that it has
+    loaded. If it stops, this process takes over. Beside live nodes on PostgreSQL, this process is
+    only a client.
+
+    The module's other workflows are loaded too, and what the code prints goes to stderr. Ctrl-C and
+    SIGTERM do not cancel the run.
+    """
     if "://" in target:
         raise InvalidValue("give MODULE:WORKFLOW, not a URL; a store is chosen with --store")
     seconds = None if timeout is None else wait_seconds(timeout, "--timeout")

@@ -68,7 +68,24 @@ def serve(
         bool, _option("--no-engine", None, "Serve HTTP only, and run no workflows.")
     ] = False,
 ) -> None:
-    """Run the engine until SIGTERM or Ctrl-C."""
+    """Run the engine until SIGTERM or Ctrl-C.
+
+    If another engine owns the folder, this one stands by. On PostgreSQL it joins as a node. Once it
+    is up it prints one Ready line. Logs go to stderr. After importing your modules it calls
+    gc.freeze(), and raises the collector's first threshold to 20,000.
+
+    A signal stops HTTP, gives running activities shutdown_grace (10s) to finish, cancels no run,
+    and exits with 0, during start-up too. Give a service manager a longer stop timeout than that. A
+    second signal exits at once, which is as safe as a crash. If the engine stops by itself, the
+    exit code is 1.
+
+    --http needs the web extra, and listens on 127.0.0.1 by default. IPv6 goes in brackets. --host
+    and --port imply it. --store with no config implies --no-engine.
+
+    JSON: event, role (owner, standby, client or node), store, url, os_pid. Each log record is then
+    a line with time, level, logger, message and, where they apply, workflow_id, run_id and
+    traceback. What your code prints then goes to stderr.
+    """
     with contextlib.suppress(Stopped):
         signals, web = StopSignals(), None
         if port is not None and not 0 <= port <= MAX_PORT:

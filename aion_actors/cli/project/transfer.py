@@ -22,7 +22,10 @@ def backup(
     options: Options,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
 ) -> None:
-    """Copy the store as it is now. An engine may be running."""
+    """Copy the store as it is now. An engine may be running.
+
+    For PostgreSQL, use pg_dump. JSON: folder.
+    """
     if folder == "-":
         raise InvalidValue("a backup is a folder; for a stream, use `aion export -`")
     not_a_url(folder, "FOLDER")
@@ -38,7 +41,10 @@ def export(
         list[str] | None, typer.Argument(metavar="[ID]...", help="By default, the whole store.")
     ] = None,
 ) -> None:
-    """Write histories as JSON Lines. An engine may be running."""
+    """Write histories as JSON Lines. An engine may be running.
+
+    A file that exists is replaced. JSON: file, exported.
+    """
     not_a_url(file, "FILE")
     with stoppable(), options.client() as client, progress("Exporting") as advance:
         total = len(set(ids)) if ids else client.count()
@@ -59,7 +65,10 @@ def import_(
     options: Options,
     file: Annotated[str, typer.Argument(metavar="FILE", help="An export, or - for stdin.")],
 ) -> None:
-    """Add what the store lacks of an export. Its open runs go on."""
+    """Add what the store lacks of an export. Its open runs go on.
+
+    A missing store is created, once the whole file has been checked. JSON: imported.
+    """
     name = "standard input" if file == "-" else not_a_url(file, "FILE")
     with stoppable(), contextlib.ExitStack() as stack:
         opened = stack.enter_context(_open_export(file))
@@ -81,7 +90,13 @@ def verify(
         typer.Option(metavar="NEW", help="Copy the runs that are intact into this new folder."),
     ] = None,
 ) -> None:
-    """Read all of the store, and report any damage. An engine may be running."""
+    """Read all of the store, and report any damage. An engine may be running.
+
+    It is for folders, and exits with 1 at any damage. A salvage needs every engine and client
+    stopped, and exits with 1 if anything may be lost.
+
+    JSON: store, ok. For a salvage: folder, copied, left_out, warnings.
+    """
     location = options.store_location() if folder is None else folder
     if salvage is not None:
         _salvage(options, location, not_a_url(salvage, "NEW"))

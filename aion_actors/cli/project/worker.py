@@ -62,6 +62,9 @@ def worker(
     """Run the activities of some queues until SIGTERM or Ctrl-C.
 
     Here --store may also be the http:// or https:// address of an engine's API.
+
+    With no module named, it serves every activity that the config's modules load, with the config's
+    lifespan, interceptors, tracing and shutdown_grace. It prints Ready once it is at work.
     """
     with contextlib.suppress(Stopped):
         signals = StopSignals()

@@ -120,7 +120,13 @@ def update(
     key: Key = None,
     timeout: Timeout = None,
 ) -> None:
-    """Call a run's update handler, and print what it returns."""
+    """Call a run's update handler, and print what it returns.
+
+    An update that has timed out may still be handled. One that its validator refuses is not
+    recorded: the exit code is 3 if the validator raised a Failure, and otherwise 1.
+
+    An entity takes `aion update ID handle_call MESSAGE`, once code has sent it its first message.
+    """
     with options.operations() as operations:
         run = complete(operations.runs.get(id))
         values = reader_for(operations).arguments(args)
@@ -137,7 +143,10 @@ def update(
 
 
 def result(options: Options, id: Id, timeout: Timeout = None) -> None:
-    """Wait for a run to end, and print its result."""
+    """Wait for a run to end, and print its result.
+
+    It also stops waiting if the run stalls.
+    """
     with options.operations() as operations:
         print_result(options, operations, id, timeout)
 

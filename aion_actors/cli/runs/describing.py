@@ -23,7 +23,12 @@ _DUE = {"activity": "next", "queue": "times out"}
 
 
 def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) -> None:
-    """Show where a run stands: what it waits for, its attempts, and why it failed."""
+    """Show where a run stands: what it waits for, its attempts, and why it failed.
+
+    It also gives the arguments and result, what is unhandled, what to do next, earlier runs,
+    streams, and the state of a machine, an entity or a durable supervisor. A terminal gets 20 of
+    the waits, failing ones first, and no value over 2,000 bytes.
+    """
     if max_value_bytes is None and on_terminal() and not options.json:
         max_value_bytes = _VALUE_BYTES_ON_A_TERMINAL
     with options.operations() as operations:

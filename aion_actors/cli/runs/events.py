@@ -49,7 +49,11 @@ def history(
     full: Full = False,
     max_value_bytes: MaxValueBytes = None,
 ) -> None:
-    """Print a run's events, oldest first."""
+    """Print a run's events, oldest first.
+
+    For the runs before a continue-as-new or a retry too, use `aion watch ID --after 0`. Its --json
+    gives each run_id.
+    """
     with options.operations() as operations:
         found = _each(operations.histories, id, run_id, from_seq, limit, max_value_bytes)
         print_events(options, found, full=full)
@@ -70,7 +74,11 @@ def watch(
     full: Full = False,
     max_value_bytes: MaxValueBytes = None,
 ) -> None:
-    """Print events as they happen: a run's until it ends, or everything."""
+    """Print events as they happen: a run's until it ends, or everything.
+
+    JSON Lines: an event a line. {"skipped": 7, "event": "Lagged"} stands for events that were
+    missed.
+    """
     if id is None and after is not None:
         raise typer.BadParameter("--after needs an ID, since each workflow numbers its own events")
     families = [word for each in family or () for word in each.split(",")]

@@ -22,7 +22,10 @@ def nodes(
         str | None, typer.Option("--id", metavar="ID", help="Only the owner of this workflow id.")
     ] = None,
 ) -> None:
-    """Show the running engines, and the shards that each owns."""
+    """Show the running engines, and the shards that each owns.
+
+    A folder has one shard, and its standbys are not listed.
+    """
     with options.operations() as operations:
         found = complete(operations.overview.nodes(id))
     if options.json:

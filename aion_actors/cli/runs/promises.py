@@ -21,7 +21,11 @@ def resolve(
         typer.Argument(metavar="VALUE", help="JSON, a plain word, @file, or - for stdin."),
     ] = None,
 ) -> None:
-    """Give a promise its value."""
+    """Give a promise its value.
+
+    The value is null by default. One that does not fit is an error, and the promise stays open.
+    Other users can read the token in ps. JSON: workflow_id.
+    """
     with options.operations() as operations:
         given = None if value is None else reader_for(operations).value(value, "the value")
         settled = complete(operations.promises.resolve(token, given))

@@ -78,7 +78,13 @@ def start(
     wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the result.")] = False,
     timeout: Timeout = None,
 ) -> None:
-    """Start a run, and print its id."""
+    """Start a run, and print its id.
+
+    A module is imported from the config's folder, or else the current one. The name and the
+    arguments are checked before anything is recorded: by the engine if one is up, and otherwise
+    against the config's modules. With --store and no --config there are no modules, so with no
+    engine up a wrong name stalls its run.
+    """
     if timeout is not None:
         if not wait:
             raise typer.BadParameter("--timeout needs --wait; --run-timeout limits the run itself")

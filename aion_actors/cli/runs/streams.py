@@ -42,7 +42,15 @@ def stream(
     ] = None,
     max_value_bytes: MaxValueBytes = None,
 ) -> None:
-    """Print what a run writes to a stream, until the run ends."""
+    """Print what a run writes to a stream, until the run ends.
+
+    Strings are printed as running text, and any other value as a line of JSON. A line tells of text
+    that is taken back, so a script should read --json. --timeout 0 prints what is there, and exits
+    with 5 if the run is open.
+
+    JSON Lines: offset and value for an item, offset and discard for a reset. Without a name, an
+    object of each stream's last offset.
+    """
     if name is None and (after, timeout, max_value_bytes) != (None, None, None):
         raise typer.BadParameter("--after, --timeout and --max-value-bytes need a stream's NAME")
     with options.operations() as operations:

@@ -31,7 +31,10 @@ def tree(
         typer.Option("--node", metavar="NODE", help="Whose, as `aion nodes` names it."),
     ] = None,
 ) -> None:
-    """Show the supervision trees: yours, the durable ones, and the engine's own."""
+    """Show the supervision trees: yours, the durable ones, and the engine's own.
+
+    By default it asks the node that runs the schedules.
+    """
     with options.operations() as operations:
         found = complete(operations.overview.tree(max_children, node))
     if options.json:

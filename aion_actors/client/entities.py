@@ -22,7 +22,7 @@ from aion_actors.workflow.entity import Entity, Key, address, id_and_key
 
 
 class AsyncEntityHandle(HasStreams):
-    """An entity, for asyncio code. It need not exist: its first message creates it."""
+    """An `EntityHandle` for asyncio code, whose calls are coroutines."""
 
     id: str = ""
 
@@ -47,21 +47,42 @@ class AsyncEntityHandle(HasStreams):
     async def call(
         self, message: Any, key: str | None = None, timeout: Duration | None = None
     ) -> Any:
-        """The answer of `handle_call`, or its `Failure`. A repeated `key` gets the same again."""
+        """Send a message to `Entity.handle_call`, and return its answer or raise its `Failure`.
+
+        The other errors are those of an `update`.
+
+        Args:
+            message: A value that fits the handler's annotation.
+            key: A deduplication key. A call that repeats it gets the first call's outcome.
+            timeout: How long to wait. A message that was recorded is handled all the same.
+        """
         return await self._send("handle_call", message, key, timeout)
 
     async def cast(self, message: Any, key: str | None = None) -> None:
-        """Record a message for `handle_cast`. One with a repeated `key` is not handled again."""
+        """Send a message to `Entity.handle_cast`, and return once it is recorded.
+
+        Args:
+            message: A value that fits the handler's annotation.
+            key: A deduplication key. A cast that repeats it is not handled again.
+
+        Raises:
+            InvalidValue: The message does not fit.
+            IdConflict: The key has served a call. But a message that was queued with no engine up,
+                before the entity existed, has been acknowledged and is handled as if it had no key.
+        """
         await self._send("handle_cast", message, key, None)
 
     async def query(
         self, name: str | Callable[..., Any], *args: Any, timeout: Duration | None = 10
     ) -> Any:
-        """As on a run. Raises `WorkflowNotFound` before the entity's first message."""
+        """Ask a `query`, as `Run.query` does. Raises `WorkflowNotFound` before any message."""
         return await send_query(self._gateway, self.id, name, args, Deadline.after(timeout))
 
     async def delete(self) -> None:
-        """Remove it, with its state and its keys. Another message would create it anew."""
+        """Remove the entity, with its state, its keys and its waiting messages.
+
+        Callers that are waiting get `NotRunning`. Another message would create it anew.
+        """
         with several_commits("the entity may have been ended and not yet removed"):
             await self._gateway.ask(Delete(self.id, terminate=True))
 
@@ -97,7 +118,16 @@ class AsyncEntityHandle(HasStreams):
 
 
 class EntityHandle(HasStreams):
-    """An entity. Each call blocks until what it does is durable."""
+    """An `Entity`, as `Engine.entity` returns it. Each call blocks until its effect is durable.
+
+    The entity need not exist, since its first message creates it. Until then, reading one of its
+    streams raises `WorkflowNotFound`. A `Process` can pass this handle to its ``call`` and
+    ``cast``.
+
+    Attributes:
+        id: The entity's workflow id, such as ``"Account/7"``. So the keys ``7`` and ``"7"`` name
+            the same entity. Give it to `Engine.get` to describe, pause or retry the entity's run.
+    """
 
     id: str = ""
 

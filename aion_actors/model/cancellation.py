@@ -8,9 +8,14 @@ from aion_actors.model.errors import FAILURES, UndoFailed, members_of
 
 
 class Cancelled(asyncio.CancelledError):
-    """Raised at an await that the run's cancel or ``ctx`` has cancelled.
+    """Raised in a workflow, at an await that `Run.cancel` or ``ctx`` has cancelled.
 
-    Clean up if you must, then let it pass. What asyncio cancels gets its base class.
+    Clean up if you must, which may await, and then let it pass: the run ends as ``cancelled``. A
+    run that catches it carries on, and a second cancel does nothing. A cancel of the run is raised
+    in its main branch, and also cancels the activity, timer or task being awaited there. A task
+    gets to clean up first. A paused or stalled run gets its cancel when it goes on.
+
+    This is a ``BaseException``. What asyncio cancels gets its base class, ``CancelledError``.
     """
 
 

@@ -11,18 +11,38 @@ from aion_actors.model.text import printable
 
 
 class AionError(Exception):
-    """Base of every error but `Cancelled` and the built-in `TimeoutError`."""
+    """Base of every error but `Cancelled` and the built-in ``TimeoutError``."""
 
 
 # Authors see these inside a workflow.
 
 
 class Failure(AionError):
-    """Base for business errors. It is never retried, and it arrives as the same class."""
+    """Base for business errors, such as a declined card. Subclass it for your own.
+
+    An activity that raises one is not retried, and a workflow that lets one out ends as ``failed``.
+
+    It is stored with its message, arguments and attributes. It comes back as the same class with
+    the same ``str()``, though its constructor is not called. Attributes are rebuilt by the
+    annotations of the class or its ``__init__``. One that cannot be stored becomes its ``repr``,
+    cut to 200 characters. The class is found by name among the subclasses that are loaded. If it is
+    not, a client gets a plain `Failure`, and a workflow stalls until the class is imported. (An
+    unknown subclass of ``TimeoutError`` comes back as a ``TimeoutError``.)
+
+    The traceback and causes are stored as text, of up to 20,000 characters or a quarter of
+    ``max_value_bytes``. That text is the ``__cause__`` wherever the failure is raised again.
+    """
 
 
 class ActivityFailed(Failure):
-    """An activity's last attempt timed out or raised something that is not a `Failure`."""
+    """An activity's last attempt timed out or raised something that is not a `Failure`.
+
+    Attributes:
+        activity: The activity's name.
+        type: The name of the exception's class.
+        message: The exception's text.
+        traceback: Its traceback, as text.
+    """
 
     activity: str
     type: str
@@ -38,7 +58,13 @@ class ActivityFailed(Failure):
 
 
 class ChildFailed(Failure):
-    """A child or joined run ended badly, and not with a `Failure` of its own."""
+    """A child or joined run ended badly, and not with a `Failure` of its own.
+
+    Attributes:
+        workflow_id: The id of that run.
+        status: How it ended.
+        message: Why it did.
+    """
 
     workflow_id: str
     status: Status
@@ -52,7 +78,13 @@ class ChildFailed(Failure):
 
 
 class WorkflowCrashed(Failure):
-    """What a run fails with when it crashes and its restart policy says to fail it."""
+    """An update's handler crashed, or a run did whose restart policy says to fail it.
+
+    Attributes:
+        type: The name of the exception's class.
+        message: The exception's text.
+        traceback: Its traceback, as text.
+    """
 
     type: str
     message: str
@@ -66,7 +98,12 @@ class WorkflowCrashed(Failure):
 
 
 class UndoFailed(Failure):
-    """A saga unwound because of `cause`, and some undo steps failed with `errors`."""
+    """A saga has run its undo steps, and some of them failed.
+
+    Attributes:
+        cause: The exception that left the saga's block.
+        errors: The failures of the undo steps.
+    """
 
     def __init__(self, cause: BaseException, errors: list[BaseException]) -> None:
         super().__init__(f"{len(errors)} undo step(s) failed after {cause!r}; first: {errors[0]}")
@@ -75,7 +112,12 @@ class UndoFailed(Failure):
 
 
 class SupervisorGaveUp(Failure):
-    """`ctx.supervise` has run out of restarts. `child_id` was the last to end, with `reason`."""
+    """`Context.supervise` has run out of restarts.
+
+    Attributes:
+        child_id: The child that was the last to end.
+        reason: Why it ended.
+    """
 
     child_id: str
 
@@ -86,7 +128,7 @@ class SupervisorGaveUp(Failure):
 
 
 class NifError(Failure):
-    """A NIF has returned ``("error", reason)``."""
+    """A function given to `Context.nif` returned ``("error", reason)``. It has that ``reason``."""
 
     def __init__(self, reason: object) -> None:
         super().__init__(reason)
@@ -94,7 +136,11 @@ class NifError(Failure):
 
 
 class RetryAfter(AionError):
-    """Raise it in an activity to set the delay before its next attempt: a duration."""
+    """Raise it in an activity to set the delay before the next attempt, if the policy has one left.
+
+    Args:
+        delay: A duration of up to a year. The policy's ``max_delay`` does not apply.
+    """
 
     def __init__(self, delay: float | timedelta | str) -> None:
         super().__init__(f"asked to be retried after {delay!r}")
@@ -131,7 +177,7 @@ class NotRunning(AionError):
 
 
 class IdConflict(AionError):
-    """The id belongs to a run of another type or input."""
+    """The id belongs to a run of another type or input, or the key to another kind of request."""
 
 
 class EarlierRunOpen(IdConflict):
@@ -139,7 +185,7 @@ class EarlierRunOpen(IdConflict):
 
 
 class TooManySignals(AionError):
-    """The run holds as many unconsumed signals as it may."""
+    """The run already holds ``max_pending_signals`` signals and updates that it has not taken."""
 
 
 class UnknownQuery(AionError):
@@ -163,11 +209,11 @@ class ForkRefused(AionError):
 
 
 class PromiseNotFound(AionError):
-    """No promise has that token."""
+    """No promise has that token, or its run has continued as new or been deleted."""
 
 
 class PromiseClosed(AionError):
-    """The promise has been settled or cancelled, or its run has ended."""
+    """The promise has been settled or cancelled, its run has ended, or a retry has undone it."""
 
 
 class ScheduleNotFound(AionError):
@@ -175,11 +221,16 @@ class ScheduleNotFound(AionError):
 
 
 class QueryFailed(AionError):
-    """The query handler raised, or tried to record something. The run is unharmed."""
+    """The query handler raised, or did more than read. The run is unharmed."""
 
 
 class WorkflowFailed(AionError):
-    """The run ended without a result. `failure` is the exception that ended it, if one did."""
+    """The run ended without a result.
+
+    Attributes:
+        status: How it ended.
+        failure: The exception that ended it, or None if none did.
+    """
 
     def __init__(
         self, message: str, status: Status = Status.FAILED, failure: BaseException | None = None
@@ -201,7 +252,12 @@ class Closed(AionError):
 
 
 class WorkflowStalled(AionError):
-    """The run cannot go on until its code is put right. It has lost nothing."""
+    """The run cannot go on until its code is put right. It has lost nothing.
+
+    Attributes:
+        reason: Why it stalled.
+        traceback: The traceback of the crash, as text, if there was one.
+    """
 
     def __init__(self, message: str, reason: str = "", traceback: str = "") -> None:
         super().__init__(message)
@@ -210,7 +266,15 @@ class WorkflowStalled(AionError):
 
 
 class NonDeterminism(AionError):
-    """The code does not take the steps that the run's history recorded."""
+    """The code does not take the steps that the run's history recorded.
+
+    Attributes:
+        problem: What differs.
+        location: The place in the code, if it is known.
+        step: The number of the step that differs, if one does.
+        expected: What history has there.
+        actual: What the code did instead.
+    """
 
     turn: int | None = None
     """The number of the arrival that the code was handling."""
@@ -317,7 +381,7 @@ class IdTaken(StoreConflict):
 
 
 class Exit(AionError):
-    """Raise it in a process to end that process with `reason`."""
+    """Raise it in a process to end that process with ``reason``."""
 
     def __init__(self, reason: object = "normal") -> None:
         super().__init__(reason)
@@ -325,7 +389,7 @@ class Exit(AionError):
 
 
 class ProcessExited(AionError):
-    """The process that was called, joined or linked to has ended with `reason`."""
+    """The process that was called, joined or linked to has ended. Its ``reason`` says why."""
 
     def __init__(self, message: str, reason: object = None) -> None:
         super().__init__(message)
@@ -349,7 +413,12 @@ class Deadlock(AionError):
 
 
 class ChildStartError(AionError):
-    """A supervisor's child, `child_id`, ended with `reason` before it had started."""
+    """A supervisor's child ended before it had started.
+
+    Attributes:
+        child_id: The child's id.
+        reason: Why it ended.
+    """
 
     def __init__(self, message: str, child_id: str = "", reason: object = None) -> None:
         super().__init__(message)

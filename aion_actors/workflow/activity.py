@@ -61,7 +61,14 @@ class _Elsewhere:
 
 
 class Activity(Generic[P, R_co]):
-    """A function that workflows run through `ctx.run`. Any other code may call it directly."""
+    """A function that workflows run with `Context.run`. The `activity` decorator makes one.
+
+    Code outside a workflow may call it directly, which simply calls the function.
+
+    Attributes:
+        name: What history calls it.
+        function: The function that was decorated.
+    """
 
     def __init__(
         self, function: Callable[P, R_co], options: ActivityOptions, signature: Signature
@@ -121,7 +128,10 @@ class Activity(Generic[P, R_co]):
         return f"<activity {self.name}>"
 
     def options(self, **options: Unpack[ActivityOptions]) -> Activity[P, R_co]:
-        """A variant with some options changed. A `timeout` that is negative has already passed."""
+        """Return a variant with some of the options of `activity` changed.
+
+        Here ``timeout`` may be negative, which means that it has already passed.
+        """
         if (timeout := options.get("timeout")) is not None:
             options["timeout"] = wait_seconds(timeout, "timeout")
         return Activity(self.function, {**self._options, **options}, self.signature)
@@ -134,10 +144,56 @@ def activity(
     name: str = ..., /, **options: Unpack[ActivityOptions]
 ) -> Callable[[Callable[P, R]], Activity[P, R]]: ...
 def activity(function: Any = None, /, **options: Unpack[ActivityOptions]) -> Any:
-    """Make an activity of a `def`, which runs on a thread, or an `async def`, on an asyncio loop.
+    """Make an `Activity` of a ``def``, which runs on a thread, or an ``async def``.
 
-    It gets one attempt and no timeout unless `retry` and `timeout` say otherwise. `timeout` is per
-    attempt, and leaves out time spent queueing.
+    Use it bare or with options: ``@activity(timeout="30s")``. An ``[activities.NAME]`` table in the
+    config file overrides every option but ``name``, ``group`` and ``priority``.
+
+    Keyword Args:
+        name: What history calls it. By default it is the function's name.
+        retry: A `Retry` or a ``tenacity.Retrying``. By default there is one attempt.
+        timeout: The longest that each attempt may take, leaving out its time in a queue. By default
+            there is no limit.
+        heartbeat: How long an attempt may go without `ActivityContext.heartbeat` before it times
+            out.
+        concurrency: How many attempts may run at once, across all runs and nodes.
+        rate: How many attempts may start in a sliding window, such as ``"5/s"``. So ``"100/1m"``
+            lets a hundred start at once. Retries count too, and the count outlasts a restart.
+        queue: A `Queue` to wait in, in place of a ``concurrency`` and ``rate`` of its own. With it
+            go ``group``, ``priority`` and ``queue_timeout``.
+        executor: Where it runs: ``"thread"``, the default, ``"process"``, ``"ray"``, or the name of
+            another executor.
+        executor_options: What it needs on Ray, such as ``{"num_gpus": 1}``.
+
+    Raises:
+        InvalidValue: An option is unknown or bad, or the function is a generator.
+
+    **Other decorators** go under this one, and run in each attempt. One that uses
+    ``functools.wraps`` may add arguments, such as a session, or keep some for itself. If its
+    wrapper takes ``*args``, the arguments are matched to the parameters whose annotations they fit,
+    assuming as few additions as possible. To leave no doubt, give the wrapper the parameters that
+    callers pass, under the function's own names. If the wrapper does not complete the call, the run
+    stalls. A plain wrapper round an ``async def`` is called on a thread, and what it returns is
+    awaited on the loop.
+
+    **Worker processes** serve ``executor="process"``. Up to ``activity_processes`` are started as
+    needed and reused, and each runs one attempt at a time.
+
+    * A worker imports the main script and the activity's module. So the activity must be at the top
+      level of a file, and the script needs an ``if __name__ == "__main__"`` guard.
+    * `current_activity` works there, except for ``deps`` and ``client``. There is no controlling
+      terminal, so a program that the activity starts cannot prompt for a password.
+    * A worker that dies fails only its own attempt. The `ActivityFailed` has the ``type``
+      ``"WorkerDied"``, and gives the exit code.
+    * A second after an attempt times out or is cancelled, its worker is killed, whether or not the
+      attempt has returned. A worker's start-up is no part of a timeout.
+    * Workers ignore Ctrl-C and ``SIGTERM``. They are killed when the engine closes, after
+      ``shutdown_grace``, or by a small keeper process if the engine is killed.
+    * What a worker has started lasts as long as the worker, and is killed with it: on Linux, all
+      in its session and their descendants; on macOS, its process group. A daemon that has left both
+      its session and its parent stays.
+    * A retry policy judges a pickled copy of the exception. Failing that, it gets a bare instance
+      of the class, or of the nearest base class that can be imported.
     """
     namespace = defining_namespace()
     if isinstance(function, str):
@@ -158,9 +214,15 @@ def remote_activity(
 def remote_activity(
     name: str, /, *, returns: Any = Any, **options: Unpack[StepOptions]
 ) -> Activity[..., Any]:
-    """Name an activity whose code only the workers of its `queue` have.
+    """Return an `Activity` whose code only the workers of its queue have.
 
-    Its result is rebuilt as `returns`. It is the worker that checks the arguments.
+    Args:
+        name: The name that the workers know it by. It is they who check its arguments.
+        returns: The type that its result is rebuilt as. By default the result is plain data.
+        **options: As for `activity`, and ``queue`` is required.
+
+    Raises:
+        InvalidValue: There is no ``queue``, or an option is bad.
     """
     function = _Elsewhere(check_name(name, "activity name"))
     if options.get("queue") is None:

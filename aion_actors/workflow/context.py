@@ -76,7 +76,17 @@ Item = TypeVar("Item")
 
 
 class Context(Recorder):
-    """A workflow's first argument. Every call on it is recorded, or the same on every replay."""
+    """A workflow's first argument. Every call on it is recorded, or the same on every replay.
+
+    A duration is a number of seconds, a ``timedelta``, or a string such as ``"50ms"``, ``"1h30m"``
+    or ``"30d"``. A wait for a negative duration ends at once. Every method raises `InvalidValue`
+    for a bad argument, such as a value that cannot be stored.
+
+    Attributes:
+        workflow_id: The id that the workflow was started under.
+        run_id: The id of this run. It changes when the workflow continues as new.
+        parent_id: The workflow id of the parent, or None if this is not a child.
+    """
 
     @overload
     def run(
@@ -85,7 +95,11 @@ class Context(Recorder):
     @overload
     def run(self, activity: Activity[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Handle[T]: ...
     def run(self, activity: Activity[..., Any], /, *args: Any, **kwargs: Any) -> Handle[Any]:
-        """Start an activity now. Await the handle for its result."""
+        """Start an activity now, with these arguments, and return a `Handle` on its result.
+
+        Awaiting the handle raises the activity's own `Failure`, or `ActivityFailed` if the last
+        attempt timed out or raised anything else.
+        """
         if not isinstance(activity, Activity):
             raise _not_an_activity(activity)
         input_data = self._pack(activity.signature, activity.name, args, kwargs)
@@ -130,9 +144,38 @@ class Context(Recorder):
         returns: Any = None,
         **options: Unpack[StepOptions],
     ) -> Handle[Any]:
-        """Start a closure, sync or async, as an activity. Only its name and result are recorded.
+        """Start a closure as an activity. History holds its name and result, and no arguments.
 
-        The result is rebuilt as `returns`, or else by the function's annotation.
+        The closure works on a copy of the workflow's data, made by this call. If it changes that
+        copy, the step fails with an `ActivityFailed` that names the variable, and is not retried.
+
+        The copy covers the variables and defaults of functions that workflow code defines, the
+        object of a bound method and the arguments of a ``partial``. From there it follows the
+        standard collections, asyncio's queues and events, the workflow's ``self`` and objects of
+        your project's classes, up to the nearest 200 objects. A collection is copied whole, and so
+        are its first and last 32 items. Each open step holds its copy, so in a wide fan-out close
+        over the item and not the whole list.
+
+        These are shared, and a change to them is not noticed:
+
+        * Globals, variables from outside the workflow, and what those hold directly. If a client of
+          your own is taken for data, make it a global.
+        * Objects of other classes, Python's or a library's, and of their subclasses; and what a
+          library's own closure holds.
+        * Objects that have activities, are context managers, or hold one such as a lock.
+        * The keys of a dict, the members of a set, and objects beyond the limits above.
+        * An object with no ``__eq__`` that shared data leads to, so that it still equals itself.
+          To find those, a step that reaches any such object searches all of its data.
+
+        Args:
+            name: What history calls the step. Replay compares nothing else.
+            function: A ``def`` or ``async def`` with no arguments. It cannot go to another process.
+            returns: The type of the result. By default it is the function's return annotation, and
+                with neither the result is plain data.
+            **options: As for `activity`.
+
+        Raises:
+            InvalidValue: The function assigns a ``nonlocal`` variable.
         """
         activity = steps.step_of(self, name, function, returns, options, sys._getframe(1))
         return self._schedule(activity, steps.NO_ARGUMENTS, ((), {}))
@@ -142,18 +185,23 @@ class Context(Recorder):
     @overload
     def promise(self, type: Any = Any) -> handles.Promise[Any]: ...
     def promise(self, type: Any = Any) -> handles.Promise[Any]:
-        """A handle with a `token`, by which ``engine.resolve`` gives it a value of that type."""
+        """Create a `Promise`: a value of that ``type``, which the holder of its token gives."""
         process, intake = self._process, intake_of(type)
         return handles.Promise(
             process, started(process, promises.create(process, intake)), intake.read
         )
 
     def sleep(self, duration: Duration) -> Handle[None]:
-        """Wait that long, across restarts, holding no thread."""
+        """Start a timer for that duration. It outlasts restarts, and holds no thread."""
         return self.timer(duration)
 
     def timer(self, when: Duration | datetime, name: str | None = None) -> Handle[None]:
-        """Start a durable timer that is due after a duration, or at an aware datetime."""
+        """Start a durable timer, and return a `Handle` to await or cancel.
+
+        Args:
+            when: A duration, or a ``datetime`` that has a time zone.
+            name: What history calls the timer.
+        """
         process = self._process
         name = None if name is None else check_name(name, "timer name")
         if isinstance(when, datetime):
@@ -169,9 +217,20 @@ class Context(Recorder):
         self, name: str, type: Any = Any, timeout: Duration | None = None
     ) -> Awaited[Any]: ...
     def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Awaited[Any]:
-        """The next signal of that name, however early it came; else `TimeoutError`.
+        """Wait for the oldest signal of that name, however early it came, and give its payload.
 
-        A signal whose payload does not fit `type` is set aside for a receive that it fits.
+        A signal whose payload does not fit ``type`` is set aside, with a warning. It holds up no
+        later signal, and `Run.describe` lists it with the reason. Any receive that it does fit
+        takes it, such as this one after a deploy. Until it is taken or discarded, it counts towards
+        ``max_pending_signals``.
+
+        Args:
+            name: The signal's name.
+            type: What the payload is rebuilt as. By default it is plain data.
+            timeout: How long to wait. By default there is no limit.
+
+        Raises:
+            TimeoutError: No such signal came in time.
         """
         process = self._may_wait()
         name = check_name(name, "signal name")
@@ -181,7 +240,11 @@ class Context(Recorder):
         return handles.Receipt(process, wish)
 
     def signal(self, workflow_id: str, name: str, payload: object = None) -> Awaited[None]:
-        """Send a signal, exactly once. Awaiting it may raise `WorkflowNotFound` or `NotRunning`."""
+        """Send a signal to another workflow now, exactly once.
+
+        Awaiting the result raises `WorkflowNotFound`, `NotRunning` or `TooManySignals` if the
+        signal was refused.
+        """
         process = self._process
         outcome = signal.send(
             process,
@@ -221,10 +284,21 @@ class Context(Recorder):
         on_parent_close: str = "cancel",
         **options: Unpack[QueueOptions],
     ) -> ChildHandle[Any]:
-        """Start a child workflow now, by its code or its name. Await the handle for its result.
+        """Start a child workflow now, and return a `ChildHandle` on its result.
 
-        If this run ends first, the child gets a ``"cancel"`` or a ``"terminate"``, or is left
-        alone with ``"abandon"``. By default it has this run's `group` and `priority`.
+        Args:
+            workflow: The workflow, or its name. If none of that name is loaded, this run stalls
+                until one is.
+            *args: The child's arguments.
+            id: The child's workflow id. The same id, type and arguments give the existing run. With
+                another type or other arguments, awaiting the handle raises `IdConflict`.
+            on_parent_close: What becomes of a child that is still open when this run ends, however
+                it ends. ``"cancel"`` cancels it, without waiting for its clean-up. ``"terminate"``
+                ends it in the same commit, or on PostgreSQL in a later one. ``"abandon"`` lets it
+                run on. Its own children then follow their policies. No policy applies when this run
+                continues as new, nor to a run that existed before the spawn named its id.
+            **options: ``queue``, ``group``, ``priority`` and ``queue_timeout``: see `Queue`. By
+                default the child has this run's group and priority.
         """
         process = self._process
         definition = self._named(workflow) if isinstance(workflow, str) else definition_of(workflow)
@@ -240,10 +314,14 @@ class Context(Recorder):
         return ChildHandle(process, started(process, outcome), read, self.signal)
 
     def supervise(self, tree: Supervisor | str) -> Coroutine[Any, Any, dict[str, Any]]:
-        """Run child workflows under a supervisor, or under the config file's tree of that name.
+        """Run child workflows under a `Supervisor`, or under the config file's tree of that name.
 
-        Once no child is running or due to restart, gives the results of those that completed, by
-        child id. Raises `SupervisorGaveUp` when the restarts are used up.
+        Returns:
+            The results of the children that completed, by child id, once no child is running or due
+            to restart.
+
+        Raises:
+            SupervisorGaveUp: The restarts are used up.
         """
         # An engine has imported this. A module that only defines workflows need not pay for it.
         from aion_actors.workflow.supervise import supervise
@@ -257,11 +335,17 @@ class Context(Recorder):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Coroutine[Any, Any, Any]:
-        """Call a NIF, again after each wake, until it gives a value or raises `NifError`."""
+        """Wait in a way of your own, by a function that is given a `ProcessContext` and ``args``.
+
+        The function is called again after each wake, until it gives a value.
+
+        Raises:
+            NifError: The function returned an error.
+        """
         return call_nif(self._may_wait(), self._host.limits, function, args, kwargs)
 
     def entity(self, cls: type[EntityBase], key: str | int | uuid.UUID) -> EntityRef:
-        """A handle on an entity, with `call` and `cast`. Its first message creates it."""
+        """Return an `EntityRef` on the `Entity` of that class and key, which need not exist yet."""
         try:
             address = cls._aion_address
         except AttributeError:
@@ -269,7 +353,7 @@ class Context(Recorder):
         return EntityRef(self, *address(cls, key))
 
     def saga(self) -> Saga:
-        """A block whose ``undo`` steps run in reverse if a failure or a cancel leaves it."""
+        """Return a `Saga` for ``async with``: a block that undoes its steps if it fails."""
 
         def prepare(activity: Any, args: Any, kwargs: Any) -> Callable[[], Handle[Any]]:
             if not isinstance(activity, Activity):
@@ -283,10 +367,22 @@ class Context(Recorder):
         return Saga(self._may_wait(), prepare)
 
     def continue_as_new(self, *args: Any) -> NoReturn:
-        """End this run, and start the id's next with these arguments and an empty history.
+        """End this run, and start the workflow id's next run with an empty history, in one commit.
 
-        Unconsumed signals, updates not yet begun and running children carry over. Activities,
-        timers and tasks are cancelled, and no `finally` block has any effect.
+        This is not awaited, and never returns. The next run has the version that new runs take. If
+        ``args`` do not fit that version, this run stalls before it ends.
+
+        * Signals that were not received or were set aside, and updates that have not begun, carry
+          over in order. A run reads them all when it wakes, and ``max_pending_signals`` caps them.
+        * Running children carry over, with their ``on_parent_close``. Await one with `join`.
+        * A cancel that has not been raised yet is raised in the next run.
+        * Activities, timers and tasks are cancelled, with a warning for each activity. ``finally``
+          blocks run, but their calls on ``ctx`` have no effect, and no saga is undone.
+        * The callers of updates that have begun and are not done get `NotRunning`. To avoid that,
+          first await `updates_finished`.
+
+        Raises:
+            InvalidValue: This is an entity, which takes its own snapshots.
         """
         if self._definition.is_entity:
             raise InvalidValue("an entity takes its own snapshots, and cannot continue as new")
@@ -302,35 +398,52 @@ class Context(Recorder):
 
     @property
     def should_continue_as_new(self) -> bool:
-        """Whether the history has grown long or large."""
+        """Whether the history has about ``continue_after_events`` events, or 32 MiB of payloads.
+
+        It is only advice, and is the same on every replay. A run keeps the value that the setting
+        had when the run began.
+        """
         return bool(run_steps.is_long(self._process, self._continue_after_events)[1])
 
     def patched(self, name: str) -> bool:
-        """False for a run that had passed this point before the call was added; else true."""
+        """Tell old runs from new ones, so that changed code can keep the old path for the old runs.
+
+        Returns:
+            False for a run that had passed this point before the call was added; else True.
+        """
         outcome = run_steps.patched(self._process, check_name(name, "a patch's name"))
         return started(self._process, outcome) is True
 
     def set_attributes(self, **values: Any) -> None:
-        """Change the run's search attributes. None removes one."""
+        """Change the run's search attributes. A value of None removes the attribute."""
         started(self._process, run_steps.set_attributes(self._process, encode_attributes(values)))
 
     def stream(self, name: str) -> StreamWriter:
-        """The writing end of one of this workflow id's streams. Each write happens exactly once.
+        """Return a `StreamWriter` on this workflow id's stream of that name.
 
-        What a ``ctx.step`` writes through it counts as a write of that activity's.
+        Each write happens exactly once. What a `step` writes through it counts as a write of that
+        activity.
         """
         return StreamWriter(name, self._host.limits, self._write)
 
     def join(self, workflow_id: str) -> ChildHandle[Any]:
-        """Await any run by its id, for its result as plain data."""
+        """Return a `ChildHandle` on any run, whose result is given as plain data.
+
+        Awaiting the handle raises `WorkflowNotFound` if no run has that id.
+        """
         process = self._process
         outcome = child.join(process, check_name(workflow_id, "workflow id"))
         return ChildHandle(process, started(process, outcome), decode, self.signal)
 
     def timeout(self, duration: Duration | None) -> Timeout:
-        """A scope that raises `TimeoutError` if it is not left in time.
+        """Return a scope for ``async with`` that raises ``TimeoutError`` if it is not left in time.
 
-        It cancels the activity, timer or task being awaited, never a child.
+        Scopes nest, and a duration of None sets no limit. What was being awaited is given up:
+
+        * An activity or a timer is cancelled, and a late result is ignored.
+        * A receive consumes nothing, so the next receive gets the signal.
+        * A child keeps running and a promise stays open. Either can be awaited again.
+        * A coroutine or a task gets `Cancelled`. Its clean-up may await, and is waited for.
         """
         return Timeout(self._may_wait(), optional_seconds(duration))
 
@@ -363,11 +476,22 @@ class Context(Recorder):
     def gather(
         self, *awaitables: Awaitable[Any], return_exceptions: bool = False
     ) -> Coroutine[Any, Any, tuple[Any, ...]]:
-        """The results of handles and coroutines, in order. The first failure cancels the rest."""
+        """Wait for handles and coroutines together, and give a tuple of their results, in order.
+
+        The first failure is raised, and the rest are given up as by `timeout`. With
+        ``return_exceptions``, each failure takes the place of its result instead.
+
+        A gather or a race that is given up puts back the signals that its receives had taken. A
+        signal stays consumed if your own coroutine received it, or a finished task returned it.
+        """
         return combinators.gather(self._may_wait(), awaitables, return_exceptions)
 
     def race(self, *awaitables: Awaitable[T]) -> Coroutine[Any, Any, tuple[int, T]]:
-        """``(index, value)`` of the first to settle. The rest are cancelled as by a timeout."""
+        """Wait for the first handle or coroutine to settle, and give ``(index, value)``.
+
+        If it failed, its failure is raised. The rest are given up as by `timeout`. Among those that
+        have already settled, the earliest in history wins. A coroutine counts from when it ends.
+        """
         return combinators.race(self._may_wait(), awaitables)
 
     # fmt: off
@@ -395,9 +519,14 @@ class Context(Recorder):
         return_exceptions: bool = False,
         on_result: combinators.OnResult | None = None,
     ) -> Coroutine[Any, Any, list[Any]]:
-        """Run an activity or child workflow for each item, at most `limit` at a time.
+        """Run an activity or a child workflow for each item, and list the results in input order.
 
-        The results are in input order. ``on_result(index, result)`` is called as each comes in.
+        Args:
+            target: An activity, a workflow or a workflow's name. It takes one item.
+            items: Any iterable but a set, whose order would differ on replay.
+            limit: The most that may be in flight at once. By default there is no limit.
+            return_exceptions: As for `gather`.
+            on_result: A plain function, called with the index and the result as each comes in.
         """
         start: Callable[[Any], Awaited[Any]]
         if isinstance(target, Activity):
@@ -410,36 +539,43 @@ class Context(Recorder):
         return combinators.fan_out(process, start, items, limit, return_exceptions, on_result)
 
     def task(self, coroutine: Awaitable[T]) -> Handle[T]:
-        """Run a coroutine as a concurrent branch of this run. It is dropped when the run ends."""
+        """Run a coroutine as a concurrent branch of this run, and return a `Handle` on it.
+
+        Its failure goes to whoever awaits the handle. A task that is cancelled before it starts
+        still runs to its first await. One that is still open when the run ends is dropped.
+        """
         if not inspect.isawaitable(coroutine):
             raise InvalidValue(f"ctx.task takes a coroutine, such as f(), not {coroutine!r}")
         return combinators.as_task(self._process, coroutine)
 
     def wait_until(self, predicate: Callable[[], object]) -> Awaited[None]:
-        """Wait until a function of the run's own state is true."""
+        """Wait until ``predicate()``, a plain function that reads the run's own state, is true."""
         if not callable(predicate) or inspect.iscoroutinefunction(predicate):
             raise InvalidValue(f"wait_until takes a plain function, not {predicate!r}")
         process = self._may_wait()
         return handles.Until(process, condition.Condition(process, predicate))
 
     def updates_finished(self) -> Awaited[None]:
-        """Wait until every update that has come is done. A handler skips those that call this."""
+        """Wait until every update that has come is done.
+
+        In an update handler, this does not wait for the handlers that have called it too.
+        """
         return self.wait_until(update.finishing(self._may_wait()))
 
     def on_query(self, name: str, handler: Callable[..., Any]) -> None:
-        """Answer queries of that name with `handler`, which may only read."""
+        """Answer queries of that name with ``handler``, as `query` does for a method."""
         self._may_wait()
         check_query_handler(handler)
         name = check_name(name, "query name")
         self._queries[name] = (handler, Signature(handler, f"query {name}"))
 
     def now(self) -> datetime:
-        """The time, in UTC, of the last thing that happened to the run."""
+        """Return the time, in UTC, of the last thing that happened to the run."""
         moment: datetime = determinism.now(self._process)[1]
         return moment
 
     def uuid(self) -> uuid.UUID:
-        """A random UUID that is the same on replay."""
+        """Return a random UUID that is the same on replay."""
         value: uuid.UUID = started(self._process, determinism.uuid(self._process))
         return value
 
@@ -450,12 +586,15 @@ class Context(Recorder):
 
     @functools.cached_property
     def random(self) -> random.Random:
-        """A generator that gives the same values on replay."""
+        """A ``random.Random`` that gives the same values on replay."""
         return RunRandom(self._process)
 
     @functools.cached_property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
-        """A logger that is silent on replay."""
+        """A logger, under ``aion_actors.workflow``, that is silent on replay.
+
+        Its records have the attributes ``workflow_id`` and ``run_id``.
+        """
         return RunLogger(self._process, self.run_id)
 
     def _become(self, workflow_id: str, run_id: str, parent_id: str | None, seed: bytes) -> None:

@@ -11,7 +11,7 @@ from aion_actors.workflow.stream_writer import StreamWriter
 
 
 class ActivityContext(Protocol):
-    """What `current_activity()` returns."""
+    """What an activity can learn about its own attempt. `current_activity` returns it."""
 
     @property
     def workflow_id(self) -> str:
@@ -42,28 +42,39 @@ class ActivityContext(Protocol):
         """The latest details that this or an earlier attempt gave, as plain data; else None."""
 
     def heartbeat(self, details: Any = None) -> None:
-        """Say that the attempt is alive. Details, if given, are kept for a later attempt."""
+        """Say that the attempt is alive. This does not wait, nor raise if the attempt is cancelled.
+
+        Args:
+            details: A value to keep for a later attempt, which finds it in `last_heartbeat`. It is
+                kept outside history, shown by `Run.describe`, and deleted when the step ends.
+                Details are written at most every 50 ms. A retry, and the next start after a stop,
+                get the very latest. After a kill they may be a little older.
+        """
 
     def stream(self, name: str) -> StreamWriter:
-        """The writing end of one of the workflow id's streams.
+        """Return a `StreamWriter` on the workflow id's stream of that name.
 
         A write does not wait for the disk, and is durable before the attempt's result is.
         """
 
     @property
     def client(self) -> Any:
-        """The engine's verbs: blocking in a `def` activity, coroutines in an `async def`."""
+        """The calls of `Engine`: blocking in a ``def`` activity, coroutines in an ``async def``."""
 
     @property
     def deps(self) -> Any:
-        """What the engine's `lifespan` yielded; None if it has none."""
+        """What the engine's ``lifespan`` yielded; None if it has none."""
 
 
 running: ContextVar[ActivityContext] = ContextVar("aion_activity")
 
 
 def current_activity() -> ActivityContext:
-    """The attempt that the calling code is part of."""
+    """Return the `ActivityContext` of the attempt that the calling code is part of.
+
+    Raises:
+        AionError: The caller is not in an attempt, as when an activity is called directly.
+    """
     try:
         return running.get()
     except LookupError:

@@ -101,9 +101,18 @@ class Definition:
 class Workflow:
     """Base of class workflows: define ``async def run(self, ctx, *args)``.
 
-    Each run, and each replay of it, gets a new instance, made without arguments, with its own copy
-    of mutable class attributes. The class takes the options of `@workflow` as keywords:
+    A class can have `query` and `update` methods. It takes the options of `workflow` as keywords:
     ``class Checkout(Workflow, version=2)``.
+
+    Each run, and each replay of it, gets a new instance, made without arguments. The instance has
+    its own deep copy of the class's mutable attributes, inherited ones too, and of its methods'
+    default arguments. So keep a large table in a module, where it is not copied. These stay shared,
+    even inside a list or a record:
+
+    * An object whose methods are activities.
+    * A lock, a file, a connection, a logger, a library's client, or a plain object that holds one
+      such as a lock.
+    * A plain object or a frozen record that the class's module also has a name for.
     """
 
     _aion_definition: ClassVar[Definition | None] = None
@@ -233,7 +242,24 @@ def workflow(
     version: int = 1,
     run_timeout: Duration | None = None,
 ) -> Any:
-    """Make a workflow of ``async def f(ctx, *args)``. Its name defaults to the function's."""
+    """Make a workflow of ``async def f(ctx, *args)``. Use it bare, or with options.
+
+    A workflow's arguments are positional, and they and its result must be values that can be
+    stored. Each run gets its own copy of the default arguments. Other decorators go under this one.
+    Their wrappers are workflow code, and a caller must still give every parameter that is annotated
+    with plain data, such as ``int`` or ``list``.
+
+    Args:
+        name: The name of the workflow type. By default it is the function's name.
+        version: Tells this code from other code of the same name. It is a whole number from 1.
+        run_timeout: How long after its start a run is ended as ``timed_out``, unless `Engine.start`
+            gave another limit. Time spent paused, stalled or with no engine up counts. A run that
+            is retried or continues as new gets the whole time again, that of its new version. None
+            of the run's code runs then, so use `Context.timeout` for a deadline with clean-up.
+
+    Raises:
+        InvalidValue: The function is not an ``async def`` that takes ``ctx``, or an option is bad.
+    """
     namespace = defining_namespace()
     if isinstance(function, str):
         function, name = None, function
@@ -252,14 +278,27 @@ def workflow(
 
 
 def query(method: F) -> F:
-    """Mark a plain method of a `Workflow` as a read-only view of the run's state."""
+    """Mark a plain method of a `Workflow` or `Entity` as a read-only view of the run's state.
+
+    `Run.query` calls it. A query records nothing, and sees every signal acknowledged before it. If
+    the method raises, or tries to record, wait or draw a value, the caller gets `QueryFailed`.
+
+    So it does if the method changes the workflow's attributes or a variable that it closes over,
+    and a replay then puts the run right. Reading a missing key of a ``defaultdict``, or a
+    ``cached_property`` for the first time, is such a change. The check looks into containers and
+    your own classes, but not into a library's objects. It stops at 1,000 objects and 50,000 items,
+    and of a large container it sees the size and the first 5,000 parts.
+
+    Raises:
+        InvalidValue: The method is an ``async def``.
+    """
     check_query_handler(method)
     setattr(method, QUERY_MARK, True)
     return method
 
 
 class UpdateHandler(Protocol[P, R_co]):
-    """What `@update` makes of a method."""
+    """What `update` makes of a method."""
 
     __name__: str
 
@@ -273,14 +312,49 @@ class UpdateHandler(Protocol[P, R_co]):
     ) -> Callable[..., Coroutine[Any, Any, R_co]]: ...
 
     def validator(self, method: F) -> F:
-        """Mark ``def method(self, *args)`` as a read-only check that comes before the update.
+        """Mark ``def method(self, *args)`` as a read-only check, made before the update is stored.
 
-        If it raises, the caller gets the error and nothing is recorded.
+        If it raises, nothing is recorded and the key stays unused. The caller gets a `Failure` as
+        it is, and any other exception as `InvalidValue`. A validator sees the state that earlier
+        updates have left by their first wait. It is not run on replay, so it can change freely.
+
+        While a run is paused, stalled or restarting, the update waits outside its history, and is
+        checked when the run goes on. If its caller has stopped waiting, or has been told
+        `WorkflowStalled` by a later stall, it is kept through restarts and in exports, and a
+        refusal is logged. A caller in the engine's own process that gets `Closed` must call again.
+
+        Later signals, updates, cancels and answers to promises wait behind it, in order. So do the
+        run's timers, and queries unless the run is paused or stalled. If it is, `Run.signal` and
+        `Run.cancel` return once they are stored, though neither history nor `Run.describe` shows
+        them yet. What waits counts towards ``max_pending_signals``, and is refused if the run ends
+        first. Pausing, resuming, terminating, the run timeout and messages from other workflows do
+        not wait.
         """
 
 
 def update(method: Callable[P, Coroutine[Any, Any, R]]) -> UpdateHandler[P, R]:
-    """Mark ``async def method(self, ctx, *args)`` as a recorded call that may change the state."""
+    """Mark ``async def method(self, ctx, *args)`` as a recorded call that may change the state.
+
+    `Run.update` calls it. Updates are branches of the run: they begin in the order of arrival, and
+    interleave wherever one awaits. ``@method.validator`` adds a check: see `UpdateHandler`. In
+    place of the method's value, the caller may get:
+
+    * `UnknownUpdate` or `InvalidValue`, if there is no such method or the arguments do not fit.
+      Nothing is recorded.
+    * The method's `Failure` or ``TimeoutError``. The run carries on, and keeps what was changed.
+    * `WorkflowCrashed`, if the method raised anything else before it first waited. The run carries
+      on with the state that it had before the update.
+    * `WorkflowStalled`, if the run has stalled, as it does when the method crashes after a wait. A
+      call that was recorded before the stall is handled when the run goes on, unless it is
+      discarded.
+    * `NotRunning`, if the run ended before the update was done.
+    * ``TimeoutError`` or `Closed`, if the caller stopped waiting, or `StoreError`. The update may
+      have been recorded, and is then still handled. Call again with the same ``key`` for its
+      outcome. Without a key, a second call may run it twice.
+
+    Raises:
+        InvalidValue: The method is not an ``async def``.
+    """
     if not gives_coroutine(method):
         raise InvalidValue(f"an update handler is an async def that takes ctx, not {method!r}")
 

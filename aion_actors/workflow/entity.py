@@ -62,10 +62,27 @@ def id_and_key(entity_type: str, key: Key) -> tuple[str, bytes]:
 
 
 class Entity(EntityBase):
-    """The durable twin of a `Server`. Its first message creates it, and it handles one at a time.
+    """Base of entities: durable objects that have a key and a state, and handle messages in turn.
 
-    Annotate `state` on the class, and give it a value there or in `init`. No other attribute may
-    be set.
+    Define `handle_call`, `handle_cast` or both, and list the class in the engine's ``workflows``.
+    It takes ``name`` and ``version`` as a `Workflow` does. The first message creates the entity.
+    Its handlers are workflow code, and the next message waits until the handler has returned. A
+    `query` does not wait, and sees the state as the handler has left it so far.
+
+    A `Failure` or ``TimeoutError`` from a handler puts back the state from before that message, but
+    does not undo activities or writes to streams. Any other exception stalls the entity with its
+    messages kept, until the code is fixed or the message is discarded.
+
+    After about 200 events, the entity takes a snapshot between two messages: it continues as new
+    with its state, and its earlier events are dropped. It then takes the version that new runs
+    take, and needs its present version loaded until then. A snapshot is put off while a task,
+    activity or timer that a handler left behind is open, so give endless work to a child workflow.
+
+    Attributes:
+        key: The ``str``, ``int`` or ``UUID`` that the entity was addressed by.
+        state: All that the entity keeps. Setting any other attribute stalls it. Annotate this on
+            the class, as it is rebuilt by that type. It begins as a copy of the class's value, or
+            else as None. It is encoded after every message, so keep it small.
     """
 
     _aion_definition: ClassVar[Definition | None] = None
@@ -113,18 +130,25 @@ class Entity(EntityBase):
         super().__setattr__(name, value)
 
     async def init(self, ctx: Context) -> None:
-        """Set `self.state`. This runs once, before the first message."""
+        """Set ``self.state``. This runs once, before the first message.
+
+        A `Failure` from here ends the entity, and messages get `NotRunning` until it is deleted.
+        """
 
     async def handle_call(self, ctx: Context, message: Any) -> Any:
-        """Return the answer. A `Failure` goes to the caller, and puts the state back."""
+        """Return the answer to a call. A `Failure` goes to the caller, and puts the state back."""
         raise NotImplementedError
 
     async def handle_cast(self, ctx: Context, message: Any) -> Any:
-        """Act on a message whose sender does not wait."""
+        """Act on a message whose sender does not wait. A `Failure` is logged, as no one is told."""
         raise NotImplementedError
 
     async def handle_info(self, ctx: Context, name: str, payload: Any) -> Any:
-        """Act on a signal. Signals and messages are handled in the order in which they came."""
+        """Act on a signal to the entity's workflow id, in one order with its messages.
+
+        A payload that does not fit its annotation is set aside, and a `Failure` is logged. A signal
+        does not create an entity.
+        """
         raise NotImplementedError
 
 

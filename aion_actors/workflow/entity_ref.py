@@ -33,7 +33,18 @@ class EntityBase:
 
 
 class EntityRef:
-    """An entity, as a workflow sees it. Each message is delivered exactly once, in order."""
+    """An entity, as a workflow or another entity sees it. `Context.entity` returns one.
+
+    Each message is delivered exactly once and in order, so none takes a key. Awaiting a message
+    that was refused raises `NotRunning` or `TooManySignals`, and a refused cast is also logged.
+
+    An entity's call to itself is refused. Two entities that call each other at the same time wait
+    for ever, so cast in one direction or use `Context.timeout`. About ten seconds after calls or
+    joins have closed such a circle, a warning names the runs in it.
+
+    Attributes:
+        id: The entity's workflow id.
+    """
 
     def __init__(self, ctx: Recorder, definition: Definition, id: str, key_data: bytes) -> None:
         self.id = id
@@ -42,11 +53,11 @@ class EntityRef:
         self._key_data = key_data
 
     def call(self, message: Any) -> Awaited[Any]:
-        """Send it now. Await this for the answer, or the handler's `Failure`."""
+        """Send a message to `Entity.handle_call` now. Await this for the answer or `Failure`."""
         return self._send("handle_call", message)
 
     def cast(self, message: Any) -> Awaited[None]:
-        """Send it now. Awaiting this waits only until it has been accepted."""
+        """Send a message to `Entity.handle_cast` now. Awaiting this waits until it is accepted."""
         return self._send("handle_cast", message)
 
     def _send(self, handler: str, message: Any) -> Awaited[Any]:

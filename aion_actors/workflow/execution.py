@@ -236,7 +236,13 @@ _RUNS_CODE = {
 
 
 def current_context() -> Context | None:
-    """The `Context` of the workflow code that is calling this, or None in any other code."""
+    """Return the `Context` of the workflow code that is calling this, or None in any other code.
+
+    With it, a library can make a call durable in a workflow, and still work outside one::
+
+        ctx = aion.current_context()
+        return await (fetch() if ctx is None else ctx.step("fetch", fetch))
+    """
     # The stack says so at no cost to the runs that never ask.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code not in _RUNS_CODE:

@@ -2,6 +2,17 @@
 
 A profile function sees each call of a built-in function before it is made. It is set only on the
 thread that runs the workflow, and only while it does. Debuggers and coverage use other hooks.
+
+It does not see:
+
+* Calls that C code makes, as in `functools.partial(time.time)()`. A pydantic factory that is itself
+  in C, such as `datetime.now`, is seen in `Model(...)` but not in `model_validate`.
+* Validators and default factories that run while a stored value is rebuilt.
+* Further calls while the code unwinds from a refused one, as in a `finally` block.
+* Anything but a plain call of an activity, while another profiler holds `sys.setprofile`.
+
+From Python 3.12, setting the hook makes the interpreter prepare functions again in all threads, so
+a watched turn costs other code a little too.
 """
 
 from __future__ import annotations

@@ -115,16 +115,17 @@ class Awaited(Generic[T_co]):
         return self._source.rank()
 
     def done(self) -> bool:
-        """Whether awaiting it would not wait."""
+        """Return whether it has settled, so that awaiting it would not wait."""
         return self._source.tick is not None
 
     def result(self) -> T_co:
-        """Once it is done, return or raise what awaiting it would."""
+        """Return or raise what awaiting it would. Raises ``InvalidStateError`` until it is done."""
         if not self.done():
             raise asyncio.InvalidStateError("it is not done; await it")
         return self._unwrap(self._source.take(self._ctx))
 
     def exception(self) -> BaseException | None:
+        """Return the failure that `result` raises, or None if that returns a value."""
         try:
             self.result()
         except FAILURES as failure:
@@ -132,6 +133,7 @@ class Awaited(Generic[T_co]):
         return None
 
     def cancelled(self) -> bool:
+        """Return whether it has ended by being cancelled."""
         try:
             if self.done():
                 self.exception()
@@ -144,6 +146,11 @@ class Awaited(Generic[T_co]):
         return False
 
     def add_done_callback(self, function: Callable[[Self], object], *, context: Any = None) -> None:
+        """Have the run's event loop call ``function(handle)`` once it is done.
+
+        Raises:
+            InvalidValue: The workflow does not use asyncio, and so has no loop.
+        """
         if self._ctx.offered_loop is None:
             raise InvalidValue("a handle takes callbacks only in code that uses asyncio")
         self._ctx.offered_loop.check_in_turn()
@@ -153,6 +160,7 @@ class Awaited(Generic[T_co]):
         watcher.notify(self._ctx, first=False)
 
     def remove_done_callback(self, function: Callable[[Self], object]) -> int:
+        """Remove a callback, and return how many times it had been added."""
         watchers = self._source.watchers
         found = [each for each in watchers if getattr(each, "function", None) == function]
         for watcher in found:
@@ -215,12 +223,16 @@ class Delivery(Awaited[None]):
 
 
 class Handle(Awaited[T_co]):
-    """An activity, timer or task that has been started. It can be awaited more than once."""
+    """An activity, timer or task that has been started. It can be awaited more than once.
+
+    When a run ends, its open activities and timers are cancelled and its tasks are dropped, so
+    await whatever must finish.
+    """
 
     __slots__ = ()
 
     def cancel(self) -> bool:
-        """Cancel it, and say whether it was still open. Awaiting it then raises `Cancelled`."""
+        """Cancel it, and return whether it was still open. Awaiting it then raises `Cancelled`."""
         return started(self._ctx, task.cancel(self._ctx, self._source)) is True
 
 
@@ -273,7 +285,14 @@ class TaskHandle(Handle[T_co]):
 
 
 class ChildHandle(Awaited[T_co]):
-    """Another run. Awaiting it gives its result; a wait that times out leaves it running."""
+    """Another run, as `Context.spawn` and `Context.join` return it. Await it for the result.
+
+    If the run ends with a `Failure`, that is raised as the same class. Any other bad end raises
+    `ChildFailed`. A wait that times out leaves the run going, and it can be awaited again.
+
+    Attributes:
+        id: The run's workflow id.
+    """
 
     __slots__ = ("_read", "_signal", "id")
     _nif = staticmethod(child.await_child)
@@ -291,9 +310,10 @@ class ChildHandle(Awaited[T_co]):
         self._signal = send
 
     def cancel(self) -> bool:
-        """Ask it to cancel, and say whether it was still open.
+        """Cancel the run, and return whether it was still open.
 
-        Awaiting this handle then raises `Cancelled`. To wait for its clean-up, join its id.
+        Awaiting this handle then raises `Cancelled` at once. To wait for the run's clean-up, await
+        ``ctx.join(handle.id)``, which raises `ChildFailed` if the run ends as cancelled.
         """
         return started(self._ctx, child.cancel(self._ctx, self._source)) is True
 
@@ -306,9 +326,22 @@ class ChildHandle(Awaited[T_co]):
 
 
 class Promise(Awaited[T_co]):
-    """A value that is to come from outside. Whoever has the `token` can resolve or reject it, once.
+    """A value that a run awaits, and that whoever holds the token can give, once.
 
-    A wait that times out leaves it open.
+    `Context.promise` creates one, and `Engine.resolve` or `Engine.reject` settles it. The sender
+    gets `InvalidValue` for a value that does not fit the promise's type, and the promise stays
+    open. A wait that times out also leaves it open.
+
+    An answer is queued like a signal, and its value is checked later, if no engine is up, the run
+    has stalled, or the run is paused with an update still to be validated. The sender can still get
+    `PromiseNotFound`, `PromiseClosed` or `TooManySignals`. The first queued answer that fits
+    settles the promise, and beats a deadline that it was sent before. The others are logged as
+    refused.
+
+    Attributes:
+        token: The secret that settles the promise. It cannot be guessed, but it shows the workflow
+            id. Whoever can read the store or an export of the run can work it out, which takes the
+            key if those are encrypted.
     """
 
     __slots__ = ("_read", "token")
@@ -321,7 +354,7 @@ class Promise(Awaited[T_co]):
         self._read = read
 
     def cancel(self) -> bool:
-        """Have its token refused from now on, and say whether it was still open."""
+        """Have its token refused from now on, and return whether it was still open."""
         return started(self._ctx, promise.cancel(self._ctx, self._source)) is True
 
     def _value(self, resolved: events.Answer) -> Any:

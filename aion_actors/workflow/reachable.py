@@ -3,6 +3,10 @@
 Watching code slows it, so the scan looks for proof that there is no need. It never blames a call:
 whatever it is unsure of is watched, and so a doubt costs only time. In the same way it looks for
 proof that the code cannot use asyncio, and so needs no event loop.
+
+The scan is made when an engine first runs the workflow. A module's global that is replaced later is
+noticed at the next start or replay, but a function that is put into an object or a table is not.
+Nor does the scan reach the methods of a `Failure` subclass that the code catches but never names.
 """
 
 from __future__ import annotations

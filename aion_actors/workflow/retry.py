@@ -30,10 +30,36 @@ ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 @attrs.frozen
 class Retry:
-    """Up to `attempts` attempts, retrying exceptions of the types `on`, and timeouts.
+    """How often an activity is tried, and how long the engine waits between the attempts.
 
-    The delay starts at `initial` and grows by `factor` up to `max_delay`. With `jitter`, each is
-    drawn from between half of that and all of it.
+    Args:
+        attempts: The most attempts to make, the first included.
+        initial: The delay before the second attempt.
+        factor: What each further delay is multiplied by. It is at least 1.
+        max_delay: The longest delay.
+        jitter: Whether each delay is drawn from between half of that and all of it.
+        on: The exception class to retry, or a tuple of them. Whatever this says, a `Failure` is not
+            retried, and a timeout, a `RetryAfter` and the loss of a worker process are.
+
+    Raises:
+        InvalidValue: An argument is out of range.
+
+    **An exception group** is judged by its members, at any depth. If one is a `Failure`, the
+    workflow gets the first such. Otherwise the group is retried if each member would be, or if
+    ``on`` names groups, after the longest delay of any `RetryAfter` in it. An `ActivityFailed` has
+    the ``type`` and ``message`` of the first member that the policy refused, or else of the first.
+
+    **A tenacity policy**, ``Retrying`` or ``AsyncRetrying``, can stand in for a `Retry`. The policy
+    decides, and the engine makes the attempts and does the waiting.
+
+    * ``retry``, ``wait``, ``stop`` and ``enabled`` work as in tenacity, with each delay capped at a
+      year. A result that is still rejected at the stop gives an `ActivityFailed` whose ``type`` is
+      ``"RetryError"``. The last error gives an `ActivityFailed` whatever ``reraise`` says.
+    * ``before``, ``after`` and ``before_sleep`` are called in the engine's process. Keep them
+      quick, since after a timeout workflows wait for the last two. A hook that raises, or changes
+      ``kwargs``, fails the activity.
+    * `activity` refuses ``retry_error_callback``, ``retry_error_cls``, a ``sleep`` other than
+      ``time.sleep`` or ``asyncio.sleep``, and any strategy, predicate or hook that is async.
     """
 
     attempts: int
@@ -53,7 +79,7 @@ class Retry:
         self.retrying()
 
     def retrying(self) -> tenacity.Retrying:
-        """The same policy in tenacity's terms."""
+        """Return the same policy in tenacity's terms."""
         initial, cap = to_seconds(self.initial, "initial"), to_seconds(self.max_delay, "max_delay")
         wait: tenacity.wait.wait_base = tenacity.wait_exponential(initial, cap, self.factor)
         if self.jitter:

@@ -29,7 +29,31 @@ Prepare = Callable[[Activity[..., Any], tuple[Any, ...], dict[str, Any]], Callab
 
 
 class Saga:
-    """Undoes its steps, in reverse, when an outcome leaves the block. A crash undoes nothing."""
+    """A block that runs its undo steps, last first, if a failure, timeout or cancel leaves it.
+
+    Undo steps run one at a time, and carry on after a restart, so one may run twice. Meanwhile
+    cancels and `Context.timeout` scopes are held back, and the run does not return or fail. An undo
+    step that fails, after its own retries, is logged and skips no other. The block then raises
+    `UndoFailed`.
+
+    An undo step starts only once what it may undo has stopped. `Run.describe` lists under
+    ``held_by`` what it waits for, and the wait is no part of its ``timeout``. It waits for:
+
+    * Each attempt of the run, other than an undo step's, that has timed out or been cancelled and
+      whose body still runs. A thread that never returns holds it until the process is restarted.
+    * Each activity that the block, or a task started in it, has left open, with its retries. Start
+      an activity before the block if it is to outlast the saga, or else cancel it before leaving.
+
+    It does not wait for child workflows, so give a child a saga of its own. An engine that closes,
+    or hands a shard to another node, waits ``shutdown_grace`` for running bodies. The next engine
+    cannot see one that outlasts that, so end the process after closing, as ``aion serve`` does.
+
+    A crash, hibernation and an engine's stop undo nothing, since the run will be replayed.
+    `Run.terminate`, a run timeout and `Context.continue_as_new` undo nothing, and cut undo steps
+    short. A task that is still waiting when the run ends is dropped with its saga: to undo that,
+    cancel the task and await it. A fork stalls before it undoes steps that it has inherited, until
+    it is retried.
+    """
 
     def __init__(self, ctx: RunContext, prepare: Prepare) -> None:
         self._ctx = ctx
@@ -37,7 +61,11 @@ class Saga:
         self._undos: list[Callable[[], Handle[Any]]] | None = None
 
     def undo(self, activity: Activity[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Have the activity run, with the arguments as they are now, should the block fail."""
+        """Add an undo step: the activity, with a copy of the arguments as they are now.
+
+        Raises:
+            InvalidValue: The arguments do not fit the activity, or the block is not open.
+        """
         if self._undos is None:
             raise InvalidValue("saga.undo works only inside `async with ctx.saga() as saga`")
         self._undos.append(self._prepare(activity, args, kwargs))

@@ -21,32 +21,37 @@ from aion_actors.runtime.blocking import blocking
 
 
 class AsyncQueues:
-    """Each verb takes a queue or its name, and raises `InvalidValue` if there is no such queue."""
+    """``engine.aio.queues``: the verbs of `Queues`, as coroutines."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
     async def update(self, queue: Queue | str, /, **limits: Unpack[LimitValues]) -> QueueInfo:
-        """Change the limits that are given, across restarts too. None removes one."""
+        """Change the limits that are given, which are those of `Queue`. None removes one.
+
+        A lower limit stops nothing that has begun. The change is stored, and stands until an engine
+        is opened whose declaration of that same limit has changed.
+        """
         check_limits(limits)
         return await self._change(UpdateQueue(name_of(queue), dict(limits), None))
 
     async def pause(self, queue: Queue | str) -> QueueInfo:
-        """Admit nothing more until `resume`. Whatever has a place goes on."""
+        """Admit nothing more until `resume`. New work joins the line; what has begun goes on."""
         return await self._change(UpdateQueue(name_of(queue), {}, True))
 
     async def resume(self, queue: Queue | str) -> QueueInfo:
+        """Admit work again after a `pause`."""
         return await self._change(UpdateQueue(name_of(queue), {}, False))
 
     async def get(self, queue: Queue | str) -> QueueInfo:
-        """Its limits, its depth, how many have a place, and its oldest wait."""
+        """Return the queue's limits, and how much work waits in it and is under way."""
         store, name = self._gateway.store, name_of(queue)
         return await self._gateway.read(
             lambda: info_of(store, find_record(store, name), self._now())
         )
 
     async def list(self) -> builtins.list[QueueInfo]:
-        """All of them, by name."""
+        """Return every queue, in order of name."""
         store = self._gateway.store
         return await self._gateway.read(
             lambda: [info_of(store, each, self._now()) for each in read_records(store)]
@@ -67,7 +72,11 @@ class AsyncQueues:
 
 
 class Queues:
-    """The verbs of `AsyncQueues`, as blocking calls."""
+    """``engine.queues`` and ``client.queues``: reading and changing queues.
+
+    A verb takes a `Queue` or its name, and raises `InvalidValue` if there is no such queue. Those
+    that change a queue need a running engine. ``engine.aio.queues`` has the same as coroutines.
+    """
 
     def __init__(self, verbs: AsyncQueues) -> None:
         self._verbs = verbs

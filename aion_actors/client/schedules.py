@@ -40,6 +40,8 @@ from aion_actors.workflow.definition import WorkflowCode
 
 
 class AsyncSchedules:
+    """``engine.aio.schedules``: the verbs of `Schedules`, as coroutines."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
@@ -51,7 +53,19 @@ class AsyncSchedules:
         *args: Any,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        """Start `workflow` at each tick of `cron` or `every`. The same call can be repeated."""
+        """Start ``workflow(*args)`` at each tick. Repeating the same call changes nothing.
+
+        Args:
+            name: Up to 350 bytes. A run's id is this, ``@`` and the tick's time in UTC.
+            workflow: A workflow or its name. Each run takes the version that is routed then, and
+                stalls if the workflow is not loaded.
+            args: The workflow's arguments, the same at each tick.
+            options: See `ScheduleOptions`.
+
+        Raises:
+            IdConflict: A different schedule has this name.
+            InvalidValue: An option is not valid, or the arguments do not fit the workflow.
+        """
         spec = Spec(**await self._call(workflow, args), **check_options(options))
         return await self._change(CreateSchedule(check_schedule_name(name), attrs.asdict(spec)))
 
@@ -63,7 +77,7 @@ class AsyncSchedules:
         *args: Any,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        """Change what is given. The arguments are replaced together with the workflow."""
+        """Change the ``options`` that are given, as in `create`, or ``workflow`` with ``args``."""
         if workflow is None and args:
             raise InvalidValue("to change a schedule's arguments, give its workflow before them")
         changes = check_options(options)
@@ -72,30 +86,36 @@ class AsyncSchedules:
         return await self._change(UpdateSchedule(check_schedule_name(name), changes))
 
     async def pause(self, name: str) -> ScheduleInfo:
-        """Stop its ticks. Those that fall while it is paused are never run."""
+        """Stop its ticks, and drop a buffered one. Ticks that fall in a pause are never run."""
         return await self._change(PauseSchedule(check_schedule_name(name), paused=True))
 
     async def resume(self, name: str) -> ScheduleInfo:
+        """Go on from the next tick after a `pause`."""
         return await self._change(PauseSchedule(check_schedule_name(name), paused=False))
 
     async def trigger(self, name: str) -> AsyncRun[Any] | None:
-        """Tick now, even if it is paused. None if its overlap policy skips or buffers the run."""
+        """Tick now, even if paused. Return the run, or None if ``overlap`` skips or buffers it."""
         started = await self._gateway.ask(TriggerSchedule(check_schedule_name(name)))
         return None if started is None else await find_run(self._gateway, started)
 
     async def delete(self, name: str) -> None:
-        """Remove it. The runs that it has started are left alone."""
+        """Remove it and its events. The runs that it has started are left alone."""
         with several_commits("the schedule may have been stopped and not yet removed"):
             await self._gateway.ask(DeleteSchedule(check_schedule_name(name)))
 
     async def list(self) -> builtins.list[ScheduleInfo]:
-        """All of them, by name."""
+        """Return every schedule, in order of name."""
         stored = rows.each_with_prefix(self._gateway.store, rows.SCHEDULES)
         found = await self._gateway.read(lambda: builtins.list(stored))
         return [ScheduleInfo.of(Record.read(row)) for _, row in found]
 
     async def history(self, name: str) -> builtins.list[Event]:
-        """Its latest thousand events, oldest first."""
+        """Return its latest 1,000 events, oldest first.
+
+        ``subscribe(family="schedule")`` follows them as they come. Each tick is a
+        ``ScheduleTriggered``, with ``due_at`` and ``started_id``, which is None if ``overlap``
+        skipped it. A tick that ``catch_up`` drops leaves no event.
+        """
         store, id = self._gateway.store, stream_id(check_schedule_name(name))
 
         def find() -> Stream:
@@ -121,7 +141,15 @@ class AsyncSchedules:
 
 
 class Schedules:
-    """The verbs of `AsyncSchedules`, as blocking calls."""
+    """``engine.schedules`` and ``client.schedules``: starting workflows by the clock.
+
+    An unknown name raises `ScheduleNotFound`. ``engine.aio.schedules`` has the same as coroutines.
+
+    ``Engine.from_config`` creates, updates and deletes schedules to match aion.toml. That undoes an
+    `update` or a `delete`, but not a `pause`. A schedule that was made in code is left alone unless
+    the file has its name; from then on it belongs to the file. An engine that is opened without a
+    file keeps every schedule.
+    """
 
     def __init__(self, verbs: AsyncSchedules) -> None:
         self._verbs = verbs
@@ -135,6 +163,6 @@ class Schedules:
     history = blocking(AsyncSchedules.history)
 
     def trigger(self, name: str) -> Run[Any] | None:
-        """Tick now, as `AsyncSchedules.trigger` does."""
+        """Tick now, even if paused. Return the run, or None if ``overlap`` skips or buffers it."""
         run = finish(self._verbs.trigger(name))
         return None if run is None else Run(run)

@@ -33,7 +33,12 @@ _PIECES_PER_READ = 100
 
 @attrs.frozen
 class StreamItem(Generic[T_co]):
-    """A value that was written. To go on from here later, read with ``after=offset``."""
+    """A value that was written to a stream.
+
+    Attributes:
+        offset: Its position, counted from 1. To go on from here later, read with ``after=offset``.
+        value: Plain data, or an instance of the reader's ``type``.
+    """
 
     offset: int
     value: T_co
@@ -41,16 +46,33 @@ class StreamItem(Generic[T_co]):
 
 @attrs.frozen
 class StreamReset:
-    """The items at the offsets in `discard` are taken back, because their writer runs again."""
+    """An entry of a stream that takes back earlier items, because their writer runs again.
+
+    All of an attempt's items are taken back, even if the next attempt resumes from a heartbeat.
+    Other writers' items stand. So do those of a step that has failed for good, unless the run is
+    retried: that takes back the writes of every step and turn that it repeats.
+
+    Attributes:
+        offset: Its own position in the stream.
+        discard: The offsets of the items that are taken back.
+    """
 
     offset: int
     discard: tuple[int, ...]
 
 
 class StreamReader(Generic[T_co]):
-    """An iterator, plain and async, of a stream's entries. It ends when the run does.
+    """What ``run.stream(name)`` returns: an iterator of `StreamItem` and `StreamReset`.
 
-    It holds nothing open, so it needs no closing, and can be iterated again after an error.
+    It works with ``for`` and ``async for``; from ``engine.aio``, only with the latter. It gives
+    only what is on disk. It waits for more through continue-as-new, a pause and a stall, and ends
+    when the run does, however that ends. It needs no closing, and can be iterated again after a
+    timeout, a cancelled wait or a `StoreError`.
+
+    Raises:
+        InvalidValue: An item does not fit ``type``. Iterating again passes over it.
+        TimeoutError: No entry came within ``timeout``.
+        WorkflowNotFound: The workflow id has been deleted.
     """
 
     def __init__(
@@ -162,10 +184,13 @@ class HasStreams(Followed):
     def stream(
         self, name: str, after: int = 0, *, type: Any = Any, timeout: Duration | None = None
     ) -> StreamReader[Any]:
-        """Iterate over the entries of one of the id's streams that come after that offset.
+        """Return a `StreamReader` of one of the workflow id's streams.
 
-        Each is a `StreamItem`, whose value is rebuilt as `type`, or a `StreamReset`. The iteration
-        ends when the run does, and raises `TimeoutError` if it waits `timeout` for an entry.
+        Args:
+            name: The stream's name. It need not have been written to yet.
+            after: Only entries with a higher offset are given.
+            type: What each value is rebuilt as. By default values are plain data.
+            timeout: The longest wait for each entry. By default there is no limit.
         """
         name = check_name(name, "stream name")
         after = whole_number(after, "after", least=0, most=2**62)

@@ -32,13 +32,54 @@ from aion_actors.workflow.interceptor import Interceptor
 
 
 class Worker(Closable):
-    """Runs up to `concurrency` attempts at once, from queues that have ``workers=True``.
+    """Runs the activities of queues that have ``workers=True``, with only those activities' code.
 
-    It needs only the code of `activities`, and without `queues` it serves those that they name.
-    It is working once it is made, or as soon as an engine is up. Use it in ``with`` or
-    ``async with``, or call `close`. In the place of a store it takes the address of an engine's
-    HTTP API, with that API's `token`. `interceptors` go round its attempts, and with `tracing` an
-    attempt's span is current in its body.
+    It is at work once it is made. Use it in ``with`` or ``async with``, or call `close`. In an
+    attempt, `current_activity` works as in an engine, with a client of the worker's store. A worker
+    takes only what it has room to begin, so priorities and the groups' turns hold until an attempt
+    starts. When idle it asks again every 5 seconds, which costs about three commits.
+
+    **Leases.** The worker renews each attempt's lease twice a second, and so hears of a timeout or
+    a cancellation within about half a second. It then cancels an ``async def``, and a ``def`` sees
+    ``cancelled``. The attempt keeps its room and its place in the queue until it has stopped.
+
+    * After ``worker_lease`` of silence the attempt joins its queue again, whatever its retry
+      policy. It keeps its number, idempotency key and last heartbeat, and its streams are reset.
+      A worker that comes back is told to cancel, and its result and writes are dropped.
+    * If no engine answers for a whole lease, the worker cancels the attempt.
+    * A call that has lost two workers runs alone in its next. After ``max_activity_crashes`` losses
+      its run stalls, until ``retry()`` or the engine's restart. Either begins the count again.
+    * An engine that stops, or gives up the run's shard, waits its ``shutdown_grace`` for the
+      attempt. After that, or after a kill, the worker cancels it and the next engine begins again.
+    * A worker that freezes in the middle of a commit to a folder holds up that store, as any client
+      would.
+
+    **Errors.** Nothing that a worker sends is unpickled. A `Failure` arrives as its own class if
+    the engine has loaded that, and otherwise as a plain one. Any other exception arrives as its
+    type's name, its message and its traceback. The caller's retry policy sees an instance of the
+    nearest class that the engine has loaded, with the attributes that are numbers, booleans or
+    text. The policy's hooks run on the engine's scheduler, so they must not block.
+
+    Args:
+        store: The engine's folder or ``postgresql://`` URL, or the address of its HTTP API.
+        activities: It is given only attempts with these names, so a queue's workers may differ.
+        queues: Those to serve, in turn. By default, those that its activities name.
+        concurrency: Attempts at once, up to 1,000. A ``def`` runs on a thread, and every
+            ``async def`` on one loop.
+        lifespan: As an engine's. What it yields is ``current_activity().deps``.
+        token: The token of the HTTP API. Only with an address.
+        shutdown_grace: How long `close` waits for the attempts that are running.
+        interceptors: They go round each attempt. The engine's do not reach a worker.
+        tracing: Whether an attempt's span is current in its function.
+        encryption_keys: The keys of an encrypted store. Not with an address.
+
+    Attributes:
+        name: Its host, its process id and a random part, as `WorkerInfo` shows it.
+
+    Raises:
+        InvalidValue: An argument is not valid, or a running engine says that a queue is unknown or
+            not for workers. With no engine up the worker waits; if it is refused later, it logs
+            that and asks again every 5 seconds.
     """
 
     def __init__(
@@ -80,7 +121,7 @@ class Worker(Closable):
             self._keep(stack)
 
     def close(self) -> None:
-        """Take no more, and give what is running `shutdown_grace`. The rest runs elsewhere."""
+        """Take no more, and wait up to ``shutdown_grace``. What is left then runs elsewhere."""
         if os.getpid() == self._pid:
             with self._closing:
                 atexit.unregister(self.close)

@@ -53,9 +53,34 @@ def durable(
 ) -> G:
     """Return a stand-in for the graph that is durable in a workflow, and elsewhere only calls it.
 
-    The models' text is written, as it comes, to the run's stream called `stream`. `node_steps` and
-    `tool_steps` are options of ``ctx.step``. `steps` has those of single nodes, tools and the
-    functions of conditional edges by name, or False for one that is to run as workflow code.
+    In a workflow, use its ``ainvoke``, ``astream`` and ``aupdate_state``. Each node is a step, in
+    subgraphs too, and so is each call of a ``ToolNode``. A node that is cut off runs again whole,
+    with any graph that its function calls. Reducers and conditional edges are workflow code.
+
+    * A node gets a copy of the state, so only what it returns counts. That must be storable.
+    * ``astream`` gives a node's messages whole, and its custom chunks once the node is recorded.
+    * History takes the place of the checkpointer. Each run gets an empty ``InMemorySaver``, which
+      does not outlast continue-as-new. Any other saver is refused, and so is ``@entrypoint``. An
+      entity or a state machine can have no saver: keep the graph's state in its own.
+    * The ids of messages and interrupts are the same at each replay. Those of checkpoints, of tasks
+      and of an interrupt in workflow code are not, so do not send them out.
+    * Callbacks and LangSmith see each step as a run of its own, and nothing of a replay. The
+      graph's cache is not used.
+
+    Args:
+        graph: A compiled graph.
+        stream: The name of the stream that gets the text of the models that nodes call. Tag a model
+            ``nostream`` to leave it out.
+        node_steps: Options of ``ctx.step`` for nodes. By default no timeout, and 10 attempts after
+            a lost connection, a timeout, or a status of 408, 409, 429 or from 500. A node's own
+            ``retry_policy`` takes the place of ``retry``, and runs within the step.
+        tool_steps: The same for the calls of a ``ToolNode``. By default one attempt.
+        steps: Options by the name of a node, a tool or a conditional edge's function. False makes a
+            node or an async tool workflow code. ``{"route": {}}`` makes that edge a step, as it
+            must be if it calls a model or reads the store.
+
+    Raises:
+        InvalidValue: The graph or an option is of a kind that is refused.
     """
     graph = _unwrapped(graph)
     if not isinstance(graph, CompiledStateGraph):

@@ -45,11 +45,28 @@ def _may_pass(error: BaseException) -> bool:
 
 
 class AionRunner:
-    """Takes the place of the SDK's `Runner`. Outside a workflow it only calls that.
+    """Takes the place of the SDK's ``Runner``. Outside a workflow it only calls that.
 
-    The model's text is written to the run's stream called `stream`. `model_steps` and `tool_steps`
-    are options of ``ctx.step``. `steps` has those of single tools and guardrails by name, or False
-    for one that is to run as workflow code.
+    Each model request, tool call, guardrail and call of a session is a step, also after a handoff.
+    Instructions, hooks, handoff callbacks and filters are workflow code. A step's error is an
+    `ActivityFailed`. The SDK's own errors, such as ``MaxTurnsExceeded``, stall the run if uncaught.
+
+    * ``result.last_agent`` is a copy of your agent. Compare it by name.
+    * Each attempt of a step sends a trace of its own, grouped by workflow id. A ``trace()`` that is
+      opened in workflow code would be sent again at each replay.
+    * History keeps what a session returns at each call of `run`. Within one workflow, pass on
+      ``result.to_input_list()`` instead.
+    * These raise `InvalidValue`: local MCP servers, sandboxes, compacting sessions, and computer,
+      local shell, patch and custom tools.
+
+    Args:
+        stream: The name of the stream that gets the model's text.
+        model_steps: Options of ``ctx.step`` for model requests. By default 10 attempts of 10
+            minutes each. A status from 400 to 499 is not tried again, except 408, 409 and 429.
+        tool_steps: The same for tools. By default one attempt. The SDK gives a tool's error to the
+            model, so ``retry`` sees it only if the tool has ``failure_error_function=None``.
+        steps: Options by the name of a tool or a guardrail. False makes an ``async def`` workflow
+            code, which can await a promise or a child through ``aion.current_context()``.
     """
 
     def __init__(
@@ -69,14 +86,14 @@ class AionRunner:
         )
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> agents.RunResult:
-        """As `Runner.run`. Each of the model's answers is written to the stream whole."""
+        """As ``Runner.run``. Each of the model's answers is written to the stream whole."""
         with _failures_as_they_are():
             return await Runner.run(input=input, **self._arguments(starting_agent, options))
 
     def run_streamed(
         self, starting_agent: Agent[Any], input: Any, **options: Any
     ) -> agents.RunResultStreaming:
-        """As `Runner.run_streamed`. Tokens are written to the stream as they come.
+        """As ``Runner.run_streamed``. Tokens are written to the stream as they come.
 
         Workflow code gets the events of a response once it is recorded, with its tokens joined.
         """
@@ -113,9 +130,9 @@ def _failures_as_they_are() -> Iterator[None]:
 def as_tool(
     agent: Agent[Any], tool_name: str | None, tool_description: str | None, **options: Any
 ) -> FunctionTool:
-    """As `agent.as_tool`, which would make one step of the agent's whole run.
+    """As ``agent.as_tool``, which would make one step of the agent's whole run.
 
-    With this, each of its own model requests and tool calls is a step.
+    With this, each of its model requests and tool calls is a step, and it can stop for an approval.
     """
     options |= {"tool_name": tool_name, "tool_description": tool_description}
     tool = agent.as_tool(**options)

@@ -45,8 +45,32 @@ _pending: ContextVar[dict[str, DeferredToolRequests]] = ContextVar("pending")
 class AionDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     """A capability that makes its agent durable in a workflow, and changes nothing elsewhere.
 
-    The model's text is written, as it comes, to the run's stream called `stream`. `model_steps`
-    and `tool_steps` are options of ``ctx.step``. The other arguments are pydantic-ai's.
+    Instructions, output validators, hooks and toolset classes of your own are workflow code. So is
+    an ``async def`` tool with ``durable=False``, which can use ``aion.current_context()``.
+
+    pydantic-ai's errors, such as ``ModelHTTPError`` and ``UsageLimitExceeded``, are caught by their
+    own classes. Any other error of a step, and the last under a tenacity policy, is an
+    `ActivityFailed`. Either kind fails the run if it is not caught.
+
+    With ``HandleDeferredToolCalls``, a ``handler(run, requests, token)`` is a step, and the token
+    is a promise's. An answer is refused to its sender unless it is to exactly the pending calls. A
+    ``handler(run, requests)`` is workflow code, and can await promises of its own.
+
+    * Give toolsets to ``Agent(...)``, each with an ``id``. Those given to ``run`` are refused.
+    * Each step that uses an MCP server opens its own session.
+    * ``run_stream`` gets each reply whole, once it is recorded. Give its methods
+      ``debounce_by=None``, since debouncing reads the real clock.
+
+    Args:
+        stream: The name of the stream that gets the model's text as it comes.
+        model_steps: Options of ``ctx.step`` for model requests. By default 10 attempts of 10
+            minutes each, which respect ``Retry-After`` and stop at a final refusal such as a bad
+            key. With ``ModelFallback`` or ``RetryOnModelErrors``, errors go straight to that.
+        tool_steps: The same for tools and all other steps. By default one attempt and no timeout.
+            One tool sets its own with ``metadata={"aion": {"timeout": "30s"}}``.
+        models: As in pydantic-ai's other durability capabilities.
+        event_stream_handler: Likewise.
+        name: Likewise. Steps are named after the agent, so keep its name while runs are open.
     """
 
     engine_spec = durable.DurabilityEngineSpec(

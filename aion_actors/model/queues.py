@@ -38,11 +38,28 @@ class QueueLimits(NamedTuple):
 
 @attrs.frozen(init=False)
 class Queue:
-    """A durable line of runs and activities, whose limits hold across all nodes.
+    """A durable line of runs and activities, with limits on how many are under way.
 
-    At most `concurrency` are under way at once, and `rate`, such as ``"100/1m"``, says how many may
-    begin in any such period. `group_concurrency` and `group_rate` are the same for each group.
-    With ``workers=True`` it holds only activities, which no engine runs: each waits for a `Worker`.
+    Declare it with ``Engine(queues=[...])`` or as ``[queues.NAME]`` in aion.toml, and put work in
+    it with `QueueOptions`. Every limit is optional, holds across all nodes and outlasts a restart.
+    A queue that is no longer declared goes on admitting runs, by its stored limits.
+
+    ``@activity(concurrency=, rate=)`` makes a queue named ``activity:`` and the activity's name.
+    That exists only while it is in use or paused, so it cannot be paused while idle. Its limits are
+    changed in the code or in aion.toml.
+
+    Args:
+        name: What starts and activities call it.
+        concurrency: How many may have a place at once.
+        rate: How many may be given a place in any period. ``"100/1m"`` lets a hundred begin at
+            once, and the next a minute after the first. Attempts that then have to wait for one of
+            the ``activity_threads`` or ``activity_processes`` can begin closer together.
+        group_concurrency: The same as ``concurrency``, for each group.
+        group_rate: The same as ``rate``, for each group. Neither limits work that has no group.
+        workers: If true, it holds only activities, and each waits for a `Worker` to run it.
+
+    Raises:
+        InvalidValue: The name or a limit is not valid.
     """
 
     name: str
@@ -67,7 +84,36 @@ class Queue:
 
 
 class QueueOptions(TypedDict, total=False):
-    """The keywords that put a run or an activity in a queue."""
+    """The keywords of ``start``, ``start_many``, ``ctx.spawn`` and activities that choose a queue.
+
+    Children and activities inherit their run's group and priority, but not its queue.
+
+    **A run** that waits is ``queued``, and has no process. Signals and updates are kept for it, and
+    a query raises `QueryFailed`. ``cancel()`` ends it before any of its code runs. ``pause()``
+    takes it out of the line; ``resume()`` puts it at the back, as does ``retry()`` of an ended run.
+    Its ``run_timeout`` and ``ctx.now()`` count from when it is admitted. It then keeps its place
+    until it ends: while asleep, paused or stalled, and through continue-as-new.
+
+    If every place is held by a run that waits for a child or an activity in the same queue, the run
+    that would complete the deadlock fails. A deadlock through several groups or queues,
+    ``ctx.join`` or an abandoned child is not found; ``queue_timeout`` ends it.
+
+    **An activity** takes a place for each attempt. The wait needs no thread, and is no part of its
+    ``timeout``. If the engine stops, a waiting attempt loses its position and its ``queue_timeout``
+    begins again. An attempt that times out or is cancelled keeps its place until its function has
+    stopped. A dead node's places are freed when another takes over its runs, so a node that was
+    only frozen may go on with an attempt that has no place.
+
+    Attributes:
+        queue: A `Queue` or its name. A start in an unknown queue raises `InvalidValue`. A run that
+            gives an undeclared one to a child or an activity stalls until the engine has it, which
+            ``aion check`` foresees.
+        group: Any text, such as a tenant's id. Within a priority, groups take turns, and each is
+            first in, first out. A group that is at its own limit is passed over.
+        priority: A whole number, by default 0. The lowest goes first.
+        queue_timeout: The longest wait. After it a run is ``timed_out``, and an activity fails
+            without a retry.
+    """
 
     queue: Queue | str | None
     group: str | None

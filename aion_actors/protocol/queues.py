@@ -65,7 +65,14 @@ class QueueRecord:
 
 @attrs.frozen
 class WorkerInfo:
-    """A worker that has lately asked a queue for work."""
+    """A `Worker` that has asked a queue for work in the last 15 seconds.
+
+    Attributes:
+        name: The worker's name.
+        activities: The names of the activities that it can run.
+        concurrency: How many attempts it runs at once.
+        last_seen: When it last asked.
+    """
 
     name: str
     activities: tuple[str, ...]
@@ -75,7 +82,16 @@ class WorkerInfo:
 
 @attrs.frozen
 class QueueInfo:
-    """A queue as last committed. `depth` counts those that wait; `running`, those with a place."""
+    """A queue as last committed, with its name and the limits of `Queue` that are now in force.
+
+    Attributes:
+        paused: Whether it admits nothing.
+        depth: How many runs and attempts wait.
+        running: How many have a place.
+        oldest_wait: How long the oldest has waited, or None if none waits.
+        workers: The workers that serve it, or None if it is not a queue for workers.
+        unserved: The activities that wait in it and that none of its workers has.
+    """
 
     name: str
     concurrency: int | None
@@ -87,9 +103,7 @@ class QueueInfo:
     running: int
     oldest_wait: timedelta | None
     workers: tuple[WorkerInfo, ...] | None
-    """None unless the queue is for workers."""
     unserved: tuple[str, ...]
-    """The activities that wait in it, and that none of its workers has."""
 
 
 def run_of(ticket: bytes) -> bytes:

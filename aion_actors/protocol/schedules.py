@@ -24,7 +24,38 @@ _KEPT_SPANS = 8
 
 
 class ScheduleOptions(TypedDict, total=False):
-    """What `schedules.create` and `schedules.update` take as keywords."""
+    """The keywords of ``schedules.create`` and ``update``. Give either ``cron`` or ``every``.
+
+    A tick is *missed* if no engine was up at its time, or if the engine reaches it over a minute
+    late or after the next is due. With ``catch_up="all"`` and an overlap of ``"skip"`` or
+    ``"buffer_one"``, missed ticks run one after another, and new ticks wait behind them. Pausing,
+    or changing the timing or ``catch_up``, drops those that wait.
+
+    A run that keeps its schedule from starting others is named in one warning. If the run is
+    stalled or paused, that comes at the first tick that it costs. Otherwise it comes at the third,
+    or at twice as many as any earlier run has cost if that is more.
+
+    When daylight saving time begins or ends, a five-field expression whose minute and hour do not
+    begin with ``*`` fires once: in Berlin, ``30 2 * * *`` fires at 03:00 in spring, and at the
+    first 02:30 in autumn. Any other fires in both passes of a repeated hour, and not in a skipped
+    one. An expression that names only skipped times is refused.
+
+    Within a second of the clock being set back, a schedule goes on from the present, and passes
+    over the ticks that it has acted on. But a tick that ``catch_up="all"`` ran over three hours
+    before its time runs again when it is due, with ``+`` and a number after its id.
+
+    Attributes:
+        cron: Five fields, or six with seconds first; or ``@hourly``, ``@daily``, ``@midnight``,
+            ``@weekly``, ``@monthly``, ``@yearly`` or ``@annually``.
+        every: A duration of at least a millisecond, counted from when it was set.
+        timezone: The zone of ``cron``, by default UTC.
+        overlap: What a tick does while the latest run is open, which includes paused, stalled and
+            continued as new. ``"skip"``, the default, drops the tick. ``"buffer_one"`` keeps the
+            first such tick until the run ends. ``"cancel_previous"`` cancels the run and starts the
+            next without waiting for its clean-up. ``"allow"`` starts another.
+        catch_up: Which missed ticks are acted on: the latest (``"one"``, the default), none
+            (``"skip"``), or each, oldest first (``"all"``).
+    """
 
     cron: str | None
     every: Duration | None
@@ -136,7 +167,15 @@ class Record:
 
 @attrs.frozen
 class ScheduleInfo:
-    """One schedule. `next_at` is None while it is paused, and `last_id` names its latest run."""
+    """One schedule, with its name and its `ScheduleOptions`.
+
+    Attributes:
+        workflow: The name of the workflow that it starts.
+        args: That workflow's arguments.
+        paused: Whether its ticks are stopped.
+        next_at: The time of its next tick, or None while it is paused.
+        last_id: The workflow id of its latest run, or None if it has started none.
+    """
 
     name: str
     workflow: str

@@ -39,7 +39,33 @@ _CLOSING_SECONDS = 2.0
 
 
 class FuturesExecutor:
-    """Given a function that makes the executor, it owns that, and replaces it if it breaks."""
+    """What a ``concurrent.futures.Executor`` with a name of your own stands for.
+
+    An instance in ``Engine(executors=...)`` stays the caller's to shut down. The ``factory`` of an
+    ``[executors.NAME]`` table is called with ``options`` when the engine opens; the engine replaces
+    that executor if it breaks, and shuts it down. ``submit`` is called on a thread of its own, and
+    may block. An ``async def`` gets a new loop for each attempt.
+
+    A cancellation drops an attempt that is still queued. One that has begun, and is cancelled or
+    times out, keeps its place until its future is done. Undo steps wait for that, and its result is
+    dropped. Python waits at exit for the threads of a ``ThreadPoolExecutor``.
+
+    If the executor pickles its calls for another process:
+
+    * The function must be at the top level of a module. It has no ``deps`` or ``client``,
+      ``cancelled`` is always false, and an activity with ``heartbeat=`` fails.
+    * Heartbeat details and stream items are stored only when the attempt returns or raises.
+    * ``timeout`` counts from when the future says ``running()``, or in a ``ProcessPoolExecutor``
+      from the function's start.
+
+    A ``ProcessPoolExecutor`` also has these limits:
+
+    * It takes up to ``max_workers + 1`` attempts ahead, and runs them even if they are cancelled.
+    * Ctrl-C in a terminal reaches its workers and fails their attempts. To let them finish within
+      ``shutdown_grace``, give it an ``initializer`` that ignores ``SIGINT``.
+    * One worker's death fails all its attempts with ``"WorkerDied"``, and breaks the pool.
+    * If the engine made it, closing kills its workers, and on Linux their descendants.
+    """
 
     def __init__(self, name: str, source: Executor | Callable[[], Executor]) -> None:
         self._name = name

@@ -35,7 +35,52 @@ _LOSSES = (
 
 
 class RayExecutor:
-    """It connects for its first attempt. `defaults` are task options that an activity's replace."""
+    """What ``executor="ray"``, or an ``[executors.NAME]`` table with ``type = "ray"``, stands for.
+
+    Each attempt is one Ray task, named after the activity. Exceptions and `current_activity` work
+    as in a worker process, and arguments and results cross as stored values, under the same limits.
+    The activity is not on its worker's main thread, so it cannot set signal handlers.
+
+    **Options.** ``executor_options`` takes Ray's ``num_cpus``, ``num_gpus``, ``memory`` (in bytes),
+    ``resources``, ``accelerator_type``, ``label_selector``, ``scheduling_strategy``,
+    ``runtime_env`` and ``max_calls``. Other executors ignore them. Key by key,
+    ``[activities.NAME]`` overrides the activity's own, and those override the table's ``options``.
+    ``activity.options(executor_options=...)`` replaces the whole dict.
+
+    **Connecting.** At the first attempt the engine imports Ray, on a thread of its own, and takes
+    the first of: the cluster that the program has joined with ``ray.init()``; the table's
+    ``address`` (``"host:port"``, ``"auto"`` or ``"local"``); ``RAY_ADDRESS``; a new local cluster
+    on loopback, without usage reports or a dashboard. The table's ``init`` has keywords for
+    ``ray.init``. A process has one connection, so one table's ``address`` and ``init`` serve all.
+
+    * The engine is a Ray driver, so ``ray://`` is refused, and its machine must be a node. ``ray
+      start --address=HOST:PORT --num-cpus=0`` makes it one that takes no tasks that need a CPU. Ray
+      may end the driver's process when that node or the head is lost.
+    * For a cluster with token authentication, put the token in ``~/.ray/auth_token``. For one
+      without, set ``RAY_AUTH_MODE=disabled``. Otherwise attempts fail with ``"RayUnavailable"``.
+    * Closing the engine cancels its tasks, after ``shutdown_grace``. The process's last engine also
+      disconnects, and stops a cluster that it started. Signal handlers are left alone.
+    * A program that calls ``ray.init()`` must do so before the first attempt, and close the engine
+      before ``ray.shutdown()``. ``init`` is then unused, and the program must exclude the store
+      from any upload.
+    * Private switches, tested only with Ray 2.61, keep a local cluster on loopback and from asking
+      cloud metadata addresses where it is. If a later Ray lacks one, attempts fail with
+      ``"RayUnavailable"``, which names it. With ``include_dashboard = true``, Ray does ask.
+
+    **Code.** The worker imports a function that is at the top level of a module, and also looks in
+    the folders of the engine's ``sys.path``. Otherwise install the module, or send it with the
+    ``working_dir`` or ``py_modules`` of ``init``'s ``runtime_env``, which are relative to the
+    config file. The upload has all but the store's folder, the config file too, unless ``excludes``
+    or a ``.gitignore`` names it. A function of the main script, a nested one or a method is pickled
+    for each attempt, with the globals that it uses; if that fails, so does the activity, unretried.
+
+    **Failures.** Ray's own retries are off. A lost worker or node, or a task killed for memory,
+    fails the attempt with the type ``"WorkerDied"``. A cluster that cannot be started or reached
+    gives ``"RayUnavailable"``, which may take minutes. Both are retried whatever the policy's
+    ``on`` says. Waiting for resources or a worker is no part of ``timeout`` or ``heartbeat``. An
+    attempt that times out or is cancelled sees ``cancelled`` within about 0.2 s, and its worker is
+    killed after a second. It keeps its place, and undo steps wait, until the task has ended.
+    """
 
     def __init__(
         self,

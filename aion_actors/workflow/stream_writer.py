@@ -11,7 +11,24 @@ from aion_actors.model.written import Written
 
 
 class StreamWriter:
-    """What ``ctx.stream(name)`` and ``current_activity().stream(name)`` return."""
+    """What ``ctx.stream(name)`` and ``current_activity().stream(name)`` return.
+
+    A stream belongs to a workflow id, so a child has its own. It is deleted with the id, and is in
+    backups, migrations and exports. A workflow's write is committed with its turn, exactly once. An
+    activity's writes are committed as they come, and all before its result; those that follow a
+    timeout or a cancellation are dropped.
+
+    An id's streams together hold at most ``max_stream_bytes``. An item counts as its stored size
+    and 50 bytes more, even once it is taken back. A run that would pass the limit stalls with
+    nothing lost, and goes on in an engine that has a higher one.
+
+    If the workflow's type has a retention, items are removed that long after the first snapshot or
+    continue-as-new that follows them. Later items keep their offsets, and a reader that is further
+    behind goes on from the oldest that is kept.
+
+    Attributes:
+        name: The stream's name.
+    """
 
     __slots__ = ("_append", "_limits", "name")
 

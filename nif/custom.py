@@ -33,7 +33,13 @@ IN_NIF = "a NIF"
 
 @attrs.frozen
 class Signal:
-    """What `take_signal` gives. `sender` is the id of the workflow that sent it, if one did."""
+    """A signal, as `ProcessContext.take_signal` returns it.
+
+    Attributes:
+        name: The signal's name.
+        payload: The value sent with it.
+        sender: The id of the workflow that sent it, or None.
+    """
 
     name: str
     payload: Any
@@ -41,11 +47,23 @@ class Signal:
 
 
 class ProcessContext:
-    """A NIF's first argument: what it may ask of its run.
+    """The first argument of a NIF: what the NIF may ask of its run.
 
-    The NIF is called from the top whenever something that it has asked about changes. `local` is
-    a dict that lasts from its first entry until it returns ok or an error. A replay makes the same
-    entries, and so rebuilds it.
+    A NIF is a plain function that a workflow calls with `Context.nif`. It returns an `Outcome`, and
+    if that suspends it, it is called again from the top. Each such call is an *entry*.
+
+    * It runs on the thread that all workflows share, so it must be quick. An ``async def``, a
+      generator and an activity are refused.
+    * It is workflow code, so reading the clock, random values and I/O stall the run, except inside
+      `record`. If it raises, the run crashes, and the workflow cannot catch that.
+    * It may use this object only during an entry, and cannot start steps or wait through ``ctx``.
+    * Its timers and records are steps, so open runs need the same ones in the same order.
+    * A cancel, a timeout or a lost race ends its wait. The signals that it took stay consumed.
+
+    Attributes:
+        local: A dict that lasts from the first entry until the NIF returns ok or an error. It is
+            not stored: a replay makes the same entries, and so fills it again. Keep state here,
+            since each replay would change a global again.
     """
 
     __slots__ = ("_call", "local")
@@ -56,6 +74,7 @@ class ProcessContext:
 
     @property
     def workflow_id(self) -> str:
+        """The run's workflow id."""
         return self._call.ctx.workflow_id
 
     def now(self) -> datetime:
@@ -63,14 +82,18 @@ class ProcessContext:
         return to_datetime(self._call.ctx.now_microseconds)
 
     def take_signal(self, name: str, type: Any = Any) -> Signal | None:
-        """Take the oldest signal of that name, if there is one.
+        """Consume the oldest signal of that name and return it, or return None.
 
-        One whose payload does not fit `type` is set aside, as by ``ctx.receive``.
+        One whose payload does not fit ``type`` is set aside, as by `Context.receive`.
         """
         return self._call.take_signal(check_name(name, "signal name"), intake_of(type))
 
     def deadline_passed(self, when: Duration | datetime) -> bool:
-        """Whether that long has passed since the NIF's first entry, or that moment has come."""
+        """Whether that long has passed since the NIF's first entry, or that moment has come.
+
+        The first time that it is asked, it starts a durable timer and is false, even for a deadline
+        in the past. The timer is cancelled when the NIF returns ok or an error.
+        """
         return self._call.deadline_passed(
             when if isinstance(when, datetime) else wait_seconds(when)
         )
@@ -80,17 +103,25 @@ class ProcessContext:
     @overload
     def record(self, name: str, compute: Callable[[], object], type: Any = Any) -> Any: ...
     def record(self, name: str, compute: Callable[[], object], type: Any = Any) -> Any:
-        """Return the value that history has under `name`, or else call `compute` and record that.
+        """Return the value that history has under a name, or else compute it and record it.
 
-        `compute` may read the clock or the environment, but must be quick. The value is rebuilt as
-        `type`. A name stands for one value in each call of the NIF.
+        Args:
+            name: It stands for one value in each call of `Context.nif`.
+            compute: A quick function of no arguments. It may read the clock or the environment, but
+                not use this object. It runs again if the program dies before the commit, so it
+                should change nothing.
+            type: What to rebuild the value as.
         """
         if not callable(compute):
             raise InvalidValue(f"record takes a function of no arguments, not {brief(compute)}")
         return self._call.record(check_name(name, "a record's name"), compute, intake_of(type))
 
     def request_suspend(self) -> Outcome:
-        """Return this, to be called again when a signal or deadline that it asked about comes."""
+        """Return the outcome with which the NIF waits for its next entry.
+
+        The NIF is woken by a signal that it asked for in this entry, or by any of its deadlines
+        that has not passed. With neither, `Context.nif` raises `InvalidValue`.
+        """
         return SUSPENDED
 
 

@@ -7,9 +7,14 @@ from typing import Any, Final, Literal
 import attrs
 
 Outcome = tuple[Literal["ok", "error", "suspended"], Any]
+"""What a NIF returns: ``("ok", value)``, ``("error", reason)`` or ``process.request_suspend()``.
+
+`Context.nif` returns the value, or raises `NifError` with the reason. For anything else it raises
+`InvalidValue`.
+"""
 
 SUSPENDED: Final[Outcome] = ("suspended", None)
-"""What `request_suspend` returns. It is only ever compared by identity."""
+"""The outcome of a NIF that is still waiting. Compare it by identity."""
 
 DONE: Final[Outcome] = ("ok", None)
 

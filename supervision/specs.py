@@ -51,12 +51,53 @@ def _children(value: Iterable[Child]) -> tuple[Child, ...]:
 
 @attrs.frozen
 class Child:
-    """How to start one child, and what its end means.
+    """How a `Supervisor` starts one child, and what the child's end means.
 
-    `start` is an async function, a `Server` class, a workflow, a `Supervisor`, or a
-    `pykka.ThreadingActor` class. `shutdown` is how long it gets to stop before it is killed,
-    ``"brutal_kill"`` or ``"infinity"``; by default 5 s for a worker, and no limit for a supervisor.
-    A workflow's `name` is its workflow id.
+    Attributes:
+        id: Its name among its supervisor's children.
+        start: An async function, a `Server` class, a workflow, a `Supervisor`, or a
+            ``pykka.ThreadingActor`` class.
+        args: The arguments that it is started with, each time.
+        restart: ``"permanent"`` always restarts it. ``"transient"`` does unless its reason is
+            ``"normal"``, ``"shutdown"`` or ``("shutdown", x)``. ``"temporary"`` never does, and
+            drops its spec when it ends.
+        shutdown: How long it gets to stop before it is killed: a duration, ``"brutal_kill"`` or
+            ``"infinity"``. The default is 5 seconds, or no limit for a supervisor.
+        name: The name to register it under. For a workflow, its workflow id.
+        capacity: The most messages that its mailbox holds.
+        significant: Whether its end counts for the supervisor's ``auto_shutdown``.
+
+    Raises:
+        InvalidValue: For an unknown option, or options that cannot go together.
+
+    **A workflow** needs a supervisor on ``engine.runtime`` or in the config file. Its id is by
+    default the supervisor's name and its own, as in ``"billing.sync"``. `Tree.children` gives only
+    a process that stands for the run, so reach the run with ``engine.get``.
+
+    * The supervisor adopts the open run of that id, with the arguments that it began with, or else
+      starts one. A new engine forgets the restart counts, and starts every child, even a transient
+      one that had completed.
+    * A run that completes ends with ``"normal"``, and any other with its `WorkflowFailed`. A stall
+      is no end. To have crashes restart it, configure its type with ``give_up = "fail"``.
+    * A restart is a new run, without the old one's search attributes or unread signals. A signal
+      that comes between the two raises `NotRunning`. ``engine.get(id, run_id)`` gives an earlier
+      run until its retention is up, or until a state machine's next snapshot.
+    * To stop the child, the supervisor cancels the run, and terminates it after ``shutdown``.
+    * The run stays open for the next supervisor when the engine closes, when the trees move to
+      another node, and when a supervisor above it is killed. A tree that fails to start stops only
+      the runs that it has started itself.
+
+    **A pykka actor** keeps its own thread, and a process stands for it. A call becomes an ``ask``
+    and any other message a ``tell``. They are handed over one at a time, so ``capacity`` holds.
+
+    * An error in the constructor or ``on_start`` fails the start, and one in a ``tell`` crashes the
+      child. An ``Exception`` in an ``ask`` goes to the caller, and the child lives. ``SystemExit``
+      and the like crash the child, and pykka does not stop its other actors.
+    * If it is stopped through pykka, even by ``stop_all()``, its reason is ``"normal"``. A
+      supervisor that stops it waits for ``on_stop``, up to ``shutdown``.
+    * A thread cannot be killed. A killed actor finishes the message in hand and runs ``on_stop``,
+      perhaps beside its replacement. One that is stuck keeps Python from exiting, unless it sets
+      ``use_daemon_thread``.
     """
 
     id: str
@@ -103,7 +144,10 @@ class Child:
         return getattr(self.start, "_aion_definition", None) is not None
 
     def shutdown_seconds(self) -> float | None:
-        """How long to wait for it after ``"shutdown"``; None to kill it at once."""
+        """How long to wait for it after ``"shutdown"``; None to kill it at once.
+
+        :meta private:
+        """
         shutdown = self.shutdown
         if shutdown is None:
             return math.inf if isinstance(self.start, Supervisor) else _WORKER_SHUTDOWN_SECONDS
@@ -115,15 +159,60 @@ class Child:
 
 @attrs.frozen
 class Supervisor:
-    """Children, and what to do when they end.
+    """A list of children, and what to do when they end, by the rules of Erlang/OTP.
 
-    With more than `max_restarts` restarts `within` that time, the supervisor stops its children
-    and exits. Given `on_give_up`, each child has such a budget of its own instead, and one that
-    spends it is reported as ``on_give_up(child_id, reason)`` and left down, until `restart_child`
-    or a restart of its group.
+    Start it with `Runtime.supervise` or `Context.supervise`, or make it another's `Child`. Children
+    start one by one, and stop in reverse. A server has started when its ``init`` returns. A
+    function runs to its first wait before the next child starts, and a crash before that is an
+    ordinary crash. A restart that fails counts as a restart, and is tried again.
 
-    `backoff` is the delay before a child's restart, doubling with each further crash up to
-    `max_backoff`; or a tenacity wait strategy. It starts over for a child that ran for `within`.
+    Attributes:
+        children: Each `Child`, in the order in which they start.
+        strategy: ``"one_for_one"`` restarts only the child that ended, ``"rest_for_one"`` also
+            those after it, and ``"one_for_all"`` all. A group's restart counts once, drops its
+            temporary children, and revives those that had finished. ``"dynamic"`` is one for one,
+            but starts empty, adds and removes children in constant time, forgets those that are
+            down, and stops them all together under one timeout.
+        max_restarts: With more restarts than this in one period, the supervisor stops its children
+            and exits with ``"shutdown"``.
+        within: The length of that period.
+        backoff: A delay before each restart, or a tenacity wait strategy. The delay doubles with
+            each crash of the child, and starts over once the child has run for ``within``.
+        max_backoff: The most that the delay doubles to.
+        auto_shutdown: With ``"any_significant"`` or ``"all_significant"``, the supervisor exits
+            when any, or the last, of its significant children ends without a restart.
+        on_give_up: Gives each child a restart budget of its own. A child that spends it stays down
+            until `Tree.restart_child` or a restart of its group, and ``on_give_up(child_id,
+            reason)`` is called on the scheduler's thread.
+
+    Raises:
+        InvalidValue: For an unknown option, or two children with one id.
+
+    **In a workflow**, `Context.supervise` runs a tree of workflows and nested supervisors durably.
+    It refuses ``"dynamic"`` and ``on_give_up``. A tree that it takes by name from the config file
+    must have ``autostart = false``.
+
+    * It returns once no child is running or due to restart, or ``auto_shutdown`` has ended the
+      tree. The result is a dict, by child id, of the children whose latest runs completed. A nested
+      supervisor's result is another such dict. All the results together must fit
+      ``max_value_bytes``, and so must all the arguments.
+    * If the call is cancelled or times out, or the workflow ends, the children stop in reverse. The
+      tree handles one exit at a time, so restarts wait while any child is being stopped.
+    * A child's workflow id is by default its path under the caller's, such as
+      ``"order-7.inner.ship"``. If another workflow's run has that id, even one that has ended, the
+      child fails to start. At the tree's own start, that raises `ChildFailed`.
+    * After continue-as-new, a call with the same tree takes over the one that is running, and a
+      call with another replaces it. A tree that has finished by then is run again, so do not
+      continue as new while children do one-off work.
+    * A retry of the workflow starts the tree with a new budget. Transient and temporary children
+      that had completed keep their results, unless the supervisor's own run was terminated.
+    * The tree is stored when it starts, so an edit applies only to later trees, and breaks no
+      replay. Of a tenacity strategy the first 64 delays are stored, and the last then repeats. A
+      restart takes the version that new runs take, unless that refuses the stored arguments and the
+      first version is still loaded.
+    * The supervisor is a child workflow of the type ``aion.supervisor``, with an id such as
+      ``"order-7:supervisor"``. Its query ``"tree"`` gives each child's status, restarts and last
+      exit. It takes snapshots, so no history grows with the number of restarts.
     """
 
     children: tuple[Child, ...] = attrs.field(default=(), converter=_children)
@@ -154,7 +243,10 @@ class Supervisor:
             seen.add(child.id)
 
     def check_child(self, child: Child) -> None:
-        """Raise if this supervisor could not have that child."""
+        """Raise if this supervisor could not have that child.
+
+        :meta private:
+        """
         if not isinstance(child, Child):
             raise InvalidValue(f"a supervisor's children are aion.Child, not {brief(child)}")
         if child.significant and self.auto_shutdown == "never":
@@ -166,7 +258,10 @@ class Supervisor:
         return math.inf if self.within == math.inf else to_seconds(self.within, "within")
 
     def stop_seconds(self) -> float:
-        """How long a stop can take, going by the limits that its children are given here."""
+        """How long a stop can take, going by the limits that its children are given here.
+
+        :meta private:
+        """
         total = _WORKER_SHUTDOWN_SECONDS if self.strategy == "dynamic" else 0.0
         for child in self.children:
             seconds = child.shutdown_seconds() or 0.0

@@ -33,7 +33,7 @@ class AsyncTree:
         return await self._call(lambda supervisor: supervisor.children())
 
     async def start_child(self, child: Child) -> Pid:
-        """Add a child after the others, and start it. One that fails to start is not kept."""
+        """Add a child last, start it and return its pid. One that fails to start is not kept."""
         return await self._call(lambda supervisor: supervisor.start_child(child))
 
     async def terminate_child(self, id: str) -> None:
@@ -41,7 +41,7 @@ class AsyncTree:
         await self._call(lambda supervisor: supervisor.terminate_child(id))
 
     async def restart_child(self, id: str) -> Pid:
-        """Start a child that is down."""
+        """Start a child that is down, and return its pid."""
         return await self._call(lambda supervisor: supervisor.restart_child(id))
 
     async def delete_child(self, id: str) -> None:
@@ -54,9 +54,15 @@ class AsyncTree:
 
 
 class Tree:
-    """A running supervisor. Its calls block; a process awaits those of `aio` instead.
+    """A handle on a running supervisor, from `Runtime.supervise` or `Runtime.tree`.
 
-    Each raises `ProcessExited` once the supervisor has ended.
+    Its methods block. They raise `InvalidValue` for an unknown or duplicate child id, and
+    `ProcessExited` once the supervisor has ended. A child that calls one in its ``init``, for which
+    the supervisor is waiting, gets `Deadlock`.
+
+    Attributes:
+        pid: The supervisor's `Pid`.
+        aio: The same methods but `stop`, for a process or asyncio code to await.
     """
 
     def __init__(self, runtime: base.Runtime, pid: Pid) -> None:
@@ -75,7 +81,11 @@ class Tree:
     delete_child = blocking(AsyncTree.delete_child)
 
     def stop(self, timeout: Duration | None = None) -> None:
-        """Stop the children in reverse, then the supervisor. Stopping twice is harmless."""
+        """Stop the children in reverse, then the supervisor. Stopping twice is harmless.
+
+        Raises:
+            TimeoutError: If the supervisor is still stopping after ``timeout``.
+        """
         scheduler, state = self._runtime._scheduler, self.pid._state
         scheduler.refuse_to_block("`await ctx.offload(tree.stop)`")
         seconds = process.optional_seconds(timeout)
@@ -95,7 +105,16 @@ class Tree:
 
 
 class Runtime(base.Runtime):
-    """A scheduler thread, the processes on it and their supervisors. It is thread-safe."""
+    """A scheduler thread, with the processes and supervisors on it. It needs no engine or store.
+
+    Use it in ``with``, or call `close`. Any thread may call its methods. A process uses those of
+    its own `Process` instead, and gets `Deadlock` from one here that would block. Once the runtime
+    has closed, spawning and sending raise `Closed`.
+
+    Args:
+        clock: The `Clock` for sleeps and timeouts in processes. By default, the machine's.
+        offload_threads: How many calls of `Process.offload` can run on threads at once.
+    """
 
     def __init__(self, *, clock: Clock | None = None, offload_threads: int = 32) -> None:
         super().__init__(clock=clock, offload_threads=offload_threads)
@@ -103,7 +122,12 @@ class Runtime(base.Runtime):
         self._trees: dict[Tree, float] = {}
 
     def close(self, grace: Duration = 5) -> None:
-        """Stop the trees in reverse, each in its own good order, and then every other process."""
+        """Stop the trees, newest first, and then every other process.
+
+        Each tree gets the sum of the finite ``shutdown`` times in its spec, plus ``grace``. To wait
+        longer, call `Tree.stop` first. The other processes are sent ``"shutdown"``, servers get
+        ``grace`` to terminate, and whatever is left is killed.
+        """
         seconds = wait_seconds(grace, "grace")
         self._scheduler.refuse_to_block("close() from another thread")
         self._scheduler.is_closing = True
@@ -113,9 +137,14 @@ class Runtime(base.Runtime):
             super().close(seconds)
 
     def supervise(self, supervisor: Supervisor, name: str | None = None) -> Tree:
-        """Start a tree, and return once all its children have started.
+        """Start a supervisor, and return its `Tree` once all its children have started.
 
-        If one fails to, those before it are stopped and `ChildStartError` names it.
+        Args:
+            supervisor: The tree to start.
+            name: A name to register the supervisor under.
+
+        Raises:
+            ChildStartError: If a child fails to start. Those before it have been stopped.
         """
         if not isinstance(supervisor, Supervisor):
             raise InvalidValue(f"supervise takes an aion.Supervisor, not {brief(supervisor)}")
@@ -142,7 +171,11 @@ class Runtime(base.Runtime):
         return tree
 
     def tree(self, supervisor: Address) -> Tree:
-        """The handle on a running supervisor, by its pid or name: a nested one, for instance."""
+        """Return the `Tree` of a running supervisor, such as a nested one, by its pid or name.
+
+        Raises:
+            InvalidValue: If that process is not a running supervisor.
+        """
 
         can_wait = not self._scheduler.on_own_thread()
 

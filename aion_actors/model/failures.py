@@ -1,4 +1,9 @@
-"""Storing the exception that ended a step or a run, and raising it again as the same class."""
+"""Storing the exception that ended a step or a run, and raising it again as the same class.
+
+The class is found by name among the loaded subclasses. Of several, the one with the stored module
+and qualified name wins, and then the newest. If ``__str__`` needs an attribute that could not be
+stored, the failure comes back as an instance of a subclass with the same name and the stored text.
+"""
 
 from __future__ import annotations
 

@@ -45,11 +45,19 @@ _by_name: dict[str, dict[tuple[str, str], Registration]] = {}
 
 
 def register_type(cls: type[T], dump: Callable[[T], object], load: Callable[[Any], T]) -> None:
-    """Let instances of `cls` and of its subclasses be stored.
+    """Let instances of a class, and of its subclasses, be stored anywhere in a value.
 
-    `dump` returns a value that can be stored, and `load` makes the instance from it again. `load`
-    also gets what callers give as JSON, so it should raise for what makes no sense. Call this in
-    the module that defines or uses `cls`, so that every process that runs the code has done so.
+    Call it at the top level of a module that the workflows and activities import. Where the type is
+    not registered, as in the command line, you see what ``dump`` returned.
+
+    Args:
+        cls: The class.
+        dump: Turns an instance into a value that can be stored.
+        load: Turns that value back, with the same result at each replay. It also gets what callers
+            send as JSON, so it should raise for what makes no sense.
+
+    Raises:
+        InvalidValue: If the class can be stored already.
     """
     if not isinstance(cls, type):
         raise InvalidValue(f"register_type takes a class, not {brief(cls)}")

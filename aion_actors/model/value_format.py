@@ -1,7 +1,16 @@
 """The msgpack extension types. Stores hold these bytes for ever, so codes are only ever added.
 
 A leaf is an extension with a payload. A container is an array that starts with a tag, which is an
-extension without one. Nesting containers inside payloads would copy the bytes once per level.
+extension without one (``c7 00`` and the code). Nesting containers inside payloads would copy the
+bytes once per level. The comment at each code gives its payload, or the rest of its array. Numbers
+are big-endian, and text is UTF-8 in which lone surrogates are allowed.
+
+A zone is nothing (naive), ``Z`` and an IANA key, ``O`` and an i64 offset in microseconds, or ``N``,
+that offset and a name.
+
+A call's arguments are ``[[positional, ...], {name: value}]``, without the defaults. A third element
+names the parameters of the positional ones. A fourth is a masked digest of the arguments as they
+were given, if validation has changed them, or nil if the call has yet to be validated.
 """
 
 from __future__ import annotations
@@ -22,26 +31,31 @@ from aion_actors.model.misfits import Misfit
 
 T_co = TypeVar("T_co", covariant=True)
 
-BIG_INT = 1
-DECIMAL = 2
-UUID_ = 3
-DATE = 4
-TIME = 5
-DATETIME = 6
-TIMEDELTA = 7
-PATH = 8
+BIG_INT = 1  # Two's complement; only outside msgpack's own range.
+DECIMAL = 2  # Its text.
+UUID_ = 3  # 16 bytes.
+DATE = 4  # u16 year, u8 month, u8 day.
+TIME = 5  # u8 hour, minute and second, u32 microsecond, u8 fold, zone.
+DATETIME = 6  # The payload of a date, then that of a time.
+TIMEDELTA = 7  # i32 days, u32 seconds, u32 microseconds.
+PATH = 8  # Its text, as for the next two.
 PURE_POSIX_PATH = 9
 PURE_WINDOWS_PATH = 10
-SECRET = 11
+SECRET = 11  # The stored value that it hides.
 
-TUPLE = 16
-SET = 17
-FROZENSET = 18
-PAIRS = 19
+TUPLE = 16  # The items.
+SET = 17  # The members, sorted by their stored bytes.
+FROZENSET = 18  # The same.
+PAIRS = 19  # A dict's keys and values in turn; only when a key is itself an array.
+# Class name (empty for a read-only dict, and with brackets for a generic model), a map of fields,
+# and for a model an array of its unset fields, if it has any.
 RECORD = 20
-NAMED_TUPLE = 21
-ENUM = 22
+NAMED_TUPLE = 21  # Class name, a map of fields.
+ENUM = 22  # Class name, value.
+# Class name, and a map of base, module, qualname, message, args, shown (the reprs of the args),
+# attributes and, if it has one, traceback.
 FAILURE = 23
+# Class name (empty for a field that its model dumped), and the value that the class is loaded from.
 INSTANCE = 24
 
 TAGS = range(TUPLE, INSTANCE + 1)
@@ -85,9 +99,21 @@ def short_name(cls: type) -> str:
 
 
 class Secret(Generic[T_co]):
-    """A value that is stored and given to the code, but masked wherever it is shown.
+    """A value that reaches your code intact, and is masked wherever it is shown.
 
-    It holds a scalar, or lists and dicts of scalars. The store and its exports hold it unmasked.
+    It holds a scalar, or lists and dicts of scalars. With no annotation, any secret arrives as one
+    of these, even one of pydantic's. Masking is not encryption: without an encryption key, the
+    store, its backups and its exports hold the value as it is.
+
+    Plain text that is given for a secret parameter, or for a secret field in a dict, is masked
+    before it is stored. An instance is trusted, so put secret objects in its fields.
+
+    A signal's type is known only when the run receives it, so plain text in a signal is shown until
+    then. Once a receive has found a secret in plain data, history masks the whole payload of every
+    ``SignalReceived`` of that name and workflow id, and ``SignalValidated`` shows the other fields.
+    Subscribers see the text if the run was not waiting for the signal as it came. To have it masked
+    from the start, send a secret, which in JSON is ``{"$secret": "hunter2"}``. Do the same when you
+    start a run with neither its code nor a running engine.
     """
 
     __slots__ = ("_value",)

@@ -30,7 +30,10 @@ Meta = Mapping[str, Any] | None
 
 
 class Ack:
-    """What became of one event. Await it in asyncio code or in a process, or call `get`."""
+    """What became of one event on an `EventBus`.
+
+    Call `get`, or await the ack in asyncio code or a process, for the handler's value.
+    """
 
     __slots__ = ("_actor", "_entry")
 
@@ -39,11 +42,19 @@ class Ack:
         self._actor = actor
 
     def done(self) -> bool:
+        """Whether the event has been handled, or has failed."""
         self._actor.check_process()
         return self._entry.handled.done()
 
     def get(self, timeout: Duration | None = 30) -> Any:
-        """The handler's value. Raises `BusError` if there was no handler or it raised."""
+        """Block until the event has been handled, and return the handler's value.
+
+        Raises:
+            BusError: If there was no handler, the bus stopped first, or the handler raised. The
+                handler's error is its ``__cause__``.
+            TimeoutError: After ``timeout``. The event stays queued.
+            Deadlock: In a handler or a process, unless the ack is `done`.
+        """
         seconds = optional_seconds(timeout)
         if not self.done():
             self._refuse_in_handler()
@@ -67,9 +78,18 @@ class Ack:
 
 
 class EventBus:
-    """Register handlers, then `start` it or use it in ``with``. Every method is thread-safe.
+    """A bounded queue that takes outside events to handlers, one at a time and in order.
 
-    `capacity` counts the events that are queued, not the one being handled.
+    Register handlers, and then `start` it or use it in ``with``. It has its own thread, which is
+    not in pykka's registry, needs no runtime, and is not durable. Any thread may call its methods.
+
+    A handler is a ``def`` or an ``async def`` that takes a `BusEvent`. Async handlers share one
+    asyncio loop, which runs only while one of them does. Whatever a handler raises, even
+    ``SystemExit``, is logged and fails the event's `Ack`, and the bus carries on. A handler may
+    emit, and may stop the bus, but cannot wait for an event that is queued behind its own.
+
+    Args:
+        capacity: How many events may be queued, not counting the one being handled.
     """
 
     def __init__(self, capacity: int = 64) -> None:
@@ -90,15 +110,23 @@ class EventBus:
         return len(self._queue)
 
     def on(self, kind: str, handler: Handler) -> None:
-        """Handle events of that kind with a function, plain or async. The last one given wins."""
+        """Handle the events of one kind. A second handler replaces the first, with a warning.
+
+        Raises:
+            BusError: If the bus has been started.
+        """
         self._register(check_name(kind, "an event's kind"), handler)
 
     def on_any(self, handler: Handler) -> None:
-        """Handle the events whose kind has no handler of its own."""
+        """Handle the events whose kind has no handler of its own. Otherwise it is like `on`."""
         self._register(None, handler)
 
     def start(self) -> Self:
-        """Begin handling events, first those that were emitted before."""
+        """Begin handling events, first those that were emitted before, and return the bus.
+
+        Raises:
+            BusError: If it has been started or stopped before.
+        """
         self._actor.check_process()
         with self._lock:
             if self._started:
@@ -110,9 +138,12 @@ class EventBus:
         return self
 
     def emit(self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None) -> Ack:
-        """Queue an event, blocking while the bus is full.
+        """Queue a `BusEvent` with these fields, blocking in turn for room, and return its `Ack`.
 
-        A handler or a process must not block, so there it raises `BusFull` instead.
+        Raises:
+            BusFull: If the bus is full and the caller is a handler or a process, which must not
+                block.
+            BusError: If the bus has stopped, or stops meanwhile.
         """
         self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
@@ -128,7 +159,7 @@ class EventBus:
     async def emit_wait(
         self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None
     ) -> Ack:
-        """`emit` for asyncio code and processes: it waits for room without blocking."""
+        """`emit` for asyncio code and processes. Cancelled while it waits, it emits nothing."""
         await spend_reduction()
         self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
@@ -142,16 +173,19 @@ class EventBus:
         return Ack(entry, self._actor)
 
     def try_emit(self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None) -> Ack:
-        """Queue an event, or raise `BusFull`."""
+        """Like `emit`, but raise `BusFull` rather than wait for room."""
         self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
         self._queue.offer(entry, wait=False)
         return Ack(entry, self._actor)
 
     def stop(self, grace: Duration = 1) -> None:
-        """Refuse new events, fail the queued ones, and give the running handler `grace`.
+        """Refuse new events, and fail queued events and waiting emitters with `BusError`.
 
-        It returns by then whatever the handler does. An async one is cancelled.
+        To drain the queue, wait for the last `Ack` first. This blocks for up to ``grace`` while the
+        running handler finishes, so a process should use ``await ctx.offload(bus.stop)``. After
+        that the handler's ack fails too: an async handler is cancelled, and a plain one is left
+        running on a daemon thread.
         """
         seconds = wait_seconds(grace, "grace")
         if self._actor.forked:

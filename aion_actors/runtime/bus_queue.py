@@ -16,7 +16,14 @@ from aion_actors.runtime.threads import Envelope, forget, stop_envelope
 
 @attrs.frozen
 class BusEvent:
-    """What a handler is given."""
+    """What a handler on an `EventBus` is given.
+
+    Attributes:
+        kind: The name that chose the handler.
+        id: The emitter's name for this event. The bus does not look at it.
+        payload: The event's content, not copied.
+        meta: Anything else that the emitter has to say, such as a request's headers.
+    """
 
     kind: str
     id: Any = None

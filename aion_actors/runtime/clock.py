@@ -16,7 +16,7 @@ _SETTLING_MICROSECONDS = 3600 * 1_000_000
 
 
 class Clock(abc.ABC):
-    """The two readings a runtime needs, and what it takes to wait for them."""
+    """The source of time for a `Runtime`. Subclass it, or use `ManualClock`."""
 
     recheck_seconds: float
     """How long to sleep at most towards a wall time, since that can jump ahead unannounced."""
@@ -31,11 +31,11 @@ class Clock(abc.ABC):
 
     @abc.abstractmethod
     def real_seconds_until(self, due: float) -> float | None:
-        """How long to block for `monotonic` to reach `due`; None if waiting will not do it."""
+        """How long to block for `monotonic` to reach ``due``; None if waiting will not do it."""
 
     @abc.abstractmethod
     def on_jump(self, callback: Callable[[], None]) -> None:
-        """Have `callback` called whenever `monotonic` moves other than by time passing."""
+        """Have the callback called whenever `monotonic` moves other than by time passing."""
 
 
 class SystemClock(Clock):
@@ -57,7 +57,11 @@ class SystemClock(Clock):
 
 
 class ManualClock(Clock):
-    """A clock that stands still until `advance` is called."""
+    """A `Clock` that stands still until `advance` is called, for tests of processes.
+
+    Args:
+        start: The time that it shows at first, as an aware datetime.
+    """
 
     recheck_seconds = math.inf
 

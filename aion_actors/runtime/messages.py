@@ -13,9 +13,11 @@ from aion_actors.runtime.state import Durable, Pid, Ref
 
 @attrs.frozen
 class Exited:
-    """An exit signal, as a process that traps exits sees it.
+    """The message that an exit signal becomes, for a process that has set `Process.trap_exit`.
 
-    `pid` is None if a thread sent it. For a link to a run, it is the handle or pid that was linked.
+    Attributes:
+        pid: Who sent it, or None for a thread. For a run, the handle or pid that was linked.
+        reason: The exit reason.
     """
 
     pid: Pid | Durable | None
@@ -24,9 +26,12 @@ class Exited:
 
 @attrs.frozen
 class Down:
-    """A monitored process or run has ended.
+    """The message that `Process.monitor` asks for: a process or a run has ended.
 
-    For an unknown name or a run, `pid` is whatever `monitor` was given.
+    Attributes:
+        ref: The monitor.
+        pid: The process. For a run or an unknown name, whatever ``monitor`` was given.
+        reason: The exit reason, or ``"noproc"`` if there was nothing to monitor.
     """
 
     ref: Ref
@@ -36,7 +41,11 @@ class Down:
 
 @attrs.define(eq=False)
 class Call:
-    """What `call` sends. A `Server` unwraps it; a function process answers with `reply`."""
+    """A call, as a function process receives it. A `Server` gets only the message.
+
+    Attributes:
+        message: What the caller sent.
+    """
 
     message: Any
     _reply: Reply[Any] = attrs.field(repr=False)
@@ -46,13 +55,17 @@ class Call:
         self._reply.succeed(value)
 
     def fail(self, error: BaseException) -> None:
-        """Answer by raising `error` in the caller."""
+        """Answer by raising the error in the caller."""
         self._reply.fail(error)
 
 
 @attrs.define
 class Cast:
-    """What `cast` sends. A `Server` unwraps it."""
+    """A cast, as a function process receives it. A `Server` gets only the message.
+
+    Attributes:
+        message: What the sender cast.
+    """
 
     message: Any
 

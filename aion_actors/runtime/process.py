@@ -48,7 +48,23 @@ Behaviour = Callable[..., Coroutine[Any, Any, Any]] | type[ServerBase]
 
 
 class Process:
-    """A process's first argument. Only that process may use it."""
+    """The first argument of a process, usually named ``ctx``. Only that process may use it.
+
+    A process is a coroutine with a mailbox. One scheduler thread runs all the processes of a
+    `Runtime` in turn, and switches only at an await. A process whose awaits never have to wait
+    gives way after 1,000 of them. One that holds the scheduler for over a second is logged with its
+    source line, and is not interrupted.
+
+    A process ends with a *reason*: ``"normal"`` if it returns, the argument of an `Exit` that it
+    raises, or the exception with which it crashes. A crash is logged with the last message. A
+    process that dies of an exit signal runs its ``finally`` blocks, but cannot wait in them.
+
+    Wherever a method takes a pid, it also takes a registered name, and raises `UnknownName` if no
+    process has it. Messages and exit signals from one sender keep their order.
+
+    Attributes:
+        pid: This process's `Pid`.
+    """
 
     __slots__ = ("_scheduler", "_state", "pid")
 
@@ -71,7 +87,11 @@ class Process:
 
     @property
     def client(self) -> Any:
-        """The verbs of the engine that hosts this process, as awaitables."""
+        """The verbs of the engine that hosts this process, as awaitables.
+
+        Raises:
+            AionError: If the process was not spawned on an engine's runtime.
+        """
         if self._scheduler.client is None:
             raise AionError("ctx.client needs an engine: spawn the process on engine.runtime")
         return self._scheduler.client
@@ -84,7 +104,7 @@ class Process:
         capacity: int | None = None,
         link: bool = False,
     ) -> Pid:
-        """Start a process from an async function or a `Server` class."""
+        """Start a process as `Runtime.spawn` does. With ``link=True``, link to it as well."""
         state = prepare(self._scheduler, behaviour, args, capacity)
         launch(state, name)
         if link:
@@ -92,7 +112,11 @@ class Process:
         return state.pid
 
     def send(self, to: Address, message: object) -> None:
-        """Put `message`, uncopied, in a mailbox. Raises `MailboxFull` if there is no room."""
+        """Put a message in a mailbox, without copying it. To a dead pid, nothing happens.
+
+        Raises:
+            MailboxFull: If the mailbox is at its capacity. `send_wait` waits for room instead.
+        """
         if type(to) is Pid:
             # The common case of `mailbox.send`, without its calls.
             target = to._state
@@ -109,14 +133,21 @@ class Process:
         mailbox.send(self._scheduler.resolve(to), message)
 
     def cast(self, to: Address | Durable, message: object) -> None:
-        """Send `message` to the `handle_cast` of a server or an entity."""
+        """Send a message, as `send` does, to the ``handle_cast`` of a server or an entity.
+
+        For an entity's handle this does not wait for the disk, and a refusal is only logged.
+        """
         if type(to) is Pid or not isinstance(to, Durable):
             self.send(to, Cast(message))
         else:
             to._aion_cast(message, durable.LoggedRefusal(to.id))
 
     async def send_wait(self, to: Address, message: object) -> None:
-        """Send `message`, waiting in turn while the mailbox is full."""
+        """Send a message, waiting in turn while the mailbox is full.
+
+        Raises:
+            Deadlock: If the full mailbox is this process's own.
+        """
         if not self._state.alive:
             await park()
         target, reply = self._scheduler.resolve(to), ProcessReply(self._state)
@@ -127,7 +158,10 @@ class Process:
         await self._wait_on(target, reply, "send_wait", None)
 
     async def cast_wait(self, to: Address | Durable, message: object) -> None:
-        """Cast `message`, waiting while a mailbox is full, or until an entity has it on disk."""
+        """Cast a message, waiting while a mailbox is full, or until an entity has it on disk.
+
+        If an entity refuses the message, that error is raised.
+        """
         if isinstance(to, Durable):
             reply = ForeignReply(self._state)
             to._aion_cast(message, reply)
@@ -139,7 +173,13 @@ class Process:
     async def call(
         self, to: Address | Durable, message: object, timeout: Duration | None = 5
     ) -> Any:
-        """Return a server's or an entity's answer. Raises `ProcessExited` or `TimeoutError`."""
+        """Send a message to the ``handle_call`` of a server or an entity, and return the answer.
+
+        Raises:
+            ProcessExited: If the server has ended, or ends before it answers.
+            TimeoutError: If no answer comes within ``timeout``. A late answer is dropped.
+            Deadlock: For a call to oneself, or one that would close a cycle of calls.
+        """
         if not self._state.alive:
             # It is being unwound, maybe through a loop that swallows that, and may start nothing.
             await park()
@@ -160,7 +200,7 @@ class Process:
         return _outcome(target, reply, "call", seconds)
 
     async def join(self, pid: Address, timeout: Duration | None = None) -> Any:
-        """Wait for a process to end, and return its value or raise `ProcessExited`."""
+        """Wait for a process to end, and return its result. See `Runtime.join`."""
         seconds = optional_seconds(timeout)
         target, reply = self._scheduler.resolve(pid), ProcessReply(self._state)
         requests.refuse_cycle(self._state, target)
@@ -177,7 +217,13 @@ class Process:
     def receive(
         self, match: Match | None = None, timeout: Duration | None = None
     ) -> Generator[object, None, Any]:
-        """Take the oldest message that fits `match`: a type, a tuple of types or a predicate."""
+        """Wait for the oldest message that fits, and take it. The others stay in order.
+
+        Args:
+            match: A type, a tuple of types or a predicate. None fits any message. Repeating a match
+                by type does not scan the same backlog again, whereas a predicate does.
+            timeout: How long to wait before raising `TimeoutError`.
+        """
         state = self._state
         if match is not None or timeout is not None or state.skipped or state.capacity:
             return (yield from self._receive_with_care(match, timeout))
@@ -206,7 +252,12 @@ class Process:
     @overload
     async def offload(self, function: Callable[..., T], *args: object) -> T: ...
     async def offload(self, function: Callable[..., Any], *args: object) -> Any:
-        """Run a `def` on a thread or an `async def` on an asyncio loop, and return its result."""
+        """Call a function away from the scheduler, and return its result or raise its error.
+
+        The scheduler is not an asyncio loop and must not block. So a ``def`` runs on one of the
+        runtime's ``offload_threads``, and an ``async def`` on a shared asyncio loop. Async work
+        that blocks that loop is logged.
+        """
         if not self._state.alive:
             await park()
         if not callable(function):
@@ -229,19 +280,31 @@ class Process:
         return result
 
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
-        """Send `message` later. The result has `cancel()`."""
+        """Send a message after a delay. See `Runtime.send_after`."""
         scheduled = requests.ScheduledSend(self._scheduler, to, message)
         scheduled._arm(self._scheduler.clock.monotonic() + wait_seconds(delay))
         return scheduled
 
     def exit(self, pid: Address, reason: object) -> None:
-        """Send an exit signal. The reason ``"kill"`` cannot be trapped."""
+        """Send an exit signal, which acts as one from a `link` does.
+
+        The reason ``"kill"`` cannot be trapped, and the process ends with ``"killed"``.
+        """
         exits.send_exit(self._scheduler.resolve(pid), self._state, reason)
 
     def link(self, pid: Address | Durable) -> None:
-        """From now on, each of the two gets an exit signal when the other ends.
+        """Link to a process or a run, so that each gets an exit signal when the other ends.
 
-        A link to a run lasts until the run ends. If this process exits abnormally, it is cancelled.
+        A process dies of an exit signal with any reason but ``"normal"``, unless it has set
+        `trap_exit`. Exit signals get through a full mailbox.
+
+        A run is given and followed as for `monitor`. If this process exits abnormally, the run is
+        cancelled, unless the runtime is closing or the configured trees are moving to another node.
+        Links are not stored.
+
+        Raises:
+            ProcessExited: If that process has ended. With `trap_exit` set, an `Exited` with the
+                reason ``"noproc"`` arrives instead.
         """
         if (run := durable.followed(self._scheduler, pid)) is not None:
             if self._state.alive and not durable.is_linked(self._state, run):
@@ -264,7 +327,17 @@ class Process:
             exits.unlink(self._state, self._scheduler.resolve(pid))
 
     def monitor(self, pid: Address | Durable) -> Ref:
-        """Ask for one `Down` message when that process or run ends."""
+        """Ask for one `Down` message when a process or a run ends, and return the monitor's `Ref`.
+
+        For a process that is already gone, or a run that does not exist, the reason is
+        ``"noproc"``. A `Down` gets through a full mailbox.
+
+        For a run, give a `Run`, an `AsyncRun` or an entity's handle, of any engine or client, or
+        give ``run.pid``. The reason is ``"normal"`` if the run completes or has completed, and
+        otherwise its `WorkflowFailed`. It is `Closed` if the handle belongs to another engine or
+        client, and that closes first. Hibernation, a replay, a stall, continue-as-new and a move to
+        another node do not end a run.
+        """
         if (run := durable.followed(self._scheduler, pid)) is not None:
             ref = Ref(self._state, None)
             if self._state.alive:
@@ -282,14 +355,18 @@ class Process:
         return ref
 
     def demonitor(self, ref: Ref) -> None:
-        """Remove a monitor. A `Down` that has already arrived stays."""
+        """Remove a monitor. A `Down` that has already arrived stays in the mailbox.
+
+        Raises:
+            InvalidValue: If the monitor is not this process's.
+        """
         if not isinstance(ref, Ref) or ref._watcher is not self._state:
             raise InvalidValue(f"{exits.brief(ref)} is not one of this process's monitors")
         exits.demonitor(ref)
         durable.unfollow(self._state, ref)
 
     def whereis(self, name: str) -> Pid | None:
-        """The pid registered under `name`."""
+        """Return the pid that is registered under a name, or None."""
         return self._scheduler.names.whereis(name)
 
     def members(self, group: str) -> list[Pid]:

@@ -37,7 +37,16 @@ _JOIN_SECONDS = 1.0
 
 @attrs.frozen
 class ProcessInfo:
-    """One live process. `waiting` is None while it is runnable, and `location` is a source line."""
+    """One live process, as `Runtime.processes` lists it.
+
+    Attributes:
+        pid: Its address.
+        name: Its registered name, if it has one.
+        label: The name of its function or class.
+        mailbox_depth: How many messages it has yet to take.
+        waiting: The call in which it waits, or None while it can run.
+        location: The source line at which it waits.
+    """
 
     pid: Pid
     name: str | None
@@ -73,7 +82,19 @@ class Runtime:
         name: str | None = None,
         capacity: int | None = None,
     ) -> Pid:
-        """Start a process from an async function or a `Server` class."""
+        """Start a process, and return its `Pid`.
+
+        Args:
+            behaviour: An ``async def`` that takes a `Process` first, or a `Server` class.
+            *args: The function's other arguments, or those of the server's ``init``.
+            name: A name to register it under. That is free again before others hear of its exit.
+            capacity: The most messages that its mailbox holds. By default there is no limit.
+
+        Raises:
+            NameTaken: If a live process has that name.
+            InvalidValue: If the behaviour is of another kind, or the function refuses the
+                arguments.
+        """
         state = process.prepare(self._open(), behaviour, args, capacity)
         pid = state.pid
         if name is None:
@@ -89,7 +110,7 @@ class Runtime:
         return pid
 
     def send(self, to: Address, message: object) -> None:
-        """Put `message`, uncopied, in a mailbox, blocking while that is full."""
+        """Send a message as `Process.send` does, but block while the mailbox is full."""
         target = self._open().resolve(to)
         if target.capacity is None:
             self._scheduler.post(mailbox.deliver, target, message)
@@ -97,21 +118,26 @@ class Runtime:
             self._wait_on(target, "send", None, requests.begin_send, message)
 
     def cast(self, to: Address | Durable, message: object) -> None:
-        """Send `message` to the `handle_cast` of a server or an entity."""
+        """The blocking form of `Process.cast_wait`."""
         if isinstance(to, Durable):
             self._as_process(Process.cast_wait, to, message)
         else:
             self.send(to, Cast(message))
 
     def call(self, to: Address | Durable, message: object, timeout: Duration | None = 5) -> Any:
-        """Return a server's or an entity's answer. Raises `ProcessExited` or `TimeoutError`."""
+        """The blocking form of `Process.call`."""
         if isinstance(to, Durable):
             return self._as_process(Process.call, to, message, timeout)
         target = self._open().resolve(to)
         return self._wait_on(target, "call", timeout, requests.begin_call, message)
 
     def join(self, pid: Address, timeout: Duration | None = None) -> Any:
-        """Wait for a process to end, and return its value or raise `ProcessExited`."""
+        """Wait for a process to end, and return its result, which is kept as long as its `Pid` is.
+
+        Raises:
+            ProcessExited: If it did not return. The error has the ``reason``.
+            TimeoutError: If it is still running after ``timeout``.
+        """
         target = self._scheduler.resolve(pid)
         if target.alive or target in self._scheduler.processes:
             return self._wait_on(target, "join", timeout, requests.begin_join)
@@ -120,7 +146,10 @@ class Runtime:
         return reply.outcome()
 
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
-        """Send `message` later. The result has `cancel()`."""
+        """Send a message after a delay, and return an object whose ``cancel()`` prevents that.
+
+        A name is looked up when the time comes, so the message reaches a restarted process.
+        """
         scheduled = requests.ScheduledSend(self._open(), to, message)
         self._scheduler.post(
             scheduled._arm, self._scheduler.clock.monotonic() + wait_seconds(delay)
@@ -128,11 +157,11 @@ class Runtime:
         return scheduled
 
     def exit(self, pid: Address, reason: object) -> None:
-        """Send an exit signal. The reason ``"kill"`` cannot be trapped."""
+        """Send an exit signal. See `Process.exit`."""
         self._scheduler.post(exits.send_exit, self._open().resolve(pid), None, reason)
 
     def whereis(self, name: str) -> Pid | None:
-        """The pid registered under `name`."""
+        """Return the pid that is registered under a name, or None."""
         return self._ask(self._scheduler.names.whereis, name)
 
     def members(self, group: str) -> list[Pid]:
@@ -140,7 +169,22 @@ class Runtime:
         return self._ask(self._scheduler.names.members, group)
 
     def ref(self, pid: Address) -> pykka.ActorRef[Any]:
-        """A pykka ref for the process. For a server, this first waits for its `init`."""
+        """Return a ``pykka.ActorRef`` for a process. For a server, first wait for its ``init``.
+
+        * ``tell`` is a cast to a server, and a plain message to a function. It blocks a thread
+          while the mailbox is full. From a process it acts as `Process.send`.
+        * ``ask`` is a call. It raises ``pykka.ActorDeadError`` if the process ends first. A process
+          that waits on the ref gets `Deadlock`.
+        * ``proxy()`` reaches a server's attributes and its methods, plain or async, in turn with
+          its messages. A method's error goes to the caller, and after ``defer`` is a crash.
+        * ``stop()`` ends a server with ``"normal"``, after the messages sent before. A function
+          gets up to 5 seconds of the runtime's clock to empty its mailbox, then ``"shutdown"``, and
+          5 seconds later ``"kill"``.
+
+        Neither these refs nor the runtime's threads are in ``pykka.ActorRegistry``. For a
+        supervised pykka actor you get the actor's own ref, which bypasses the mailbox and its
+        capacity, and does not follow a restart.
+        """
         target = self._open().resolve(pid)
         if target.graceful and not self._scheduler.on_own_thread():
             with contextlib.suppress(ProcessExited):

@@ -27,9 +27,18 @@ _HOOKS = {
 
 
 class Server(ServerBase):
-    """A process that handles one message at a time. Subclass it and `spawn` the class.
+    """A process that handles one message at a time. Subclass it, and spawn the class.
 
-    `init` gets the arguments given to `spawn`. A callback that raises ends the server.
+    Every callback is an ``async def``, and one that raises ends the server. An exit signal
+    interrupts a server at its current await. One that traps exits first finishes the message in
+    hand if the signal is from its parent, and gets any other signal as an `Exited`. Its parent is
+    the process that spawned it with a link, or else any thread. A stop never waits for the backlog.
+
+    Raises:
+        InvalidValue: When the class is defined, if a callback could never be called, as when it is
+            misspelled or takes the wrong arguments. A method counts as a helper, and is left alone,
+            if its name begins with ``_`` or the code beside the class mentions it. Workflows,
+            entities and state machines are checked in the same way.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -52,22 +61,22 @@ class Server(ServerBase):
     else:
 
         async def init(self, ctx):
-            """Set up. No message is handled before this returns."""
+            """Set up, with the arguments given to ``spawn``. Messages wait until this returns."""
 
     async def handle_call(self, ctx: Process, message: Any) -> Any:
-        """Return the answer to a `call`."""
+        """Return the answer to a `Process.call` or a `Runtime.call`."""
         raise NotImplementedError(f"{type(self).__name__} got a call, and has no handle_call")
 
     async def handle_cast(self, ctx: Process, message: Any) -> None:
-        """Act on a `cast`."""
+        """Act on a `Process.cast` or a `Runtime.cast`."""
         raise NotImplementedError(f"{type(self).__name__} got a cast, and has no handle_cast")
 
     async def handle_info(self, ctx: Process, message: Any) -> None:
-        """Act on any other message: a plain `send`, a `Down` or an `Exited`."""
+        """Act on a plain message, a `Down` or an `Exited`. By default, log a warning."""
         logger.warning("%s has no handle_info for %s", ctx._state.describe(), exits.brief(message))
 
     async def terminate(self, ctx: Process, reason: Any) -> None:
-        """Clean up. Once `init` has returned, this runs on every end but a kill."""
+        """Clean up. Once `init` has returned, this runs on every end but a kill. It may await."""
 
     @staticmethod
     async def _aion_serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> None:

@@ -69,7 +69,7 @@ class ProcessHost(Dispatcher, Protocol):
 
 
 class Pid:
-    """A process's address. It is never reused, and it keeps the process's result."""
+    """A process's address, as ``spawn`` returns it. It is never reused, and keeps the result."""
 
     __slots__ = ("_state",)
 
@@ -119,7 +119,7 @@ class Durable:
 
 
 class Ref:
-    """One monitor. It is equal only to itself."""
+    """The name of one monitor, as `Process.monitor` returns it. It is equal only to itself."""
 
     __slots__ = ("_target", "_watcher")
 

@@ -20,7 +20,10 @@ from aion_actors.workflow.stream_writer import StreamWriter
 
 @attrs.define(eq=False)
 class FakeActivityContext:
-    """What `current_activity()` gives inside `activity_context`. Any attribute may be set."""
+    """What `current_activity` gives inside `activity_context`.
+
+    It has that function's arguments as attributes, and any of them may be set.
+    """
 
     workflow_id: str
     attempt: int
@@ -41,7 +44,7 @@ class FakeActivityContext:
     )
 
     def heartbeat(self, details: Any = None) -> None:
-        """Like an engine, this refuses details that cannot be stored."""
+        """Add to `heartbeats`. As in an engine, unstorable details raise `InvalidValue`."""
         stored = decode(encode(details))
         self.heartbeats.append(stored)
         if details is not None and not self.cancelled:
@@ -50,6 +53,7 @@ class FakeActivityContext:
             self.on_heartbeat(stored)
 
     def stream(self, name: str) -> StreamWriter:
+        """Return a writer that adds to `streams`."""
         return StreamWriter(name, DEFAULT_LIMITS, self._write)
 
     def _write(self, name: str, data: bytes) -> None:
@@ -82,9 +86,11 @@ def activity_context(
     name: str = "test",
     headers: Mapping[str, str] | None = None,
 ) -> FakeActivityContext:
-    """Make `current_activity()` work within a ``with`` or ``async with`` block.
+    """Make `current_activity` work in a ``with`` or ``async with`` block, for a direct call.
 
-    `on_heartbeat` is called with the details of each heartbeat, and may set `cancelled`.
+    The arguments become the attributes of the same names, which `ActivityContext` describes. The
+    idempotency key is random by default. ``on_heartbeat`` is called with the details of each
+    heartbeat, and may set ``cancelled``.
     """
     return FakeActivityContext(
         check_name(workflow_id, "workflow id"),

@@ -14,7 +14,12 @@ _SHORT.maxlist = _SHORT.maxtuple = _SHORT.maxdict = _SHORT.maxset = 20
 
 @attrs.frozen
 class Crash:
-    """A moment to die at: just before or just after commit number `commit` is durable."""
+    """A moment at which `crash_test` killed the engine.
+
+    Attributes:
+        commit: The number of a commit, from 1.
+        when: Whether the crash was just ``"before"`` or just ``"after"`` that became durable.
+    """
 
     commit: int
     when: Literal["before", "after"]
@@ -28,7 +33,13 @@ class Crash:
 
 @attrs.frozen
 class Outcome:
-    """How a pass ended. `status` is the run's, and is ``running`` if it could not go on."""
+    """How one pass of `crash_test` ended.
+
+    Attributes:
+        status: The run's status, which is ``"running"`` if it could not go on.
+        result: What the run returned, if it completed.
+        error: What went wrong, if it did not.
+    """
 
     status: str
     result: Any = None
@@ -40,7 +51,7 @@ class Outcome:
 
 @attrs.frozen
 class Difference:
-    """A crash after which the run ended otherwise than it does without one."""
+    """A ``crash`` after which the run's ``outcome`` was not the one that it has without a crash."""
 
     crash: Crash
     outcome: Outcome
@@ -48,7 +59,15 @@ class Difference:
 
 @attrs.frozen
 class Repeat:
-    """An attempt whose code was called again, with the same key, because of a crash."""
+    """An attempt whose code was called again, with the same key, because of a crash.
+
+    Attributes:
+        activity: The activity's name.
+        workflow_id: The run that called it.
+        idempotency_key: The key that both calls had.
+        attempt: The attempt's number.
+        crash: The `Crash` that caused it.
+    """
 
     activity: str
     workflow_id: str
@@ -59,17 +78,25 @@ class Repeat:
 
 @attrs.frozen(repr=False)
 class CrashReport:
-    """True if no crash changed the outcome. Repeats are to be expected, and do not count."""
+    """What `crash_test` found. It is true if it is `ok`, and printing it shows every finding.
+
+    Attributes:
+        workflow: The workflow's name.
+        crashes: Each `Crash` that was tried.
+        differences: A `Difference` for each crash that changed the outcome.
+        repeats: A `Repeat` for each attempt that ran twice.
+    """
 
     workflow: str
     expected: Outcome
-    """That of the pass without a crash."""
+    """How the pass without a crash ended."""
     crashes: list[Crash]
     differences: list[Difference]
     repeats: list[Repeat]
 
     @property
     def ok(self) -> bool:
+        """Whether every crash left the outcome the same. Repeats are expected, and do not count."""
         return not self.differences
 
     @property

@@ -48,11 +48,29 @@ def crash_test(
     setup: Callable[[], object] | None = None,
     **options: Any,
 ) -> CrashReport:
-    """Run it once cleanly, then with a crash just before and just after each commit.
+    """Run a workflow once cleanly, then with a crash just before and just after each commit.
 
-    A signal is a name, ``(name, payload)`` or ``(name, payload, time since the start)``. `setup`
-    is called before each pass, as is `mocks` if it is a function. Other keywords are those of
-    `VirtualEngine`.
+    After each crash a new engine carries on from what was durable, so the cost grows with the
+    square of the number of commits. To make the passes comparable, they share their seeds, `Retry`
+    has no jitter, and attempts begin one at a time in the test's process. A tenacity policy with a
+    random wait still gives each pass its own times.
+
+    Args:
+        workflow: The workflow to test.
+        *args: Its arguments.
+        workflows: The children and entities that it needs.
+        mocks: A dict from activity to fake, or a function that makes one for each pass.
+        signals: Each a name, ``(name, payload)`` or ``(name, payload, time since the start)``. They
+            are sent in order, each once the run has settled, and take effect once.
+        id: The workflow id.
+        headers: The run's headers.
+        setup: A function to call before each pass.
+        **options: Those of `VirtualEngine`.
+
+    Raises:
+        WorkflowStalled: If the clean pass stalls.
+        Deadlock: If the clean pass cannot end.
+        NonDeterminism: If the clean pass does not replay.
     """
     name, script = definition_of(workflow).name, _signals(signals)
     if not isinstance(workflows, Iterable) or isinstance(workflows, str):

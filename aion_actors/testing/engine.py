@@ -85,9 +85,32 @@ class VirtualVerbs(AsyncVerbs):
 class VirtualEngine(Engine):
     """An `Engine` in memory, whose clock jumps while the test waits and nothing else can run.
 
-    `patience` is how many real seconds a running activity keeps the clock still, and `max_jumps`
-    how often the clock may jump in one wait. A `seed` fixes ids, `ctx.random` and `ctx.uuid()`.
-    Closing replays every run, unless `check_replay` is false.
+    The clock moves only in `advance`, and while the test waits for a result, an update or an
+    entity's answer. Timers, timeouts, retry delays, heartbeats, rates, schedules and the sleeps of
+    processes follow it. A caller's ``timeout=`` is in real seconds. Reading a subscription does not
+    move the clock, and the threads of an `EventBus` or a pykka actor do not keep it still.
+
+    A wait raises `Deadlock` after half a second if nothing is running and no deadline is left. One
+    with a ``timeout`` waits that out instead, as it must if another thread is to send a signal.
+
+    Args:
+        workflows: The workflows and entities to load.
+        mocks: A dict from activity to fake. See `mock`.
+        start_time: An aware datetime. The default is 2030-01-01 in UTC.
+        patience: The real time for which a running attempt keeps the clock still. After that a
+            warning is logged and the clock moves on, so that a timeout can fire. By default a mock
+            gets 1 s; an activity on a thread or the loop its own ``timeout``, from 1 s up to 10 s;
+            and one in a process, or offloaded work, 10 s. An attempt that still gives heartbeats is
+            not timed out for lack of them, and a wait lasts as long as an attempt with no timeout.
+        max_jumps: How often the clock may jump in one wait before that raises `Deadlock`, as it
+            will beside an endless schedule.
+        seed: Fixes ids, ``ctx.random`` and ``ctx.uuid()``, but not the jitter of retries.
+        check_replay: Whether `close` replays every run.
+        **settings: Those of an `Engine`, as are the other keywords. Here ``shutdown_grace`` is one
+            second, and runs do not hibernate unless ``hibernate_after`` is given.
+
+    Attributes:
+        aio: The engine's verbs as coroutines, with `advance` and `settle` among them.
     """
 
     aio: VirtualVerbs
@@ -139,10 +162,10 @@ class VirtualEngine(Engine):
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str] = "aion.toml", **options: Any) -> Self:
-        """The engine of a config file, with its trees and schedules, but never its store.
+        """Make the engine of a config file, with its trees and schedules, but never its store.
 
-        It takes the constructor's keywords. Settings, `lifespan` and `interceptors` replace the
-        file's.
+        It takes the constructor's keywords, except ``workflows``. Settings, ``lifespan`` and
+        ``interceptors`` replace the file's.
         """
         config = load_config(path)
         given = {key: options.pop(key) for key in list(options) if key in _SETTINGS}
@@ -164,21 +187,47 @@ class VirtualEngine(Engine):
         return to_datetime(self._clock.wall_microseconds())
 
     def settle(self) -> None:
-        """Wait until nothing more can happen without time passing."""
+        """Wait until nothing more can happen without time passing.
+
+        A run's ``query`` and ``describe`` do this first, and its ``status`` and ``history`` do not.
+        This and `advance` wait up to two seconds for each ``run_ended`` of an interceptor.
+        """
         finish(self._control.settle())
 
     def advance(self, by: Duration | datetime) -> None:
-        """Move the clock by a duration or to a time, settling at each deadline on the way."""
+        """Move the clock by a duration or to a time, settling at each deadline on the way.
+
+        Raises:
+            InvalidValue: For a time in the past, or after the year 9000.
+        """
         finish(self._control.advance(by))
 
     def mock(self, activity: AnyActivity, fake: Fake | None) -> None:
-        """Have later attempts of `activity` call `fake`; with None, its own code again."""
+        """Have later attempts of an activity, and of its ``.options()`` variants, call a fake.
+
+        The fake gets the activity's arguments, rebuilt to the activity's types, and no ``self``. It
+        keeps the activity's name, retry policy, timeouts and limits, and runs in the test's
+        process.
+
+        Args:
+            activity: The activity to replace.
+            fake: A ``def``, an ``async def``, a ``unittest.mock`` object or another activity. None
+                brings back the activity's own code.
+
+        Raises:
+            InvalidValue: If the fake cannot take the activity's arguments.
+        """
         self._mocks.set(activity, fake)
 
     def restart(self, workflows: Workflows | None = None, *, settle: bool = True) -> None:
-        """Stop, and start again on the same store and clock, with other code if it is given.
+        """Stop, and start again on the same store and clock.
 
-        Handles go on working. Without `settle`, running attempts may be cut off and run again.
+        Handles go on working, and subscriptions end.
+
+        Args:
+            workflows: Other code to start with.
+            settle: Whether to `settle` first. If not, running attempts may be cut off and run
+                again.
         """
         config = self._config
         if workflows is not None:
@@ -194,7 +243,11 @@ class VirtualEngine(Engine):
             self._begin(config, self._store)
 
     def close(self) -> None:
-        """Stop, then replay every run. Raises `NonDeterminism` for one that does not fit."""
+        """Stop, and replay every stored run, unless an error is already leaving ``with``.
+
+        Raises:
+            NonDeterminism: For a run whose code does not fit its history.
+        """
         super().close()
         check, self._check_replay = self._check_replay, False
         if check and os.getpid() == self._pid:

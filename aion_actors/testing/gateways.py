@@ -177,12 +177,12 @@ class VirtualAwaitingGateway(VirtualGateway, AwaitingGateway):
 
 
 async def sleep(duration: Duration) -> None:
-    """In an async mock under a `VirtualEngine`: take that much virtual time."""
+    """Take that much virtual time. Await it in an async mock under a `VirtualEngine`."""
     await _spend(wait_seconds(duration))
 
 
 async def hang(*args: Any, **kwargs: Any) -> NoReturn:
-    """A mock that never returns. The virtual clock does not wait for it."""
+    """A mock that never returns, for testing timeouts. The virtual clock does not wait for it."""
     while True:
         await _spend(None)
 

@@ -35,11 +35,27 @@ def replay(
     encryption_keys: Keys | None = None,
     **settings: Unpack[SettingValues],
 ) -> int:
-    """Raise `NonDeterminism` unless the code takes the steps that `history` has recorded.
+    """Check that code takes the steps that a history has recorded.
 
-    `history` is a `Run`, its `history()`, a JSON Lines export, or a list of those. No activity is
-    run and nothing is written. Returns how many runs were checked to their end. An encrypted
-    export needs its key, in `encryption_keys` or ``AION_ENCRYPTION_KEYS``.
+    No activity is run and nothing is written. The value that a workflow returns is not compared.
+
+    Args:
+        history: One of these, or a list of them. A `Run` whose engine is open stands for every run
+            that is kept of its id. An export, as a path or a text file, stands for all its runs.
+            ``run.history()`` stands for that run, up to its last command. Such a list lacks the
+            signals and updates that the run took over by continuing as new, so a mismatch that they
+            could explain is only logged as a warning.
+        workflows: The code. An id's earlier runs are passed over if their version is not here.
+        open_only: Whether to pass over the runs that have ended.
+        encryption_keys: The keys of an encrypted export. The default is ``AION_ENCRYPTION_KEYS``.
+        **settings: The engine's settings, such as ``check_arguments``.
+
+    Returns:
+        How many runs were checked to their end.
+
+    Raises:
+        NonDeterminism: At the first run that does not fit, with both steps and the source line.
+        InvalidValue: If the version of an id's current run is not among the workflows.
     """
     encryption_keys = Keyring.load(encryption_keys)  # Error reports may show local variables.
     checked = check_settings(settings)

@@ -35,11 +35,22 @@ _ID, _SEED = "run-nif", bytes(16)
 def run_nif(
     nif: Callable[..., Outcome], /, *args: Any, arrivals: Iterable[Arrival] = (), **kwargs: Any
 ) -> Outcome:
-    """Call a NIF as ``ctx.nif(nif, *args, **kwargs)`` does, and show it `arrivals` in order.
+    """Call a NIF as `Context.nif` does, but with no engine, and show it the arrivals in order.
 
-    An arrival is a signal, as ``(name, payload)`` or a `Signal`, or time passing, as a duration or
-    a datetime. Returns ``("ok", value)``, ``("error", reason)``, or `SUSPENDED` if the NIF is still
-    waiting. Raises what the NIF raises, and `NonDeterminism` if a replay of it goes differently.
+    The NIF is then replayed, with a new copy of its arguments. What it raises is raised, and so is
+    the error for a call that workflow code must not make.
+
+    Args:
+        nif: The function, which is given ``args`` and ``kwargs``.
+        arrivals: A signal is ``(name,)``, ``(name, payload)`` or a `Signal`. A duration or a
+            datetime lets time pass, from 2030-01-01 in UTC. Those after the NIF's end are ignored.
+
+    Returns:
+        ``("ok", value)``, ``("error", reason)``, or `SUSPENDED` if the NIF is still waiting.
+
+    Raises:
+        NonDeterminism: If the replay takes other steps, returns at another arrival, or returns a
+            value with another ``repr``.
     """
     start = ManualClock().wall_microseconds()
     script = _script(arrivals, start)

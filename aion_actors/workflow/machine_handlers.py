@@ -42,17 +42,32 @@ class Special(enum.Enum):
 
 
 ANY_STATE: Final = Special.ANY_STATE
+"""For `on`: every state that has no handler of its own for the event."""
 ENTER: Final = Special.ENTER
+"""For `on`: the event of entering a state. Its handler may not go to another state.
+
+The payload is the previous state. The first state is given itself.
+"""
 STATE_TIMEOUT: Final = Special.STATE_TIMEOUT
+"""For `on`: the event that the ``timeout`` of a `Next` is up. It has no payload."""
 
 Event = str | Special
 
 
 def on(state: State | Iterable[State], event: Event) -> Callable[[F], F]:
-    """Mark ``async def method(self, ctx, payload)`` as a `StateMachine`'s handler of an event.
+    """Mark ``async def method(self, ctx, payload)`` as a handler of a `StateMachine`.
 
-    `state` is a state, a list of them, or `ANY_STATE`. `event` is a signal's name, `STATE_TIMEOUT`,
-    or `ENTER`, whose payload is the previous state. A handler need not take the payload.
+    The decorator can be stacked. The handler returns `Next`, `Stop`, or None to keep the state and
+    its timeout. Anything else stalls the run. It need not take the payload, which is rebuilt from
+    the parameter's annotation. A signal whose payload does not fit is set aside until some state's
+    handler can read it.
+
+    Args:
+        state: A string, an enum member, a list of those, or `ANY_STATE`.
+        event: A signal's name, `ENTER` or `STATE_TIMEOUT`.
+
+    Raises:
+        InvalidValue: If the method is not an ``async def``, or has the name of another handler.
     """
     is_one = isinstance(state, str | enum.Enum) or not isinstance(state, Iterable)
     states: list[Any] = [state] if is_one else list(state)  # type: ignore[arg-type]

@@ -41,10 +41,15 @@ _MAX_COUNTED_TRANSITIONS = 1000
 
 @attrs.frozen
 class Next:
-    """What a handler returns to go to `state`, or to stay in it.
+    """What a `StateMachine`'s handler returns to go to a state, or to stay in it.
 
-    If the machine is still there after `timeout`, its `STATE_TIMEOUT` handler is called. To name
-    the present state is no change of state: its timeout goes on, unless this gives a new one.
+    Attributes:
+        state: A string or an enum member. Another state cancels the running timeout, and is
+            entered. The present state is not entered again, and keeps its timeout unless a new one
+            is given.
+        timeout: If the machine is still there after this long, its `STATE_TIMEOUT` handler is
+            called. The time starts once the `ENTER` handler has returned. If the state has no
+            handler for it, the run stalls as it is set.
     """
 
     state: State
@@ -58,20 +63,56 @@ class Next:
 
 @attrs.frozen
 class Stop:
-    """What a handler returns to complete the run, with that result."""
+    """What a `StateMachine`'s handler returns to complete the run.
+
+    Attributes:
+        result: The run's result.
+    """
 
     result: Any = None
 
 
 class StateMachine:
-    """A workflow that handles one signal at a time, by the state that it is in.
+    """A workflow that handles one signal at a time, according to the state that it is in.
 
-    ``async def init(self, ctx, *args)`` returns the first state as a `Next`, and `on` marks the
-    handlers. A signal that has no handler in the present state waits for a state that has one.
+    Subclass it, with ``name``, ``version`` and ``run_timeout`` as class keywords if you need them.
+    ``async def init(self, ctx, *args)`` takes the run's arguments and returns the first state as a
+    `Next`, and `on` marks the handlers. These are workflow code: a `Failure` fails the run, and any
+    other exception stalls it with its state and signals kept. The class may have queries and
+    updates. An update begins at once, beside the handlers, and can change only the data.
 
-    `self.state` is the present state. `self.data` is the only attribute that may be set, and is
-    rebuilt from its annotation. An annotation of `state`, as an enum or a `Literal`, lists the
-    states; one of `result` gives the type of the run's result.
+    **Order.** Events are handled in the order in which they came. A timeout comes at its due time,
+    even if the engine is down or a handler is busy then. A signal with no handler in the present
+    state is *postponed*, and counts towards ``max_pending_signals``. After a change of state,
+    postponed signals are offered again, oldest first and before any newer event; the change costs
+    the same however many there are. A timeout of 0 comes after them and before all other signals,
+    so a machine that always sets one never gets a new signal.
+
+    **Snapshots.** After about 200 events the machine takes a snapshot and drops its earlier events,
+    unless an update, a task, an activity or another timer is open. The state, the data, postponed
+    signals, the timeout and the rest of ``run_timeout`` carry over. Neither ``init`` nor `ENTER` is
+    called again, so define queries with `query` and not ``ctx.on_query``. The machine then takes
+    the version that new runs take, which must accept its state and data. A new handler for a signal
+    that open runs have postponed needs a new version, and so does changing a timeout to or from 0.
+
+    **Unlike Erlang's** ``gen_statem``, it has no ``terminate``, ``code_change``, ``next_event``,
+    ``repeat_state``, event timeouts or generic timeouts. Call a method, or use a timeout of 0. A
+    timeout has no message, and only a change of state cancels it.
+
+    Attributes:
+        state: The present state, which is also the query ``"state"`` and the search attribute
+            ``state``. Annotate it with an enum or a ``Literal`` to list the states; naming another
+            then stalls the run. A member is searched for by its value if that is a string, and
+            otherwise by its name. Each change is recorded as ``StateEntered``.
+        data: The only attribute that may be set. It must fit its annotation once ``init`` returns.
+            It is encoded after every event, so keep it small.
+        result: Only an annotation, which gives the type of the run's result.
+
+    Raises:
+        InvalidValue: When the class is defined, if a method could never be called: a handler for a
+            state that is unlisted or misspelled, two handlers for one state and event, a method
+            that returns `Next` or `Stop` and lacks `on`, or a misspelled ``init``. Signals' names
+            cannot be checked; ``describe()`` shows those that a machine waits for.
     """
 
     _aion_definition: ClassVar[Definition | None] = None

@@ -217,9 +217,10 @@ def remote_activity(
     """Return an `Activity` whose code only the workers of its queue have.
 
     Args:
-        name: The name that the workers know it by. It is they who check its arguments.
+        name: The name that the workers know it by. They check the arguments against their own
+            annotations, and a misfit stalls the run until it is retried.
         returns: The type that its result is rebuilt as. By default the result is plain data.
-        **options: As for `activity`, and ``queue`` is required.
+        **options: As for `activity`, except that ``queue`` is required and ``executor`` is unused.
 
     Raises:
         InvalidValue: There is no ``queue``, or an option is bad.

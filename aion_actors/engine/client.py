@@ -41,6 +41,11 @@ class Client(Opened):
     data. The client remembers the code given to ``start``, ``entity`` and ``load``, and uses it for
     the runs that ``get`` and ``list`` find.
 
+    A start takes one commit, and any other request two: the client's and the engine's. Callers that
+    come together share them. A commit wakes the processes that wait for it, except on macOS and
+    through PgBouncer, where they poll, every 50 ms when idle. An idle client commits nothing,
+    unless it has a subscription to renew.
+
     **While no engine is up:**
 
     * A start is recorded and takes its id, and its ``run_timeout`` begins. If its arguments turn

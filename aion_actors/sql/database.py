@@ -261,7 +261,7 @@ class Database:
     @overload
     def resend(self, session: Awaiting, ids: Ids = None) -> Awaitable[int]: ...
     def resend(self, session: Any, ids: Ids = None) -> Any:
-        """Resend up to 10,000 refused ``ids``, or with None all, in ``session``. Returns how many."""
+        """Resend up to 10,000 refused ``ids``, or all, in ``session``. Returns how many."""
         return self._run(session, outbox.resend, outbox.checked_ids(ids))
 
     @overload
@@ -269,7 +269,7 @@ class Database:
     @overload
     def discard(self, session: Awaiting, ids: Ids) -> Awaitable[int]: ...
     def discard(self, session: Any, ids: Ids) -> Any:
-        """Delete up to 10,000 refused ``ids``, or with None all, in ``session``. Returns how many."""
+        """Delete up to 10,000 refused ``ids`` (None for all) in ``session``. Returns how many."""
         return self._run(session, outbox.discard, outbox.checked_ids(ids))
 
     def _attach(self, gateway: Gateway, polls: bool) -> Relay:

@@ -1,4 +1,10 @@
-"""The dashboard: static files that read the JSON API, and the routes that only they need."""
+"""The dashboard: static files that read the JSON API, and the routes that only they need.
+
+Each part of a page asks again every second, and no connection is held open, so that many tabs do
+not use up the six that a browser allows a host. Every view is cut to a size that does not grow with
+the store or the run, and counts what it leaves out. State machines are drawn from history, and a
+durable tree's children have their status from the store, so neither needs the run to answer.
+"""
 
 from __future__ import annotations
 

@@ -427,6 +427,9 @@ class Verbs:
             debounce: Puts the start off by so long. Until the run is admitted, each call with that
                 ``id`` replaces its arguments; the other options are the first call's. Calls that
                 come while the id's run is under way share one more run, which begins after it.
+                So do calls on a run that was started without ``debounce``. A run that is in line
+                keeps its position, a ``delay`` can only make it later, and a ``signal`` goes to the
+                run that takes its call.
             debounce_max: No call puts the start off past this long after the first.
 
         Returns:
@@ -434,6 +437,9 @@ class Verbs:
                 takes this call, as long as that run's history is kept. Until that run begins, it is
                 ``queued``, its signals are kept, and other verbs raise `NotRunning`. With no engine
                 up, such a call on a taken id is stored, and the handle raises any later refusal.
+                So is one on a free id that has held signals. The next engine takes them in the
+                order of their times; a handle first used over a day later may stand for a later
+                run. Streams, attributes, links and monitors belong to the id, not to that run.
 
         Raises:
             InvalidValue: The arguments or options do not fit, or the engine has other code under

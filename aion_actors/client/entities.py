@@ -75,7 +75,11 @@ class AsyncEntityHandle(HasStreams):
     async def query(
         self, name: str | Callable[..., Any], *args: Any, timeout: Duration | None = 10
     ) -> Any:
-        """Ask a `query`, as `Run.query` does. Raises `WorkflowNotFound` before any message."""
+        """Ask the query ``name`` with ``args``, waiting up to ``timeout``, as `Run.query` does.
+
+        Raises:
+            WorkflowNotFound: The entity has had no message yet.
+        """
         return await send_query(self._gateway, self.id, name, args, Deadline.after(timeout))
 
     async def delete(self) -> None:

@@ -112,7 +112,7 @@ class UndoFailed(Failure):
 
 
 class SupervisorGaveUp(Failure):
-    """`Context.supervise` has run out of restarts.
+    """`Context.supervise` has run out of restarts, as its ``message`` explains.
 
     Attributes:
         child_id: The child that was the last to end.
@@ -225,7 +225,7 @@ class QueryFailed(AionError):
 
 
 class WorkflowFailed(AionError):
-    """The run ended without a result.
+    """The run ended without a result, as the ``message`` explains.
 
     Attributes:
         status: How it ended.
@@ -252,7 +252,7 @@ class Closed(AionError):
 
 
 class WorkflowStalled(AionError):
-    """The run cannot go on until its code is put right. It has lost nothing.
+    """The run cannot go on until what the ``message`` names is put right. It has lost nothing.
 
     Attributes:
         reason: Why it stalled.
@@ -389,7 +389,11 @@ class Exit(AionError):
 
 
 class ProcessExited(AionError):
-    """The process that was called, joined or linked to has ended. Its ``reason`` says why."""
+    """The process that was called, joined or linked to has ended, as the ``message`` explains.
+
+    Attributes:
+        reason: The process's exit reason.
+    """
 
     def __init__(self, message: str, reason: object = None) -> None:
         super().__init__(message)
@@ -413,7 +417,7 @@ class Deadlock(AionError):
 
 
 class ChildStartError(AionError):
-    """A supervisor's child ended before it had started.
+    """A supervisor's child ended before it had started, as the ``message`` explains.
 
     Attributes:
         child_id: The child's id.

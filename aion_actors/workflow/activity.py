@@ -128,7 +128,7 @@ class Activity(Generic[P, R_co]):
         return f"<activity {self.name}>"
 
     def options(self, **options: Unpack[ActivityOptions]) -> Activity[P, R_co]:
-        """Return a variant with some of the options of `activity` changed.
+        """Return a variant with some ``options`` changed. They are those of `activity`.
 
         Here ``timeout`` may be negative, which means that it has already passed.
         """
@@ -144,7 +144,7 @@ def activity(
     name: str = ..., /, **options: Unpack[ActivityOptions]
 ) -> Callable[[Callable[P, R]], Activity[P, R]]: ...
 def activity(function: Any = None, /, **options: Unpack[ActivityOptions]) -> Any:
-    """Make an `Activity` of a ``def``, which runs on a thread, or an ``async def``.
+    """Make an `Activity` of ``function``: a ``def``, which runs on a thread, or an ``async def``.
 
     Use it bare or with options: ``@activity(timeout="30s")``. An ``[activities.NAME]`` table in the
     config file overrides every option but ``name``, ``group`` and ``priority``.

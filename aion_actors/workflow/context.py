@@ -95,7 +95,7 @@ class Context(Recorder):
     @overload
     def run(self, activity: Activity[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Handle[T]: ...
     def run(self, activity: Activity[..., Any], /, *args: Any, **kwargs: Any) -> Handle[Any]:
-        """Start an activity now, with these arguments, and return a `Handle` on its result.
+        """Start ``activity`` now, with ``args`` and ``kwargs``, and return its `Handle`.
 
         Awaiting the handle raises the activity's own `Failure`, or `ActivityFailed` if the last
         attempt timed out or raised anything else.
@@ -192,7 +192,7 @@ class Context(Recorder):
         )
 
     def sleep(self, duration: Duration) -> Handle[None]:
-        """Start a timer for that duration. It outlasts restarts, and holds no thread."""
+        """Start a timer for that ``duration``. It outlasts restarts, and holds no thread."""
         return self.timer(duration)
 
     def timer(self, when: Duration | datetime, name: str | None = None) -> Handle[None]:
@@ -240,7 +240,7 @@ class Context(Recorder):
         return handles.Receipt(process, wish)
 
     def signal(self, workflow_id: str, name: str, payload: object = None) -> Awaited[None]:
-        """Send a signal to another workflow now, exactly once.
+        """Send the signal ``name``, with its ``payload``, to ``workflow_id`` now, exactly once.
 
         Awaiting the result raises `WorkflowNotFound`, `NotRunning` or `TooManySignals` if the
         signal was refused.
@@ -314,7 +314,7 @@ class Context(Recorder):
         return ChildHandle(process, started(process, outcome), read, self.signal)
 
     def supervise(self, tree: Supervisor | str) -> Coroutine[Any, Any, dict[str, Any]]:
-        """Run child workflows under a `Supervisor`, or under the config file's tree of that name.
+        """Run child workflows under ``tree``: a `Supervisor`, or its name in the config file.
 
         Returns:
             The results of the children that completed, by child id, once no child is running or due
@@ -335,9 +335,9 @@ class Context(Recorder):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Coroutine[Any, Any, Any]:
-        """Wait in a way of your own, by a function that is given a `ProcessContext` and ``args``.
+        """Wait in a way of your own, by calling ``function`` after each wake until it has a value.
 
-        The function is called again after each wake, until it gives a value.
+        It is given a `ProcessContext`, and then ``args`` and ``kwargs``.
 
         Raises:
             NifError: The function returned an error.
@@ -345,7 +345,7 @@ class Context(Recorder):
         return call_nif(self._may_wait(), self._host.limits, function, args, kwargs)
 
     def entity(self, cls: type[EntityBase], key: str | int | uuid.UUID) -> EntityRef:
-        """Return an `EntityRef` on the `Entity` of that class and key, which need not exist yet."""
+        """Return an `EntityRef` on the entity of class ``cls`` with that ``key``."""
         try:
             address = cls._aion_address
         except AttributeError:
@@ -408,6 +408,9 @@ class Context(Recorder):
     def patched(self, name: str) -> bool:
         """Tell old runs from new ones, so that changed code can keep the old path for the old runs.
 
+        Args:
+            name: What history calls this change.
+
         Returns:
             False for a run that had passed this point before the call was added; else True.
         """
@@ -415,11 +418,11 @@ class Context(Recorder):
         return started(self._process, outcome) is True
 
     def set_attributes(self, **values: Any) -> None:
-        """Change the run's search attributes. A value of None removes the attribute."""
+        """Set the run's search attributes to ``values``. None removes an attribute."""
         started(self._process, run_steps.set_attributes(self._process, encode_attributes(values)))
 
     def stream(self, name: str) -> StreamWriter:
-        """Return a `StreamWriter` on this workflow id's stream of that name.
+        """Return a `StreamWriter` on this workflow id's stream of that ``name``.
 
         Each write happens exactly once. What a `step` writes through it counts as a write of that
         activity.
@@ -429,7 +432,7 @@ class Context(Recorder):
     def join(self, workflow_id: str) -> ChildHandle[Any]:
         """Return a `ChildHandle` on any run, whose result is given as plain data.
 
-        Awaiting the handle raises `WorkflowNotFound` if no run has that id.
+        Awaiting the handle raises `WorkflowNotFound` if no run has that ``workflow_id``.
         """
         process = self._process
         outcome = child.join(process, check_name(workflow_id, "workflow id"))
@@ -438,7 +441,7 @@ class Context(Recorder):
     def timeout(self, duration: Duration | None) -> Timeout:
         """Return a scope for ``async with`` that raises ``TimeoutError`` if it is not left in time.
 
-        Scopes nest, and a duration of None sets no limit. What was being awaited is given up:
+        Scopes nest, and a ``duration`` of None sets no limit. What was being awaited is given up:
 
         * An activity or a timer is cancelled, and a late result is ignored.
         * A receive consumes nothing, so the next receive gets the signal.
@@ -476,7 +479,7 @@ class Context(Recorder):
     def gather(
         self, *awaitables: Awaitable[Any], return_exceptions: bool = False
     ) -> Coroutine[Any, Any, tuple[Any, ...]]:
-        """Wait for handles and coroutines together, and give a tuple of their results, in order.
+        """Wait for all the ``awaitables``, handles or coroutines, and give a tuple of results.
 
         The first failure is raised, and the rest are given up as by `timeout`. With
         ``return_exceptions``, each failure takes the place of its result instead.
@@ -487,7 +490,7 @@ class Context(Recorder):
         return combinators.gather(self._may_wait(), awaitables, return_exceptions)
 
     def race(self, *awaitables: Awaitable[T]) -> Coroutine[Any, Any, tuple[int, T]]:
-        """Wait for the first handle or coroutine to settle, and give ``(index, value)``.
+        """Wait for the first of the ``awaitables`` to settle, and give ``(index, value)``.
 
         If it failed, its failure is raised. The rest are given up as by `timeout`. Among those that
         have already settled, the earliest in history wins. A coroutine counts from when it ends.
@@ -539,7 +542,7 @@ class Context(Recorder):
         return combinators.fan_out(process, start, items, limit, return_exceptions, on_result)
 
     def task(self, coroutine: Awaitable[T]) -> Handle[T]:
-        """Run a coroutine as a concurrent branch of this run, and return a `Handle` on it.
+        """Run ``coroutine`` as a concurrent branch of this run, and return a `Handle` on it.
 
         Its failure goes to whoever awaits the handle. A task that is cancelled before it starts
         still runs to its first await. One that is still open when the run ends is dropped.
@@ -563,7 +566,7 @@ class Context(Recorder):
         return self.wait_until(update.finishing(self._may_wait()))
 
     def on_query(self, name: str, handler: Callable[..., Any]) -> None:
-        """Answer queries of that name with ``handler``, as `query` does for a method."""
+        """Answer queries of that ``name`` with ``handler``, as `query` does for a method."""
         self._may_wait()
         check_query_handler(handler)
         name = check_name(name, "query name")

@@ -52,7 +52,7 @@ class ActivityContext(Protocol):
         """
 
     def stream(self, name: str) -> StreamWriter:
-        """Return a `StreamWriter` on the workflow id's stream of that name.
+        """Return a `StreamWriter` on the workflow id's stream of that ``name``.
 
         A write does not wait for the disk, and is durable before the attempt's result is.
         """

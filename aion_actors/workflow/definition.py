@@ -242,7 +242,7 @@ def workflow(
     version: int = 1,
     run_timeout: Duration | None = None,
 ) -> Any:
-    """Make a workflow of ``async def f(ctx, *args)``. Use it bare, or with options.
+    """Make a workflow of ``function``, an ``async def f(ctx, *args)``. Use it bare or with options.
 
     A workflow's arguments are positional, and they and its result must be values that can be
     stored. Each run gets its own copy of the default arguments. Other decorators go under this one.
@@ -278,7 +278,7 @@ def workflow(
 
 
 def query(method: F) -> F:
-    """Mark a plain method of a `Workflow` or `Entity` as a read-only view of the run's state.
+    """Mark a plain ``method`` of a `Workflow` or `Entity` as a read-only view of the run's state.
 
     `Run.query` calls it. A query records nothing, and sees every signal acknowledged before it. If
     the method raises, or tries to record, wait or draw a value, the caller gets `QueryFailed`.
@@ -314,9 +314,10 @@ class UpdateHandler(Protocol[P, R_co]):
     def validator(self, method: F) -> F:
         """Mark ``def method(self, *args)`` as a read-only check, made before the update is stored.
 
-        If it raises, nothing is recorded and the key stays unused. The caller gets a `Failure` as
-        it is, and any other exception as `InvalidValue`. A validator sees the state that earlier
-        updates have left by their first wait. It is not run on replay, so it can change freely.
+        If the ``method`` raises, nothing is recorded and the key stays unused. The caller gets a
+        `Failure` as it is, and any other exception as `InvalidValue`. A validator sees the state
+        that earlier updates have left by their first wait. It is not run on replay, so it can
+        change freely.
 
         While a run is paused, stalled or restarting, the update waits outside its history, and is
         checked when the run goes on. If its caller has stopped waiting, or has been told
@@ -335,7 +336,7 @@ class UpdateHandler(Protocol[P, R_co]):
 def update(method: Callable[P, Coroutine[Any, Any, R]]) -> UpdateHandler[P, R]:
     """Mark ``async def method(self, ctx, *args)`` as a recorded call that may change the state.
 
-    `Run.update` calls it. Updates are branches of the run: they begin in the order of arrival, and
+    `Run.update` calls the ``method``. Updates are branches of the run: they begin in order, and
     interleave wherever one awaits. ``@method.validator`` adds a check: see `UpdateHandler`. In
     place of the method's value, the caller may get:
 

@@ -130,24 +130,24 @@ class Entity(EntityBase):
         super().__setattr__(name, value)
 
     async def init(self, ctx: Context) -> None:
-        """Set ``self.state``. This runs once, before the first message.
+        """Set ``self.state``. This runs once, before the first message, and may use ``ctx``.
 
         A `Failure` from here ends the entity, and messages get `NotRunning` until it is deleted.
         """
 
     async def handle_call(self, ctx: Context, message: Any) -> Any:
-        """Return the answer to a call. A `Failure` goes to the caller, and puts the state back."""
+        """Return the answer to ``message``, using ``ctx``. A `Failure` goes to the caller."""
         raise NotImplementedError
 
     async def handle_cast(self, ctx: Context, message: Any) -> Any:
-        """Act on a message whose sender does not wait. A `Failure` is logged, as no one is told."""
+        """Act on ``message``, using ``ctx``. Its sender does not wait, so a `Failure` is logged."""
         raise NotImplementedError
 
     async def handle_info(self, ctx: Context, name: str, payload: Any) -> Any:
-        """Act on a signal to the entity's workflow id, in one order with its messages.
+        """Act on the signal ``name``, sent to the entity's workflow id, using ``ctx``.
 
-        A payload that does not fit its annotation is set aside, and a `Failure` is logged. A signal
-        does not create an entity.
+        Signals and messages are handled in one order. A ``payload`` that does not fit its
+        annotation is set aside, and a `Failure` is logged. A signal does not create an entity.
         """
         raise NotImplementedError
 

@@ -53,11 +53,11 @@ class EntityRef:
         self._key_data = key_data
 
     def call(self, message: Any) -> Awaited[Any]:
-        """Send a message to `Entity.handle_call` now. Await this for the answer or `Failure`."""
+        """Send ``message`` to `Entity.handle_call` now. Await this for the answer or `Failure`."""
         return self._send("handle_call", message)
 
     def cast(self, message: Any) -> Awaited[None]:
-        """Send a message to `Entity.handle_cast` now. Awaiting this waits until it is accepted."""
+        """Send ``message`` to `Entity.handle_cast` now. Await this to know that it is accepted."""
         return self._send("handle_cast", message)
 
     def _send(self, handler: str, message: Any) -> Awaited[Any]:

@@ -146,7 +146,7 @@ class Awaited(Generic[T_co]):
         return False
 
     def add_done_callback(self, function: Callable[[Self], object], *, context: Any = None) -> None:
-        """Have the run's event loop call ``function(handle)`` once it is done.
+        """Have the run's event loop call ``function`` with this handle, in ``context``, once done.
 
         Raises:
             InvalidValue: The workflow does not use asyncio, and so has no loop.
@@ -160,7 +160,7 @@ class Awaited(Generic[T_co]):
         watcher.notify(self._ctx, first=False)
 
     def remove_done_callback(self, function: Callable[[Self], object]) -> int:
-        """Remove a callback, and return how many times it had been added."""
+        """Remove the callback ``function``, and return how many times it had been added."""
         watchers = self._source.watchers
         found = [each for each in watchers if getattr(each, "function", None) == function]
         for watcher in found:
@@ -318,7 +318,7 @@ class ChildHandle(Awaited[T_co]):
         return started(self._ctx, child.cancel(self._ctx, self._source)) is True
 
     def signal(self, name: str, payload: object = None) -> Awaited[None]:
-        """Send it a signal, as `Context.signal` does."""
+        """Send it the signal ``name``, with its ``payload``, as `Context.signal` does."""
         return self._signal(self.id, name, payload)
 
     def _value(self, resolved: events.Answer) -> Any:

@@ -61,7 +61,7 @@ class Saga:
         self._undos: list[Callable[[], Handle[Any]]] | None = None
 
     def undo(self, activity: Activity[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Add an undo step: the activity, with a copy of the arguments as they are now.
+        """Add an undo step: ``activity``, with a copy of ``args`` and ``kwargs`` as they are now.
 
         Raises:
             InvalidValue: The arguments do not fit the activity, or the block is not open.

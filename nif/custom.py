@@ -35,7 +35,7 @@ IN_NIF = "a NIF"
 class Signal:
     """A signal, as `ProcessContext.take_signal` returns it.
 
-    Attributes:
+    Args:
         name: The signal's name.
         payload: The value sent with it.
         sender: The id of the workflow that sent it, or None.
@@ -82,14 +82,14 @@ class ProcessContext:
         return to_datetime(self._call.ctx.now_microseconds)
 
     def take_signal(self, name: str, type: Any = Any) -> Signal | None:
-        """Consume the oldest signal of that name and return it, or return None.
+        """Consume the oldest signal of that ``name`` and return it, or return None.
 
         One whose payload does not fit ``type`` is set aside, as by `Context.receive`.
         """
         return self._call.take_signal(check_name(name, "signal name"), intake_of(type))
 
     def deadline_passed(self, when: Duration | datetime) -> bool:
-        """Whether that long has passed since the NIF's first entry, or that moment has come.
+        """Whether ``when`` has come: a datetime, or a duration from the NIF's first entry.
 
         The first time that it is asked, it starts a durable timer and is false, even for a deadline
         in the past. The timer is cancelled when the NIF returns ok or an error.

@@ -53,7 +53,7 @@ def _children(value: Iterable[Child]) -> tuple[Child, ...]:
 class Child:
     """How a `Supervisor` starts one child, and what the child's end means.
 
-    Attributes:
+    Args:
         id: Its name among its supervisor's children.
         start: An async function, a `Server` class, a workflow, a `Supervisor`, or a
             ``pykka.ThreadingActor`` class.
@@ -141,6 +141,10 @@ class Child:
 
     @property
     def is_workflow(self) -> bool:
+        """Whether it starts a workflow.
+
+        :meta private:
+        """
         return getattr(self.start, "_aion_definition", None) is not None
 
     def shutdown_seconds(self) -> float | None:
@@ -166,7 +170,7 @@ class Supervisor:
     function runs to its first wait before the next child starts, and a crash before that is an
     ordinary crash. A restart that fails counts as a restart, and is tried again.
 
-    Attributes:
+    Args:
         children: Each `Child`, in the order in which they start.
         strategy: ``"one_for_one"`` restarts only the child that ended, ``"rest_for_one"`` also
             those after it, and ``"one_for_all"`` all. A group's restart counts once, drops its
@@ -243,7 +247,7 @@ class Supervisor:
             seen.add(child.id)
 
     def check_child(self, child: Child) -> None:
-        """Raise if this supervisor could not have that child.
+        """Raise if this supervisor could not have ``child``.
 
         :meta private:
         """
@@ -255,6 +259,10 @@ class Supervisor:
             )
 
     def within_seconds(self) -> float:
+        """The period in which restarts are counted.
+
+        :meta private:
+        """
         return math.inf if self.within == math.inf else to_seconds(self.within, "within")
 
     def stop_seconds(self) -> float:
@@ -271,6 +279,10 @@ class Supervisor:
         return total
 
     def wait_strategy(self) -> tenacity.wait.wait_base | None:
+        """The delays before restarts, or None if there are none.
+
+        :meta private:
+        """
         cap = to_seconds(self.max_backoff, "max_backoff")
         if self.backoff is None or isinstance(self.backoff, tenacity.wait.wait_base):
             return self.backoff

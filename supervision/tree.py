@@ -33,19 +33,19 @@ class AsyncTree:
         return await self._call(lambda supervisor: supervisor.children())
 
     async def start_child(self, child: Child) -> Pid:
-        """Add a child last, start it and return its pid. One that fails to start is not kept."""
+        """Add ``child`` last, start it and return its pid. One that fails to start is not kept."""
         return await self._call(lambda supervisor: supervisor.start_child(child))
 
     async def terminate_child(self, id: str) -> None:
-        """Stop a child, with no restart. Its spec is kept, unless it is temporary or dynamic."""
+        """Stop the child ``id``, with no restart. A temporary or dynamic one loses its spec."""
         await self._call(lambda supervisor: supervisor.terminate_child(id))
 
     async def restart_child(self, id: str) -> Pid:
-        """Start a child that is down, and return its pid."""
+        """Start the child ``id``, which must be down, and return its pid."""
         return await self._call(lambda supervisor: supervisor.restart_child(id))
 
     async def delete_child(self, id: str) -> None:
-        """Drop the spec of a child that is down."""
+        """Drop the spec of the child ``id``, which must be down."""
         await self._call(lambda supervisor: supervisor.delete_child(id))
 
     async def _call(self, call: Callable[[SupervisorServer], Awaitable[T]]) -> T:
@@ -171,7 +171,7 @@ class Runtime(base.Runtime):
         return tree
 
     def tree(self, supervisor: Address) -> Tree:
-        """Return the `Tree` of a running supervisor, such as a nested one, by its pid or name.
+        """Return the `Tree` of a running ``supervisor``, such as a nested one, by its pid or name.
 
         Raises:
             InvalidValue: If that process is not a running supervisor.

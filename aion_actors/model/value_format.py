@@ -99,9 +99,9 @@ def short_name(cls: type) -> str:
 
 
 class Secret(Generic[T_co]):
-    """A value that reaches your code intact, and is masked wherever it is shown.
+    """Holds a ``value`` that reaches your code intact, and is masked wherever it is shown.
 
-    It holds a scalar, or lists and dicts of scalars. With no annotation, any secret arrives as one
+    That is a scalar, or lists and dicts of scalars. With no annotation, any secret arrives as one
     of these, even one of pydantic's. Masking is not encryption: without an encryption key, the
     store, its backups and its exports hold the value as it is.
 

@@ -110,7 +110,7 @@ class EventBus:
         return len(self._queue)
 
     def on(self, kind: str, handler: Handler) -> None:
-        """Handle the events of one kind. A second handler replaces the first, with a warning.
+        """Give the events of one ``kind`` to ``handler``. A second replaces it, with a warning.
 
         Raises:
             BusError: If the bus has been started.
@@ -118,7 +118,7 @@ class EventBus:
         self._register(check_name(kind, "an event's kind"), handler)
 
     def on_any(self, handler: Handler) -> None:
-        """Handle the events whose kind has no handler of its own. Otherwise it is like `on`."""
+        """Like `on`, but give ``handler`` the events whose kind has no handler of its own."""
         self._register(None, handler)
 
     def start(self) -> Self:
@@ -138,7 +138,9 @@ class EventBus:
         return self
 
     def emit(self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None) -> Ack:
-        """Queue a `BusEvent` with these fields, blocking in turn for room, and return its `Ack`.
+        """Queue an event, blocking in turn while the bus is full, and return its `Ack`.
+
+        ``kind``, ``payload``, ``id`` and ``meta`` become the fields of the `BusEvent`.
 
         Raises:
             BusFull: If the bus is full and the caller is a handler or a process, which must not
@@ -159,7 +161,11 @@ class EventBus:
     async def emit_wait(
         self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None
     ) -> Ack:
-        """`emit` for asyncio code and processes. Cancelled while it waits, it emits nothing."""
+        """`EventBus.emit` for asyncio code and processes, which waits without blocking.
+
+        It takes the same ``kind``, ``payload``, ``id`` and ``meta``. If it is cancelled while it
+        waits for room, nothing is emitted.
+        """
         await spend_reduction()
         self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
@@ -173,7 +179,11 @@ class EventBus:
         return Ack(entry, self._actor)
 
     def try_emit(self, kind: str, payload: Any = None, id: Any = None, meta: Meta = None) -> Ack:
-        """Like `emit`, but raise `BusFull` rather than wait for room."""
+        """Like `emit`, with ``kind``, ``payload``, ``id`` and ``meta``, but never wait.
+
+        Raises:
+            BusFull: If there is no room.
+        """
         self._actor.check_process()
         entry = _entry(kind, payload, id, meta)
         self._queue.offer(entry, wait=False)

@@ -35,7 +35,7 @@ class Clock(abc.ABC):
 
     @abc.abstractmethod
     def on_jump(self, callback: Callable[[], None]) -> None:
-        """Have the callback called whenever `monotonic` moves other than by time passing."""
+        """Have ``callback`` called whenever `monotonic` moves other than by time passing."""
 
 
 class SystemClock(Clock):
@@ -71,7 +71,7 @@ class ManualClock(Clock):
         self._callbacks: list[Callable[[], None]] = []
 
     def advance(self, duration: Duration) -> None:
-        """Move forward. Whatever falls due happens soon after, on the runtime's thread."""
+        """Move on by ``duration``. What falls due happens soon after, on the runtime's thread."""
         self._elapsed += round(to_seconds(duration) * 1e6)
         for callback in self._callbacks:
             callback()

@@ -51,11 +51,11 @@ class Call:
     _reply: Reply[Any] = attrs.field(repr=False)
 
     def reply(self, value: object) -> None:
-        """Answer the caller. Only the first answer counts, and a late one is dropped."""
+        """Answer with ``value``. Only the first answer counts, and a late one is dropped."""
         self._reply.succeed(value)
 
     def fail(self, error: BaseException) -> None:
-        """Answer by raising the error in the caller."""
+        """Answer by raising ``error`` in the caller."""
         self._reply.fail(error)
 
 

@@ -112,7 +112,7 @@ class Process:
         return state.pid
 
     def send(self, to: Address, message: object) -> None:
-        """Put a message in a mailbox, without copying it. To a dead pid, nothing happens.
+        """Put ``message``, uncopied, in the mailbox of ``to``. To a dead pid, nothing happens.
 
         Raises:
             MailboxFull: If the mailbox is at its capacity. `send_wait` waits for room instead.
@@ -133,7 +133,7 @@ class Process:
         mailbox.send(self._scheduler.resolve(to), message)
 
     def cast(self, to: Address | Durable, message: object) -> None:
-        """Send a message, as `send` does, to the ``handle_cast`` of a server or an entity.
+        """Send ``message``, as `send` does, to the ``handle_cast`` of the server or entity ``to``.
 
         For an entity's handle this does not wait for the disk, and a refusal is only logged.
         """
@@ -143,7 +143,7 @@ class Process:
             to._aion_cast(message, durable.LoggedRefusal(to.id))
 
     async def send_wait(self, to: Address, message: object) -> None:
-        """Send a message, waiting in turn while the mailbox is full.
+        """Send ``message``, waiting in turn while the mailbox of ``to`` is full.
 
         Raises:
             Deadlock: If the full mailbox is this process's own.
@@ -158,9 +158,9 @@ class Process:
         await self._wait_on(target, reply, "send_wait", None)
 
     async def cast_wait(self, to: Address | Durable, message: object) -> None:
-        """Cast a message, waiting while a mailbox is full, or until an entity has it on disk.
+        """Cast ``message``, waiting while the mailbox of ``to`` is full.
 
-        If an entity refuses the message, that error is raised.
+        For an entity, this waits until the message is on disk, and raises a refusal.
         """
         if isinstance(to, Durable):
             reply = ForeignReply(self._state)
@@ -173,7 +173,7 @@ class Process:
     async def call(
         self, to: Address | Durable, message: object, timeout: Duration | None = 5
     ) -> Any:
-        """Send a message to the ``handle_call`` of a server or an entity, and return the answer.
+        """Send ``message`` to the ``handle_call`` of the server or entity ``to``, for an answer.
 
         Raises:
             ProcessExited: If the server has ended, or ends before it answers.
@@ -243,7 +243,7 @@ class Process:
         return message
 
     async def sleep(self, duration: Duration) -> None:
-        """Wait that long. Messages that come meanwhile stay in the mailbox."""
+        """Wait for ``duration``. Messages that come meanwhile stay in the mailbox."""
         seconds = wait_seconds(duration)
         await self._park_until(Reply(), "sleep", seconds)
 
@@ -252,7 +252,7 @@ class Process:
     @overload
     async def offload(self, function: Callable[..., T], *args: object) -> T: ...
     async def offload(self, function: Callable[..., Any], *args: object) -> Any:
-        """Call a function away from the scheduler, and return its result or raise its error.
+        """Call ``function`` with ``args`` away from the scheduler, and return its result.
 
         The scheduler is not an asyncio loop and must not block. So a ``def`` runs on one of the
         runtime's ``offload_threads``, and an ``async def`` on a shared asyncio loop. Async work
@@ -286,14 +286,14 @@ class Process:
         return scheduled
 
     def exit(self, pid: Address, reason: object) -> None:
-        """Send an exit signal, which acts as one from a `link` does.
+        """Send ``pid`` an exit signal with that ``reason``. It acts as one from a `link` does.
 
         The reason ``"kill"`` cannot be trapped, and the process ends with ``"killed"``.
         """
         exits.send_exit(self._scheduler.resolve(pid), self._state, reason)
 
     def link(self, pid: Address | Durable) -> None:
-        """Link to a process or a run, so that each gets an exit signal when the other ends.
+        """Link to the process or run ``pid``, so that each gets an exit signal when the other ends.
 
         A process dies of an exit signal with any reason but ``"normal"``, unless it has set
         `trap_exit`. Exit signals get through a full mailbox.
@@ -320,14 +320,14 @@ class Process:
             raise ProcessExited(f"cannot link to {target.describe()}: it has ended", "noproc")
 
     def unlink(self, pid: Address | Durable) -> None:
-        """Remove the link, if there is one."""
+        """Remove the link to ``pid``, if there is one."""
         if (run := durable.followed(self._scheduler, pid)) is not None:
             durable.unfollow(self._state, run.id)
         else:
             exits.unlink(self._state, self._scheduler.resolve(pid))
 
     def monitor(self, pid: Address | Durable) -> Ref:
-        """Ask for one `Down` message when a process or a run ends, and return the monitor's `Ref`.
+        """Ask for one `Down` message when the process or run ``pid`` ends, and return a `Ref`.
 
         For a process that is already gone, or a run that does not exist, the reason is
         ``"noproc"``. A `Down` gets through a full mailbox.
@@ -355,7 +355,7 @@ class Process:
         return ref
 
     def demonitor(self, ref: Ref) -> None:
-        """Remove a monitor. A `Down` that has already arrived stays in the mailbox.
+        """Remove the monitor ``ref``. A `Down` that has already arrived stays in the mailbox.
 
         Raises:
             InvalidValue: If the monitor is not this process's.
@@ -366,15 +366,15 @@ class Process:
         durable.unfollow(self._state, ref)
 
     def whereis(self, name: str) -> Pid | None:
-        """Return the pid that is registered under a name, or None."""
+        """Return the pid that is registered under ``name``, or None."""
         return self._scheduler.names.whereis(name)
 
     def members(self, group: str) -> list[Pid]:
-        """The live pids registered as ``group.0``, ``group.1`` and so on."""
+        """The live pids of a ``group``: those registered as ``group.0``, ``group.1`` and so on."""
         return self._scheduler.names.members(group)
 
     def alive(self, pid: Address) -> bool:
-        """Whether the process is running."""
+        """Whether the process ``pid`` is running."""
         return is_alive(self._scheduler, pid)
 
     def _receive_with_care(

@@ -118,7 +118,7 @@ class Runtime:
             self._wait_on(target, "send", None, requests.begin_send, message)
 
     def cast(self, to: Address | Durable, message: object) -> None:
-        """The blocking form of `Process.cast_wait`."""
+        """Like `Process.cast`, but block for as long as `Process.cast_wait` would wait."""
         if isinstance(to, Durable):
             self._as_process(Process.cast_wait, to, message)
         else:
@@ -132,7 +132,7 @@ class Runtime:
         return self._wait_on(target, "call", timeout, requests.begin_call, message)
 
     def join(self, pid: Address, timeout: Duration | None = None) -> Any:
-        """Wait for a process to end, and return its result, which is kept as long as its `Pid` is.
+        """Wait for ``pid`` to end, and return its result, which is kept as long as its `Pid` is.
 
         Raises:
             ProcessExited: If it did not return. The error has the ``reason``.
@@ -146,7 +146,7 @@ class Runtime:
         return reply.outcome()
 
     def send_after(self, delay: Duration, to: Address, message: object) -> requests.ScheduledSend:
-        """Send a message after a delay, and return an object whose ``cancel()`` prevents that.
+        """Send ``message`` to ``to`` after ``delay``, and return an object that has ``cancel()``.
 
         A name is looked up when the time comes, so the message reaches a restarted process.
         """
@@ -161,15 +161,15 @@ class Runtime:
         self._scheduler.post(exits.send_exit, self._open().resolve(pid), None, reason)
 
     def whereis(self, name: str) -> Pid | None:
-        """Return the pid that is registered under a name, or None."""
+        """Return the pid that is registered under ``name``, or None."""
         return self._ask(self._scheduler.names.whereis, name)
 
     def members(self, group: str) -> list[Pid]:
-        """The live pids registered as ``group.0``, ``group.1`` and so on."""
+        """The live pids of a ``group``: those registered as ``group.0``, ``group.1`` and so on."""
         return self._ask(self._scheduler.names.members, group)
 
     def ref(self, pid: Address) -> pykka.ActorRef[Any]:
-        """Return a ``pykka.ActorRef`` for a process. For a server, first wait for its ``init``.
+        """Return a ``pykka.ActorRef`` for ``pid``. For a server, first wait for its ``init``.
 
         * ``tell`` is a cast to a server, and a plain message to a function. It blocks a thread
           while the mailbox is full. From a process it acts as `Process.send`.
@@ -192,7 +192,7 @@ class Runtime:
         return self._ask(actor_ref, target)
 
     def alive(self, pid: Address) -> bool:
-        """Whether the process is running."""
+        """Whether the process ``pid`` is running."""
         if self._scheduler.closed and not self._scheduler.forked:
             return False
         return self._ask(process.is_alive, self._scheduler, pid)

@@ -61,22 +61,28 @@ class Server(ServerBase):
     else:
 
         async def init(self, ctx):
-            """Set up, with the arguments given to ``spawn``. Messages wait until this returns."""
+            """Set up, with ``ctx`` and the arguments of ``spawn``. Messages wait meanwhile."""
 
     async def handle_call(self, ctx: Process, message: Any) -> Any:
-        """Return the answer to a `Process.call` or a `Runtime.call`."""
+        """Return the answer to a call's ``message``. ``ctx`` is the server's `Process`."""
         raise NotImplementedError(f"{type(self).__name__} got a call, and has no handle_call")
 
     async def handle_cast(self, ctx: Process, message: Any) -> None:
-        """Act on a `Process.cast` or a `Runtime.cast`."""
+        """Act on a cast's ``message``. ``ctx`` is the server's `Process`."""
         raise NotImplementedError(f"{type(self).__name__} got a cast, and has no handle_cast")
 
     async def handle_info(self, ctx: Process, message: Any) -> None:
-        """Act on a plain message, a `Down` or an `Exited`. By default, log a warning."""
+        """Act on a ``message`` that is no call or cast, such as a `Down` that ``ctx`` asked for.
+
+        By default, it logs a warning.
+        """
         logger.warning("%s has no handle_info for %s", ctx._state.describe(), exits.brief(message))
 
     async def terminate(self, ctx: Process, reason: Any) -> None:
-        """Clean up. Once `init` has returned, this runs on every end but a kill. It may await."""
+        """Clean up before the server ends with ``reason``. It may await, and use ``ctx``.
+
+        Once `init` has returned, this runs on every end but a kill.
+        """
 
     @staticmethod
     async def _aion_serve(ctx: Process, kind: type[Server], args: tuple[object, ...]) -> None:

@@ -44,7 +44,7 @@ class FakeActivityContext:
     )
 
     def heartbeat(self, details: Any = None) -> None:
-        """Add to `heartbeats`. As in an engine, unstorable details raise `InvalidValue`."""
+        """Add ``details`` to `heartbeats`. Like an engine, this refuses what cannot be stored."""
         stored = decode(encode(details))
         self.heartbeats.append(stored)
         if details is not None and not self.cancelled:
@@ -53,7 +53,7 @@ class FakeActivityContext:
             self.on_heartbeat(stored)
 
     def stream(self, name: str) -> StreamWriter:
-        """Return a writer that adds to `streams`."""
+        """Return a writer that adds to `streams`, under ``name``."""
         return StreamWriter(name, DEFAULT_LIMITS, self._write)
 
     def _write(self, name: str, data: bytes) -> None:
@@ -88,9 +88,11 @@ def activity_context(
 ) -> FakeActivityContext:
     """Make `current_activity` work in a ``with`` or ``async with`` block, for a direct call.
 
-    The arguments become the attributes of the same names, which `ActivityContext` describes. The
-    idempotency key is random by default. ``on_heartbeat`` is called with the details of each
-    heartbeat, and may set ``cancelled``.
+    Args:
+        workflow_id, attempt, cancelled, last_heartbeat, client, deps, name, headers: What the
+            `ActivityContext` is to have in the attributes of those names.
+        idempotency_key: The same. By default it is random.
+        on_heartbeat: A function to call with each heartbeat's details. It may set ``cancelled``.
     """
     return FakeActivityContext(
         check_name(workflow_id, "workflow id"),

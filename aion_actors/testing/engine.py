@@ -106,8 +106,9 @@ class VirtualEngine(Engine):
             will beside an endless schedule.
         seed: Fixes ids, ``ctx.random`` and ``ctx.uuid()``, but not the jitter of retries.
         check_replay: Whether `close` replays every run.
-        **settings: Those of an `Engine`, as are the other keywords. Here ``shutdown_grace`` is one
-            second, and runs do not hibernate unless ``hibernate_after`` is given.
+        lifespan, queues, interceptors, databases, encryption_keys: As for an `Engine`.
+        **settings: Those of an `Engine`. Here ``shutdown_grace`` is one second, and runs do not
+            hibernate unless ``hibernate_after`` is given.
 
     Attributes:
         aio: The engine's verbs as coroutines, with `advance` and `settle` among them.
@@ -162,10 +163,10 @@ class VirtualEngine(Engine):
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str] = "aion.toml", **options: Any) -> Self:
-        """Make the engine of a config file, with its trees and schedules, but never its store.
+        """Make the engine of the config file at ``path``, with its trees and schedules.
 
-        It takes the constructor's keywords, except ``workflows``. Settings, ``lifespan`` and
-        ``interceptors`` replace the file's.
+        It never opens the file's store. ``options`` are the constructor's keywords, except
+        ``workflows``. Settings, ``lifespan`` and ``interceptors`` replace the file's.
         """
         config = load_config(path)
         given = {key: options.pop(key) for key in list(options) if key in _SETTINGS}
@@ -195,7 +196,7 @@ class VirtualEngine(Engine):
         finish(self._control.settle())
 
     def advance(self, by: Duration | datetime) -> None:
-        """Move the clock by a duration or to a time, settling at each deadline on the way.
+        """Move the clock ``by`` a duration or to a time, settling at each deadline on the way.
 
         Raises:
             InvalidValue: For a time in the past, or after the year 9000.

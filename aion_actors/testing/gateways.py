@@ -177,12 +177,15 @@ class VirtualAwaitingGateway(VirtualGateway, AwaitingGateway):
 
 
 async def sleep(duration: Duration) -> None:
-    """Take that much virtual time. Await it in an async mock under a `VirtualEngine`."""
+    """Take ``duration`` of virtual time. Await it in an async mock under a `VirtualEngine`."""
     await _spend(wait_seconds(duration))
 
 
 async def hang(*args: Any, **kwargs: Any) -> NoReturn:
-    """A mock that never returns, for testing timeouts. The virtual clock does not wait for it."""
+    """A mock for testing timeouts, which takes any ``args`` and ``kwargs`` and never returns.
+
+    The virtual clock does not wait for it.
+    """
     while True:
         await _spend(None)
 

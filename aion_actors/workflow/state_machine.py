@@ -43,7 +43,7 @@ _MAX_COUNTED_TRANSITIONS = 1000
 class Next:
     """What a `StateMachine`'s handler returns to go to a state, or to stay in it.
 
-    Attributes:
+    Args:
         state: A string or an enum member. Another state cancels the running timeout, and is
             entered. The present state is not entered again, and keeps its timeout unless a new one
             is given.
@@ -65,7 +65,7 @@ class Next:
 class Stop:
     """What a `StateMachine`'s handler returns to complete the run.
 
-    Attributes:
+    Args:
         result: The run's result.
     """
 
@@ -97,7 +97,8 @@ class StateMachine:
 
     **Unlike Erlang's** ``gen_statem``, it has no ``terminate``, ``code_change``, ``next_event``,
     ``repeat_state``, event timeouts or generic timeouts. Call a method, or use a timeout of 0. A
-    timeout has no message, and only a change of state cancels it.
+    timeout has no message, and only a change of state cancels it. The tests run generated machines
+    on both, and compare the order of all calls.
 
     Attributes:
         state: The present state, which is also the query ``"state"`` and the search attribute

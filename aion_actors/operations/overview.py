@@ -39,6 +39,7 @@ class Overview:
         self._counting = threading.Lock()
         self._counts: list[RunCount] = []
         self._counts_stand_until = 0.0
+        self._counting_took = float("inf")
 
     async def health(self) -> Health:
         """Never raises. It asks the engine only if that is in this process, and writes nothing."""
@@ -140,7 +141,9 @@ class Overview:
             began = time.monotonic()
             if began >= self._counts_stand_until:
                 self._counts = self._count_now()
-                seconds = time.monotonic() - began
+                took = time.monotonic() - began
+                # One slow count after a quick one may only mean that the process was stopped.
+                seconds, self._counting_took = min(took, self._counting_took), took
                 if seconds > _ALWAYS_RECOUNTED_SECONDS:
                     self._counts_stand_until = began + seconds / _COUNTING_SHARE
             return self._counts

@@ -48,6 +48,7 @@ class _Timeline:
                 self._chart, self._drawn_for = chart(steps, *window), (self._seen, window)
             return {
                 **self._chart,
+                "key": stream.key.hex(),
                 "run_id": run_id or stream.run_id,
                 "first_seq": first,
                 "last_seq": last,

@@ -20,7 +20,7 @@ FLAGS = [
 ]
 # The page rests a second between polls. Shortening its rests keeps the tests quick.
 HURRY = """{
-    const wait = setTimeout;
+    const wait = (window.unhurriedTimeout = setTimeout);
     window.setTimeout = (then, rest) => wait(then, rest >= 1000 && rest != 6000 ? rest / 4 : rest);
 }"""
 

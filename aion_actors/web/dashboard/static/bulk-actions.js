@@ -76,15 +76,19 @@ function inForce(filters) {
 
 async function confirm({ verb, text, done, danger, form, unfit = UNFIT }, filters, button) {
   const path = verb.toLowerCase();
+  const address = location.hash;
   let preview;
-  button.disabled = true;
+  if (button.ariaDisabled) return;
+  // A button that is really disabled would lose the focus.
+  button.ariaDisabled = true;
   try {
     preview = await get("api/bulk/preview", { ...filters, verb: path }, PATIENCE_MILLISECONDS);
   } catch (failure) {
     return toast(failure.message);
   } finally {
-    button.disabled = false;
+    button.ariaDisabled = null;
   }
+  if (location.hash !== address) return;
   const leftOut = preview.left_out ? ` Left out: ${runs(preview.left_out)}, ${unfit}.` : "";
   if (!preview.count) return toast(`No run to ${path}.${leftOut}`);
   const { fields, body } = form?.() ?? {};

@@ -3,6 +3,7 @@
 import { h, patch } from "./dom.js";
 
 const TOAST_MILLISECONDS = 6000;
+const dismissals = new Set();
 let toastTimer;
 
 export function toast(...message) {
@@ -14,6 +15,11 @@ export function toast(...message) {
 
 export function field(label, input, hint) {
   return h("label.field", h("span", label), input, hint && h("small", hint));
+}
+
+/** For when what they ask about is no longer on the page. */
+export function dismissDialogs() {
+  for (const dialog of dismissals) dialog.close();
 }
 
 /** Stays open, with all that was typed, until `submit` succeeds or the reader backs out. */
@@ -43,9 +49,11 @@ export function ask({ title, text, fields, problem, verb, danger, dismissible = 
   };
   document.body.append(dialog);
   dialog.showModal();
+  if (dismissible) dismissals.add(dialog);
   return new Promise((resolve) => {
     dialog.onclose = () => {
       if (!done && !dismissible) return dialog.showModal();
+      dismissals.delete(dialog);
       dialog.remove();
       resolve();
     };

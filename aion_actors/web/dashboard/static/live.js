@@ -11,8 +11,8 @@ const LONGEST_AFTER_FAILURE_MILLISECONDS = 8000;
 const REST_FACTOR = 9;
 
 const polls = new Set();
+const watchers = [];
 let frozen = false;
-let lastDialogAt = 0;
 
 export function restAfter(tookMilliseconds, failures, hidden, busy = false) {
   if (hidden) return Math.max(HIDDEN_MILLISECONDS, restAfter(tookMilliseconds, failures, false));
@@ -25,15 +25,35 @@ export function restAfter(tookMilliseconds, failures, hidden, busy = false) {
 }
 
 /**
+ * Gives a function that is told how long each answer took, and says what the next may take.
+ * One slow answer says nothing of that: the server may have been stopped, or filling its caches.
+ */
+export function costEstimate() {
+  let last = 0;
+  return (took) => {
+    const lesser = Math.min(took, last);
+    last = took;
+    return lesser;
+  };
+}
+
+/**
  * Calls `load`, then `show` with its answer or `fail` with its error, until it is stopped.
+ * `show` returns false if it has kept an older answer on the page.
  * It asks again sooner after an answer that `isBusy`.
  */
 export class Poll {
+  /** The address for which an answer or an error is on the page, and when that came. */
+  shownFor = null;
+  shownAt = Date.now();
+  /** When the request that is on its way was sent. */
+  askedAt = null;
+  /** The error, if the last request got no answer. */
+  silence = null;
   #timer;
-  #loading = false;
   #outdated = false;
   #failures = 0;
-  #warm = false;
+  #cost = costEstimate();
 
   constructor(load, show, fail, isBusy = () => false) {
     Object.assign(this, { load, show, fail, isBusy });
@@ -43,30 +63,33 @@ export class Poll {
 
   /** An answer that is on its way was asked for too early, and is dropped. */
   async refresh() {
-    this.#outdated = this.#loading;
-    if (this.#loading || !polls.has(this)) return;
+    this.#outdated = this.askedAt !== null;
+    if (this.#outdated || !polls.has(this)) return;
     clearTimeout(this.#timer);
-    this.#loading = true;
-    const began = performance.now();
-    const [outcome] = await Promise.allSettled([this.load()]);
-    this.#loading = false;
+    const began = (this.askedAt = Date.now());
+    const [{ status, value, reason }] = await Promise.allSettled([this.load()]);
+    this.askedAt = null;
     if (!polls.has(this)) return;
     if (this.#outdated) return this.refresh();
-    const failed = outcome.status === "rejected";
+    const failed = status === "rejected";
+    const wasSilent = this.silence !== null;
+    this.silence = failed && reason.type === "Unreachable" ? reason : null;
     this.#failures = failed ? this.#failures + 1 : 0;
-    // Neither filling the server's caches nor typing a token says how slow the next answer will be.
-    const took = this.#warm && began > lastDialogAt ? performance.now() - began : 0;
-    this.#warm = true;
-    const busy = !failed && this.isBusy(outcome.value);
-    const rest = restAfter(took, this.#failures, document.hidden, busy);
+    const busy = !failed && this.isBusy(value);
+    const rest = restAfter(this.#cost(Date.now() - began), this.#failures, document.hidden, busy);
     this.#timer = setTimeout(() => frozen || this.refresh(), rest);
-    if (failed) this.fail(outcome.reason);
-    else holdingPlace(() => this.show(outcome.value));
+    // While the server is away, what it last said stays, unless that was about another address.
+    let isKept = this.silence !== null && this.shownFor === location.hash;
+    if (!failed) holdingPlace(() => (isKept = this.show(value) === false));
+    else if (!isKept) this.fail(reason);
+    if (!isKept) [this.shownFor, this.shownAt] = [location.hash, Date.now()];
+    if (wasSilent && !this.silence) for (const poll of polls) if (poll.silence) poll.hurry();
+    for (const watcher of watchers) watcher();
   }
 
   /** As `refresh`, but an answer that is on its way will do. */
   hurry() {
-    if (!this.#loading) this.refresh();
+    if (this.askedAt === null) this.refresh();
   }
 
   stop() {
@@ -75,17 +98,24 @@ export class Poll {
   }
 }
 
-document.addEventListener("close", () => (lastDialogAt = performance.now()), true);
+/** Has `watcher` called whenever a poll has had an answer or an error. */
+export const afterEachPoll = (watcher) => watchers.push(watcher);
 
-export function refreshAll() {
-  for (const poll of polls) poll.refresh();
+/** How the worst of the polls stands. The times are those of the oldest answer and request. */
+export function standing() {
+  const all = [...polls];
+  return {
+    silence: all.find((poll) => poll.silence)?.silence,
+    shownAt: Math.min(...all.map((poll) => poll.shownAt)),
+    askedAt: Math.min(...all.map((poll) => poll.askedAt ?? Infinity)),
+  };
 }
 
 export const isFrozen = () => frozen;
 
 export function freeze(wanted) {
   frozen = wanted;
-  if (!frozen) refreshAll();
+  if (!frozen) for (const poll of polls) poll.refresh();
 }
 
 document.addEventListener("visibilitychange", () => {

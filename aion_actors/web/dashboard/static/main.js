@@ -1,10 +1,13 @@
 // Shows the page that the address names.
 
 import { current, href } from "./address.js";
+import { dismissDialogs } from "./dialog.js";
 import { h, printable } from "./dom.js";
 import { watchHealth } from "./health.js";
+import { afterEachPoll } from "./live.js";
 import { nodesPage } from "./nodes-page.js";
 import { empty } from "./parts.js";
+import { enterPlace, leavePlace, restorePlace } from "./places.js";
 import { queuesPage } from "./queues-page.js";
 import { runPage } from "./run-page.js";
 import { runsPage } from "./runs-page.js";
@@ -12,6 +15,7 @@ import { schedulesPage } from "./schedules-page.js";
 import { treePage } from "./tree-page.js";
 
 // Each gives its `title`, its `content`, its `polls`, and perhaps `moved` for a new address.
+// It is given a function that starts it afresh.
 const PAGES = new Map([
   ["runs", runsPage],
   ["run", runPage],
@@ -32,14 +36,27 @@ function missingPage() {
 function route() {
   const { page, query } = current();
   const identity = JSON.stringify([page, query.get("id"), query.get("run_id")]);
-  if (shown?.identity === identity) {
-    shown.moved?.();
-    for (const poll of shown.polls) poll.refresh();
-    return;
-  }
+  if (shown) leavePlace();
+  enterPlace();
+  if (shown?.identity !== identity) return open(page, identity);
+  dismissDialogs();
+  shown.moved?.();
+  for (const poll of shown.polls) poll.refresh();
+  markProgress();
+}
+
+/** Until every part has an answer for the address, what is there is dimmed. */
+function markProgress() {
+  const isBusy = shown.polls.some((poll) => poll.shownFor !== location.hash);
+  main.setAttribute("aria-busy", isBusy);
+  if (!isBusy) restorePlace();
+}
+
+function open(page, identity) {
+  dismissDialogs();
   for (const poll of shown?.polls ?? []) poll.stop();
   if (shown) main.focus();
-  shown = { ...(PAGES.get(page) ?? missingPage)(), identity };
+  shown = { ...(PAGES.get(page) ?? missingPage)(() => open(page, identity)), identity };
   main.replaceChildren(shown.content);
   scrollTo(0, 0);
   document.title = `${printable(shown.title)} · aion`;
@@ -47,6 +64,7 @@ function route() {
     const here = link.hash === href(page === "run" ? "runs" : page);
     link.setAttribute("aria-current", here ? "page" : "false");
   }
+  markProgress();
 }
 
 search.onsubmit = (event) => {
@@ -61,5 +79,6 @@ addEventListener("keydown", (event) => {
   search.querySelector("input").focus();
 });
 addEventListener("hashchange", route);
+afterEachPoll(markProgress);
 watchHealth();
 route();

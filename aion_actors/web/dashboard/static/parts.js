@@ -57,10 +57,7 @@ export function attributeChips(attributes, most = Infinity) {
   return [chips, all.length > most && h("span.muted", `+${all.length - most}`)];
 }
 
-/** For a poll's errors. What is shown stays while the server is away, as the banner explains. */
+/** For a poll's errors. */
 export function showErrorIn(element) {
-  return (error) => {
-    if (error.type !== "Unreachable")
-      patch(element, h("p.error", { role: "alert" }, error.message));
-  };
+  return (error) => patch(element, h("p.error", { role: "alert" }, error.message));
 }

@@ -8,7 +8,7 @@ import { durableTable } from "./durable-trees.js";
 import { eventList } from "./event-list.js";
 import { count, local, plural } from "./format.js";
 import { entries, show } from "./json.js";
-import { Poll } from "./live.js";
+import { Poll, costEstimate } from "./live.js";
 import { machineChart } from "./machine.js";
 import { attributeChips, badge, empty, moment, queueLink, runLink } from "./parts.js";
 import { code, showErrorIn, value } from "./parts.js";
@@ -22,7 +22,7 @@ const VALUE_BYTES = 16_384;
 const DESCRIPTION_MILLISECONDS = 10_000;
 const REST_FACTOR = 50;
 
-export function runPage() {
+export function runPage(reopen) {
   const id = parameter("id") ?? "";
   const runId = parameter("run_id");
   const head = h("header.run-head", h("h1.id", id));
@@ -38,6 +38,8 @@ export function runPage() {
   const body = h("div", machine, tree, streams.element, chart, columns);
   let drawn = null;
   let described = null;
+  let startedAt = null;
+  const cost = costEstimate();
 
   const version = () => drawn && `${drawn.run_id} ${drawn.last_seq}`;
 
@@ -49,7 +51,7 @@ export function runPage() {
     // that waits.
     const isHeld = run.waiting_for.some((each) => each.reason) || run.pending_requests > 0;
     const least = run.tree || isHeld ? 0 : DESCRIPTION_MILLISECONDS;
-    const lasts = Math.max(least, (performance.now() - began) * REST_FACTOR);
+    const lasts = Math.max(least, cost(performance.now() - began) * REST_FACTOR);
     const matches =
       drawn?.run_id === run.run_id && drawn.last_seq - drawn.first_seq < run.event_count;
     // An engine that starts changes the description without adding an event.
@@ -57,9 +59,16 @@ export function runPage() {
     return { run, version: matches ? version() : asked, until };
   }
 
+  /** The run has been deleted, and its id may be another's: nothing that was kept still holds. */
+  function startAfresh() {
+    history.replaceState(history.state, "", href("run", { id, run_id: runId }));
+    reopen();
+  }
+
   function showRun(answer) {
-    described = answer;
     const { run } = answer;
+    if ((startedAt ??= run.started_at) !== run.started_at) return startAfresh();
+    described = answer;
     const isEarlier = runId !== null && runId !== run.run_id;
     body.hidden = false;
     streams.element.hidden = isEarlier;
@@ -72,6 +81,7 @@ export function runPage() {
 
   function showChart(answer) {
     const isFirst = drawn === null;
+    if (!isFirst && drawn.key !== answer.key) return startAfresh();
     drawn = answer;
     if (described && isFirst) showRun(described);
     patch(machine, drawn.machine && machineChart(drawn.machine, drawn.ended));
@@ -82,6 +92,7 @@ export function runPage() {
   function failed(error) {
     described = null;
     if (error.type !== "WorkflowNotFound") return showErrorIn(why)(error);
+    if (startedAt !== null) return startAfresh();
     body.hidden = true;
     patch(head, h("h1.id", id));
     const text = "Ids are matched exactly. It may also have been deleted, or removed by retention.";

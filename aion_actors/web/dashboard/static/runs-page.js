@@ -17,16 +17,17 @@ const STATUSES =
 const FILTERS = ["type", "status", "where", "started_after", "started_before", "parent", "queue"];
 
 const chosenStatuses = () => parameter("status")?.split(",") ?? [];
+// The API pages one way, so the address keeps the cursor of every page on the way here.
+const cursors = () => current().query.getAll("cursor");
 const chosenFilters = () =>
   Object.fromEntries(FILTERS.map((name) => [name, current().query.getAll(name)]));
 
 export function runsPage() {
   const tiles = h("nav.tiles", { "aria-label": "Filter by status" });
   const types = h("datalist", { id: "types" });
-  const list = h("section.card", h("p.loading", "Loading…"));
+  const list = h("section.card", { tabindex: -1 }, h("p.loading", "Loading…"));
   const filters = filterForm();
-  // The API pages one way, so the way back is remembered.
-  const newerOf = new Map();
+  let pagedTo = cursors().at(-1);
   let counts = [];
   let listed = null;
 
@@ -41,20 +42,19 @@ export function runsPage() {
   }
 
   function load() {
-    return get("api/runs", { ...chosenFilters(), cursor: parameter("cursor"), limit: PAGE_ROWS });
+    return get("api/runs", { ...chosenFilters(), cursor: cursors().at(-1), limit: PAGE_ROWS });
   }
 
   function showRuns({ runs, next }) {
     // New runs would push the text that is being copied off the page.
-    if (listed === location.hash && hasSelection(list)) return;
+    if (listed === location.hash && hasSelection(list)) return false;
     listed = location.hash;
-    const cursor = parameter("cursor");
-    if (next) newerOf.set(next, cursor);
+    const cursor = cursors().at(-1);
     const pager = h(
       "footer.pager",
       linkButton("Newest", cursor && changed({ cursor: null })),
-      linkButton("Newer", newerOf.has(cursor) && changed({ cursor: newerOf.get(cursor) })),
-      linkButton("Older", next && changed({ cursor: next })),
+      linkButton("Newer", cursor && changed({ cursor: cursors().slice(0, -1) })),
+      linkButton("Older", next && changed({ cursor: [...cursors(), next] })),
     );
     const headings = ["Id", "Status", "Workflow", "Started", "Last event", "Attributes"];
     patch(
@@ -75,6 +75,11 @@ export function runsPage() {
     moved() {
       filters.fill();
       showCounts();
+      if (pagedTo !== cursors().at(-1) && list.contains(document.activeElement)) {
+        list.focus({ preventScroll: true });
+        list.scrollIntoView();
+      }
+      pagedTo = cursors().at(-1);
     },
   };
 }

@@ -89,8 +89,8 @@ export function streamView(id) {
   }
 
   function failed(error) {
-    if (error.type === "WorkflowNotFound") forget();
-    if (error.type !== "Unreachable") card.hidden = error.type === "WorkflowNotFound";
+    forget();
+    card.hidden = error.type === "WorkflowNotFound";
     showErrorIn(notes)(error);
   }
 

@@ -15,6 +15,7 @@ try {
 }
 
 export const token = () => kept;
+export const isAskingForToken = () => asking !== null;
 
 /** Every call that is refused meanwhile waits for the same answer. */
 export function askForToken(wasRefused) {

@@ -552,7 +552,7 @@ class Context(Recorder):
         return combinators.as_task(self._process, coroutine)
 
     def wait_until(self, predicate: Callable[[], object]) -> Awaited[None]:
-        """Wait until ``predicate()``, a plain function that reads the run's own state, is true."""
+        """Wait until ``predicate``, a plain function that reads the run's own state, is true."""
         if not callable(predicate) or inspect.iscoroutinefunction(predicate):
             raise InvalidValue(f"wait_until takes a plain function, not {predicate!r}")
         process = self._may_wait()

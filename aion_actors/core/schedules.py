@@ -233,9 +233,13 @@ class Schedules:
         record = Record(name, spec, version, now, from_config)
         _check_falls_due(record, now)
         self._begin(record, now)
-        if self._journal.find(stream_id(name)) is None:
+        if (left := self._journal.find(stream_id(name))) is None:
             key, run_id, _ = self._ids.new_run(now)
             self._journal.touch(self._journal.create(stream_id(name), key, "", run_id))
+        else:
+            # These are the events of one whose `delete` never got to its second commit.
+            left.run_start = left.last_seq + 1
+            self._journal.trim(left, left.run_start)
         self._save(record, events.ScheduleCreated(name))
 
     def _begin(self, record: Record, now: int) -> None:

@@ -132,6 +132,7 @@ def test_a_delete_that_is_cut_short_leaves_no_half_of_a_schedule(open_watched, c
     with pytest.raises(aion.ScheduleNotFound):
         engine.schedules.history("job")
     engine.schedules.create("job", waiter, every="1h")
+    assert [type(event) for event in engine.schedules.history("job")] == [events.ScheduleCreated]
     clock.advance("1h")
     recover(clock, engine.count)
     assert triggered(engine) == hourly_ids(1)

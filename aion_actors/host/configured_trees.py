@@ -7,7 +7,7 @@ import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping
 
-from aion_actors.host.tree import TREES, configured_child
+from aion_actors.host.tree import TREE_RESTARTS, TREES, configured_child
 from aion_actors.model.errors import AionError, ChildStartError, ProcessExited
 from aion_actors.model.text import printable
 from aion_actors.runtime import exits
@@ -40,12 +40,10 @@ class ConfiguredTrees:
         for name, tree in self._trees.items():
             child = configured_child(name, tree)
             try:
-                with self._killed_unless(is_on_duty, name) as kills:
-                    self._runtime.tree(TREES).start_child(child)
-            except ChildStartError as error:
-                if kills:
+                if not self._start_one(child, is_on_duty, 0 if at_open else TREE_RESTARTS):
                     self.stop()
                     return
+            except ChildStartError as error:
                 if at_open:
                     raise
                 logger.critical(
@@ -70,6 +68,21 @@ class ConfiguredTrees:
             self._stop_each()
         finally:
             scheduler.post(setattr, scheduler, "handing_over", None)
+
+    def _start_one(self, child: Child, is_on_duty: _Duty, restarts: int) -> bool:
+        """Return False if this node went off duty. A failed start counts as any crash does."""
+        try:
+            with self._killed_unless(is_on_duty, child.id) as kills:
+                self._runtime.tree(TREES).start_child(child)
+        except ChildStartError as error:
+            if kills:
+                return False
+            if not restarts:
+                raise
+            message = "The configured tree %r did not start (%s), and is tried again"
+            logger.warning(message, child.id, printable(str(error)))
+            return self._start_one(child, is_on_duty, restarts - 1)
+        return True
 
     @contextlib.contextmanager
     def _killed_unless(self, is_on_duty: _Duty, name: str) -> Iterator[list[str]]:

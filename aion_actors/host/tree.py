@@ -13,7 +13,7 @@ from typing import Any
 
 from aion_actors.core.core import Core
 from aion_actors.core.policy import Policies, WorkflowPolicy
-from aion_actors.model.errors import ChildStartError, InvalidValue
+from aion_actors.model.errors import InvalidValue
 from aion_actors.model.limits import MAX_NAME_BYTES
 from aion_actors.runtime import mailbox, process, requests
 from aion_actors.runtime.exits import brief
@@ -22,7 +22,7 @@ from aion_actors.runtime.process import Process
 from aion_actors.runtime.replies import CallbackReply, Reply
 from aion_actors.runtime.scheduler import Scheduler
 from aion_actors.runtime.state import Pid
-from aion_actors.supervision.rules import Slot
+from aion_actors.supervision.rules import Restart, Slot
 from aion_actors.supervision.specs import Child, Supervisor
 from aion_actors.supervision.supervisor import SupervisorServer
 from aion_actors.workflow.registry import Registry
@@ -30,6 +30,8 @@ from aion_actors.workflow.registry import Registry
 logger = logging.getLogger("aion_actors")
 
 TREES = "aion.trees"
+TREE_RESTARTS = 3
+"""How many restarts in quick succession a configured tree gets before it stays down."""
 _TYPES = "aion.workflows"
 
 # Our own processes lose nothing by a restart, so only a tight loop of crashes is given up on.
@@ -42,14 +44,13 @@ class _ConfiguredTrees(SupervisorServer):
     """Each tree has a budget of its own here, so no trouble of theirs reaches the workflows."""
 
     async def init(self, ctx: Process, started: list[Child]) -> None:  # type: ignore[override]
-        await super().init(ctx, Supervisor(max_restarts=3, on_give_up=_report_down))
+        await super().init(ctx, Supervisor(max_restarts=TREE_RESTARTS, on_give_up=_report_down))
         # There are some only if this supervisor has been restarted.
         for child in started:
-            try:
-                # Unlike `start_child`, this keeps one that fails, so it can be restarted.
-                await self._start(self._add(child, child.id, child.args))
-            except ChildStartError as error:
-                _report_down(child.id, error)
+            # Unlike `start_child`, this tries again within the budget, and keeps one that fails.
+            slot = self._add(child, child.id, child.args)
+            slot.pending = Restart([slot])
+            await self._restart(slot.pending)
 
     def left_down(self, child: Child, reason: object) -> None:
         # One with an auto_shutdown may simply have finished. If it gave up, it has said so.

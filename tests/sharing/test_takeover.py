@@ -124,23 +124,56 @@ def test_configured_trees_and_schedules_run_only_in_the_owner(tmp_path, clock, m
         assert standby.count() == 2
 
 
-def test_trees_start_again_if_their_supervisor_is_killed_during_a_takeover(tmp_path, monkeypatch):
+def config_with(watch, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "watchers", types.ModuleType("watchers"))
+    sys.modules["watchers"].watch = watch
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (path := folder / "aion.toml").write_text(CONFIG)
+    return path
+
+
+@pytest.mark.parametrize("victim", ["aion.trees", "tree"])
+def test_a_tree_whose_start_is_cut_short_in_a_takeover_starts_again(tmp_path, monkeypatch, victim):
     started = []
 
     class Watch(aion.Server):
         async def init(self, ctx):
             started.append(ctx.client)
             if len(started) == 2:
-                ctx.exit("aion.trees", "kill")
+                ctx.exit(victim, "kill")
 
-    monkeypatch.setitem(sys.modules, "watchers", types.ModuleType("watchers"))
-    sys.modules["watchers"].watch = Watch
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    (path := tmp_path / "aion.toml").write_text(CONFIG)
+    path = config_with(Watch, tmp_path, monkeypatch)
     with aion.Engine.from_config(path) as owner, aion.Engine.from_config(path) as standby:
         owner.close()
         wait_for(lambda: started == [owner.aio, standby.aio, standby.aio])
         assert standby.trees.children()["tree"] is not None
+
+
+@pytest.mark.parametrize("cause", ["takeover", "kill of aion.trees"])
+@pytest.mark.parametrize("failures", [3, 4])
+def test_a_tree_that_fails_to_start_gets_three_more_tries(
+    tmp_path, monkeypatch, caplog, cause, failures
+):
+    started = []
+
+    class Watch(aion.Server):
+        async def init(self, ctx):
+            started.append(ctx.client)
+            if 1 < len(started) <= 1 + failures:
+                raise OSError("the port is still taken")
+
+    path = config_with(Watch, tmp_path, monkeypatch)
+    with aion.Engine.from_config(path) as owner, aion.Engine.from_config(path) as standby:
+        if cause == "takeover":
+            owner.close()
+        else:
+            owner.runtime.exit("aion.trees", "kill")
+        wait_for(lambda: len(started) == 5)
+        if failures == 3:
+            assert (standby if cause == "takeover" else owner).trees.children()["tree"] is not None
+        else:
+            wait_for(lambda: "CRITICAL" in caplog.text)
+            assert len(started) == 5
 
 
 @pytest.mark.parametrize("follower", ["client", "standby"])

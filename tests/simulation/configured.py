@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 from typing import ClassVar
 from unittest import mock
@@ -117,8 +116,6 @@ class Configured(Followed):
         super().__init__(seed, trace)
         # The hosts that have a till, and those that have been held up for longer than a moment.
         self._tills, self._held_up = [], set()
-        # Those that have said that their tree stays down, since it was killed as it started.
-        self._gave_up = set()
 
     def run(self):
         with executors.simulated(self), mock.patch.object(runtime, "ThreadReply", _ThreadReply):
@@ -163,11 +160,6 @@ class Configured(Followed):
             self.trace("%s closes its till", host.name)
             self._tills.remove(host)
 
-    def emit(self, record):
-        if record.levelno == logging.CRITICAL and "failed to start" in record.getMessage():
-            self._gave_up.add(self.running[-1] if self.running else self.working)
-        super().emit(record)
-
     def _is_planned_failure(self, text, error):
         is_cut_short = "failed to start or stop" in text and isinstance(error, aion.ProcessExited)
         return (is_cut_short and self._has_killed()) or super()._is_planned_failure(text, error)
@@ -199,10 +191,6 @@ class Configured(Followed):
         self.stop_faults()
         # An engine may take 100 s to come back, and need several tries.
         self.run_for(600)
-        if self._has_killed() and any(
-            each.machine.epoch(0) for each in self._gave_up & {*self.hosts}
-        ):
-            return
         if self.logs[_KEEPER].is_stalled:
             Task(self, self._revive(_KEEPER))
             self.run_for(10)

@@ -14,6 +14,7 @@ from aion_actors.model import events
 from aion_actors.model.errors import ActivityFailed, CannotRun, failure_in
 from aion_actors.model.queues import unknown_queue
 from aion_actors.model.settings import Settings
+from aion_actors.model.written import streams_full
 from aion_actors.protocol.attempts import Attempt, AttemptOutcome, Lost
 from aion_actors.protocol.between import Admit
 from aion_actors.protocol.measures import Histogram
@@ -234,7 +235,11 @@ class Workers:
         else:
             self._release(attempt)
             outcome = outcome if error is None else attempt.raised(error)
-            if type(attempt.error) is UnfitCall:
+            written, limits = attempt.order.written, self.surroundings.limits
+            if written is not None and written.size_bytes > limits.max_stream_bytes:
+                # However it ended, its run stalls, and it runs again once there is room.
+                self._refuse(attempt, streams_full(limits))
+            elif type(attempt.error) is UnfitCall:
                 reason = f"activity {attempt.activity.name!r} cannot run: {attempt.error}"
                 then = "retry the run" if attempt.is_leased else "restart"
                 self._refuse(attempt, CannotRun(f"{reason}. Make the code fit, and {then}"))

@@ -348,6 +348,17 @@ def test_a_run_stalls_at_the_limit_and_loses_nothing(open_engine, writer):
     assert kept(entries(run)) == expected
 
 
+def test_an_attempt_that_alone_writes_too_much_is_not_logged_as_failed(caplog):
+    @aion.workflow
+    async def verbose(ctx):
+        await ctx.step("write", lambda: write(*range(20)))
+
+    with VirtualEngine([verbose], max_stream_bytes=800) as engine:
+        with pytest.raises(aion.WorkflowStalled, match="max_stream_bytes"):
+            engine.start(verbose).result()
+        assert "failed on attempt" not in caplog.text
+
+
 def test_an_endless_writer_is_stopped_by_the_limit(open_engine):
     @aion.workflow
     async def endless(ctx):

@@ -87,11 +87,6 @@ class FullStreams(Scenario):
     def may_stall(self, reason):
         return "max_stream_bytes" in reason or super().may_stall(reason)
 
-    def _is_planned_failure(self, text, error):
-        return "more than max_stream_bytes" in str(error) or super()._is_planned_failure(
-            text, error
-        )
-
     def _check_end(self):
         for id, parts in self._parts.items():
             kept = streams.standing(streams.entries_in(self.record.store, id, "s"))

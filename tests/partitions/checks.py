@@ -78,7 +78,7 @@ def _check_real_time(placed):
             latest_began, latest = began, call
 
 
-def check_timely(calls, pauses):
+def check_timely(calls, pauses, hold_seconds=0):
     """Return the most by which a timeout was passed, less the `pauses` of the caller's process."""
 
     def seconds(call):
@@ -93,7 +93,7 @@ def check_timely(calls, pauses):
         most = LONGEST_SECONDS if call.timeout is None else call.timeout + LATENESS_SECONDS
         # Once a cast is in the inbox, it waits out any outage for its owner's answer.
         if (call.verb, call.outcome) == ("cast", "acknowledged"):
-            continue
+            most += hold_seconds
         assert seconds(call) <= most, f"an answer took {seconds(call):.2f} s: {call}"
     return max(seconds(call) - call.timeout for call in ended if call.timeout is not None)
 

@@ -164,7 +164,7 @@ class Rig(rig.Rig):
             ledger.delete()
         queues = self._audit_queues([call for call in calls if call.verb == "start"])
         runs = super().audit()
-        lateness = checks.check_timely(calls, pauses)
+        lateness = checks.check_timely(calls, pauses, self._hold_seconds)
         longest = max((each.ended - each.began for each in pauses), default=0)
         outcomes = collections.Counter(call.outcome for call in calls)
         steps = self.crew.reports["acknowledged"].total()

@@ -101,5 +101,13 @@ def test_a_late_answer_fails_unless_its_process_had_paused():
     assert check_timely(calls, [Call("pause", "", 0.5, ended=1.5)]) == 0
 
 
+def test_a_cast_may_wait_out_an_outage_but_no_longer():
+    cast = Call("cast", "ledger", 0, ended=70, outcome="acknowledged")
+    calls = [cast, Call("query", "ledger", 0, timeout=1, ended=1)]
+    assert check_timely(calls, [], hold_seconds=60) == 0
+    with pytest.raises(AssertionError, match="an answer took 70"):
+        check_timely(calls, [])
+
+
 def test_bodies_count_together_only_while_they_overlap():
     assert most_at_once([(0, 2), (1, 4), (2, 3), (5, 6)]) == 2

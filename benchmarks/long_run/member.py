@@ -76,9 +76,12 @@ def main(role: str, config: str, store: str, rate: str, samples: str, seconds: s
     with contextlib.ExitStack() as stack:
         verbs = _open(role, Path(config), store, stack)
         events = verbs.subscribe()
-        threading.Thread(target=lambda: sum(1 for _ in events), daemon=True).start()
+        follower = threading.Thread(target=lambda: sum(1 for _ in events), daemon=True)
+        follower.start()
         print("ready", flush=True)
         asyncio.run(_work(verbs.aio, role, int(rate), int(samples), float(seconds)))
+        if not follower.is_alive():
+            sys.exit(f"the {role}'s subscription ended before the load did")
         print("done", flush=True)
         # The other's last jobs need this one too.
         sys.stdin.read()

@@ -1,18 +1,24 @@
 """Sphinx settings. The reference is made from docstrings, commands' help and the OpenAPI schema."""
 
 import inspect
+import sys
+from pathlib import Path
 from typing import Any
 
 from docutils import nodes
 from sphinx.addnodes import pending_xref
 from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
+from sphinx.pycode import ModuleAnalyzer
 from sphinx.util.docutils import SphinxDirective
 
 import aion_actors
+from aion_actors.model.hints import signature_of
+
+sys.path.append(str(Path(__file__).parent))
 
 project = html_title = "aion-actors"
-extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxcontrib.typer", "http_reference"]
 exclude_patterns = ["_build"]
 highlight_language = "python"
 html_theme = "furo"
@@ -21,7 +27,6 @@ toc_object_entries_show_parents = "hide"
 
 default_role = "py:obj"
 autodoc_member_order = "bysource"
-autodoc_preserve_defaults = True
 autodoc_default_options = {
     "members": True,
     "inherited-members": "object, BaseException, str, tuple, BaseDurabilityCapability",
@@ -47,11 +52,42 @@ class PublicNames(SphinxDirective):
 
 def _autodoc(name: str) -> str:
     value = getattr(aion_actors, name)
+    if inspect.isfunction(value):
+        return f".. autofunction:: {name}"
     if not inspect.isclass(value):
-        return f".. auto{'function' if inspect.isfunction(value) else 'data'}:: {name}"
+        # A constant's docstring is in the source of the module that defines it.
+        home = ModuleAnalyzer.for_module(f"aion_actors.{aion_actors._HOME_OF[name]}")
+        return "\n   ".join([f".. data:: {name}", "", *home.find_attr_docs()["", name]])
     if issubclass(value, BaseException):
         return f".. autoexception:: {name}\n   :show-inheritance:\n   :no-inherited-members:"
     return f".. autoclass:: {name}"
+
+
+def _hide_private_constructor(
+    app: Sphinx, what: str, name: str, value: Any, options: Any, signature: str | None, *_: Any
+) -> tuple[str, None] | None:
+    """A class that programs make themselves names its arguments. The others show none."""
+    if what not in ("class", "exception") or not signature:
+        return None
+    text = value.__doc__ or ""
+    arguments = list(signature_of(value.__init__).parameters)[1:]
+    are_named = all(f"`{each}`" in text for each in arguments)
+    return None if "Args:" in text or are_named else ("", None)
+
+
+def _leave_members_out_of_contents(
+    app: Sphinx, domain: str, kind: str, body: nodes.Element
+) -> None:
+    """They would swamp the sidebar, and Sphinx copies the whole list for every page."""
+    if kind in ("method", "attribute", "property"):
+        body.parent["no-contents-entry"] = True
+
+
+def _keep_builtin_type(app: Sphinx, document: nodes.document) -> None:
+    """Sphinx would take the ``type`` in an annotation for some class's attribute of that name."""
+    for node in document.findall(pending_xref):
+        if node["reftarget"] == "type":
+            node.attributes.pop("refspecific", None)
 
 
 def _look_in_package(
@@ -67,4 +103,7 @@ def _look_in_package(
 
 def setup(app: Sphinx) -> None:
     app.add_directive("public", PublicNames)
+    app.connect("autodoc-process-signature", _hide_private_constructor)
+    app.connect("object-description-transform", _leave_members_out_of_contents)
+    app.connect("doctree-read", _keep_builtin_type)
     app.connect("missing-reference", _look_in_package)

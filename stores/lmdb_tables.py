@@ -2,6 +2,18 @@
 
 Every LMDB call gives up the GIL, which a busy thread may then keep for milliseconds, so these
 methods make as few as they can.
+
+Numbers are unsigned, big-endian and 8 bytes long. A stream key is 16 bytes, ordered by time. Each
+value ends in the checksum that `lmdb_records` describes: the little-endian CRC-32 of the table's
+name without its ``2``, the key and the value.
+
+* ``ids``: a workflow id in UTF-8, to its stream key.
+* ``heads``: a stream key, to the last sequence number and then the summary.
+* ``chunks``: a stream key and the number of the chunk's last event, to what one commit added.
+* ``rows2``: 1 to 500 bytes, to a timer or an index entry. In an encrypted store the row ``Xk``
+  lists the ids of the keys that are needed, and `keyring` describes how values are sealed.
+* ``inbox``: a position, from 1, to a message for the owner.
+* ``meta2``: the latest owner's ``epoch``, and the inbox's ``last_position``. Both start at 0.
 """
 
 from __future__ import annotations

@@ -62,10 +62,20 @@ def open_shared_store(
 
 
 def verify_store(location: str | os.PathLike[str], *, encryption_keys: Keys | None = None) -> None:
-    """Read all of the store in the folder `location`, and raise `StoreDamaged` at any damage.
+    """Read all of a store, as ``aion verify`` does. Run it on a backup before restoring that.
 
-    The store may be in use. No damage can crash or hang the caller. An encrypted store needs its
-    keys, here or in ``AION_ENCRYPTION_KEYS``, since the seal of each record is checked too.
+    Every page must be sound and have exactly one use, and every record must pass its checksum and
+    be found by a search. A child process does the reading, so no damage can crash or hang the
+    caller. The store may be in use, and its processes then learn the outcome.
+
+    Args:
+        location: The store's folder.
+        encryption_keys: By default those in ``AION_ENCRYPTION_KEYS``. An encrypted store needs
+            them, since each record's seal is checked too, in the calling process.
+
+    Raises:
+        StoreDamaged: Anything is damaged.
+        StoreError: There is no store in a folder at `location`.
     """
     from aion_actors.stores.lmdb_rekey import check_seals
 

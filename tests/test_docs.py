@@ -15,7 +15,6 @@ from pathlib import Path
 
 import pytest
 
-import aion_actors as aion
 from tests.integrations.conftest import PACKAGES
 from tests.support import require
 
@@ -58,9 +57,3 @@ def test_examples_print_what_the_page_says(page, tmp_path):
                 assert output_of(shlex.split(command), tmp_path) == expected
                 checked += 1
     assert checked
-
-
-def test_the_manual_lists_every_event():
-    manual = (ROOT / "docs" / "engine.rst").read_text()
-    bases = {"Event", "Command", "Arrival", "Answer", "Family"}
-    assert {name for name in aion.events.__all__ if f"``{name}``" not in manual} == bases

@@ -26,7 +26,7 @@ _QUEUE_GAUGES: dict[str, tuple[str, Callable[[QueueSummary], float | None]]] = {
         lambda queue: None if queue.workers is None else len(queue.workers),
     ),
     "unserved_activities": (
-        "Those that wait and no worker has.",
+        "Activities that wait, and that no worker has.",
         lambda queue: len(queue.unserved),
     ),
 }
@@ -61,7 +61,7 @@ class Scrape(Collector):
         if counts is not None:
             yield _runs(counts)
         if self._refused is not None:
-            yield _gauge("refused_messages", "Those that outboxes keep as refused.", self._refused)
+            yield _gauge("refused_messages", "Refused messages kept in outboxes.", self._refused)
         if self._queues:
             yield from _queues(self._queues)
         if reading is not None:
@@ -106,7 +106,7 @@ def _latencies(reading: Reading) -> Iterator[Metric]:
     yield commits
     attempts = HistogramMetricFamily(
         "aion_activity_duration_seconds",
-        "From an attempt's handing to a worker until its end.",
+        "From an attempt's handing to a worker until it has completed or failed.",
         labels=["activity", "outcome"],
     )
     for name, completed, durations in reading.attempts:
@@ -126,7 +126,9 @@ def _levels(reading: Reading) -> Iterator[Metric]:
     )
     yield _filled(depths, reading.mailboxes)
     restarts = CounterMetricFamily(
-        "aion_restarts", "Children that a supervisor has restarted.", labels=["supervisor"]
+        "aion_restarts",
+        "Children restarted. Unnamed supervisors share a label.",
+        labels=["supervisor"],
     )
     yield _filled(restarts, reading.restarts)
 

@@ -2,6 +2,7 @@
 
 CREATE TABLE aion_format (version integer NOT NULL, shard_count integer NOT NULL);
 
+-- For each workflow id: its stream key, last sequence number and summary.
 -- No indexed column is ever updated, and pages keep room, so updates leave the indexes alone.
 CREATE TABLE heads (
     last_seq bigint NOT NULL,
@@ -10,6 +11,7 @@ CREATE TABLE heads (
     summary bytea NOT NULL
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.05);
 
+-- For each commit to a stream: the events that it added.
 CREATE TABLE chunks (
     last_seq bigint,
     stream bytea,
@@ -17,6 +19,7 @@ CREATE TABLE chunks (
     PRIMARY KEY (stream, last_seq)
 ) WITH (autovacuum_vacuum_scale_factor = 0.05);
 
+-- An entry is a timer or a row of an index. The inbox has the messages to each shard's owner.
 -- Timers and messages are read from the end where the dead ones lie, so these two are vacuumed
 -- early. Truncation would lock out commits, to free pages that are about to be needed again.
 CREATE TABLE entries (key bytea PRIMARY KEY, value bytea NOT NULL) WITH (
@@ -80,6 +83,7 @@ CREATE TABLE shards (
     owner text
 ) WITH (fillfactor = 50, vacuum_truncate = false);
 
+-- For each node: its lease. Swept once that has run out and its shards are taken.
 CREATE TABLE members (
     id text PRIMARY KEY,
     label text NOT NULL,
@@ -92,6 +96,7 @@ CREATE TABLE members (
 ) WITH (fillfactor = 20, vacuum_truncate = false);
 
 -- A writer numbers its commits. None up to settled can be made any more; made is the last that was.
+-- Its row is removed when it closes, or swept after a day.
 CREATE TABLE writers (
     id bytea PRIMARY KEY,
     settled bigint NOT NULL,
@@ -99,6 +104,7 @@ CREATE TABLE writers (
     last_used timestamptz NOT NULL
 ) WITH (fillfactor = 20, vacuum_truncate = false);
 
+-- When the server last came back from a crash.
 -- Unlogged, so that recovery from a crash and the promotion of a standby both leave it empty.
 CREATE UNLOGGED TABLE recovery (one boolean PRIMARY KEY DEFAULT true, ended timestamptz NOT NULL);
 INSERT INTO recovery (ended) VALUES ('-infinity');

@@ -27,7 +27,7 @@ class AsyncQueues:
         self._gateway = gateway
 
     async def update(self, queue: Queue | str, /, **limits: Unpack[LimitValues]) -> QueueInfo:
-        """Change the limits that are given, which are those of `Queue`. None removes one.
+        """Change those `limits` of `queue` that are given, named as in `Queue`. None removes one.
 
         A lower limit stops nothing that has begun. The change is stored, and stands until an engine
         is opened whose declaration of that same limit has changed.
@@ -36,15 +36,15 @@ class AsyncQueues:
         return await self._change(UpdateQueue(name_of(queue), dict(limits), None))
 
     async def pause(self, queue: Queue | str) -> QueueInfo:
-        """Admit nothing more until `resume`. New work joins the line; what has begun goes on."""
+        """Have `queue` admit nothing until `resume`. It still takes work; what has begun goes on."""
         return await self._change(UpdateQueue(name_of(queue), {}, True))
 
     async def resume(self, queue: Queue | str) -> QueueInfo:
-        """Admit work again after a `pause`."""
+        """Have `queue` admit work again after a `pause`."""
         return await self._change(UpdateQueue(name_of(queue), {}, False))
 
     async def get(self, queue: Queue | str) -> QueueInfo:
-        """Return the queue's limits, and how much work waits in it and is under way."""
+        """Return the limits of `queue`, and how much work waits in it and is under way."""
         store, name = self._gateway.store, name_of(queue)
         return await self._gateway.read(
             lambda: info_of(store, find_record(store, name), self._now())

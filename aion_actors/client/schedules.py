@@ -77,7 +77,10 @@ class AsyncSchedules:
         *args: Any,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        """Change the ``options`` that are given, as in `create`, or ``workflow`` with ``args``."""
+        """Change the schedule called `name`: the `options` that are given, as in `create`.
+
+        Its `args` are replaced only together with its `workflow`.
+        """
         if workflow is None and args:
             raise InvalidValue("to change a schedule's arguments, give its workflow before them")
         changes = check_options(options)
@@ -86,20 +89,20 @@ class AsyncSchedules:
         return await self._change(UpdateSchedule(check_schedule_name(name), changes))
 
     async def pause(self, name: str) -> ScheduleInfo:
-        """Stop its ticks, and drop a buffered one. Ticks that fall in a pause are never run."""
+        """Stop the ticks of `name`, and drop a buffered one. Ticks in a pause are never run."""
         return await self._change(PauseSchedule(check_schedule_name(name), paused=True))
 
     async def resume(self, name: str) -> ScheduleInfo:
-        """Go on from the next tick after a `pause`."""
+        """Have the schedule called `name` go on from its next tick, after a `pause`."""
         return await self._change(PauseSchedule(check_schedule_name(name), paused=False))
 
     async def trigger(self, name: str) -> AsyncRun[Any] | None:
-        """Tick now, even if paused. Return the run, or None if ``overlap`` skips or buffers it."""
+        """Tick `name` now, even if paused. Return the run, or None if it is skipped or buffered."""
         started = await self._gateway.ask(TriggerSchedule(check_schedule_name(name)))
         return None if started is None else await find_run(self._gateway, started)
 
     async def delete(self, name: str) -> None:
-        """Remove it and its events. The runs that it has started are left alone."""
+        """Remove the schedule called `name`, and its events. Its runs are left alone."""
         with several_commits("the schedule may have been stopped and not yet removed"):
             await self._gateway.ask(DeleteSchedule(check_schedule_name(name)))
 
@@ -110,7 +113,7 @@ class AsyncSchedules:
         return [ScheduleInfo.of(Record.read(row)) for _, row in found]
 
     async def history(self, name: str) -> builtins.list[Event]:
-        """Return its latest 1,000 events, oldest first.
+        """Return the latest 1,000 events of the schedule called `name`, oldest first.
 
         ``subscribe(family="schedule")`` follows them as they come. Each tick is a
         ``ScheduleTriggered``, with ``due_at`` and ``started_id``, which is None if ``overlap``
@@ -163,6 +166,6 @@ class Schedules:
     history = blocking(AsyncSchedules.history)
 
     def trigger(self, name: str) -> Run[Any] | None:
-        """Tick now, even if paused. Return the run, or None if ``overlap`` skips or buffers it."""
+        """Tick `name` now, even if paused. Return the run, or None if it is skipped or buffered."""
         run = finish(self._verbs.trigger(name))
         return None if run is None else Run(run)

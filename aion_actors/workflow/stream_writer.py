@@ -37,7 +37,7 @@ class StreamWriter:
         self._limits, self._append = limits, append
 
     def write(self, value: object) -> None:
-        """Append a value, without waiting. Raises `InvalidValue` if it cannot be stored."""
+        """Append `value`, without waiting. Raises `InvalidValue` if it cannot be stored."""
         self._append(self.name, encode(value, self._limits))
 
     def __repr__(self) -> str:

@@ -157,8 +157,8 @@ class Run(Identified, Generic[R_co]):
         that owns the run it polls, so among thousands of waits an old one can be seconds late.
 
         Raises:
-            WorkflowFailed: The run ended in any way but ``completed``.
-            WorkflowStalled: The run has stalled.
+            ~aion_actors.WorkflowFailed: The run ended in any way but ``completed``.
+            ~aion_actors.WorkflowStalled: The run has stalled.
             TimeoutError: It did not end within ``timeout``. The run goes on.
         """
         return finish(self._verbs.result(timeout))
@@ -191,7 +191,7 @@ class Run(Identified, Generic[R_co]):
         Raises:
             UnknownQuery: The workflow has no such method.
             QueryFailed: The method raised an exception.
-            WorkflowStalled: The run has stalled.
+            ~aion_actors.WorkflowStalled: The run has stalled.
             NotRunning: The run has ended, and ``allow_ended`` is false.
             TimeoutError: There was no answer in time.
         """

@@ -57,7 +57,8 @@ def visit(browser, url):
 
     With `refusals`, the browser may log requests that failed.
     """
-    context, problems = browser.new_context(), []
+    # The tests' TLS proxy signs its own certificate.
+    context, problems = browser.new_context(ignore_https_errors=True), []
     context.add_init_script(HURRY)
 
     def visit(name, *, at=url, refusals=False, **query):

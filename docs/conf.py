@@ -1,6 +1,7 @@
 """Sphinx settings. The reference is made from docstrings, commands' help and the OpenAPI schema."""
 
 import inspect
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ default_role = "py:obj"
 autodoc_member_order = "bysource"
 autodoc_default_options = {
     "members": True,
-    "inherited-members": "object, BaseException, str, tuple, BaseDurabilityCapability",
+    "inherited-members": "object, BaseException, dict, str, tuple",
 }
 
 # A link to a public name must lead somewhere. Other names, as in signatures, stay plain text.
@@ -60,19 +61,31 @@ def _autodoc(name: str) -> str:
         return "\n   ".join([f".. data:: {name}", "", *home.find_attr_docs()["", name]])
     if issubclass(value, BaseException):
         return f".. autoexception:: {name}\n   :show-inheritance:\n   :no-inherited-members:"
+    if name == "Client":  # Its verbs are those of `Engine`.
+        return f".. autoclass:: {name}\n   :no-inherited-members:"
     return f".. autoclass:: {name}"
 
 
-def _hide_private_constructor(
+def _tidy_signature(
     app: Sphinx, what: str, name: str, value: Any, options: Any, signature: str | None, *_: Any
 ) -> tuple[str, None] | None:
-    """A class that programs make themselves names its arguments. The others show none."""
+    """Hide the constructors that programs do not call. An event's stays, as its list of fields."""
     if what not in ("class", "exception") or not signature:
         return None
     text = value.__doc__ or ""
     arguments = list(signature_of(value.__init__).parameters)[1:]
-    are_named = all(f"`{each}`" in text for each in arguments)
-    return None if "Args:" in text or are_named else ("", None)
+    if "Args:" in text or all(f"`{each}`" in text for each in arguments) or _is_event(value):
+        return re.sub(r"<class '(\w+)'>", r"\1", signature), None
+    return "", None
+
+
+def _add_family(app: Sphinx, what: str, name: str, value: Any, _: Any, lines: list[str]) -> None:
+    if _is_event(value) and hasattr(value, "family"):
+        lines += ["", f"Its family is ``{value.family}``.", ""]
+
+
+def _is_event(value: Any) -> bool:
+    return inspect.isclass(value) and issubclass(value, aion_actors.events.Event)
 
 
 def _leave_members_out_of_contents(
@@ -103,7 +116,8 @@ def _look_in_package(
 
 def setup(app: Sphinx) -> None:
     app.add_directive("public", PublicNames)
-    app.connect("autodoc-process-signature", _hide_private_constructor)
+    app.connect("autodoc-process-signature", _tidy_signature)
+    app.connect("autodoc-process-docstring", _add_family)
     app.connect("object-description-transform", _leave_members_out_of_contents)
     app.connect("doctree-read", _keep_builtin_type)
     app.connect("missing-reference", _look_in_package)

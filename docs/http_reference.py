@@ -81,14 +81,16 @@ def _route(route: Schema) -> Iterator[str]:
     yield route["description"] + "\n"
     for each in route.get("parameters", ()):
         schema = each["schema"] | {"description": each.get("description", "")}
-        yield f":{_FIELD_OF[each['in']]} {each['name']}: {_value(schema, each['required'])}"
+        text = _value(schema, each["required"]).replace(" or null", "", 1)  # A URL has no null.
+        yield f":{_FIELD_OF[each['in']]} {each['name']}: {text}"
     if body := route.get("requestBody"):
         yield f":Body: {_type(body['content']['application/json']['schema'])}"
     for status, answer in route["responses"].items():
         if status.isdigit():  # The rest are the errors, which all routes share.
             form = answer.get("content", {}).get("application/json")
             text = answer["description"].replace("Successful Response", "")
-            yield f":status {status}: {text} {_type(form['schema']) if form else ''}"
+            shape = _type(form["schema"]) if form else "" if "content" in answer else "No body."
+            yield f":status {status}: {text} {shape}"
 
 
 def _object(schema: Schema) -> Iterator[str]:

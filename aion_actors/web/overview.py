@@ -67,7 +67,12 @@ async def get_health(request: Request) -> Response:
 @probes.get(
     "/metrics",
     response_class=Response,
-    responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
+    responses={
+        200: {
+            "description": "The metrics.",
+            "content": {"text/plain": {"schema": {"type": "string"}}},
+        }
+    },
 )
 async def get_metrics(request: Request) -> Response:
     """Prometheus's text format. What cannot be read, as with no engine up, is left out.

@@ -41,7 +41,7 @@ Wanted = Annotated[Filters, Depends(_filters)]
 async def list_runs(
     ops: Ops, filters: Wanted, limit: Limit = 50, cursor: str | None = None
 ) -> Response:
-    """The runs that pass the filters, newest first."""
+    """The runs that pass the filters, newest first. `cursor` is an earlier page's `next`."""
     return answer(await ops.runs.list(filters, limit, cursor))
 
 

@@ -56,7 +56,9 @@ class WorkError(Body):
     type: str
     message: str
     traceback: str = ""
-    classes: list[str] = Field([], description="Python classes to see it as: `module:qualname`.")
+    classes: list[str] = Field(
+        [], description="Python classes to see it as, such as `builtins:OSError`."
+    )
     attributes: dict[str, Any] = Field({}, description="Nulls, booleans, numbers and text.")
     members: list[WorkError] = Field([], description="Those of an exception group.")
 

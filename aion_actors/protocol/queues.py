@@ -82,7 +82,10 @@ class WorkerInfo:
 
 @attrs.frozen
 class QueueInfo:
-    """A queue as last committed, with its name and the limits of `Queue` that are now in force.
+    """A queue as last committed, with its ``name``.
+
+    ``concurrency``, ``rate``, ``group_concurrency`` and ``group_rate`` are the limits of `Queue`
+    that are now in force.
 
     Attributes:
         paused: Whether it admits nothing.

@@ -22,7 +22,9 @@ from aion_actors.workflow.stream_writer import StreamWriter
 class FakeActivityContext:
     """What `current_activity` gives inside `activity_context`.
 
-    It has that function's arguments as attributes, and any of them may be set.
+    It has that function's arguments as attributes, and any of them may be set: ``workflow_id``,
+    ``attempt``, ``idempotency_key``, ``cancelled``, ``last_heartbeat``, ``client``, ``deps``,
+    ``on_heartbeat``, ``name`` and ``headers``.
     """
 
     workflow_id: str

@@ -36,7 +36,7 @@ class AsyncQueues:
         return await self._change(UpdateQueue(name_of(queue), dict(limits), None))
 
     async def pause(self, queue: Queue | str) -> QueueInfo:
-        """Have `queue` admit nothing until `resume`. It still takes work; what has begun goes on."""
+        """Have `queue` admit nothing until `resume`. Work still joins; what has begun goes on."""
         return await self._change(UpdateQueue(name_of(queue), {}, True))
 
     async def resume(self, queue: Queue | str) -> QueueInfo:

@@ -68,7 +68,7 @@ def crash_test(
         **options: Those of `VirtualEngine`.
 
     Raises:
-        WorkflowStalled: If the clean pass stalls.
+        ~aion_actors.WorkflowStalled: If the clean pass stalls.
         Deadlock: If the clean pass cannot end.
         NonDeterminism: If the clean pass does not replay.
     """

@@ -260,10 +260,13 @@ def _finish_creation(folder: Path) -> None:
 
 
 def _sync_parents(path: Path) -> None:
-    """Any of them may be new, except one that is unreadable or on a read-only file system."""
+    """Any of them may be new, except one that is unreadable or on another file system."""
+    # On an overlay file system, a file's device need not be its folder's.
+    device = (path if path.is_dir() else path.parent).stat().st_dev
     for parent in path.parents:
         with suppress(OSError):
-            _sync(parent)
+            if parent.stat().st_dev == device:
+                _sync(parent)
 
 
 def _sync(path: Path) -> None:

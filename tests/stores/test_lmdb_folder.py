@@ -8,6 +8,8 @@ import os
 import random
 import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import lmdb
 import pytest
@@ -49,6 +51,15 @@ def test_creation_syncs_the_new_files_and_folders(open_lmdb, folder, monkeypatch
     open_lmdb(path)
     for made in (path / "data.mdb", path / "aion-format", path, folder, folder.parent):
         assert made.stat().st_ino in synced
+
+
+@pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="it needs a second file system")
+def test_opening_waits_for_no_other_file_system(monkeypatch):
+    devices = set()
+    monkeypatch.setattr(os, "fsync", lambda file: devices.add(os.fstat(file).st_dev))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as path:
+        LmdbStore(path).close()
+        assert devices == {Path(path).stat().st_dev}
 
 
 def test_a_kill_at_each_step_of_creation_leaves_what_the_next_open_finishes(

@@ -71,7 +71,9 @@ def test_a_node_that_is_cut_off_stops_its_trees_and_can_run_them_again(
 ):
     group = open_group(shards=4, lease="2s")
     link = group.stack.enter_context(contextlib.closing(Link(postgres.port)))
-    first, second = open_node(group, "first", link.url(group.url)), open_node(group, "second")
+    # The cut may catch the scheduler in a read, and no tree can stop until that is given up.
+    url = f"{link.url(group.url)}&connect_timeout=2&options=-c%20statement_timeout%3D2s"
+    first, second = open_node(group, "first", url), open_node(group, "second")
     group.settle()
     link.carrying.clear()
     try:

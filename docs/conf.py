@@ -96,10 +96,10 @@ def _leave_members_out_of_contents(
         body.parent["no-contents-entry"] = True
 
 
-def _keep_builtin_type(app: Sphinx, document: nodes.document) -> None:
-    """Sphinx would take the ``type`` in an annotation for some class's attribute of that name."""
+def _match_names_exactly(app: Sphinx, document: nodes.document) -> None:
+    """Sphinx would take an error for the event of its name, and ``type`` for some attribute."""
     for node in document.findall(pending_xref):
-        if node["reftarget"] == "type":
+        if node["reftarget"] in ("type", *aion_actors.__all__):
             node.attributes.pop("refspecific", None)
 
 
@@ -119,5 +119,5 @@ def setup(app: Sphinx) -> None:
     app.connect("autodoc-process-signature", _tidy_signature)
     app.connect("autodoc-process-docstring", _add_family)
     app.connect("object-description-transform", _leave_members_out_of_contents)
-    app.connect("doctree-read", _keep_builtin_type)
+    app.connect("doctree-read", _match_names_exactly)
     app.connect("missing-reference", _look_in_package)

@@ -38,6 +38,8 @@ class Slot:
     times_restarted: int = 0
     restarts: deque[float] | None = None
     """When it was restarted, if it has a budget of its own."""
+    why_down: str | None = None
+    """From the end of its process until the start of the next."""
 
     def start_over(self) -> None:
         """Forget its crashes."""

@@ -65,6 +65,7 @@ class SupervisorServer(SupervisorRules, Server):
                 and (slot := self._by_pid.pop(pid, None))
             ):
                 slot.pid = None
+                slot.why_down = slot.why_down or f"it exited: {brief(message.reason)}"
                 await self._ended(slot, message.reason)
         elif type(message) is Restart:
             await self._restart(message)
@@ -93,6 +94,7 @@ class SupervisorServer(SupervisorRules, Server):
         slot = self._slot(id)
         slot.pending = None
         await self._stop(slot)
+        slot.why_down = slot.why_down or "terminate_child has stopped it"
         if not policy.keeps_spec(self.spec, slot.child):
             self._drop(slot)
 
@@ -125,6 +127,18 @@ class SupervisorServer(SupervisorRules, Server):
     def restarting(self, slot: Slot, delay_seconds: float) -> None:
         self._ctx._scheduler.restarts[self._ctx._state.name or ""] += 1
 
+    def _exit_for(self, slot: Slot, reason: object) -> Exit:
+        """The exit's reason is only "shutdown", so the cause is left with the supervisor above."""
+        state = self._ctx._state
+        parent = state.tied().parent
+        above = parent.ties.server if parent is not None and parent.ties is not None else None
+        if isinstance(above, SupervisorServer) and (own := above._by_pid.get(state.pid)):
+            own.why_down = (
+                f"it gave up on child {slot.id!r} after {self.spec.max_restarts} restart(s) "
+                f"within {self._within:g} s; {slot.why_down}"
+            )
+        return super()._exit_for(slot, reason)
+
     def _is_up(self, slot: Slot) -> bool:
         return slot.pid is not None
 
@@ -155,7 +169,7 @@ class SupervisorServer(SupervisorRules, Server):
             self._heed_stop()
             pid = self._spawn(slot)
         except AionError as error:
-            raise start_error(slot.child, error) from error
+            raise _failed_to_start(slot, error) from error
         if not pid._state.graceful:
             await give_way()
             return pid
@@ -167,7 +181,7 @@ class SupervisorServer(SupervisorRules, Server):
         if reply.error is not None:
             del self._by_pid[pid]
             slot.pid = None
-            raise start_error(slot.child, pid._state.reason)
+            raise _failed_to_start(slot, pid._state.reason)
         return pid
 
     async def _wait_to_start(self, reply: ProcessReply) -> None:
@@ -194,7 +208,7 @@ class SupervisorServer(SupervisorRules, Server):
 
     def _launch(self, slot: Slot, behaviour: Any, args: tuple[Any, ...], run: str | None) -> Pid:
         child, ctx = slot.child, self._ctx
-        slot.started_at = self._now()
+        slot.started_at, slot.why_down = self._now(), None
         state = prepare(ctx._scheduler, behaviour, args, child.capacity)
         state.holds_run = run
         launch(state, child.name)
@@ -237,6 +251,12 @@ class SupervisorServer(SupervisorRules, Server):
             doing = "running" if slot.pid is not None else "about to be restarted"
             raise InvalidValue(f"child {id!r} is {doing}; call terminate_child first")
         return slot
+
+
+def _failed_to_start(slot: Slot, reason: object) -> ChildStartError:
+    error = start_error(slot.child, reason)
+    slot.why_down = str(error)
+    return error
 
 
 def _patience(child: Child) -> float | None:

@@ -121,16 +121,18 @@ def resume(options: Options, name: Name) -> None:
 def trigger(options: Options, name: Name) -> None:
     """Tick now, and print the id of the run.
 
-    JSON: id, which is null if the overlap policy skips or buffers the tick.
+    JSON: outcome, which is started, buffered or skipped; and id, which is null unless it started.
     """
     with options.operations() as operations:
-        id = complete(operations.schedules.trigger(name))
-    if id is None:
-        note("its last run is still open, so its overlap policy has skipped or buffered this one")
+        tick = complete(operations.schedules.trigger(name))
+    if tick.outcome == "buffered":
+        note("queued: it starts once the schedule's last run has ended")
+    elif tick.outcome == "skipped":
+        note("skipped: its last run is still open, and its overlap policy has no room for this one")
     if options.json:
-        print_json({"id": id})
-    elif id is not None:
-        print_line(id)
+        print_json(tick)
+    elif tick.id is not None:
+        print_line(tick.id)
 
 
 @command(app)

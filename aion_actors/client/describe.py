@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
@@ -22,7 +23,7 @@ from aion_actors.history.queueing import NO_QUEUEING, Queueing
 from aion_actors.history.reading import each_page, events_at, stored_carried
 from aion_actors.history.refusals import check_current
 from aion_actors.history.starting import as_start
-from aion_actors.history.stream import Stream
+from aion_actors.history.stream import Stream, stream_of
 from aion_actors.history.suggested_retry import SuggestedRetry, suggest_retry
 from aion_actors.history.unhandled import Unhandled, left_at_the_end, list_unhandled, misfit
 from aion_actors.model import events
@@ -36,13 +37,18 @@ from aion_actors.model.errors import (
 )
 from aion_actors.model.events import Event
 from aion_actors.model.failures import describe_failure, traceback_of
+from aion_actors.model.ids import shard_of
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.protocol import requests
+from aion_actors.protocol.encoding import read_message
 from aion_actors.protocol.standing import Standing
-from aion_actors.stores.contract import Reader
+from aion_actors.stores.contract import Reader, Store
 
 _QUERY_SECONDS = 10
+# The inbox has no index by run, so only this much of it is searched.
+_INBOX_MESSAGES, _INBOX_BYTES = 100_000, 32 * 1024 * 1024
+_CHANGES = (requests.Cancel, requests.Terminate, requests.Pause, requests.Resume)
 
 
 @attrs.define
@@ -54,7 +60,7 @@ class Wait:
             ``condition``, ``nif`` (listed beside what it waits for), ``message`` for an idle
             entity, or ``delay`` or ``queue`` for a queued run.
         name: Its name. A promise has its step's number, such as ``#2``.
-        since: When the wait began.
+        since: When the wait began. An activity begins again when its run is retried.
         due_at: When a timer, a delay or a ``queue_timeout`` ends, or the next attempt begins.
         attempt: An activity's attempt.
         last_failure: What its last attempt failed with.
@@ -64,8 +70,10 @@ class Wait:
         queue: The queue of a run or an activity.
         group: Its group there.
         priority: Its priority there.
-        reason: Why it has no place in that queue yet.
+        reason: Why it has no place in that queue yet, or that the child or entity is stalled or
+            paused.
         seq: The number of the event that scheduled an activity.
+        payload_type: The type that a signal's payload must fit, unless any will do.
     """
 
     kind: str
@@ -82,6 +90,7 @@ class Wait:
     priority: int = 0
     reason: str | None = None
     seq: int | None = None
+    payload_type: str | None = None
 
 
 @attrs.frozen
@@ -108,6 +117,8 @@ class Description:
         has_more_streams: Whether there are others.
         next_run_id: That of a debounced start that waits for this run to end.
         forked_from: A `ForkedFrom`, if it is a fork.
+        pending_changes: Each ``cancel``, ``terminate``, ``pause`` and ``resume`` that waits for an
+            engine, oldest first. They are looked for in the oldest 100,000 requests that do.
     """
 
     id: str
@@ -135,11 +146,12 @@ class Description:
     next_run_id: str | None = None
     headers: dict[str, str] = attrs.Factory(dict)
     forked_from: ForkedFrom | None = None
+    pending_changes: list[str] = attrs.Factory(list)
 
 
 async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> Description:
     """Read the whole history only for an open run whose process cannot say where it stands."""
-    standing = await _ask_process(gateway, workflow_id)
+    standing = await ask_process(gateway, workflow_id, _QUERY_SECONDS)
     stream = await read_current(gateway, workflow_id)
     while True:
         check_current(stream, only_run)
@@ -160,11 +172,12 @@ async def describe(gateway: Gateway, workflow_id: str, only_run: str | None) -> 
                 raise
 
 
-async def _ask_process(gateway: Gateway, workflow_id: str) -> Standing | None:
+async def ask_process(gateway: Gateway, workflow_id: str, seconds: float) -> Standing | None:
+    """Return where the run stands once it has seen all that has arrived, if it can say."""
     with contextlib.suppress(NotRunning, QueryFailed, StoreError, WorkflowStalled, TimeoutError):
         if await gateway.has_engine():
             query = requests.Query(workflow_id, requests.DESCRIBE_QUERY, b"", False)
-            data, _ = await gateway.ask(query, _QUERY_SECONDS)
+            data, _ = await gateway.ask(query, seconds)
             return Standing(*decode(data))
     return None
 
@@ -175,7 +188,7 @@ def _headers(store: Reader, stream: Stream) -> dict[str, str]:
 
 
 def _description(
-    store: Reader, stream: Stream, standing: Standing | None, history: list[Event], now: int
+    store: Store, stream: Stream, standing: Standing | None, history: list[Event], now: int
 ) -> Description:
     def heartbeat(ordinal: int) -> Any:
         row = rows.read_row(store, rows.owned_key(stream.key, rows.HEARTBEAT, ordinal))
@@ -200,12 +213,19 @@ def _description(
                 wait.queue, wait.group, wait.priority = queue, group, priority
                 wait.reason = state_of(queue).obstacle(ticket, group, wait.name)
         waits = list(steps.values())
-        waits += [Wait(kind, name, to_datetime(since)) for kind, name, since in standing.waits]
+        waits += [
+            Wait(kind, name, to_datetime(since), payload_type=payload_type)
+            for kind, name, since, payload_type in standing.waits
+        ]
         unhandled = [misfit(*each) for each in standing.set_aside]
     else:
         carried = stored_carried(store, stream) if stream.status is Status.STALLED else ()
         waits = list(open_steps(history, heartbeat, {}).values())
         unhandled = list_unhandled(stream, history, carried)
+    for wait in waits:
+        if wait.seq is not None and wait.seq < stream.retry_seq:
+            wait.since = found[stream.retry_seq].recorded_at
+    _explain_halted(store, waits)
     if stream.status is Status.QUEUED:
         waits.insert(0, _wait_to_begin(queueing, changed.recorded_at, state_of))
     stored_requests = int(rows.read_row(store, rows.queued_key(stream.workflow_id)) or 0)
@@ -230,7 +250,36 @@ def _description(
         next_run_id(store, stream.workflow_id),
         _headers(store, stream),
         forked_from(store, stream),
+        [] if standing is not None or stream.status.ended else _pending_changes(store, stream),
     )
+
+
+def _explain_halted(store: Reader, waits: list[Wait]) -> None:
+    """Give a reason to each wait for a run that cannot go on. The waiting run is not told."""
+    for_runs = [each for each in waits if each.kind in ("child", "entity")]
+    ids = [str(each.name) for each in for_runs]
+    for wait, id, head in zip(for_runs, ids, store.heads(ids) if ids else (), strict=True):
+        # Damage to another run must not hide this one.
+        with contextlib.suppress(StoreDamaged):
+            status = None if head is None else stream_of(id, head).status
+            if status in (Status.STALLED, Status.PAUSED):
+                wait.reason = f"that run is {status}"
+
+
+def _pending_changes(store: Store, stream: Stream) -> list[str]:
+    id, found = stream.workflow_id, list[str]()
+    spelt = id.encode()
+    for _, data in store.inbox(shard_of(id, store.shard_count), _INBOX_MESSAGES, _INBOX_BYTES):
+        # The next engine reports a message that cannot be read.
+        with contextlib.suppress(StoreDamaged):
+            request = read_message(data).request if spelt in data else None
+            if (
+                isinstance(request, _CHANGES)
+                and request.workflow_id == id
+                and request.run_id in (None, stream.run_id)
+            ):
+                found.append(type(request).__name__.lower())
+    return [verb for verb, _ in itertools.groupby(found)]
 
 
 def _wait_to_begin(

@@ -7,6 +7,7 @@ import heapq
 from aion_actors.core.activities import Activities
 from aion_actors.history.run_history import UPDATES
 from aion_actors.history.unhandled import MAX_LISTED
+from aion_actors.model.shape_basics import ANY
 from aion_actors.nif.context import RunContext
 from aion_actors.nif.signal import Receive
 from aion_actors.protocol.standing import Standing
@@ -39,15 +40,22 @@ def _step_seqs(process: RunContext) -> list[int]:
     return seqs
 
 
-def _waits(process: RunContext) -> list[tuple[str, str | None, int]]:
-    waits: list[tuple[str, str | None, int]] = [
-        ("message", None, wish.since) if name == UPDATES else ("signal", name, wish.since)
+def _waits(process: RunContext) -> list[tuple[str, str | None, int, str | None]]:
+    waits: list[tuple[str, str | None, int, str | None]] = [
+        ("message", None, wish.since, None)
+        if name == UPDATES
+        else ("signal", name, wish.since, _payload_type(wish))
         for name, queue in process.signals.items()
         for wish in queue.receivers
         if isinstance(wish, Receive)
     ]
-    waits += [("nif", name, since) for name, since in (process.nif_calls or {}).values()]
-    return waits + [("condition", None, each.since) for each in process.conditions if each.is_shown]
+    waits += [("nif", name, since, None) for name, since in (process.nif_calls or {}).values()]
+    waits += [("condition", None, each.since, None) for each in process.conditions if each.is_shown]
+    return waits
+
+
+def _payload_type(wish: Receive) -> str | None:
+    return None if wish.intake.given is ANY else wish.intake.given.label
 
 
 def _set_aside(process: RunContext) -> list[tuple[int, str, str]]:

@@ -16,6 +16,9 @@ from aion_actors.model.events import Event, SignalReceived
 from aion_actors.model.status import OPEN_STATUSES
 from aion_actors.stores.contract import Reader
 
+_LATEST_COUNTS = (256, 16, 1)
+_LATEST_BYTES = 256 * 1024
+
 
 def current_stream(store: Reader, workflow_id: str) -> Stream:
     stream = read_stream(store, workflow_id)
@@ -45,6 +48,16 @@ def events_at(store: Reader, stream: Stream, seqs: Iterable[int]) -> dict[int, E
             page = read_page(store, stream.key, seq, max_bytes=1)
         found[seq] = page[seq - page[0].seq]
     return found
+
+
+def latest_events(store: Reader, stream: Stream) -> list[Event]:
+    """Return up to 256 of the current run's own last events, and fewer if they are large."""
+    for count in _LATEST_COUNTS:
+        first = max(stream.first_seq, stream.last_seq - count + 1)
+        page = read_page(store, stream.key, first, _LATEST_BYTES)
+        if page[-1].seq >= stream.last_seq:
+            break
+    return page[: stream.last_seq - first + 1]
 
 
 def span_of(store: Reader, stream: Stream, run_id: str | None) -> tuple[int, int]:

@@ -105,7 +105,8 @@ class Inspector:
             run = self._cache.runs.get(str(workflow_id))
         if state is None or not state.alive:
             waiting = "its restart" if slot is not None and slot.pending else None
-            return id, None, None, None, workflow_id, None, restarts, 0, waiting, None, (), 0
+            why = None if slot is None else slot.why_down
+            return id, None, None, None, workflow_id, None, restarts, 0, waiting, None, why, (), 0
         server = state.ties and state.ties.server
         strategy, children, more = None, [], 0
         if isinstance(server, SupervisorServer) and hasattr(server, "spec"):
@@ -124,7 +125,7 @@ class Inspector:
             coroutine = None if main is None else main.coroutine
         location = user_line(list(suspended_frames(coroutine)))
         identity = (id, state.name, state.number, state.label, workflow_id, strategy, restarts)
-        return *identity, mailbox.depth(state), state.parked, location, children, more
+        return *identity, mailbox.depth(state), state.parked, location, None, children, more
 
 
 def _parent_supervises(state: ProcessState) -> bool:

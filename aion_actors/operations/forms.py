@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from aion_actors.model.status import Status
 
@@ -30,10 +30,25 @@ class RunSummary:
 
 
 @dataclass
+class FailedAttempt:
+    """The latest failure of an activity that is being retried."""
+
+    attempt: int
+    failure: str
+
+
+@dataclass
+class ListedRun(RunSummary):
+    """`retrying` is of the activity that has failed most often, going by the latest events."""
+
+    retrying: FailedAttempt | None
+
+
+@dataclass
 class RunPage:
     """Runs, newest first. Pass `next` as the cursor to get those after them."""
 
-    runs: list[RunSummary]
+    runs: list[ListedRun]
     next: str | None
 
 
@@ -43,7 +58,8 @@ class OpenStep:
 
     A queued run waits for its ``delay`` or its ``queue``, whose `due_at` is the end of the delay or
     of the ``queue_timeout``. That wait, and an activity that is in a `queue`, have a `reason` until
-    they have a place. `seq` is the number of the event that scheduled an activity.
+    they have a place. So does a wait for a run that is stalled or paused. `seq` is the number of
+    the event that scheduled an activity, and `payload_type` is what a signal's payload must fit.
     """
 
     kind: str
@@ -61,6 +77,7 @@ class OpenStep:
     priority: int = 0
     reason: str | None = None
     seq: int | None = None
+    payload_type: str | None = None
 
 
 @dataclass
@@ -149,6 +166,27 @@ class DurableTree:
 
 
 @dataclass
+class TroubledChild:
+    """A child that has failed, timed out, stalled or been paused, and why."""
+
+    id: str
+    status: Status
+    reason: str | None
+
+
+@dataclass
+class Children:
+    """A run's children: how many have each status, and the first 10 that are in trouble.
+
+    With `has_more`, these are of the newest 10,000. The filter ``parent`` lists them all.
+    """
+
+    counts: dict[str, int]
+    troubled: list[TroubledChild]
+    has_more: bool
+
+
+@dataclass
 class EarlierRun:
     """`ending` is the status that it ended with, ``continued_as_new``, or null if neither."""
 
@@ -176,6 +214,8 @@ class RunDetails(RunSummary):
     `streams` has the last offset of each of the id's streams, for the first 100 by name.
     `pending_requests` counts those that wait for a validator, or behind one, or for an engine.
     `next_run_id` is that of a debounced start that waits for this run to end.
+    `pending_changes` has each ``cancel``, ``terminate``, ``pause`` and ``resume`` that waits for an
+    engine. `children` is null if it has none, or has a `tree`.
     """
 
     since: datetime
@@ -206,6 +246,8 @@ class RunDetails(RunSummary):
     next_run_id: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
     forked_from: Original | None = None
+    pending_changes: list[str] = field(default_factory=list)
+    children: Children | None = None
 
 
 @dataclass
@@ -265,7 +307,10 @@ class EventPage:
 
 @dataclass
 class ScheduleSummary:
-    """`next_at` is null while it is paused, and `last_id` names its latest run."""
+    """`next_at` is null while it is paused, and `last_id` names its latest run.
+
+    `buffered_id` is the id of the run that ``buffer_one`` starts once that one has ended.
+    """
 
     name: str
     workflow: str
@@ -278,6 +323,15 @@ class ScheduleSummary:
     paused: bool
     next_at: datetime | None
     last_id: str | None
+    buffered_id: str | None
+
+
+@dataclass
+class Triggered:
+    """What the overlap policy has made of a tick. `id` is its run's, if that has started."""
+
+    id: str | None
+    outcome: Literal["started", "buffered", "skipped"]
 
 
 @dataclass
@@ -316,6 +370,7 @@ class TreeNode:
     """A process, or with a null `pid` a child that is down. Only a supervisor has a `strategy`.
 
     `more` counts the children that are left out. A workflow in a user's tree has a `run_status`.
+    `reason` says why a child is down.
     """
 
     id: str
@@ -328,6 +383,7 @@ class TreeNode:
     mailbox_depth: int
     waiting: str | None
     location: str | None
+    reason: str | None
     children: list[TreeNode]
     more: int
     run_status: Status | None = None

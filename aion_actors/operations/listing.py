@@ -7,18 +7,23 @@ from collections.abc import Iterator
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
 from aion_actors.history.filters import search_of
+from aion_actors.history.reading import latest_events
 from aion_actors.history.search import Found, find
 from aion_actors.history.stream import Stream, read_stream
+from aion_actors.model import events
 from aion_actors.model.choices import whole_number
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import InvalidValue, StoreDamaged
+from aion_actors.model.failures import describe_failure
 from aion_actors.model.misfits import brief
+from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
 from aion_actors.operations.filters import Filters
-from aion_actors.operations.forms import RunPage, RunSummary
+from aion_actors.operations.forms import FailedAttempt, ListedRun, RunPage, RunSummary
 from aion_actors.operations.json_values import to_json
 from aion_actors.stores.contract import STREAM_KEY_BYTES, Store
 
 MAX_PAGE = 1000
+_FAILURE_CHARACTERS = 200
 
 
 def read_runs(store: Store, filters: Filters, limit: int, cursor: str | None = None) -> RunPage:
@@ -28,7 +33,8 @@ def read_runs(store: Store, filters: Filters, limit: int, cursor: str | None = N
         stream = read_stream(store, workflow_id.decode())
         # Since the index was read, it may have been deleted and its id used again.
         if stream is not None and stream.key == key:
-            runs.append(summary_of(store, stream))
+            summary = summary_of(store, stream)
+            runs.append(ListedRun(**vars(summary), retrying=_retrying(store, stream)))
     return RunPage(runs, keys[limit - 1][0].hex() if len(keys) > limit else None)
 
 
@@ -58,6 +64,29 @@ def summary_of(store: Store, stream: Stream) -> RunSummary:
         to_datetime(stream.last_microseconds),
         {} if row is None else to_json(read_attributes(row)),
     )
+
+
+def _retrying(store: Store, stream: Stream) -> FailedAttempt | None:
+    """Only the latest events are read, so that a long history costs a list no more."""
+    if stream.status is not Status.RUNNING or stream.last_seq == stream.first_seq:
+        return None
+    try:
+        latest = latest_events(store, stream)
+    except StoreDamaged:
+        return None  # A snapshot may have taken them. One run must not hide the others.
+    failures: dict[int, events.ActivityAttemptFailed] = {}
+    for event in latest:
+        match event:
+            case events.ActivityAttemptFailed():
+                failures[event.ordinal] = event
+            case events.Answer():
+                failures.pop(event.ordinal, None)
+            case events.ActivityCancelled():
+                failures.pop(event.target, None)
+    if not failures:
+        return None
+    worst = max(failures.values(), key=lambda each: each.attempt)
+    return FailedAttempt(worst.attempt, describe_failure(worst.failure_data)[:_FAILURE_CHARACTERS])
 
 
 def _matching(

@@ -11,19 +11,23 @@ from typing import Any
 import attrs
 
 from aion_actors.client.calls import send_query
+from aion_actors.client.describe import ask_process
 from aion_actors.client.gateway import Deadline, Gateway
 from aion_actors.client.run import AsyncRun, find_run
 from aion_actors.client.started_run import StartedRun
 from aion_actors.client.verbs import AsyncVerbs
-from aion_actors.history.reading import current_stream, each_page, event_at
+from aion_actors.history.reading import current_stream, each_page, event_at, latest_events
 from aion_actors.history.stream import Stream
 from aion_actors.model import events
+from aion_actors.model.calls import NO_LIMITS
 from aion_actors.model.choices import whole_number
+from aion_actors.model.codec import encode
 from aion_actors.model.durations import Duration
-from aion_actors.model.errors import StoreDamaged, WorkflowNotFound
+from aion_actors.model.errors import AionError, StoreDamaged, WorkflowNotFound
 from aion_actors.model.limits import check_name
 from aion_actors.model.status import Status
 from aion_actors.model.times import to_datetime
+from aion_actors.operations.children import children_of
 from aion_actors.operations.durable_trees import DurableTrees
 from aion_actors.operations.earlier_runs import earlier_runs
 from aion_actors.operations.event_records import call_to_json, kept_in
@@ -48,6 +52,7 @@ from aion_actors.workflow.supervise import SUPERVISOR_TYPE
 
 LAST_SEQ = 2**62
 _DESCRIBED_CHILDREN = 100
+_MISFIT_SECONDS = 2
 
 
 @attrs.define
@@ -115,9 +120,11 @@ class Runs:
         except StoreDamaged:
             # A snapshot may have taken its start between two reads.
             stream, stored = await self._gateway.offload(read)
-        tree = None
+        tree = children = None
         if stream.workflow_type == SUPERVISOR_TYPE and not stream.status.ended:
             tree = await self._durable.read(stream, _DESCRIBED_CHILDREN)
+        else:
+            children = await self._gateway.offload(lambda: children_of(self._gateway.store, stream))
         steps = [
             OpenStep(
                 each.kind,
@@ -134,6 +141,7 @@ class Runs:
                 each.priority,
                 each.reason,
                 each.seq,
+                each.payload_type,
             )
             for each in told.waiting_for
         ]
@@ -174,6 +182,8 @@ class Runs:
             told.next_run_id,
             told.headers,
             None if told.forked_from is None else Original(*attrs.astuple(told.forked_from)),
+            told.pending_changes,
+            children,
         )
 
     async def result(
@@ -199,6 +209,32 @@ class Runs:
         hold: Duration | None = None,
     ) -> None:
         await self._verbs.signal(id, name, from_json(payload, "payload"), key, hold)
+
+    async def misfit(self, id: str, name: str, payload: Json) -> str | None:
+        """Return why the run has set aside this signal, which has just been sent.
+
+        None if it has not, or cannot say: the signal is stored, so this must not fail its sender.
+        """
+        store, data = self._gateway.store, encode(from_json(payload, "payload"), NO_LIMITS)
+
+        def read() -> str | None:
+            problems: dict[int, str] = {}
+            for event in reversed(latest_events(store, current_stream(store, id))):
+                match event:
+                    case events.SignalSetAside():
+                        problems[event.signal_seq] = event.problem
+                    case events.SignalReceived() if (event.name, event.payload_data) == (
+                        name,
+                        data,
+                    ):
+                        return problems.get(event.seq)
+            return None
+
+        with contextlib.suppress(AionError):
+            standing = await ask_process(self._gateway, id, _MISFIT_SECONDS)
+            if standing is not None and standing.set_aside:
+                return await self._gateway.read(read)
+        return None
 
     async def query(
         self,

@@ -175,6 +175,7 @@ class ScheduleInfo:
         paused: Whether its ticks are stopped.
         next_at: The time of its next tick, or None while it is paused.
         last_id: The workflow id of its latest run, or None if it has started none.
+        buffered_id: The id of the run that ``buffer_one`` starts once that one has ended, if any.
     """
 
     name: str
@@ -188,6 +189,7 @@ class ScheduleInfo:
     paused: bool
     next_at: datetime | None
     last_id: str | None
+    buffered_id: str | None = None
 
     @classmethod
     def of(cls, record: Record) -> ScheduleInfo:
@@ -204,6 +206,7 @@ class ScheduleInfo:
             record.paused,
             None if record.next_due is None else to_datetime(record.next_due),
             record.last_id,
+            None if record.buffered is None else record.buffered[1],
         )
 
 

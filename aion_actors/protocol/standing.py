@@ -9,8 +9,8 @@ class Standing(NamedTuple):
     run_id: str
     step_seqs: list[int]
     """The numbers of the events that show its open steps as they stand."""
-    waits: list[tuple[str, str | None, int]]
-    """The kind, the name and the start of each wait that history has no command for."""
+    waits: list[tuple[str, str | None, int, str | None]]
+    """The kind, name, start and payload type of each wait that history has no command for."""
     held_undos: dict[int, list[str]]
     """By ordinal, for each undo that cannot start yet: the activities that it waits for."""
     set_aside: list[tuple[int, str, str]]

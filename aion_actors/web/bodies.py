@@ -161,13 +161,6 @@ class Count:
 
 
 @dataclass
-class Triggered:
-    """`id` is the run's; null if the overlap policy skipped or buffered it."""
-
-    id: str | None
-
-
-@dataclass
 class BriefHealth:
     """All that a caller without the token is told."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fastapi import Response
 
-from aion_actors.operations.forms import EventRecord, ScheduleSummary
+from aion_actors.operations.forms import EventRecord, ScheduleSummary, Triggered
 from aion_actors.web import bodies
 from aion_actors.web.errors import answer
 from aion_actors.web.routing import Name, Ops, api_router
@@ -49,10 +49,10 @@ async def resume_schedule(ops: Ops, name: Name) -> Response:
     return answer(await ops.schedules.resume(name))
 
 
-@router.post("/schedules/{name}/trigger", response_model=bodies.Triggered)
+@router.post("/schedules/{name}/trigger", response_model=Triggered)
 async def trigger_schedule(ops: Ops, name: Name) -> Response:
     """Tick now, even if it is paused."""
-    return answer(bodies.Triggered(await ops.schedules.trigger(name)))
+    return answer(await ops.schedules.trigger(name))
 
 
 @router.get("/schedules/{name}/history", response_model=list[EventRecord])

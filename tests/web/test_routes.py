@@ -196,6 +196,7 @@ def test_a_schedule_is_created_changed_triggered_and_deleted(http):
     assert ok(http.post("/api/schedules/-/pause?name=a/b"))["paused"]
     assert not ok(http.post("/api/schedules/-/resume?name=a/b"))["paused"]
     started = ok(http.post("/api/schedules/-/trigger?name=a/b"))
+    assert started.pop("outcome") == "started"
     assert ok(http.get("/api/runs/-/result", params=started)) == {"result": 1}
     assert ok(http.get("/api/schedules/-/history?name=a/b"))[0]["event"] == "ScheduleCreated"
     assert http.delete("/api/schedules/-?name=a/b").status_code == 204

@@ -10,6 +10,7 @@ import typer
 from aion_actors.cli.arguments import Arguments
 from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
+from aion_actors.cli.output import note
 from aion_actors.cli.runs.bulk import Many, ManyOptions, OptionalId, act_on_many
 from aion_actors.cli.runs.common import (
     Id,
@@ -70,6 +71,8 @@ def signal(
             run = complete(operations.runs.get(id))
         line = f"holding {name} for {id}" if run is None else f"sent {name} to {id}"
         print_change(options, run, line, queued=not operations.has_engine())
+        if problem := complete(operations.runs.misfit(id, name, value)):
+            note(f"the run has set it aside, because its payload does not fit: {problem}")
 
 
 def _signal_many(

@@ -12,13 +12,14 @@ from aion_actors.cli.runs.common import Id, MaxValueBytes, styled_status
 from aion_actors.cli.runs.tree import print_tree
 from aion_actors.model.status import Status
 from aion_actors.operations.event_records import describe_place
-from aion_actors.operations.forms import Machine, OpenStep, RunDetails
+from aion_actors.operations.forms import Children, Machine, OpenStep, RunDetails
 from aion_actors.operations.json_values import dumps
 
 _LABEL_WIDTH = 13
 _VALUE_BYTES_ON_A_TERMINAL = 2000
 _STEPS_ON_A_TERMINAL = 20
 _EARLIER_RUNS = 5
+_FOR_AN_ENGINE = ", once an engine starts"
 _DUE = {"activity": "next", "queue": "times out"}
 
 
@@ -39,6 +40,8 @@ def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) ->
     _print_facts(run)
     if run.machine is not None:
         _print_machine(run.machine)
+    if run.children is not None:
+        _print_children(run.children)
     _print_earlier_runs(run)
     _print_streams(run)
     if run.tree is None:
@@ -55,7 +58,7 @@ def describe(options: Options, id: Id, max_value_bytes: MaxValueBytes = None) ->
     _block("traceback", run.traceback)
     if advice := _advice(run):
         _field("next", Styled(advice, "bold"))
-    if run.suggested_retry is not None:
+    if run.suggested_retry is not None and not _is_stopping(run):
         _block("  repeats", "\n".join(run.suggested_retry.repeats) or "no step")
 
 
@@ -65,6 +68,8 @@ def _print_facts(run: RunDetails) -> None:
     _field("id", run.id)
     _field("workflow", run.workflow_type + version)
     _field("status", styled_status(run.status), f" since {_when(run.since)}{cancelling}")
+    if run.pending_changes:
+        _field("pending", Styled(", then ".join(run.pending_changes), "yellow"), _FOR_AN_ENGINE)
     _field("started", _when(run.started_at))
     _field("run id", run.run_id)
     _field("events", f"{run.event_count:,}, the latest at {_when(run.updated_at)}")
@@ -106,6 +111,17 @@ def _print_machine(machine: Machine) -> None:
         _field("transition", f"{len(ordered) - len(shown):,} more, which --json lists")
 
 
+def _print_children(children: Children) -> None:
+    for child in children.troubled:
+        _field("child", Styled(child.id, "cyan"), " ", styled_status(child.status))
+        _block("  reason", child.reason)
+    counts = ", ".join(f"{count:,} {status}" for status, count in children.counts.items())
+    _field(
+        "children",
+        counts + "; and older ones, which `aion list --parent` lists" * children.has_more,
+    )
+
+
 def _print_earlier_runs(run: RunDetails) -> None:
     shown = run.earlier_runs[:_EARLIER_RUNS]
     for each in shown:
@@ -124,8 +140,8 @@ def _print_streams(run: RunDetails) -> None:
 
 
 def _print_steps(steps: list[OpenStep]) -> None:
-    # Among thousands of steps, those that have failed are the ones to see.
-    ordered = sorted(steps, key=lambda step: step.last_failure is None)
+    # Among thousands of steps, those that have failed or are held up are the ones to see.
+    ordered = sorted(steps, key=lambda step: (step.last_failure is None, step.reason is None))
     shown = ordered[:_STEPS_ON_A_TERMINAL] if on_terminal() else ordered
     tracebacks = set()
     for step in shown:
@@ -136,6 +152,8 @@ def _print_steps(steps: list[OpenStep]) -> None:
             parts.append(f"attempt {step.attempt}")
         if step.kind == "activity" and step.queue is not None:
             parts.append(f"in {describe_place(step.queue, step.group, step.priority)}")
+        if step.payload_type is not None:
+            parts.append(f"with a payload of type {step.payload_type}")
         if step.due_at is not None:
             parts.append(f"{_DUE.get(step.kind, 'due')} at {_when(step.due_at)}")
         what = step.kind if step.name is None else f"{step.kind} {step.name}"
@@ -151,12 +169,27 @@ def _print_steps(steps: list[OpenStep]) -> None:
         _field("waiting for", f"{len(steps) - len(shown):,} more, which --json lists")
 
 
+def _is_stopping(run: RunDetails) -> bool:
+    return run.cancel_requested or not {"cancel", "terminate"}.isdisjoint(run.pending_changes)
+
+
 def _advice(run: RunDetails) -> str | None:
     def line(verb: str, id: str = run.id, last: str = "") -> str:
         return f"`aion {verb} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}{last}`"
 
     engine = "" if run.engine_running else ", with an engine running"
     match run.status:
+        case _ if "terminate" in run.pending_changes:
+            return "it is terminated as soon as an engine starts, as with `aion serve`"
+        case Status.STALLED if _is_stopping(run):
+            return (
+                f"once its code is fixed and the engine restarted, or after {line('retry')}, it "
+                f"cleans up and is cancelled; {line('terminate')} ends it now, with no clean-up"
+            )
+        case Status.PAUSED if run.pending_changes[-1:] == ["resume"]:
+            return "it goes on as soon as an engine starts, as with `aion serve`"
+        case Status.PAUSED if _is_stopping(run):
+            return f"after {line('resume')}{engine}, it cleans up and is cancelled"
         case Status.STALLED if run.suggested_retry is not None:
             return (
                 "restore the old code and restart the engine; or, if the new code is right, "

@@ -9,13 +9,21 @@ import typer
 
 from aion_actors.cli.exits import without_passwords
 from aion_actors.cli.options import Options
-from aion_actors.cli.output import Cell, moment, note, on_terminal, print_json_array, print_table
+from aion_actors.cli.output import (
+    Cell,
+    Styled,
+    moment,
+    note,
+    on_terminal,
+    print_json_array,
+    print_table,
+)
 from aion_actors.cli.runs.common import print_outcome, styled_status
 from aion_actors.cli.runs.filtering import FilterOptions
 from aion_actors.model.choices import nearest
 from aion_actors.model.misfits import brief
 from aion_actors.operations.filters import Filters
-from aion_actors.operations.forms import RunSummary
+from aion_actors.operations.forms import ListedRun, RunSummary
 from aion_actors.operations.json_values import dumps
 from aion_actors.operations.listing import MAX_PAGE, count_runs, read_runs, stored_types
 from aion_actors.stores.contract import Store
@@ -82,7 +90,14 @@ def _row(run: RunSummary) -> list[Cell]:
         run.id,
         run.workflow_type,
         str(run.version or "-"),
-        styled_status(run.status),
+        _status(run),
         moment(run.started_at),
         dumps(run.attributes) if run.attributes else "",
     ]
+
+
+def _status(run: RunSummary) -> Cell:
+    """A script gets the status alone, and the rest from ``--json``."""
+    if isinstance(run, ListedRun) and run.retrying is not None and on_terminal():
+        return Styled(f"{run.status}, attempt {run.retrying.attempt:,} failed", "yellow")
+    return styled_status(run.status)

@@ -9,9 +9,11 @@ import typer
 
 from aion_actors.cli.loop import complete
 from aion_actors.cli.options import Options
+from aion_actors.cli.output import note
 from aion_actors.cli.runs.bulk import ManyOptions, OptionalId, act_on_many, check_choice
 from aion_actors.cli.runs.common import Id, print_change, print_outcome
 from aion_actors.client.bulk import DELETE, RETRY, stopping
+from aion_actors.model.status import Status
 from aion_actors.operations.forms import RunSummary
 from aion_actors.operations.runs import Runs
 
@@ -26,7 +28,9 @@ def cancel(
     if id is None:
         act_on_many(options, many, lambda _: stopping("cancel", reason))
     else:
-        _steer(options, lambda runs: runs.cancel(id, reason), f"asked {id} to cancel")
+        run = _steer(options, lambda runs: runs.cancel(id, reason), f"asked {id} to cancel")
+        if run.status in (Status.STALLED, Status.PAUSED):
+            note(f"it is {run.status}, and is cancelled once it goes on; terminate ends it at once")
 
 
 def terminate(
@@ -96,7 +100,8 @@ def delete(options: Options, id: OptionalId = None, *, many: ManyOptions) -> Non
 
 def _steer(
     options: Options, change: Callable[[Runs], Coroutine[Any, Any, RunSummary]], line: str
-) -> None:
+) -> RunSummary:
     with options.operations() as operations:
         run = complete(change(operations.runs))
         print_change(options, run, line, queued=not operations.has_engine())
+    return run

@@ -96,6 +96,7 @@ def _child_facts(child: DurableChild) -> list[object]:
 def _process_facts(node: TreeNode) -> list[object]:
     return [
         "down" if node.pid is None else f"<{node.pid}>",
+        node.reason,
         node.strategy,
         node.name not in (None, node.id) and f"named {node.name}",
         node.run_status and f"workflow {node.workflow_id} ({node.run_status})",

@@ -38,9 +38,10 @@ def chart(steps: Steps, start: int | None, end: int | None) -> dict[str, Any]:
     rows, groups = shown, []
     if len(shown) > MAX_ROWS:
         groups = _groups(shown, low, high)
-        notable = [each for each in shown if each.end is None or _is_troubled(each)]
-        notable.sort(key=lambda each: (each.end is None, _is_troubled(each), each.seq))
-        rows = sorted(notable[-MAX_NOTABLE:], key=lambda each: each.seq)
+        # Each kind has its own room, so that many open steps cannot hide the one that failed.
+        wrong = [each for each in shown if each.end is not None and _is_troubled(each)]
+        unfinished = sorted((each for each in shown if each.end is None), key=_is_troubled)
+        rows = sorted(wrong[-MAX_NOTABLE:] + unfinished[-MAX_NOTABLE:], key=lambda each: each.seq)
     return {
         "start": low,
         "end": high,

@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt
 from aion_actors.history.stream import read_stream
 from aion_actors.operations.json_values import dumps
 from aion_actors.operations.verbs import Operations
+from aion_actors.web import bodies
 from aion_actors.web.dashboard.stream_tail import read_tail
 from aion_actors.web.dashboard.timelines import Timelines
 from aion_actors.web.routing import StrictRoute
@@ -29,6 +30,13 @@ def add_routes(app: FastAPI, operations: Callable[[], Operations]) -> None:
     async def stream(id: str, name: str | None = None, after: NonNegativeInt = 0) -> Response:
         gateway = operations().verbs._gateway
         return await gateway.offload(lambda: _json(read_tail(gateway.store, id, name, after)))
+
+    @router.post("/signals")
+    async def signal(id: str, body: bodies.Signal) -> Response:
+        """Deliver a signal, and say if the run has set it aside."""
+        runs = operations().runs
+        await runs.signal(id, body.name, body.payload, body.key, body.hold)
+        return _json({"misfit": await runs.misfit(id, body.name, body.payload)})
 
     @router.get("/schedules")
     async def schedules() -> Response:

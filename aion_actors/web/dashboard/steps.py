@@ -36,7 +36,8 @@ _ENDINGS = _MARKS.keys() - {events.WorkflowCancelRequested}
 class Step:
     """`outcome` is ``open``, ``done``, ``failed`` or ``cancelled``, and `link` another run's id.
 
-    Each of an activity's `phases` is a state and the time at which it began.
+    Each of an activity's `phases` is a state and the time at which it began. `idle` is how
+    much of the step's time its run lay ended, before a retry.
     """
 
     kind: str
@@ -48,6 +49,7 @@ class Step:
     link: str | None = None
     due: int | None = None
     attempts: int = 0
+    idle: int = 0
     note: str | None = None
     phases: list[tuple[str, int]] = field(default_factory=list)
 
@@ -61,7 +63,7 @@ class Step:
 
 
 class Steps:
-    """Give `add` each event in order."""
+    """Give `add` each event in order, and `pass_over` each that a retry has abandoned."""
 
     def __init__(self) -> None:
         self.all: list[Step] = []
@@ -72,9 +74,24 @@ class Steps:
         self._halt: Step | None = None
         self._state: Step | None = None
 
-    def add(self, event: Event) -> None:
+    def pass_over(self, event: Event) -> None:
+        """Take in only the time of an event."""
         # A clock that was set back must not give a step a negative length.
-        at = self.last_at = max(event.recorded_microseconds, self.last_at)
+        before, self.last_at = self.last_at, max(event.recorded_microseconds, self.last_at)
+        if not isinstance(event, events.WorkflowRetried):
+            return
+        for step in filter(
+            None, [*self._by_ordinal.values(), *self._updates.values(), self._state]
+        ):
+            if step.kind == "activity":
+                # Its attempts start over, and the earlier ones are abandoned.
+                step.start, step.phases = self.last_at, [("queued", self.last_at)]
+            else:
+                step.idle += self.last_at - before
+
+    def add(self, event: Event) -> None:
+        self.pass_over(event)
+        at = self.last_at
         self.first_at = self.first_at or at
         if (state := _state_entered_by(event)) is not None:
             self._leave_state(at)

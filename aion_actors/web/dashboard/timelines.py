@@ -9,7 +9,14 @@ from typing import Any
 
 from aion_actors.client.gateway import Gateway
 from aion_actors.client.run import read_run
-from aion_actors.history.reading import closed_run, current_stream, each_page, event_at, span_of
+from aion_actors.history.reading import (
+    closed_run,
+    current_stream,
+    each_page,
+    event_at,
+    events_at,
+    span_of,
+)
 from aion_actors.history.stream import Stream
 from aion_actors.model.errors import StoreDamaged
 from aion_actors.model.events import WorkflowStarted
@@ -41,6 +48,9 @@ class _Timeline:
             if self._seen < last:
                 for page in each_page(store, stream, run_id, self._seen + 1):
                     for event in page:
+                        abandoned = range(max(self._seen + 1, first), event.seq)
+                        for each in events_at(store, stream, abandoned).values():
+                            steps.pass_over(each)
                         steps.add(event)
                         self._machine.add(event)
                         self._seen = event.seq

@@ -1,9 +1,11 @@
 // Why a run is where it is, for the top of its page.
 
+import { href } from "./address.js";
 import { h } from "./dom.js";
 import { count, now, plural, roughly } from "./format.js";
 import { show } from "./json.js";
-import { moment, queueLink, runLink } from "./parts.js";
+import { badge, moment, queueLink, runLink, statusName } from "./parts.js";
+import { OPEN, isCancelling, statusToCome } from "./run-actions.js";
 
 const MAX_WAITS = 8;
 const HEARTBEAT_CHARACTERS = 300;
@@ -20,23 +22,29 @@ const ADVICE = {
   paused: "It takes no step until it is resumed. What arrives meanwhile is kept.",
   failed: "Retry it once the cause is gone. If it has cleaned up, give the event to go back to.",
 };
+const CANCEL_PENDING = {
+  stalled:
+    "Once its code is fixed and it is retried, or the engine restarts, it cleans up and is " +
+    "cancelled. Terminate ends it now, with no clean-up.",
+  paused: "Once it is resumed, it cleans up and is cancelled.",
+};
 const DUE = { activity: "next attempt", delay: "ends", queue: "times out" };
 const KINDS = { entity: "a reply from", condition: "a condition", message: "a message" };
 
 export function diagnosis(run) {
   // What fails comes first, and a deadline after what it is the deadline of.
   const ranks = { queue: -1, delay: -1, nif: 1, timeout: 3 };
-  const rank = (wait) => (wait.last_failure ? 0 : (ranks[wait.kind] ?? 2));
+  const rank = (wait) => (wait.last_failure || isHalted(wait) ? 0 : (ranks[wait.kind] ?? 2));
   // A supervisor's children are shown in its tree.
   const waits = run.waiting_for
     .filter((wait) => !run.tree || wait.kind !== "child")
     .sort((one, other) => rank(one) - rank(other));
-  const failing = run.status === "running" && waits[0]?.last_failure;
+  const failing = run.status === "running" && (waits[0]?.last_failure || isHalted(waits[0]));
+  const named = new Set(run.children?.troubled.map((each) => each.id));
+  const listed = waits.filter((wait) => wait.kind !== "child" || !named.has(wait.name));
+  const pending = pendingChanges(run);
   const notes = [
-    ADVICE[run.status],
-    run.cancel_requested &&
-      waits.length > 0 &&
-      "It has been asked to cancel, and has not ended yet.",
+    !pending && ADVICE[run.status],
     run.pending_signals > 0 &&
       `${plural(run.pending_signals, "signal")} arrived that it has not taken.`,
     run.pending_requests > 0 &&
@@ -50,14 +58,64 @@ export function diagnosis(run) {
   return h(
     `section.card.diagnosis.${failing ? "stalled" : run.status}`,
     h("h2", headline(run, waits)),
+    pending && h("p.pending", h("strong", pending)),
+    run.children && children(run),
     run.reason && h("p.reason", run.reason),
     notes.length > 0 && h("p.muted", notes.join(" ")),
-    run.suggested_retry && suggestion(run.suggested_retry),
+    !pending && run.suggested_retry && suggestion(run.suggested_retry),
     run.traceback && traceback(run.traceback, true),
-    waits.length > 0 && h("ul.waits", waits.slice(0, MAX_WAITS).map(waitItem)),
-    waits.length > MAX_WAITS && h("p.muted", `And ${count(waits.length - MAX_WAITS)} more.`),
+    listed.length > 0 && h("ul.waits", listed.slice(0, MAX_WAITS).map(waitItem)),
+    listed.length > MAX_WAITS && moreWaits(run, listed.slice(MAX_WAITS)),
     run.unhandled.length > 0 && h("ul.waits.unhandled", run.unhandled.map(unhandledItem)),
   );
+}
+
+const isForRun = (wait) => wait?.kind === "child" || wait?.kind === "entity";
+const isHalted = (wait) => isForRun(wait) && wait.reason !== null;
+
+/** What it has been asked to do, and has yet to. */
+function pendingChanges(run) {
+  const asked = run.pending_changes.join(", then ");
+  const queued = asked && `Pending: ${asked}. That takes effect when an engine starts.`;
+  if (!isCancelling(run) || !OPEN.includes(statusToCome(run))) return queued;
+  const cancel = !run.pending_changes.includes("cancel") && "Pending: cancel.";
+  const when = CANCEL_PENDING[statusToCome(run)] ?? (cancel && "It has not ended yet.");
+  return [queued, cancel, when].filter(Boolean).join(" ");
+}
+
+const childrenAddress = ({ id, started_at }, status) =>
+  href("runs", { parent: id, started_after: started_at, status });
+
+function children(run) {
+  const { counts, troubled, has_more } = run.children;
+  const item = ({ id, status, reason }) =>
+    h(
+      "li",
+      { key: id },
+      h("div.wait", h("span.kind.child", "child"), runLink(id), badge(status)),
+      reason && h("p.reason", reason),
+    );
+  const chip = ([status, number]) =>
+    h(
+      "a.chip",
+      { key: status, href: childrenAddress(run, status) },
+      `${count(number)} ${statusName(status)}`,
+    );
+  return [
+    troubled.length > 0 && h("ul.troubled.waits", troubled.map(item)),
+    h(
+      "div.children.chips",
+      h("a", { href: childrenAddress(run) }, has_more ? "The newest children" : "Children"),
+      Object.entries(counts).map(chip),
+    ),
+  ];
+}
+
+function moreWaits(run, waits) {
+  const text = `And ${count(waits.length)} more.`;
+  const hasChildren = run.children && waits.some((wait) => wait.kind === "child");
+  const link = h("a", { href: childrenAddress(run, OPEN.join(",")) }, text);
+  return h("p.muted", hasChildren ? link : text);
 }
 
 function suggestion({ from_seq, command, repeats }) {
@@ -93,6 +151,7 @@ function headline(run, [first, ...others]) {
   if (run.tree) return `Supervising ${childCount(run.tree)}`;
   if (!first) return run.engine_running ? "Running" : "Waiting for an engine";
   if (first.last_failure) return `Retrying ${first.name} after a failure`;
+  if (isHalted(first)) return `Held up by ${first.name}: ${first.reason}`;
   if (first.kind === "nif") return `Waiting in the NIF ${first.name}`;
   const more = others.filter((each) => each.kind !== "timeout").length;
   const what = [KINDS[first.kind] ?? first.kind, first.name].filter(Boolean).join(" ");
@@ -111,7 +170,6 @@ function traceback(text, open) {
 }
 
 function waitItem(wait, place) {
-  const isRun = wait.kind === "child" || wait.kind === "entity";
   const overdue = wait.due_at && new Date(wait.due_at) < now() - 2000;
   const due = DUE[wait.kind] ?? "fires";
   const held = wait.held_by.join(", ");
@@ -120,6 +178,7 @@ function waitItem(wait, place) {
     held && `an undo that starts once ${held} has stopped`,
     !held && wait.attempt && `attempt ${wait.attempt}${wait.due_at ? " failed" : ""}`,
     wait.kind === "activity" && wait.queue && ["in ", queueLink(wait.queue)],
+    wait.payload_type && ["payload ", h("code", wait.payload_type)],
     wait.group && `group ${wait.group}`,
     wait.priority !== 0 && `priority ${wait.priority}`,
     wait.due_at &&
@@ -133,7 +192,7 @@ function waitItem(wait, place) {
     h(
       "div.wait",
       h(`span.kind.${wait.kind}`, wait.kind),
-      wait.name && (isRun ? runLink(wait.name) : h("strong", wait.name)),
+      wait.name && (isForRun(wait) ? runLink(wait.name) : h("strong", wait.name)),
       facts.map((each) => h("span.fact", each)),
     ),
     wait.reason && h("p", `It waits because ${wait.reason}.`),

@@ -4,7 +4,7 @@ import { changed, go, parameter } from "./address.js";
 import { get } from "./api.js";
 import { toast } from "./dialog.js";
 import { h, hasSelection, patch } from "./dom.js";
-import { count, local } from "./format.js";
+import { clock, count } from "./format.js";
 import { show } from "./json.js";
 import { Poll } from "./live.js";
 import { code, linkButton, moment, runLink, showErrorIn } from "./parts.js";
@@ -95,7 +95,7 @@ export function eventList(id, runId) {
       h(
         "summary",
         h("span.seq", event.seq),
-        moment(event.recorded_at, local(event.recorded_at).slice(11)),
+        moment(event.recorded_at, clock(event.recorded_at, true)),
         h(`span.name.${event.family}`, event.event),
         h("span.gist", event.summary),
       ),

@@ -27,6 +27,17 @@ export function duration(milliseconds) {
   return `${count(Math.floor(milliseconds / size))} ${unit}${rest ? ` ${rest} ${smallUnit}` : ""}`;
 }
 
+/** In full, for a length that somebody has chosen. */
+export function interval(milliseconds) {
+  let left = Math.round(milliseconds * 1000) / 1000;
+  const parts = UNITS.map(([unit, size]) => {
+    const whole = Math.floor(left / size);
+    left -= whole * size;
+    return whole && `${count(whole)} ${unit}`;
+  });
+  return [...parts, left && `${+left.toFixed(3)} ms`].filter(Boolean).join(" ");
+}
+
 /** To the second, for a length that is still growing or shrinking. */
 export function roughly(milliseconds) {
   return milliseconds < 1000 ? "<1 s" : duration(milliseconds - (milliseconds % 1000));
@@ -37,9 +48,15 @@ export function relative(time) {
   return ahead > 0 ? `in ${roughly(ahead)}` : `${roughly(-ahead)} ago`;
 }
 
-/** In the reader's zone, as 2030-01-31 12:00:00.000. */
-export function local(time) {
+/** In the reader's zone, as 2030-01-31 12:00:00 UTC+1. If `precise`, to the millisecond. */
+export function local(time, precise = false) {
   const date = new Date(time);
-  const shifted = new Date(date - date.getTimezoneOffset() * 60_000);
-  return shifted.toISOString().replace("T", " ").slice(0, -1);
+  const ahead = -Math.round(date.getTimezoneOffset());
+  const shifted = new Date(+date + ahead * 60_000).toISOString().replace("T", " ");
+  const [hours, minutes] = [Math.floor(Math.abs(ahead) / 60), Math.abs(ahead) % 60];
+  const offset = `${ahead < 0 ? "-" : "+"}${hours}${minutes ? `:${minutes}` : ""}`;
+  return `${shifted.slice(0, precise ? -1 : -5)} UTC${ahead ? offset : ""}`;
 }
+
+/** As `local`, without the date. */
+export const clock = (time, precise) => local(time, precise).replace(/^\S+ /, "");

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
-import { local, plural, roughly } from "./format.js";
+import { clock, plural, roughly } from "./format.js";
 import { Poll, afterEachPoll, freeze, isFrozen, standing } from "./live.js";
 import { isAskingForToken } from "./token.js";
 
@@ -18,7 +18,7 @@ const report = (state) => void (reported = state);
 /** A healthy server is not enough for "Live": every part of the page has to be up to date. */
 function present(healthPoll) {
   const { silence, shownAt, askedAt } = standing();
-  const since = `What you see is from ${local(shownAt).slice(11, 19)}.`;
+  const since = `What you see is from ${clock(shownAt)}.`;
   if (silence) {
     const label = healthPoll.silence ? "Offline" : "Behind";
     return { kind: "down", label, headline: silence.message, detail: `${since} Trying again.` };

@@ -12,7 +12,7 @@ export const queueLink = (name) => h("a", { href: href("queues", { name }) }, na
 export const empty = (title, ...text) => h("div.empty", h("strong", title), h("p", text));
 
 export function moment(time, text = relative(time)) {
-  return h("time", { title: `${local(time)} here, ${new Date(time).toISOString()}` }, text);
+  return h("time", { title: `${local(time, true)}, or ${new Date(time).toISOString()}` }, text);
 }
 
 export function table(headings, rows) {

@@ -3,7 +3,7 @@
 import { href } from "./address.js";
 import { post } from "./api.js";
 import { ask, field, toast } from "./dialog.js";
-import { h } from "./dom.js";
+import { h, patch } from "./dom.js";
 import { withTyped } from "./json.js";
 
 export const OPEN = ["queued", "running", "paused", "stalled"];
@@ -39,7 +39,7 @@ const ACTIONS = [
   },
   {
     verb: "Signal",
-    path: "signals",
+    address: "api/dashboard/signals",
     statuses: OPEN,
     text: "The signal is stored, and the run takes it when its code asks for that name.",
     done: "Signal sent.",
@@ -77,7 +77,8 @@ const ACTIONS = [
     verb: "Cancel",
     path: "cancel",
     statuses: OPEN,
-    text: "Cancelled is raised in its code, which can clean up and undo its steps.",
+    needs: (run) => !isCancelling(run),
+    text: "Cancelled is raised in its code, which can clean up and undo its steps. A stalled or paused run does that only once it goes on.",
     done: "Asked to cancel.",
     danger: true,
     form: reason,
@@ -93,9 +94,19 @@ const ACTIONS = [
   },
 ];
 
+export const isCancelling = (run) => run.cancel_requested || run.pending_changes.includes("cancel");
+
+/** The status that the changes which wait for an engine will give it, so a pause can be undone. */
+export function statusToCome({ status, pending_changes }) {
+  if (pending_changes.includes("terminate")) return null;
+  const last = pending_changes.findLast((each) => each !== "cancel");
+  if (!last || status === "stalled") return status;
+  return last === "pause" ? "paused" : "running";
+}
+
 export function actionButtons(run, takesSignals, changed) {
   const applies = ({ statuses, isSignal, needs = () => true }) =>
-    statuses.includes(run.status) && (takesSignals || !isSignal) && needs(run);
+    statuses.includes(statusToCome(run)) && (takesSignals || !isSignal) && needs(run);
   return ACTIONS.filter(applies).map((action) => {
     const look = action.urged?.includes(run.status) ? ".primary" : action.danger ? ".danger" : "";
     return h(
@@ -108,7 +119,7 @@ export function actionButtons(run, takesSignals, changed) {
 
 function confirm(action, run, changed) {
   const { verb, what = "run", path, text, done, danger, form, opensAnswer } = action;
-  const { fields, body } = form?.(run) ?? {};
+  const { fields, body, check } = form?.(run) ?? {};
   return ask({
     title: `${verb} ${run.id}`,
     text,
@@ -116,10 +127,12 @@ function confirm(action, run, changed) {
     verb: `${verb} ${what}`,
     danger,
     async submit(values) {
-      const answer = await post(`api/runs/-/${path}`, { id: run.id }, body?.(values));
-      toast(done, !run.engine_running && " It takes effect when an engine starts.");
+      const address = action.address ?? `api/runs/-/${path}`;
+      const answer = await post(address, { id: run.id }, body?.(values));
       if (opensAnswer) location.hash = href("run", { id: answer.id });
       else changed();
+      check?.(answer);
+      toast(run.engine_running ? done : "Queued. It takes effect when an engine starts.");
     },
   });
 }
@@ -170,11 +183,19 @@ function discardForm(run) {
 }
 
 export function signalForm(run) {
-  const awaited = run.waiting_for.filter((each) => each.kind === "signal").map((each) => each.name);
-  const names = [...new Set(awaited)].slice(0, MAX_SUGGESTIONS);
+  const awaited = run.waiting_for.filter((each) => each.kind === "signal");
+  const names = [...new Set(awaited.map((each) => each.name))].slice(0, MAX_SUGGESTIONS);
   const name = h("input", { name: "name", required: true, autocomplete: "off", value: names[0] });
-  const suggest = (each) =>
-    h("button.chip", { type: "button", onclick: () => (name.value = each) }, each);
+  const hint = h("span");
+  function choose(chosen) {
+    if (name.value !== chosen) name.value = chosen;
+    const types = awaited.filter((each) => each.name === chosen).map((each) => each.payload_type);
+    const wanted = types.length > 0 && types.every(Boolean) && [...new Set(types)].join(" or ");
+    patch(hint, "JSON, sent as you type it.", wanted && [" The run awaits ", h("code", wanted), "."]);
+  }
+  name.oninput = () => choose(name.value);
+  choose(name.value);
+  const suggest = (each) => h("button.chip", { type: "button", onclick: () => choose(each) }, each);
   const payload = h("textarea", {
     name: "payload",
     rows: 5,
@@ -187,8 +208,15 @@ export function signalForm(run) {
     fields: [
       field("Name", name),
       names.length > 0 && h("div.chips", h("span.muted", "It waits for"), names.map(suggest)),
-      field("Payload", payload, "JSON, sent as you type it."),
+      field("Payload", payload, hint),
     ],
+    check({ misfit }) {
+      if (!misfit) return;
+      throw new Error(
+        `The payload does not fit: ${misfit}. The run has set this signal aside, and lists it ` +
+          "as unhandled until you discard it. Correct the payload to send another.",
+      );
+    },
     body(values) {
       const signal = JSON.stringify(values);
       if (!keys.has(signal))

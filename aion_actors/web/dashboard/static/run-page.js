@@ -12,7 +12,7 @@ import { Poll, costEstimate } from "./live.js";
 import { machineChart } from "./machine.js";
 import { attributeChips, badge, empty, moment, queueLink, runLink } from "./parts.js";
 import { code, showErrorIn, value } from "./parts.js";
-import { actionButtons } from "./run-actions.js";
+import { OPEN, actionButtons } from "./run-actions.js";
 import { streamView } from "./stream-view.js";
 import { timeline } from "./timeline.js";
 
@@ -47,10 +47,11 @@ export function runPage(reopen) {
     const [asked, began] = [version(), performance.now()];
     if (described?.version === asked && began < described.until) return described;
     const run = await get("api/runs/-", { id, max_value_bytes: VALUE_BYTES });
-    // A run has no event for a supervised child that stalls, a change in a queue, or a request
+    // A run has no event for a child that stalls, a change in a queue, or a request
     // that waits.
     const isHeld = run.waiting_for.some((each) => each.reason) || run.pending_requests > 0;
-    const least = run.tree || isHeld ? 0 : DESCRIPTION_MILLISECONDS;
+    const hasOpenChild = OPEN.some((status) => run.children?.counts[status]);
+    const least = run.tree || hasOpenChild || isHeld ? 0 : DESCRIPTION_MILLISECONDS;
     const lasts = Math.max(least, cost(performance.now() - began) * REST_FACTOR);
     const matches =
       drawn?.run_id === run.run_id && drawn.last_seq - drawn.first_seq < run.event_count;
@@ -124,7 +125,7 @@ export function runPage(reopen) {
       h(
         "dl.facts",
         fact("Workflow", h("a", { href: ofType }, run.workflow_type), chosenVersion),
-        fact("Started", moment(run.started_at, local(run.started_at).slice(0, 19))),
+        fact("Started", moment(run.started_at, local(run.started_at))),
         run.earlier_runs.length > 0 &&
           drawn &&
           fact("This run began", moment(drawn.began / 1000)),

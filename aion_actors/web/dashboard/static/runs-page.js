@@ -143,12 +143,17 @@ function row(run) {
     "tr",
     { key: run.id },
     h("td", runLink(run.id)),
-    h("td", badge(run.status)),
+    h("td", badge(run.status), run.retrying && retrying(run.retrying)),
     h("td", run.workflow_type, run.version > 1 && h("span.muted", ` v${run.version}`)),
-    h("td", moment(run.started_at, local(run.started_at).slice(0, 19))),
+    h("td", moment(run.started_at, local(run.started_at))),
     h("td", moment(run.updated_at)),
     h("td", h("div.chips", attributeChips(run.attributes, 4))),
   );
+}
+
+function retrying({ attempt, failure }) {
+  const text = `attempt ${count(attempt)} failed: ${failure}`;
+  return [" ", h("span.badge.stalled", "retrying"), h("div.retrying.bad", text)];
 }
 
 function nothing() {

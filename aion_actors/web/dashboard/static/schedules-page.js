@@ -4,18 +4,21 @@ import { changed, href, parameter } from "./address.js";
 import { get, post } from "./api.js";
 import { ask, toast } from "./dialog.js";
 import { h, patch } from "./dom.js";
-import { duration, local, plural } from "./format.js";
+import { interval, local, plural } from "./format.js";
 import { Poll } from "./live.js";
 import { badge, empty, linkButton, moment, runLink, showErrorIn, table } from "./parts.js";
 
 const PAGE_ROWS = 100;
+const NOT_STARTED = {
+  buffered: "Queued. It starts once the last run has ended.",
+  skipped: "Skipped. The last run is still open, and the overlap policy has no room for this one.",
+};
 const ACTIONS = {
   Pause: ["No tick starts a run until it is resumed. Runs under way go on.", () => "Paused."],
   Resume: ["Its ticks start runs again.", () => "Resumed."],
   Trigger: [
     "This acts as a tick does, now, and its overlap policy applies.",
-    ({ id }) =>
-      id ? ["Started ", runLink(id)] : "No run was started: its last run is still open.",
+    ({ id, outcome }) => (id ? ["Started ", runLink(id)] : NOT_STARTED[outcome]),
   ],
 };
 
@@ -71,8 +74,8 @@ export function schedulesPage() {
     const { name, workflow, cron, next_at, last_id, last_status } = schedule;
     const when = cron
       ? [h("code", cron), ` ${schedule.timezone ?? "UTC"}`]
-      : `every ${duration(schedule.every_seconds * 1000)}`;
-    const next = next_at ? [moment(next_at), h("div.muted", local(next_at).slice(0, 19))] : "never";
+      : `every ${interval(schedule.every_seconds * 1000)}`;
+    const next = next_at ? [moment(next_at), h("div.muted", local(next_at))] : "never";
     const last = last_status
       ? [runLink(last_id), h("div", badge(last_status))]
       : h("span.muted", last_id ?? "none yet");
@@ -83,7 +86,7 @@ export function schedulesPage() {
       h("td", h("a", { href: href("runs", { type: workflow }) }, workflow)),
       h("td", when, h("div.muted", `overlap: ${schedule.overlap}, catch up: ${schedule.catch_up}`)),
       h("td", schedule.paused ? badge("paused") : next),
-      h("td", last),
+      h("td", last, schedule.buffered_id && h("div.muted", "One more is queued behind it")),
       h(
         "td",
         h(

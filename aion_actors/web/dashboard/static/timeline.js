@@ -109,10 +109,10 @@ function lane(key, { kind, name, seq, link }, reveal, marks, summary) {
 
 function stepLane(step, scale, chart, latest, reveal) {
   const end = Math.max(step.end ?? latest, step.start);
-  const length = (end - step.start) / 1000;
+  const length = Math.max(end - step.start - step.idle, 0) / 1000;
   const bar = (look, from, to, what) => {
     if (to < chart.start || (parameter("end") && from > chart.end)) return null;
-    const title = `${what}: ${duration((to - from) / 1000)} from ${local(from / 1000)}`;
+    const title = `${what}: ${duration((to - from) / 1000)} from ${local(from / 1000, true)}`;
     return h(`i.bar.${look}`, {
       style: span(scale.place(from), scale.place(to) - scale.place(from)),
       title,

@@ -107,11 +107,16 @@ function cells(node) {
     h("td.muted", node.strategy),
     numberCell(node.restarts, "stalled"),
     numberCell(node.mailbox_depth, "running"),
-    h("td", node.waiting),
-    h(
-      "td.id.muted",
-      { title: node.location },
-      node.location?.replace(/^.*\/(?=[^/]+\/[^/]+$)/, ""),
-    ),
+    node.pid === null ? whyDown(node) : whereParked(node),
   ];
+}
+
+function whyDown({ waiting, reason }) {
+  const text = waiting ? `Waiting for ${waiting}` : "Stays down";
+  return h("td.why-not.bad", { colspan: 2 }, text, reason && `, because ${reason}`);
+}
+
+function whereParked({ waiting, location }) {
+  const line = location?.replace(/^.*\/(?=[^/]+\/[^/]+$)/, "");
+  return [h("td", waiting), h("td.id.muted", { title: location }, line)];
 }

@@ -193,6 +193,10 @@ class ScheduleInfo:
 
     @classmethod
     def of(cls, record: Record) -> ScheduleInfo:
+        """Describe a stored schedule.
+
+        :meta private:
+        """
         spec = record.spec
         return cls(
             record.name,

@@ -103,7 +103,7 @@ class AsyncBulkVerbs:
     _gateway: Gateway
 
     async def retry_many(self, **filters: Unpack[BulkOptions]) -> BulkResult:
-        """Retry each failed or stalled run that passes the filters of `list`, sharing commits.
+        """Retry each failed or stalled run that passes the ``filters`` of `list`, sharing commits.
 
         All the runs are listed before any is changed, so one that fails again is not retried twice.
         The oldest go first. A run is skipped if by its turn it has been deleted, retried or
@@ -128,16 +128,18 @@ class AsyncBulkVerbs:
     async def cancel_many(
         self, *, reason: str | None = None, **filters: Unpack[BulkOptions]
     ) -> BulkResult:
-        """Cancel each open run that passes the filters. The keywords are those of `retry_many`.
+        """Cancel each open run that passes the ``filters``, and record the ``reason``.
 
-        An entity is always ``running``, so it is refused unless ``type`` names its class.
+        The keywords are those of `retry_many`. An entity is always ``running``, so it is refused
+        unless ``type`` names its class.
         """
         return await self._for_each(stopping("cancel", reason), filters)
 
     async def terminate_many(
         self, *, reason: str | None = None, **filters: Unpack[BulkOptions]
     ) -> BulkResult:
-        """Terminate each open run that passes the filters, which work as in `cancel_many`."""
+        """Terminate each open run that passes. ``reason`` and ``filters`` are as in `cancel_many`.
+        """
         return await self._for_each(stopping("terminate", reason), filters)
 
     async def signal_many(
@@ -147,15 +149,16 @@ class AsyncBulkVerbs:
         key: str | None = None,
         **filters: Unpack[BulkOptions],
     ) -> BulkResult:
-        """Signal each open run that passes the filters, which work as in `cancel_many`.
+        """Send the signal ``name``, with ``payload``, to each open run that passes the ``filters``.
 
-        A repeated call with the same ``key`` signals no run twice. Without one the call makes its
-        own, and an exception that interrupts it gives that key. Durable supervisors are refused.
+        Those work as in `cancel_many`. A repeated call with the same ``key`` signals no run twice.
+        Without one the call makes its own, and an exception that interrupts it gives that key.
+        Durable supervisors are refused.
         """
         return await self._for_each(await signalling(self._gateway, name, payload, key), filters)
 
     async def delete_many(self, **filters: Unpack[BulkOptions]) -> BulkResult:
-        """Delete each ended run that passes the filters. The keywords are those of `retry_many`."""
+        """Delete each ended run that passes the ``filters``, which work as in `retry_many`."""
         return await self._for_each(DELETE, filters)
 
     async def _for_each(self, action: Action, options: Mapping[str, Any]) -> BulkResult:

@@ -222,7 +222,10 @@ class AsyncVerbs(AsyncBulkVerbs):
         return Listing(self._gateway, found)
 
     async def count(self, *in_order: Any, **filters: Unpack[RunFilters]) -> int:
-        """Return how many runs `list` would give. It reads an index row for each."""
+        """Return how many runs `list` would give. It reads an index row for each.
+
+        The ``filters`` are those of `list`, by name or else ``in_order``.
+        """
         found = find(self._gateway.store, search_for("count", in_order, filters))
         pages = in_pages(found, _COUNTED_PER_READ)
         return sum([len(page) async for page in each_read(self._gateway, pages)])
@@ -402,6 +405,7 @@ class Verbs:
         Args:
             workflow: The workflow's code or its name.
             *args: Its arguments.
+            **options: Any of the keywords below.
 
         Keyword Args:
             id: The workflow id. By default a new one is made.
@@ -461,7 +465,7 @@ class Verbs:
     def start_many(
         self, workflow: Any, inputs: Iterable[Any], **options: Unpack[WaitOptions]
     ) -> builtins.list[Run[Any]]:
-        """Start one run for each item of ``inputs``, which is its only argument, sharing commits.
+        """Start a run of ``workflow`` with each of ``inputs`` as its argument, sharing commits.
 
         The ``options`` are ``delay``, ``headers`` and those for a queue, as in `start`.
 

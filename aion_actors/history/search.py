@@ -37,8 +37,8 @@ class Range:
     """A filter of `Engine.list`, for an attribute from ``low`` to ``high``.
 
     The ends are numbers, datetimes, or text in the order of its code points, and only values of
-    their type pass. Either end may be left out, or excluded with ``include_low=False`` or
-    ``include_high=False``. A page costs the lesser of the runs in the range and those passed over.
+    their type pass. Either end may be left out, or excluded by a false ``include_low`` or
+    ``include_high``. A page costs the lesser of the runs in the range and those passed over.
     """
 
     low: Any = None

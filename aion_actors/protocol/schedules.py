@@ -167,7 +167,9 @@ class Record:
 
 @attrs.frozen
 class ScheduleInfo:
-    """One schedule, with its name and its `ScheduleOptions`.
+    """One schedule, with its ``name``.
+
+    ``cron``, ``every``, ``timezone``, ``overlap`` and ``catch_up`` are its `ScheduleOptions`.
 
     Attributes:
         workflow: The name of the workflow that it starts.

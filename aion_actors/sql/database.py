@@ -247,7 +247,7 @@ class Database:
         for a run that is missing or has ended, and a message that another store has begun to
         deliver. A refused message stays in the table and holds up no other. It is logged, and
         within a minute counted on the dashboard, in ``/health`` and in the metric
-        ``aion_refused_messages``.
+        ``aion_refused_messages``. The messages are read in ``session``.
         """
         most = 2**63 - 1
         page = (

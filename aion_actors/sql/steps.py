@@ -91,7 +91,7 @@ class Transaction(Activity[P, R_co]):
         return self
 
     def options(self, **options: Unpack[ActivityOptions]) -> Transaction[P, R_co]:
-        """A variant with some options changed."""
+        """Return a variant with these ``options`` changed, as `Activity.options` does."""
         changed = super().options(**options)._options
         return Transaction(self.function, changed, self.signature, self._original)
 

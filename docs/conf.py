@@ -9,6 +9,7 @@ from typing import Any
 from docutils import nodes
 from sphinx.addnodes import pending_xref
 from sphinx.application import Sphinx
+from sphinx.domains.python import PyMethod
 from sphinx.environment import BuildEnvironment
 from sphinx.pycode import ModuleAnalyzer
 from sphinx.util.docutils import SphinxDirective
@@ -49,6 +50,13 @@ class PublicNames(SphinxDirective):
     def run(self) -> list[nodes.Node]:
         lines = [_autodoc(name) for name in self.arguments[0].split()]
         return self.parse_text_to_nodes("\n".join(lines))
+
+
+class Method(PyMethod):
+    """autodoc garbles ``*args: P.args``, and Sphinx then cannot parse the signature."""
+
+    def get_signatures(self) -> list[str]:
+        return [each.replace(": ~typing.~P", "") for each in super().get_signatures()]
 
 
 def _autodoc(name: str) -> str:
@@ -116,6 +124,7 @@ def _look_in_package(
 
 def setup(app: Sphinx) -> None:
     app.add_directive("public", PublicNames)
+    app.add_directive_to_domain("py", "method", Method, override=True)
     app.connect("autodoc-process-signature", _tidy_signature)
     app.connect("autodoc-process-docstring", _add_family)
     app.connect("object-description-transform", _leave_members_out_of_contents)

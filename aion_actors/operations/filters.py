@@ -23,7 +23,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 @attrs.frozen
 class Filters:
-    """`status` may list several with commas. A time is ISO 8601, or a duration before now.
+    """`status` may list several with commas. A time is ISO 8601, ``now`` or a duration before now.
 
     Each of `where` is ``name=value``, ``name~item`` or a bound such as ``name>=10``.
     """
@@ -108,6 +108,8 @@ def moment_or_duration(given: object, what: str) -> object:
 def _moment(text: str | None, what: str, now: datetime | None = None) -> datetime | None:
     if not text:
         return None
+    if text == "now":
+        return now or datetime.now(UTC)
     try:
         if not _ISO_DATE.match(text):
             return (now or datetime.now(UTC)) - timedelta(seconds=to_seconds(text, what))

@@ -17,7 +17,10 @@ Json: TypeAlias = Any
 
 @dataclass
 class RunSummary:
-    """The current run of a workflow id. `updated_at` is the time of its latest event."""
+    """The current run of a workflow id. `updated_at` is the time of its latest event.
+
+    `datetime_attributes` names the attributes that are datetimes, which JSON shows as text.
+    """
 
     id: str
     run_id: str
@@ -27,6 +30,7 @@ class RunSummary:
     started_at: datetime
     updated_at: datetime
     attributes: dict[str, Json]
+    datetime_attributes: list[str] = field(default_factory=list, kw_only=True)
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from datetime import datetime
 
 from aion_actors.history import rows
 from aion_actors.history.attributes import read_attributes
@@ -53,7 +54,7 @@ def stored_types(store: Store) -> set[str]:
 
 
 def summary_of(store: Store, stream: Stream) -> RunSummary:
-    row = rows.read_row(store, rows.owned_key(stream.key, rows.ATTRIBUTES))
+    attributes = read_attributes(rows.read_row(store, rows.owned_key(stream.key, rows.ATTRIBUTES)))
     return RunSummary(
         stream.workflow_id,
         stream.run_id,
@@ -62,8 +63,13 @@ def summary_of(store: Store, stream: Stream) -> RunSummary:
         stream.status,
         to_datetime(int.from_bytes(stream.key[:8], "big")),
         to_datetime(stream.last_microseconds),
-        {} if row is None else to_json(read_attributes(row)),
+        to_json(attributes),
+        datetime_attributes=datetime_names(attributes),
     )
+
+
+def datetime_names(attributes: Mapping[str, object]) -> list[str]:
+    return [name for name, value in attributes.items() if isinstance(value, datetime)]
 
 
 def _retrying(store: Store, stream: Stream) -> FailedAttempt | None:

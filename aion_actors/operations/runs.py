@@ -45,7 +45,12 @@ from aion_actors.operations.forms import (
     UnhandledItem,
 )
 from aion_actors.operations.json_values import from_json, stored_to_json, to_json
-from aion_actors.operations.listing import MAX_PAGE as MAX_PAGE, read_runs, summary_of
+from aion_actors.operations.listing import (
+    MAX_PAGE as MAX_PAGE,
+    datetime_names,
+    read_runs,
+    summary_of,
+)
 from aion_actors.operations.machines import MachineHistory
 from aion_actors.stores.contract import Store
 from aion_actors.workflow.supervise import SUPERVISOR_TYPE
@@ -184,6 +189,7 @@ class Runs:
             None if told.forked_from is None else Original(*attrs.astuple(told.forked_from)),
             told.pending_changes,
             children,
+            datetime_attributes=datetime_names(told.attributes),
         )
 
     async def result(

@@ -1,6 +1,7 @@
 // The small pieces that several pages share.
 
 import { href } from "./address.js";
+import { conditionFor } from "./conditions.js";
 import { h, patch } from "./dom.js";
 import { count, local, relative } from "./format.js";
 import { entries, show } from "./json.js";
@@ -23,6 +24,13 @@ export function table(headings, rows) {
       headings.map((each) => h("th", { scope: "col" }, each)),
     ),
   );
+  // On a phone there are no columns, and each cell shows its own heading.
+  for (const row of rows.flat().filter(Boolean)) {
+    for (const cell of [...row.cells].slice(1)) {
+      if (typeof headings[cell.cellIndex] === "string" && cell.colSpan === 1)
+        cell.dataset.label = headings[cell.cellIndex];
+    }
+  }
   return h("div.scroll", h("table", head, h("tbody", rows)));
 }
 
@@ -44,13 +52,10 @@ export function value(json, offer) {
   return size ? h("p.muted", `${count(size)} bytes. `, offer) : code(show(json));
 }
 
-export function attributeChips(attributes, most = Infinity) {
+export function attributeChips({ attributes, datetime_attributes }, most = Infinity) {
   const all = entries(attributes);
   const chips = all.slice(0, most).map(([name, each]) => {
-    const json = Array.isArray(each) ? null : show(each);
-    // Quotes are dropped only where the filter would still read the value as text.
-    const bare = typeof each === "string" && /^(?!true$|false$|null$)[a-z][\w.@-]*$/i.test(each);
-    const where = json && `${name}=${bare ? each : json}`;
+    const where = conditionFor(name, each, datetime_attributes.includes(name));
     const properties = { key: name, href: where && href("runs", { where }), title: where };
     return h("a.chip", properties, h("span", name), typeof each === "string" ? each : show(each));
   });

@@ -188,7 +188,7 @@ function valueCards(run, drawn, events) {
     card("Input", value(run.args, inEvent(drawn?.first_seq))),
     run.status === "completed" && card("Result", value(run.result, inEvent(drawn?.last_seq))),
     entries(run.attributes).length > 0 &&
-      card("Attributes", h("div.chips", attributeChips(run.attributes))),
+      card("Attributes", h("div.chips", attributeChips(run))),
     entries(run.headers).length > 0 && card("Headers", code(show(run.headers))),
   ];
 }

@@ -3,6 +3,7 @@
 import { changed, current, go, href, parameter } from "./address.js";
 import { get } from "./api.js";
 import { bulkButtons } from "./bulk-actions.js";
+import { inWords, splitConditions } from "./conditions.js";
 import { field } from "./dialog.js";
 import { h, hasSelection, patch } from "./dom.js";
 import { count, local } from "./format.js";
@@ -106,27 +107,37 @@ function statusTiles(counts) {
 function filterForm() {
   const input = (name, placeholder, list) =>
     h("input", { name, placeholder, list, autocomplete: "off", spellcheck: "false" });
+  const problem = h("p.error", { role: "alert" });
   const form = h(
     "form.filters",
     field("Workflow", input("type", "any", "types")),
     field("Attributes", input("where", "region=eu total>=100 tags~gift")),
-    field("Started after", input("started_after", "2h, or 2030-01-31T12:00Z")),
+    field("Started after", input("started_after", "2h, or 2030-01-31 12:00")),
     field("Started before", input("started_before", "now")),
     field("Parent", input("parent", "any id")),
     field("Queue", input("queue", "any")),
     h("button.primary", "Filter"),
     h("a.button", { href: href("runs"), onclick: () => form.reset() }, "Clear"),
+    problem,
   );
+  const filled = new Map();
+  form.onreset = () => patch(problem);
   form.onsubmit = (event) => {
     event.preventDefault();
-    const values = Object.fromEntries(new FormData(form));
-    // A space ends a condition only outside quotes, and before the name and sign of the next.
-    const where = values.where.match(/(?:"(?:[^"\\]|\\.)*"|\S|\s+(?!\s|[^\s<>=~"]+[<>=~]))+/g);
-    go({ ...values, where: where?.map((each) => each.trim()), cursor: null });
+    patch(problem);
+    // What came from a link is exact, and reading it again as typed text could change it.
+    const edited = [...form.querySelectorAll("input")].filter(
+      (each) => each.value !== filled.get(each),
+    );
+    try {
+      go({ ...Object.fromEntries(edited.map((each) => [each.name, read(each)])), cursor: null });
+    } catch (error) {
+      patch(problem, error.message);
+    }
   };
-  const filled = new Map();
 
   function fill() {
+    patch(problem);
     for (const each of form.querySelectorAll("input")) {
       const text = current().query.getAll(each.name).join(" ");
       if (filled.get(each) !== text) each.value = text;
@@ -138,6 +149,17 @@ function filterForm() {
   return { form, fill };
 }
 
+function read({ name, value }) {
+  if (name === "where") return splitConditions(value);
+  const text = value.trim();
+  const [, day, time = "00:00"] = /^(\d{4}-\d\d-\d\d)(?:[T ]([\d:.]+))?$/.exec(text) ?? [];
+  // The list shows times in the reader's zone, and the API would take one with no zone as UTC.
+  const ahead = -new Date(`${day}T${time}`).getTimezoneOffset();
+  if (!name.startsWith("started_") || Number.isNaN(ahead)) return text;
+  const offset = new Date(Math.abs(ahead) * 60_000).toISOString().slice(11, 16);
+  return `${day} ${time}${ahead < 0 ? "-" : "+"}${offset}`;
+}
+
 function row(run) {
   return h(
     "tr",
@@ -147,7 +169,7 @@ function row(run) {
     h("td", run.workflow_type, run.version > 1 && h("span.muted", ` v${run.version}`)),
     h("td", moment(run.started_at, local(run.started_at))),
     h("td", moment(run.updated_at)),
-    h("td", h("div.chips", attributeChips(run.attributes, 4))),
+    h("td", h("div.chips", attributeChips(run, 4))),
   );
 }
 
@@ -158,7 +180,13 @@ function retrying({ attempt, failure }) {
 
 function nothing() {
   if ([...FILTERS, "cursor"].some(parameter)) {
-    return empty("No run matches", h("a", { href: href("runs") }, "Clear the filters"));
+    const sought = current().query.getAll("where").filter(Boolean).map(inWords);
+    const hint = 'Text that looks like a number needs "quotes", a time its zone, and a list ~.';
+    return empty(
+      "No run matches",
+      sought.length > 0 && [`None has ${sought.join(", and ")}.`, h("br"), hint, h("br")],
+      h("a", { href: href("runs") }, "Clear the filters"),
+    );
   }
   return empty(
     "No runs yet",

@@ -212,7 +212,10 @@ def test_a_tree_that_is_down_for_good_says_why(engine, visit):
 
 def test_a_steps_time_leaves_out_the_time_that_its_run_lay_failed(visit):
     world.broken.update(["first", "second"])
-    with VirtualEngine([twice_checked, over_checked]) as engine, HttpServer(engine, port=0) as server:
+    with (
+        VirtualEngine([twice_checked, over_checked]) as engine,
+        HttpServer(engine, port=0) as server,
+    ):
         run = engine.start(over_checked, id="over")
         for name in ("first", "second"):
             wait_for(lambda: run.status() == "failed")

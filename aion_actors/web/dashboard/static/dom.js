@@ -82,6 +82,18 @@ export function hasSelection(element) {
   return !selection.isCollapsed && element.contains(selection.anchorNode);
 }
 
+/** If the control that has the focus is removed, one near it gets the focus. */
+function keepingFocus(change) {
+  const line = [];
+  for (let each = document.activeElement; each; each = each.parentElement) line.push(each);
+  change();
+  if (line[0]?.isConnected) return;
+  const controls = line
+    .filter((each) => each.isConnected)
+    .flatMap((each) => [...each.querySelectorAll("a[href], button, summary")]);
+  controls.find((each) => each.getClientRects().length)?.focus({ preventScroll: true });
+}
+
 /** What is selected or has the focus stays where it is on the screen, whatever grows above it. */
 export function holdingPlace(change) {
   const attended = () => {
@@ -90,7 +102,7 @@ export function holdingPlace(change) {
   };
   const element = attended();
   const before = element?.closest("main *")?.getBoundingClientRect();
-  change();
+  keepingFocus(change);
   if (!scrollY || !before || before.bottom < 0 || before.top > innerHeight) return;
   if (element === attended()) scrollBy(0, element.getBoundingClientRect().top - before.top);
 }

@@ -67,6 +67,7 @@ function open(page, identity) {
   markProgress();
 }
 
+document.getElementById("skip").onclick = () => main.focus();
 search.onsubmit = (event) => {
   event.preventDefault();
   location.hash = href("run", { id: new FormData(search).get("id") });

@@ -52,6 +52,11 @@ class ConfiguredTrees:
                     name,
                     printable(str(error)),
                 )
+                self._started.append(child)
+                keep = Invoke(operator.methodcaller("keep_down", child, str(error)))
+                # If the trees' own supervisor has just been restarted, it has the tree already.
+                with contextlib.suppress(TimeoutError, AionError):
+                    self._runtime.call(TREES, keep)
             except ProcessExited:
                 # The trees' own supervisor has been killed. The next look starts them all again.
                 self.stop()

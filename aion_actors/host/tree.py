@@ -52,6 +52,10 @@ class _ConfiguredTrees(SupervisorServer):
             slot.pending = Restart([slot])
             await self._restart(slot.pending)
 
+    async def keep_down(self, child: Child, why: str) -> None:
+        """Keep a tree that did not start, so that it is shown and can be restarted."""
+        self._add(child, child.id, child.args).why_down = why
+
     def left_down(self, child: Child, reason: object) -> None:
         # One with an auto_shutdown may simply have finished. If it gave up, it has said so.
         finishes = getattr(child.start, "auto_shutdown", "never") != "never"

@@ -11,6 +11,7 @@ from aion_actors.host import feed_writer
 from tests.engine.helpers import Collector, echo, waiter
 from tests.sharing.shop import TEA, Cart, Shelf
 from tests.support import wait_for, wait_for_event
+from tests.web.conftest import serving
 
 CONFIG = """
 store = "test.aion"
@@ -174,6 +175,13 @@ def test_a_tree_that_fails_to_start_gets_three_more_tries(
         else:
             wait_for(lambda: "CRITICAL" in caplog.text)
             assert len(started) == 5
+            engine = standby if cause == "takeover" else owner
+            wait_for(lambda: engine.trees.children() == {"tree": None})
+            with serving(engine) as http:
+                assert (
+                    "the port is still taken" in http.get("/api/tree").json()["roots"][0]["reason"]
+                )
+            assert engine.trees.restart_child("tree") is not None
 
 
 @pytest.mark.parametrize("follower", ["client", "standby"])

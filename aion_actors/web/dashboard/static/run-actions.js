@@ -44,7 +44,7 @@ const ACTIONS = [
     text: "The signal is stored, and the run takes it when its code asks for that name.",
     done: "Signal sent.",
     form: signalForm,
-    isSignal: true,
+    needs: (run, chart) => chart?.takes_signals ?? true,
   },
   {
     verb: "Fork",
@@ -54,6 +54,7 @@ const ACTIONS = [
     done: "Forked.",
     form: forkForm,
     opensAnswer: true,
+    needs: (run, chart) => !chart?.is_entity,
   },
   {
     verb: "Discard",
@@ -104,9 +105,10 @@ export function statusToCome({ status, pending_changes }) {
   return last === "pause" ? "paused" : "running";
 }
 
-export function actionButtons(run, takesSignals, changed) {
-  const applies = ({ statuses, isSignal, needs = () => true }) =>
-    statuses.includes(statusToCome(run)) && (takesSignals || !isSignal) && needs(run);
+/** `chart` is the run's timeline, once that has come. It says what kind of run this is. */
+export function actionButtons(run, chart, changed) {
+  const applies = ({ statuses, needs = () => true }) =>
+    statuses.includes(statusToCome(run)) && needs(run, chart);
   return ACTIONS.filter(applies).map((action) => {
     const look = action.urged?.includes(run.status) ? ".primary" : action.danger ? ".danger" : "";
     return h(

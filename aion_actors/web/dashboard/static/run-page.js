@@ -121,7 +121,7 @@ export function runPage(reopen) {
     return [
       h("h1.id", id),
       !isEarlier && badge(run.status),
-      !isEarlier && h("div.actions", actionButtons(run, drawn?.takes_signals ?? true, changedRun)),
+      !isEarlier && h("div.actions", actionButtons(run, drawn, changedRun)),
       h(
         "dl.facts",
         fact("Workflow", h("a", { href: ofType }, run.workflow_type), chosenVersion),

@@ -318,3 +318,22 @@ def test_a_retry_of_a_later_run_gets_its_backlog_again(open_engine):
     engine = open_engine(picky)
     assert engine.get("picky").retry().result(PATIENCE_SECONDS) == [1, 2, 3]
     assert engine.start(picky, [], id="picky").describe().status == "completed"
+
+
+def test_a_wait_for_should_continue_as_new_is_ended_by_updates_alone(open_engine):
+    class Counter(aion.Workflow):
+        async def run(self, ctx, count):
+            self.count = count
+            await ctx.wait_until(lambda: ctx.should_continue_as_new)
+            await ctx.updates_finished()
+            ctx.continue_as_new(self.count)
+
+        @aion.update
+        async def add(self, ctx):
+            self.count += 1
+            return self.count
+
+    engine = open_engine(Counter, continue_after_events=10)
+    run = engine.start(Counter, 0, id="counter")
+    assert [run.update(Counter.add) for _ in range(20)] == list(range(1, 21))
+    assert len(engine.get("counter").history()) < 15

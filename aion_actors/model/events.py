@@ -312,7 +312,7 @@ class ActivityScheduled(Command, HasInput):
 
 @attrs.define(repr=False)
 class UndoValidated(Command, HasInput):
-    """What validation made of the arguments of ``saga.undo``, which it may refuse by a replay."""
+    """The arguments of ``saga.undo`` as validated, kept because the validators may change."""
 
     family = Family.ACTIVITY
     name: str

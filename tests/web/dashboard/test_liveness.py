@@ -57,7 +57,7 @@ def test_a_failed_request_for_another_list_shows_an_error_and_no_old_rows(visit,
     expect(page.locator("tbody")).to_contain_text("done")
     page.route(LIST, lambda route: route.fulfill(status=status) if status else route.abort())
     follow(page, "0 failed")
-    expect(page.locator("main .error")).to_contain_text("502" if status else "does not answer")
+    expect(page.locator(".card .error")).to_contain_text("502" if status else "does not answer")
     expect(page.locator("tbody")).to_have_count(0)
     expect(page.locator("#pulse.down")).to_have_text("Behind")
     page.unroute(LIST)

@@ -34,7 +34,7 @@ def test_a_queued_run_leads_to_its_queue_where_it_can_be_let_in(visit):
         expect(page.locator(".diagnosis h2")).to_have_text(f"Waiting for a place in {MARKUP}")
         expect(page.locator(".diagnosis")).to_contain_text("because the queue is paused")
         expect(page.locator(".run-head button")).to_have_text(
-            ["Signal", "Pause", "Cancel", "Terminate"]
+            ["Signal", "Fork", "Pause", "Cancel", "Terminate"]
         )
         expect(page.locator(".lane.run .bar.queued")).to_have_count(1)
 

@@ -204,4 +204,4 @@ class Placement:
                 for shard in epochs:
                     self._store.release(shard)
                 raise
-            logger.info("This node took %d shards, and has %d", len(epochs), len(self._node.owned))
+            logger.info("Shards: this node took %d, and has %d", len(epochs), len(self._node.owned))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from aion_actors.cli.index import root
 from tests.integrations.conftest import PACKAGES
 from tests.support import require
 
@@ -57,3 +58,10 @@ def test_examples_print_what_the_page_says(page, tmp_path):
                 assert output_of(shlex.split(command), tmp_path) == expected
                 checked += 1
     assert checked
+
+
+def test_every_command_that_the_manual_names_exists():
+    named = {name for page in PAGES for name in re.findall(r"`aion\s+([a-z]+)", page.read_text())}
+    command = root()
+    assert "serve" in named
+    assert named <= set(command.list_commands(command.context_class(command)))

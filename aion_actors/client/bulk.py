@@ -138,7 +138,9 @@ class AsyncBulkVerbs:
     async def terminate_many(
         self, *, reason: str | None = None, **filters: Unpack[BulkOptions]
     ) -> BulkResult:
-        """Terminate each open run that passes. ``reason`` and ``filters`` are as in `cancel_many`.
+        """Terminate each open run that passes the filters.
+
+        ``reason`` and ``filters`` are as in `cancel_many`.
         """
         return await self._for_each(stopping("terminate", reason), filters)
 

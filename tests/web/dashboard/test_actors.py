@@ -39,6 +39,7 @@ def test_the_users_trees_come_first_and_lead_to_their_childrens_runs(engine, vis
     expect(page.locator(".earlier .badge")).to_have_text("failed")
     follow(page, "eu:supervisor")
     expect(page.locator(".diagnosis h2")).to_have_text("Supervising 3 children")
+    expect(page.get_by_role("button", name="Fork")).to_have_count(0)
     expect(page.locator(".tree")).to_contain_text("Failure: overheated")
 
 

@@ -54,7 +54,7 @@ const ACTIONS = [
     done: "Forked.",
     form: forkForm,
     opensAnswer: true,
-    needs: (run, chart) => !chart?.is_entity,
+    needs: (run, chart) => !chart?.is_entity && run.workflow_type !== "aion.supervisor",
   },
   {
     verb: "Discard",

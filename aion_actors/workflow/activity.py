@@ -146,8 +146,8 @@ def activity(
 def activity(function: Any = None, /, **options: Unpack[ActivityOptions]) -> Any:
     """Make an `Activity` of ``function``: a ``def``, which runs on a thread, or an ``async def``.
 
-    Use it bare or with options: ``@activity(timeout="30s")``. An ``[activities.NAME]`` table in the
-    config file overrides every option but ``name``, ``group`` and ``priority``.
+    Use it bare or with ``options``: ``@activity(timeout="30s")``. An ``[activities.NAME]`` table in
+    the config file overrides every option but ``name``, ``group`` and ``priority``.
 
     Keyword Args:
         name: What history calls it. By default it is the function's name.

@@ -71,6 +71,9 @@ class Committer(Reader):
         flight, self.flight = self.flight, None
         if flight is not None:
             flight.finish()
+            if flight.error is None:
+                # Whoever the batch wakes makes copies of large values, so this one goes first.
+                del flight.commit
         return flight
 
     def close(self) -> None:

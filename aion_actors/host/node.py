@@ -293,6 +293,7 @@ class Node:
             return self._fail(error)
         self._latecomers.clear()
         self._committer.begin(*sealed, wait=wait)
+        del sealed  # Only the flight may hold the commit, so that `land` can free it.
         flight = self._committer.flight
         return self._land() if flight is not None and flight.is_over else None
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
+from datetime import datetime
 from typing import Annotated, Any, TypeVar, get_origin
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
 from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
+from pydantic import AwareDatetime
 
 from aion_actors.model.choices import nearest
-from aion_actors.model.errors import InvalidValue
+from aion_actors.model.errors import InvalidValue, WorkflowNotFound
 from aion_actors.model.misfits import brief
 from aion_actors.model.value_json import parse_json
 from aion_actors.operations.verbs import Operations
@@ -114,3 +116,27 @@ Name = Annotated[str, Depends(_name)]
 MaxValueBytes = Annotated[
     int | None, Query(ge=0, description='A larger value is given as {"$omitted": its size}.')
 ]
+
+
+async def _same_run(
+    ops: Ops,
+    id: Id,
+    started_at: Annotated[
+        AwareDatetime | None,
+        Query(description="From the run's summary. Refuses an id that was deleted and used again."),
+    ] = None,
+) -> str:
+    return await check_not_reused(ops, id, started_at)
+
+
+async def check_not_reused(ops: Operations, id: str, started_at: datetime | None) -> str:
+    """Return the id. A run id could not tell this, since each continue-as-new changes that."""
+    if started_at is not None and (await ops.runs.get(id)).started_at != started_at:
+        raise WorkflowNotFound(
+            f"workflow {id!r} did not start at {started_at.isoformat()}: that run has been "
+            "deleted, and another has its id. Nothing was changed"
+        )
+    return id
+
+
+CheckedId = Annotated[str, Depends(_same_run)]

@@ -11,7 +11,7 @@ from aion_actors.operations.forms import EventPage, RunCount, RunDetails, RunPag
 from aion_actors.operations.listing import MAX_PAGE
 from aion_actors.web import bodies
 from aion_actors.web.errors import answer
-from aion_actors.web.routing import Id, MaxValueBytes, Ops, api_router, attended
+from aion_actors.web.routing import CheckedId, Id, MaxValueBytes, Ops, api_router, attended
 
 router = api_router("runs")
 
@@ -75,7 +75,7 @@ async def describe_run(ops: Ops, id: Id, max_value_bytes: MaxValueBytes = None) 
 
 
 @router.delete("/runs/{id}", status_code=204)
-async def delete_run(ops: Ops, id: Id) -> Response:
+async def delete_run(ops: Ops, id: CheckedId) -> Response:
     """Remove all that is stored of an id that has ended."""
     await ops.runs.delete(id)
     return Response(status_code=204)
@@ -115,7 +115,7 @@ async def get_result(
 
 
 @router.post("/runs/{id}/signals", status_code=204)
-async def signal_run(ops: Ops, id: Id, body: bodies.Signal) -> Response:
+async def signal_run(ops: Ops, id: CheckedId, body: bodies.Signal) -> Response:
     """Deliver a signal, durably."""
     await ops.runs.signal(id, body.name, body.payload, body.key, body.hold)
     return Response(status_code=204)
@@ -131,7 +131,7 @@ async def query_run(request: Request, ops: Ops, id: Id, body: bodies.Query) -> R
 
 
 @router.post("/runs/{id}/updates", response_model=bodies.Result)
-async def update_run(request: Request, ops: Ops, id: Id, body: bodies.Update) -> Response:
+async def update_run(request: Request, ops: Ops, id: CheckedId, body: bodies.Update) -> Response:
     """Call an update handler, and wait for its value. One that times out is still handled.
 
     Repeating it with the same `key` gets its outcome. One that its validator refuses is not
@@ -146,43 +146,43 @@ async def update_run(request: Request, ops: Ops, id: Id, body: bodies.Update) ->
 
 
 @router.post("/runs/{id}/cancel", response_model=RunSummary)
-async def cancel_run(ops: Ops, id: Id, body: bodies.Reason | None = None) -> Response:
+async def cancel_run(ops: Ops, id: CheckedId, body: bodies.Reason | None = None) -> Response:
     """Let the run clean up and end."""
     return answer(await ops.runs.cancel(id, body.reason if body else None))
 
 
 @router.post("/runs/{id}/terminate", response_model=RunSummary)
-async def terminate_run(ops: Ops, id: Id, body: bodies.Reason | None = None) -> Response:
+async def terminate_run(ops: Ops, id: CheckedId, body: bodies.Reason | None = None) -> Response:
     """End the run at once, without running its code."""
     return answer(await ops.runs.terminate(id, body.reason if body else None))
 
 
 @router.post("/runs/{id}/pause", response_model=RunSummary)
-async def pause_run(ops: Ops, id: Id) -> Response:
+async def pause_run(ops: Ops, id: CheckedId) -> Response:
     """Run none of its code until it is resumed."""
     return answer(await ops.runs.pause(id))
 
 
 @router.post("/runs/{id}/resume", response_model=RunSummary)
-async def resume_run(ops: Ops, id: Id) -> Response:
+async def resume_run(ops: Ops, id: CheckedId) -> Response:
     """Let a paused run go on."""
     return answer(await ops.runs.resume(id))
 
 
 @router.post("/runs/{id}/retry", response_model=RunSummary)
-async def retry_run(ops: Ops, id: Id, body: bodies.Retry | None = None) -> Response:
+async def retry_run(ops: Ops, id: CheckedId, body: bodies.Retry | None = None) -> Response:
     """Revive a stalled run, or follow a failed one with a run that inherits its work."""
     return answer(await ops.runs.retry(id, body.from_seq if body else None))
 
 
 @router.post("/runs/{id}/fork", response_model=RunSummary)
-async def fork_run(ops: Ops, id: Id, body: bodies.Fork | None = None) -> Response:
+async def fork_run(ops: Ops, id: CheckedId, body: bodies.Fork | None = None) -> Response:
     """Start a new id that inherits the run's steps, and answer with it. The run is untouched."""
     body = body or bodies.Fork(from_seq=None, id=None)
     return answer(await ops.runs.fork(id, body.from_seq, body.id))
 
 
 @router.post("/runs/{id}/discard", response_model=RunSummary)
-async def discard_message(ops: Ops, id: Id, body: bodies.Discard) -> Response:
+async def discard_message(ops: Ops, id: CheckedId, body: bodies.Discard) -> Response:
     """Give up an update or a signal that the run lists as `unhandled`."""
     return answer(await ops.runs.discard(id, body.seq))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fastapi import APIRouter, FastAPI, Response
-from pydantic import NonNegativeInt
+from pydantic import AwareDatetime, NonNegativeInt
 
 from aion_actors.history.stream import read_stream
 from aion_actors.operations.json_values import dumps
@@ -13,7 +13,7 @@ from aion_actors.operations.verbs import Operations
 from aion_actors.web import bodies
 from aion_actors.web.dashboard.stream_tail import read_tail
 from aion_actors.web.dashboard.timelines import Timelines
-from aion_actors.web.routing import StrictRoute
+from aion_actors.web.routing import StrictRoute, check_not_reused
 
 
 def add_routes(app: FastAPI, operations: Callable[[], Operations]) -> None:
@@ -32,9 +32,12 @@ def add_routes(app: FastAPI, operations: Callable[[], Operations]) -> None:
         return await gateway.offload(lambda: _json(read_tail(gateway.store, id, name, after)))
 
     @router.post("/signals")
-    async def signal(id: str, body: bodies.Signal) -> Response:
+    async def signal(
+        id: str, body: bodies.Signal, started_at: AwareDatetime | None = None
+    ) -> Response:
         """Deliver a signal, and say if the run has set it aside."""
         runs = operations().runs
+        await check_not_reused(operations(), id, started_at)
         await runs.signal(id, body.name, body.payload, body.key, body.hold)
         return _json({"misfit": await runs.misfit(id, body.name, body.payload)})
 

@@ -87,3 +87,22 @@ def test_nothing_of_a_deleted_run_stays_when_its_id_is_used_again(engine, visit,
     expect(page.locator("dialog, .payload")).to_have_count(0)
     page.locator(".event summary").first.click()
     expect(page.locator(".payload")).to_contain_text("later")
+
+
+@pytest.mark.parametrize("verb", ["Terminate", "Cancel", "Pause", "Signal", "Fork"])
+def test_a_dialog_does_not_act_on_the_run_that_has_taken_its_id(engine, visit, verb):
+    run = engine.start(world.waiter, id=f"taken-{verb}")
+    page, held = visit("run", id=run.id, refusals=True), []
+    expect(page.locator(".waits")).to_contain_text("approve")
+    # The page hears no news meanwhile.
+    page.route(
+        "**/api/**",
+        lambda route: held.append(route) if route.request.method == "GET" else route.continue_(),
+    )
+    press(page, verb)
+    run.terminate()
+    run.delete()
+    later = engine.start(world.waiter, id=run.id)
+    press(page, f"{verb} run")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("another has its id")
+    assert len(later.history()) == 1

@@ -130,7 +130,9 @@ function confirm(action, run, changed) {
     danger,
     async submit(values) {
       const address = action.address ?? `api/runs/-/${path}`;
-      const answer = await post(address, { id: run.id }, body?.(values));
+      // The id may be another run's by now, before the page has heard of that.
+      const target = { id: run.id, started_at: run.started_at };
+      const answer = await post(address, target, body?.(values));
       if (opensAnswer) location.hash = href("run", { id: answer.id });
       else changed();
       check?.(answer);

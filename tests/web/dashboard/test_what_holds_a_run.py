@@ -55,7 +55,12 @@ def test_the_cancel_of_a_stalled_run_is_shown_as_pending(engine, visit):
     engine.start(world.buggy, id="stuck")
     page = visit("run", id="stuck")
     expect_status(page, "stalled")
+    advice = page.locator(".why").get_by_text("Nothing is lost: fix the cause")
+    expect(advice).to_be_visible()
     confirm(page, "Cancel")
+    expect(advice).to_be_hidden()
+    page.get_by_text("Why it stalled").click()
+    expect(advice).to_be_visible()
     expect(page.locator(".pending")).to_contain_text(
         re.compile("Pending: cancel.*cleans up and is cancelled. Terminate ends it now")
     )

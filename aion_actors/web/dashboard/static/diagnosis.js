@@ -60,7 +60,7 @@ export function diagnosis(run) {
     h("h2", headline(run, waits)),
     pending && h("p.pending", h("strong", pending)),
     run.children && children(run),
-    run.reason && h("p.reason", run.reason),
+    run.reason && reason(run),
     notes.length > 0 && h("p.muted", notes.join(" ")),
     !pending && run.suggested_retry && suggestion(run.suggested_retry),
     run.traceback && traceback(run.traceback, true),
@@ -81,6 +81,15 @@ function pendingChanges(run) {
   const cancel = !run.pending_changes.includes("cancel") && "Pending: cancel.";
   const when = CANCEL_PENDING[statusToCome(run)] ?? (cancel && "It has not ended yet.");
   return [queued, cancel, when].filter(Boolean).join(" ");
+}
+
+/** A stall's reason ends in advice on how to go on, which a cancel or a terminate has outdated. */
+function reason(run) {
+  const text = h("p.reason", run.reason);
+  const isStopping = isCancelling(run) || run.pending_changes.includes("terminate");
+  if (run.status !== "stalled" || !isStopping) return text;
+  const note = h("p.muted", "This was written before the run was asked to stop.");
+  return h("details.earlier-reason", h("summary", "Why it stalled"), note, text);
 }
 
 const childrenAddress = ({ id, started_at }, status) =>

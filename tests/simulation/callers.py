@@ -146,6 +146,9 @@ class Caller:
             world.keyed.add(key)
         world.record.note_line(id, [(kind, id, token.encode())])
         world.record.ahead[token] = [each for each in world.record.deferred if each[1] == id]
+        before = self._histories.get(id)
+        is_held = before is not None and (before.is_waiting or before.status in ("paused", "stalled"))
+        is_in_line = is_held and bool(world.record.ahead[token])
         for tries in itertools.count(1):
             try:
                 await send(token, key)
@@ -163,8 +166,10 @@ class Caller:
                 raise
         history = self._histories.get(id)
         if history is None or token not in history.messages:
-            # A run that waits is cancelled at once, even in the commit that defers this for it.
-            if history is not None and history.is_waiting and history.status == "cancelled":
+            # The commit that defers this can also end its run, and so leaves no row of it. A run
+            # that waits is cancelled at once, and one that is let go can end in its next turn.
+            is_cancelled = history and history.is_waiting and history.status == "cancelled"
+            if is_cancelled or (is_in_line and history.ended):
                 world.record.too_late.add(token)
             queued = world.record.is_queued(kind, id, token) or token in world.record.too_late
             self._require(queued, f"{token} was acknowledged")

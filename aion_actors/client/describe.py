@@ -62,7 +62,7 @@ class Wait:
         name: Its name. A promise has its step's number, such as ``#2``.
         since: When the wait began. An activity begins again when its run is retried.
         due_at: When a timer, a delay or a ``queue_timeout`` ends, or the next attempt begins.
-        attempt: An activity's attempt.
+        attempt: The number of an activity's latest attempt, which has failed if ``due_at`` is set.
         last_failure: What its last attempt failed with.
         last_traceback: The traceback of that failure.
         last_heartbeat: The details of its last heartbeat.
@@ -319,7 +319,9 @@ def open_steps(
             case events.ActivityStarted() if event.ordinal in waits:
                 waits[event.ordinal].attempt, waits[event.ordinal].due_at = event.attempt, None
             case events.ActivityAttemptFailed() if event.ordinal in waits:
-                waits[event.ordinal].due_at = event.due_at
+                # While it backs off, the attempt's start is not among the events that are read.
+                wait = waits[event.ordinal]
+                wait.attempt, wait.due_at = event.attempt, event.due_at
                 failures[event.ordinal] = event
             case events.WorkflowRetried():
                 for ordinal, due in event.deadlines:

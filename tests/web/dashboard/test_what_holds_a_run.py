@@ -172,6 +172,16 @@ def test_a_run_whose_activity_keeps_failing_stands_out_in_the_list(engine, visit
     expect(page.locator("tbody .badge")).to_have_text(["terminated", "running"])
 
 
+def test_a_runs_page_counts_the_attempts_that_have_failed(visit):
+    with VirtualEngine([world.courier]) as engine, HttpServer(engine, port=0) as server:
+        run = engine.start(world.courier, "away", id="counted")
+        engine.advance("90m")
+        assert [wait.attempt for wait in run.describe().waiting_for] == [2]
+        page = visit("run", at=server.url, id="counted")
+        expect(page.locator(".waits")).to_contain_text("attempt 2 failed")
+        page.close()
+
+
 @pytest.mark.parametrize(
     ("zone", "shown"),
     [

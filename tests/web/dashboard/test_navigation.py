@@ -1,11 +1,13 @@
 """Paging, going back, and leaving nothing of one run on the page of another."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import wait_for
 from tests.web.dashboard import world
-from tests.web.dashboard.gestures import expect_status, follow, press
+from tests.web.dashboard.gestures import confirm, expect_status, follow, press
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -93,16 +95,12 @@ def test_nothing_of_a_deleted_run_stays_when_its_id_is_used_again(engine, visit,
 def test_a_dialog_does_not_act_on_the_run_that_has_taken_its_id(engine, visit, verb):
     run = engine.start(world.waiter, id=f"taken-{verb}")
     page, held = visit("run", id=run.id, refusals=True), []
-    expect(page.locator(".waits")).to_contain_text("approve")
-    # The page hears no news meanwhile.
-    page.route(
-        "**/api/**",
-        lambda route: held.append(route) if route.request.method == "GET" else route.continue_(),
-    )
-    press(page, verb)
+    page.route(re.compile("started_at="), lambda route: held.append(route))
+    confirm(page, verb, **({"name": "approve"} if verb == "Signal" else {}))
+    wait_for(lambda: page.title() and held)  # Playwright routes only during one of its calls.
     run.terminate()
     run.delete()
     later = engine.start(world.waiter, id=run.id)
-    press(page, f"{verb} run")
-    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("another has its id")
+    held[0].continue_()
+    expect(page.locator("#toast")).to_contain_text("another has its id")
     assert len(later.history()) == 1

@@ -2,7 +2,7 @@
 
 import { href } from "./address.js";
 import { post } from "./api.js";
-import { ask, field, toast } from "./dialog.js";
+import { ask, dismissDialogs, field, toast } from "./dialog.js";
 import { h, patch } from "./dom.js";
 import { withTyped } from "./json.js";
 
@@ -132,7 +132,11 @@ function confirm(action, run, changed) {
       const address = action.address ?? `api/runs/-/${path}`;
       // The id may be another run's by now, before the page has heard of that.
       const target = { id: run.id, started_at: run.started_at };
-      const answer = await post(address, target, body?.(values));
+      const answer = await post(address, target, body?.(values)).catch((failure) => {
+        // The page is about to start afresh, which would take away a message in the dialog.
+        if (failure.type === "WorkflowNotFound") dismissDialogs();
+        throw failure;
+      });
       if (opensAnswer) location.hash = href("run", { id: answer.id });
       else changed();
       check?.(answer);

@@ -33,7 +33,11 @@ class AsyncTree:
         return await self._call(lambda supervisor: supervisor.children())
 
     async def start_child(self, child: Child) -> Pid:
-        """Add ``child`` last, start it and return its pid. One that fails to start is not kept."""
+        """Add ``child`` last, start it and return its pid.
+
+        Raises:
+            ChildStartError: It failed to start, and is not kept.
+        """
         return await self._call(lambda supervisor: supervisor.start_child(child))
 
     async def terminate_child(self, id: str) -> None:
@@ -41,11 +45,16 @@ class AsyncTree:
         await self._call(lambda supervisor: supervisor.terminate_child(id))
 
     async def restart_child(self, id: str) -> Pid:
-        """Start the child ``id``, which must be down, and return its pid."""
+        """Start the child ``id``, which is down, and return its pid.
+
+        Raises:
+            InvalidValue: It is running.
+            ChildStartError: It failed to start.
+        """
         return await self._call(lambda supervisor: supervisor.restart_child(id))
 
     async def delete_child(self, id: str) -> None:
-        """Drop the spec of the child ``id``, which must be down."""
+        """Drop the spec of the child ``id``. Raises `InvalidValue` if it is running."""
         await self._call(lambda supervisor: supervisor.delete_child(id))
 
     async def _call(self, call: Callable[[SupervisorServer], Awaitable[T]]) -> T:

@@ -1,5 +1,6 @@
 """The reference is made from docstrings, help and the OpenAPI schema, so nothing may lack them."""
 
+import contextlib
 import inspect
 import pkgutil
 import re
@@ -11,6 +12,7 @@ import pytest
 
 import aion_actors as aion
 from aion_actors.cli.index import root
+from aion_actors.testing import VirtualEngine
 from aion_actors.web import create_app
 from tests.integrations.conftest import PACKAGES
 from tests.support import require
@@ -34,6 +36,12 @@ def is_named(name, text):
     return re.search(rf"`\**{name}`|^ +[\w *,]*\b{name}\b[\w *,]*:", text, re.MULTILINE)
 
 
+def gaps_of_errors(name, function, text):
+    """Those that it raises itself. The page says once that a bad argument raises InvalidValue."""
+    raised = set(re.findall(r"raise ([A-Z]\w+)\(", inspect.getsource(function))) - {"InvalidValue"}
+    yield from (f"{name} does not name {each}" for each in sorted(raised) if each not in text)
+
+
 def gaps_of_function(name, function, text):
     if not text:
         yield f"{name} has no docstring"
@@ -44,6 +52,9 @@ def gaps_of_function(name, function, text):
         for each in inspect.signature(function).parameters:
             if each not in ("self", "cls") and each[0] != "_" and not is_named(each, text):
                 yield f"{name} does not name {each}"
+        # attrs and dataclasses write constructors that have no source.
+        with contextlib.suppress(OSError):
+            yield from gaps_of_errors(name, function, text)
 
 
 def gaps_of_fields(name, cls, described):
@@ -107,6 +118,31 @@ def test_the_classes_that_public_methods_return_have_such_docstrings_too():
     paths = re.findall(r"^\.\. autoclass:: ([\w.]+)\(\)\n(?! +:no-members:)", PAGE, re.MULTILINE)
     assert paths
     assert [gap for path in paths for gap in gaps(path)] == []
+
+
+@aion.workflow
+async def idle(ctx: aion.Context) -> None:
+    pass
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *((verb, "name") for verb in ("signal", "update", "query")),
+        *((verb,) for verb in ("cancel", "terminate", "pause", "resume", "retry")),
+        ("discard", 1),
+    ],
+    ids=lambda call: call[0],
+)
+def test_a_verb_names_the_errors_that_it_raises_for_an_ended_or_deleted_run(call):
+    with VirtualEngine([idle]) as engine:
+        run = engine.start(idle)
+        verb = getattr(run, call[0])
+        for step in (run.result, run.delete):
+            step()
+            with pytest.raises(aion.AionError) as raised:
+                verb(*call[1:])
+            assert raised.type.__name__ in verb.__doc__ + aion.Run.__doc__
 
 
 def test_the_reference_lists_every_public_name_once():

@@ -18,6 +18,7 @@ class Run(Identified, Generic[R_co]):
 
     Each call blocks until what it does is durable, and any thread may make it. A handle follows its
     workflow id to the current run, even to another workflow that takes the id after a `delete`.
+    If the id has been deleted and no run has taken it, every method raises `WorkflowNotFound`.
     """
 
     __slots__ = ("_verbs",)
@@ -145,6 +146,8 @@ class Run(Identified, Generic[R_co]):
             Failure: The method or its validator raised it.
             UnknownUpdate: The workflow has no such method.
             NotRunning: The run ended first.
+            TooManySignals: The run has ``max_pending_signals`` that it has not taken.
+            IdConflict: The key was used for another request.
             TimeoutError: There was no answer in time.
         """
         return finish(self._verbs.update(name, *args, **options))

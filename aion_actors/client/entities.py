@@ -67,6 +67,7 @@ class AsyncEntityHandle(HasStreams):
 
         Raises:
             InvalidValue: The message does not fit.
+            TooManySignals: The entity has ``max_pending_signals`` messages that it has not taken.
             IdConflict: The key has served a call. But a message that was queued with no engine up,
                 before the entity existed, has been acknowledged and is handled as if it had no key.
         """

@@ -287,13 +287,20 @@ class AsyncRun(Identified, Generic[R_co]):
         """Have `Cancelled` raised in the workflow, once, so that it can clean up and end.
 
         The ``reason`` is recorded with the request.
+
+        Raises:
+            NotRunning: The run has ended, and had not been asked to cancel.
         """
         await self._gateway.ask(
             requests.Cancel(self.id, checked_reason(reason), await self._scope())
         )
 
     async def terminate(self, reason: str | None = None) -> None:
-        """End the run at once, without running any of its code. The ``reason`` is recorded."""
+        """End the run at once, without running any of its code. The ``reason`` is recorded.
+
+        Raises:
+            NotRunning: The run has ended.
+        """
         await self._gateway.ask(
             requests.Terminate(self.id, checked_reason(reason), await self._scope())
         )
@@ -350,6 +357,7 @@ class AsyncRun(Identified, Generic[R_co]):
 
         Raises:
             InvalidValue: It is neither an unfinished update nor a signal that `describe` lists.
+            NotRunning: The run has ended.
         """
         seq = whole_number(seq, "seq", most=2**62)
         await self._gateway.ask(requests.Discard(self.id, seq, await self._scope()))

@@ -269,6 +269,9 @@ class AsyncVerbs(AsyncBulkVerbs):
 
         The route is stored, so it holds for every process and outlasts restarts and higher
         versions. While its version is not loaded, the highest is used.
+
+        Raises:
+            InvalidValue: The engine has not loaded that version.
         """
         checked = None if version is None else whole_number(version, "version")
         name = check_name(name, "a workflow's name")
@@ -292,7 +295,11 @@ class AsyncVerbs(AsyncBulkVerbs):
         """Make a new or empty ``folder`` a copy of the store, with every commit so far.
 
         Work goes on meanwhile. A child process does the copying, and the call returns once the copy
-        is synced. An unfinished copy does not open. A store in memory or on PostgreSQL is refused.
+        is synced. An unfinished copy does not open.
+
+        Raises:
+            StoreError: The folder is not empty, or the store is in memory or on PostgreSQL.
+            StoreDamaged: The store is damaged, and so is not copied.
         """
         if not isinstance(folder, str | os.PathLike) or os.fspath(folder) in ("", MEMORY):
             raise InvalidValue(f"a backup goes to the path of a folder, not {reprlib.repr(folder)}")

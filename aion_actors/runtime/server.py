@@ -64,11 +64,17 @@ class Server(ServerBase):
             """Set up, with ``ctx`` and the arguments of ``spawn``. Messages wait meanwhile."""
 
     async def handle_call(self, ctx: Process, message: Any) -> Any:
-        """Return the answer to a call's ``message``. ``ctx`` is the server's `Process`."""
+        """Return the answer to a call's ``message``. ``ctx`` is the server's `Process`.
+
+        Unless it is overridden, it raises ``NotImplementedError``, which crashes the server.
+        """
         raise NotImplementedError(f"{type(self).__name__} got a call, and has no handle_call")
 
     async def handle_cast(self, ctx: Process, message: Any) -> None:
-        """Act on a cast's ``message``. ``ctx`` is the server's `Process`."""
+        """Act on a cast's ``message``. ``ctx`` is the server's `Process`.
+
+        Unless it is overridden, it raises ``NotImplementedError``, which crashes the server.
+        """
         raise NotImplementedError(f"{type(self).__name__} got a cast, and has no handle_cast")
 
     async def handle_info(self, ctx: Process, message: Any) -> None:

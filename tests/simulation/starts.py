@@ -5,7 +5,6 @@ Each debounced call carries a keyed signal, which shows in the history what run 
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import defaultdict
 from typing import ClassVar
@@ -89,8 +88,13 @@ class Starts(Scenario):
         if any(
             each.takes_calls and each.machine.verbs._gateway is run._gateway for each in self.hosts
         ):
-            with contextlib.suppress(*UNSURE):
+            try:
                 self._results[label] = await run.result()
+            except UNSURE:
+                pass
+            except aion.WorkflowStalled as stall:
+                if not self.may_stall(str(stall)):
+                    raise
 
     async def _hold(self):
         def signal(id, note, hold):

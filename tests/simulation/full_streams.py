@@ -63,7 +63,7 @@ class FullStreams(Scenario):
             if size > most:
                 self.fail(LIMIT, f"{each.workflow_id} has over {size} bytes, and may have {most}")
 
-    def _calm(self):
+    def _before_retries(self):
         """No retry is needed for a run to go on in an engine that has a higher limit."""
         if full := self._full():
             self.reached["stream: full"] += len(full)
@@ -72,7 +72,6 @@ class FullStreams(Scenario):
             self._run_until_at_rest()
             if full := self._full():
                 self.fail(WHOLE, f"{full} do not go on under a higher limit")
-        super()._calm()
 
     def _full(self):
         stalled = internals.ids_with_status(self.record.store, "stalled")

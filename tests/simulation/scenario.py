@@ -65,6 +65,7 @@ class Scenario:
 
     def _calm(self):
         for _ in range(self.plan.most_faults + 1):
+            self._before_retries()
             if not (stalled := internals.ids_with_status(self.record.store, "stalled")):
                 break
             for id in stalled:
@@ -76,6 +77,9 @@ class Scenario:
             self.fail("every caller is answered", "all is at rest, and a caller still waits")
         else:
             self._check_end()
+
+    def _before_retries(self):
+        """Put right whatever has stalled a run and would only stall it again."""
 
     def _history(self, id):
         """The events of all its runs that are stored."""

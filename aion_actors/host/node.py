@@ -10,7 +10,7 @@ import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any
 
 from aion_actors.config.config import Config
@@ -35,11 +35,12 @@ from aion_actors.model.errors import (
     StoreDamaged,
     StoreError,
     failed_commit,
+    is_outage,
 )
 from aion_actors.model.ids import FIRST_SHARD, IdSource
 from aion_actors.protocol import requests
 from aion_actors.protocol.measures import Measures
-from aion_actors.protocol.requests import Moved, Request
+from aion_actors.protocol.requests import Moved, Place, Request
 from aion_actors.protocol.starting import AwaitRun
 from aion_actors.protocol.subscriptions import Subscriptions
 from aion_actors.runtime.failure_log import FailureLog
@@ -332,9 +333,13 @@ class Node:
         for reply, rest in batch.waits:
             if reply in callers:
                 callers[reply] = rest
+        is_fenced = batch.dirty or not self._store.is_cluster
         for reply, value, error in batch.replies:
-            callers.pop(reply, None)
-            reply.settle(value, error)
+            request = callers.pop(reply, None)
+            if is_fenced or request is None or not self._may_be_stale(request):
+                reply.settle(value, error)
+            else:
+                reply.fail(Moved())
         for level, message, args, error, run, name in batch.reports:
             if error is None:
                 logger.log(level, message, *args)
@@ -342,6 +347,19 @@ class Node:
                 self._failure_log.write(level, error, run, name, message, *args)
         if batch.ends:
             self.observers.tell(batch.ends)
+
+    def _may_be_stale(self, request: Request) -> bool:
+        """Whether an answer that no commit has fenced may miss what was acknowledged before.
+
+        If the shard was lost while the core worked on it, its next owner has emptied the inbox.
+        """
+        if request.is_wait or request.place is not Place.SHARD_OWNER:
+            return False
+        return self._may_have_lost([request.shard(self.shards.count)])
+
+    def _may_have_lost(self, shards: Iterable[int]) -> bool:
+        epochs = self.shards.epochs
+        return any(each in epochs and not self._lease.covers(each, epochs[each]) for each in shards)
 
     def _fail(self, cause: Exception, flight: Flight | None = None) -> StoreError:
         """Give up the open batch, and the one in `flight`. Return what their callers are told."""
@@ -366,7 +384,9 @@ class Node:
             return refusal()
         if flight is not None and not self._store.is_cluster:
             self._in_doubt = flight
-        is_fenced_off = isinstance(cause, ShardLost) and self._lease.break_off()
+        # What a shard's next owner has written need not agree with what the core holds.
+        is_behind = not (flight or is_outage(cause)) and self._may_have_lost(self.shards.epochs)
+        is_fenced_off = (is_behind or isinstance(cause, ShardLost)) and self._lease.break_off()
         if not is_fenced_off:
             self.outage.report(cause)
         self.outage.pause()

@@ -147,7 +147,9 @@ class Caller:
         world.record.note_line(id, [(kind, id, token.encode())])
         world.record.ahead[token] = [each for each in world.record.deferred if each[1] == id]
         before = self._histories.get(id)
-        is_held = before is not None and (before.is_waiting or before.status in ("paused", "stalled"))
+        is_held = before is not None and (
+            before.is_waiting or before.status in ("paused", "stalled")
+        )
         is_in_line = is_held and bool(world.record.ahead[token])
         for tries in itertools.count(1):
             try:

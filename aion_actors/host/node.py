@@ -333,7 +333,7 @@ class Node:
         for reply, rest in batch.waits:
             if reply in callers:
                 callers[reply] = rest
-        is_fenced = batch.dirty or not self._lease.can_run_out
+        is_fenced = not self._lease.can_run_out or batch.dirty
         for reply, value, error in batch.replies:
             request = callers.pop(reply, None)
             if is_fenced or request is None or not self._may_be_stale(request):

@@ -6,6 +6,7 @@ later code reads what that release wrote.
 
 import contextlib
 import gzip
+import itertools
 import re
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from aion_actors import events
 from aion_actors.stores.opening import open_store
 from tests.postgres.dumps import dump, restore
 from tests.postgres.server import Server
-from tests.saved import programs as p
+from tests.saved import programs as p, programs_2 as p2
 from tests.support import wait_for, wait_for_event
 
 
@@ -69,6 +70,42 @@ def run_everything(engine):
     engine.schedules.create("nightly", p.buggy, cron="30 2 * * *", timezone="Europe/Berlin")
     engine.schedules.create("resting", p.buggy, every="1h")
     engine.schedules.pause("resting")
+    run_what_format_2_added(engine)
+
+
+def run_what_format_2_added(engine):
+    for id, priority in (("admitted", 0), ("last", 5), ("next", 1)):
+        engine.start(p.waiting, id=id, queue="line", group="acme", priority=priority)
+        wait_for(lambda: engine.get("admitted").status() == "running")
+    engine.queues.update("line", group_concurrency=3)
+    wait_for_event(engine.start(p2.rationing, id="rationing"), events.ActivityCompleted)
+    engine.start(p.buggy, id="delayed", delay="1h")
+    for label in ("replaced", "kept"):
+        engine.start(p2.labelled, label, id="debounced", debounce="1h")
+    engine.signal("not begun", "go", "held", hold="1d")
+    engine.start(p2.labelled, "plain", id="headed", headers={"tenant": "acme"})
+    engine.get("drawing").fork(id="forked")
+
+    streaming = engine.start(p2.streaming, id="streaming")
+    assert len(list(itertools.islice(streaming.stream("words"), 2))) == 2
+    wait_for_event(engine.start(p2.promising, id="promising"), events.PromiseCreated)
+    wait_for_event(engine.start(p2.looped, id="looped"), events.ActivityCompleted)
+    engine.start(p2.supervising, id="supervising")
+    wait_for(lambda: any(run.id == "supervising.worker" for run in engine.list("waiting")))
+    door = engine.start(p2.Door, id="door")
+    door.signal("push")
+    assert door.query("state") == "open"
+
+    checked = engine.start(p2.Checked, id="checked")
+    checked.pause()
+    with contextlib.suppress(TimeoutError):
+        checked.update("add", 7, timeout=0.1)
+    checked.signal("go")
+
+
+def open_engine(store, clock, **options):
+    workflows = [*p.WORKFLOWS, *p2.WORKFLOWS]
+    return aion.Engine(store, workflows, queues=p2.QUEUES, clock=clock, shutdown_grace=0, **options)
 
 
 def queue_some(client):
@@ -80,7 +117,7 @@ def queue_some(client):
 def save_lmdb(folder, clock):
     with tempfile.TemporaryDirectory() as scratch:
         live, killed = Path(scratch, "live"), Path(scratch, "killed")
-        with aion.Engine(live, p.WORKFLOWS, clock=clock, shutdown_grace=0) as engine:
+        with open_engine(live, clock) as engine:
             run_everything(engine)
             engine.backup(killed)
         with aion.Client(killed, clock=clock) as client:
@@ -89,11 +126,21 @@ def save_lmdb(folder, clock):
             client.export_histories(folder / "histories.jsonl")
 
 
+def save_encrypted(folder, clock):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_engine(Path(scratch, "live"), clock, encryption_keys=[p2.KEY]) as engine,
+    ):
+        engine.start(p.values, p.SAMPLE, id="values")
+        wait_for_event(engine.start(p2.promising, id="promising"), events.PromiseCreated)
+        engine.backup(folder / "encrypted")
+
+
 def save_postgres(folder, clock):
     """The dump is of a live node, so its lease and its shards are there as after a kill."""
     with Server() as server:
         live = f"{server.url}?aion_lease=1s"
-        with aion.Engine(live, p.WORKFLOWS, clock=clock, shutdown_grace=0) as engine:
+        with open_engine(live, clock) as engine:
             run_everything(engine)
             killed = restore(server, dump(server.url))
         with contextlib.closing(open_store(killed)) as store:
@@ -108,7 +155,7 @@ def save_postgres(folder, clock):
 def main(folder):
     p.saving.set()
     folder.mkdir()
-    for save in (save_lmdb, save_postgres):
+    for save in (save_lmdb, save_encrypted, save_postgres):
         save(folder, aion.ManualClock(p.SAVED_AT))
 
 

@@ -52,7 +52,7 @@ SAMPLE = Sample(
 )
 
 
-def _hold():
+def hold():
     while saving.is_set() and not aion.current_activity().cancelled:
         threading.Event().wait(0.01)
 
@@ -72,7 +72,7 @@ def upload():
     attempt = aion.current_activity()
     found = attempt.last_heartbeat
     attempt.heartbeat({"key": attempt.idempotency_key})
-    _hold()
+    hold()
     return found == {"key": attempt.idempotency_key}
 
 
@@ -92,7 +92,7 @@ def charge():
 
 @aion.activity
 def refund():
-    _hold()
+    hold()
 
 
 @aion.workflow

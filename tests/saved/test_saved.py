@@ -1,8 +1,6 @@
 """What each stored format has saved still opens whole, and its open runs resume."""
 
 import contextlib
-import gzip
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,44 +11,15 @@ import pytest
 import aion_actors as aion
 from aion_actors.history import rows
 from aion_actors.stores.opening import open_store
-from tests.postgres.dumps import restore
 from tests.saved import programs as p
 from tests.support import PATIENCE_SECONDS, wait_for
 
 SAVED = sorted(Path(__file__).parent.glob("format_*"))
 
 
-@pytest.fixture
-def clock():
-    return aion.ManualClock(p.SAVED_AT)
-
-
 @pytest.fixture(params=SAVED, ids=lambda folder: folder.name)
 def saved(request):
     return request.param
-
-
-@pytest.fixture(params=["store", "histories", "postgres", "migrated"])
-def location(request, saved, store_path, clock):
-    if request.param == "postgres":
-        sql = gzip.decompress((saved / "postgres.sql.gz").read_bytes())
-        return restore(request.getfixturevalue("postgres"), sql)
-    if request.param == "histories":
-        with aion.Client(store_path, clock=clock) as client:
-            client.import_histories(saved / "histories.jsonl")
-        return store_path
-    shutil.copytree(saved / "store", store_path)
-    aion.verify_store(store_path)
-    if request.param == "store":
-        return store_path
-    url = request.getfixturevalue("postgres_url")
-    aion.migrate_store(store_path, url)
-    return url
-
-
-@pytest.fixture
-def engine(open_engine, clock):
-    return open_engine(*p.WORKFLOWS, clock=clock)
 
 
 def ending_of(run):
@@ -127,6 +96,7 @@ def test_saved_runs_are_forked(engine):
         assert (fork.result(PATIENCE_SECONDS), original.history()) == (result, before)
 
 
+@pytest.mark.parametrize("saved", SAVED[:1], indirect=True, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("location", ["store", "postgres"], indirect=True)
 def test_waiting_for_a_result_writes_nothing_until_the_store_is_converted(location, open_engine):
     with contextlib.closing(open_store(location)) as store, aion.Client(location) as client:

@@ -203,10 +203,13 @@ class Node(Host):
         if self.closing:
             return math.inf
         before = self.machine.shards()
+        epochs = {each: self.machine.epoch(each) for each in before}
         seconds = await self.machine.keep_place()
         if (after := self.machine.shards()) != before:
             self.world.trace("%s has the shards %s", self.name, after)
-            self.world.reached["shard: left its node"] += len({*before} - {*after})
+        # One that is lost and taken back in the same round has a new epoch.
+        left = sum(self.machine.epoch(each) != epoch for each, epoch in epochs.items())
+        self.world.reached["shard: left its node"] += left
         return seconds
 
 

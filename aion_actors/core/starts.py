@@ -66,9 +66,12 @@ class Starts:
         if self._registry.find(name, version) is None:
             raise InvalidValue(f"version {version} of workflow {name!r} has just been unloaded")
         check_known(self._journal.store, self._registry.queues, request.options.queueing)
+        # The caller chose the version, and the route may have changed since it looked.
+        is_routed = self._registry.routed(name).version == version
         for id, data in request.runs:
             stream = find_repeated(self._journal, id, name, data)
-            stream = stream or self.create(id, name, version, data, request.options)
+            chosen = version if is_routed else version_for(name, version, data, self._registry)
+            stream = stream or self.create(id, name, chosen, data, request.options)
             started.append(RunIdentity.of(stream))
         return started
 

@@ -47,6 +47,25 @@ def test_a_run_keeps_its_version_and_new_ones_take_the_highest(deploy):
     assert [finish(engine.start("job", id=id)) for id in ("old", "new", "newest")] == [1, 2, 3]
 
 
+def test_a_start_takes_the_route_that_holds_when_it_is_recorded(deploy):
+    """A caller looks at the route first, and after a failed commit it may even see an old one."""
+
+    @aion.workflow(name="count", version=1)
+    async def whole(ctx, number: int):
+        return "whole"
+
+    @aion.workflow(name="count", version=2)
+    async def anything(ctx, number):
+        return "anything"
+
+    def inputs():
+        engine.route("count", 1)
+        yield from (1, "fits only version 2")
+
+    engine = deploy(whole, anything)
+    assert [run.result() for run in engine.start_many("count", inputs())] == ["whole", "anything"]
+
+
 def test_children_ticks_and_continued_runs_take_the_routed_version(deploy):
     engine = deploy(V1, parent)
     continued = engine.start(V1)

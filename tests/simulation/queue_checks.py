@@ -39,7 +39,7 @@ class QueueChecks:
         # By queue: its limits after each commit that touched it, and those that it may have had.
         self._limits, self._unsure = defaultdict(list), defaultdict(list)
         # By the `id` of an event that asks for a place: how many commits there had been.
-        self._asked_at = {}
+        self._asked_at, self._first_written = {}, {}
         self._waiting, self._places = defaultdict(dict), defaultdict(dict)
         self._arrived = {}
         # By queue, a lane that waits and another: how many turns the other has had meanwhile.
@@ -55,8 +55,11 @@ class QueueChecks:
         self._unsure[name].append(limits)
 
     def written(self, commit, added):
-        for _, _, event in added:
-            self._asked_at[id(event)] = self._world.record.commits
+        for history, _, event in added:
+            # A reserved run's first events are written again by its owner, but it asked only once.
+            key = (history.id, event.seq, event.recorded_microseconds)
+            commits = self._first_written.setdefault(key, self._world.record.commits)
+            self._asked_at[id(event)] = commits
         if any(key.startswith(rows.QUEUES) for key in commit.rows):
             self.records = {each.name: each for each in queues.read_records(self._store)}
             for name, record in self.records.items():

@@ -150,7 +150,8 @@ class Caller:
         is_held = before is not None and (
             before.is_waiting or before.status in ("paused", "stalled")
         )
-        is_in_line = is_held and bool(world.record.ahead[token])
+        if kind == "Update":
+            world.record.updated.add(id)
         for tries in itertools.count(1):
             try:
                 await send(token, key)
@@ -171,6 +172,7 @@ class Caller:
             # The commit that defers this can also end its run, and so leaves no row of it. A run
             # that waits is cancelled at once, and one that is let go can end in its next turn.
             is_cancelled = history and history.is_waiting and history.status == "cancelled"
+            is_in_line = is_held and (world.record.ahead[token] or id in world.record.updated)
             if is_cancelled or (is_in_line and history.ended):
                 world.record.too_late.add(token)
             queued = world.record.is_queued(kind, id, token) or token in world.record.too_late

@@ -154,6 +154,8 @@ class Record:
         self.observations = {}
         # Messages that left the inbox when their run had ended.
         self.too_late = set()
+        # The ids that were sent an update. One that is deferred has no row while its caller waits.
+        self.updated = set()
         # By token, for signals sent while no engine was up: the time, and the target's length.
         self._queued = {}
         self._jobs = {}

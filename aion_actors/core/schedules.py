@@ -108,9 +108,10 @@ class Schedules:
         record, paused = self._record(request.name), request.paused
         if record.paused != paused:
             record.paused, record.missed, record.buffered = paused, None, None
+            # Noting it reads the store, which can take long. No tick of that time is run.
+            self._note((events.SchedulePaused if paused else events.ScheduleResumed)(request.name))
             self._begin(record, self._journal.now())
-            note = events.SchedulePaused if paused else events.ScheduleResumed
-            self._save(record, note(request.name))
+            self._save(record)
         return self._journal.row(record_key(request.name))
 
     @handles(requests.TriggerSchedule)

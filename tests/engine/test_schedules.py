@@ -9,7 +9,8 @@ import pytest
 import aion_actors as aion
 from aion_actors import events
 from aion_actors.history import rows
-from tests.engine.helpers import echo, waiter
+from aion_actors.stores.opening import open_store
+from tests.engine.helpers import WatchedStore, echo, waiter
 from tests.support import await_delivery, wait_for
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -206,6 +207,22 @@ def test_a_paused_schedule_never_makes_up_its_ticks(table):
     assert table.schedules.resume("job").next_at == START + 4 * HOUR
     table.advance("30m")
     assert table.started() == [1, 4]
+
+
+def test_a_slow_resume_counts_ticks_from_when_it_is_recorded(store_path):
+    clock, store = aion.ManualClock(START), WatchedStore(open_store(store_path))
+
+    def slow_head(id):
+        del store.head
+        clock.advance("90m")
+        return store.head(id)
+
+    with aion.Engine(store, [waiter], clock=clock) as engine:
+        engine.schedules.create("job", waiter, every="1h")
+        engine.schedules.pause("job")
+        store.head = slow_head
+        assert engine.schedules.resume("job").next_at == START + 2 * HOUR
+        assert engine.count() == 0
 
 
 def test_a_trigger_obeys_the_overlap_policy_even_while_paused(table):

@@ -118,6 +118,7 @@ class _Worker(Host):
     """A client that serves the queue, as `aion.Worker` does."""
 
     _serving = None
+    _is_draining = False
 
     async def open(self):
         await super().open()
@@ -136,6 +137,7 @@ class _Worker(Host):
         with contextlib.suppress(Died, aion.Closed):
             if served is None or self.dead:
                 return
+            self._is_draining = True
             if await self._wait_for(served.drain, self.world.plan.settings["shutdown_grace"]):
                 self.world.reached["real worker: drained"] += 1
                 if any(e.is_running and not e.attempt.cancelled for e in self.running_bodies()):
@@ -144,6 +146,11 @@ class _Worker(Host):
                 self.world.reached["real worker: gave up"] += 1
                 await self._wait_for(served.give_up, 5)
             self.machine.post(served.close)
+            self._is_draining = False
+
+    def stop(self):
+        """A worker closes its client only once it has drained."""
+        return not self._is_draining and super().stop()
 
     def lose_at_times(self, what):
         world = self.world

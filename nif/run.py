@@ -18,14 +18,19 @@ def patched(ctx: RunContext, name: str) -> Outcome:
         return ("ok", ctx.patches[name])
     if refusal := ctx.refusal():
         return refusal
+    return ("ok", takes_new_path(ctx, name))
+
+
+def takes_new_path(ctx: RunContext, name: str) -> bool:
+    """`patched`, for the engine's own decisions between a turn's branches."""
     marked_in = ctx.history.patches.get(name)
     if marked_in is not None and marked_in > ctx.turn:
         # The call has been added at a place that the run passed before it met the marker.
-        return ("ok", False)
+        return False
     taken = ctx.patches[name] = ctx.live or marked_in is not None
     if marked_in is None:
         ctx.note(events.PatchMarked(ctx.turn, 0, name))
-    return ("ok", taken)
+    return taken
 
 
 def unwinding(ctx: RunContext, error: BaseException | None) -> BaseException | None:

@@ -15,7 +15,7 @@ from aion_actors.model.cancellation import outcome_of
 from aion_actors.model.errors import Failure, InvalidValue, QueryFailed, UnknownQuery
 from aion_actors.model.failures import encode_failure
 from aion_actors.model.signatures import Signature
-from aion_actors.nif import query_pump, signal, task, turns, update
+from aion_actors.nif import query_pump, run, signal, task, turns, update
 from aion_actors.nif.context import RunContext
 from aion_actors.nif.exception_origins import ExceptionOrigins
 from aion_actors.nif.promise import PromiseStep
@@ -178,8 +178,15 @@ class Execution:
 
     def _begin_update(self) -> bool:
         process = self.process
-        request = update.take_next(process) if self._main.tick is None else None
-        if request is None:
+        if self._main.tick is not None:
+            # Only clean-up is left, and its signals must not wait for an update that never begins.
+            # That is recorded, so that a history in which they did wait replays that way.
+            patch = f"aion.no-more-updates.{process.turn}"
+            if process.begins_updates and run.takes_new_path(process, patch):
+                process.begins_updates = False
+                signal.offer_all(process)
+            return bool(process.mailbox)
+        if (request := update.take_next(process)) is None:
             return False
         signature = self._definition.updates.get(request.name)
 

@@ -439,6 +439,33 @@ def test_tasks_that_are_left_are_cancelled_clean_up_and_are_reported():
         ]
 
 
+def test_an_update_that_comes_too_late_holds_back_no_signal_from_a_clean_up():
+    class Tidy(aion.Workflow):
+        async def run(self, ctx):
+            async def tidy():
+                try:
+                    await asyncio.sleep(60)
+                finally:
+                    await ctx.receive("tidied")
+
+            await asyncio.wait([asyncio.create_task(tidy())], timeout=1)
+            return "done"
+
+        @aion.update
+        async def late(self, ctx):
+            return "handled"
+
+    with VirtualEngine([Tidy]) as engine:
+        run = engine.start(Tidy)
+        engine.advance(1)
+        with pytest.raises(TimeoutError):
+            run.update(Tidy.late, timeout=1)
+        engine.restart()
+        run.signal("tidied")
+        assert run.result(timeout=60) == "done"
+        assert [(each.kind, each.name) for each in run.describe().unhandled] == [("update", "late")]
+
+
 def test_ctx_s_combinators_take_asyncio_s_awaitables_and_tasks_have_their_own_variables():
     async def change():
         variable.set("changed")

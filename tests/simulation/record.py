@@ -185,6 +185,11 @@ class Record:
                 added.append((history, history.run, event))
             history.head = internals.read_head(self.store, id)
             history.run.watermark = history.head.watermark
+            for owner, run, event in added:
+                if owner is history and run is not history.run and event is run.end:
+                    # The next run's head has replaced the one that would say how far this got.
+                    turns = (each[0] for each in self.observations.get(run.id, ()))
+                    run.watermark = max([run.watermark, *(t for t in turns if t < event.seq)])
             if history.head[:2] != (history.status, history.run.id):
                 self._fail("heads agree with histories", f"{id} is {history.head}")
         self._check_new_children()

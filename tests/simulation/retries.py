@@ -118,8 +118,10 @@ class Retries(Followed):
         return [id for id in self.logs if not id.startswith("Clerk")]
 
     async def _send_a_note(self):
+        """One that is acknowledged while no engine is up can still find the run ended."""
         if self._notes and await self._on(ROOT, "signal", "note", self._notes[0], self._notes[0]):
-            del self._notes[0]
+            arrived = [each.payload for each in self.logs[ROOT].of(events.SignalReceived)]
+            self._notes[:] = [each for each in self._notes if each not in arrived]
 
     async def _on(self, id, verb, *args):
         async def call(verbs):

@@ -192,7 +192,10 @@ class Retention(Followed):
 
     def _check_kept(self, log):
         """Only runs that have continued as new, and have expired since, may have lost events."""
-        kept = [e for e in log.of(events.WorkflowContinuedAsNew) if self._has_expired(e)]
+        # If the clock was set far back, the last run's end shows that those before it are older.
+        all_have_expired = log.end is not None and self._has_expired(log.end)
+        closings = log.of(events.WorkflowContinuedAsNew)
+        kept = [each for each in closings if all_have_expired or self._has_expired(each)]
         first = internals.stored_runs(self.record.store, log.id, earlier=True)[0].started.seq
         self.reached["retention: a closed run expired"] += first > 1
         if first > (kept[-1].seq if kept else 0) + 1:

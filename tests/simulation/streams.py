@@ -233,12 +233,15 @@ class Streams:
     async def _read(self, reader, id, name, host):
         while True:
             offset, self._waiting[reader] = reader.offset, (id, name)
+            seq = len(self._history(id).events)
             try:
                 entry = await _next_entry(reader)
             finally:
                 del self._waiting[reader]
             wanted = self._stored(id, name)[offset : offset + 1]
-            if [entry] != (wanted or [None]) or not (entry or self._history(id).ended):
+            # A supervisor can restart the run before a frozen node tells the reader of its end.
+            has_ended = self._history(id).ended or self._history(id).endings_since(seq)
+            if [entry] != (wanted or [None]) or not (entry or has_ended):
                 problem = f"{name} of {id} gave {entry} after {offset}, in place of {wanted}"
                 self._fail("a reader gets what is stored", problem)
             if entry is None:
